@@ -1,0 +1,1 @@
+"""Back ends. Each takes a pure module: see `anabranch.backends.host` for what the executors share."""

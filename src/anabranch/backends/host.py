@@ -1,0 +1,40 @@
+"""What both executors share: the calling convention, and the effects that only Python can carry out."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+Commit = Callable[[dict[int, Any]], None]
+
+
+class Runner(Protocol):
+    """A pure module, ready to run. It is safe to call from several threads at once."""
+
+    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        """Run "main" on tensors of any strides, Python numbers and lists; None stands for an undefined value.
+
+        The caller has checked the inputs' types, and they are not written. A result may share memory with an input,
+        a constant or another result. Before an opaque node with an effect runs, and before a failure is raised,
+        `commit` gets the latest `store` of each result that has had one since its last call.
+        """
+
+
+def deliver(channel: str, message: Any) -> None:
+    """Carry out an `emit`, given its built message."""
+    if channel == "warn":
+        warning, file, line = message
+        warnings.warn_explicit(warning, type(warning), file, line, registry=_warned.setdefault(file, {}))
+    elif channel == "log":
+        name, level, text, file, line = message
+        logger = logging.getLogger(name)
+        if logger.isEnabledFor(level):
+            logger.handle(logger.makeRecord(logger.name, level, file, line, text, (), None))
+    else:
+        getattr(sys, channel).write(message)
+
+
+_warned: dict[str, dict[Any, Any]] = {}

@@ -1,0 +1,25 @@
+"""The errors that Anabranch itself raises. A compiled program raises what the eager program raises."""
+
+
+class Error(Exception):
+    """The base of every Anabranch error."""
+
+
+class CaptureError(Error):
+    """The program does something that a graph cannot do exactly as eager PyTorch does."""
+
+
+class InputError(Error):
+    """An argument does not fit the program: a wrong structure, rank, dtype or pinned value."""
+
+
+class ExportError(Error):
+    """The target format cannot hold this program."""
+
+
+class LoadError(Error):
+    """A file is not a whole, unaltered program of a format version that this release reads."""
+
+
+class BackendError(Error):
+    """The chosen back end cannot run this program here: it lacks an operation, a dtype, a device or a compiler."""

@@ -1,0 +1,245 @@
+"""Operations that a back end may take whole. Each decomposes into simpler ones, which define its meaning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.ir import sizes
+from anabranch.ir.dtypes import DType
+from anabranch.ir.graph import Value
+from anabranch.ir.op import Checks, expect, primitive
+from anabranch.ir.ops import elementwise as ew
+from anabranch.ir.ops.arithmetic import apply, product
+from anabranch.ir.ops.movement import concat, index, permute, require_expands, reshape, unsqueeze, update
+from anabranch.ir.ops.reductions import arg_reduce, matmul, reduce
+from anabranch.ir.ops.tensors import check_axes, full, iota
+from anabranch.ir.ops.transforms import detach
+from anabranch.ir.types import FLOAT, TensorType, Type
+
+Ints = tuple[int, ...]
+
+
+def _floats(*tensors: TensorType) -> TensorType:
+    expect(ew.alike(*tensors).dtype.is_float, f"{tensors[0]} is not a float tensor")
+    return tensors[0]
+
+
+def _swap_last(x: Value) -> Value:
+    return permute(x, dims=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def _fold(x: Value, fn: str, axis: int) -> Value:
+    return unsqueeze(reduce(x, fn=fn, axes=(axis,)), axis=axis)
+
+
+def _peak(x: Value, axis: int) -> Value:
+    """The largest element along an axis that may be empty, as a constant for gradients."""
+    if not sizes.less(0, x.type.shape[axis]):
+        shape = [1 if place == axis else size for place, size in enumerate(x.shape)]
+        x = concat(x, full(-math.inf, *shape, dtype=x.dtype, device=x.device), axis=axis)
+    return detach(_fold(x, "max", axis))
+
+
+@primitive(elementwise=True)
+def relu(c: Checks, x: TensorType) -> Type:
+    return x
+
+
+@relu.decomposes
+def _relu(x: Value) -> Value:
+    return apply("where", x <= 0, 0, x)
+
+
+@primitive(elementwise=True)
+def silu(c: Checks, x: TensorType) -> Type:
+    return _floats(x)
+
+
+@silu.decomposes
+def _silu(x: Value) -> Value:
+    return x * ew.sigmoid(x)
+
+
+@primitive(elementwise=True)
+def gelu(c: Checks, x: TensorType, *, approximate: bool) -> Type:
+    return _floats(x)
+
+
+@gelu.decomposes
+def _gelu(x: Value, *, approximate: bool) -> Value:
+    if approximate:
+        return 0.5 * x * (1 + ew.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + ew.erf(x * math.sqrt(0.5)))
+
+
+@primitive()
+def softmax(c: Checks, x: TensorType, *, axis: int, log: bool) -> Type:
+    check_axes(x, axis)
+    return _floats(x)
+
+
+@softmax.decomposes
+def _softmax(x: Value, *, axis: int, log: bool) -> Value:
+    shifted = x - _peak(x, axis)
+    powers = ew.exp(shifted)
+    total = _fold(powers, "sum", axis)
+    return shifted - ew.log(total) if log else powers / total
+
+
+@primitive()
+def logsumexp(c: Checks, x: TensorType, *, axis: int) -> Type:
+    """The axis stays, with size 1."""
+    check_axes(x, axis)
+    return _floats(x).with_shape(1 if place == axis else dim for place, dim in enumerate(x.shape))
+
+
+@logsumexp.decomposes
+def _logsumexp(x: Value, *, axis: int) -> Value:
+    peak = _peak(x, axis)
+    peak = apply("where", abs(peak).eq(math.inf), 0, peak)
+    return ew.log(_fold(ew.exp(x - peak), "sum", axis)) + peak
+
+
+@primitive()
+def layer_norm(c: Checks, x: TensorType, *affine: TensorType, eps: float) -> Type:
+    """Normalise the last axis. A weight, or a weight and a bias, of rank 1 may follow."""
+    expect(x.rank and len(affine) <= 2 and all(other.rank == 1 for other in affine), f"no layer norm of {x}")
+    for other in affine:
+        c.require(sizes.equal(other.shape[0], x.shape[-1]), f"cannot normalise {x.shape} over {other.shape}")
+    return _floats(x, *affine)
+
+
+@layer_norm.decomposes
+def _layer_norm(x: Value, *affine: Value, eps: float) -> Value:
+    axis, count = x.rank - 1, x.size(-1)
+    centred = x - _fold(x, "sum", axis) / count
+    result = centred * ew.rsqrt(_fold(centred * centred, "sum", axis) / count + eps)
+    result = result * affine[0] if affine else result
+    return result + affine[1] if len(affine) == 2 else result
+
+
+@primitive()
+def linear(c: Checks, x: TensorType, weight: TensorType, *bias: TensorType) -> Type:
+    """`x @ weight.T + bias`, for `x` of rank 1 or more, `weight` of rank 2 and an optional bias of rank 1."""
+    ew.alike(x, weight, *bias)
+    expect(x.rank and weight.rank == 2 and [b.rank for b in bias] in ([], [1]), f"no linear of {x} and {weight}")
+    c.require(sizes.equal(x.shape[-1], weight.shape[1]), f"shapes {x.shape} and {weight.shape} cannot be multiplied")
+    for other in bias:
+        c.require(sizes.equal(other.shape[0], weight.shape[0]), "the bias does not match the weight")
+    return x.with_shape((*x.shape[:-1], weight.shape[0]))
+
+
+@linear.decomposes
+def _linear(x: Value, weight: Value, *bias: Value) -> Value:
+    *leading, width = x.shape
+    result = matmul(x if x.rank == 2 else reshape(x, product(leading), width), _swap_last(weight))
+    result = result + bias[0] if bias else result
+    return result if x.rank == 2 else reshape(result, *leading, weight.size(0))
+
+
+@primitive()
+def attention(
+    c: Checks, q: TensorType, k: TensorType, v: TensorType, scale: Type, *mask: TensorType, causal: bool
+) -> Type:
+    """`softmax(q @ k.T * scale + mask) @ v`. A bool mask keeps its true places; a row with none left gives zeros.
+
+    With `causal`, query i sees the keys up to i. The operands have one rank, and the mask expands to the scores.
+    """
+    expect(_floats(q, k, v).rank == k.rank == v.rank and scale == FLOAT and len(mask) <= 1, f"no attention on {q}")
+    scores = matmul.rule(c, q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
+    for other in mask:
+        expect(other.dtype in (DType.bool, q.dtype), "a mask is bool or has the dtype of the scores")
+        require_expands(c, other.shape, scores.shape)
+    return matmul.rule(c, scores, v)
+
+
+@attention.decomposes
+def _attention(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal: bool) -> Value:
+    scores, masks = matmul(q, _swap_last(k)) * scale, list(mask)
+    if causal:
+        masks.append(iota(k.size(-2), device=q.device) <= unsqueeze(iota(q.size(-2), device=q.device), axis=1))
+    for other in masks:
+        scores = apply("where", other, scores, -math.inf) if other.dtype is DType.bool else scores + other
+    axis = scores.rank - 1
+    if not mask:
+        return matmul(softmax(scores, axis=axis, log=False), v)
+    blind = _fold(scores.eq(-math.inf), "all", axis)
+    return matmul(apply("where", blind, 0, softmax(apply("where", blind, 0, scores), axis=axis, log=False)), v)
+
+
+def _window_counts(c: Checks, shape: Sequence[Any], *geometry: Sequence[Any]) -> list[Any]:
+    counts = []
+    for length, kernel, stride, padding, dilation in zip(shape, *geometry, strict=True):
+        expect(stride > 0 and dilation > 0 and padding >= 0, "strides and dilations are positive")
+        room = length + 2 * padding - dilation * (kernel - 1) - 1
+        c.require(sizes.at_most(0, room), "the kernel is larger than the padded input")
+        counts.append(sizes.floordiv(room, stride) + 1)
+    return counts
+
+
+def windows(x: Value, fill: Any, kernel: Sequence[Any], stride: Ints, padding: Ints, dilation: Ints) -> Value:
+    """The sliding windows of [batch, channels, *space], as [*places, *kernel, batch, channels]."""
+    space = len(kernel)
+    if any(padding):
+        shape = [*x.shape[:2], *(size + 2 * pad for size, pad in zip(x.shape[2:], padding, strict=True))]
+        bounds = [bound for size, pad in zip(x.shape[2:], padding, strict=True) for bound in (pad, size, 1)]
+        base = full(fill, *shape, dtype=x.dtype, device=x.device)
+        x = update(base, x, *bounds, axes=tuple(range(2, x.rank)), combine="set")
+
+    def steps(count: Any, step: int, axis: int) -> Value:
+        return reshape(iota(count, device=x.device) * step, *(count if at == axis else 1 for at in range(2 * space)))
+
+    indices = []
+    for axis, size in enumerate(x.shape[2:]):
+        count = (size - dilation[axis] * (kernel[axis] - 1) - 1) // stride[axis] + 1
+        indices.append(steps(count, stride[axis], axis) + steps(kernel[axis], dilation[axis], space + axis))
+    return index(permute(x, dims=(*range(2, x.rank), 0, 1)), *indices, wrap=False, error="RuntimeError")
+
+
+@primitive()
+def conv(
+    c: Checks,
+    x: TensorType,
+    weight: TensorType,
+    *bias: TensorType,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> Type:
+    """PyTorch's convolution of [batch, channels, *space], with zeros as padding on both sides."""
+    expect(_floats(x, weight, *bias).rank == weight.rank > 2 and groups > 0, f"no convolution of {x} by {weight}")
+    c.require(sizes.equal(x.shape[1], weight.shape[1] * groups), f"{x.shape} has wrong channels for {weight.shape}")
+    c.require(sizes.equal(sizes.mod(weight.shape[0], groups), 0), "the groups do not divide the output channels")
+    for other in bias:
+        expect(other.rank == len(bias) == 1, "a bias has rank 1")
+        c.require(sizes.equal(other.shape[0], weight.shape[0]), "the bias does not match the weight")
+    counts = _window_counts(c, x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    return x.with_shape((x.shape[0], weight.shape[0], *counts))
+
+
+@conv.decomposes
+def _conv(x: Value, weight: Value, *bias: Value, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Value:
+    (outputs, inputs, *kernel), space = weight.shape, x.rank - 2
+    patches = windows(x, 0, kernel, stride, padding, dilation)
+    places, depth = patches.shape[:space], inputs * product(kernel)
+    patches = permute(patches, dims=(2 * space, 2 * space + 1, *range(space, 2 * space), *range(space)))
+    patches = reshape(patches, x.size(0), groups, depth, product(places))
+    result = reshape(matmul(reshape(weight, groups, outputs // groups, depth), patches), x.size(0), outputs, *places)
+    return result + reshape(bias[0], outputs, *[1] * space) if bias else result
+
+
+@primitive()
+def max_pool(c: Checks, x: TensorType, *, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Type:
+    """The largest element of each window of [batch, channels, *space]."""
+    return _floats(x).with_shape((*x.shape[:2], *_window_counts(c, x.shape[2:], kernel, stride, padding, dilation)))
+
+
+@max_pool.decomposes
+def _max_pool(x: Value, *, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Value:
+    space = len(kernel)
+    patches = windows(x, -math.inf, kernel, stride, padding, dilation)
+    patches = reshape(patches, *patches.shape[:space], math.prod(kernel), *x.shape[:2])
+    return permute(arg_reduce(patches, fn="max", axis=space)[0], dims=(space, space + 1, *range(space)))

@@ -1,0 +1,47 @@
+"""Operations that reach outside the graph. Their patterns turn the operands into Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anabranch.ir.op import Checks, expect, primitive
+from anabranch.ir.patterns import Pattern
+from anabranch.ir.types import BOOL, Type
+
+
+@primitive(effect=True, many=True)
+def emit(c: Checks, *operands: Type, channel: str, message: Pattern) -> list[Type]:
+    """Send a message to a channel.
+
+    For "stdout" and "stderr" the message is the text. For "warn" it is (a warning, file, line), and for "log"
+    (logger name, level, text, file, line).
+    """
+    expect(channel in ("stdout", "stderr", "warn", "log"), f"no channel {channel!r}")
+    return []
+
+
+@primitive(many=True)
+def check(c: Checks, condition: Type, *operands: Type, error: Pattern) -> list[Type]:
+    """Raise `error`, made from the other operands, unless the condition holds. A `raise` is a check of False."""
+    expect(condition == BOOL, "a condition is a bool")
+    c.require(None, "")
+    return []
+
+
+@primitive(effect=True, many=True)
+def store(c: Checks, value: Type, *, result: int) -> list[Type]:
+    """Offer `value` as that result of "main", for when the run fails or calls Python before it ends."""
+    return []
+
+
+@primitive(effect=lambda node: node.attrs["effect"], many=True)
+def opaque(
+    c: Checks, *operands: Type, name: str, function: Callable[..., Any], results: tuple[Type, ...], effect: bool
+) -> list[Type]:
+    """Call `function(*operands)` on PyTorch tensors, numbers and lists. It returns a sequence of the loose `results`.
+
+    It writes to no operand, and no result shares memory with one. With `effect`, stores are committed first.
+    """
+    c.require(None, "")
+    return list(results)

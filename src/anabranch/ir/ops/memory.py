@@ -1,0 +1,46 @@
+"""Storages and writes, as the program made them. Purification removes all of these.
+
+Until then, a tensor value is a reference: an operation with the `view` trait shares its operand's storage, regions,
+calls and lists pass references on, and every other operation (`constant` too) allocates each time that it runs.
+"""
+
+from __future__ import annotations
+
+from anabranch.ir.dtypes import DType
+from anabranch.ir.op import Checks, expect, primitive
+from anabranch.ir.ops.elementwise import alike
+from anabranch.ir.ops.movement import require_expands, reshape
+from anabranch.ir.types import TensorType, Type
+
+
+@primitive(effect=True, many=True)
+def write(c: Checks, target: TensorType, value: TensorType, *, tracked: bool) -> list[Type]:
+    """`target.copy_(value)`. Untracked, as under `no_grad`, the elements change and their gradient history stays."""
+    alike(target, value)
+    require_expands(c, value.shape, target.shape)
+    return []
+
+
+@primitive(view=True)
+def view(c: Checks, x: TensorType, *shape: Type) -> Type:
+    """`Tensor.view`: a `reshape` that always aliases, and that eager refuses where the strides do not allow it."""
+    return reshape.rule(c, x, *shape)
+
+
+@primitive(view=True)
+def gather_view(c: Checks, x: TensorType, places: TensorType) -> Type:
+    """Any other view (`diagonal`, `unfold`): `places` holds row-major positions in `x`, all in range."""
+    expect(places.dtype is DType.int64, "places are int64")
+    return x.with_shape(places.shape)
+
+
+@primitive(view=True)
+def contiguous(c: Checks, x: TensorType) -> Type:
+    """`x` itself if it is row-major in memory, else a copy."""
+    return x
+
+
+@primitive()
+def clone(c: Checks, x: TensorType) -> Type:
+    """A copy, with the order of strides that `x` has."""
+    return x

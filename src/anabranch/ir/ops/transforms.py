@@ -1,0 +1,58 @@
+"""Marks and requests for `autodiff` and `batching`. No back end sees them."""
+
+from __future__ import annotations
+
+from anabranch.ir.op import Checks, expect, primitive
+from anabranch.ir.types import TensorType, Type
+
+
+@primitive(view=True)
+def detach(c: Checks, x: TensorType) -> Type:
+    """`x`, through which no gradient passes."""
+    return x
+
+
+@primitive(view=True)
+def watch(c: Checks, x: TensorType) -> Type:
+    """`x` as a variable of its own, for `gradient` to refer to. Two of these are never merged."""
+    return x
+
+
+@primitive()
+def keep_history(c: Checks, value: TensorType, old: TensorType) -> Type:
+    """`value`, whose gradient goes to `old`, of the same shape: the result of an untracked write."""
+    return value
+
+
+@primitive(many=True)
+def gradient(c: Checks, *operands: TensorType, outputs: int) -> list[Type]:
+    """Operands: the outputs, a cotangent for each, then the inputs. Gives a gradient for each input."""
+    expect(0 < 2 * outputs < len(operands), "a gradient needs outputs, cotangents and inputs")
+    return list(operands[2 * outputs :])
+
+
+@primitive(many=True)
+def custom_gradient(c: Checks, *operands: Type, outputs: int, inputs: int, callee: str) -> list[Type]:
+    """Operands: outputs, inputs, then saved values. Gives copies of the outputs, with a backward pass of their own.
+
+    The function `callee` takes a cotangent for each output and the saved values, and gives a gradient for each input.
+    """
+    return list(operands[:outputs])
+
+
+@primitive(effect=True, many=True)
+def checkpoint(c: Checks, *operands: Type, callee: str, results: tuple[Type, ...]) -> list[Type]:
+    """A `call` that the backward pass runs again, instead of keeping its intermediate values."""
+    return list(results)
+
+
+@primitive(many=True)
+def batch_call(
+    c: Checks, *operands: Type, callee: str, batched: tuple[bool, ...], results: tuple[Type, ...]
+) -> list[Type]:
+    """Call `callee` on each row of the `batched` tensors, and stack what it gives; numbers become tensors.
+
+    `results` are the loose types of the stacked results.
+    """
+    c.require(None, "")
+    return list(results)

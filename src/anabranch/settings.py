@@ -1,0 +1,38 @@
+"""Settings of the whole process."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from anabranch.errors import Error
+
+MAX_THREADS = 256
+_threads: int | None = None
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads both executors use."""
+    global _threads
+    if type(count) is not int or not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"the number of threads is an int from 1 to {MAX_THREADS}, not {count!r}")
+    _threads = count
+
+
+def get_num_threads() -> int:
+    """What `set_num_threads` set, else `ANABRANCH_THREADS`, else the cores that this process may run on."""
+    if _threads is not None:
+        return _threads
+    text = os.environ.get("ANABRANCH_THREADS")
+    if not text:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, MAX_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+        raise Error(f"ANABRANCH_THREADS must be a number from 1 to {MAX_THREADS}, not {text!r}")
+    return int(text)
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept."""
+    chosen = os.environ.get("ANABRANCH_CACHE")
+    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anabranch")).expanduser()
