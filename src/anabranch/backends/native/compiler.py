@@ -1,0 +1,89 @@
+"""Finding the C compiler, and running it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from anabranch.errors import BackendError
+
+# Contraction stays off so that each operation rounds as it does in eager PyTorch; kernels fuse where they mean to.
+LANGUAGE_FLAGS = ("-std=gnu11", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
+LANGUAGE_FLAGS += ("-ffp-contract=off",)
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa")
+
+
+class NoCompilerError(BackendError):
+    """This machine has no C compiler that Anabranch can run."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    flags: tuple[str, ...]  # For compiling and for linking.
+    identity: str  # All that decides the machine code, apart from the source.
+
+    def run(self, arguments: list[str], folder: Path) -> None:
+        """Compile or link in a folder. Raises OSError if it is the folder's fault."""
+        environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
+        environment.pop("LD_PRELOAD", None)  # A sanitizer that Python runs under would report on the compiler.
+        command = [*self.command, *arguments, *self.flags]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+        if done.returncode and ("No space left" in done.stderr or "quota exceeded" in done.stderr):
+            raise OSError(f"no space left in {folder}")
+        if done.returncode:
+            raise BackendError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[:4000]}")
+
+
+def find() -> Compiler:
+    """`CC`, else the first of cc, gcc and clang, else the ziglang package. `ANABRANCH_CFLAGS` adds flags."""
+    return _find(*(os.environ.get(name, "") for name in ("CC", "ANABRANCH_CFLAGS", "PATH")))
+
+
+@functools.cache
+def _find(chosen: str, extra: str, path: str) -> Compiler:
+    try:
+        command, extra_flags = shlex.split(chosen) or _default_command(), shlex.split(extra)
+    except ValueError as error:
+        raise BackendError(f"CC or ANABRANCH_CFLAGS is not a well-formed command line: {error}") from None
+    program = shutil.which(command[0])
+    if program is None:
+        raise NoCompilerError(f"there is no C compiler: CC names {command[0]!r}, which is not a program")
+    command[0] = os.path.abspath(program)
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    try:
+        version = subprocess.run([*command, "--version"], env=environment, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NoCompilerError(f"there is no C compiler that works: {error}") from None
+    host = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    chooses_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra_flags)
+    flags = (*LANGUAGE_FLAGS, "-fPIC", "-pipe", "-pthread", "-g0", *([] if chooses_target else [host]), *extra_flags)
+    return Compiler(tuple(command), flags, repr((command, version, flags, _processor())))
+
+
+def _default_command() -> list[str]:
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return [name]
+    if importlib.util.find_spec("ziglang"):
+        return [sys.executable, "-m", "ziglang", "cc"]
+    raise NoCompilerError("there is no C compiler: install GCC or Clang, set CC, or run `pip install ziglang`")
+
+
+def _processor() -> list[str]:
+    """What tells this processor's instructions from another's, since machines may share a home folder."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            first = file.read(16384).partition("\n\n")[0]
+    except OSError:
+        first = ""
+    fields = [line for line in first.splitlines() if line.partition(":")[0].strip() in _CPU_FIELDS]
+    return [sys.platform, platform.machine(), *(fields or [platform.node()])]

@@ -1,0 +1,67 @@
+/* Kernels that take a composite operation whole. Strides count elements, and results are dense.
+ *
+ * The caller has checked the shapes. Those that return an int give 0, or -1 when memory runs out.
+ */
+#ifndef AB_KERNELS_H
+#define AB_KERNELS_H
+
+#include <stdint.h>
+
+/* Sliding windows over two axes: height first, then width. One axis is a height of 1. */
+typedef struct {
+    int64_t input[2], output[2], kernel[2], stride[2], padding[2], dilation[2];
+} ab_windows;
+
+/* y = activation(conv(x, weight) * scale[output] + bias[output] + addend). All are dense, in PyTorch's order of axes. */
+typedef struct {
+    int64_t batch, inputs, outputs, groups; /* The channels of all groups together. */
+    ab_windows windows;
+    const float *x, *weight;
+    const float *scale, *bias, *addend; /* Each may be NULL. */
+    int activation; /* See matmul.h. */
+    float *y;
+} ab_convolution;
+int ab_conv_f32(const ab_convolution *convolution);
+
+/* The largest element of each window of `planes` dense planes. NaN is passed on. */
+int ab_max_pool_f32(const ab_windows *windows, int64_t planes, const float *x, float *y);
+
+/* A tensor of rank 4. The stride of an axis that broadcasts is 0. */
+typedef struct {
+    const void *data;
+    int64_t strides[4];
+} ab_strided;
+
+/* y[batch, heads, queries, values] = softmax(q @ k.T * scale + mask) @ v, as the operation `attention` defines it. */
+typedef struct {
+    int64_t batch, heads, queries, keys, depth, values;
+    ab_strided q, k, v, mask; /* The mask's data may be NULL. */
+    int mask_is_bool, causal;
+    float scale;
+    float *y;
+    int64_t y_strides[3]; /* Of the first three axes, so that the heads may be written side by side. */
+} ab_attention;
+int ab_attention_f32(const ab_attention *attention);
+
+/* Element types of the kernels below. */
+enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_I64, AB_ELEMENT_F32, AB_ELEMENT_F64 };
+
+/* The first `count` positions of a stable sort of the middle axis of x[outer, length, inner], which is dense.
+ * NaN is the largest value. The result is [outer, count, inner]. */
+int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
+               int64_t *positions);
+
+/* Philox-4x32-10: a draw depends only on the seed and on how many came before it. Each function advances `counter`. */
+typedef struct {
+    uint64_t seed, counter;
+} ab_generator;
+
+enum { AB_UNIFORM, AB_NORMAL, AB_EXPONENTIAL, AB_BERNOULLI };
+
+/* These give 0, or 1 when a parameter is outside the range of the distribution. See the operation `random`. */
+int ab_random_real(ab_generator *generator, int kind, double a, double b, int element, void *y, int64_t count);
+int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int element, void *y, int64_t count);
+int ab_random_permutation(ab_generator *generator, int element, void *y, int64_t count);
+int ab_random_bernoulli(ab_generator *generator, int element, const void *chances, void *y, int64_t count);
+
+#endif

@@ -1,0 +1,218 @@
+/* The basic vector functions of one float type. Only vector.h includes this, once for each type. */
+
+#if AB_WIDE
+#define AB_X86(before, after) before##pd##after
+#define AB_PACKED "pd"
+#else
+#define AB_X86(before, after) before##ps##after
+#define AB_PACKED "ps"
+#endif
+
+AB_INLINE AB_VEC AB_TYPED(ab_splat)(AB_REAL x) { return x - (AB_VEC){0}; }
+
+/* 0, 1, 2, ... */
+AB_INLINE AB_MASK AB_TYPED(ab_lane_numbers)(void) {
+    AB_MASK numbers = {0};
+    AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) numbers[i] = i;
+    return numbers;
+}
+
+/* The mask of the first `count` lanes. */
+AB_INLINE AB_MASK AB_TYPED(ab_first_lanes)(int count) { return AB_TYPED(ab_lane_numbers)() < count; }
+
+AB_INLINE AB_VEC AB_TYPED(ab_select)(AB_MASK mask, AB_VEC yes, AB_VEC no) {
+    return (AB_VEC)((mask & (AB_MASK)yes) | (~mask & (AB_MASK)no));
+}
+
+/* Loads and stores need only the alignment of an element. */
+AB_INLINE AB_VEC AB_TYPED(ab_load)(const AB_REAL *from) {
+    typedef AB_REAL loose __attribute__((vector_size(AB_VECTOR_BYTES), aligned(sizeof(AB_REAL))));
+    return *(const loose *)from;
+}
+
+AB_INLINE void AB_TYPED(ab_store)(AB_REAL *to, AB_VEC x) {
+    typedef AB_REAL loose __attribute__((vector_size(AB_VECTOR_BYTES), aligned(sizeof(AB_REAL))));
+    *(loose *)to = x;
+}
+
+/* The first `count` lanes, from none to all, and `fill` in the others. No memory past them is touched. */
+AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL fill) {
+    AB_VEC x = AB_TYPED(ab_splat)(fill);
+    if (__builtin_constant_p(count) && count == AB_WIDTH) return AB_TYPED(ab_load)(from);
+#if AB_VECTOR_BYTES == 64
+    return AB_X86(__builtin_ia32_loadu, 512_mask)(from, x, (1u << count) - 1);
+#elif AB_VECTOR_BYTES == 32
+    AB_MASK mask = AB_TYPED(ab_first_lanes)(count);
+    typedef __typeof__(__builtin_choose_expr(AB_WIDE, 0LL, 0)) operand __attribute__((vector_size(32)));
+    return AB_TYPED(ab_select)(mask, AB_X86(__builtin_ia32_maskload, 256)((const AB_VEC *)from, (operand)mask), x);
+#else
+    AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) if (i < count) x[i] = from[i];
+    return x;
+#endif
+}
+
+AB_INLINE void AB_TYPED(ab_store_part)(AB_REAL *to, AB_VEC x, int count) {
+    if (__builtin_constant_p(count) && count == AB_WIDTH) {
+        AB_TYPED(ab_store)(to, x);
+        return;
+    }
+#if AB_VECTOR_BYTES == 64
+    AB_X86(__builtin_ia32_storeu, 512_mask)(to, x, (1u << count) - 1);
+#else
+    AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) if (i < count) to[i] = x[i];
+#endif
+}
+
+/* As `ab_load_part`, from elements that lie `step` apart. */
+AB_INLINE AB_VEC AB_TYPED(ab_load_strided)(const AB_REAL *from, int64_t step, int count, AB_REAL fill) {
+    AB_VEC x = AB_TYPED(ab_splat)(fill);
+    for (int i = 0; i < count; i++) x[i] = from[i * step];
+    return x;
+}
+
+/* a * b + c, with one rounding where the host can. The compiler is told never to fuse these on its own. */
+AB_INLINE AB_VEC AB_TYPED(ab_fma)(AB_VEC a, AB_VEC b, AB_VEC c) {
+#if AB_HAS_BUILTIN(__builtin_elementwise_fma) && (defined(__FMA__) || defined(__aarch64__))
+    return __builtin_elementwise_fma(a, b, c);
+#elif AB_VECTOR_BYTES == 64
+    return AB_X86(__builtin_ia32_vfmadd, 512_mask)(a, b, c, -1, 4);
+#elif AB_VECTOR_BYTES == 32
+    return AB_X86(__builtin_ia32_vfmadd, 256)(a, b, c);
+#elif defined(__aarch64__)
+    __asm__(
+#if AB_WIDE
+        "fmla %0.2d, %1.2d, %2.2d"
+#else
+        "fmla %0.4s, %1.4s, %2.4s"
+#endif
+        : "+w"(c) : "w"(a), "w"(b));
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+AB_INLINE AB_MASK AB_TYPED(ab_sign_bit)(void) { return (AB_MASK)AB_TYPED(ab_splat)(-0.0); }
+
+AB_INLINE AB_VEC AB_TYPED(ab_abs)(AB_VEC x) { return (AB_VEC)((AB_MASK)x & ~AB_TYPED(ab_sign_bit)()); }
+
+AB_INLINE AB_VEC AB_TYPED(ab_copysign)(AB_VEC x, AB_VEC sign) {
+    return AB_TYPED(ab_select)(AB_TYPED(ab_sign_bit)(), sign, x);
+}
+
+/* `a > b ? a : b` and `a < b ? a : b`: one instruction, which gives b where either is NaN. */
+AB_INLINE AB_VEC AB_TYPED(ab_larger)(AB_VEC a, AB_VEC b) {
+#if AB_VECTOR_BYTES > 16
+    AB_VEC result;
+    __asm__("vmax" AB_PACKED " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));
+    return result;
+#else
+    return AB_TYPED(ab_select)(a > b, a, b);
+#endif
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_smaller)(AB_VEC a, AB_VEC b) {
+#if AB_VECTOR_BYTES > 16
+    AB_VEC result;
+    __asm__("vmin" AB_PACKED " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));
+    return result;
+#else
+    return AB_TYPED(ab_select)(a < b, a, b);
+#endif
+}
+
+/* PyTorch's maximum and minimum, which pass NaN on. In a fold, put the running value second: its path is shorter. */
+AB_INLINE AB_VEC AB_TYPED(ab_max)(AB_VEC a, AB_VEC b) {
+    return (AB_VEC)((AB_MASK)AB_TYPED(ab_larger)(a, b) | (a != a));
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_min)(AB_VEC a, AB_VEC b) {
+    return (AB_VEC)((AB_MASK)AB_TYPED(ab_smaller)(a, b) | (a != a));
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_sqrt)(AB_VEC x) {
+#if AB_VECTOR_BYTES > 16
+    __asm__("vsqrt" AB_PACKED " %1, %0" : "=v"(x) : "v"(x));
+#else
+    AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) x[i] = AB_WIDE ? __builtin_sqrt(x[i]) : __builtin_sqrtf(x[i]);
+#endif
+    return x;
+}
+
+/* Lane i of the result is lane `f(i, n)` of a followed by b. */
+#undef AB_SHUFFLE
+#undef AB_EACH_LANE
+#if AB_WIDTH == 2
+#define AB_EACH_LANE(f, n) f(0, n), f(1, n)
+#elif AB_WIDTH == 4
+#define AB_EACH_LANE(f, n) f(0, n), f(1, n), f(2, n), f(3, n)
+#elif AB_WIDTH == 8
+#define AB_EACH_LANE(f, n) f(0, n), f(1, n), f(2, n), f(3, n), f(4, n), f(5, n), f(6, n), f(7, n)
+#else
+#define AB_EACH_LANE(f, n)                                                                                           \
+    f(0, n), f(1, n), f(2, n), f(3, n), f(4, n), f(5, n), f(6, n), f(7, n), f(8, n), f(9, n), f(10, n), f(11, n),      \
+        f(12, n), f(13, n), f(14, n), f(15, n)
+#endif
+#if defined(__clang__)
+#define AB_SHUFFLE(a, b, f, n) __builtin_shufflevector(a, b, AB_EACH_LANE(f, n))
+#else
+#define AB_SHUFFLE(a, b, f, n) __builtin_shuffle(a, b, (AB_MASK){AB_EACH_LANE(f, n)})
+#endif
+#define AB_PARTNER(i, n) ((i ^ n) % AB_WIDTH)
+#define AB_EVERY_SECOND(i, n) (2 * i + n)
+#define AB_ALTERNATE(i, n) (i / 2 + i % 2 * AB_WIDTH + n * AB_WIDTH / 2)
+
+/* The even or the odd lanes of a followed by b; and the lanes of their first or second halves in turns. */
+AB_INLINE AB_VEC AB_TYPED(ab_evens)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 0); }
+AB_INLINE AB_VEC AB_TYPED(ab_odds)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 1); }
+AB_INLINE AB_VEC AB_TYPED(ab_zip_low)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 0); }
+AB_INLINE AB_VEC AB_TYPED(ab_zip_high)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 1); }
+
+/* Transpose a square of as many vectors as there are lanes. */
+AB_INLINE void AB_TYPED(ab_transpose)(AB_VEC *rows) {
+    AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
+        AB_VEC next[AB_WIDTH];
+        AB_UNROLL for (int i = 0; i < AB_WIDTH / 2; i++) {
+            next[2 * i] = AB_TYPED(ab_zip_low)(rows[i], rows[i + AB_WIDTH / 2]);
+            next[2 * i + 1] = AB_TYPED(ab_zip_high)(rows[i], rows[i + AB_WIDTH / 2]);
+        }
+        AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) rows[i] = next[i];
+    }
+}
+
+/* Folds across the lanes. */
+#define AB_FOLD(name, step)                                                                                          \
+    AB_INLINE AB_REAL AB_TYPED(name)(AB_VEC a) {                                                                     \
+        AB_VEC b;                                                                                                    \
+        if (AB_WIDTH > 8) b = AB_SHUFFLE(a, a, AB_PARTNER, 8), a = step;                                             \
+        if (AB_WIDTH > 4) b = AB_SHUFFLE(a, a, AB_PARTNER, 4), a = step;                                             \
+        if (AB_WIDTH > 2) b = AB_SHUFFLE(a, a, AB_PARTNER, 2), a = step;                                             \
+        b = AB_SHUFFLE(a, a, AB_PARTNER, 1), a = step;                                                               \
+        return a[0];                                                                                                 \
+    }
+AB_FOLD(ab_fold_sum, a + b)
+AB_FOLD(ab_fold_prod, a * b)
+AB_FOLD(ab_fold_max, AB_TYPED(ab_max)(a, b))
+AB_FOLD(ab_fold_min, AB_TYPED(ab_min)(a, b))
+
+/* Bit i of the result tells whether lane i of the mask is set. */
+AB_INLINE unsigned AB_TYPED(ab_mask_bits)(AB_MASK mask) {
+#if AB_VECTOR_BYTES == 64 && AB_WIDE
+    typedef long long operand __attribute__((vector_size(64)));
+    return __builtin_ia32_cvtq2mask512((operand)mask);
+#elif AB_VECTOR_BYTES == 64
+    return __builtin_ia32_cvtd2mask512(mask);
+#elif AB_VECTOR_BYTES == 32
+    return AB_X86(__builtin_ia32_movmsk, 256)((AB_VEC)mask);
+#else
+    unsigned bits = 0;
+    AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) bits |= (unsigned)(mask[i] & 1) << i;
+    return bits;
+#endif
+}
+
+#undef AB_FOLD
+#undef AB_X86
+#undef AB_PACKED
+#undef AB_SHUFFLE
+#undef AB_EACH_LANE

@@ -1,0 +1,121 @@
+/* exp, log, tanh, sigmoid and erf of one float type. Only vector.h includes this, once for each type.
+ *
+ * Each is within 4 units in the last place over its whole range, and treats NaN, infinities, signed zeros and
+ * subnormal numbers as the C library does. The float32 polynomials are Chebyshev fits; the float64 ones are series.
+ */
+
+#if AB_WIDE
+#define AB_BY_TYPE(narrow, wide) (wide)
+#else
+#define AB_BY_TYPE(narrow, wide) (narrow)
+#endif
+#define AB_FRACTION_BITS AB_BY_TYPE(23, 52)
+#define AB_EXPONENT_BIAS AB_BY_TYPE(127, 1023)
+/* Adding this rounds a small number to an integer, which then stands in the low bits of the sum. */
+#define AB_ROUNDER AB_BY_TYPE(0x1.8p23f, 0x1.8p52)
+/* log(2) in two parts. A product of the first with an exponent is exact. */
+#define AB_LN2_HIGH AB_BY_TYPE(0x1.62e4p-1f, 0x1.62e42feep-1)
+#define AB_LN2_LOW AB_BY_TYPE(1.42860677e-6f, 1.90821492927058770002e-10)
+#define AB_ALL(x) AB_TYPED(ab_splat)(x)
+#define AB_FMA AB_TYPED(ab_fma)
+#define AB_POLYNOMIAL(x, ...)                                                                                        \
+    AB_TYPED(ab_horner)(x, (const AB_REAL[]){__VA_ARGS__}, sizeof((const AB_REAL[]){__VA_ARGS__}) / sizeof(AB_REAL))
+
+/* The highest coefficient comes first. */
+AB_INLINE AB_VEC AB_TYPED(ab_horner)(AB_VEC x, const AB_REAL *coefficients, int count) {
+    AB_VEC sum = AB_ALL(coefficients[0]);
+    AB_UNROLL for (int i = 1; i < count; i++) sum = AB_FMA(sum, x, AB_ALL(coefficients[i]));
+    return sum;
+}
+
+/* 2 to the power of an integer within the normal exponents. */
+AB_INLINE AB_VEC AB_TYPED(ab_power_of_two)(AB_VEC n) {
+    return (AB_VEC)((AB_TYPED(ab_bits))(n + (AB_ROUNDER + AB_EXPONENT_BIAS)) << AB_FRACTION_BITS);
+}
+
+/* Finds the integer n and gives the q with exp(x) = 2^n (1 + q). */
+AB_INLINE AB_VEC AB_TYPED(ab_exp_parts)(AB_VEC x, AB_VEC *n) {
+    *n = AB_FMA(x, AB_ALL(1.4426950408889634), AB_ALL(AB_ROUNDER)) - AB_ROUNDER;
+    AB_VEC r = AB_FMA(*n, AB_ALL(-AB_LN2_LOW), AB_FMA(*n, AB_ALL(-AB_LN2_HIGH), x));
+#if AB_WIDE
+    AB_VEC rest = AB_POLYNOMIAL(r, 1 / 6227020800., 1 / 479001600., 1 / 39916800., 1 / 3628800., 1 / 362880.,
+                                1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5);
+#else
+    AB_VEC rest = AB_POLYNOMIAL(r, 0.00139261818f, 0.00836317763f, 0.0416665546f, 0.16666577f, 0.5f);
+#endif
+    return AB_FMA(rest, r * r, r);
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
+    x = AB_TYPED(ab_larger)(AB_ALL(AB_BY_TYPE(-104, -746)), AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x));
+    AB_VEC n, result = AB_TYPED(ab_exp_parts)(x, &n) + 1;
+#if AB_VECTOR_BYTES == 64 && AB_WIDE
+    __asm__("vscalefpd %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
+#elif AB_VECTOR_BYTES == 64
+    __asm__("vscalefps %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
+#else
+    /* In two steps, so that results may overflow or be subnormal. */
+    AB_VEC half = AB_FMA(n, AB_ALL(0.5), AB_ALL(AB_ROUNDER)) - AB_ROUNDER;
+    result = result * AB_TYPED(ab_power_of_two)(half) * AB_TYPED(ab_power_of_two)(n - half);
+#endif
+    return result;
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_sigmoid)(AB_VEC x) { return 1 / (1 + AB_TYPED(ab_exp)(-x)); }
+
+/* t / (t + 2) with t = exp(2|x|) - 1, which keeps its precision near 0. */
+AB_INLINE AB_VEC AB_TYPED(ab_tanh)(AB_VEC x) {
+    AB_VEC n, q = AB_TYPED(ab_exp_parts)(AB_TYPED(ab_smaller)(AB_ALL(40), AB_TYPED(ab_abs)(x + x)), &n);
+    AB_VEC scale = AB_TYPED(ab_power_of_two)(n), t = AB_FMA(q, scale, scale - 1);
+    return AB_TYPED(ab_copysign)(t / (t + 2), x);
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_log)(AB_VEC x) {
+    typedef AB_TYPED(ab_bits) bits;
+    AB_MASK subnormal = x < AB_BY_TYPE(0x1p-126f, 0x1p-1022);
+    bits normal = (bits)AB_TYPED(ab_select)(subnormal, x * AB_BY_TYPE(0x1p23f, 0x1p52), x);
+    /* x = 2^n (1 + f), with 1 + f between the roots of 1/2 and 2. */
+    bits exponent = (normal + ((bits)AB_ALL(1) - (bits)AB_ALL(0.7071067811865476))) >> AB_FRACTION_BITS;
+    AB_VEC f = (AB_VEC)(normal - (exponent << AB_FRACTION_BITS) + (bits)AB_ALL(1)) - 1;
+    AB_VEC n = (AB_VEC)(exponent + (bits)AB_ALL(AB_ROUNDER)) - (AB_ROUNDER + AB_EXPONENT_BIAS);
+    n -= (AB_VEC)(subnormal & (AB_MASK)AB_ALL(AB_FRACTION_BITS));
+#if AB_WIDE
+    AB_VEC s = f / (2 + f), z = s * s;
+    AB_VEC rest = AB_POLYNOMIAL(z, 2 / 21., 2 / 19., 2 / 17., 2 / 15., 2 / 13., 2 / 11., 2 / 9., 2 / 7., 2 / 5., 2 / 3.);
+    AB_VEC result = AB_FMA(s, AB_FMA(rest, z, -f), f);
+#else
+    AB_VEC rest = AB_POLYNOMIAL(f, 0.0696975398f, -0.114791881f, 0.116857959f, -0.124257767f, 0.142490327f,
+                                -0.166677983f, 0.200007163f, -0.24999997f, 0.333333312f, -0.5f);
+    AB_VEC result = AB_FMA(rest, f * f, f);
+#endif
+    result = AB_FMA(n, AB_ALL(AB_LN2_HIGH), AB_FMA(n, AB_ALL(AB_LN2_LOW), result));
+    result = AB_TYPED(ab_select)(x < AB_ALL(__builtin_inf()), result, x);
+    result = AB_TYPED(ab_select)(x == 0, AB_ALL(-__builtin_inf()), result);
+    return AB_TYPED(ab_select)(x < 0, AB_ALL(__builtin_nan("")), result);
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_erf)(AB_VEC x) {
+#if AB_WIDE
+    for (int i = 0; i < AB_WIDTH; i++) x[i] = __builtin_erf(x[i]);
+    return x;
+#else
+    AB_VEC size = ab_smaller_f32(AB_ALL(4), ab_abs_f32(x));
+    AB_VEC near = AB_POLYNOMIAL(size * size, 7.87587506e-05f, -0.000801686429f, 0.00518908742f, -0.026854212f,
+                                0.112835947f, -0.376126267f, 0.128379166f);
+    /* log(1 - erf) is smooth from 1 on. */
+    AB_VEC far = AB_POLYNOMIAL(size - 1, 1.63715141e-06f, -3.29608314e-05f, 0.000320239566f, -0.00205430096f,
+                               0.010077808f, -0.0415757404f, -0.843104742f, -2.6389677f, -1.84960551f);
+    AB_VEC n, q = ab_exp_parts_f32(far, &n), scale = ab_power_of_two_f32(n);
+    return ab_copysign_f32(ab_select_f32(size > 1, 1 - AB_FMA(q, scale, scale), AB_FMA(near, size, size)), x);
+#endif
+}
+
+#undef AB_BY_TYPE
+#undef AB_FRACTION_BITS
+#undef AB_EXPONENT_BIAS
+#undef AB_ROUNDER
+#undef AB_LN2_HIGH
+#undef AB_LN2_LOW
+#undef AB_ALL
+#undef AB_FMA
+#undef AB_POLYNOMIAL

@@ -1,0 +1,48 @@
+/* Matrix products. Strides count elements, and may be anything unless a comment says otherwise. */
+#ifndef AB_MATMUL_H
+#define AB_MATMUL_H
+
+#include "vector.h"
+
+enum { AB_IDENTITY, AB_RELU, AB_GELU, AB_GELU_TANH, AB_SILU, AB_TANH, AB_SIGMOID };
+
+/* One leading axis of a batch: its size, and how far a step along it moves each operand. */
+typedef struct {
+    int64_t size, a, b;
+} ab_batch_axis;
+
+/* c[m, n] = activation(a[m, k] @ b[k, n] + bias[n] + addend[m, n]). Fields left at zero are unused. */
+typedef struct {
+    int64_t m, n, k;
+    const void *a;
+    int64_t a_row, a_column;
+    const void *b;
+    int64_t b_row, b_column;
+    void *c; /* Its rows are dense, and it overlaps nothing else. The matrices of a batch lie m rows apart. */
+    int64_t c_row;
+    const void *bias; /* Dense. */
+    const void *addend; /* Laid out as c. */
+    int activation;
+    const void *packed; /* What `ab_pack_*` made of b. Not for a batch. */
+    int batch_rank;
+    const ab_batch_axis *batch;
+} ab_product;
+
+/* These use the thread team, with results that do not depend on it. They give 0, or -1 when memory runs out. */
+int ab_matmul_f32(const ab_product *product);
+int ab_matmul_f64(const ab_product *product);
+/* Integers of 1, 2, 4 or 8 bytes, which wrap around. There is no activation and no packed form. */
+int ab_matmul_integer(const ab_product *product, int bytes);
+
+/* A copy of b[k, n] in the order in which products read it, to be released with `free`. NULL if memory runs out. */
+void *ab_pack_f32(const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
+void *ab_pack_f64(const double *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
+
+#define AB_SUFFIX f32
+#include "matmul_small.h"
+#undef AB_SUFFIX
+#define AB_SUFFIX f64
+#include "matmul_small.h"
+#undef AB_SUFFIX
+
+#endif

@@ -1,0 +1,98 @@
+/* Products that inline into their caller. Only matmul.h includes this, once for each float type. */
+
+/* One vector that holds, in lane i, the sum of all lanes of `sums[i]`. `count` is a power of two, at most the lanes. */
+AB_INLINE AB_VEC AB_TYPED(ab_sum_each)(AB_VEC *sums, int count) {
+    AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
+        int left = count >> round;
+        AB_UNROLL for (int i = 0; i < (left + 1) / 2 || i == 0; i++) {
+            AB_VEC a = sums[2 * i], b = left > 1 ? sums[2 * i + 1] : a;
+            sums[i] = AB_TYPED(ab_evens)(a, b) + AB_TYPED(ab_odds)(a, b);
+        }
+    }
+    return sums[0];
+}
+
+/* In lane i, the dot product of `a` with row i of `b`, for `count` rows out of at most 8 and at most the lanes. */
+AB_INLINE AB_VEC AB_TYPED(ab_dots)(int count, int64_t k, const AB_REAL *a, const AB_REAL *b, int64_t b_step) {
+    AB_VEC sums[8] = {{0}};
+    int64_t at = 0;
+    for (; at + AB_WIDTH <= k; at += AB_WIDTH) {
+        AB_VEC x = AB_TYPED(ab_load)(a + at);
+        AB_UNROLL for (int j = 0; j < count; j++)
+            sums[j] = AB_TYPED(ab_fma)(x, AB_TYPED(ab_load)(b + j * b_step + at), sums[j]);
+    }
+    if (at < k) {
+        AB_VEC x = AB_TYPED(ab_load_part)(a + at, k - at, 0);
+        AB_UNROLL for (int j = 0; j < count; j++)
+            sums[j] = AB_TYPED(ab_fma)(x, AB_TYPED(ab_load_part)(b + j * b_step + at, k - at, 0), sums[j]);
+    }
+    return AB_TYPED(ab_sum_each)(sums, count > 4 ? 8 : count > 2 ? 4 : count);
+}
+
+/* `count` lanes of one row of c, plus the bias if there is one. */
+AB_INLINE void AB_TYPED(ab_store_biased)(AB_REAL *c, int64_t column, AB_VEC x, int count, const AB_REAL *bias) {
+    AB_TYPED(ab_store_part)(c + column, bias ? x + AB_TYPED(ab_load_part)(bias + column, count, 0) : x, count);
+}
+
+/* `rows` rows (at most 4) by `columns` columns (at most 4 vectors) of c, summed as multiples of the rows of b. */
+AB_INLINE void AB_TYPED(ab_small_tile)(int rows, int columns, int64_t k, const AB_REAL *a, int64_t a_row,
+                                       int64_t a_column, const AB_REAL *b, int64_t b_row, int64_t b_column, AB_REAL *c,
+                                       int64_t c_row, const AB_REAL *bias) {
+    AB_VEC sums[4][4] = {{{0}}};
+    int vectors = (columns + AB_WIDTH - 1) / AB_WIDTH;
+    for (int64_t at = 0; at < k; at++) {
+        AB_UNROLL for (int j = 0; j < vectors; j++) {
+            int count = j + 1 < vectors ? AB_WIDTH : columns - j * AB_WIDTH;
+            const AB_REAL *from = b + at * b_row + j * AB_WIDTH * b_column;
+            AB_VEC y = b_column == 1 ? AB_TYPED(ab_load_part)(from, count, 0)
+                                     : AB_TYPED(ab_load_strided)(from, b_column, count, 0);
+            AB_UNROLL for (int i = 0; i < rows; i++)
+                sums[i][j] = AB_TYPED(ab_fma)(AB_TYPED(ab_splat)(a[i * a_row + at * a_column]), y, sums[i][j]);
+        }
+    }
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) {
+        int count = j + 1 < vectors ? AB_WIDTH : columns - j * AB_WIDTH;
+        AB_TYPED(ab_store_biased)(c + i * c_row, j * AB_WIDTH, sums[i][j], count, bias);
+    }
+}
+
+AB_INLINE void AB_TYPED(ab_small_rows)(int rows, int64_t n, int64_t k, const AB_REAL *a, int64_t a_row,
+                                       int64_t a_column, const AB_REAL *b, int64_t b_row, int64_t b_column, AB_REAL *c,
+                                       int64_t c_row, const AB_REAL *bias) {
+    int width = (rows > 2 && AB_VECTOR_REGISTERS < 32 ? 2 : 4) * AB_WIDTH;
+    int64_t whole = n / width * width;
+    for (int64_t j = 0; j < whole; j += width)
+        AB_TYPED(ab_small_tile)(rows, width, k, a, a_row, a_column, b + j * b_column, b_row, b_column, c + j, c_row,
+                                bias ? bias + j : bias);
+    if (whole < n)
+        AB_TYPED(ab_small_tile)(rows, n - whole, k, a, a_row, a_column, b + whole * b_column, b_row, b_column,
+                                c + whole, c_row, bias ? bias + whole : bias);
+}
+
+/* c = a @ b + bias on this thread, with the fields of `ab_product`. The bias may be NULL.
+ *
+ * Meant for constant n, k and strides, which leave only the code of that shape. It is fast when the rows of b are
+ * dense, or when its columns and the rows of a are.
+ */
+AB_INLINE void AB_TYPED(ab_small_matmul)(int64_t m, int64_t n, int64_t k, const AB_REAL *a, int64_t a_row,
+                                         int64_t a_column, const AB_REAL *b, int64_t b_row, int64_t b_column,
+                                         AB_REAL *c, int64_t c_row, const AB_REAL *bias) {
+    if (a_column == 1 && b_row == 1 && (b_column != 1 || n == 1)) {
+        int group = AB_WIDTH < 8 ? AB_WIDTH : 8;
+        int64_t whole = n / group * group;
+        for (int64_t i = 0; i < m; i++, a += a_row, c += c_row) {
+            for (int64_t j = 0; j < whole; j += group)
+                AB_TYPED(ab_store_biased)(c, j, AB_TYPED(ab_dots)(group, k, a, b + j * b_column, b_column), group, bias);
+            if (whole < n) {
+                AB_VEC rest = AB_TYPED(ab_dots)(n - whole, k, a, b + whole * b_column, b_column);
+                AB_TYPED(ab_store_biased)(c, whole, rest, n - whole, bias);
+            }
+        }
+        return;
+    }
+    int64_t i = 0;
+    for (; i + 4 <= m; i += 4)
+        AB_TYPED(ab_small_rows)(4, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row, bias);
+    for (; i < m; i++)
+        AB_TYPED(ab_small_rows)(1, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row, bias);
+}
