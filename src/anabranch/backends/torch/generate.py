@@ -1,0 +1,276 @@
+"""Writes a pure module as Python source: a function for each of its functions, and a variable for each value.
+
+Every tensor and list is dropped after its last use. That frees memory early, and makes reference counts exact, so
+that they can decide when an update may happen in place. A function takes its arguments in a list, which it empties.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anabranch.backends import host
+from anabranch.backends.torch import kernels
+from anabranch.backends.torch.expressions import Expressions, filling, number_place
+from anabranch.backends.torch.regions import compile_region, straight_runs
+from anabranch.ir import DType, Module, Node, Region, Value, ops, patterns
+from anabranch.ir.uses import Reads
+
+# Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
+MAX_DEPTH = 12
+_LIST_CHANGES = {
+    ops.list_append: "{0}.append({1})",
+    ops.list_set: "{0}[{1}] = {2}",
+    ops.list_insert: "{0}.insert({1}, {2})",
+    ops.list_delete: "del {0}[{1}]",
+    ops.list_concat: "{0} += {1}",
+}
+_CHANGES = {ops.update, ops.index_put, *_LIST_CHANGES}
+
+
+def _tensor(node: Node) -> torch.Tensor:
+    array = node.attrs["value"]
+    if not array.flags.aligned or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the array is read-only. Nothing writes to it.
+        tensor = torch.from_numpy(array)
+    return (tensor.view(torch.bfloat16) if node.result.dtype is DType.bfloat16 else tensor).to(node.result.device)
+
+
+class Generator:
+    def __init__(self, module: Module, compile_regions: bool = False) -> None:
+        self.module, self.compile_regions = module, compile_regions
+        self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels, "count": sys.getrefcount}
+        self.namespace |= {"build": patterns.build, "deliver": host.deliver}
+        self.functions = {name: f"function{place}" for place, name in enumerate(module.functions)}
+        self.devices = {value.device for node in module.walk() for value in node.results if value.is_tensor}
+        self.expressions, self.reads, self.serials = Expressions(self.name, self.bind), Reads(), itertools.count()
+        self.names: dict[Value, str] = {}
+        self.fixed: set[Value] = set()  # Literals and globals, which are never assigned or dropped.
+        self.finished: list[str] = []
+        self.lines: list[str] = []
+        self.depth = 0
+        # The values that are needed as they are, not only as the Python numbers behind them.
+        self.needed = {value for function in module.functions.values() for value in function.results}
+        for node in module.walk():
+            skipped = number_place(node)
+            self.needed.update(value for place, value in enumerate(node.operands) if place != skipped)
+            self.needed.update(value for region in node.regions for value in region.results)
+
+    def source(self) -> str:
+        for name, function in self.module.functions.items():
+            self.function(self.functions[name], function, function.params)
+        return "\n".join(self.finished)
+
+    def name(self, value: Value) -> str:
+        if value not in self.names:
+            self.names[value] = f"v{next(self.serials)}"
+        return self.names[value]
+
+    def row(self, values: Iterable[Value]) -> str:
+        return f"[{', '.join(map(self.name, values))}]"
+
+    def bind(self, value: Any) -> str:
+        name = f"g{next(self.serials)}"
+        self.namespace[name] = value
+        return name
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(head)
+        self.depth, length = self.depth + 1, len(self.lines)
+        yield
+        if len(self.lines) == length:
+            self.line("pass")
+        self.depth -= 1
+
+    @contextmanager
+    def definition(self, head: str) -> Iterator[None]:
+        outer, self.lines, self.depth = (self.lines, self.depth), [], 0
+        with self.block(head):
+            yield
+        self.finished += self.lines
+        self.lines, self.depth = outer
+
+    def drop(self, values: Iterable[Value]) -> None:
+        names = [self.name(value) for value in values if not value.is_scalar and value not in self.fixed]
+        if names:
+            self.line(f"del {', '.join(names)}")
+
+    def assign(self, targets: Sequence[str], values: Sequence[Value]) -> None:
+        pairs = [pair for pair in zip(targets, map(self.name, values), strict=True) if pair[0] != pair[1]]
+        if pairs:
+            self.line(" = ".join(", ".join(side) for side in zip(*pairs, strict=True)))
+
+    def function(self, name: str, region: Region, params: Sequence[Value], given: Sequence[Value] = ()) -> None:
+        with self.definition(f"def {name}(arguments, stores):"):
+            self.line(f"{self.row(params)} = arguments")
+            self.line("arguments.clear()")
+            self.region(region, given)
+            self.line(f"return {self.row(region.results)}")
+
+    def region(self, region: Region, given: Iterable[Value] = ()) -> list[Value]:
+        """Write the nodes, and give what the caller is to drop once it has taken the results."""
+        deaths = self.reads.deaths(region, given)
+        self.drop(deaths.get(None, ()))
+        runs = straight_runs(region) if self.compile_regions else {}
+        done: set[Node] = set()
+        for place, node in enumerate(region.nodes):
+            dead = deaths.get(node, [])
+            if node in done:
+                continue
+            if node in runs:
+                self.compiled(runs[node], [value for member in runs[node] for value in deaths.get(member, ())])
+                done.update(runs[node])
+            elif node.regions and self.depth >= MAX_DEPTH:
+                self.outline(node, dead)
+            elif node.regions or node.op is ops.call:
+                getattr(self, f"_{node.op.name}")(node, [value for value in dead if value not in node.results])
+                self.drop(value for value in dead if value in node.results)
+            else:
+                if node.op in _CHANGES:
+                    self.change(node, dead, region.nodes[place + 1 : place + 2])
+                elif not self.define(node):
+                    self.statement(node)
+                self.drop(dead)
+        return deaths.get(region, [])
+
+    def define(self, node: Node) -> bool:
+        """Name the result of a node that costs nothing at run time."""
+        if node.op is ops.const:
+            value = node.attrs["value"]
+            text = repr(value) if math.isfinite(value) else self.bind(value)
+            self.names[node.result] = f"({text})" if text.startswith("-") else text
+        elif node.op is ops.undefined:
+            self.names[node.result] = "None"
+        elif node.op is ops.constant:
+            self.names[node.result] = self.bind(_tensor(node))
+        elif node.op is not ops.full or node.result.rank:
+            return False
+        elif node.result not in self.needed:
+            self.names[node.result] = "None"
+        elif node.operands[0].constant is not None:
+            dtype, device = getattr(torch, node.result.dtype.name), torch.device(node.result.device)
+            self.names[node.result] = self.bind(kernels.full((), node.operands[0].constant, dtype, device))
+        else:
+            return False
+        self.fixed.add(node.result)
+        return True
+
+    def statement(self, node: Node) -> None:
+        attrs, operands = node.attrs, node.operands
+        if node.op is ops.check:
+            error = f"build({self.bind(attrs['error'])}, {self.row(operands[1:])})"
+            self.line(f"if not {self.name(operands[0])}: raise {error}")
+        elif node.op is ops.emit:
+            self.line(
+                f"deliver({self.bind(attrs['channel'])}, build({self.bind(attrs['message'])}, {self.row(operands)}))"
+            )
+        elif node.op is ops.store:
+            self.line(f"stores[{attrs['result']:d}] = {self.name(operands[0])}")
+        elif node.op is ops.opaque:
+            if attrs["effect"]:
+                self.line("stores.flush()")
+            self.line(
+                f"{self.row(node.results)} = kernels.opaque({self.bind(attrs['function'])}, *{self.row(operands)})"
+            )
+        else:
+            self.line(f"{self.row(node.results)[1:-1]} = {self.expressions.of(node)}")
+
+    def change(self, node: Node, dead: list[Value], following: list[Node]) -> None:
+        """An update of a tensor or a list: in place if nothing else holds it, else on a copy."""
+        base, result = node.operands[0], self.name(node.result)
+        old, *rest = map(self.name, node.operands)
+        copy = f"{old}.copy()" if base.is_list else f"{old}.clone()"
+        if base in dead and base not in self.fixed and node.operands.count(base) == 1:
+            holders, value = str(kernels.ALONE), node.operands[1]
+            for after in following:  # The offer that this result replaces at once need not survive.
+                if after.op is ops.store and after.operands[0] is node.result:
+                    holders += f" + (stores.get({after.attrs['result']:d}) is {old})"
+            if base.is_tensor and value in dead and value not in self.fixed and (not value.node or value.node.op.view):
+                self.line(f"if {rest[0]}._base is {old}: {rest[0]} = {rest[0]}.clone()")
+            alone = f"count({old}) <= {holders}" + ("" if base.is_list else f" and {old}._base is None")
+            copy = f"{old} if {alone} else {copy}"
+        self.line(f"{result} = {copy}")
+        if node.op is ops.update:
+            window = self.expressions.window(node, result, node.operands[2:])
+            self.line(f"{window}.{'copy_' if node.attrs['combine'] == 'set' else 'add_'}({rest[0]})")
+        elif node.op is ops.index_put:
+            how = f"{self.bind(node.attrs['combine'])}, {self.expressions.indexing(node)}"
+            self.line(f"{result} = kernels.index_put({result}, {rest[0]}, ({', '.join(rest[1:])},), {how})")
+        else:
+            self.line(_LIST_CHANGES[node.op].format(result, *rest))
+
+    def invoke(self, function: str, arguments: Sequence[Value], dead: Iterable[Value], results: list[Value]) -> None:
+        self.line(f"arguments = {self.row(arguments)}")
+        self.drop(dead)
+        self.line(f"{self.row(results)} = {function}(arguments, stores)")
+
+    def variables(self, values: Iterable[Value]) -> list[Value]:
+        """What a function needs to be passed so as to read `values`."""
+        found = [each for value in values for each in (value, filling(value)) if each is not None]
+        return [value for value in dict.fromkeys(found) if value not in self.fixed]
+
+    def outline(self, node: Node, dead: list[Value]) -> None:
+        name, inputs = f"part{next(self.serials)}", self.variables(self.reads.of(node))
+        self.function(name, Region([], [node], node.results), inputs, inputs)
+        self.invoke(name, inputs, (value for value in dead if value not in node.results), node.results)
+        self.drop(value for value in dead if value in node.results)
+
+    def compiled(self, nodes: list[Node], dead: list[Value]) -> None:
+        """A straight run of nodes as one function for `torch.compile`."""
+        nodes = [node for node in nodes if not self.define(node)]
+        made, gone = {value for node in nodes for value in node.results}, set(dead)
+        read = self.variables(value for node in nodes for value in node.operands)
+        inputs, name = self.row(value for value in read if value not in made)[1:-1], f"run{next(self.serials)}"
+        outputs = self.row(value for node in nodes for value in node.results if value not in gone or value.is_scalar)
+        self.finished.append(f"@{self.bind(compile_region)}")
+        with self.definition(f"def {name}({inputs}):"):
+            for node in nodes:
+                self.statement(node)
+            self.line(f"return {outputs}")
+        self.line(f"{outputs} = {name}({inputs})")
+        self.drop(value for value in dead if value not in made)
+
+    def _call(self, node: Node, dead: list[Value]) -> None:
+        self.invoke(self.functions[node.attrs["callee"]], node.operands, dead, node.results)
+
+    def _if(self, node: Node, dead: list[Value]) -> None:
+        for head, region in zip((f"if {self.name(node.operands[0])}:", "else:"), node.regions, strict=True):
+            with self.block(head):
+                left = self.region(region, dead)
+                self.assign([self.name(result) for result in node.results], region.results)
+                self.drop(left)
+
+    def _loop(self, node: Node, dead: list[Value]) -> None:
+        (body,) = node.regions
+        targets = [f"going{next(self.serials)}", *map(self.name, node.results)]
+        self.names.update(zip(body.params, targets[1:], strict=True))
+        free, params = set(self.reads.free(body)), set(body.params)
+        self.assign(targets, node.operands)
+        self.drop(value for value in dead if value not in free)
+        with self.block(f"while {targets[0]}:"):
+            left = self.region(body)
+            self.assign(targets, body.results)
+            self.drop(value for value in left if value not in params)
+        self.drop(value for value in dead if value in free)
+
+    def _probe(self, node: Node, dead: list[Value]) -> None:
+        with self.block("try:"):
+            self.region(node.regions[0])
+            self.line(f"{self.name(node.result)} = 0")
+        with self.block("except Exception as error:"):
+            self.line(f"{self.name(node.result)} = kernels.failure_code(error)")
+        self.drop(dead)

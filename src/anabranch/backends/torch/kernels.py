@@ -1,0 +1,172 @@
+"""What the generated Python calls where no single PyTorch function has an operation's meaning and errors."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anabranch.backends.host import Commit
+from anabranch.ir.ops import PROBED_ERRORS
+
+# PyTorch applies fewer writes than this in order, on one thread.
+SERIAL_ELEMENTS = 3000
+_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
+
+
+def _count_of_a_lone_tensor() -> int:
+    """What `sys.getrefcount` says of a local that nothing else holds, or -1 if it cannot see a tensor's views."""
+    with torch.inference_mode(False), torch.no_grad():
+        tensor = torch.empty(2, device="cpu")
+        alone = sys.getrefcount(tensor)
+        view = tensor[0]
+        return alone if sys.getrefcount(tensor) > alone and view._base is tensor else -1
+
+
+# The generated code drops each variable after its last use. So a list, or a tensor that is no view, with this count
+# belongs to no input, constant, list or view, and can be changed in place.
+ALONE = _count_of_a_lone_tensor()
+
+
+class Stores(dict[int, Any]):
+    """The latest `store` of each result, until it is committed."""
+
+    commit: Commit | None = None
+
+    def flush(self) -> None:
+        if self and self.commit is not None:
+            latest = dict(self)
+            self.clear()
+            self.commit(latest)
+
+
+def failure_code(error: Exception) -> int:
+    return next(code for code, kind in enumerate(PROBED_ERRORS, 1) if isinstance(error, kind))
+
+
+def opaque(function: Callable[..., Any], *operands: Any) -> list[Any]:
+    """Tensors come back as views, so that memory which Python code may still hold is never updated in place."""
+
+    def shield(value: Any) -> Any:
+        if isinstance(value, list):
+            return [shield(item) for item in value]
+        return value.view_as(value) if isinstance(value, Tensor) and value.layout is torch.strided else value
+
+    return shield(list(function(*operands)))
+
+
+def sizes(*shape: int) -> tuple[int, ...]:
+    """PyTorch would read -1 as a size to infer."""
+    if min(shape) < 0:
+        raise RuntimeError(f"a tensor cannot have the shape {list(shape)}")
+    return shape
+
+
+def full(shape: Sequence[int], value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    try:
+        return torch.full(shape, value, dtype=dtype, device=device)
+    except RuntimeError:  # `cast` wraps or saturates where `torch.full` refuses.
+        wide = torch.float64 if isinstance(value, float) else torch.int64
+        return torch.full(shape, value, dtype=wide, device=device).to(dtype)
+
+
+def window(x: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
+    length = x.shape[axis]
+    if count < 0 or step < 1 or (count and not 0 <= start < length - (count - 1) * step):
+        raise RuntimeError(f"{count} elements from {start} in steps of {step} do not fit in {length}")
+    if step == 1 or count <= 1:
+        return x.narrow(axis, start if count else 0, count)
+    return x[(*[slice(None)] * axis, slice(start, start + (count - 1) * step + 1, step))]
+
+
+def _unwrapped(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Negative indices moved out of range, so that the kernel refuses them with no value read on the host."""
+    return tuple(at.masked_fill(at < 0, x.shape[axis]) for axis, at in enumerate(indices))
+
+
+def index(x: Tensor, indices: tuple[Tensor, ...], wrap: bool, error: type[Exception]) -> Tensor:
+    try:
+        if wrap or len(indices) > 1:
+            return x[indices if wrap else _unwrapped(x, indices)]
+        (at,) = indices
+        if at.dim() == 1:
+            return x.index_select(0, at)
+        return x.index_select(0, at.reshape(-1)).reshape((*at.shape, *x.shape[1:]))
+    except (IndexError, RuntimeError) as failure:
+        raise error(str(failure)) from None
+
+
+def index_put(
+    base: Tensor, value: Tensor, indices: tuple[Tensor, ...], combine: str, wrap: bool, error: type[Exception]
+) -> Tensor:
+    """It may change `base` in place."""
+    try:
+        places = indices[0].shape if len(indices) == 1 else torch.broadcast_shapes(*(at.shape for at in indices))
+    except RuntimeError as failure:
+        raise error(str(failure)) from None
+    rest, count = base.shape[len(indices) :], math.prod(places)
+    value = value.expand((*places, *rest))
+    in_order = count <= 1 or (len(places) == 1 and value.numel() < SERIAL_ELEMENTS) or not base.is_cpu
+    try:
+        if combine == "add" or (combine == "set" and in_order):
+            return base.index_put_(indices if wrap else _unwrapped(base, indices), value, combine == "add")
+        rows = math.prod(base.shape[: len(indices)])
+        flat: Any = 0
+        outside: Any = False
+        for at, length in zip(indices, base.shape, strict=False):
+            at = torch.where(at < 0, at + length, at) if wrap else at
+            flat, outside = flat * length + at, outside | (at < 0) | (at >= length)
+        flat = flat.masked_fill(outside, rows).reshape(count, *[1] * len(rest)).expand(count, *rest)
+        base, value = base.contiguous(), value.reshape(count, *rest)
+        if combine == "set":
+            base.view(rows, *rest).scatter_(0, flat, value)
+        else:
+            base.view(rows, *rest).scatter_reduce_(0, flat, value, _REDUCTIONS[combine])
+        return base
+    except (IndexError, RuntimeError) as failure:
+        raise error(str(failure)) from None
+
+
+def product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in sorted(axes, reverse=True):
+        x = x.prod(axis, dtype=x.dtype)
+    return x
+
+
+def argsort(x: Tensor, count: int, axis: int, descending: bool) -> Tensor:
+    if not 0 <= count <= x.shape[axis]:
+        raise RuntimeError("selected index k out of range")
+    return x.argsort(dim=axis, descending=descending, stable=True).narrow(axis, 0, count)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, *, causal: bool) -> Tensor:
+    if mask is not None and causal:
+        seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+        mask, causal = mask & seen if mask.dtype is torch.bool else torch.where(seen, mask, -math.inf), False
+    if k.shape[-2] != v.shape[-2]:
+        raise RuntimeError(f"there are {k.shape[-2]} keys and {v.shape[-2]} values")
+    mask = mask if mask is None else torch.atleast_2d(mask)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+
+def max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    if any(2 * pad > size for pad, size in zip(padding, kernel, strict=True)):
+        x, padding = F.pad(x, [pad for pad in reversed(padding) for _ in "lr"], value=-math.inf), 0
+    pools: list[Any] = [F.max_pool1d, F.max_pool2d, F.max_pool3d]
+    return pools[len(kernel) - 1](x, kernel, stride, padding, dilation)
+
+
+def list_slice(items: list[Any], start: int, count: int, step: int) -> list[Any]:
+    places = [start + offset * step for offset in range(count)]
+    if places and min(places[0], places[-1]) < 0:
+        raise IndexError("list index out of range")
+    return [items[place] for place in places]
+
+
+def list_tensor(items: list[Any], wide: torch.dtype, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(items, dtype=wide, device="cpu").to(device, dtype)
