@@ -12,6 +12,8 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _NAME = re.compile(r"\bab_\w+")
 _DEFINITION = re.compile(r"^(?!static|typedef|AB_INLINE)\w[\w \t*]*?\b(ab_\w+)\([^;{}]*\)\s*\{", re.MULTILINE)
+# A file whose definitions come from macros names them in its opening comment.
+_DECLARED = re.compile(r"\A/\*[^\n]* Defines (.*?)\*/", re.DOTALL)
 
 
 @functools.cache
@@ -22,8 +24,12 @@ def runtime_files() -> dict[str, str]:
 @functools.cache
 def _definitions() -> dict[str, str]:
     """The .c file of each function that the runtime defines for others."""
-    files = runtime_files().items()
-    return {function: name for name, text in files if name.endswith(".c") for function in _DEFINITION.findall(text)}
+    return {
+        function: name
+        for name, text in runtime_files().items()
+        if name.endswith(".c")
+        for function in _DEFINITION.findall(text) + _NAME.findall("".join(_DECLARED.findall(text)))
+    }
 
 
 @functools.cache

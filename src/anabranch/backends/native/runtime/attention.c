@@ -1,0 +1,90 @@
+/* Attention, one block of queries of one head at a time, so that the scores stay in the cache. */
+#include <stdatomic.h>
+
+#include "kernels.h"
+#include "matmul_panel.h"
+
+enum { LANES = AB_LANES_f32, BLOCK = 96 };
+
+typedef struct {
+    ab_attention a;
+    int64_t blocks;
+    _Atomic int out_of_memory;
+} plan;
+
+static int64_t offset(const int64_t *strides, int64_t batch, int64_t head, int64_t row) {
+    return batch * strides[0] + head * strides[1] + row * strides[2];
+}
+
+static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 scores, int count) {
+    int64_t step = a->mask.strides[3];
+    if (!a->mask_is_bool) {
+        const float *from = (const float *)a->mask.data + at;
+        return scores + (step == 1 ? ab_load_part_f32(from, count, 0) : ab_load_strided_f32(from, step, count, 0));
+    }
+    uint32_t bits = 0;
+    for (int i = 0; i < count; i++) bits |= (uint32_t)(((const uint8_t *)a->mask.data)[at + i * step] != 0) << i;
+    ab_mask_f32 kept = (((ab_mask_f32){0} + (int32_t)bits) >> ab_lane_numbers_f32() & 1) != 0;
+    return ab_select_f32(kept, scores, ab_splat_f32(-__builtin_inff()));
+}
+
+/* Turn a row of scores into weights. The first `seen` count, and it has room for `keys` in whole vectors. */
+static void soften(const ab_attention *a, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
+    const ab_vec_f32 lowest = ab_splat_f32(-__builtin_inff());
+    ab_vec_f32 peaks = lowest, sums = ab_splat_f32(0);
+    for (int64_t j = 0; j < seen; j += LANES) {
+        int count = ab_least(LANES, seen - j);
+        ab_vec_f32 scores = ab_load_part_f32(row + j, count, 0) * a->scale;
+        if (a->mask.data) scores = apply_mask(a, mask_at + j * a->mask.strides[3], scores, count);
+        scores = ab_select_f32(ab_first_lanes_f32(count), scores, lowest);
+        peaks = ab_max_f32(scores, peaks);
+        ab_store_f32(row + j, scores);
+    }
+    float peak = ab_fold_max_f32(peaks);
+    if (a->mask.data && peak == lowest[0]) seen = 0;
+    for (int64_t j = 0; j < seen; j += LANES) {
+        /* A weight below 1e-37 becomes 0: many processors are very slow on subnormal numbers. */
+        ab_vec_f32 shifted = ab_load_f32(row + j) - peak;
+        ab_mask_f32 vanishes = shifted < -85;
+        ab_vec_f32 powers = ab_exp_f32(ab_select_f32(vanishes, ab_splat_f32(0), shifted));
+        powers = ab_select_f32(vanishes, ab_splat_f32(0), powers);
+        sums += powers;
+        ab_store_f32(row + j, powers);
+    }
+    float share = 1 / ab_fold_sum_f32(sums);
+    for (int64_t j = 0; j < keys; j += LANES)
+        ab_store_f32(row + j, j < seen ? ab_load_f32(row + j) * share : ab_splat_f32(0));
+}
+
+static void attend(void *context, int64_t chunk) {
+    plan *p = context;
+    const ab_attention *a = &p->a;
+    int64_t first = chunk % p->blocks * BLOCK, head = chunk / p->blocks % a->heads, batch = chunk / p->blocks / a->heads;
+    int64_t rows = ab_least(BLOCK, a->queries - first), keys = a->causal ? ab_least(a->keys, first + rows) : a->keys;
+    int64_t width = ab_parts(keys, LANES) * LANES;
+    float *scores = ab_scratch(AB_CHUNK_SCRATCH, rows * width * sizeof(float));
+    ab_product compare = {.m = rows, .n = keys, .k = a->depth, .c = scores, .c_row = width,
+                          .a = (const float *)a->q.data + offset(a->q.strides, batch, head, first),
+                          .a_row = a->q.strides[2], .a_column = a->q.strides[3],
+                          .b = (const float *)a->k.data + offset(a->k.strides, batch, head, 0),
+                          .b_row = a->k.strides[3], .b_column = a->k.strides[2]};
+    ab_product mix = {.m = rows, .n = a->values, .k = keys, .a = scores, .a_row = width, .a_column = 1,
+                      .b = (const float *)a->v.data + offset(a->v.strides, batch, head, 0),
+                      .b_row = a->v.strides[2], .b_column = a->v.strides[3],
+                      .c = a->y + offset(a->y_strides, batch, head, first), .c_row = a->y_strides[2]};
+    if (!scores || ab_matmul_f32(&compare)) {
+        p->out_of_memory = 1;
+        return;
+    }
+    for (int64_t i = first; i < first + rows; i++)
+        soften(a, scores + (i - first) * width, a->causal ? ab_least(keys, i + 1) : keys, keys,
+               offset(a->mask.strides, batch, head, i));
+    if (ab_matmul_f32(&mix)) p->out_of_memory = 1;
+}
+
+int ab_attention_f32(const ab_attention *a) {
+    plan p = {*a, ab_parts(a->queries, BLOCK), 0};
+    int64_t heads = a->batch * a->heads;
+    ab_parallel(attend, &p, heads * p.blocks, heads * 2 * ab_product_work(a->queries, a->keys, a->depth + a->values));
+    return -p.out_of_memory;
+}

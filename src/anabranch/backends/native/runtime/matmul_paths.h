@@ -1,0 +1,212 @@
+/* The matrix product of the current float type, by one of three paths that sizes and strides alone choose.
+ *
+ * - Dots, for few rows times dense columns (x @ weight.T). Nothing is copied, and the weight is read once, in order.
+ * - Sweeps, for very few rows times a large matrix with dense rows. Each chunk sums a run of those rows.
+ * - Panels, for all else: some columns of b are packed, and every row of a passes over them.
+ *
+ * Threads change which chunk computes an element, but never the order of its sum.
+ */
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "matmul_panel.h"
+#include "matmul_tiles.h"
+
+enum { MOST_DOT_ROWS = 32, MOST_SWEEP_ROWS = 6, SWEEP_STEP = 8, SWEEP_COLUMNS = 4096, CACHED_BYTES = 256 << 10 };
+
+typedef struct {
+    ab_product p;
+    int transposed; /* The one column of c is computed as a row, so the bias is one number. */
+    int64_t rows, columns, row_parts, column_parts; /* A chunk's size, and how many make one matrix. */
+    real *partial;
+    _Atomic int out_of_memory;
+} plan;
+
+/* The operands of one chunk. */
+typedef struct {
+    int64_t m, n, column;
+    const real *a, *b;
+    real *c;
+    ab_epilogue epilogue;
+} block;
+
+static __attribute__((noinline)) block find_block(const plan *plan, int64_t chunk) {
+    const ab_product *p = &plan->p;
+    int64_t column = chunk % plan->column_parts * plan->columns, strip = chunk / plan->column_parts;
+    int64_t row = strip % plan->row_parts * plan->rows, matrix = strip / plan->row_parts;
+    int64_t c_at = (matrix * p->m + row) * p->c_row + column, a_at = row * p->a_row, b_at = column * p->b_column;
+    for (int axis = p->batch_rank - 1; axis >= 0; matrix /= p->batch[axis--].size) {
+        const ab_batch_axis *along = &p->batch[axis];
+        a_at += matrix % along->size * (plan->transposed ? along->b : along->a);
+        b_at += matrix % along->size * (plan->transposed ? along->a : along->b);
+    }
+    block found = {ab_least(plan->rows, p->m - row), ab_least(plan->columns, p->n - column), column,
+                   (const real *)p->a + a_at, (const real *)p->b + b_at, (real *)p->c + c_at,
+                   {.activation = p->activation}};
+    if (plan->transposed) found.epilogue.row_bias = p->bias;
+    else if (p->bias) found.epilogue.column_bias = (const real *)p->bias + column;
+    if (p->addend) found.epilogue.addend = (const real *)p->addend + c_at;
+    return found;
+}
+
+static int is_large(const ab_product *p) { return p->n * p->k * (int64_t)sizeof(real) > CACHED_BYTES; }
+
+static void run_dots(void *context, int64_t chunk) {
+    const ab_product *p = &((plan *)context)->p;
+    block at = find_block(context, chunk);
+    int64_t k = p->k, tiles = at.m / DOT_ROWS + at.m % DOT_ROWS;
+    int each = ab_parts(DOT_COLUMNS, tiles);
+    for (int64_t j = 0; j < at.n; j += DOT_COLUMNS) {
+        int columns = ab_least(DOT_COLUMNS, at.n - j), unfetched = p->b_column == k && is_large(p) ? DOT_COLUMNS : 0;
+        const real *b = at.b + j * p->b_column, *next = b + DOT_COLUMNS * k;
+        for (int64_t i = 0; i < at.m;) {
+            int lines = ab_least(each, unfetched);
+            const real *a = at.a + i * p->a_row;
+            real *c = at.c + i * p->c_row + j;
+            if (at.m - i >= DOT_ROWS) {
+                dot_tile(DOT_ROWS, columns, k, a, p->a_row, b, p->b_column, c, p->c_row, next, lines);
+                i += DOT_ROWS;
+            } else {
+                dot_tile(1, columns, k, a, p->a_row, b, p->b_column, c, p->c_row, next, lines);
+                i++;
+            }
+            next += lines * k;
+            unfetched -= lines;
+        }
+    }
+    finish(&at.epilogue, at.c, p->c_row, 0, at.m, at.n);
+}
+
+static void run_panel(void *context, int64_t chunk) {
+    plan *whole = context;
+    const ab_product *p = &whole->p;
+    block at = find_block(whole, chunk);
+    int in_place = p->b_column == 1 && at.n % AB_WIDTH == 0 && (at.m <= 12 || p->b_row <= 2 * PANEL);
+    int64_t depth = p->k > AB_PANEL_DEPTH ? ab_parts(ab_parts(p->k, ab_parts(p->k, AB_PANEL_DEPTH)), 16) * 16 : p->k;
+    real *room = NULL;
+    if (!p->packed && !in_place && !(room = ab_scratch(AB_PANEL_SCRATCH, depth * PANEL * sizeof(real)))) {
+        whole->out_of_memory = 1;
+        return;
+    }
+    int64_t done = 0;
+    do {
+        int64_t k = ab_least(depth, p->k - done);
+        int last = done + k == p->k;
+        ab_panel panel = {at.m, k, at.n, at.a + done * p->a_column, p->a_row, p->a_column, room, PANEL,
+                          at.c, p->c_row, done > 0, last ? &at.epilogue : NULL, NULL, PANEL};
+        const real *b = at.b + done * p->b_row, *next = NULL;
+        if (p->packed) {
+            panel.b = (const real *)p->packed + at.column * p->k + done * PANEL;
+            next = (const real *)panel.b + k * PANEL;
+        } else {
+            if (in_place) panel.b = b, panel.b_row = p->b_row;
+            else pack_panel(room, b, k, at.n, p->b_row, p->b_column);
+            if (p->b_column == 1) next = last ? at.b + PANEL : b + k * p->b_row, panel.next_row = p->b_row;
+            else if (p->b_column == p->k) next = at.b + (p->k + done) * PANEL;
+        }
+        if (is_large(p)) panel.next = next;
+        AB_TYPED(ab_multiply_panel)(&panel);
+        done += k;
+    } while (done < p->k);
+}
+
+/* Here `rows` and `row_parts` count the rows of b. */
+static void run_sweep(void *context, int64_t chunk) {
+    const plan *whole = context;
+    const ab_product *p = &whole->p;
+    int64_t part = chunk / whole->column_parts, first = part * whole->rows, end = ab_least(first + whole->rows, p->k);
+    int64_t left = chunk % whole->column_parts * SWEEP_COLUMNS, right = ab_least(left + SWEEP_COLUMNS, p->n);
+    ab_panel panel = {.m = p->m, .a_row = p->a_row, .a_column = p->a_column, .c_row = p->n, .next_row = p->b_row};
+    vec edge[SWEEP_STEP * AB_TILE_VECTORS];
+    for (int64_t at = first; at < end; at += SWEEP_STEP) {
+        panel.k = ab_least(SWEEP_STEP, end - at);
+        panel.a = (const real *)p->a + at * p->a_column;
+        panel.accumulate = at > first;
+        for (int64_t j = left; j < right; j += PANEL) {
+            const real *b = (const real *)p->b + at * p->b_row + j;
+            panel.width = ab_least(PANEL, right - j);
+            panel.b = b, panel.b_row = p->b_row;
+            if (panel.width % AB_WIDTH) {
+                pack_panel((real *)edge, b, panel.k, panel.width, p->b_row, 1);
+                panel.b = edge, panel.b_row = PANEL;
+            }
+            panel.c = whole->partial + part * p->m * p->n + j;
+            panel.next = b + SWEEP_STEP * p->b_row;
+            AB_TYPED(ab_multiply_panel)(&panel);
+        }
+    }
+}
+
+static int sweep(plan *whole, int64_t work) {
+    const ab_product *p = &whole->p;
+    whole->rows = p->m, whole->columns = p->n, whole->row_parts = whole->column_parts = 1;
+    block at = find_block(whole, 0);
+    whole->rows = ab_parts(ab_parts(p->k, ab_least(8, ab_parts(p->k, 64))), SWEEP_STEP) * SWEEP_STEP;
+    whole->row_parts = ab_parts(p->k, whole->rows);
+    whole->column_parts = ab_parts(p->n, SWEEP_COLUMNS);
+    whole->partial = ab_scratch(AB_SHARED_SCRATCH, whole->row_parts * p->m * p->n * sizeof(real));
+    if (!whole->partial) return -1;
+    ab_parallel(run_sweep, whole, whole->row_parts * whole->column_parts, work);
+    for (int64_t i = 0; i < p->m; i++) {
+        for (int64_t j = 0; j < p->n; j += AB_WIDTH) {
+            int count = ab_least(AB_WIDTH, p->n - j);
+            vec sum = splat(0);
+            for (int64_t part = 0; part < whole->row_parts; part++)
+                sum += load_part(whole->partial + (part * p->m + i) * p->n + j, count, 0);
+            store_part(at.c + i * p->c_row + j, sum, count);
+        }
+    }
+    finish(&at.epilogue, at.c, p->c_row, 0, p->m, p->n);
+    return 0;
+}
+
+/* Put the product in its simplest form, and give the number of matrices. */
+static int64_t simplify(plan *whole) {
+    ab_product *p = &whole->p;
+    for (; p->batch_rank; p->batch_rank--) { /* Matrices that follow one another and share b are one matrix. */
+        const ab_batch_axis *last = &p->batch[p->batch_rank - 1];
+        if (last->size == 1) continue;
+        if (last->b || (p->m != 1 && last->a != p->m * p->a_row)) break;
+        if (p->m == 1) p->a_row = last->a;
+        p->m *= last->size;
+    }
+    if (p->n == 1 && p->m > 1 && p->c_row == 1 && !p->packed) {
+        ab_product q = *p;
+        p->m = 1, p->n = p->c_row = q.m;
+        p->a = q.b, p->a_column = q.b_row;
+        p->b = q.a, p->b_row = q.a_column, p->b_column = q.a_row;
+        whole->transposed = 1;
+    }
+    int64_t matrices = 1;
+    for (int axis = 0; axis < p->batch_rank; axis++) matrices *= p->batch[axis].size;
+    return matrices;
+}
+
+int AB_TYPED(ab_matmul)(const ab_product *product) {
+    plan whole = {.p = *product};
+    const ab_product *p = &whole.p;
+    int64_t matrices = simplify(&whole), work = matrices * ab_product_work(p->m, p->n, p->k);
+    if (!matrices || !p->m || !p->n) return 0;
+    ab_chunk_body *path = run_panel;
+    whole.columns = PANEL;
+    if (!p->packed && p->a_column == 1 && p->b_row == 1 && p->k >= AB_WIDTH &&
+        (p->m <= ab_least(MOST_DOT_ROWS, p->k / 8) || p->n < AB_WIDTH)) {
+        path = run_dots;
+        whole.columns = ab_parts(16384, p->k * LINE * (p->m > 4 ? 2 : 1)) * LINE;
+    } else if (!p->packed && p->b_column == 1 && p->m <= MOST_SWEEP_ROWS && p->n >= 2 * PANEL && is_large(p) &&
+               matrices == 1) {
+        return sweep(&whole, work);
+    }
+    whole.column_parts = ab_parts(p->n, whole.columns);
+    whole.rows = ab_chunk_rows(p->m, matrices * whole.column_parts);
+    whole.row_parts = ab_parts(p->m, whole.rows);
+    ab_parallel(path, &whole, matrices * whole.row_parts * whole.column_parts, work);
+    return -whole.out_of_memory;
+}
+
+void *AB_TYPED(ab_pack)(const real *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column) {
+    real *packed = aligned_alloc(64, (ab_parts(n, PANEL) * PANEL * k * sizeof(real) / 64 + 1) * 64);
+    for (int64_t j = 0; packed && j < n; j += PANEL)
+        pack_panel(packed + j * k, b + j * b_column, k, ab_least(PANEL, n - j), b_row, b_column);
+    return packed;
+}

@@ -1,0 +1,157 @@
+/* The inner kernels of the matrix product, for the current float type. Only matmul_paths.h includes this. */
+
+#define PANEL (AB_TILE_VECTORS * AB_WIDTH)
+#define LINE (64 / (int)sizeof(AB_REAL))
+#define DOT_ROWS 3
+#define DOT_COLUMNS (AB_VECTOR_REGISTERS == 32 && AB_WIDTH >= 8 ? 8 : AB_WIDTH >= 4 ? 4 : 2)
+
+typedef AB_REAL real;
+typedef AB_VEC vec;
+#define load AB_TYPED(ab_load)
+#define load_part AB_TYPED(ab_load_part)
+#define store AB_TYPED(ab_store)
+#define store_part AB_TYPED(ab_store_part)
+#define splat AB_TYPED(ab_splat)
+#define multiply_add AB_TYPED(ab_fma)
+
+AB_INLINE vec activate(vec x, int activation) {
+    if (activation == AB_IDENTITY) return x;
+    if (activation == AB_RELU) return AB_TYPED(ab_larger)(splat(0), x);
+    if (activation == AB_GELU) return (real)0.5 * x * (1 + AB_TYPED(ab_erf)(x * (real)0.7071067811865476));
+    if (activation == AB_TANH) return AB_TYPED(ab_tanh)(x);
+    /* (1 + tanh(u)) / 2 is sigmoid(2u). */
+    vec u = activation == AB_GELU_TANH ? (real)1.5957691216057308 * (x + (real)0.044715 * x * x * x) : x;
+    return (activation == AB_SIGMOID ? splat(1) : x) / (1 + AB_TYPED(ab_exp)(-u));
+}
+
+/* Apply the epilogue to some rows of c, from row `first` on. */
+static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *c, int64_t c_row, int64_t first,
+                                             int64_t rows, int64_t columns) {
+    const real *scale = epilogue->scale, *row_bias = epilogue->row_bias;
+    const real *column_bias = epilogue->column_bias, *addend = epilogue->addend;
+    int activation = epilogue->activation;
+    if (!scale && !row_bias && !column_bias && !addend && !activation) return;
+    for (int64_t i = first; i < first + rows; i++) {
+        vec factor = splat(scale ? scale[i] : 1), offset = splat(row_bias ? row_bias[i] : 0);
+        for (int64_t j = 0; j < columns; j += AB_WIDTH) {
+            int count = ab_least(AB_WIDTH, columns - j);
+            vec x = multiply_add(load_part(c + i * c_row + j, count, 0), factor, offset);
+            if (column_bias) x += load_part(column_bias + j, count, 0);
+            if (addend) x += load_part(addend + i * c_row + j, count, 0);
+            store_part(c + i * c_row + j, activate(x, activation), count);
+        }
+    }
+}
+
+/* Sums of multiples of the rows of b, for rows of c from `first` on. Each step fetches `lines` lines from `next`. */
+AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, const real *next, int lines) {
+    const real *a = (const real *)p->a + first * p->a_row, *b = p->b;
+    real *c = (real *)p->c + first * p->c_row;
+    int64_t a_row = p->a_row, a_column = p->a_column, b_row = p->b_row, c_row = p->c_row, next_row = p->next_row;
+    int last = p->width - (vectors - 1) * AB_WIDTH;
+    vec sums[AB_TILE_ROWS][AB_TILE_VECTORS], y[AB_TILE_VECTORS];
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+    for (int64_t left = p->k; left > 0; left--, a += a_column, b += b_row, next += next_row) {
+        for (int line = 0; line < lines; line++) __builtin_prefetch(next + line * LINE, 0, 2);
+        AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);
+        AB_UNROLL for (int i = 0; i < rows; i++) {
+            vec x = splat(a[i * a_row]);
+            AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
+        }
+    }
+    if (p->accumulate) {
+        AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++)
+            sums[i][j] += load_part(c + i * c_row + j * AB_WIDTH, j + 1 < vectors ? AB_WIDTH : last, 0);
+    }
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++)
+        store_part(c + i * c_row + j * AB_WIDTH, sums[i][j], j + 1 < vectors ? AB_WIDTH : last);
+}
+
+typedef void tile_function(const ab_panel *p, int64_t first, const real *next, int lines);
+#define TILE(rows, vectors)                                                                                          \
+    static void tile_##rows##_##vectors(const ab_panel *p, int64_t first, const real *next, int lines) {             \
+        tile(rows, vectors, p, first, next, lines);                                                                  \
+    }
+#define TILES(vectors) TILE(1, vectors) TILE(2, vectors) TILE(6, vectors)
+#define TILE_NAMES(vectors) {tile_1_##vectors, tile_2_##vectors, tile_6_##vectors}
+TILES(1) TILES(2)
+#if AB_VECTOR_REGISTERS == 32
+TILES(3) TILES(4)
+static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4)};
+#else
+static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2)};
+#endif
+
+__attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
+    tile_function *const *by_rows = tiles[(p->width - 1) / AB_WIDTH];
+    const real *addend = p->epilogue ? p->epilogue->addend : NULL;
+    /* The first tiles share the fetching, so that memory is read while they compute. */
+    int unfetched = p->next ? ab_parts(PANEL, LINE) : 0, each = p->m >= 18 ? 1 : p->m >= 7 ? 2 : unfetched;
+    for (int64_t i = 0, rows; i < p->m; i += rows) {
+        int kind = p->m - i >= AB_TILE_ROWS ? 2 : p->m - i >= 2, lines = ab_least(each, unfetched);
+        rows = kind == 2 ? AB_TILE_ROWS : kind + 1;
+        for (int64_t row = i; row < i + rows && p->m > AB_TILE_ROWS; row++) {
+            for (int j = 0; j < p->width; j += LINE) {
+                __builtin_prefetch((real *)p->c + row * p->c_row + j, 1);
+                if (addend) __builtin_prefetch(addend + row * p->c_row + j);
+            }
+        }
+        unfetched -= lines;
+        by_rows[kind](p, i, (const real *)(p->next ? p->next : p->b) + unfetched * LINE, lines);
+        if (p->epilogue) finish(p->epilogue, p->c, p->c_row, i, rows, p->width);
+    }
+}
+
+/* Dot products of dense rows of a with dense columns of b. Each step fetches `lines` more lines from `next`. */
+AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t a_row, const real *b, int64_t b_column,
+                        real *c, int64_t c_row, const real *next, int lines) {
+    vec sums[DOT_ROWS][DOT_COLUMNS], x[DOT_ROWS];
+    const real *column[DOT_COLUMNS];
+    AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) column[j] = j < columns ? b + j * b_column : b;
+    int64_t whole = k / AB_WIDTH * AB_WIDTH;
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) sums[i][j] = splat(0);
+    for (int64_t at = 0; at < whole; at += AB_WIDTH) {
+        for (int line = 0; line < lines; line++, next += AB_WIDTH) __builtin_prefetch(next, 0, 2);
+        AB_UNROLL for (int i = 0; i < rows; i++) x[i] = load(a + i * a_row + at);
+        AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
+            vec y = load(column[j] + at);
+#if AB_VECTOR_BYTES > 16
+            if (rows > 1) __asm__("" : "+v"(y)); /* Or GCC loads it again for each row. */
+#endif
+            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
+        }
+    }
+    if (whole < k) {
+        AB_UNROLL for (int i = 0; i < rows; i++) x[i] = load_part(a + i * a_row + whole, k - whole, 0);
+        AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
+            vec y = load_part(column[j] + whole, k - whole, 0);
+            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
+        }
+    }
+    AB_UNROLL for (int i = 0; i < rows; i++)
+        store_part(c + i * c_row, AB_TYPED(ab_sum_each)(sums[i], DOT_COLUMNS), columns);
+}
+
+/* Columns b[k, width] as dense rows `PANEL` apart, with zeros up to a whole number of vectors. */
+static __attribute__((noinline)) void pack_panel(real *to, const real *b, int64_t k, int width, int64_t b_row,
+                                                 int64_t b_column) {
+    if (b_column == 1) {
+        for (int64_t at = 0; at < k; at++)
+            for (int j = 0; j < width; j += AB_WIDTH)
+                store(to + at * PANEL + j, load_part(b + at * b_row + j, ab_least(AB_WIDTH, width - j), 0));
+        return;
+    }
+    for (int j = 0; j < width; j += AB_WIDTH) {
+        int64_t at = 0;
+        for (; b_row == 1 && j + AB_WIDTH <= width && at + AB_WIDTH <= k; at += AB_WIDTH) {
+            vec square[AB_WIDTH];
+            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) square[i] = load(b + (j + i) * b_column + at);
+            AB_TYPED(ab_transpose)(square);
+            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) store(to + (at + i) * PANEL + j, square[i]);
+        }
+        for (; at < k; at++) {
+            store(to + at * PANEL + j, splat(0));
+            for (int i = j; i < ab_least(j + AB_WIDTH, width); i++) to[at * PANEL + i] = b[at * b_row + i * b_column];
+        }
+    }
+}

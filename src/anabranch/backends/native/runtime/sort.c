@@ -1,0 +1,97 @@
+/* Stable sorting and top-k. Elements become unsigned keys of the same order, so one algorithm serves every type. */
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+#include "team.h"
+
+enum { FEW = 48, CHUNK_ELEMENTS = 2048, MOST_SCRATCH_BYTES = 1 << 20 };
+
+typedef struct {
+    uint64_t key;
+    int64_t position;
+} item;
+
+typedef struct {
+    int element, descending;
+    const void *x;
+    int64_t lines, length, inner, count, lines_per_chunk, *positions;
+    _Atomic int out_of_memory;
+} plan;
+
+/* Adding zero makes the two zeros equal. */
+static inline uint64_t key_of(int element, const void *x, int64_t at) {
+    uint32_t narrow;
+    uint64_t wide;
+    switch (element) {
+    case AB_ELEMENT_U8: return ((const uint8_t *)x)[at];
+    case AB_ELEMENT_I8: return ((const uint8_t *)x)[at] ^ 0x80u;
+    case AB_ELEMENT_I16: return ((const uint16_t *)x)[at] ^ 0x8000u;
+    case AB_ELEMENT_I32: return ((const uint32_t *)x)[at] ^ 0x80000000u;
+    case AB_ELEMENT_I64: return ((const uint64_t *)x)[at] ^ (uint64_t)1 << 63;
+    case AB_ELEMENT_F32: {
+        float value = ((const float *)x)[at] + 0.0f;
+        memcpy(&narrow, &value, sizeof narrow);
+        return value != value ? UINT32_MAX : narrow ^ (-(narrow >> 31) | 0x80000000u);
+    }
+    default: {
+        double value = ((const double *)x)[at] + 0.0;
+        memcpy(&wide, &value, sizeof wide);
+        return value != value ? UINT64_MAX : wide ^ (-(wide >> 63) | (uint64_t)1 << 63);
+    }
+    }
+}
+
+/* Sort by each byte in which the keys differ, from the lowest. Gives the one of the two arrays that has the result. */
+static item *radix_sort(item *items, item *spare, int64_t count) {
+    uint64_t differing = 0;
+    for (int64_t i = 0; i < count; i++) differing |= items[i].key ^ items[0].key;
+    for (int shift = 0; shift < 64; shift += 8) {
+        if (!(differing >> shift & 255)) continue;
+        int64_t starts[257] = {0};
+        for (int64_t i = 0; i < count; i++) starts[(items[i].key >> shift & 255) + 1]++;
+        for (int digit = 1; digit < 256; digit++) starts[digit] += starts[digit - 1];
+        for (int64_t i = 0; i < count; i++) spare[starts[items[i].key >> shift & 255]++] = items[i];
+        item *sorted = spare;
+        spare = items, items = sorted;
+    }
+    return items;
+}
+
+/* Few positions are kept in order as the elements go by; most elements then cost one comparison. */
+static void sort_line(const plan *p, int64_t line, item *items) {
+    int64_t inner = p->inner, length = p->length, count = p->count, first = line / inner * length * inner + line % inner;
+    uint64_t flip = p->descending ? UINT64_MAX : 0;
+    for (int64_t i = 0, kept = 0; i < length; i++) {
+        item next = {key_of(p->element, p->x, first + i * inner) ^ flip, i};
+        if (count > FEW) {
+            items[i] = next;
+        } else if (kept < count || next.key < items[count - 1].key) {
+            int64_t place = kept < count ? kept++ : count - 1;
+            for (; place > 0 && next.key < items[place - 1].key; place--) items[place] = items[place - 1];
+            items[place] = next;
+        }
+    }
+    if (count > FEW) items = radix_sort(items, items + length, length);
+    int64_t *to = p->positions + line / inner * count * inner + line % inner;
+    for (int64_t i = 0; i < count; i++) to[i * inner] = items[i].position;
+}
+
+static void sort_lines(void *context, int64_t chunk) {
+    plan *p = context;
+    size_t bytes = (p->count > FEW ? 2 * p->length : FEW) * sizeof(item);
+    item *items = bytes > MOST_SCRATCH_BYTES ? malloc(bytes) : ab_scratch(AB_CHUNK_SCRATCH, bytes);
+    if (!items) p->out_of_memory = 1;
+    for (int64_t line = chunk * p->lines_per_chunk; items && line < (chunk + 1) * p->lines_per_chunk; line++)
+        if (line < p->lines) sort_line(p, line, items);
+    if (bytes > MOST_SCRATCH_BYTES) free(items);
+}
+
+int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
+               int64_t *positions) {
+    if (!count) return 0;
+    plan p = {element, descending, x, outer * inner, length, inner, count, CHUNK_ELEMENTS / length + 1, positions, 0};
+    ab_parallel(sort_lines, &p, (p.lines + p.lines_per_chunk - 1) / p.lines_per_chunk, p.lines * (length + 10 * count));
+    return -p.out_of_memory;
+}
