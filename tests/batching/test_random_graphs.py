@@ -39,7 +39,7 @@ def example_function(seed, x, w):
         if kind == "cheap":
             return [b, a * 0.5 - b, k, done, result]
         if kind == "dear":
-            return [ops.tanh(ops.linear(a, w)) + ops.select(a, k % 3, axis=0), b, k, done, result]
+            return [ops.tanh(ops.linear(a, w)) + ops.select(x if first < 0.5 else a, k % 3, axis=0), b, k, done, result]
         if kind == "count":
             return [a, b, k + (1 if first < 0.5 else ops.apply("int", condition(rng, a, b, k))), done, result]
         if kind == "return":

@@ -10,9 +10,23 @@ from anabranch.batching import branches, loops, serial, shapes
 from anabranch.batching.rules import RULES
 from anabranch.batching.slots import RAGGED, NoBatchedForm, Rows, Slot, missing
 from anabranch.errors import CaptureError
-from anabranch.ir import CertainFailure, Module, Node, Region, Value, as_value, current, ops, structure, types
+from anabranch.ir import (
+    INT,
+    CertainFailure,
+    Module,
+    Node,
+    Region,
+    Type,
+    Value,
+    as_value,
+    current,
+    ops,
+    structure,
+    types,
+)
 from anabranch.ir.rewrite import Rewriter
 
+_PICKS = (ops.select, ops.index, ops.size)
 _CALLS = (ops.call, ops.checkpoint, ops.batch_call)
 
 
@@ -85,6 +99,17 @@ class Frame:
     def within(self, rows: Rows, slots: dict[Value, Slot]) -> Frame:
         return Frame(self.batcher, rows, slots, frozenset(slots))
 
+    def read_by(self, region: Region) -> dict[Value, Slot]:
+        """The slots that a region reads, in the form that is cheapest to take to other rows."""
+        needed_whole = set(region.results)
+        for node in region.walk():
+            needed_whole.update(node.operands[node.op in _PICKS :], *(inner.results for inner in node.regions))
+        found = {x: self.slots[x] for x in region.free_values()}
+        for x, slot in found.items():
+            if slot.per_row and slot.defined is True and slot.table is None and x not in needed_whole:
+                found[x] = Slot(ops.iota(self.rows.count, device=x.device), True, table=slot.value)
+        return found
+
     def fitted(self, slot: Slot) -> Slot:
         return replace(slot, value=self.rows.fit(slot.value)) if slot.per_row and slot.defined is True else slot
 
@@ -155,6 +180,16 @@ class Frame:
             return ops.gradient(*(self.rows.spread(slot).value for slot in operands), **node.attrs)
         if node.op is ops.batch_call:
             return self.nested(node, operands)
+        if node.op is ops.checkpoint:
+            callee, results = self.outline(node, operands)
+            return ops.checkpoint(self.rows.count, *(slot.value for slot in operands), callee=callee, results=results)
+        if node.op is ops.custom_gradient:
+            outputs, tensors = node.attrs["outputs"], node.attrs["outputs"] + node.attrs["inputs"]
+            operands = [*map(self.rows.spread, operands[:tensors]), *operands[tensors:]]
+            callee, _ = self.outline(node, [*operands[:outputs], *operands[tensors:]], outputs)
+            values = [slot.value for slot in operands]
+            values.insert(tensors, self.rows.count)
+            return ops.custom_gradient(*values, **{**node.attrs, "callee": callee})
         try:
             if node.op not in RULES:
                 raise NoBatchedForm
@@ -166,6 +201,25 @@ class Frame:
             parts.results = [node.op.decomposition(*node.operands, **node.attrs)]
         self.batcher.used.update(x for part in parts.walk() for x in part.operands)
         return self.run(parts)
+
+    def outline(self, node: Node, operands: list[Slot], count_at: int = 0) -> tuple[str, tuple[Type, ...]]:
+        """Add the batched form of a node's callee, with the number of rows as one more parameter."""
+        batcher = Batcher(self.batcher.source, node.attrs["callee"], self.batcher.copier)
+        results = set(batcher.function.results)
+        if any(x.is_list for x in results) or any(slot.defined is not True for slot in operands):
+            raise NoBatchedForm
+        if results & serial.maybe_undefined(batcher.source, batcher.function.nodes, set()):
+            raise NoBatchedForm
+
+        def body(*params: Value) -> list[Value]:
+            rest = [*params[:count_at], *params[count_at + 1 :]]
+            arguments = [Slot(x, slot.per_row) for x, slot in zip(rest, operands, strict=True)]
+            return batcher.call(params[count_at], self.rows.device, arguments)
+
+        params = [types.loosen(slot.value.type) for slot in operands]
+        params.insert(count_at, INT)
+        name = Module(batcher.source.functions | current().module.functions).unused_name(f"{node.attrs['callee']}_rows")
+        return name, tuple(types.loosen(x.type) for x in structure.function(name, params, body).results)
 
     def nested(self, node: Node, operands: list[Slot]) -> list[Value]:
         """A batch in a batch is one batch of all pairs."""

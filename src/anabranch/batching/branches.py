@@ -54,10 +54,11 @@ def _on_all_rows(frame: Frame, side: Region, mask: Value) -> list[Slot]:
 
 def _on_own_rows(frame: Frame, side: Region, positions: Value, wanted: list[int]) -> tuple[list[Slot], list[bool]]:
     """The wanted results of a side, and whether its rows always fill each."""
-    part, free, filled = frame.rows.among(positions), side.free_values(), []
+    part, filled = frame.rows.among(positions), []
 
     def run() -> list[Slot]:
-        taken = frame.rows.take([frame.slots[x] for x in free], positions)
+        free = frame.read_by(side)
+        taken = frame.rows.take(list(free.values()), positions)
         results = frame.within(part, dict(zip(free, taken, strict=True))).run(side)
         filled.extend(results[at].defined is True for at in wanted)
         return [part.spread(results[at]) for at in wanted]

@@ -54,7 +54,7 @@ def _repeat(rows: Rows, known: Carried, condition: Any, initial: Sequence[Slot],
 
     def unflatten(values: Sequence[Value]) -> list[Slot]:
         flags = dict(zip(unsure, values[len(initial) :], strict=True))
-        return [Slot(values[at], at in known.per_row, flags.get(at, True)) for at in range(len(initial))]
+        return [Slot(values[at], at in known.per_row, flags.get(at, True), x.table) for at, x in enumerate(initial)]
 
     def step(*values: Value) -> list[Any]:
         goes_on, following, left = body(unflatten(values))
@@ -98,7 +98,7 @@ def _dropping_rows(frame: Frame, node: Node, operands: list[Slot]) -> list[Slot]
     wanted = [at for at, result in enumerate(node.results) if result in frame.batcher.used]
     if shapes.uneven(node) or any(node.results[at].is_list for at in wanted):
         raise NoBatchedForm
-    outside = {x: frame.slots[x] for x in inner.free_values()}
+    outside = frame.read_by(inner)
     moving = [x for x, slot in outside.items() if slot.per_row]
     width, moved = len(operands), len(operands) + len(moving) + 1
 

@@ -7,6 +7,7 @@ gives per-row values, or raises `NoBatchedForm`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from anabranch.batching.slots import NUMBER_DTYPES, NoBatchedForm, Rows, Slot, with_rank
@@ -101,7 +102,7 @@ def item(rows: Rows, node: Node, x: Slot) -> Value:
 
 @rule(ops.size)
 def size(rows: Rows, node: Node, x: Slot) -> Slot:
-    return Slot(ops.size(x.value, axis=node.attrs["axis"] + 1))
+    return Slot(ops.size(x.value if x.table is None else x.table, axis=node.attrs["axis"] + 1))
 
 
 @rule(ops.matmul)
@@ -140,6 +141,8 @@ def over_images(rows: Rows, node: Node, x: Slot, *weights: Slot) -> Value:
 
 def _gather(rows: Rows, x: Slot, indices: Sequence[Value], rank: int, **attrs: Any) -> Value:
     """Index the leading axes of each row. The indices broadcast among rows of `rank`, and one of them is per row."""
+    if x.table is not None:
+        return ops.index(x.table, with_rank(x.value, rank), *indices, **attrs)
     own = [_row_numbers(rows, rank, x.value.device)] if x.per_row else []
     return ops.index(x.value, *own, *indices, **attrs)
 
@@ -165,7 +168,10 @@ def index_put(rows: Rows, node: Node, base: Slot, value: Slot, *indices: Slot) -
 def _reordered(x: Slot, dims: Sequence[int]) -> Slot:
     if list(dims) == sorted(dims):
         return x
-    return Slot(ops.permute(x.value, dims=(0, *(d + 1 for d in dims)) if x.per_row else tuple(dims)), x.per_row)
+    moved = (0, *(axis + 1 for axis in dims)) if x.per_row else tuple(dims)
+    if x.table is not None:
+        return replace(x, table=ops.permute(x.table, dims=moved))
+    return replace(x, value=ops.permute(x.value, dims=moved))
 
 
 def _leading(axes: Sequence[int], rank: int) -> tuple[list[int], list[int]]:
@@ -176,10 +182,11 @@ def _leading(axes: Sequence[int], rank: int) -> tuple[list[int], list[int]]:
 
 @rule(ops.select)
 def select(rows: Rows, node: Node, x: Slot, position: Slot) -> Value:
-    if not position.per_row:
+    if not position.per_row and x.table is None:
         return along_axes(rows, node, x, position)
+    at = _on(x.value.device, rows.spread(position).value)
     order, _ = _leading([node.attrs["axis"]], x.rank)
-    return _gather(rows, _reordered(x, order), [_on(x.value.device, position.value)], 0, wrap=True, error="IndexError")
+    return _gather(rows, _reordered(x, order), [at], 0, wrap=True, error="IndexError")
 
 
 def _window(bounds: Sequence[Slot], device: str) -> list[Value]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.batching import shapes
 from anabranch.batching.slots import NUMBER_DTYPES, NoBatchedForm, Slot, require_same_shape, row_of
-from anabranch.ir import Node, Region, Value, ops, structure, types
+from anabranch.ir import Module, Node, Region, Value, ops, structure, types
 
 if TYPE_CHECKING:
     from anabranch.batching.batcher import Frame
@@ -23,22 +23,28 @@ class Unstackable(NoBatchedForm):
         self.cause = cause
 
 
-def _maybe_undefined(node: Node, found: set[Value]) -> None:
-    if node.op is ops.undefined:
-        found.update(node.results)
-    elif node.op is ops.if_:
-        for inner in (inner for side in node.regions for inner in side.nodes):
-            _maybe_undefined(inner, found)
-        found.update(x for at, x in enumerate(node.results) if any(side.results[at] in found for side in node.regions))
-    elif node.op is ops.loop:
-        body, before = node.regions[0], -1
-        while before != len(found):
-            before = len(found)
-            for at, sources in enumerate(zip(node.operands[1:], body.results[1:], strict=True)):
-                if not found.isdisjoint(sources):
-                    found.update((body.params[at], node.results[at]))
-            for inner in body.nodes:
-                _maybe_undefined(inner, found)
+def maybe_undefined(module: Module, nodes: Sequence[Node], found: set[Value]) -> set[Value]:
+    """Add to `found` every value of these nodes that may be undefined at run time."""
+    flows: list[tuple[Value, Value]] = []
+    pending, called = [inner for node in nodes for inner in node.walk()], set()
+    for node in pending:
+        if node.op is ops.undefined:
+            found.add(node.result)
+        elif node.op is ops.if_:
+            flows += [pair for side in node.regions for pair in zip(side.results, node.results, strict=True)]
+        elif node.op is ops.loop:
+            for sources in node.operands[1:], node.regions[0].results[1:]:
+                flows += [*zip(sources, node.regions[0].params, strict=True), *zip(sources, node.results, strict=True)]
+        elif node.op in (ops.call, ops.checkpoint):
+            callee = module.functions[node.attrs["callee"]]
+            flows += [*zip(node.operands, callee.params, strict=True), *zip(callee.results, node.results, strict=True)]
+            pending += [] if callee in called else callee.walk()
+            called.add(callee)
+        elif node.op.name.startswith("list_") and node.op is not ops.list_len:
+            flows += [(x, node.result) for x in node.operands if node.result.is_list or node.op is ops.list_get]
+    while reached := {target for source, target in flows if source in found} - found:
+        found |= reached
+    return found
 
 
 def find_span(frame: Frame, region: Region, start: int) -> Region | None:
@@ -58,7 +64,7 @@ def find_span(frame: Frame, region: Region, start: int) -> Region | None:
     for end in range(start, len(region.nodes)):
         node = region.nodes[end]
         raggedness.note(node, shared)
-        _maybe_undefined(node, unsure)
+        maybe_undefined(frame.batcher.source, [node], unsure)
         live = [x for x in (*live, *node.results) if last_use.get(x, -1) > end]
         kept = [x for x in live if not is_repeatable(x)]
         if not any(x.is_list or x in unsure or (x.is_tensor and raggedness.holds(x.type.shape)) for x in kept):

@@ -24,11 +24,15 @@ class Slot:
 
     A slot that only some rows fill, such as the result of an early `return`, holds zeros in the others. While no
     row has filled it, even its shape is unknown: it is undefined, and the bool `defined` is false.
+
+    A tensor of which the code only picks parts, as in `x[t]`, is not worth moving when the rows change. It stays
+    whole as the `table`, and `value` holds the place of each row in it.
     """
 
     value: Value
     per_row: bool = False
     defined: Any = True
+    table: Value | None = None
 
     @property
     def shared(self) -> Value:
@@ -39,7 +43,7 @@ class Slot:
     @property
     def rank(self) -> int:
         """The rank of one row."""
-        return self.value.rank - self.per_row
+        return (self.value if self.table is None else self.table).rank - self.per_row
 
 
 def missing(type_: Type, per_row: bool = False) -> Slot:
@@ -83,6 +87,8 @@ def row_of(slot: Slot, row: Value, type_: Type) -> Value:
     """One row's own value, of the per-example `type_`."""
     if not slot.per_row:
         return slot.value
+    if slot.table is not None:
+        return ops.select(slot.table, ops.item(ops.select(slot.value, row, axis=0)), axis=0)
 
     def pick(x: Value, type_: Type) -> Value:
         if isinstance(type_, ListType):
