@@ -1,0 +1,73 @@
+"""Finds the values that depend differentiably on the inputs of a gradient. Only those get an adjoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from anabranch.autodiff.variables import copy_function
+from anabranch.ir import ListType, Module, Node, Region, TensorType, Type, Value, ops
+
+
+def is_differentiable(type_: Type) -> bool:
+    if isinstance(type_, ListType):
+        return is_differentiable(type_.item)
+    return isinstance(type_, TensorType) and (type_.dtype.is_float or type_.dtype.is_complex)
+
+
+def sources(node: Node) -> Sequence[Value]:
+    """The operands that the gradient of a node without regions goes to."""
+    if node.op is ops.detach:
+        return ()
+    if node.op is ops.keep_history:
+        return node.operands[1:]
+    if node.op is ops.custom_gradient:
+        return node.operands[node.attrs["outputs"] :][: node.attrs["inputs"]]
+    return node.operands
+
+
+class Activity:
+    """A forward data-flow analysis. Each function that an active value enters is copied, for the caller to alter."""
+
+    def __init__(self, module: Module, nodes: Sequence[Node], seeds: Iterable[Value]) -> None:
+        self.module = module
+        self.values = {seed for seed in seeds if is_differentiable(seed.type)}
+        self.copies: dict[str, str] = {}
+        count = -1
+        while count != len(self.values):
+            count = len(self.values)
+            self.visit(nodes)
+            for name in list(self.copies.values()):
+                self.visit(module.functions[name].nodes)
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.values
+
+    def callee(self, node: Node) -> Region:
+        name = node.attrs["callee"]
+        if name not in self.copies:
+            self.copies[name] = copy = copy_function(self.module, name)
+            self.copies[copy] = copy
+        return self.module.functions[self.copies[name]]
+
+    def flow(self, origins: Sequence[Value], targets: Sequence[Value]) -> None:
+        self.values.update(target for origin, target in zip(origins, targets, strict=True) if origin in self.values)
+
+    def visit(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.op is ops.if_:
+                for region in node.regions:
+                    self.visit(region.nodes)
+                    self.flow(region.results, node.results)
+            elif node.op is ops.loop:
+                (body,) = node.regions
+                self.flow(node.operands[1:], body.params)
+                self.visit(body.nodes)
+                self.flow(body.results[1:], body.params)
+                self.flow(body.params, node.results)
+            elif self.values.isdisjoint(sources(node)):
+                continue
+            elif node.op in (ops.call, ops.checkpoint):
+                self.flow(node.operands, self.callee(node).params)
+                self.flow(self.callee(node).results, node.results)
+            else:
+                self.values.update(result for result in node.results if is_differentiable(result.type))

@@ -1,0 +1,70 @@
+"""Puts the steps together: activity, the reverse sweep and the residuals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anabranch.autodiff import replay
+from anabranch.autodiff.activity import Activity, is_differentiable
+from anabranch.autodiff.residuals import Residuals
+from anabranch.autodiff.sweep import Sweep, flat_types
+from anabranch.ir import Builder, Module, Region, Value, as_value
+from anabranch.ir.types import instantiate
+
+Scope = Sequence[tuple[Region, int]]  # Nested regions, outermost first, each with the number of nodes that have run.
+
+
+class Reverser:
+    """Adds backward code to a module that it may alter. The module needs `variables.promote` afterwards."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.checkpoints: dict[tuple[str, tuple[bool, ...]], str] = {}
+
+    def activity(self, scope: Scope, inputs: Sequence[Value]) -> Activity:
+        return Activity(self.module, [node for region, count in scope for node in region.nodes[:count]], inputs)
+
+    def backward(
+        self,
+        scope: Scope,
+        active: Activity,
+        inputs: Sequence[Value],
+        seed: Callable[[Sweep], None],
+        harvest: Callable[[Sweep], Sequence[Any]],
+    ) -> Region:
+        """The code to follow `scope`: `seed` gives the outputs their adjoints, and `harvest` makes the results."""
+        sweep = Sweep(active, inputs, self.checkpointed)
+        with Builder(self.module) as builder:
+            with builder.inside(Region()) as backward:
+                seed(sweep)
+                for region, count in reversed(scope):
+                    sweep.region(region, count)
+                backward.results = [as_value(result) for result in harvest(sweep)]
+            Residuals(sweep, [region for region, _ in scope], backward).run()
+        return backward
+
+    def checkpointed(self, name: str, wanted: tuple[bool, ...]) -> str:
+        """A function that runs `name` again, and pulls adjoints back through it.
+
+        It takes the arguments and the logs of the first run, then flat adjoints for the differentiable results and for
+        the `wanted` arguments, and gives the latter with the gradients added.
+        """
+        if (name, wanted) not in self.checkpoints:
+            self.checkpoints[name, wanted] = again = replay.replaying(self.module, name)
+            function = self.module.functions[again]
+            inputs = [param for param, want in zip(function.params, wanted, strict=False) if want]
+            outputs = [result for result in function.results if is_differentiable(result.type)]
+            given = [Value(instantiate(type_)) for type_ in flat_types([*outputs, *inputs])]
+            scope = [(function, len(function.nodes))]
+            backward = self.backward(
+                scope,
+                self.activity(scope, inputs),
+                inputs,
+                lambda sweep: sweep.seed(outputs, inputs, given),
+                lambda sweep: sweep.harvest(inputs),
+            )
+            function.params += given
+            function.nodes += backward.nodes
+            function.results = backward.results
+        return self.checkpoints[name, wanted]

@@ -1,0 +1,116 @@
+"""The adjoints at one point of the backward pass, and how those of two paths meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from anabranch.autodiff import adjoints
+from anabranch.autodiff.adjoints import Adjoint
+from anabranch.ir import ListType, Node, Region, Type, Value, current, ops, structure
+
+if TYPE_CHECKING:
+    from anabranch.autodiff.activity import Activity
+
+
+class Products(NamedTuple):
+    """Stands for `cat(lefts).T @ cat(rights)`, a part of the adjoint of `weight` that a loop collects the rows of."""
+
+    weight: Value
+
+
+Key: TypeAlias = Value | Products
+State: TypeAlias = dict[Key, Adjoint]
+
+
+def part_types(key: Key) -> list[Type]:
+    if isinstance(key, Products):
+        return [ListType(key.weight.type.with_shape((None, dim))) for dim in key.weight.type.shape]
+    return adjoints.part_types(key.type)
+
+
+class Gradients:
+    """What a rule sees: which values need a gradient, and where to add one."""
+
+    def __init__(self, active: Activity, inputs: Sequence[Value]) -> None:
+        self.active, self.inputs = active, set(inputs)
+        self.state: State = {}
+        self.invariants: list[set[Value]] = []  # For each open loop, the outer values that it reads.
+        self.region_of: dict[Node, Region] = {}
+        self.extras: dict[Node, Any] = {}  # What rules have added to the forward pass, which they do only once.
+
+    def wants(self, value: Value) -> bool:
+        return value in self.active
+
+    def add(self, value: Value, adjoint: Adjoint | None) -> None:
+        if adjoint is not None and self.wants(value):
+            self.state[value] = adjoints.add(self.state.get(value), adjoint) or adjoint
+
+    def give(self, value: Value, gradient: Callable[[], Value]) -> None:
+        if self.wants(value):
+            self.add(value, Adjoint((gradient(),)))
+
+    def change(self, key: Key, zero: Callable[[], Sequence[Value]], change: Callable[..., Sequence[Value]]) -> None:
+        """Accumulate in place: `change` takes the parts of the adjoint so far, and gives the new ones."""
+        self.state[key] = Adjoint(tuple(change(*adjoints.parts_or(self.state.get(key), zero))))
+
+    def take(self, value: Value) -> Adjoint | None:
+        """The complete adjoint of a value, at the node that made it."""
+        return self.state.get(value) if value in self.inputs else self.state.pop(value, None)
+
+    def branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Region]:
+        """Emit an `if` whose sides change the state, and merge what they leave."""
+        before, regions, states = self.state, [Region(), Region()], []
+        for region, side, truth in zip(regions, (then, otherwise), (True, False), strict=True):
+            known = {key: old.assumed() for key, old in before.items() if old.live is condition}
+            self.state = before | known if truth else {key: old for key, old in before.items() if key not in known}
+            start = dict(self.state)
+            with current().inside(region):
+                side()
+            states.append((start, self.state))
+        (first_start, first), (second_start, second) = states
+        sides: tuple[list[Any], list[Any]] = [], []
+        merged: list[tuple[Key, Any]] = []
+        self.state = {}
+        for key in first | second:
+            a, b = first.get(key), second.get(key)
+            if a is first_start.get(key) and b is second_start.get(key):
+                self.state[key] = before[key]
+                continue
+            flags = [False if adjoint is None else adjoint.live for adjoint in (a, b)]
+            live = flags[0] if flags[0] is flags[1] else condition if flags[0] is True and b is None else None
+            for results, adjoint, flag in zip(sides, (a, b), flags, strict=True):
+                results += [None] * len(part_types(key)) if adjoint is None else adjoint.parts
+                results += [flag] if live is None else []
+            merged.append((key, live))
+        values = iter(structure.close_branch(condition, regions, sides))
+        for key, live in merged:
+            parts = tuple(next(values) for _ in part_types(key))
+            self.state[key] = Adjoint(parts, next(values) if live is None else live)
+        return regions
+
+    def add_product(self, weight: Value, left: Value, right: Value) -> None:
+        """Add `left.T @ right`. In a loop, many thin products wait to become one."""
+        if not self.invariants or weight not in self.invariants[-1]:
+            self.give(weight, lambda: ops.matmul(ops.permute(left, dims=(1, 0)), right))
+            return
+        key = Products(weight)
+        self.change(
+            key,
+            lambda: [ops.list_new(item=type_.item) for type_ in part_types(key)],  # type: ignore[union-attr]
+            lambda lefts, rights: [ops.list_append(lefts, left), ops.list_append(rights, right)],
+        )
+
+    def multiply_out(self) -> None:
+        """After a loop, work out the products that no enclosing loop goes on collecting."""
+        for key in [key for key in self.state if isinstance(key, Products)]:
+            if not self.invariants or key.weight not in self.invariants[-1]:
+                waiting = self.state.pop(key)
+
+                def product(key: Products = key, waiting: Adjoint = waiting) -> None:
+                    self.add_product(key.weight, *(ops.list_cat(part, axis=0) for part in waiting.parts))
+
+                if waiting.live is True:
+                    product()
+                else:
+                    self.branch(waiting.live, product, lambda: None)

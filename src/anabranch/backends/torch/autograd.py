@@ -1,0 +1,185 @@
+"""Makes a compiled program one node of PyTorch's autograd graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anabranch import autodiff
+from anabranch.autodiff.opaque import decode, encode, leaves, mapped, owning, paired
+from anabranch.backends.host import Commit, Runner
+from anabranch.ir import Module, ops
+from anabranch.torchlib import private
+
+Compile = Callable[[Module], Runner]
+
+
+def differentiable(module: Module, wanted: Sequence[bool], compile: Compile, written: Sequence[int] = ()) -> Runner:
+    """A runner whose results carry gradients to the `wanted` inputs. Its tensors share memory with nothing.
+
+    `written` are the inputs that the caller changes after the run, so that the backward pass needs copies.
+    """
+    parts = autodiff.split(module, wanted)
+    if parts is not None:
+        return _Differentiable(module, wanted, compile, written, parts)
+    plain = compile(module)
+    return lambda inputs, commit=None: mapped(_fresh, list(plain(inputs, commit)))
+
+
+def _fresh(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _requires_grad(value: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(value))
+
+
+@dataclass(eq=False)
+class _Run:
+    """What one call leaves for its backward pass, besides the tensors that autograd saves."""
+
+    program: _Differentiable
+    inputs: list[Any]
+    commit: Commit | None
+    results: list[Any] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # The differentiable results, with True for each tensor.
+    logs: Sequence[Any] = ()
+    residuals: Sequence[Any] = ()
+    versions: list[int] = field(default_factory=list)
+    graphs: list[Any] = field(default_factory=list)  # Of the opaque calls that have effects.
+
+    def current_versions(self) -> list[int]:
+        return [private.version(x) for x in leaves(self.inputs) if isinstance(x, Tensor)]
+
+
+class _Differentiable:
+    def __init__(
+        self, module: Module, wanted: Sequence[bool], compile: Compile, written: Sequence[int], parts: autodiff.Split
+    ) -> None:
+        self.module, self.wanted, self.compile, self.written, self.parts = module, wanted, compile, written, parts
+        self.forward: Any = compile(parts.forward)
+        self.first_residual = parts.results + parts.logs
+        residuals = parts.forward.main.results[self.first_residual :]
+        self.is_tensor = [value.is_tensor for value in residuals]
+        # Native code can keep its lists to itself, where the backward pass is native too.
+        if any(x.is_list for x in residuals) and hasattr(self.forward, "hold") and hasattr(self.backward, "hold"):
+            self.forward = self.forward.hold(self.first_residual)
+        self.has_constants = any(node.op is ops.constant for node in parts.backward.walk())
+        self.pullbacks: dict[tuple[bool, ...], Runner] = {}
+
+    @functools.cached_property
+    def backward(self) -> Runner:
+        return self.compile(self.parts.backward)
+
+    @functools.cached_property
+    def pullback(self) -> Module:
+        return autodiff.pullback(self.module, self.wanted)
+
+    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        inputs = mapped(lambda x: x, list(inputs))  # The caller's lists may change before the backward pass.
+        for place in self.written:
+            inputs[place] = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs[place])
+        run = _Run(self, inputs, commit)
+        tensors = iter(CompiledGraph.apply(run, *leaves([inputs[place] for place in self.parts.inputs])))
+        results, run.results, run.commit = run.results, [], None
+        for place, shape in zip(self.parts.outputs, run.outputs, strict=True):
+            results[place] = mapped(lambda present: next(tensors) if present else None, shape)
+        return results
+
+    def gradients(self, run: _Run, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
+        """One for each tensor that went to `apply`."""
+        rest = iter(cotangents)
+        seeds = [
+            value
+            for shape, depth in zip(run.outputs, self.parts.outputs.values(), strict=True)
+            for value in encode(mapped(lambda present: next(rest) if present else None, shape), depth)
+        ]
+        again = torch.is_grad_enabled()
+        if again:
+            found = iter(self.run_with_graph(run, seeds))
+        else:
+            rest = iter(saved)
+            residuals = [next(rest) if tensor else x for x, tensor in zip(run.residuals, self.is_tensor, strict=True)]
+            with owning(run.graphs):
+                found = iter(self.backward([*residuals, *seeds]))
+        gradients = [
+            gradient
+            for place, depth in self.parts.inputs.items()
+            for _, gradient in paired(run.inputs[place], decode([next(found) for _ in range(depth + 2)]))
+        ]
+        if again:
+            return gradients
+        return mapped(_fresh, gradients) if self.has_constants else _unshared(gradients, [*saved, *cotangents])
+
+    def run_with_graph(self, run: _Run, seeds: list[Any]) -> Sequence[Any]:
+        """For `create_graph=True`. The residuals have no history, so this starts again from the inputs."""
+        if run.versions != run.current_versions():
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                "with create_graph=True, a compiled call needs all of its inputs as they were"
+            )
+        values = [*run.inputs, *run.logs, *seeds]
+        wanted = tuple(map(_requires_grad, values))
+        if wanted not in self.pullbacks:
+            self.pullbacks[wanted] = differentiable(self.pullback, wanted, self.compile)
+        return self.pullbacks[wanted](values)
+
+
+def _unshared(gradients: list[Any], others: Sequence[Any]) -> list[Any]:
+    """Autograd adds in place to a gradient that it believes to own, so none may overlap another tensor."""
+    spans = []
+    for place, tensor in enumerate([*gradients, *others]):
+        if tensor is not None and tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            spans.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes(), place))
+    spans.sort()
+    reach = 0
+    for at, (start, end, place) in enumerate(spans):
+        if place < len(gradients) and (start < reach or (at + 1 < len(spans) and spans[at + 1][0] < end)):
+            gradients[place] = gradients[place].clone()
+        reach = max(reach, end)
+    return gradients
+
+
+class CompiledGraph(torch.autograd.Function):
+    """Its name is what `grad_fn` and autograd's messages show."""
+
+    @staticmethod
+    def forward(ctx: Any, run: _Run, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        program, parts = run.program, run.program.parts
+        with owning(run.graphs):
+            found = program.forward(run.inputs, run.commit)
+        # Copies, so that the caller may change a result in place without harm to a residual.
+        run.results = mapped(_fresh, list(found[: parts.results]))
+        run.logs, residuals = found[parts.results : program.first_residual], found[program.first_residual :]
+        run.residuals = [None if tensor else x for x, tensor in zip(residuals, program.is_tensor, strict=True)]
+        run.versions = run.current_versions()
+        outputs = [run.results[place] for place in parts.outputs]
+        run.outputs = mapped(lambda y: y is not None, outputs)
+        # The inputs are saved too, for autograd to notice a change to the memory that a residual shares with one.
+        watched = leaves([run.inputs[place] for place in parts.shared])
+        saved = [x for x, tensor in zip(residuals, program.is_tensor, strict=True) if tensor]
+        ctx.save_for_backward(*saved, *(x for x in watched if isinstance(x, Tensor)))
+        ctx.set_materialize_grads(False)
+        ctx.run = run
+        return tuple(y for y in leaves(outputs) if y is not None)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        saved, run = ctx.saved_tensors, ctx.run
+        if run is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Its saved values were freed by the first "
+                "backward pass: specify retain_graph=True to keep them."
+            )
+        if all(g is None for g in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        gradients = run.program.gradients(run, saved, cotangents)
+        if not private.keeps_graph():
+            ctx.run = None
+        return None, *gradients
