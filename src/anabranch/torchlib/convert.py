@@ -1,0 +1,61 @@
+"""Between PyTorch's dtypes, devices and tensors and those of the IR."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from anabranch.ir import DType, TensorType, Value, ops
+from anabranch.torchlib.context import MODE, Unsupported
+
+_TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in DType}
+_FROM_TORCH: dict[Any, DType] = {real: dtype for dtype, real in _TO_TORCH.items()}
+_FROM_TORCH |= {bool: DType.bool, int: DType.int64, float: DType.float64, complex: DType.complex128}
+
+
+def to_dtype(dtype: Any) -> DType:
+    if dtype in _FROM_TORCH:
+        return _FROM_TORCH[dtype]
+    if isinstance(dtype, torch.dtype):
+        raise Unsupported(f"the dtype {dtype} is not supported")
+    raise TypeError(f"{dtype!r} is not a dtype")
+
+
+def to_torch_dtype(dtype: DType) -> torch.dtype:
+    return _TO_TORCH[dtype]
+
+
+def default_float() -> DType:
+    return _FROM_TORCH[MODE.get().default_dtype]
+
+
+def to_device(device: Any) -> str:
+    """The name that a tensor made on `device` reports."""
+    if device is None:
+        device = MODE.get().default_device
+    if device == "cpu":
+        return "cpu"
+    try:
+        return str(torch.empty(0, device=device).device)
+    except (RuntimeError, AssertionError) as error:
+        raise Unsupported(f"the device {device!r} is not available: {error}") from None
+
+
+def type_of(tensor: torch.Tensor) -> TensorType:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsupported("only dense tensors are supported, and this one is sparse or nested")
+    return TensorType(to_dtype(tensor.dtype), tuple(tensor.shape), str(tensor.device))
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """The elements, sharing a CPU tensor's memory. The array for bfloat16 holds its bits."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def constant(tensor: torch.Tensor) -> Value:
+    """A snapshot of the tensor, as a node."""
+    type_ = type_of(tensor)
+    return ops.constant(value=np.array(to_array(tensor), order="C"), dtype=type_.dtype, device=type_.device)

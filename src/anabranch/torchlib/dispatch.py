@@ -1,0 +1,126 @@
+"""One PyTorch call: all that is the same for every operator, around the operator's own definition."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anabranch.ir import CertainFailure, DType, Value, current, ops
+from anabranch.torchlib import autocast, fallback, storage
+from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
+from anabranch.torchlib.context import MODE, Decline, Mode, only
+from anabranch.torchlib.promotion import HALVES, cast, category
+from anabranch.torchlib.registry import DEFINITIONS, Definition
+
+_SPELLINGS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
+# What a definition raises on arguments that it was not written for. The fallback then does what eager does.
+_NOT_COVERED = (Decline, TypeError, AttributeError, ValueError, LookupError)
+
+
+def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mode) -> Any:
+    """Emit `function(*args, **kwargs)`, whose tensors and run-time numbers are values, and give its result."""
+    definition = DEFINITIONS.get(function)
+    token = MODE.set(mode)
+    try:
+        if mode.grad or (definition is not None and definition.metadata):
+            return _emit(function, definition, tuple(args), dict(kwargs))
+        return _emit_without_grad(function, definition, tuple(args), dict(kwargs))
+    finally:
+        MODE.reset(token)
+
+
+def _emit_without_grad(function: Any, definition: Definition | None, args: Any, kwargs: Any) -> Any:
+    builder, originals = current(), {}
+    has_list = False
+
+    def detached(x: Value) -> Value:
+        nonlocal has_list
+        has_list |= x.is_list
+        if not x.is_tensor or category(x.dtype) < 2 or (x.node is not None and x.node.op is ops.detach):
+            return x
+        alias = builder.recall(("detach", x))
+        alias = builder.remember(("detach", x), ops.detach(x)) if alias is None else alias
+        originals[alias] = x
+        return alias
+
+    def restored(x: Value) -> Value:
+        if x in originals:  # In-place calls and conversions that change nothing give the very operand.
+            return originals[x]
+        if has_list and x.is_tensor and x.dtype.is_float and not (definition and definition.view):
+            return ops.clone(ops.detach(x))
+        return x
+
+    args, kwargs = map_leaves(detached, args), map_leaves(detached, kwargs) if kwargs else kwargs
+    return map_leaves(restored, _emit(function, definition, args, kwargs))
+
+
+def _emit(function: Any, definition: Definition | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if definition is not None:
+        builder = current()
+        start = len(builder.region.nodes)
+        try:
+            return _defined(definition, args, {_SPELLINGS.get(key, key): value for key, value in kwargs.items()})
+        except _NOT_COVERED as error:
+            builder.truncate(start)
+            return fallback.opaque(function, args, kwargs, error)
+    return fallback.opaque(function, args, kwargs)
+
+
+def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if definition.metadata:
+        return definition.emit(*args, **kwargs)
+    out, in_place, at = kwargs.pop("out", None), definition.in_place, definition.in_place_at
+    if at is not None:
+        in_place = bool(args[at] if len(args) > at else kwargs.pop("inplace", False))
+        args = args[:at] + args[at + 1 :]
+    target = (args[0] if args else kwargs["x"]) if in_place else None
+    nodes = current().region.nodes
+    start = len(nodes)
+    if MODE.get().autocast and not in_place and out is None:
+        args, kwargs = autocast.apply(definition.name, (args, kwargs))
+    result = definition.emit(*args, **kwargs) if definition.view else _computed(definition, args, kwargs)
+    if target is not None:
+        return result if result is NotImplemented else _assign(target, result)
+    if out is not None:
+        return _into(out, result)
+    if definition.view:
+        return result
+    made = set(nodes[start:])
+    return map_leaves(lambda x: storage.fresh(x, made) if x.is_tensor else x, result)
+
+
+def _computed(definition: Definition, args: Any, kwargs: Any) -> Any:
+    dtypes = [x.dtype for x in values_in((args, kwargs) if kwargs else args) if x.is_tensor]
+    only(not any(dtype.is_complex for dtype in dtypes))
+    narrow = next((dtype for dtype in dtypes if dtype.is_float), None)
+    if not definition.widen or narrow not in HALVES or kwargs.get("dtype") is not None:
+        return definition.emit(*args, **kwargs)
+    only(all(dtype is narrow or not dtype.is_float for dtype in dtypes))
+
+    def recast(tree: Any, old: DType, new: DType) -> Any:
+        return map_leaves(lambda x: cast(x, new) if x.is_tensor and x.dtype is old else x, tree)
+
+    args, kwargs = recast((args, kwargs), narrow, DType.float32)
+    return recast(definition.emit(*args, **kwargs), DType.float32, narrow)
+
+
+def _assign(target: Value, result: Value) -> Value:
+    if category(result.dtype) > category(target.dtype):
+        message = f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+        raise CertainFailure(RuntimeError, message)
+    if result is not target:
+        storage.write(target, cast(result, target.dtype))
+    return target
+
+
+def _into(out: Any, result: Any) -> Any:
+    pairs = [(out, result)] if is_tensor(out) else list(zip(out, result, strict=True))
+    only(all(target.dtype is value.dtype and target.device == value.device for target, value in pairs))
+    for target, value in pairs:
+        fits = same_shape(target.shape, value.shape)
+        only(fits is not False)
+        require(fits, fallback.RESIZED, kind=NotImplementedError)
+    # The results may be views of the targets, so all are read before any is written.
+    for target, value in [(target, ops.clone(value)) for target, value in pairs]:
+        storage.write(target, value)
+    return out if is_tensor(out) else type(result)(out)

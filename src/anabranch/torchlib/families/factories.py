@@ -1,0 +1,281 @@
+"""Tensors made from sizes, ranges and Python data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from anabranch.ir import CertainFailure, DType, ListType, ScalarType, TensorType, Value, ops
+from anabranch.torchlib import blocks as b
+from anabranch.torchlib import storage
+from anabranch.torchlib.arguments import (
+    differ,
+    integer,
+    integers,
+    is_number,
+    is_sequence,
+    is_tensor,
+    number,
+    real,
+    require,
+    same,
+    same_shape,
+    spread,
+    surely,
+    values_in,
+)
+from anabranch.torchlib.context import Unsupported, only
+from anabranch.torchlib.convert import constant, default_float, to_device, to_dtype, to_torch_dtype
+from anabranch.torchlib.families.metadata import Size
+from anabranch.torchlib.promotion import as_tensor, cast, checked, dtype_of_number, promote_types
+from anabranch.torchlib.registry import define
+
+
+def placement(
+    default: DType,
+    home: str | None = None,
+    /,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    layout: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool | None = False,
+    memory_format: Any = None,
+) -> dict[str, Any]:
+    """The dtype and device that the options of a factory ask for."""
+    only(layout in (None, torch.strided) and memory_format in (None, torch.preserve_format, torch.contiguous_format))
+    if requires_grad:
+        raise Unsupported("pass no `requires_grad` to a factory; call `.requires_grad_()` on its result")
+    found = default if dtype is None else to_dtype(dtype)
+    only(not found.is_complex)
+    return {"dtype": found, "device": home if device is None and home else to_device(device)}
+
+
+def _constant_factories(name: str, value: int) -> None:
+    def make(*sizes: Any, size: Any = None, **options: Any) -> Value:
+        return ops.full(value, *spread(sizes, size), **placement(default_float(), **options))
+
+    def new(x: Value, *sizes: Any, size: Any = None, **options: Any) -> Value:
+        return ops.full(value, *spread(sizes, size), **placement(x.dtype, x.device, **options))
+
+    define(f"torch.{name}")(make)
+    define(f"Tensor.new_{name}")(new)
+    define(f"torch.{name}_like")(lambda x, **options: new(x, x.shape, **options))
+
+
+_constant_factories("zeros", 0)
+_constant_factories("ones", 1)
+_constant_factories("empty", 0)
+
+
+def _full(size: Any, value: Any, place: dict[str, Any]) -> Value:
+    only(is_sequence(size))
+    return ops.full(checked(value, place["dtype"]), *integers(size), **place)
+
+
+@define("torch.full")
+def full(size: Any, fill_value: Any, **options: Any) -> Value:
+    value = number(fill_value)
+    return _full(size, value, placement(dtype_of_number(value), **options))
+
+
+@define("Tensor.new_full")
+def new_full(x: Value, size: Any, fill_value: Any, **options: Any) -> Value:
+    return _full(size, fill_value, placement(x.dtype, x.device, **options))
+
+
+define("torch.full_like")(lambda x, fill_value, **options: new_full(x, x.shape, fill_value, **options))
+define("torch.scalar_tensor")(lambda s, **options: _full((), s, placement(default_float(), **options)))
+
+
+@define("torch.arange")
+def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> Value:
+    if len(bounds) == 1 and end is None:
+        end = bounds[0]
+    else:
+        start, end, step = (*bounds, *(start, end, step)[len(bounds) :])
+    start, end, step = map(number, (start, end, step))
+    whole = float not in map(ops.kind_of, (start, end, step))
+    place = placement(DType.int64 if whole else default_float(), **options)
+    only(place["dtype"].is_float or (whole and place["dtype"].is_integer))
+    start, end, step = map(integer if whole else real, (start, end, step))
+    require(differ(step, 0), "step must be nonzero")
+    require(
+        ((step > 0) & (end >= start)) | ((step < 0) & (end <= start)), "the bounds do not agree with the step's sign"
+    )
+    if whole:
+        count = (end - start + step - 1) // step if surely(step > 0) else -((start - end) // step)
+    else:
+        require(abs(end - start) < math.inf, "unsupported range: ", start, " -> ", end)
+        count = ops.apply("ceil", (end - start) / step)
+    steps = cast(ops.iota(count, device=place["device"]), DType.int64 if whole else DType.float64)
+    steps = steps if surely(same(step, 1)) else steps * step
+    return cast(steps if surely(same(start, 0)) else steps + start, place["dtype"])
+
+
+def _spaced(start: Any, end: Any, steps: Any, device: str) -> Value:
+    """Evenly spaced float64 values. The second half counts from the end, which makes that exact."""
+    only(not any(is_tensor(bound) and bound.rank for bound in (start, end)))
+    start, end, steps = real(start), real(end), integer(steps)
+    require(steps >= 0, "number of steps must be non-negative")
+    at, step = cast(ops.iota(steps, device=device), DType.float64), (end - start) / b.maximum(steps - 1, 1)
+    return b.where(at < b.maximum(steps // 2, 1), at * step + start, end - (steps - 1 - at) * step)
+
+
+@define("torch.linspace")
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Value:
+    place = placement(default_float(), **options)
+    only(place["dtype"].is_float)
+    return cast(_spaced(start, end, steps, place["device"]), place["dtype"])
+
+
+@define("torch.logspace")
+def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any) -> Value:
+    place = placement(default_float(), **options)
+    only(place["dtype"].is_float)
+    return cast(real(base) ** _spaced(start, end, steps, place["device"]), place["dtype"])
+
+
+@define("torch.eye")
+def eye(n: Any, m: Any = None, **options: Any) -> Value:
+    place = placement(default_float(), **options)
+    rows, columns = (ops.iota(integer(size), device=place["device"]) for size in (n, n if m is None else m))
+    return cast(b.unsqueeze(rows, 1).eq(columns), place["dtype"])
+
+
+def _triangle_indices(lower: bool) -> Callable[..., Value]:
+    def emit(row: Any, col: Any, offset: Any = 0, **options: Any) -> Value:
+        place = placement(DType.int64, **options)
+        rows, columns = (ops.iota(integer(size), device=place["device"]) for size in (row, col))
+        gap = columns - b.unsqueeze(rows, 1)
+        return cast(b.swap(ops.nonzero(gap <= integer(offset) if lower else gap >= integer(offset))), place["dtype"])
+
+    return emit
+
+
+define("torch.tril_indices")(_triangle_indices(True))
+define("torch.triu_indices")(_triangle_indices(False))
+
+
+def _window(shape: Callable[..., Value]) -> Callable[..., Value]:
+    """A window function, given by its value at each fraction of the period."""
+
+    def emit(window_length: Any, periodic: bool = True, *args: Any, **options: Any) -> Value:
+        named = {key: options.pop(key) for key in ("alpha", "beta") if key in options}
+        place, length = placement(default_float(), **options), integer(window_length)
+        only(place["dtype"].is_float)
+        at = cast(ops.iota(length, device=place["device"]), DType.float64)
+        values = shape(at / b.maximum(length if periodic else length - 1, 1), *args, **named)
+        return cast(b.where(same(length, 1), 1, values), place["dtype"])
+
+    return emit
+
+
+define("torch.hann_window")(_window(lambda t: 0.5 - 0.5 * ops.cos(2 * math.pi * t)))
+define("torch.hamming_window")(_window(lambda t, alpha=0.54, beta=0.46: alpha - beta * ops.cos(2 * math.pi * t)))
+define("torch.bartlett_window")(_window(lambda t: 1 - abs(2 * t - 1)))
+define("torch.blackman_window")(
+    _window(lambda t: 0.42 - 0.5 * ops.cos(2 * math.pi * t) + 0.08 * ops.cos(4 * math.pi * t))
+)
+
+
+def _dtype_of_data(data: Any) -> DType | None:
+    """The dtype that `torch.tensor` infers; None where there is no element."""
+    if isinstance(data, Value):
+        type_ = data.type
+        while isinstance(type_, ListType):
+            type_ = type_.item
+        return type_.dtype if isinstance(type_, TensorType) else dtype_of_number(type_.kind())
+    if isinstance(data, (np.ndarray, np.generic)):
+        return to_dtype(torch.as_tensor(np.zeros(0, data.dtype)).dtype)
+    if not is_sequence(data):
+        return dtype_of_number(data)
+    found = [dtype for dtype in map(_dtype_of_data, data) if dtype is not None]
+    return functools.reduce(promote_types, found) if found else None
+
+
+def _assemble(data: Any, dtype: DType, device: str) -> Value:
+    if next(values_in(data), None) is None:
+        return constant(torch.tensor(data, dtype=to_torch_dtype(dtype), device=device))
+    if is_tensor(data):  # Inside a sequence, a tensor counts as one number.
+        require(same(b.numel(data), 1), "only one element tensors can be converted to Python scalars", kind=ValueError)
+        return as_tensor(b.reshape(ops.detach(data), []), dtype, device)
+    if not is_sequence(data):
+        return ops.full(checked(data, dtype), dtype=dtype, device=device)
+    if not isinstance(data, Value):
+        rows = [_assemble(row, dtype, device) for row in data]
+        for row in rows[1:]:
+            require(same_shape(row.shape, rows[0].shape), "expected sequences of equal length", kind=ValueError)
+        return b.stack(rows, 0)
+    if isinstance(data.type.item, ScalarType):
+        return ops.list_tensor(data, dtype=dtype, device=device)
+    length = ops.list_len(data)
+
+    def stacked() -> Value:
+        return ops.list_stack(b.build_list(length, lambda place: _assemble(ops.list_get(data, place), dtype, device)))
+
+    if isinstance(data.type.item, TensorType):
+        return b.either(length > 0, stacked, lambda: ops.full(0, 0, dtype=dtype, device=device))
+    return stacked() if length > 0 else ops.full(0, 0, dtype=dtype, device=device)
+
+
+def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None = None) -> Value:
+    """A tensor from nested sequences. `empty` is the dtype if there is no element; None is the default one."""
+    if dtype is None:
+        dtype, empty = _dtype_of_data(data), empty or default_float()
+        # The dtype of a list depends on whether it has items, so this splits the program.
+        if isinstance(data, Value) and data.is_list and dtype is not empty and not ops.list_len(data) > 0:
+            return ops.full(0, 0, dtype=empty, device=device)
+    return _assemble(data, dtype or empty or default_float(), device)
+
+
+@define("torch.tensor")
+def tensor(data: Any, **options: Any) -> Value:
+    if is_tensor(data):
+        return ops.clone(as_tensor(ops.detach(data), **placement(data.dtype, data.device, **options)))
+    place = placement(default_float(), **options)
+    try:
+        return from_data(data, None if options.get("dtype") is None else place["dtype"], place["device"])
+    except RuntimeError as error:  # PyTorch itself rejected constant data.
+        raise CertainFailure(RuntimeError, str(error)) from None
+
+
+@define("torch.as_tensor", view=True)
+def as_tensor_(data: Any, dtype: Any = None, device: Any = None) -> Value:
+    if is_tensor(data):
+        return as_tensor(data, **placement(data.dtype, data.device, dtype=dtype, device=device))
+    result = tensor(data, dtype=dtype, device=device)
+    if isinstance(data, np.ndarray):
+        storage.part(result, result, "torch.as_tensor of a NumPy array")
+    return result if result.node is None or not result.node.op.view else storage.copy(result)
+
+
+@define("torch.asarray", view=True)
+def asarray(obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None) -> Value:
+    only(copy is not False)
+    return ops.clone(as_tensor_(obj, dtype, device)) if copy else as_tensor_(obj, dtype, device)
+
+
+@define("Tensor.new_tensor")
+def new_tensor(x: Value, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Value:
+    return tensor(data, dtype=dtype or to_torch_dtype(x.dtype), device=device or x.device, **options)
+
+
+def _legacy(dtype: Any, device: str, args: tuple[Any, ...]) -> Value:
+    """`torch.FloatTensor(...)` and `x.new(...)`, which take either sizes or data."""
+    only(not any(is_tensor(each) and each.rank for each in args))
+    if len(args) == 1 and not isinstance(args[0], (torch.Size, Size)) and not is_number(args[0]):
+        return tensor(args[0], dtype=dtype, device=device)
+    return ops.full(0, *spread(args or (0,)), dtype=to_dtype(dtype), device=device)
+
+
+define("Tensor.new")(lambda x, *args: _legacy(to_torch_dtype(x.dtype), x.device, args))
+for _name in "Float Double Half Long Int Short Char Byte Bool".split():
+    _dtype = getattr(torch, f"{_name}Tensor").dtype
+    define(f"torch.{_name}Tensor")(lambda *args, _dtype=_dtype: _legacy(_dtype, "cpu", args))

@@ -1,0 +1,163 @@
+"""Interpolation to another size, and sampling at given coordinates."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+from anabranch.ir import DType, Value, ops
+from anabranch.torchlib import blocks as b
+from anabranch.torchlib.arguments import Number, floats, integer, integers, is_sequence, listed, real, require, same
+from anabranch.torchlib.blocks import where
+from anabranch.torchlib.context import only
+from anabranch.torchlib.families.pooling import adaptive_average
+from anabranch.torchlib.promotion import cast
+from anabranch.torchlib.registry import define
+
+Taps = list[tuple[Value, Any]]  # Positions, each with its weight; None is a weight of one.
+_SMOOTH = {"linear": 3, "bilinear": 4, "trilinear": 5, "bicubic": 4}
+
+
+def _cubic(distance: Value, a: float) -> Value:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return where(distance <= 1, near, where(distance < 2, (((distance - 5) * distance + 8) * distance - 4) * a, 0))
+
+
+def _neighbours(source: Value, cubic: bool) -> Taps:
+    """The elements around real coordinates. Some may lie outside."""
+    below = ops.detach(ops.floor(source))
+    part, place = source - below, cast(below, DType.int64)
+    if cubic:
+        return [(place + step, _cubic(part - step if step <= 0 else step - part, -0.75)) for step in range(-1, 3)]
+    return [(place, 1 - part), (place + 1, part)]
+
+
+def _taps(x: Value, axis: int, count: Number, factor: Any, mode: str, align_corners: bool) -> Taps:
+    size, at = x.size(axis), ops.iota(count, device=x.device)
+    dtype = DType.float32 if mode.startswith("nearest") else x.dtype
+    scale = (
+        cast(ops.like(at, size), dtype) / count
+        if factor is None
+        else ops.full(1 / factor, dtype=dtype, device=x.device)
+    )
+    if mode == "nearest":
+        places = cast(cast(at, dtype) * scale, DType.int64)
+        return [(where(same(count, size), at, where(same(count, 2 * size), at // 2, places)), None)]
+    if mode == "nearest-exact":
+        return [(cast((cast(at, dtype) + 0.5) * scale, DType.int64), None)]
+    if align_corners:
+        source = cast(at, dtype) * (ops.like(x, size - 1) / b.maximum(count - 1, 1))
+    else:
+        source = (cast(at, dtype) + 0.5) * scale - 0.5
+    if mode != "bicubic":
+        source = where(same(count, size), cast(at, dtype), b.clip(source, 0))
+    return _neighbours(source, mode == "bicubic")
+
+
+def _resize(x: Value, axis: int, count: Number, factor: Any, mode: str, align_corners: bool) -> Value:
+    terms = []
+    for places, weight in _taps(x, axis, count, factor, mode, align_corners):
+        picked = b.take(x, axis, b.clip(places, 0, x.size(axis) - 1))
+        terms.append(picked if weight is None else picked * b.along(weight, axis, x.rank))
+    return sum(terms[1:], terms[0])
+
+
+def _resize_smoothly(x: Value, axis: int, count: Number, factor: Any, mode: str) -> Value:
+    """With antialiasing, the filter widens as the image shrinks, so its weights make a matrix."""
+    size = x.size(axis)
+    scale = size / count if factor is None else 1 / factor
+    centres = (cast(ops.iota(count, device=x.device), x.dtype) + 0.5) * scale
+    distance = abs(cast(b.unsqueeze(ops.iota(size, device=x.device), 1), x.dtype) + 0.5 - centres) / b.maximum(scale, 1)
+    weights = _cubic(distance, -0.5) if mode == "bicubic" else b.clip(1 - distance, 0)
+    result = ops.matmul(b.move(x, axis, x.rank - 1), weights / b.fold(weights, "sum", [0]))
+    return b.either(same(count, size), lambda: x, lambda: b.move(result, x.rank - 1, axis))
+
+
+@define("F.interpolate", widen=True)
+def interpolate(
+    x: Value,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    space = x.rank - 2
+    plain = mode in ("nearest", "nearest-exact", "area") and align_corners is None and space in (1, 2, 3)
+    only(x.dtype.is_float and (plain or _SMOOTH.get(mode) == x.rank) and (size is None) != (scale_factor is None))
+    only(not (recompute_scale_factor and size is not None))
+    only(not antialias or (mode in ("bilinear", "bicubic") and not align_corners))
+    given = scale_factor if size is None else size
+    given = listed(given) if is_sequence(given) else [given] * space
+    only(len(given) == space)
+    factors = [real(each) if size is None else None for each in given]
+    counts = [
+        integer(each) if factor is None else ops.apply("floor", length * factor)
+        for each, factor, length in zip(given, factors, x.shape[2:], strict=True)
+    ]
+    for length in (*x.shape[1:], *counts):
+        require(length > 0, "Input and output sizes should be greater than 0")
+    if mode == "area":
+        return adaptive_average(x, counts)
+    for axis in reversed(range(2, x.rank)):
+        settings = axis, counts[axis - 2], None if recompute_scale_factor else factors[axis - 2], mode
+        x = _resize_smoothly(x, *settings) if antialias else _resize(x, *settings, bool(align_corners))
+    return x
+
+
+def _inside(source: Value, size: Number, padding_mode: str, align_corners: bool) -> Value:
+    """Coordinates, moved into the image as the padding mode says."""
+    if padding_mode == "reflection":
+        low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+        turn = ops.fmod(abs(source - low), ops.like(source, 2 * b.maximum(span, 1)))
+        source = where(turn < span, turn, 2 * span - turn) + low
+    return source if padding_mode == "zeros" else where(source <= 0, 0, where(source >= size - 1, size - 1, source))
+
+
+@define("F.grid_sample", widen=True)
+def grid_sample(
+    x: Value, grid: Value, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Value:
+    floats(x, grid)
+    space, corners = x.rank - 2, bool(align_corners)
+    only(grid.rank == x.rank and space in (2, 3) and padding_mode in ("zeros", "border", "reflection"))
+    only(mode in ("bilinear", "nearest") or (mode == "bicubic" and space == 2))
+    require(same(grid.size(0), x.size(0)) & same(grid.size(-1), space), "the grid does not match the input")
+    by_axis = []
+    for axis, size in enumerate(x.shape[2:]):
+        require(size > 0, "grid_sampler(): expected input to have non-empty spatial dimensions")
+        source = b.select(grid, x.rank - 1, space - 1 - axis) + 1
+        source = source / 2 * (size - 1) if corners else (source * size - 1) / 2
+        if mode == "bicubic":
+            taps = [
+                (cast(_inside(cast(places, x.dtype), size, padding_mode, corners), DType.int64), weight)
+                for places, weight in _neighbours(source, True)
+            ]
+        else:
+            source = _inside(source, size, padding_mode, corners)
+            nearest = [(cast(ops.round_(source), DType.int64), ops.like(x, 1))]
+            taps = nearest if mode == "nearest" else _neighbours(source, False)
+        by_axis.append([(b.clip(at, 0, size - 1), (at >= 0) & (at < size), weight) for at, weight in taps])
+    image, batch, terms = b.move(x, 1, x.rank - 1), b.along(ops.iota(x.size(0), device=x.device), 0, space + 1), []
+    for corner in itertools.product(*by_axis):
+        places, valid, weights = zip(*corner, strict=True)
+        weight = b.unsqueeze(ops.product(where(*pair, 0) for pair in zip(valid, weights, strict=True)), space + 1)
+        seen = b.unsqueeze(functools.reduce(ops.and_, valid), space + 1)
+        terms.append(where(seen, b.lookup(image, batch, *places), 0) * weight)
+    return b.move(sum(terms[1:], terms[0]), x.rank - 1, 1)
+
+
+@define("torch.affine_grid_generator", widen=True)
+def affine_grid(theta: Value, size: Any, align_corners: bool) -> Value:
+    floats(theta)
+    batch, _, *shape = integers(size)
+    space, coordinates = len(shape), []
+    for axis, count in reversed(list(enumerate(shape))):
+        at = cast(ops.iota(count, device=theta.device), theta.dtype) * 2 + 1 - count
+        coordinates.append(b.expand(b.along(at / b.maximum(count - align_corners, 1), axis, space), shape))
+    base = b.stack([*coordinates, b.filled(theta, 1, shape)], space)
+    return b.reshape(
+        ops.matmul(b.reshape(base, [ops.product(shape), space + 1]), b.swap(theta)), [batch, *shape, space]
+    )

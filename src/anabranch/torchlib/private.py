@@ -1,0 +1,89 @@
+"""Every use that torchlib makes of PyTorch's private APIs."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+NN: Any = torch._C._nn
+FUNCTIONS: Any = torch._C._VariableFunctions
+WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
+_MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
+
+
+def is_builtin_operator(function: Any) -> bool:
+    if isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+        return function.__objclass__ is torch._C.TensorBase
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__module__ in _MODULES or getattr(FUNCTIONS, function.__name__, None) is function
+    return False
+
+
+def library_name(function: Any) -> str | None:
+    """`namespace::name` for a member of `torch.ops` or a `torch.library.custom_op`, else None."""
+    if isinstance(function, CustomOpDef):
+        return function._qualname
+    if isinstance(function, OpOverload):
+        return function._schema.name
+    return function._qualified_op_name if isinstance(function, OpOverloadPacket) else None
+
+
+def spellings(function: Any) -> list[Any]:
+    """The objects through which a program can call what `function` calls."""
+    if isinstance(function, CustomOpDef):
+        return [function, function._opoverload, function._opoverload.overloadpacket]
+    if isinstance(function, OpOverloadPacket):
+        return [function, *(getattr(function, name) for name in function.overloads())]
+    if isinstance(function, OpOverload) and len(function.overloadpacket.overloads()) == 1:
+        return [function, function.overloadpacket]
+    return [function]
+
+
+def overload_of(function: Any) -> Any:
+    return function._opoverload if isinstance(function, CustomOpDef) else function
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+class Watcher(TorchDispatchMode):
+    """Notes what the kernels under a call do besides giving results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_effect = False
+        self.written: list[torch.Tensor] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first use imports Dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema, kwargs = func._schema, kwargs or {}
+        # Nothing is known of what a custom operator does inside.
+        self.has_effect |= torch.Tag.nondeterministic_seeded in func.tags or func.namespace not in ("aten", "prims")
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        for argument in schema.arguments:
+            declared = argument.alias_info is not None and argument.alias_info.is_write
+            # The batch norm kernels update their statistics without saying so.
+            if declared or (argument.name in ("running_mean", "running_var") and given.get("training")):
+                value = given.get(argument.name)
+                values = value if isinstance(value, (list, tuple)) else [value]
+                self.written += [item for item in values if isinstance(item, torch.Tensor)]
+        return func(*args, **kwargs)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running was started with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

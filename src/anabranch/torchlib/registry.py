@@ -1,0 +1,117 @@
+"""Which PyTorch callable has which definition."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from anabranch.torchlib import private
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    emit: Callable[..., Any]
+    name: str
+    view: bool = False  # The result may alias an operand. Any other result is made fresh and row-major.
+    metadata: bool = False  # It reads no element, so its operands need no care.
+    widen: bool = False  # It works on float16 and bfloat16 in float32, and rounds once, as eager's kernel does.
+    in_place: bool = False  # The result is written to the first operand.
+    in_place_at: int | None = None  # The position of a parameter `inplace`, which `emit` does not take.
+
+
+DEFINITIONS: dict[Any, Definition] = {}
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+_NAMESPACES = {
+    "torch": torch,
+    "Tensor": torch.Tensor,
+    "F": torch.nn.functional,
+    "nn": private.NN,
+    "special": torch.special,
+    "linalg": torch.linalg,
+    "fft": torch.fft,
+}
+
+
+def define(names: str, **traits: bool) -> Callable[[Function], Function]:
+    """Register a definition under names separated by spaces.
+
+    "add" means `torch.add` and `Tensor.add`, where they exist; a prefix, as in "F.relu", picks one namespace. The
+    in-place variant of each, `add_`, is derived. Parameters are named as in PyTorch, but `x` stands for `input`.
+    """
+
+    def register(emit: Function) -> Function:
+        for name in names.split():
+            prefix, _, stem = name.rpartition(".")
+            definition, found = Definition(emit, stem, **traits), False  # type: ignore[arg-type]
+            for space in [prefix] if prefix else ["torch", "Tensor"]:
+                function = getattr(_NAMESPACES[space], stem, None)
+                if callable(function):
+                    DEFINITIONS[function], found = replace(definition, in_place_at=_in_place_at(function)), True
+                function = getattr(_NAMESPACES[space], stem + "_", None)
+                if function is not None and not (definition.view or definition.metadata):
+                    DEFINITIONS[function], found = replace(definition, in_place=True), True
+            assert found, f"PyTorch has no {name}"
+        return emit
+
+    return register
+
+
+def _in_place_at(function: Any) -> int | None:
+    if not isinstance(function, types.FunctionType):
+        return None
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount]
+    return names.index("inplace") if "inplace" in names else None
+
+
+def _find(table: dict[Any, Any], function: Any) -> Any:
+    try:
+        return table.get(function)
+    except TypeError:  # It cannot be hashed.
+        return None
+
+
+def defines(function: Any) -> bool:
+    return _find(DEFINITIONS, function) is not None
+
+
+def is_operator(function: Any) -> bool:
+    """Whether `call` takes it: it has a definition, or is a tensor operator that can be an opaque node."""
+    return defines(function) or private.is_builtin_operator(function) or private.library_name(function) is not None
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    if getattr(torch.Tensor, name, None) is function:
+        return f"Tensor.{name}"
+    return private.library_name(function) or f"torch.{name}"
+
+
+def register_op(op: Any, function: Callable[..., Any] | None = None) -> Any:
+    """Define `op` by ordinary PyTorch code, which is captured in its place. Eager calls of `op` do not change.
+
+    `op` is any callable: a `torch.library` operator, a member of `torch.ops`, a function of an extension. Use it as
+    `@register_op(op)` or as `register_op(op, function)`, before the first capture that calls `op`.
+    """
+    if not callable(op):
+        raise TypeError(f"register_op takes the operator itself, and {op!r} is not callable")
+    if function is None:
+        return functools.partial(register_op, op)
+    if not callable(function) or function is op:
+        raise TypeError(f"the definition of {op!r} must be another callable, not {function!r}")
+    _SUBSTITUTES.update(dict.fromkeys(private.spellings(op), function))
+    return function
+
+
+def substitute(function: Any) -> Callable[..., Any] | None:
+    """What `register_op` gave for it."""
+    if not _SUBSTITUTES:
+        return None
+    return _find(_SUBSTITUTES, function) or _find(_SUBSTITUTES, private.overload_of(function))

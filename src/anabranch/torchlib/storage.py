@@ -1,0 +1,44 @@
+"""Who shares memory with whom: writes, and results that must be tensors of their own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container
+
+from anabranch.ir import Node, Value, ops
+from anabranch.torchlib.context import MODE, Unsupported
+
+# Tensors that share memory in eager but not in the graph, with the operator that made it so. Reading them is exact.
+_parted: weakref.WeakKeyDictionary[Value, str] = weakref.WeakKeyDictionary()
+_ROW_MAJOR = (ops.reshape, ops.unsqueeze)
+
+
+def root(x: Value) -> Value:
+    while x.node is not None and x.node.op.view:
+        x = x.node.operands[0]
+    return x
+
+
+def part(view: Value, base: Value, name: str) -> None:
+    _parted[root(view)] = _parted[root(base)] = name
+
+
+def write(target: Value, value: Value, tracked: bool = True) -> None:
+    if _parted and root(target) in _parted:
+        raise Unsupported(f"this writes to memory that {_parted[root(target)]} made a view of; clone one of the two")
+    ops.write(target, value, tracked=tracked and MODE.get().grad)
+
+
+def copy(x: Value) -> Value:
+    """A row-major tensor of its own."""
+    return ops.clone(ops.contiguous(x))
+
+
+def fresh(x: Value, made: Container[Node]) -> Value:
+    """`x` if one of the nodes just `made` allocated it whole, else a copy. So definitions may use views freely."""
+    node = x.node
+    while node is not None and node.op in _ROW_MAJOR:
+        node = node.operands[0].node
+    if node is None or node not in made or node.op is ops.detach:
+        return ops.clone(x)
+    return copy(x) if node.op.view or node.regions else x
