@@ -13,56 +13,74 @@ typedef struct {
     _Atomic int out_of_memory;
 } plan;
 
-/* Neighbouring places of a panel's row that come from one row of the input. */
+/* Some lanes of one vector of a panel, which a single load from each input channel provides. */
 typedef struct {
-    int to, count;
-    int64_t from;
-} run;
+    ab_mask_f32 lanes;
+    int64_t to, from; /* `from` is where lane 0 would lie, which may be outside the channel. */
+} piece;
 
-/* The runs that one tap of the kernel reads, for `width` output pixels from `first` on. The rest is padding. */
-static int find_runs(const ab_windows *w, int64_t tap, int64_t first, int width, run *runs) {
-    int64_t top = tap / w->kernel[1] * w->dilation[0] - w->padding[0];
-    int64_t left = tap % w->kernel[1] * w->dilation[1] - w->padding[1], step = w->stride[1];
-    int64_t low = left < 0 ? ab_parts(-left, step) : 0;
-    int64_t high = left < w->input[1] ? ab_least(w->output[1], ab_parts(w->input[1] - left, step)) : 0;
-    int count = 0;
-    for (int64_t row = first / w->output[1], at = row * w->output[1] - first; at < width; row++, at += w->output[1]) {
-        int64_t y = top + row * w->stride[0], start = at + low < 0 ? -at : low, end = ab_least(high, width - at);
-        if (y < 0 || y >= w->input[0] || start >= end) continue;
-        run next = {at + start, end - start, y * w->input[1] + left + start * step}, *last = runs + count - 1;
-        if (count && last->to + last->count == next.to && last->from + last->count * step == next.from)
-            last->count += next.count;
-        else
-            runs[count++] = next;
+/* Add to the pieces that end at `end` the places `to` up to `to + count` of the panel. Gives the new end. */
+static piece *add_run(piece *end, int64_t to, int64_t count, int64_t from, int64_t step) {
+    for (int64_t stop = to + count, lanes; to < stop; to += lanes, from += lanes * step) {
+        int lane = to % LANES;
+        lanes = step > 2 ? 1 : ab_least(LANES - lane, stop - to);
+        piece next = {ab_first_lanes_f32(lane + lanes) & ~ab_first_lanes_f32(lane), to - lane,
+                      from - lane * (step == 2 ? 2 : 1)};
+        if (end[-1].to == next.to && end[-1].from == next.from) end[-1].lanes |= next.lanes;
+        else *end++ = next;
     }
-    return count;
+    return end;
 }
 
-AB_INLINE ab_vec_f32 gather(const float *from, int64_t step, int count) {
-    if (step == 1) return ab_load_part_f32(from, count, 0);
-    if (step > 2) return ab_load_strided_f32(from, step, count, 0);
-    int span = 2 * count - 1;
-    ab_vec_f32 low = ab_load_part_f32(from, ab_least(span, LANES), 0);
-    return ab_evens_f32(low, span > LANES ? ab_load_part_f32(from + LANES, span - LANES, 0) : low);
-}
-
-static void pack_windows(float *panel, const ab_windows *w, const float *x, int64_t channels, int64_t first, int width) {
-    int64_t taps = w->kernel[0] * w->kernel[1], plane = w->input[0] * w->input[1], step = w->stride[1];
-    run runs[PANEL];
-    for (int64_t tap = 0; tap < taps; tap++) {
-        int count = find_runs(w, tap, first, width, runs);
-        for (int64_t channel = 0; channel < channels; channel++) {
-            float *to = panel + (channel * taps + tap) * PANEL;
-            AB_UNROLL for (int j = 0; j < PANEL; j += LANES) ab_store_f32(to + j, ab_splat_f32(0));
-            for (const run *r = runs; r < runs + count; r++) {
-                const float *from = x + channel * plane + r->from;
-                for (int j = 0; j < r->count; j += LANES) {
-                    int lanes = ab_least(LANES, r->count - j);
-                    if (tap == 0) __builtin_prefetch(from + 8 * plane + j * step);
-                    ab_store_part_f32(to + r->to + j, gather(from + j * step, step, lanes), lanes);
-                }
+/* The pieces for `width` output pixels from `first` on, in the panel's order. What none provides is padding. */
+static piece *find_pieces(piece *end, const ab_windows *w, int64_t first, int width) {
+    int64_t step = w->stride[1], columns = w->output[1], first_row = first / columns, to = 0;
+    for (int64_t down = 0; down < w->kernel[0]; down++) {
+        for (int64_t across = 0; across < w->kernel[1]; across++, to += PANEL) {
+            int64_t left = across * w->dilation[1] - w->padding[1], low = left < 0 ? ab_parts(-left, step) : 0;
+            int64_t high = left < w->input[1] ? ab_least(columns, ab_parts(w->input[1] - left, step)) : 0;
+            for (int64_t row = first_row, at = row * columns - first; at < width; row++, at += columns) {
+                int64_t y = row * w->stride[0] + down * w->dilation[0] - w->padding[0];
+                int64_t start = at + low < 0 ? -at : low, count = ab_least(high, width - at) - start;
+                if (y >= 0 && y < w->input[0])
+                    end = add_run(end, to + at + start, count, y * w->input[1] + left + start * step, step);
             }
         }
+    }
+    return end;
+}
+
+/* Pack `channels` input channels from element `at` of x on. Near the ends of x, a load reads only its own lanes. */
+static void pack_windows(float *panel, const plan *p, const piece *pieces, const piece *end, int64_t at,
+                         int64_t channels) {
+    const ab_windows *w = &p->c.windows;
+    int64_t taps = w->kernel[0] * w->kernel[1], plane = w->input[0] * w->input[1];
+    int64_t total = p->c.batch * p->c.inputs * plane, step = w->stride[1] == 2 ? 2 : 1;
+    for (; channels > 0; channels--, at += plane, panel += taps * PANEL) {
+        const float *x = p->c.x + at;
+        ab_vec_f32 sum = ab_splat_f32(0), y;
+        for (const piece *part = pieces; part < end; part++) {
+            const float *from = x + part->from;
+            if (at + part->from >= 0 && at + part->from + 2 * LANES <= total) {
+                __builtin_prefetch(from + 4 * plane + LANES - 1);
+                y = step == 1 ? ab_load_f32(from) : ab_evens_f32(ab_load_f32(from), ab_load_f32(from + LANES));
+            } else {
+                float edge[LANES];
+                for (int lane = 0; lane < LANES; lane++) edge[lane] = part->lanes[lane] ? from[lane * step] : 0;
+                y = ab_load_f32(edge);
+            }
+            sum = ab_select_f32(part->lanes, y, part[-1].to == part->to ? sum : ab_splat_f32(0));
+            ab_store_f32(panel + part->to, sum);
+        }
+    }
+}
+
+/* Clear the vectors of the panel that are all padding. */
+static void clear_gaps(float *panel, const piece *part, const piece *end, int64_t taps, int width, int64_t channels) {
+    for (int64_t to = 0; to < taps * PANEL; to += LANES) {
+        while (part < end && part->to < to) part++;
+        if (to % PANEL < width && (part == end || part->to > to))
+            for (int64_t i = 0; i < channels; i++) ab_store_f32(panel + i * taps * PANEL + to, ab_splat_f32(0));
     }
 }
 
@@ -78,15 +96,19 @@ static void run_chunk(void *context, int64_t chunk) {
     int64_t taps = w->kernel[0] * w->kernel[1], plane = w->input[0] * w->input[1], depth = p->inputs * taps;
     int64_t y_at = (matrix * p->outputs + row) * p->pixels + first, done = 0;
     float *room = ab_scratch(AB_PANEL_SCRATCH, p->channels * taps * PANEL * sizeof(float));
-    if (!room) {
+    piece *pieces = ab_scratch(AB_CHUNK_SCRATCH, (1 + taps * PANEL) * sizeof(piece));
+    if (!room || !pieces) {
         p->out_of_memory = 1;
         return;
     }
+    *pieces++ = (piece){.to = -1}; /* So that every piece has one before it. */
+    const piece *end = find_pieces(pieces, w, first, width);
+    clear_gaps(room, pieces, end, taps, width, p->channels);
     ab_epilogue epilogue = {c->scale ? c->scale + output : NULL, c->bias ? c->bias + output : NULL, NULL,
                             c->addend ? c->addend + y_at : NULL, c->activation};
     do {
         int64_t channels = ab_least(p->channels, p->inputs - done);
-        pack_windows(room, w, c->x + (matrix * p->inputs + done) * plane, channels, first, width);
+        pack_windows(room, p, pieces, end, (matrix * p->inputs + done) * plane, channels);
         ab_multiply_panel_f32(&(ab_panel){ab_least(p->rows, p->outputs - row), channels * taps, width,
                                           c->weight + output * depth + done * taps, depth, 1, room, PANEL, c->y + y_at,
                                           p->pixels, done > 0, done + channels == p->inputs ? &epilogue : NULL, NULL, 0});

@@ -57,8 +57,8 @@ static void run_dots(void *context, int64_t chunk) {
     int64_t k = p->k, tiles = at.m / DOT_ROWS + at.m % DOT_ROWS;
     int each = ab_parts(DOT_COLUMNS, tiles);
     for (int64_t j = 0; j < at.n; j += DOT_COLUMNS) {
-        int columns = ab_least(DOT_COLUMNS, at.n - j), unfetched = p->b_column == k && is_large(p) ? DOT_COLUMNS : 0;
-        const real *b = at.b + j * p->b_column, *next = b + DOT_COLUMNS * k;
+        int columns = ab_least(DOT_COLUMNS, at.n - j), unfetched = is_large(p) ? DOT_COLUMNS : 0;
+        const real *b = at.b + j * p->b_column, *next = b + DOT_COLUMNS * p->b_column;
         for (int64_t i = 0; i < at.m;) {
             int lines = ab_least(each, unfetched);
             const real *a = at.a + i * p->a_row;
@@ -70,7 +70,7 @@ static void run_dots(void *context, int64_t chunk) {
                 dot_tile(1, columns, k, a, p->a_row, b, p->b_column, c, p->c_row, next, lines);
                 i++;
             }
-            next += lines * k;
+            next += lines * p->b_column;
             unfetched -= lines;
         }
     }

@@ -3,8 +3,8 @@
 /* One vector that holds, in lane i, the sum of all lanes of `sums[i]`. `count` is a power of two, at most the lanes. */
 AB_INLINE AB_VEC AB_TYPED(ab_sum_each)(AB_VEC *sums, int count) {
     AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
-        int left = count >> round;
-        AB_UNROLL for (int i = 0; i < (left + 1) / 2 || i == 0; i++) {
+        int left = count >> round, pairs = left > 1 ? left / 2 : 1;
+        AB_UNROLL for (int i = 0; i < pairs; i++) {
             AB_VEC a = sums[2 * i], b = left > 1 ? sums[2 * i + 1] : a;
             sums[i] = AB_TYPED(ab_evens)(a, b) + AB_TYPED(ab_odds)(a, b);
         }

@@ -102,7 +102,7 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
     }
 }
 
-/* Dot products of dense rows of a with dense columns of b. Each step fetches `lines` more lines from `next`. */
+/* Dot products of dense rows of a with dense columns of b. Meanwhile `lines` columns are fetched from `next`. */
 AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t a_row, const real *b, int64_t b_column,
                         real *c, int64_t c_row, const real *next, int lines) {
     vec sums[DOT_ROWS][DOT_COLUMNS], x[DOT_ROWS];
@@ -111,7 +111,7 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
     int64_t whole = k / AB_WIDTH * AB_WIDTH;
     AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) sums[i][j] = splat(0);
     for (int64_t at = 0; at < whole; at += AB_WIDTH) {
-        for (int line = 0; line < lines; line++, next += AB_WIDTH) __builtin_prefetch(next, 0, 2);
+        for (int line = 0; line < lines; line++) __builtin_prefetch(next + line * b_column + at, 0, 2);
         AB_UNROLL for (int i = 0; i < rows; i++) x[i] = load(a + i * a_row + at);
         AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
             vec y = load(column[j] + at);

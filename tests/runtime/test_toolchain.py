@@ -1,0 +1,148 @@
+import errno
+import os
+import stat
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from anabranch.backends.native import cache, compiler, sources, toolchain
+from anabranch.backends.native.toolchain import NoCompilerError, Unit
+from anabranch.errors import BackendError, Error
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANABRANCH_CACHE", str(tmp_path / "a cache's folder"))
+    monkeypatch.delenv("ANABRANCH_CACHE_MB", raising=False)
+    monkeypatch.setattr(toolchain, "_loaded", {})
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The compiler's runs so far."""
+    seen, real = [], compiler.Compiler.run
+    monkeypatch.setattr(compiler.Compiler, "run", lambda *arguments: seen.append(arguments[1]) or real(*arguments))
+    return seen
+
+
+def answer(*others):
+    """Load as a new process would."""
+    toolchain._loaded.clear()
+    return toolchain.load([Unit("int answer(void) { return 42; }"), *others]).answer()
+
+
+def test_only_what_changed_is_compiled_again(runs, monkeypatch):
+    assert answer() == 42 and len(runs) == 2
+    assert answer() == 42 and len(runs) == 2
+    assert answer(Unit("int other;")) == 42 and len(runs) == 4
+    monkeypatch.setenv("ANABRANCH_CFLAGS", "-DSOMETHING")
+    assert answer() == 42 and len(runs) == 6
+
+
+def test_another_processor_or_header_is_another_key(runs, monkeypatch):
+    user = Unit('#include "kernels.h"\nint user;')
+    answer(user)
+    monkeypatch.setitem(sources.runtime_files(), "kernels.h", sources.runtime_files()["kernels.h"] + "\n")
+    answer(user)
+    assert len(runs) == 3 + 2
+    monkeypatch.setattr(compiler, "_processor", lambda: ["another"])
+    monkeypatch.setattr(compiler, "_find", compiler._find.__wrapped__)
+    answer(user)
+    assert len(runs) == 3 + 2 + 3
+
+
+def test_a_program_gets_only_the_libraries_that_it_reaches():
+    includes = '#include "kernels.h"\n#include "matmul.h"\n'
+    assert sources.libraries([includes + "ab_small_matmul_f32"]) == []
+    assert sources.libraries([includes + "ab_conv_f32"]) == ["team.c", "matmul_f32.c", "conv.c"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:900] + b"?" + data[901:]]
+)
+def test_a_damaged_entry_is_built_again(damage, runs):
+    answer()
+    for entry in cache.entries():
+        entry.path.write_bytes(damage(entry.path.read_bytes()))
+    assert answer() == answer() == 42 and len(runs) == 4
+
+
+def test_the_cache_is_private_under_any_umask():
+    before = os.umask(0)
+    try:
+        answer()
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [cache.folder(), *cache.folder().iterdir()]} == {0o700, 0o600}
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(runs):
+    answer()
+    cache.folder().chmod(0o777)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert answer() == 42 and len(runs) == 4
+
+
+def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANABRANCH_CACHE", str(tmp_path / "file" / "cache"))
+    assert answer() == 42 and cache.entries() == [] and cache.clear() == []
+
+
+def test_a_full_disk_is_passed_over_and_two_are_an_error(monkeypatch):
+    full, real = [cache.folder()], Path.write_text
+
+    def write_text(path, *arguments, **options):
+        if any(map(path.is_relative_to, full)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "write_text", write_text)
+    assert answer() == 42
+    assert not list(cache.folder().glob(cache.WORK_PREFIX + "*"))
+    full.append(Path("/"))
+    with pytest.raises(BackendError, match="No space left"):
+        answer(Unit("int other;"))
+
+
+def test_the_least_recently_used_entries_go_first(monkeypatch):
+    keys = [f"{number:064x}" for number in range(4)]
+    for age, key in enumerate(keys):
+        cache.put(key, bytes(400_000))
+        os.utime(cache.folder() / key, (age, age))
+    cache.get(keys[0])
+    (cache.folder() / "notes.txt").touch()
+    monkeypatch.setenv("ANABRANCH_CACHE_MB", "1")
+    answer()
+    assert [cache.get(key) is not None for key in keys] == [True, False, False, True]
+    assert len(cache.clear()) == 4 and [path.name for path in cache.folder().iterdir()] == ["notes.txt"]
+    monkeypatch.setenv("ANABRANCH_CACHE_MB", "lots")
+    with pytest.raises(Error, match="ANABRANCH_CACHE_MB"):
+        cache.limit()
+
+
+def test_processes_build_and_clear_at_once():
+    code = f"""
+from anabranch.backends.native import cache, toolchain
+for number in range(4):
+    assert toolchain.load([toolchain.Unit(f"int f(void) {{{{ return {{number}}; }}}} // {uuid.uuid4()}")]).f() == number
+    cache.clear()
+"""
+    processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
+    assert [process.wait(timeout=120) for process in processes] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["no-such-compiler", "false"])
+def test_a_missing_compiler_has_its_own_error(name, monkeypatch):
+    monkeypatch.setenv("CC", name)
+    with pytest.raises(NoCompilerError, match="no C compiler"):
+        answer()
+
+
+def test_a_compiler_error_is_quoted():
+    with pytest.raises(BackendError, match="undeclared_thing") as caught:
+        answer(Unit("int f(void) { return undeclared_thing; }"))
+    assert not isinstance(caught.value, NoCompilerError)

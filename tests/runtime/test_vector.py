@@ -1,0 +1,84 @@
+import functools
+import platform
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+from runtime.c_kernels import arguments
+
+from anabranch.backends.native import toolchain
+
+REFERENCES = {
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "sqrt": np.sqrt,
+    "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+# Every vector width that this processor can run.
+TARGETS = [()]
+if platform.machine() == "x86_64":
+    TARGETS += [("-mno-avx512f",), ("-mno-avx",)]
+TEMPLATE = """
+void {name}_{suffix}(ab_real_{suffix} *x, ab_real_{suffix} *y, int64_t size) {{
+    for (int64_t i = 0; i < size; i += AB_LANES_{suffix}) {{
+        int count = size - i < AB_LANES_{suffix} ? size - i : AB_LANES_{suffix};
+        ab_vec_{suffix} v = ab_load_part_{suffix}(x + i, count, x[i]);
+        ab_store_part_{suffix}(y + i, {result}, count);
+    }}
+}}
+"""
+
+
+@functools.cache
+def library(target):
+    results = {name: f"ab_{name}_$(v)" for name in REFERENCES}
+    results |= {f"fold_{name}": f"ab_splat_$(ab_fold_{name}_$(v))" for name in ("max", "min", "sum")}
+    functions = [
+        TEMPLATE.format(name=name, suffix=suffix, result=result.replace("$", suffix))
+        for name, result in results.items()
+        for suffix in ("f32", "f64")
+    ]
+    source = "".join(['#include "vector.h"\nint vector_bytes(void) { return AB_VECTOR_BYTES; }', *functions])
+    return toolchain.load([toolchain.Unit(source, ("-O2", *target))])
+
+
+def apply(target, name, x):
+    y = torch.full((len(x) + 1,), 77, dtype=x.dtype)
+    library(target)[f"{name}_f{8 * x.element_size()}"](*arguments(x, y, len(x)))
+    assert y[-1] == 77
+    return y[:-1]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_functions_are_within_four_units_in_the_last_place(name, dtype, target):
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    edges = [0, 1, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal, np.log(limits.max)]
+    spread = [rng.uniform(0, top, 8001) for top in (0.01, 2, 10, 110, 750)]
+    x = np.concatenate([edges, *spread]).astype(dtype)
+    x = np.concatenate([x, -x, np.frombuffer(rng.bytes(80_000), dtype)])
+    found = apply(target, name, torch.from_numpy(x)).numpy()
+    with np.errstate(all="ignore"):
+        exact = REFERENCES[name](x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+        error = np.abs(found - exact) / np.spacing(np.abs(rounded))
+    special = ~np.isfinite(rounded) | (x == 0)
+    np.testing.assert_array_equal(found[special], rounded[special])
+    assert (np.signbit(found) == np.signbit(rounded))[x == 0].all()
+    # As in PyTorch, a sigmoid is 0 once the exponential in it overflows.
+    underflows = (rounded < limits.tiny) & (found < limits.tiny) if name == "sigmoid" else False
+    assert error[~(special | underflows)].max() <= 4
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_folds_see_every_lane_and_pass_nan_on(dtype, target):
+    lanes = library(target).vector_bytes() // dtype.itemsize
+    rows = torch.randint(-99, 99, (3 * lanes, lanes)).to(dtype)
+    rows[:lanes].fill_diagonal_(torch.nan)
+    for name, expected in {"max": rows.amax(1), "min": rows.amin(1), "sum": rows.sum(1)}.items():
+        torch.testing.assert_close(apply(target, f"fold_{name}", rows.flatten())[::lanes], expected, equal_nan=True)
