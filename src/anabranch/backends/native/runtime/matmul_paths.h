@@ -13,6 +13,7 @@
 #include "matmul_tiles.h"
 
 enum { MOST_DOT_ROWS = 32, MOST_SWEEP_ROWS = 6, SWEEP_STEP = 8, SWEEP_COLUMNS = 4096, CACHED_BYTES = 256 << 10 };
+enum { FETCH_AHEAD = 1024 / sizeof(real) };
 
 typedef struct {
     ab_product p;
@@ -51,28 +52,36 @@ static __attribute__((noinline)) block find_block(const plan *plan, int64_t chun
 
 static int is_large(const ab_product *p) { return p->n * p->k * (int64_t)sizeof(real) > CACHED_BYTES; }
 
+/* When reading b is all the cost, each column of a tile comes from its own part of the chunk: memory delivers a few
+ * long streams faster than many short ones. */
+static int streams(const ab_product *p) { return p->m == 1 && is_large(p); }
+
 static void run_dots(void *context, int64_t chunk) {
     const ab_product *p = &((plan *)context)->p;
     block at = find_block(context, chunk);
-    int64_t k = p->k, tiles = at.m / DOT_ROWS + at.m % DOT_ROWS;
+    int64_t tiles = at.m / DOT_ROWS + at.m % DOT_ROWS, apart = streams(p) ? at.n / DOT_COLUMNS : 0;
     int each = ab_parts(DOT_COLUMNS, tiles);
-    for (int64_t j = 0; j < at.n; j += DOT_COLUMNS) {
-        int columns = ab_least(DOT_COLUMNS, at.n - j), unfetched = is_large(p) ? DOT_COLUMNS : 0;
-        const real *b = at.b + j * p->b_column, *next = b + DOT_COLUMNS * p->b_column;
+    for (int64_t strip = 0; strip * DOT_COLUMNS < at.n; strip++) {
+        int spread = strip < apart, unfetched = is_large(p) ? DOT_COLUMNS : 0;
+        int64_t j = spread ? strip : strip * DOT_COLUMNS, step = spread ? apart * p->b_column : p->b_column;
+        int columns = ab_least(DOT_COLUMNS, at.n - j);
+        const real *b = at.b + j * p->b_column, *next = b + (spread ? FETCH_AHEAD : DOT_COLUMNS * step);
+        real sums[DOT_COLUMNS];
         for (int64_t i = 0; i < at.m;) {
             int lines = ab_least(each, unfetched);
             const real *a = at.a + i * p->a_row;
-            real *c = at.c + i * p->c_row + j;
+            real *c = spread ? sums : at.c + i * p->c_row + j;
             if (at.m - i >= DOT_ROWS) {
-                dot_tile(DOT_ROWS, columns, k, a, p->a_row, b, p->b_column, c, p->c_row, next, lines);
+                dot_tile(DOT_ROWS, columns, p->k, a, p->a_row, b, step, c, p->c_row, next, lines);
                 i += DOT_ROWS;
             } else {
-                dot_tile(1, columns, k, a, p->a_row, b, p->b_column, c, p->c_row, next, lines);
+                dot_tile(1, columns, p->k, a, p->a_row, b, step, c, p->c_row, next, lines);
                 i++;
             }
-            next += lines * p->b_column;
+            next += lines * step;
             unfetched -= lines;
         }
+        for (int i = 0; spread && i < DOT_COLUMNS; i++) at.c[j + i * apart] = sums[i];
     }
     finish(&at.epilogue, at.c, p->c_row, 0, at.m, at.n);
 }
@@ -110,28 +119,32 @@ static void run_panel(void *context, int64_t chunk) {
     } while (done < p->k);
 }
 
-/* Here `rows` and `row_parts` count the rows of b. */
+/* Here `rows` and `row_parts` count the rows of b. The rows of one pass lie far apart, to make long streams. */
 static void run_sweep(void *context, int64_t chunk) {
     const plan *whole = context;
     const ab_product *p = &whole->p;
     int64_t part = chunk / whole->column_parts, first = part * whole->rows, end = ab_least(first + whole->rows, p->k);
     int64_t left = chunk % whole->column_parts * SWEEP_COLUMNS, right = ab_least(left + SWEEP_COLUMNS, p->n);
-    ab_panel panel = {.m = p->m, .a_row = p->a_row, .a_column = p->a_column, .c_row = p->n, .next_row = p->b_row};
+    int64_t apart = (end - first) / SWEEP_STEP;
+    ab_panel panel = {.m = p->m, .a_row = p->a_row, .c_row = p->n};
     vec edge[SWEEP_STEP * AB_TILE_VECTORS];
-    for (int64_t at = first; at < end; at += SWEEP_STEP) {
+    for (int64_t pass = 0; first + pass * SWEEP_STEP < end; pass++) {
+        int64_t at = first + (pass < apart ? pass : pass * SWEEP_STEP), step = pass < apart ? apart : 1;
         panel.k = ab_least(SWEEP_STEP, end - at);
         panel.a = (const real *)p->a + at * p->a_column;
-        panel.accumulate = at > first;
+        panel.a_column = step * p->a_column;
+        panel.next_row = step * p->b_row;
+        panel.accumulate = pass > 0;
         for (int64_t j = left; j < right; j += PANEL) {
             const real *b = (const real *)p->b + at * p->b_row + j;
             panel.width = ab_least(PANEL, right - j);
-            panel.b = b, panel.b_row = p->b_row;
+            panel.b = b, panel.b_row = step * p->b_row;
             if (panel.width % AB_WIDTH) {
-                pack_panel((real *)edge, b, panel.k, panel.width, p->b_row, 1);
+                pack_panel((real *)edge, b, panel.k, panel.width, panel.b_row, 1);
                 panel.b = edge, panel.b_row = PANEL;
             }
             panel.c = whole->partial + part * p->m * p->n + j;
-            panel.next = b + SWEEP_STEP * p->b_row;
+            panel.next = b + FETCH_AHEAD + (j + FETCH_AHEAD < right ? 0 : p->b_row - (right - left));
             AB_TYPED(ab_multiply_panel)(&panel);
         }
     }
@@ -192,7 +205,8 @@ int AB_TYPED(ab_matmul)(const ab_product *product) {
     if (!p->packed && p->a_column == 1 && p->b_row == 1 && p->k >= AB_WIDTH &&
         (p->m <= ab_least(MOST_DOT_ROWS, p->k / 8) || p->n < AB_WIDTH)) {
         path = run_dots;
-        whole.columns = ab_parts(16384, p->k * LINE * (p->m > 4 ? 2 : 1)) * LINE;
+        int64_t elements = streams(p) && p->n * p->k >= 1 << 18 ? 65536 : p->m > 4 ? 8192 : 16384;
+        whole.columns = ab_parts(elements, p->k * LINE) * LINE;
     } else if (!p->packed && p->b_column == 1 && p->m <= MOST_SWEEP_ROWS && p->n >= 2 * PANEL && is_large(p) &&
                matrices == 1) {
         return sweep(&whole, work);
