@@ -15,6 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from anabranch import errors
 from anabranch.ir.dtypes import DType
 from anabranch.ir.patterns import MISSING
 
@@ -48,10 +51,16 @@ def is_error(name: str) -> bool:
 
 
 def origin(cls: type | None) -> tuple[str, ...]:
-    """("torch",) for a class of PyTorch that `torch_class` finds again, else nothing."""
-    if cls is None or cls.__module__.partition(".")[0] != "torch":
-        return ()
-    return ("torch",) if torch_class(cls.__name__) is cls else ()
+    """The library in which `library_class` finds this class again, or nothing."""
+    library = cls.__module__.partition(".")[0] if cls else ""
+    return (library,) if cls and library_class(cls.__name__, library) is cls else ()
+
+
+def library_class(name: str, library: str) -> type | None:
+    if library == "anabranch":
+        found = vars(errors).get(name)
+        return found if isinstance(found, type) else None
+    return torch_class(name) if library == "torch" else None
 
 
 def torch_class(name: str) -> type | None:
@@ -74,8 +83,10 @@ def spell(value: Any) -> tuple[str, tuple[Any, ...]] | None:
         return "complex", (value.real, value.imag)
     if cls in (range, slice):
         return cls.__name__, (value.start, value.stop, value.step)
-    if cls is frozenset:
-        return "frozenset", tuple(value)
+    if cls in (list, set, frozenset, dict):
+        return f"{cls.__name__}_of", tuple(value.items() if cls is dict else value)
+    if isinstance(value, np.generic) and value.dtype.name in DType.__members__:
+        return "numpy_scalar", (value.dtype.name, value.item())
     if cls is Foreign:
         return value.maker, (value.name,)
     if isinstance(value, enum.Enum) and cls.__members__.get(value.name) is value:
@@ -121,7 +132,11 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "complex": complex,
     "range": range,
     "slice": slice,
-    "frozenset": lambda *items: frozenset(items),
+    "list_of": lambda *items: list(items),
+    "set_of": lambda *items: set(items),
+    "frozenset_of": lambda *items: frozenset(items),
+    "dict_of": lambda *pairs: dict(pairs),
+    "numpy_scalar": lambda name, number: DType(name).numpy.type(number),
     "member": lambda name, base, members, member: _enumeration(name, base, members)[member],
     "torch_dtype": _torch_dtype,
     "torch_device": _torch_device,

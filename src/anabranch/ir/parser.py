@@ -246,7 +246,7 @@ class Parser:
             case [str(name), str(base), tuple(fields), *origin] if base in BASES or constants.is_error(base):
                 # Python makes source code from the fields of a dataclass.
                 if all(type(f) is str and f.isidentifier() and not keyword.iskeyword(f) for f in fields):
-                    ref = ClassRef(name, base, fields, constants.torch_class(name) if origin else None)
+                    ref = ClassRef(name, base, fields, constants.library_class(name, *origin) if origin else None)
                     if not any(field.startswith("__") for field in fields) and stand_in(ref):
                         return ref
         raise self.error("a malformed class")

@@ -184,5 +184,17 @@ def source_line(location: Location) -> str:
     return linecache.getline(location.file, location.line).strip()
 
 
+def list_reasons(
+    reasons: Iterable[tuple[Location | None, str]], source: Callable[[Location], str] = source_line
+) -> str:
+    """The lines of an error that has several causes, each with its line of source."""
+    lines = []
+    for location, reason in reasons:
+        lines.append(f"\n  {location}: {reason}" if location else f"\n  {reason}")
+        if location and (text := source(location)):
+            lines.append(f"\n      {text}")
+    return "".join(lines)
+
+
 def show_module(module: Module) -> str:
     return Printer().module(module)

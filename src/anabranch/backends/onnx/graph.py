@@ -1,0 +1,123 @@
+"""A thin way to write nested ONNX graphs with onnx-ir, and to save them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from anabranch.backends.onnx.interface import NUMBER_DTYPES
+from anabranch.errors import ExportError
+from anabranch.ir import DType, ListType, TensorType, Type
+
+# Pinned: a newer default would not load in the runtimes that people have.
+OPSET, IR_VERSION = 21, 10
+MAX_INLINE_BYTES = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
+_SMALL_BYTES = 256
+_RENAMED = {DType.float32: "FLOAT", DType.float64: "DOUBLE"}
+
+
+def element_type(type_: Type | DType) -> ir.DataType:
+    if isinstance(type_, ListType):
+        return element_type(type_.item)
+    dtype = (
+        type_
+        if isinstance(type_, DType)
+        else type_.dtype
+        if isinstance(type_, TensorType)
+        else NUMBER_DTYPES[type_.kind]
+    )
+    return ir.DataType[_RENAMED.get(dtype, dtype.value.upper())]
+
+
+def onnx_type(type_: Type) -> Any:
+    tensor = ir.TensorType(element_type(type_))
+    return ir.SequenceType(tensor) if isinstance(type_, ListType) else tensor
+
+
+def declare(value: ir.Value, type_: Type) -> ir.Value:
+    """Give a value its dtype and rank. Sizes stay unknown: a runtime folds a stale one into wrong results."""
+    value.type = onnx_type(type_)
+    if not isinstance(type_, ListType):
+        value.shape = ir.Shape([None] * (type_.rank if isinstance(type_, TensorType) else 0))
+    return value
+
+
+class Writer:
+    """Appends nodes to the innermost open graph. Constants are initializers of the outermost, each stored once."""
+
+    def __init__(self, taken: Sequence[str]) -> None:
+        self.nodes: list[ir.Node] = []
+        self.initializers: dict[Hashable, ir.Value] = {}
+        self.place = ""  # In the source, for the names of nodes, which runtimes quote in errors and profiles.
+        self._serials = itertools.count()
+        self._prefix = next(
+            "v" + "_" * n for n in itertools.count() if not any(t.startswith("v" + "_" * n) for t in taken)
+        )
+
+    def value(self) -> ir.Value:
+        return ir.Value(name=f"{self._prefix}{next(self._serials)}")
+
+    def many(self, op: str, count: int, inputs: Sequence[Any], label: str = "", **attributes: Any) -> list[ir.Value]:
+        outputs, name = [self.value() for _ in range(count)], f"{label or op} {self.place} #{next(self._serials)}"
+        operands = [x if x is None or isinstance(x, ir.Value) else self.constant(np.asarray(x)) for x in inputs]
+        self.nodes.append(ir.node(op, operands, attributes, outputs=outputs, name=name))
+        return outputs
+
+    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """One node with one output. Numbers, lists of them and arrays among the inputs become constants."""
+        return self.many(op, 1, inputs, **attributes)[0]
+
+    def constant(self, array: np.ndarray, dtype: DType | None = None) -> ir.Value:
+        element = element_type(dtype) if dtype else ir.DataType.from_numpy(array.dtype)
+        contents = array.tobytes() if array.nbytes <= _SMALL_BYTES else (array.ctypes.data, array.strides)
+        key = element, array.shape, contents
+        if key not in self.initializers:
+            value = self.initializers[key] = self.value()
+            value.const_value = ir.Tensor(array, dtype=element, name=value.name)
+            value.type, value.shape = ir.TensorType(element), ir.Shape(array.shape)
+        return self.initializers[key]
+
+    def graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[tuple[ir.Value, Any]]]) -> ir.Graph:
+        """A subgraph. `build` writes its nodes, and gives each output with its ONNX type."""
+        outer, self.nodes = self.nodes, []
+        results, outputs = build(), []  # type: Sequence[tuple[ir.Value, Any]], list[ir.Value]
+        made = {value for node in self.nodes for value in node.outputs}
+        for value, type_ in results:
+            # An output is made by a node of its own graph, and serves once.
+            outputs.append(value if value in made and value not in outputs else self("Identity", value))
+            outputs[-1].type = type_
+        nodes, self.nodes = self.nodes, outer
+        return ir.Graph(inputs, outputs, nodes=nodes, name=f"region{next(self._serials)}")
+
+    def branch(
+        self, condition: Any, type_: Any, then: Callable[[], ir.Value], otherwise: Callable[[], ir.Value]
+    ) -> ir.Value:
+        """An `If` with one output."""
+        first, second = self.graph([], lambda: [(then(), type_)]), self.graph([], lambda: [(otherwise(), type_)])
+        return self("If", condition, then_branch=first, else_branch=second)
+
+    def model(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
+        used = [value for value in self.initializers.values() if value.uses()]
+        graph = ir.Graph(inputs, outputs, nodes=self.nodes, initializers=used, opset_imports={"": OPSET}, name="main")
+        return ir.Model(graph, ir_version=IR_VERSION, producer_name="anabranch")
+
+
+def save(model: ir.Model, path: Path, external_data: bool | None) -> None:
+    """Write the model, with its weights in `<path>.data` on request or past protobuf's limit."""
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    if external_data is False and size > MAX_INLINE_BYTES:
+        raise ExportError(f"{size} bytes of weights do not fit in one ONNX file\nhint: leave out external_data=False")
+    data = f"{path.name}.data" if external_data or size > MAX_INLINE_BYTES else None
+    # Written aside and then moved, so that a failure leaves no partial model.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name[:100]}.") as folder:
+        ir.save(model, Path(folder, path.name), format="protobuf", external_data=data)
+        for name in (data, path.name):
+            if name and Path(folder, name).exists():
+                os.replace(Path(folder, name), path.with_name(name))

@@ -1,0 +1,261 @@
+"""`Program`, and `load`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from anabranch import archive, execution, passes
+from anabranch.backends import onnx
+from anabranch.errors import BackendError, ExportError, InputError
+from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
+from anabranch.ir.constants import optional_torch
+from anabranch.ir.printer import Printer, list_reasons, source_line
+from anabranch.ir.signature import Signature
+from anabranch.program.arrays import Flavour, holds_tensors, map_tensors, tensors, to_array, to_result_array, to_tensor
+from anabranch.program.calling import Caller
+from anabranch.program.snapshot import changing_inputs, snapshot
+
+BACKENDS = ("auto", "native", "torch")
+Reasons = list[tuple[Location | None, str]]
+Path = str | os.PathLike[str]
+
+
+class Program:
+    """One self-contained graph with its own weights and state. `anabranch.capture` and `anabranch.load` make them.
+
+    Threads may share a program. If it has state, their calls take turns.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        signature: Signature,
+        outside: Sequence[Any],
+        backend: str = "auto",
+        *,
+        axis_names: Mapping[tuple[int, int], str] | None = None,
+    ) -> None:
+        """From the parts of a capture. `axis_names` name sizes of the arguments, by input and axis."""
+        _require_backend(backend)
+        module, signature, state = snapshot(module, signature, outside, changing_inputs(module, signature))
+        lines = {(at.file, at.line): source_line(at) for node in module.walk() if (at := node.location)}
+        self._start(archive.Contents(module, signature, state, lines, dict(axis_names or {})), backend)
+
+    def _start(self, contents: archive.Contents, backend: str) -> None:
+        self.signature, self.backend = contents.signature, backend
+        self._contents, self._lowered = replace(contents, state=[]), execution.lower(contents.module)
+        main, count = contents.module.main, self.signature.arguments
+        self.input_types: list[Type] = [param.type for param in main.params]
+        self._names = [param.name or f"input{place}" for place, param in enumerate(main.params)]
+        self._result_types = [result.type for result in main.results]
+        self._caller = Caller(self.signature, self.input_types, self._names)
+        self._tensor_arguments = [place for place in range(count) if holds_tensors(self.input_types[place])]
+        self._state, self._lock = contents.state, threading.RLock()
+        self._state_flavour: Flavour | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the program. Tensors in give tensors out, and NumPy arrays give arrays."""
+        values = self._caller.bind(args, kwargs)
+        if not self._state:
+            return self._run(values)
+        with self._lock:
+            return self._run(values)
+
+    def _run(self, values: Sequence[Any]) -> Any:
+        row = self._caller.flatten(values, self._state)
+        classes = {type(tensor) for place in self._tensor_arguments for tensor in tensors(row[place])}
+        has_arrays = np.ndarray in classes
+        gives_arrays = len(classes) == has_arrays and (has_arrays or sys.modules.get("torch") is None)
+        flavour = to_array if gives_arrays and not self._wants_torch else to_tensor
+        count, given = self.signature.arguments, row
+        if has_arrays:
+            self._require_writable(row)
+        if (self._state and self._state_flavour is not flavour) or (has_arrays and flavour is to_tensor):
+            row = _convert(flavour, row, self.input_types)
+            self._state, self._state_flavour = row[count:], flavour
+        converts = gives_arrays and (flavour is to_tensor or not classes)
+        if not (converts or self._state or self.signature.updates or not classes):
+            return patterns.build(self.signature.result, self._executable(row))
+
+        targets, latest = self._caller.targets(values), {}  # type: list[Any], dict[int, Any]
+        # An argument that comes back is the caller's own object again.
+        own = {id(new): old for new, old in zip(tensors(row[:count]), tensors(given[:count]), strict=True)}
+        outward: Flavour = to_result_array if gives_arrays else to_tensor
+
+        def commit(stored: Mapping[int, Any]) -> None:
+            for carry in self.signature.carries:
+                if carry.result in stored:
+                    value = map_tensors(flavour, stored[carry.result], self._result_types[carry.result])
+                    self._state[carry.input - count] = value
+            for place in self._visible.intersection(stored):
+                change = (
+                    (lambda x, type_: own[id(x)] if id(x) in own else outward(x, type_)) if gives_arrays else outward
+                )
+                latest[place] = map_tensors(change, stored[place], self._result_types[place])
+            self._caller.update(targets, latest)
+
+        commit(dict(enumerate(self._executable(row, commit))))
+        return patterns.build(self.signature.result, latest)
+
+    def _require_writable(self, row: Sequence[Any]) -> None:
+        for place in self._lowered.written:
+            for array in tensors(row[place]):
+                if isinstance(array, np.ndarray) and not array.flags.writeable:
+                    raise InputError(f"the argument {self._names[place]} is read-only, and the program writes to it")
+                if isinstance(array, np.ndarray) and self._wants_torch and min(array.strides, default=0) < 0:
+                    raise InputError(f"the argument {self._names[place]} is written, so its strides cannot be negative")
+
+    @cached_property
+    def _executable(self) -> Callable[..., Sequence[Any]]:
+        return execution.Executable(self._lowered, self.backend)
+
+    @cached_property
+    def _visible(self) -> frozenset[int]:
+        """The results that the caller gets to see."""
+        shown = (self.signature.result, *(update.pattern for update in self.signature.updates))
+        return frozenset(place for pattern in shown for place in patterns.leaves(pattern))
+
+    @cached_property
+    def _wants_torch(self) -> bool:
+        """Whether to run on tensors even for arrays: to call PyTorch, or to show a tensor as PyTorch does."""
+        nodes = list(self.module.walk())
+        shows = (node.operands for node in nodes if node.op in (ops.emit, ops.check))
+        texts = (part for part in patterns.walk(self.signature.result) if isinstance(part, patterns.Formatted))
+        shown = [self._result_types[place] for part in texts for place in patterns.leaves(part)]
+        shown += [operand.type for operands in shows for operand in operands]
+        if self.backend == "torch" and optional_torch() is None:
+            raise BackendError('the "torch" back end needs PyTorch, which is not installed')
+        wanted = self.backend == "torch" or self.opaque_ops or any(map(holds_tensors, shown))
+        return bool(wanted) and optional_torch() is not None
+
+    @property
+    def module(self) -> Module:
+        """The graph that runs: pure and optimised. Its inputs are the leaves of the arguments, and then the state."""
+        return self._lowered.module
+
+    @property
+    def opaque_ops(self) -> list[str]:
+        """The names of the operations that call into PyTorch or Python. A program without any is portable."""
+        return sorted({node.attrs["name"] for node in self._contents.module.walk() if node.op is ops.opaque})
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of the state by name, as NumPy arrays, numbers and lists. None stands for a slot not in use."""
+        count = self.signature.arguments
+        copies = _convert(lambda array, _: array.copy(), self._state_arrays(), self.input_types[count:])
+        return dict(zip(self._names[count:], copies, strict=True))
+
+    def _state_arrays(self) -> list[Any]:
+        with self._lock:
+            return _convert(to_array, self._state, self.input_types[self.signature.arguments :])
+
+    def __str__(self) -> str:
+        return Printer(source=self._contents.source).module(self.module)
+
+    def __repr__(self) -> str:
+        return f"<anabranch.Program({', '.join(self._caller.names)})>"
+
+    def __reduce__(self) -> Any:
+        """For `copy.deepcopy` and `pickle`: the same bytes as a saved file holds."""
+        with self._lock:
+            return _restore, (*archive.encode(self._savable()), self.backend)
+
+    def _overlaps(self, *, identical: bool) -> Reasons:
+        """State that is written and shares memory with other state. Only a saved file can say "the same tensor"."""
+        count, written = self.signature.arguments, self._lowered.written
+        held = [(place, array) for place, value in enumerate(self._state_arrays(), count) for array in tensors(value)]
+        return [
+            (None, f"the state {self._names[p]} and {self._names[q]} share memory, and the program writes to it")
+            for (p, a), (q, b) in itertools.combinations(held, 2)
+            if (p in written or q in written) and (identical or a is not b) and np.may_share_memory(a, b)
+        ]
+
+    def _refuse(self, target: str, reasons: Reasons) -> None:
+        if reasons:
+            raise ExportError(f"{target} cannot hold this program:{list_reasons(reasons, self._contents.source)}")
+
+    def obstacles(self) -> dict[str, Reasons]:
+        """All that would stop `save`, `to_onnx` and `to_c`, under the keys "save", "onnx" and "c"."""
+        from anabranch.backends.native import export
+
+        plain, overlaps = passes.strip_marks(self.module), self._overlaps(identical=True)
+        return {
+            "save": archive.blockers(self._contents.module, self.signature) + self._overlaps(identical=False),
+            "onnx": [*onnx.blockers(plain, self.signature), *overlaps],
+            "c": [*export.blockers(plain, self.signature), *overlaps],
+        }
+
+    def _savable(self) -> archive.Contents:
+        self._refuse("a file", self._overlaps(identical=False))
+        return replace(self._contents, state=self._state_arrays())
+
+    def save(self, path: Path, *, source: bool = True) -> None:
+        """Write one `.abp` file, with the state as it is now. Without `source`, it holds no line of source code."""
+        with self._lock:
+            contents = self._savable()
+            archive.write(path, contents if source else replace(contents, lines={}))
+
+    def to_onnx(self, path: Path, *, external_data: bool | None = None) -> None:
+        """Write an ONNX model. Its weights go to `<path>.data` with `external_data`, by default past 2 GB."""
+        self._refuse("ONNX", self._overlaps(identical=True))
+        onnx.export(
+            path,
+            passes.strip_marks(self.module),
+            self.signature,
+            self._lowered.written,
+            axis_names=self._contents.axis_names,
+            source=self._contents.source,
+            external_data=external_data,
+        )
+
+    def to_c(self, folder: Path) -> None:
+        """Write C sources, a header, the weights, a Makefile and an example."""
+        from anabranch.backends.native import export
+
+        self._refuse("C", self._overlaps(identical=True))
+        with self._lock:
+            lowered = replace(self._lowered, module=passes.strip_marks(self.module))
+            export.export_c(folder, lowered, self.signature, self._state_arrays())
+
+
+def _require_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"the back end is one of {', '.join(BACKENDS)}, not {backend!r}")
+
+
+def _convert(flavour: Flavour, values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+    """Convert a row of values. What was one object stays one."""
+    made: dict[int, Any] = {}
+
+    def once(tensor: Any, type_: TensorType) -> Any:
+        if id(tensor) not in made:
+            made[id(tensor)] = flavour(tensor, type_)
+        return made[id(tensor)]
+
+    return [map_tensors(once, value, type_) for value, type_ in zip(values, types, strict=True)]
+
+
+def _from_contents(contents: archive.Contents, backend: str) -> Program:
+    program = object.__new__(Program)
+    program._start(contents, backend)
+    return program
+
+
+def _restore(manifest: str, arrays: list[np.ndarray], backend: str) -> Program:
+    return _from_contents(archive.decode(manifest, arrays), backend)
+
+
+def load(path: Path, *, backend: str = "auto") -> Program:
+    """Read a file that `Program.save` wrote. It needs neither PyTorch nor the source, and runs no code of the file."""
+    _require_backend(backend)
+    with archive.loading(path):
+        return _from_contents(archive.read(path), backend)

@@ -1,0 +1,124 @@
+"""Takes a program's own copy of the values that it reads from outside its arguments.
+
+What no call can change becomes constants of the graph. The rest is state: further inputs, kept between calls.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anabranch.ir import Builder, ListType, Module, TensorType, Type, Value, ops, structure
+from anabranch.ir.rewrite import Rewriter
+from anabranch.ir.signature import Carry, Signature
+from anabranch.passes import purify
+from anabranch.passes.memory.aliases import Aliases
+from anabranch.program.arrays import map_tensors, tensors, to_array
+
+
+def _storage(tensor: Any) -> tuple[Any, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr() or id(tensor)
+
+
+class _Constants:
+    """Copies each weight once, however many names it has, and whether or not one of them is transposed."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.arrays: dict[Any, np.ndarray] = {}
+        views = collections.defaultdict(set)
+        for tensor in tensors(list(values)):
+            views[self.key(tensor.permute(self.order(tensor)))].add(self.key(tensor))
+        self.transposed = {key for key, found in views.items() if len(found) > 1}
+
+    @staticmethod
+    def order(tensor: Any) -> list[int]:
+        return sorted(range(tensor.ndim), key=lambda axis: (-tensor.stride(axis), -tensor.size(axis)))
+
+    @staticmethod
+    def key(tensor: Any) -> Any:
+        lazy = tensor.is_conj(), tensor.is_neg()
+        return _storage(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride(), lazy
+
+    def tensor(self, tensor: Any, type_: TensorType) -> Value:
+        order = self.order(tensor)
+        if order != sorted(order) and self.key(tensor.permute(order)) in self.transposed:
+            return ops.permute(self.tensor(tensor.permute(order), type_), dims=tuple(np.argsort(order).tolist()))
+        if (key := self.key(tensor)) not in self.arrays:
+            self.arrays[key] = np.array(to_array(tensor, type_), order="C")
+        return ops.constant(value=self.arrays[key], dtype=type_.dtype, device=type_.device)
+
+    def emit(self, value: Any, type_: Type) -> Any:
+        if value is None:
+            return ops.undefined(type=type_)
+        if isinstance(type_, ListType):
+            return ops.list_new(*(self.emit(item, type_.item) for item in value), item=type_.item)
+        return self.tensor(value, type_) if isinstance(type_, TensorType) else ops.const(value=value)
+
+
+def _copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+    """Copies with the strides of the originals, that share memory where those do."""
+    users = collections.Counter(_storage(tensor) for tensor in {id(t): t for t in tensors(list(values))}.values())
+    copies: dict[int, Any] = {}
+    storages: dict[Any, Any] = {}
+
+    def copy(tensor: Any, type_: TensorType) -> Any:
+        if id(tensor) not in copies:
+            key = _storage(tensor)
+            if users[key] == 1:
+                copies[id(tensor)] = tensor.detach().clone()
+            else:
+                storage = storages[key] = storages[key] if key in storages else tensor.untyped_storage().clone()
+                view = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+                copies[id(tensor)] = tensor.detach().new_empty(0).set_(*view)
+        return copies[id(tensor)]
+
+    return [map_tensors(copy, value, type_) for value, type_ in zip(values, types, strict=True)]
+
+
+def changing_inputs(module: Module, signature: Signature) -> set[int]:
+    """The inputs that a call may rebind or write, be it a later call through state that now refers to them."""
+    carried, main = {carry.input for carry in signature.carries}, module.main
+    if not any(node.op is ops.write for node in module.walk()):
+        return carried
+    written, aliases, before = set(purify(module).written), Aliases(module), -1
+    while len(written) > before:
+        before = len(written)
+        reached = {aliases.class_of(main.results[c.result]) for c in signature.carries if c.input in written}
+        written.update(place for place, param in enumerate(main.params) if aliases.class_of(param) in reached)
+    return carried | written
+
+
+def snapshot(
+    module: Module, signature: Signature, outside: Sequence[Any], changing: Collection[int]
+) -> tuple[Module, Signature, list[Any]]:
+    """The module with only the `changing` outside inputs left, its signature, and the first values of those inputs."""
+    count, old = signature.arguments, module.main
+    given = dict(enumerate(outside, count))
+    # A write reaches every tensor that shares its storage.
+    written = {_storage(tensor) for place in changing if place in given for tensor in tensors(given[place])}
+    state = [p for p in given if p in changing or any(_storage(tensor) in written for tensor in tensors(given[p]))]
+    kept, read = [*range(count), *state], {v for node in old.walk() for v in node.operands}
+    read.update(old.results, *(region.results for node in old.walk() for region in node.regions))
+    fixed = {place: value for place, value in given.items() if place not in state}
+    constants, rewriter = _Constants(list(fixed.values())), Rewriter(module)
+
+    def main(*params: Value) -> list[Value]:
+        inputs: dict[int, Any] = dict(zip(kept, params, strict=True))
+        for place, value in fixed.items():
+            inputs[place] = constants.emit(value, old.params[place].type) if old.params[place] in read else None
+        return rewriter.region(old, [inputs[place] for place in range(len(old.params))])
+
+    with Builder() as builder:
+        made = structure.function("main", [old.params[place].type for place in kept], main)
+        for name, function in module.functions.items():
+            if name != "main":
+                builder.module.functions[name] = function
+    for param, place in zip(made.params, kept, strict=True):
+        param.name = old.params[place].name
+    carries = tuple(Carry(kept.index(carry.input), carry.result) for carry in signature.carries)
+    values = _copy_state([given[place] for place in state], [old.params[place].type for place in state])
+    return builder.module, replace(signature, carries=carries), values
