@@ -59,8 +59,8 @@ def indices(*values):
 
 
 def test_every_operation_that_maps_floats_to_floats_has_a_derivative():
-    others = """const scalar constant undefined full iota size item random nonzero argsort list_len list_tensor eq ne lt le
-        not and or xor shl shr emit check store probe detach write view gather_view contiguous batch_call gradient
+    others = """const scalar constant undefined full iota size item random nonzero argsort list_len list_tensor
+        eq ne lt le not and or xor shl shr emit check store probe detach write view gather_view contiguous batch_call gradient
         if loop call checkpoint"""
     missing = [name for name, op in OPS.items() if op not in RULES and op.decomposition is None]
     assert sorted(missing) == sorted(others.split())
@@ -305,9 +305,36 @@ def test_a_gradient_whose_input_and_output_left_a_branch_together():
     assert run(body, [2.0]) == [1.0]
 
 
-def test_a_gradient_through_earlier_iterations_is_refused():
+def test_a_gradient_goes_through_earlier_iterations():
     def body(x):
-        return structure.count_up(3, [x, x], lambda i, h, g: [h * x, *ops.gradient(h * h, ones(h), x, outputs=1)])
+        def step(i, h, found):
+            (inner,) = structure.count_up(1, [h], lambda j, h: [h * x])
+            return [inner, found + ops.detach(ops.gradient(inner, ones(h), x, outputs=1)[0])]
 
-    with pytest.raises(CaptureError, match="earlier iterations"):
+        return structure.count_up(3, [x, x * 0], step)[1]
+
+    assert run(body, [2.0, 3.0]) == [2 * x + 3 * x**2 + 4 * x**3 for x in (2.0, 3.0)]
+
+
+def test_a_gradient_of_its_own_earlier_results_is_refused():
+    def body(x):
+        return structure.count_up(3, [x], lambda i, h: ops.gradient(h * h, ones(h), x, outputs=1))
+
+    with pytest.raises(CaptureError, match="earlier iteration"):
         build(body, 1)
+
+
+def test_views_of_invariants_in_nested_loops():
+    def body(x, w):
+        def inner(i, j, h):
+            row = ops.select(ops.reshape(x, x.size(0) // 2, 2), i + j, axis=0)
+            turned = ops.permute(w, dims=(1, 0))
+            return [ops.sin(ops.matmul(ops.matmul(w, h), turned) + row * ops.select(turned, j, axis=0))]
+
+        return structure.count_up(2, [w], lambda i, h: structure.count_up(2, [h], lambda j, h: inner(i, j, h)))
+
+    check(body, (6,), (2, 2))
+
+
+def test_a_product_of_many_rows_in_a_loop():
+    check(lambda x, w: structure.count_up(2, [x], lambda i, h: [ops.sin(ops.linear(h, w))]), (70, 2), (2, 2))

@@ -25,6 +25,19 @@ def sources(node: Node) -> Sequence[Value]:
     return node.operands
 
 
+def choices(function: Region) -> dict[Value, Sequence[Value]]:
+    """The values that each result of a branch, and each carried value of a loop, may be."""
+    found: dict[Value, Sequence[Value]] = {}
+    for node in function.walk():
+        if node.op is ops.if_:
+            found.update(zip(node.results, zip(*(side.results for side in node.regions), strict=True), strict=True))
+        elif node.op is ops.loop:
+            (body,) = node.regions
+            pairs = list(zip(node.operands[1:], body.results[1:], strict=True))
+            found.update(zip([*body.params, *node.results], pairs * 2, strict=True))
+    return found
+
+
 class Activity:
     """A forward data-flow analysis. Each function that an active value enters is copied, for the caller to alter."""
 

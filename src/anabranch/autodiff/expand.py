@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from anabranch.autodiff import adjoints
-from anabranch.autodiff.activity import is_differentiable, sources
+from anabranch.autodiff.activity import choices, is_differentiable, sources
 from anabranch.autodiff.adjoints import Adjoint
-from anabranch.autodiff.reverse import Reverser, Scope
+from anabranch.autodiff.reverse import Level, Reverser, Scope
 from anabranch.autodiff.sweep import Sweep
 from anabranch.autodiff.variables import promote
 from anabranch.errors import CaptureError
@@ -42,12 +43,12 @@ def _next_gradient(module: Module) -> tuple[str, Scope] | None:
     return search("main")
 
 
-def _gradients(region: Region) -> Iterator[list[tuple[Region, int]]]:
+def _gradients(region: Region) -> Iterator[list[Level]]:
     for place, node in enumerate(region.nodes):
         if node.op is ops.gradient:
-            yield [(region, place)]
+            yield [Level(region, region.nodes[:place])]
         for inner in node.regions:
-            yield from ([(region, place), *scope] for scope in _gradients(inner))
+            yield from ([Level(region, region.nodes[:place]), *scope] for scope in _gradients(inner))
 
 
 def _origins(value: Value) -> list[Value]:
@@ -62,12 +63,14 @@ def _origins(value: Value) -> list[Value]:
 
 def _expand(module: Module, name: str, scope: Scope) -> bool:
     """True if the forward code has changed too."""
-    region, place = scope[-1]
-    node = region.nodes[place]
+    region = scope[-1].region
+    node = region.nodes[len(scope[-1].nodes)]
     count = node.attrs["outputs"]
     outputs, cotangents, inputs = node.operands[:count], node.operands[count : 2 * count], node.operands[2 * count :]
     seeds = [origin for x in inputs for origin in _origins(x)]
-    _Paths(scope, node, set(seeds)).require_visible(outputs, name == "main")
+    paths = _Paths(scope, node, set(seeds), outputs)
+    paths.require_visible(name == "main")
+    paths.mark_loops()
     structured = False
 
     def seed(sweep: Sweep) -> None:
@@ -97,24 +100,13 @@ def _first_live(candidates: Sequence[Adjoint | None], x: Value) -> list[Any]:
 
 
 class _Paths:
-    """Finds the dependences that the sweep would miss, since it sees one iteration of one call."""
+    """Follows the outputs back to the inputs, for what a sweep of one iteration of one call would miss."""
 
-    def __init__(self, scope: Scope, node: Node, inputs: set[Value]) -> None:
+    def __init__(self, scope: Scope, node: Node, inputs: set[Value], outputs: Sequence[Value]) -> None:
         self.scope, self.node, self.inputs = scope, node, inputs
-        self.same: dict[Value, Sequence[Value]] = {}  # The values that a phi may be.
-        self.edges: dict[Value, Sequence[Value]] = {}
-        for each in scope[0][0].walk():
-            if each.op is ops.if_:
-                self.same.update(
-                    zip(each.results, zip(*(side.results for side in each.regions), strict=True), strict=True)
-                )
-            elif each.op is ops.loop:
-                (body,) = each.regions
-                choices = list(zip(each.operands[1:], body.results[1:], strict=True))
-                self.same.update(zip([*body.params, *each.results], choices * 2, strict=True))
-            else:
-                self.edges.update(dict.fromkeys(each.results, sources(each)))
-        self.edges |= self.same
+        self.same = choices(scope[0].region)
+        self.edges = {y: sources(each) for each in scope[0].region.walk() for y in each.results} | self.same
+        self.used = self.behind(outputs, self.edges) - inputs
 
     def behind(self, start: Iterable[Value], edges: dict[Value, Sequence[Value]]) -> set[Value]:
         """What `start` comes from, as far as the inputs."""
@@ -126,22 +118,25 @@ class _Paths:
                 waiting += () if value in self.inputs else edges.get(value, ())
         return found
 
-    def require_visible(self, outputs: Sequence[Value], in_main: bool) -> None:
-        used = self.behind(outputs, self.edges) - self.inputs
+    def require_visible(self, in_main: bool) -> None:
         for x in self.inputs:
-            if not used.isdisjoint(self.behind(self.same.get(x, ()), self.same)):
+            if not self.used.isdisjoint(self.behind(self.same.get(x, ()), self.same)):
                 self.refuse("an input is chosen by a branch or a loop, and the output also depends on what was chosen")
-        outer: set[Value] = set()
-        for region, count in self.scope:
-            if outer & self.behind(used.intersection(region.params), self.edges):
-                self.refuse("the output depends on an input through earlier iterations of the loop around it")
-            outer |= self.inputs & {*region.params, *(y for node in region.nodes[:count] for y in node.results)}
-        params = self.scope[0][0].params
-        if not in_main and self.inputs.intersection(params) and used.intersection(params):
+        params = self.scope[0].region.params
+        if not in_main and self.inputs.intersection(params) and self.used.intersection(params):
             self.refuse("an input is an argument of a recursive function, whose other arguments may depend on it")
+
+    def mark_loops(self) -> None:
+        """Find the enclosing loops whose carried values lead from an input outside them to an output."""
+        outer: set[Value] = set()
+        for around, level in itertools.pairwise(self.scope):
+            outer |= self.inputs & {*around.region.params, *(y for node in around.nodes for y in node.results)}
+            carried = self.used.union(self.inputs).intersection(level.region.params)
+            if outer & self.behind((x for param in carried for x in self.same[param]), self.edges):
+                level.loop = around.region.nodes[len(around.nodes)]
 
     def refuse(self, why: str) -> NoReturn:
         raise CaptureError(
             f"{self.node.location or 'gradient'}: cannot take this gradient: {why}\n"
-            "hint: take it with respect to a new variable, as `ab.grad` does, or after the loop"
+            "hint: take it with respect to a new variable, as `ab.grad` does"
         )

@@ -49,10 +49,10 @@ def _is_defined(value: Value) -> bool:
 
 
 class Residuals:
-    """`outer` are the regions whose values the backward code sees as they are, outermost first."""
+    """`outer` are the regions whose values the backward code sees as they are, and `ran` their nodes so far."""
 
-    def __init__(self, sweep: Sweep, outer: Sequence[Region], backward: Region) -> None:
-        self.sweep, self.outer, self.backward = sweep, outer, backward
+    def __init__(self, sweep: Sweep, outer: Sequence[Region], ran: set[Node], backward: Region) -> None:
+        self.sweep, self.outer, self.ran = sweep, outer, ran
         self.module = current().module
         self.roots = [backward, *(self.module.functions[name] for name in sweep.backward_functions.values())]
         self.home: dict[Value, Region] = {}
@@ -70,7 +70,7 @@ class Residuals:
             drop_dead(root, set())
             self.survey(root, False)
         for root in self.roots:
-            self.measure(root, self.outer[-1])
+            self.measure(root, None)
             self.needed.update(value for value in _reads(root) if value in self.home)
         for root in self.roots:
             self.repair(root)
@@ -89,30 +89,30 @@ class Residuals:
             for inner in node.regions:
                 self.survey(inner, repeated)
 
-    def measure(self, region: Region, forward: Region) -> None:
+    def measure(self, region: Region, mirror: Mirror | None) -> None:
         """Move the sizes and lengths of forward values into the forward pass, which then saves only an int."""
-        forward = self.sweep.mirrors[region].forward if region in self.sweep.mirrors else forward
+        mirror = self.sweep.mirrors.get(region, mirror)
         moved = {}
         for node in region.nodes:
             for inner in node.regions:
-                self.measure(inner, forward)
+                self.measure(inner, mirror)
             if node.op in _MEASURES and node.operands[0] in self.home:
-                found = self.measurement(node, forward)
+                found = self.measurement(node, mirror)
                 moved.update({} if found is None else {node.result: found})
         if moved:
             region.nodes[:] = [node for node in region.nodes if not (node.results and node.results[0] in moved)]
             region.substitute(moved)
 
-    def measurement(self, node: Node, region: Region) -> Value | None:
+    def measurement(self, node: Node, mirror: Mirror | None) -> Value | None:
         """The same node in the forward pass, at a place where the operand is certain to be defined."""
         (value,) = node.operands
-        region = self.home[value] if _is_defined(value) else region
-        key = (region, value if value.is_list else node.result.type)
+        region = self.home[value] if _is_defined(value) else mirror.forward if mirror else self.outer[-1]
+        key = (region, mirror, value if value.is_list else node.result.type)
         if key not in self.measured:
             for place, other in enumerate(region.nodes):
                 if other is value.node and _is_defined(value):
                     place += 1
-                elif other not in self.sweep.region_of or not _proves_defined(other, value):
+                elif not (_proves_defined(other, value) and (mirror or other in self.ran)):
                     continue
                 with inserting(region, place):
                     self.measured[key] = made = node.op(value, **node.attrs)
@@ -137,7 +137,7 @@ class Residuals:
     def load(self, value: Value) -> Value:
         """The value as the backward code at this point can read it."""
         home = self.home.get(value)
-        if home is None or home in self.outer:
+        if home not in self.open and (home is None or home in self.outer):
             return value
         mirror, backward, loaded = self.open[home]
         if value not in loaded:
@@ -149,13 +149,18 @@ class Residuals:
             elif mirror.branch is not None:
                 loaded[value] = self.load(self.export(self.unpinned(value), mirror.branch))
             else:
-                self.tapes[value] = tape = Variable(ListType(self.item_type(value)))
-                saved = self.unpinned(value)
-                with inserting(home):
-                    assign(tape, ops.list_append, tape, saved)
+                tape = self.tape(value)
                 with inserting(backward):
                     loaded[value] = ops.list_get(tape, mirror.frame)
         return loaded[value]
+
+    def tape(self, value: Value) -> Variable:
+        if value not in self.tapes:
+            self.tapes[value] = tape = Variable(ListType(self.item_type(value)))
+            saved = self.unpinned(value)
+            with inserting(self.home[value]):
+                assign(tape, ops.list_append, tape, saved)
+        return self.tapes[value]
 
     def item_type(self, value: Value) -> Type:
         """Only the sizes that the function's parameters fix are the same in all entries."""

@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anabranch.autodiff import replay
 from anabranch.autodiff.activity import Activity, is_differentiable
 from anabranch.autodiff.residuals import Residuals
 from anabranch.autodiff.sweep import Sweep, flat_types
-from anabranch.ir import Builder, Module, Region, Value, as_value
+from anabranch.ir import Builder, Module, Node, Region, Value, as_value
 from anabranch.ir.types import instantiate
 
-Scope = Sequence[tuple[Region, int]]  # Nested regions, outermost first, each with the number of nodes that have run.
+
+@dataclass
+class Level:
+    """One of the nested regions around the backward code, and those of its nodes that have run."""
+
+    region: Region
+    nodes: list[Node]
+    loop: Node | None = None  # The loop that has this body, if the gradient is to go through its earlier iterations.
+
+
+Scope = Sequence[Level]  # Outermost first.
+
+
+def whole(function: Region) -> Scope:
+    return [Level(function, list(function.nodes))]
 
 
 class Reverser:
@@ -23,7 +38,8 @@ class Reverser:
         self.checkpoints: dict[tuple[str, tuple[bool, ...]], str] = {}
 
     def activity(self, scope: Scope, inputs: Sequence[Value]) -> Activity:
-        return Activity(self.module, [node for region, count in scope for node in region.nodes[:count]], inputs)
+        nodes = [node for level in scope for node in ([level.loop] if level.loop else level.nodes)]
+        return Activity(self.module, nodes, inputs)
 
     def backward(
         self,
@@ -38,10 +54,13 @@ class Reverser:
         with Builder(self.module) as builder:
             with builder.inside(Region()) as backward:
                 seed(sweep)
-                for region, count in reversed(scope):
-                    sweep.region(region, count)
+                for depth, level in reversed(list(enumerate(scope))):
+                    sweep.region(level.region, level.nodes)
+                    if level.loop:
+                        sweep.earlier_iterations(level.loop, scope[depth - 1].region)
                 backward.results = [as_value(result) for result in harvest(sweep)]
-            Residuals(sweep, [region for region, _ in scope], backward).run()
+            ran = {node for level in scope for node in level.nodes}
+            Residuals(sweep, [level.region for level in scope], ran, backward).run()
         return backward
 
     def checkpointed(self, name: str, wanted: tuple[bool, ...]) -> str:
@@ -56,7 +75,7 @@ class Reverser:
             inputs = [param for param, want in zip(function.params, wanted, strict=False) if want]
             outputs = [result for result in function.results if is_differentiable(result.type)]
             given = [Value(instantiate(type_)) for type_ in flat_types([*outputs, *inputs])]
-            scope = [(function, len(function.nodes))]
+            scope = whole(function)
             backward = self.backward(
                 scope,
                 self.activity(scope, inputs),

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.autodiff import adjoints, replay
-from anabranch.autodiff.reverse import Reverser
+from anabranch.autodiff.activity import choices
+from anabranch.autodiff.reverse import Reverser, whole
 from anabranch.autodiff.sweep import Sweep
+from anabranch.autodiff.tracking import Tracker
 from anabranch.autodiff.variables import Variable, promote
 from anabranch.errors import CaptureError
-from anabranch.ir import BOOL, Module, Node, Region, Value, ops
+from anabranch.ir import BOOL, Builder, Module, Node, Region, Value, ops
 from anabranch.ir.types import instantiate, loosen
 
 _REDONE = (ops.const, ops.constant, ops.full, ops.iota, ops.undefined, ops.permute, ops.unsqueeze, ops.expand)
@@ -20,9 +22,11 @@ _MAY_SHARE = {ops.to_device, ops.sum_to, ops.keep_history, ops.custom_gradient, 
 
 @dataclass(frozen=True)
 class Split:
-    """Adjoints cross flat: their parts, then their flag. With one differentiable tensor, it is taken to be live."""
+    """The bools say whether a result requires grad on this path. An adjoint crosses as its parts and then its flag."""
 
-    forward: Module  # Gives the program's results, then the logs of its random draws, then the residuals.
+    forward: (
+        Module  # Gives the program's results, logs of its random draws, a bool for each of `outputs`, and residuals.
+    )
     backward: Module  # Takes the residuals and an adjoint for each of `outputs`. Gives one for each of `inputs`.
     inputs: dict[int, int]  # The places of the inputs that get a gradient, each with its depth in lists.
     outputs: dict[int, int]  # Likewise, the results that depend on them.
@@ -38,9 +42,12 @@ def _with_main(module: Module, name: str) -> Module:
 def _reverse(
     module: Module, results: int, wanted: Sequence[bool]
 ) -> tuple[Region, dict[int, int], dict[int, int]] | None:
-    """Backward code for "main", with the adjoints as its parameters. None if no result depends on a wanted input."""
+    """Backward code for "main", with the adjoints as its parameters. None if no result depends on a wanted input.
+
+    "main" gets a further result for each differentiable one: whether it requires grad.
+    """
     main, reverser = module.main, Reverser(module)
-    scope = [(main, len(main.nodes))]
+    scope = whole(main)
     active = reverser.activity(scope, [x for x, want in zip(main.params, wanted, strict=False) if want])
     inputs = {place: x for place, x in enumerate(main.params) if x in active}
     outputs = {place: y for place, y in enumerate(main.results[:results]) if y in active}
@@ -62,6 +69,8 @@ def _reverse(
 
     backward = reverser.backward(scope, active, list(inputs.values()), seed, harvest)
     backward.params = given
+    with Builder(module):
+        Tracker(active, list(inputs.values())).region(main, list(outputs.values()))
     depths = [{place: adjoints.depth(x.type) for place, x in values.items()} for values in (inputs, outputs)]
     return backward, depths[0], depths[1]
 
@@ -78,6 +87,7 @@ def split(module: Module, wanted: Sequence[bool]) -> Split | None:
     _redo_cheap_values(backward)
     tapes = [y for node in module.main.nodes for y in node.results if isinstance(y, Variable) and y.is_list]
     residuals = list(dict.fromkeys([*backward.free_values(), *tapes]))
+    first = len(module.main.results)
     module.main.results += residuals
     forward = promote(module)
     made = forward.main.results
@@ -87,8 +97,8 @@ def split(module: Module, wanted: Sequence[bool]) -> Split | None:
         for type_ in (adjoints.flat_types(made[place].type) if outputs[place] else [made[place].type, BOOL])
     ]
     backward.params[:0] = residuals
-    types = [*(value.type for value in made[results + len(logs) :]), *seeds]
-    shared = _shared_inputs(forward, made[results + len(logs) :])
+    types = [*(value.type for value in made[first:]), *seeds]
+    shared = _shared_inputs(forward, made[first:])
     module.functions["main"] = backward
     return Split(forward, promote(module, "main", types), inputs, outputs, results, len(logs), shared)
 
@@ -126,15 +136,10 @@ def _redo_cheap_values(backward: Region) -> None:
 
 
 def _shared_inputs(module: Module, residuals: Sequence[Value]) -> tuple[int, ...]:
-    edges: dict[Value, Sequence[Value]] = {}
-    for node in module.main.walk():
-        if node.op is ops.if_:
-            edges.update(zip(node.results, zip(*(side.results for side in node.regions), strict=True), strict=True))
-        elif node.op is ops.loop:
-            choices = list(zip(node.operands[1:], node.regions[0].results[1:], strict=True))
-            edges.update(zip([*node.regions[0].params, *node.results], choices * 2, strict=True))
-        elif _may_share(node):
-            edges.update(dict.fromkeys(node.results, node.operands))
+    edges = choices(module.main)
+    edges |= {
+        y: node.operands for node in module.main.walk() if not node.regions and _may_share(node) for y in node.results
+    }
     found, waiting = set(), list(residuals)
     while waiting:
         value = waiting.pop()

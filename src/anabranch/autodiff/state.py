@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,9 @@ from anabranch.ir import ListType, Node, Region, Type, Value, current, ops, stru
 
 if TYPE_CHECKING:
     from anabranch.autodiff.activity import Activity
+
+MAX_THIN_ROWS = 64  # A product of more rows is efficient by itself, and not worth the memory of waiting.
+_INVARIANT = (ops.const, ops.scalar, ops.size, ops.reshape)
 
 
 class Products(NamedTuple):
@@ -36,6 +40,7 @@ class Gradients:
         self.active, self.inputs = active, set(inputs)
         self.state: State = {}
         self.invariants: list[set[Value]] = []  # For each open loop, the outer values that it reads.
+        self.postponed: list[dict[Value, Value]] = []  # Likewise, its reshaped invariants and their operands.
         self.region_of: dict[Node, Region] = {}
         self.extras: dict[Node, Any] = {}  # What rules have added to the forward pass, which they do only once.
 
@@ -89,28 +94,64 @@ class Gradients:
             self.state[key] = Adjoint(parts, next(values) if live is None else live)
         return regions
 
+    def when(self, condition: Any, then: Callable[[], Any]) -> None:
+        if condition is True:
+            then()
+        else:
+            self.branch(condition, then, lambda: None)
+
+    def is_invariant(self, value: Value) -> bool:
+        """Whether it comes from outside the innermost loop, or is a size or another shape of what does."""
+        if not self.invariants or value in self.invariants[-1]:
+            return bool(self.invariants)
+        node = value.node
+        return node is not None and node.op in _INVARIANT and all(map(self.is_invariant, node.operands))
+
+    def postpones(self, reshaped: Value) -> bool:
+        """Whether the adjoint of a reshaped invariant waits for the loop's end, which makes `x.view(n, -1)[t]` cheap."""
+        assert reshaped.node is not None
+        base = reshaped.node.operands[0]
+        if reshaped in self.inputs or not self.is_invariant(reshaped) or base not in self.invariants[-1]:
+            return False
+        self.postponed[-1][reshaped] = base
+        return True
+
     def add_product(self, weight: Value, left: Value, right: Value) -> None:
         """Add `left.T @ right`. In a loop, many thin products wait to become one."""
-        if not self.invariants or weight not in self.invariants[-1]:
+        outside = bool(self.invariants) and weight in self.invariants[-1]
+        if not outside and weight.node and weight.node.op is ops.permute and weight not in self.inputs:
+            is_swapped = weight.node.attrs["dims"] == (1, 0)
+            return self.add_product(weight.node.operands[0], *((right, left) if is_swapped else (left, right)))
+
+        def multiply() -> None:
             self.give(weight, lambda: ops.matmul(ops.permute(left, dims=(1, 0)), right))
-            return
-        key = Products(weight)
-        self.change(
-            key,
-            lambda: [ops.list_new(item=type_.item) for type_ in part_types(key)],  # type: ignore[union-attr]
-            lambda lefts, rights: [ops.list_append(lefts, left), ops.list_append(rights, right)],
-        )
 
-    def multiply_out(self) -> None:
-        """After a loop, work out the products that no enclosing loop goes on collecting."""
-        for key in [key for key in self.state if isinstance(key, Products)]:
-            if not self.invariants or key.weight not in self.invariants[-1]:
+        def collect() -> None:
+            self.change(
+                Products(weight),
+                lambda: [ops.list_new(item=weight.type.with_shape((None, dim))) for dim in weight.type.shape],
+                lambda lefts, rights: [ops.list_append(lefts, left), ops.list_append(rights, right)],
+            )
+
+        thin = outside and left.size(0) <= MAX_THIN_ROWS
+        if isinstance(thin, bool):
+            (collect if thin else multiply)()
+        else:
+            self.branch(thin, collect, multiply)
+
+    def after_loop(self, postponed: dict[Value, Value]) -> None:
+        """Finish what waited for the end of a loop, unless the enclosing loop can let it wait longer."""
+        for key in list(self.state):
+            if isinstance(key, Products) and not (self.invariants and key.weight in self.invariants[-1]):
                 waiting = self.state.pop(key)
+                self.when(waiting.live, functools.partial(self._multiply_out, key.weight, waiting))
+        for reshaped, base in postponed.items():
+            if reshaped in self.state and not self.postpones(reshaped):
+                waiting = self.state.pop(reshaped)
+                self.when(waiting.live, functools.partial(self._reshape_back, base, waiting))
 
-                def product(key: Products = key, waiting: Adjoint = waiting) -> None:
-                    self.add_product(key.weight, *(ops.list_cat(part, axis=0) for part in waiting.parts))
+    def _multiply_out(self, weight: Value, waiting: Adjoint) -> None:
+        self.add_product(weight, *(ops.list_cat(part, axis=0) for part in waiting.parts))
 
-                if waiting.live is True:
-                    product()
-                else:
-                    self.branch(waiting.live, product, lambda: None)
+    def _reshape_back(self, base: Value, waiting: Adjoint) -> None:
+        self.give(base, lambda: ops.reshape(waiting.tensor, *base.shape))

@@ -51,8 +51,8 @@ class Sweep(Gradients):
         self.backward_functions: dict[str, str] = {}
         self.uncertain: dict[Node, dict[Key, None]] = {}  # The adjoints whose flags a reversed loop carries.
 
-    def region(self, region: Region, count: int | None = None) -> None:
-        waiting, builder = region.nodes[:count], current()
+    def region(self, region: Region, nodes: Sequence[Node] | None = None) -> None:
+        waiting, builder = list(region.nodes if nodes is None else nodes), current()
         self.region_of.update(dict.fromkeys(waiting, region))
         outer = builder.location
         while waiting:
@@ -73,6 +73,8 @@ class Sweep(Gradients):
         flags = self.flags(node, self.state)
         # A gradient's input may be made inside an `if`. Other nodes that read nothing active just made such an input.
         if not flags or (node.op is not ops.if_ and not any(map(self.wants, node.inputs()))):
+            return False
+        if node.op is ops.reshape and self.postpones(node.result):
             return False
         if any(flag is True for flag in flags) or (len(flags) > 1 and node.op in _STRUCTURES):
             return True
@@ -109,7 +111,9 @@ class Sweep(Gradients):
             self.add(result, given[0])
             self.region(parts)
         elif node.op is ops.gradient:
-            raise CaptureError(f"{node.location}: a recursive function takes a gradient through a call of itself")
+            raise CaptureError(
+                f"{node.location}: cannot take a gradient through the same gradient, of an earlier iteration or a deeper call"
+            )
         else:
             raise CaptureError(f"{node.location}: {node.op.name} has no derivative")
 
@@ -130,7 +134,18 @@ class Sweep(Gradients):
             assign(counter, ops.scalar, counter, 1, fn="add")
         region.results.append(counter)
 
-    def _loop(self, node: Node, given: list[Adjoint | None]) -> None:
+    def earlier_iterations(self, loop: Node, around: Region) -> None:
+        """Go on from the start of the iteration that is running, back to the start of the loop."""
+        (body,) = loop.regions
+        self.region_of[loop], inputs = around, self.inputs
+        given = [self.take(param) for param in body.params]
+        # An input that is made in the body is this iteration's only.
+        self.inputs = inputs.difference(body.params, *(node.results for node in body.walk()))
+        found = {x: self.state.pop(x) for x in list(self.state) if x in inputs and x not in self.inputs}
+        self._loop(loop, given, running=True)
+        self.state, self.inputs = self.state | found, inputs
+
+    def _loop(self, node: Node, given: list[Adjoint | None], running: bool = False) -> None:
         """Each iteration carries the number of the one before, so the backward loop follows a chain."""
         (body,) = node.regions
         if body not in self.counters:
@@ -144,6 +159,7 @@ class Sweep(Gradients):
         uncertain = self.uncertain.setdefault(node, {})
         carried: dict[Key, None] = dict.fromkeys([*(param for param in body.params if param in start), *uncertain])
         self.invariants.append(set(body.free_values()))
+        self.postponed.append({})
         while True:
             uncertain |= {key: None for key in carried if key not in start or start[key].live is not True}
             backward, entry = self.reversed_body(body, start, carried, uncertain)
@@ -154,6 +170,7 @@ class Sweep(Gradients):
             carried |= changed
             uncertain |= doubted
         self.invariants.pop()
+        postponed = self.postponed.pop()
 
         def flat(state: dict[Key, Adjoint]) -> list[Value]:
             rows = (
@@ -163,7 +180,7 @@ class Sweep(Gradients):
 
         with current().inside(backward):
             backward.results = [as_value(body.params[-1] >= 0), body.params[-1], *flat(self.state)]
-        last = node.results[-1]
+        last = body.params[-1] if running else node.results[-1]
         outside = dict(zip(body.params, node.operands[1:], strict=True))
         types = [type_ for key in carried for type_ in part_types(outside.get(key, key)) + [BOOL] * (key in uncertain)]  # type: ignore[arg-type]
         made = current().append(ops.loop, [as_value(last >= 0), last, *flat(start)], {}, [INT, *types], [backward])
@@ -171,7 +188,7 @@ class Sweep(Gradients):
         finals = [self.take(param) for param in body.params]
         for initial, adjoint in zip(node.operands[1:], finals, strict=True):
             self.add(initial, adjoint)
-        self.multiply_out()
+        self.after_loop(postponed)
 
     def unflatten(self, values: list[Value], keys: dict[Key, None], uncertain: dict[Key, None]) -> dict[Key, Adjoint]:
         rest = iter(values)

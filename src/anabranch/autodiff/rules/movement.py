@@ -11,7 +11,7 @@ from anabranch.autodiff.state import Gradients
 from anabranch.ir import DType, Node, Value, ops
 
 Window = dict[int, tuple[Any, Any, Any]]  # By axis: start, count and step.
-_NARROWING = (ops.select, ops.slice_)
+_FOLLOWED = (ops.select, ops.slice_, ops.permute, ops.unsqueeze)
 
 
 @tensor_rule(ops.reshape)
@@ -60,17 +60,13 @@ def _through(view: Node, g: Value, window: Window) -> tuple[Value, Window]:
     return ops.unsqueeze(g, axis=axis), {a + (a >= axis): w for a, w in window.items()} | {axis: (start, 1, 1)}
 
 
-@tensor_rule(*_NARROWING, ops.permute, ops.unsqueeze)
+@tensor_rule(*_FOLLOWED)
 def _view(d: Gradients, g: Value, y: Value, x: Value, *bounds: Value, **attrs: Any) -> None:
     """Follows `x[b][t]` down to `x`, since an adjoint for the whole of `x[b]` would cost its length in each step."""
     assert y.node is not None
     g, window = _through(y.node, g, {})
-    while window and x not in d.state and x not in d.inputs and x.node in d.region_of:
-        view = x.node
-        follows = view.op in (*_NARROWING, ops.permute) or (
-            view.op is ops.unsqueeze and view.attrs["axis"] not in window
-        )
-        if not follows or d.region_of[view] is not d.region_of.get(y.node):
+    while window and x not in d.state and x not in d.inputs and (view := x.node):
+        if view.op not in _FOLLOWED or (view.op is ops.unsqueeze and view.attrs["axis"] in window):
             break
         (g, window), x = _through(view, g, window), view.operands[0]
     if not window:

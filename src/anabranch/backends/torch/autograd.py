@@ -63,7 +63,7 @@ class _Differentiable:
     ) -> None:
         self.module, self.wanted, self.compile, self.written, self.parts = module, wanted, compile, written, parts
         self.forward: Any = compile(parts.forward)
-        self.first_residual = parts.results + parts.logs
+        self.first_residual = parts.results + parts.logs + len(parts.outputs)
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
         # Native code can keep its lists to itself, where the backward pass is native too.
@@ -88,7 +88,8 @@ class _Differentiable:
         tensors = iter(CompiledGraph.apply(run, *leaves([inputs[place] for place in self.parts.inputs])))
         results, run.results, run.commit = run.results, [], None
         for place, shape in zip(self.parts.outputs, run.outputs, strict=True):
-            results[place] = mapped(lambda present: next(tensors) if present else None, shape)
+            if shape is not False:
+                results[place] = mapped(lambda present: next(tensors) if present else None, shape)
         return results
 
     def gradients(self, run: _Run, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
@@ -156,10 +157,11 @@ class CompiledGraph(torch.autograd.Function):
             found = program.forward(run.inputs, run.commit)
         # Copies, so that the caller may change a result in place without harm to a residual.
         run.results = mapped(_fresh, list(found[: parts.results]))
-        run.logs, residuals = found[parts.results : program.first_residual], found[program.first_residual :]
+        run.logs, residuals = found[parts.results : parts.results + parts.logs], found[program.first_residual :]
         run.residuals = [None if tensor else x for x, tensor in zip(residuals, program.is_tensor, strict=True)]
         run.versions = run.current_versions()
-        outputs = [run.results[place] for place in parts.outputs]
+        tracked = found[parts.results + parts.logs : program.first_residual]
+        outputs = [run.results[place] if flag else None for place, flag in zip(parts.outputs, tracked, strict=True)]
         run.outputs = mapped(lambda y: y is not None, outputs)
         # The inputs are saved too, for autograd to notice a change to the memory that a residual shares with one.
         watched = leaves([run.inputs[place] for place in parts.shared])
