@@ -239,7 +239,7 @@ def _verify_signature(signature: Signature, module: Module) -> None:
 
 def python_signature(signature: Signature) -> inspect.Signature:
     """The signature as Python binds it. Raises ValueError for names and kinds that no function could have."""
-    kinds, empty = type(inspect.Parameter.KEYWORD_ONLY), inspect.Parameter.empty
+    kinds, empty = type(inspect.Parameter.KEYWORD_ONLY).__members__, inspect.Parameter.empty
     return inspect.Signature(
         [
             inspect.Parameter(item.name, kinds[item.kind], default=item.default if item.has_default else empty)

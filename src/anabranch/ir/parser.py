@@ -191,7 +191,8 @@ class Parser:
             (dtype,) = self.series(self.dtype)
             return dtype
         if self.accept("array"):
-            dtype, shape, numbers = self.series(lambda: self.dtype() if self.token[:1].isalpha() else self.literal())
+            parts: list[Any] = self.series(lambda: self.dtype() if self.token[:1].isalpha() else self.literal())
+            dtype, shape, numbers = parts
             if len(shape) > MAX_RANK or not all(type(number) in (bool, int, float) for number in numbers):
                 raise self.error("a malformed array")
             with np.errstate(over="ignore"):

@@ -60,5 +60,15 @@ def to_result_array(tensor: Any, type_: TensorType) -> np.ndarray:
     return to_array(tensor, type_)
 
 
+def filled_copy(value: Any, type_: Type) -> Any:
+    """A copy of a graph value that holds arrays, with zeros where it is undefined."""
+    if isinstance(type_, ListType):
+        return [filled_copy(item, type_.item) for item in value or ()]
+    if isinstance(type_, TensorType):
+        shape = [dim if isinstance(dim, int) else 0 for dim in type_.shape]
+        return np.zeros(shape, type_.dtype.numpy) if value is None else value.copy()
+    return type_.kind() if value is None else value
+
+
 def holds_tensors(type_: Type) -> bool:
     return holds_tensors(type_.item) if isinstance(type_, ListType) else isinstance(type_, TensorType)

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from anabranch import archive, execution, passes
+from anabranch import archive, execution
 from anabranch.backends import onnx
-from anabranch.errors import BackendError, ExportError, InputError
+from anabranch.errors import ExportError, InputError
+from anabranch.execution.choice import check_backend, for_backend
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
 from anabranch.ir.constants import optional_torch
 from anabranch.ir.printer import Printer, list_reasons, source_line
 from anabranch.ir.signature import Signature
-from anabranch.program.arrays import Flavour, holds_tensors, map_tensors, tensors, to_array, to_result_array, to_tensor
+from anabranch.program.arrays import (
+    Flavour,
+    filled_copy,
+    holds_tensors,
+    map_tensors,
+    tensors,
+    to_array,
+    to_result_array,
+    to_tensor,
+)
 from anabranch.program.calling import Caller
-from anabranch.program.snapshot import changing_inputs, snapshot
+from anabranch.program.snapshot import changing_inputs, copy_state, snapshot
 
-BACKENDS = ("auto", "native", "torch")
 Reasons = list[tuple[Location | None, str]]
 Path = str | os.PathLike[str]
 
@@ -45,14 +55,15 @@ class Program:
         axis_names: Mapping[tuple[int, int], str] | None = None,
     ) -> None:
         """From the parts of a capture. `axis_names` name sizes of the arguments, by input and axis."""
-        _require_backend(backend)
+        check_backend(backend)
         module, signature, state = snapshot(module, signature, outside, changing_inputs(module, signature))
         lines = {(at.file, at.line): source_line(at) for node in module.walk() if (at := node.location)}
         self._start(archive.Contents(module, signature, state, lines, dict(axis_names or {})), backend)
 
     def _start(self, contents: archive.Contents, backend: str) -> None:
         self.signature, self.backend = contents.signature, backend
-        self._contents, self._lowered = replace(contents, state=[]), execution.lower(contents.module)
+        self._contents = replace(contents, state=[])
+        self._executable = execution.Executable(contents.module, backend)
         main, count = contents.module.main, self.signature.arguments
         self.input_types: list[Type] = [param.type for param in main.params]
         self._names = [param.name or f"input{place}" for place, param in enumerate(main.params)]
@@ -78,7 +89,7 @@ class Program:
         flavour = to_array if gives_arrays and not self._wants_torch else to_tensor
         count, given = self.signature.arguments, row
         if has_arrays:
-            self._require_writable(row)
+            self._require_writable(row, flavour)
         if (self._state and self._state_flavour is not flavour) or (has_arrays and flavour is to_tensor):
             row = _convert(flavour, row, self.input_types)
             self._state, self._state_flavour = row[count:], flavour
@@ -106,17 +117,19 @@ class Program:
         commit(dict(enumerate(self._executable(row, commit))))
         return patterns.build(self.signature.result, latest)
 
-    def _require_writable(self, row: Sequence[Any]) -> None:
-        for place in self._lowered.written:
+    def _require_writable(self, row: Sequence[Any], flavour: Flavour) -> None:
+        for place in self._executable.lowered.written:
             for array in tensors(row[place]):
                 if isinstance(array, np.ndarray) and not array.flags.writeable:
                     raise InputError(f"the argument {self._names[place]} is read-only, and the program writes to it")
-                if isinstance(array, np.ndarray) and self._wants_torch and min(array.strides, default=0) < 0:
+                if isinstance(array, np.ndarray) and flavour is to_tensor and min(array.strides, default=0) < 0:
                     raise InputError(f"the argument {self._names[place]} is written, so its strides cannot be negative")
 
     @cached_property
-    def _executable(self) -> Callable[..., Sequence[Any]]:
-        return execution.Executable(self._lowered, self.backend)
+    def _lowered(self) -> execution.Lowered:
+        """For export, where results do not alias inputs, and no gradient is taken."""
+        lowered = execution.lower(self._contents.module)
+        return replace(lowered, module=for_backend(lowered.module))
 
     @cached_property
     def _visible(self) -> frozenset[int]:
@@ -126,16 +139,12 @@ class Program:
 
     @cached_property
     def _wants_torch(self) -> bool:
-        """Whether to run on tensors even for arrays: to call PyTorch, or to show a tensor as PyTorch does."""
-        nodes = list(self.module.walk())
-        shows = (node.operands for node in nodes if node.op in (ops.emit, ops.check))
+        """Whether to run on tensors even for arrays, so as to show a tensor as PyTorch does."""
+        shows = (node.operands for node in self._contents.module.walk() if node.op in (ops.emit, ops.check))
         texts = (part for part in patterns.walk(self.signature.result) if isinstance(part, patterns.Formatted))
         shown = [self._result_types[place] for part in texts for place in patterns.leaves(part)]
         shown += [operand.type for operands in shows for operand in operands]
-        if self.backend == "torch" and optional_torch() is None:
-            raise BackendError('the "torch" back end needs PyTorch, which is not installed')
-        wanted = self.backend == "torch" or self.opaque_ops or any(map(holds_tensors, shown))
-        return bool(wanted) and optional_torch() is not None
+        return any(map(holds_tensors, shown)) and optional_torch() is not None
 
     @property
     def module(self) -> Module:
@@ -149,10 +158,10 @@ class Program:
 
     @property
     def state(self) -> dict[str, Any]:
-        """A copy of the state by name, as NumPy arrays, numbers and lists. None stands for a slot not in use."""
+        """A copy of the state by name, as NumPy arrays, numbers and lists. An ONNX model's first run takes these."""
         count = self.signature.arguments
-        copies = _convert(lambda array, _: array.copy(), self._state_arrays(), self.input_types[count:])
-        return dict(zip(self._names[count:], copies, strict=True))
+        slots = zip(self._names[count:], self._state_arrays(), self.input_types[count:], strict=True)
+        return {name: filled_copy(value, type_) for name, value, type_ in slots}
 
     def _state_arrays(self) -> list[Any]:
         with self._lock:
@@ -164,14 +173,23 @@ class Program:
     def __repr__(self) -> str:
         return f"<anabranch.Program({', '.join(self._caller.names)})>"
 
+    def __deepcopy__(self, memo: Any = None) -> Program:
+        """A program with state of its own. It shares the weights, which nobody writes."""
+        with self._lock:
+            types = self.input_types[self.signature.arguments :]
+            state = copy_state(_convert(to_tensor, self._state, types), types) if optional_torch() else None
+            return _from_contents(replace(self._contents, state=state or copy.deepcopy(self._state)), self.backend)
+
+    __copy__ = __deepcopy__
+
     def __reduce__(self) -> Any:
-        """For `copy.deepcopy` and `pickle`: the same bytes as a saved file holds."""
+        """For `pickle`: what a saved file holds."""
         with self._lock:
             return _restore, (*archive.encode(self._savable()), self.backend)
 
     def _overlaps(self, *, identical: bool) -> Reasons:
         """State that is written and shares memory with other state. Only a saved file can say "the same tensor"."""
-        count, written = self.signature.arguments, self._lowered.written
+        count, written = self.signature.arguments, self._executable.lowered.written
         held = [(place, array) for place, value in enumerate(self._state_arrays(), count) for array in tensors(value)]
         return [
             (None, f"the state {self._names[p]} and {self._names[q]} share memory, and the program writes to it")
@@ -187,7 +205,7 @@ class Program:
         """All that would stop `save`, `to_onnx` and `to_c`, under the keys "save", "onnx" and "c"."""
         from anabranch.backends.native import export
 
-        plain, overlaps = passes.strip_marks(self.module), self._overlaps(identical=True)
+        plain, overlaps = self.module, self._overlaps(identical=True)
         return {
             "save": archive.blockers(self._contents.module, self.signature) + self._overlaps(identical=False),
             "onnx": [*onnx.blockers(plain, self.signature), *overlaps],
@@ -209,7 +227,7 @@ class Program:
         self._refuse("ONNX", self._overlaps(identical=True))
         onnx.export(
             path,
-            passes.strip_marks(self.module),
+            self.module,
             self.signature,
             self._lowered.written,
             axis_names=self._contents.axis_names,
@@ -223,13 +241,7 @@ class Program:
 
         self._refuse("C", self._overlaps(identical=True))
         with self._lock:
-            lowered = replace(self._lowered, module=passes.strip_marks(self.module))
-            export.export_c(folder, lowered, self.signature, self._state_arrays())
-
-
-def _require_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"the back end is one of {', '.join(BACKENDS)}, not {backend!r}")
+            export.export_c(folder, self._lowered, self.signature, self._state_arrays())
 
 
 def _convert(flavour: Flavour, values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
@@ -256,6 +268,6 @@ def _restore(manifest: str, arrays: list[np.ndarray], backend: str) -> Program:
 
 def load(path: Path, *, backend: str = "auto") -> Program:
     """Read a file that `Program.save` wrote. It needs neither PyTorch nor the source, and runs no code of the file."""
-    _require_backend(backend)
+    check_backend(backend)
     with archive.loading(path):
         return _from_contents(archive.read(path), backend)

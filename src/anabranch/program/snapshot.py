@@ -59,7 +59,7 @@ class _Constants:
         return self.tensor(value, type_) if isinstance(type_, TensorType) else ops.const(value=value)
 
 
-def _copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+def copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
     """Copies with the strides of the originals, that share memory where those do."""
     users = collections.Counter(_storage(tensor) for tensor in {id(t): t for t in tensors(list(values))}.values())
     copies: dict[int, Any] = {}
@@ -120,5 +120,5 @@ def snapshot(
     for param, place in zip(made.params, kept, strict=True):
         param.name = old.params[place].name
     carries = tuple(Carry(kept.index(carry.input), carry.result) for carry in signature.carries)
-    values = _copy_state([given[place] for place in state], [old.params[place].type for place in state])
+    values = copy_state([given[place] for place in state], [old.params[place].type for place in state])
     return builder.module, replace(signature, carries=carries), values

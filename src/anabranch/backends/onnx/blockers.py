@@ -83,6 +83,6 @@ def losses(module: Module, signature: Signature) -> Iterator[str]:
     if places := dict.fromkeys(str(node.location) for node in module.walk() if node.op is ops.emit):
         yield f"ONNX has no printing, logging or warnings; dropped those at {', '.join(places)}"
     constants = (part.value for part in _parts(signature.result) if isinstance(part, Const) and not fields(part))
-    empty = (None, MISSING, (), [], {})
+    empty: tuple[object, ...] = (None, MISSING, (), [], {})
     if others := dict.fromkeys(repr(c) for c in constants if not isinstance(c, (int, float)) and c not in empty):
         yield f"the outputs of an ONNX model are tensors and numbers; dropped {', '.join(others)} from the result"

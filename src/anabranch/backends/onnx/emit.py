@@ -176,7 +176,7 @@ def emit_model(module: Module, interface: Interface) -> ir.Model:
         if isinstance(type_, TensorType):
             for axis, (dim, old) in enumerate(zip(param.type.shape, type_.shape, strict=True)):
                 if not isinstance(dim, int):
-                    axes[dim] = captured.setdefault(old, interface.axis_names.get(old) or f"{name}_dim{axis}")
+                    axes[dim] = captured.setdefault(old or dim, interface.axis_names.get(old) or f"{name}_dim{axis}")
             value.shape = ir.Shape([axes.get(dim, dim) for dim in param.type.shape])
     emitter.nodes(main)
     results, outputs = iter(main.results), []  # type: Any, list[ir.Value]

@@ -145,7 +145,9 @@ def _inputs(module: Module, signature: Signature) -> list[tuple[str, Type, Any]]
             elif type(number := _number(leaf)) is not bool:
                 found.append((name, ScalarType(type(number)), pat.Const(number)))
     state = range(signature.arguments, len(params))
-    return found + [(params[place].name or f"state.{place}", params[place].type, place) for place in state]
+    # State that is rebound may be undefined, and then has any sizes.
+    forget = {carry.input: erase for carry in signature.carries}
+    return found + [(params[at].name or f"input{at}", forget.get(at, loosen)(params[at].type), at) for at in state]
 
 
 def _require_captured_sizes(inputs: list[tuple[str, Type, Any]], values: Sequence[Value]) -> None:
@@ -155,6 +157,8 @@ def _require_captured_sizes(inputs: list[tuple[str, Type, Any]], values: Sequenc
         if isinstance(source, pat.Const):
             structure.require(value.eq(source.value), InputError, f"{name} must be {source.value}")
         for axis, dim in enumerate(() if isinstance(type_, ListType) else dims(type_)):
+            if dim is None:
+                continue
             size = value if value.is_scalar else value.size(axis)
             other, wanted = ("the example", dim) if isinstance(dim, int) else first.setdefault(dim, (name, size))
             structure.require(ops.apply("eq", size, wanted), InputError, f"a size of {name} does not match {other}")

@@ -47,7 +47,7 @@ class _Legaliser(Rewriter):
         if computes and any(x.is_tensor and x.dtype in _WIDER for x in operands):
             return self.nested(lambda: _widened(node, operands), self.trusted) or []
         if not self.trusted:
-            self.nested(lambda: guards.guard(node, operands) or [], True)
+            self.nested(lambda: _guarded(node, operands), True)
         if op.decomposition and not _is_native(node):
             return self.nested(lambda: op.decomposition(*operands, **attrs), self.trusted) or []  # type: ignore[misc]
         found = self.nested(lambda: RULES[op](*operands, **attrs), True) if op in RULES else None
@@ -70,6 +70,11 @@ class _Legaliser(Rewriter):
             return self.region(parts)
         finally:
             self.trusted = outer
+
+
+def _guarded(node: Node, operands: list[Value]) -> list[Value]:
+    guards.guard(node, operands)
+    return []
 
 
 def _widened(node: Node, operands: list[Value]) -> list[Value]:
