@@ -322,11 +322,13 @@ def test_a_list_that_starts_with_one_shape_may_get_another(agree):
 
 
 @pytest.mark.parametrize("appends", ["once", "twice", "sometimes"])
-def test_appends_are_scan_outputs(agree, appends, tmp_path):
+@pytest.mark.parametrize("reads", [False, True])
+def test_appends_are_scan_outputs(agree, appends, reads, tmp_path):
     def body(x, n):
         def step(i, rows, numbers):
             def append():
-                return [ops.list_append(rows, x * i), ops.list_append(numbers, i)]
+                row = ops.reshape(ops.list_get(rows, -1) + x, *x.shape) if reads else x * i
+                return [ops.list_append(rows, row), ops.list_append(numbers, ops.list_len(numbers) if reads else i)]
 
             if appends == "sometimes":
                 return structure.branch((i % 3).eq(1), append, lambda: [rows, numbers])

@@ -14,19 +14,29 @@ from typing import Any
 from anabranch.backends.onnx.interface import NUMBER_DTYPES, as_tensor
 from anabranch.ir import DType, Module, Node, Region, TensorType, Value, ops, sizes, structure
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.types import dims, erase
+from anabranch.ir.types import dims, erase, loosen
+from anabranch.passes import optimise
 
 Sizes = Mapping[Any, tuple[Value, int]]  # For a symbolic size, a value and the axis that has it.
 
 
 @dataclass(frozen=True)
 class Appended:
-    """A carried list that starts with known items, and that the body does nothing with but these appends."""
+    """A carried list that starts with known items, and that the body uses only for these appends and reads."""
 
     place: int
     appends: list[Node]
+    reads: list[Node]  # Of its length, or of its last item.
     once: bool  # Whether there is one append, which every iteration runs.
     sizes: Sizes  # Those known before the loop.
+
+    @property
+    def is_scan(self) -> bool:
+        return self.once and not self.reads
+
+
+def _is_simple_read(node: Node) -> bool:
+    return node.op is ops.list_len or (node.op is ops.list_get and node.operands[1].constant == -1)
 
 
 def appended_lists(main: Region) -> dict[Node, list[Appended]]:
@@ -39,26 +49,30 @@ def appended_lists(main: Region) -> dict[Node, list[Appended]]:
             for place, result in enumerate(region.results):
                 users[result].append((node, place))
 
-    def appends_of(loop: Node, place: int) -> list[Node]:
+    def uses_of(loop: Node, place: int) -> list[Node]:
+        """The appends and simple reads, or nothing if the list has another use."""
         body = loop.regions[0]
-        chain, appends, branches = [body.params[place]], [], []
+        chain, uses, branches = [body.params[place]], [], []
         for value in chain:
             for user, position in users[value]:
-                if user is not None and user.op is ops.list_append:
-                    appends.append(user)
+                if user is not None and user.op is ops.list_append and user.operands[0] is value:
+                    uses.append(user)
                     chain.append(user.result)
+                elif user is not None and _is_simple_read(user):
+                    uses.append(user)
                 elif user is not None and user.op is ops.if_ and position is not None:
                     branches += [region.results[position] for region in user.regions]
                     chain += [user.results[position]] * (user.results[position] not in chain)
                 elif user is not loop or position != place + 1:
                     return []
-        return appends if {*branches, body.results[place + 1]} <= set(chain) else []
+        return uses if {*branches, body.results[place + 1]} <= set(chain) else []
 
     def visit(region: Region, outer: ChainMap[Any, tuple[Value, int]]) -> Iterator[tuple[Node, Appended]]:
         known = outer.new_child(_sizes(region.params))
         for node in region.nodes:
             for place, initial in enumerate(node.operands[1:] if node.op is ops.loop else ()):
-                if known_items(initial) is None or not (appends := appends_of(node, place)):
+                uses = uses_of(node, place) if known_items(initial) is not None else []
+                if not (appends := [use for use in uses if use.op is ops.list_append]):
                     continue
                 shapes = {() if (item := a.operands[1]).is_scalar else item.type.shape for a in appends}
                 once = len(appends) == 1 and appends[0] in node.regions[0].nodes
@@ -71,7 +85,7 @@ def appended_lists(main: Region) -> dict[Node, list[Appended]]:
                 else:
                     even = len(shapes) == 1 and all(isinstance(d, int) or d in known for d in next(iter(shapes)))
                 if even:
-                    yield node, Appended(place, appends, once, dict(known))
+                    yield node, Appended(place, appends, list(filter(_is_simple_read, uses)), once, dict(known))
             for inner in node.regions:
                 yield from visit(inner, known)
             known.update({dim: at for dim, at in _sizes(node.results).items() if dim not in known})
@@ -97,40 +111,60 @@ def known_items(items: Value) -> list[Value] | None:
 
 
 class _Hoister(Rewriter):
-    """Turns conditional or repeated appends into one append per iteration.
+    """Leaves the body of a loop one append to each such list, and no read.
 
-    The body appends to a list that starts empty in each iteration. What it holds is padded to the most that it could
-    hold, and goes out with a mask. After the loop, the mask picks the real items.
+    The old body appends to a list that starts empty in each iteration, and the loop carries the length and the last
+    item of all that came before. Unless the body appends exactly once, the new items are padded to the most that there
+    could be, and go out with a mask. After the loop, the masks pick the real items.
     """
 
     def __init__(self, source: Module) -> None:
         super().__init__(source)
         self.lists = appended_lists(source.main)
+        self.before: dict[Node, Sequence[Value]] = {}  # For each read, the length and the last item so far.
 
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
-        chosen = [appended for appended in self.lists.get(node, ()) if not appended.once]
-        if not chosen:
-            return super().node(node, operands)
+        if node in self.before:
+            length, last = self.before[node]
+            if node.op is ops.list_len:
+                return [length + ops.list_len(operands[0])]
+            structure.require(length + ops.list_len(operands[0]) > 0, IndexError, "list index out of range")
+            return _last(operands[0], last)
+        chosen = [appended for appended in self.lists.get(node, ()) if not appended.is_scan]
+        return self.loop(node, operands, chosen) if chosen else super().node(node, operands)
+
+    def loop(self, node: Node, operands: list[Value], chosen: list[Appended]) -> Sequence[Any]:
         count, initial = len(node.results), operands[1:]
-        paddings = [self.padding(appended) for appended in chosen]
-        masks = [ops.list_new(item=TensorType(DType.bool, (None,))) for _ in chosen]
-        for appended, padding in zip(chosen, paddings, strict=True):
-            initial[appended.place] = ops.list_new(item=erase(ops.unsqueeze(padding, axis=0).type))
+        paddings = {appended.place: self.padding(appended) for appended in chosen if not appended.once}
+        for appended in chosen:  # Each gets three more carried values: its masks, its length and its last item.
+            start = initial[appended.place]
+            items = known_items(start) or []
+            last = items[-1] if items else ops.undefined(type=erase(start.type.item))
+            initial += [ops.list_new(item=TensorType(DType.bool, (None,))), len(items), last]
+            if not appended.once:
+                initial[appended.place] = ops.list_new(item=erase(ops.unsqueeze(paddings[appended.place], axis=0).type))
 
         def body(*carried: Value) -> list[Value]:
-            arguments = list(carried[:count])
-            for appended in chosen:
-                arguments[appended.place] = ops.list_new(item=erase(node.results[appended.place].type.item))
+            arguments, extras = list(carried[:count]), [carried[at : at + 3] for at in range(count, len(carried), 3)]
+            for appended, (_, *before) in zip(chosen, extras, strict=True):
+                arguments[appended.place] = ops.list_new(item=loosen(node.results[appended.place].type.item))
+                self.before.update(dict.fromkeys(appended.reads, before))
             condition, *results = self.region(node.regions[0], arguments)
-            for appended, padding, old_masks in zip(chosen, paddings, carried[count:], strict=True):
-                rows, mask = _padded(results[appended.place], len(appended.appends), padding)
-                results[appended.place] = ops.list_append(carried[appended.place], rows)
-                results.append(ops.list_append(old_masks, mask))
+            for appended, (masks, length, last) in zip(chosen, extras, strict=True):
+                fresh = results[appended.place]
+                if appended.once:
+                    item = self.new[appended.appends[0].operands[1]]
+                    results += [masks, length + 1, item]
+                else:
+                    item, mask = _padded(fresh, len(appended.appends), paddings[appended.place])
+                    results += [ops.list_append(masks, mask), length + ops.list_len(fresh), *_last(fresh, last)]
+                results[appended.place] = ops.list_append(carried[appended.place], item)
             return [condition, *results]
 
-        results = structure.repeat(operands[0], initial + masks, body)
-        for appended, all_masks in zip(chosen, results[count:], strict=True):
-            results[appended.place] = _kept(operands[1 + appended.place], results[appended.place], all_masks)
+        results = structure.repeat(operands[0], initial, body)
+        for appended, masks in zip(chosen, results[count::3], strict=True):
+            if not appended.once:
+                results[appended.place] = _kept(operands[1 + appended.place], results[appended.place], masks)
         return results[:count]
 
     def padding(self, appended: Appended) -> Value:
@@ -144,6 +178,10 @@ class _Hoister(Rewriter):
 
         shape = [dim if isinstance(dim, int) else size(dim) for dim in item.type.shape]
         return ops.full(0, *(ops.apply("maximum", dim, 0) for dim in shape), dtype=item.dtype, device=item.device)
+
+
+def _last(items: Value, otherwise: Value) -> list[Value]:
+    return structure.branch(ops.list_len(items) > 0, lambda: [ops.list_get(items, -1)], lambda: [otherwise])
 
 
 def _padded(items: Value, most: int, padding: Value) -> tuple[Value, Value]:
@@ -174,4 +212,6 @@ def _kept(start: Value, rows: Value, masks: Value) -> Value:
 
 def hoist_appends(module: Module) -> Module:
     hoister = _Hoister(module)
-    return module if all(item.once for items in hoister.lists.values() for item in items) else hoister.run()
+    return (
+        module if all(item.is_scan for items in hoister.lists.values() for item in items) else optimise(hoister.run())
+    )

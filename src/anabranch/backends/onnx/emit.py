@@ -121,7 +121,7 @@ class _Emitter:
 
     def loop(self, node: Node) -> list[ir.Value]:
         write, body = self.write, node.regions[0]
-        scans = {item.place: item.appends[0] for item in self.lists.get(node, ()) if item.once}
+        scans = {item.place: item.appends[0] for item in self.lists.get(node, ()) if item.is_scan}
         carried = [place for place in range(len(node.results)) if place not in scans]
         # A loop's condition is its token's input too, and the token gives every loop an output.
         initial = [None, self.after_checks(self.get(node.operands[0])), True]
