@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch.ir import ops, structure
+from anabranch.ir import ops, sizes, structure
 from anabranch.ir.builder import Builder, current
 from anabranch.ir.graph import Module, Node, Region, Value
 from anabranch.ir.op import CertainFailure, as_value
-from anabranch.ir.types import Type, loosen
+from anabranch.ir.types import Type, dims, loosen, map_dims
 
 
 class Rewriter:
@@ -19,6 +19,7 @@ class Rewriter:
         self.source = source
         self.new: dict[Value, Value] = {}
         self.loops: dict[Node, structure.Varying] = {}
+        self.facts: dict[sizes.Expr, sizes.Dim] = {}
 
     def run(self, main_types: Sequence[Type] | None = None) -> Module:
         with Builder() as builder:
@@ -33,17 +34,36 @@ class Rewriter:
         """Emit the nodes of `region` into the current one, and give its results."""
         builder, new = current(), self.new
         outer = builder.location
-        new.update(zip(region.params, arguments, strict=True))
+        self.bind(region.params, arguments)
         for node in region.nodes:
             builder.location = node.location
             try:
                 results = self.node(node, [new[operand] for operand in node.operands])
             except CertainFailure as failure:
                 structure.require(False, failure.kind, str(failure))
-                results = [ops.undefined(type=loosen(result.type)) for result in node.results]
-            new.update(zip(node.results, map(as_value, results), strict=True))
+                results = [self.placeholder(result) for result in node.results]
+            self.bind(node.results, results)
         builder.location = outer
         return [new[result] for result in region.results]
+
+    def bind(self, old: Sequence[Value], new: Sequence[Any]) -> None:
+        for before, after in zip(old, new, strict=True):
+            self.new[before] = value = as_value(after)
+            self.learn(before, value)
+
+    def learn(self, old: Value, new: Value) -> None:
+        """Note what the old sizes have become, for the types that attributes hold."""
+        if not old.is_list and not structure.is_undefined(old):
+            for before, after in zip(dims(old.type), dims(new.type), strict=False):
+                if isinstance(before, sizes.Expr):
+                    self.facts[before] = after
+
+    def translated(self, type_: Type) -> Type:
+        return map_dims(type_, lambda dim: dim if isinstance(dim, int) else self.facts.get(dim))
+
+    def placeholder(self, old: Value) -> Any:
+        """What stands for a result of a node that always fails."""
+        return ops.undefined(type=loosen(old.type))
 
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
         """The new results of `node`, given its new operands."""
@@ -65,6 +85,8 @@ class Rewriter:
             return [ops.apply(node.attrs["fn"], *operands)]
         if node.op is ops.size:
             return [operands[0].size(node.attrs["axis"])]
+        if node.op is ops.list_new:
+            return [ops.list_new(*operands, item=operands[0].type if operands else self.translated(node.attrs["item"]))]
         return node.op.emit(operands, node.attrs).results
 
     def varying(self, loop: Node) -> structure.Varying:

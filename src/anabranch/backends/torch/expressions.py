@@ -46,6 +46,7 @@ _TEMPLATES = {
     "select": "{0}.select({axis}, {1})",
     "flip": "{0}.flip({axes})",
     "concat": "torch.cat([{all}], {axis})",
+    "clone": "{0}.clone()",
     "nonzero": "{0}.nonzero()",
     "matmul": "{0}.matmul({1})",
     "argsort": "kernels.argsort({0}, {1}, {axis}, {descending})",

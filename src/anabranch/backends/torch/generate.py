@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +20,8 @@ from anabranch.backends import host
 from anabranch.backends.torch import kernels
 from anabranch.backends.torch.expressions import Expressions, filling, number_place
 from anabranch.backends.torch.regions import compile_region, straight_runs
-from anabranch.ir import DType, Module, Node, Region, Value, ops, patterns
+from anabranch.backends.torch.tensors import from_numpy
+from anabranch.ir import Module, Node, Region, Value, ops, patterns
 from anabranch.ir.uses import Reads
 
 # Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
@@ -36,19 +36,9 @@ _LIST_CHANGES = {
 _CHANGES = {ops.update, ops.index_put, *_LIST_CHANGES}
 
 
-def _tensor(node: Node) -> torch.Tensor:
-    array = node.attrs["value"]
-    if not array.flags.aligned or any(stride < 0 for stride in array.strides):
-        array = array.copy()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the array is read-only. Nothing writes to it.
-        tensor = torch.from_numpy(array)
-    return (tensor.view(torch.bfloat16) if node.result.dtype is DType.bfloat16 else tensor).to(node.result.device)
-
-
 class Generator:
-    def __init__(self, module: Module, compile_regions: bool = False) -> None:
-        self.module, self.compile_regions = module, compile_regions
+    def __init__(self, module: Module, compile_regions: bool = False, timed: bool = False) -> None:
+        self.module, self.compile_regions, self.timed = module, compile_regions, timed
         self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels, "count": sys.getrefcount}
         self.namespace |= {"build": patterns.build, "deliver": host.deliver}
         self.functions = {name: f"function{place}" for place, name in enumerate(module.functions)}
@@ -104,6 +94,17 @@ class Generator:
         self.finished += self.lines
         self.lines, self.depth = outer
 
+    @contextmanager
+    def timing(self, nodes: Sequence[Node]) -> Iterator[None]:
+        timed = self.timed and any(value.is_tensor for node in nodes for value in node.results)
+        if timed:
+            self.line("start = kernels.monotonic_ns()")
+        yield
+        if timed:
+            name = nodes[0].op.name if len(nodes) == 1 else "compiled region"
+            locations = tuple(dict.fromkeys(node.location for node in nodes if node.location))
+            self.line(f"kernels.record({self.bind(name)}, {self.bind(locations)}, start)")
+
     def drop(self, values: Iterable[Value]) -> None:
         names = [self.name(value) for value in values if not value.is_scalar and value not in self.fixed]
         if names:
@@ -141,9 +142,11 @@ class Generator:
                 self.drop(value for value in dead if value in node.results)
             else:
                 if node.op in _CHANGES:
-                    self.change(node, dead, region.nodes[place + 1 : place + 2])
+                    with self.timing([node]):
+                        self.change(node, dead, region.nodes[place + 1 : place + 2])
                 elif not self.define(node):
-                    self.statement(node)
+                    with self.timing([node]):
+                        self.statement(node)
                 self.drop(dead)
         return deaths.get(region, [])
 
@@ -156,7 +159,7 @@ class Generator:
         elif node.op is ops.undefined:
             self.names[node.result] = "None"
         elif node.op is ops.constant:
-            self.names[node.result] = self.bind(_tensor(node))
+            self.names[node.result] = self.bind(from_numpy(node.attrs["value"], node.result.type))
         elif node.op is not ops.full or node.result.rank:
             return False
         elif node.result not in self.needed:
@@ -241,7 +244,8 @@ class Generator:
             for node in nodes:
                 self.statement(node)
             self.line(f"return {outputs}")
-        self.line(f"{outputs} = {name}({inputs})")
+        with self.timing(nodes):
+            self.line(f"{outputs} = {name}({inputs})")
         self.drop(value for value in dead if value not in made)
 
     def _call(self, node: Node, dead: list[Value]) -> None:

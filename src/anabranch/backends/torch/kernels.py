@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from time import monotonic_ns
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anabranch.backends import timeline
 from anabranch.backends.host import Commit
 from anabranch.ir.ops import PROBED_ERRORS
 
@@ -43,6 +46,11 @@ class Stores(dict[int, Any]):
             latest = dict(self)
             self.clear()
             self.commit(latest)
+
+
+def record(name: str, locations: Any, start: int) -> None:
+    if (spans := timeline.spans) is not None:
+        spans.append(timeline.Span(name, "kernel", locations, threading.get_native_id(), start, monotonic_ns() - start))
 
 
 def failure_code(error: Exception) -> int:

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from anabranch.backends import timeline
 from anabranch.backends.host import Commit
 from anabranch.backends.torch.generate import Generator
 from anabranch.backends.torch.kernels import Stores
 from anabranch.ir import Module
 
 
+def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
+    source = generator.source()
+    exec(compile(source, "<anabranch graph>", "exec"), generator.namespace)
+    return source, generator.namespace[generator.functions["main"]]
+
+
 class TorchRunner:
     def __init__(self, module: Module, compile_regions: bool = False) -> None:
+        self._module, self._compile_regions = module, compile_regions
         generator = Generator(module, compile_regions)
-        self.source = generator.source()
-        exec(compile(self.source, "<anabranch graph>", "exec"), generator.namespace)
-        self._main = generator.namespace[generator.functions["main"]]
+        self.source, self._main = _load(generator)
         self._devices = sorted({device.partition(":")[0] for device in generator.devices} - {"meta"})
+
+    @functools.cached_property
+    def _timed(self) -> Callable[..., Any]:
+        return _load(Generator(self._module, self._compile_regions, timed=True))[1]
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         if torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, self._devices)):
@@ -35,7 +46,7 @@ class TorchRunner:
         if grad:
             torch.set_grad_enabled(False)
         try:
-            return self._main(list(inputs), stores)
+            return (self._main if timeline.spans is None else self._timed)(list(inputs), stores)
         except BaseException:
             stores.flush()
             raise

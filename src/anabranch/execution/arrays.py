@@ -1,0 +1,76 @@
+"""The few things that a call does to its tensors, for NumPy. `backends.torch.tensors` has the same for PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anabranch.errors import InputError
+from anabranch.ir import TensorType
+
+Tensor = np.ndarray
+clone = np.ndarray.copy
+
+
+def strides(x: np.ndarray) -> Sequence[int]:
+    return [stride // x.itemsize for stride in x.strides]
+
+
+def address(x: np.ndarray) -> int:
+    return x.__array_interface__["data"][0]
+
+
+def span(x: np.ndarray) -> tuple[int, int]:
+    """The addresses of the first byte, and after the last."""
+    reach = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
+    low, high = sum(min(far, 0) for far in reach), sum(max(far, 0) for far in reach) + x.itemsize
+    return (address(x) + low, address(x) + high) if x.size else (0, 0)
+
+
+def is_contiguous(x: np.ndarray) -> bool:
+    return x.flags.c_contiguous
+
+
+def contiguous(x: np.ndarray) -> np.ndarray:
+    return x if x.flags.c_contiguous and x.flags.writeable else x.copy()
+
+
+def zeros(type_: TensorType) -> np.ndarray:
+    return np.zeros(type_.shape, type_.dtype.numpy)
+
+
+def blank(like: np.ndarray, count: int) -> np.ndarray:
+    return np.zeros(count, like.dtype)
+
+
+def view(x: np.ndarray, offset: int, shape: Sequence[int], steps: Sequence[int]) -> np.ndarray:
+    """A view whose offset counts elements from the first of `x`."""
+    as_strided = np.lib.stride_tricks.as_strided
+    return as_strided(as_strided(x, (2,), (offset * x.itemsize,))[1:], shape, [step * x.itemsize for step in steps])
+
+
+def with_history_of(alias: np.ndarray, computed: np.ndarray, detached: bool) -> np.ndarray:
+    return alias
+
+
+def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
+    return None
+
+
+def check_writable(x: np.ndarray, tracked: bool) -> None:
+    if not x.flags.writeable:
+        raise InputError("the program writes to an array that is read-only")
+
+
+def write(old: np.ndarray, new: np.ndarray, tracked: bool, certain: bool) -> None:
+    if old.flags.writeable or certain or old.tobytes() != new.tobytes():
+        check_writable(old, tracked)
+        old[...] = new
+
+
+def shared_base(members: Sequence[np.ndarray], low: int, high: int) -> np.ndarray:
+    """The memory between two addresses, which these arrays cover, as a flat array."""
+    first = members[0]
+    return view(first, (low - address(first)) // first.itemsize, [(high - low) // first.itemsize], [1])

@@ -1,0 +1,65 @@
+"""Picks the back end that runs a module."""
+
+from __future__ import annotations
+
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch import passes
+from anabranch.backends.host import Commit, Runner
+from anabranch.errors import BackendError
+from anabranch.ir import Module
+
+BACKENDS = ("auto", "native", "torch", "torch-compile")
+_warned = False
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"the back end is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+
+
+def for_backend(module: Module) -> Module:
+    """An optimised module without its gradient marks, which may have hidden common subexpressions."""
+    stripped = passes.strip_marks(module)
+    return module if stripped is module else passes.optimise(stripped)
+
+
+def compile_module(module: Module, backend: str, arrays: str) -> tuple[Runner, str]:
+    """A runner of a pure module without marks, on "torch" or "numpy" arrays, and the name of its back end."""
+    global _warned
+    if backend in ("auto", "native"):
+        from anabranch.backends import native
+        from anabranch.backends.native.compiler import NoCompilerError
+
+        try:
+            return native.compile_module(module, arrays=arrays), "native"
+        except BackendError as error:
+            if backend == "native" or importlib.util.find_spec("torch") is None:
+                raise
+            if isinstance(error, NoCompilerError) and not _warned:
+                _warned = True
+                warnings.warn(f"Anabranch runs on PyTorch's kernels, which is slower: {error}", stacklevel=2)
+        backend = "torch"
+    if importlib.util.find_spec("torch") is None:
+        raise BackendError(f"the back end {backend!r} needs PyTorch, which is not installed")
+    from anabranch.backends import torch as executor
+
+    runner = executor.compile_module(module, compile_regions=backend == "torch-compile")
+    return runner if arrays == "torch" else _on_numpy(runner, module), backend
+
+
+def _on_numpy(runner: Runner, module: Module) -> Runner:
+    from anabranch.backends.torch.tensors import from_numpy, to_numpy
+
+    def run(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        def converted(stores: dict[int, Any]) -> None:
+            if commit is not None:
+                commit({slot: to_numpy(value) for slot, value in stores.items()})
+
+        tensors = [from_numpy(x, param.type) for x, param in zip(inputs, module.main.params, strict=True)]
+        return to_numpy(list(runner(tensors, converted)))
+
+    return run

@@ -1,0 +1,224 @@
+"""The flat call: inputs in, results out, with eager's writes, aliases and gradients."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anabranch import passes
+from anabranch.backends.host import Commit, Runner
+from anabranch.errors import InputError
+from anabranch.execution import arrays as numpy_arrays
+from anabranch.execution import choice, overlap
+from anabranch.execution.lowering import Lowered, lower
+from anabranch.execution.results import Origins, Sharing, mapped, tensors, unshare
+from anabranch.ir import Module, ops, sizes
+from anabranch.passes.memory.flow import refers
+
+
+@functools.cache
+def _torch_tensors() -> Any:
+    from anabranch.backends.torch import tensors
+
+    return tensors
+
+
+class Executable:
+    """It compiles on the first call, and may be called from several threads.
+
+    Given a `Lowered` in place of the captured module, it refuses the arguments that need the module lowered anew:
+    those that overlap a written one, and strided ones whose layout matters.
+    """
+
+    def __init__(self, source: Module | Lowered, backend: str = "auto", *, arrays: str | None = None) -> None:
+        """`arrays` is "torch" or "numpy". Without it, each call goes by its inputs."""
+        choice.check_backend(backend)
+        self.source = source if isinstance(source, Module) else None
+        self.lowered = lowered = lower(source, origins=True) if isinstance(source, Module) else source
+        self.backend, self.chosen, self.arrays = backend, "", arrays  # `chosen` is the back end of the last compile.
+        module, self._count = lowered.module, lowered.results
+        self._first_final = len(module.main.results) - len(lowered.written)
+        self._inputs = [place for place, param in enumerate(module.main.params) if refers(param)]
+        self._holds = [refers(result) for result in module.main.results]
+        sharing = Sharing(module)
+        self._tensors = [place for place in sharing.reached if place < self._count]
+        self._constants = sharing.constant
+        self._suspects = sharing.suspects([place for place in self._tensors if place not in sharing.constant])
+        self._shared = sorted({number for place in self._suspects for number in sharing.inputs[place]})
+        self._finals = list(enumerate(lowered.written, self._first_final))
+        self._stale = [place for place, _ in self._finals if sharing.inputs[place].intersection(lowered.written)]
+        self._origins = Origins(module, lowered.origins, self._first_final) if lowered.origins else None
+        self._offers = any(node.op is ops.store for node in module.walk())
+        # Python code that runs midway sees the writes so far, while the graph may still need what they replace.
+        self._interrupted = any(node.op is ops.opaque and node.attrs["effect"] for node in module.walk())
+        self._runners: dict[Any, Runner] = {}
+        self._variants: dict[tuple[overlap.Pooled, ...], Executable] = {}
+
+    @functools.cached_property
+    def module(self) -> Module:
+        """What the back end runs when no gradient is needed."""
+        return choice.for_backend(self.lowered.module)
+
+    def runner(self, arrays: str = "torch", wanted: tuple[bool, ...] | None = None) -> Runner:
+        key = wanted or arrays
+        if key not in self._runners:
+            if wanted:
+                from anabranch.backends.torch.autograd import differentiable
+
+                self._runners[key] = differentiable(self.lowered.module, wanted, self._compile, self.lowered.written)
+            else:
+                self._runners[key], self.chosen = choice.compile_module(self.module, self.backend, arrays)
+        return self._runners[key]
+
+    def _compile(self, module: Module) -> Runner:
+        runner, self.chosen = choice.compile_module(passes.optimise(passes.strip_marks(module)), self.backend, "torch")
+        return runner
+
+    def _kind(self, inputs: Sequence[Any]) -> str:
+        for place in self._inputs:
+            for x in tensors(inputs[place]):
+                return "numpy" if isinstance(x, np.ndarray) else "torch"
+        return "torch" if sys.modules.get("torch") else "numpy"
+
+    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> list[Any]:
+        lowered, kind = self.lowered, self.arrays or self._kind(inputs)
+        arrays = numpy_arrays if kind == "numpy" else _torch_tensors()
+        if lowered.written or lowered.row_major:
+            places, written = self._irregular(arrays, inputs)
+            if places:
+                return self._call_pooled(arrays, kind, inputs, commit, places, written)
+            for place in lowered.certain:
+                arrays.check_writable(inputs[place], place in lowered.tracked)
+        wanted = arrays.needs_gradient(inputs)
+        runner = self._runners.get(wanted or kind) or self.runner(kind, wanted)
+        given = self._prepared(arrays, inputs) if lowered.needed or self._interrupted else inputs
+        row = list(runner(given, functools.partial(self._commit, arrays, inputs, commit) if self._offers else None))
+        aliases = self._origins.take(arrays, row, inputs) if self._origins else None
+        if not wanted:  # The differentiable runner makes copies itself.
+            self._separate(arrays, row, inputs)
+        for place, number in self._finals:
+            self._write(arrays, number, inputs[number], row[place], number in lowered.tracked)
+        if self._origins and aliases:
+            self._origins.restore(arrays, row, aliases)
+        del row[self._count :]
+        return row
+
+    def _separate(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
+        for place in self._tensors:
+            row[place] = mapped(arrays.clone if place in self._constants else arrays.contiguous, row[place])
+        if self._suspects:
+            unshare(arrays, row, self._suspects, [x for place in self._shared for x in tensors(inputs[place])])
+        stale = [at for at in self._stale if row[at] is not inputs[self.lowered.written[at - self._first_final]]]
+        if stale:
+            unshare(arrays, row, stale, [x for place in self.lowered.written for x in tensors(inputs[place])])
+
+    def _write(self, arrays: Any, number: int, old: Any, new: Any, tracked: bool) -> None:
+        if type(old) is list:
+            for pair in zip(old, new, strict=True):
+                self._write(arrays, number, *pair, tracked)
+        elif old is not None and new is not old:
+            arrays.write(old, new, tracked, number in self.lowered.certain)
+
+    def _commit(self, arrays: Any, inputs: Sequence[Any], commit: Commit | None, stores: dict[int, Any]) -> None:
+        row = [stores.get(place) for place in range(len(self._holds))]
+        aliases = self._origins.take(arrays, row, inputs) if self._origins else None
+        row = [mapped(arrays.clone, value) if holds else value for value, holds in zip(row, self._holds, strict=True)]
+        for place, number in self._finals:
+            if place in stores:
+                self._write(arrays, number, inputs[number], row[place], False)
+        if self._origins and aliases:
+            self._origins.restore(arrays, row, aliases)
+        own = {place: row[place] for place in stores if place < self._count}
+        if commit is not None and own:
+            commit(own)
+
+    def _prepared(self, arrays: Any, inputs: Sequence[Any]) -> list[Any]:
+        given, params = list(inputs), self.lowered.module.main.params
+        if self._interrupted and not arrays.needs_gradient(inputs):
+            for place in self.lowered.written:
+                given[place] = mapped(arrays.clone, given[place])
+        for place in self.lowered.needed:
+            given[place] = (
+                []
+                if given[place] is None and params[place].is_list
+                else self._filled(arrays, inputs, given[place], params[place].type)
+            )
+        return given
+
+    def _filled(self, arrays: Any, inputs: Sequence[Any], value: Any, type_: Any) -> Any:
+        """Zeros in place of an undefined tensor, with sizes that keep what the inputs' types promise."""
+        if type(value) is list:
+            return [self._filled(arrays, inputs, item, type_.item) for item in value]
+        if value is not None or not hasattr(type_, "shape"):
+            return [] if value is None else value
+        known = {None: 0}
+        for param, other in zip(self.lowered.module.main.params, inputs, strict=True):
+            if other is not None and not param.is_list:
+                known.update(
+                    zip(param.type.shape, other.shape, strict=True)
+                    if param.is_tensor
+                    else [(param.type.value or 0, other)]
+                )
+        shape = [
+            dim if isinstance(dim, int) else known.get(dim) or int(max(sizes.lower(dim or 0), 0)) for dim in type_.shape
+        ]
+        return arrays.zeros(type_.with_shape(shape))
+
+    def _irregular(self, arrays: Any, inputs: Sequence[Any]) -> tuple[set[int], set[int]]:
+        """The inputs that the module's assumptions fail for, and those of them whose memory may be written."""
+        lowered, clashing = self.lowered, set()
+        strided = {place for place in lowered.row_major if not all(map(arrays.is_contiguous, tensors(inputs[place])))}
+        groups = []
+        if lowered.written and (len(self._inputs) > 1 or type(inputs[self._inputs[0]]) is list):
+            groups = [group for group in overlap.clusters(arrays, inputs, self._inputs) if len(group) > 1]
+        while True:  # A list joins the pool whole, and brings along what its other items overlap.
+            before = len(clashing)
+            for group in groups:
+                places = {member.place for member in group}
+                reached = not places.isdisjoint([*lowered.written, *clashing])
+                if reached and (self.source is not None or overlap.really_overlap(arrays, group)):
+                    clashing |= places
+            if len(clashing) == before:
+                break
+        if self.source is None and (clashing or (strided and arrays is not numpy_arrays)):
+            names = ", ".join(
+                self.lowered.module.main.params[place].name or str(place) for place in sorted(clashing or strided)
+            )
+            problem = "overlap in memory while one is written" if clashing else "must be contiguous for this program"
+            raise InputError(f"the inputs {names} {problem}: pass copies")
+        return (
+            (set(), set())
+            if self.source is None
+            else (clashing | strided, clashing | strided.intersection(lowered.written))
+        )
+
+    def _call_pooled(
+        self, arrays: Any, kind: str, inputs: Sequence[Any], commit: Commit | None, places: set[int], written: set[int]
+    ) -> list[Any]:
+        assert self.source is not None
+        variant, pooled = overlap.pool_inputs(arrays, self.source, inputs, places, written)
+        if variant not in self._variants:
+            self._variants[variant] = Executable(overlap.pooled_module(self.source, variant), self.backend, arrays=kind)
+
+        def key(x: Any) -> Any:
+            return (
+                arrays.address(x),
+                x.shape,
+                tuple(s for s, size in zip(arrays.strides(x), x.shape, strict=True) if size > 1),
+            )
+
+        originals = {key(x): x for place in places for x in tensors(inputs[place]) if 0 not in x.shape}
+
+        def renamed(place: int, value: Any) -> Any:
+            """A view of the pool that is the whole of an argument is that argument."""
+            return mapped(lambda x: originals.get(key(x), x), value) if self._holds[place] else value
+
+        def forward(stores: dict[int, Any]) -> None:
+            if commit is not None:
+                commit({place: renamed(place, value) for place, value in stores.items()})
+
+        return [renamed(*result) for result in enumerate(self._variants[variant](pooled, forward))]

@@ -1,0 +1,372 @@
+"""Purification: the module without storages and writes.
+
+An unwritten class costs nothing. A written root that conflicts with no other becomes a variable, whose contents are
+threaded through branches, loops and calls, and whose views are read again after each write. The rest live in heaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anabranch.errors import CaptureError
+from anabranch.ir import Module, Node, Region, Type, Value, as_value, ops, structure
+from anabranch.ir.rewrite import Rewriter
+from anabranch.ir.types import loosen
+from anabranch.passes.functions import separate_entries
+from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
+from anabranch.passes.memory.bundles import Bundler
+from anabranch.passes.memory.flow import CALLS
+from anabranch.passes.memory.heap import (
+    BAD_VIEW,
+    Reference,
+    bundle_parts,
+    extern,
+    heap_type,
+    input_contents,
+    intern,
+    undefined_bundle,
+)
+from anabranch.passes.memory.layouts import only_splits
+from anabranch.passes.memory.strided import Strided
+from anabranch.passes.memory.views import Step, expanded, put
+from anabranch.passes.phis import remove_trivial_phis
+from anabranch.passes.simplify import PASS_THROUGH
+
+# Eager's layout of what these make is certain enough to refuse a `view` by.
+_PLAIN = {ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
+
+
+@dataclass(frozen=True)
+class Purified:
+    module: Module  # The final contents of the written inputs follow the original results.
+    written: tuple[int, ...]
+    tracked: tuple[int, ...]  # The written inputs whose gradient history may change.
+    certain: tuple[int, ...]  # Those that every run writes, unless it fails first.
+    row_major: tuple[int, ...]  # The inputs whose strides decide between a view and a copy, taken to be row-major.
+    needed: tuple[int, ...]  # The inputs that are read at the start, so that an undefined one needs a stand-in.
+
+
+class _View(NamedTuple):
+    root: Value
+    chain: tuple[Step, ...]
+    contents: Value | None  # Of the root when the view was made, and
+    value: Value  # what the view held then.
+
+
+def _refuse(node: Node, cause: str, remedy: str) -> CaptureError:
+    return CaptureError(f"{cause}\n  at {node.location}\nhint: {remedy}" if node.location else f"{cause}: {remedy}")
+
+
+class _Purifier(Bundler):
+    def __init__(self, source: Module, aliases: Aliases) -> None:
+        super().__init__(source)
+        self.aliases, self.layouts, self.writes = aliases, aliases.layouts, Writes(aliases)
+        self.views: dict[Value, _View] = {}
+        self.references: dict[Value, Reference] = {}
+        self.bundles: dict[Value, Sequence[Any]] = {}  # Of the lists in heaps, and the references that were handed on.
+        self.originals: dict[Value, Value] = {}  # Each written input in a heap, as the function at hand knows it.
+        self.offers: dict[int, Value] = {}
+        self.probing = False
+        self.slots = {
+            source.main.params[place]: len(source.main.results) + k for k, place in enumerate(self.writes.inputs)
+        }
+        self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
+        self.watches_copies = any(node.op is ops.gradient for node in aliases.order)
+        self.row_major: set[int] = set()
+        if self.writes.classes:
+            self.guard_layouts()
+
+    def guard_layouts(self) -> None:
+        aliases, writes, exact = self.aliases, self.writes, {}
+        for node in aliases.order:
+            if node.op in (ops.reshape, ops.view, ops.contiguous):
+                x = node.operands[0]
+                if not writes.classes.isdisjoint(map(aliases.class_of, (x, node.result))):
+                    self.row_major |= self.layouts.assumes(node)
+                if writes.heap(x) and x in self.layouts and (node.op is ops.view or aliases.is_uncertain(node)):
+                    self.row_major |= self.layouts[x].inputs
+                    exact.update({x: node} if aliases.is_uncertain(node) else {})
+            elif node.op is ops.batch_call and not writes.variables.isdisjoint(self.callee(node).params):
+                raise _refuse(node, "a function that runs on each row writes to its argument", "clone it first")
+        for root in aliases.upstream(map(aliases.root, exact)) if exact else ():
+            made = root.node
+            if made and aliases.allocates(made) and not made.op.view and self.layouts[root].order is None:
+                cause = f"whether this is a view or a copy depends on the strides of a `{made.op.name}` result"
+                node = next(node for x, node in exact.items() if writes.heap(x) is writes.heap(root))
+                raise _refuse(node, cause + ", and one of the two is written", "use `.clone()` or `.view(...)`")
+
+    def callee(self, node: Node) -> Region:
+        return self.source.functions[node.attrs["callee"]]
+
+    def read(self, old: Value) -> Value:
+        """What the tensor or list holds now."""
+        if old in self.views:
+            view = self.views[old]
+            return view.value if self.state[view.root] is view.contents else self.follow(view.root, view.chain)
+        if heap := self.writes.heap(old):
+            if old not in self.bundles:
+                return self.references[old].read(self.state[heap])
+            return extern(heap, self.state[heap], old.type, self.bundles[old])
+        return self.new[old]
+
+    def defined(self, old: Value) -> Value:
+        """`read`, for an operand that is computed on."""
+        reference = self.references.get(old)
+        return reference.read(self.state[reference.heap]) if reference else self.read(old)
+
+    def follow(self, root: Value, chain: Sequence[Step]) -> Value:
+        x = self.state[root]
+        for step in chain:
+            x = step.read(x) if step.history is None else ops.keep_history(x, self.state[step.history])
+        return x
+
+    def parts(self, old: Value) -> list[Type]:
+        heap = self.writes.heap(old)
+        return bundle_parts(heap, old.type) if heap else [loosen(old.type)]
+
+    def pack(self, old: Value) -> list[Any]:
+        if not self.writes.heap(old):
+            return [self.read(old)]
+        return list(self.bundles[old]) if old in self.bundles else self.references[old].pack()
+
+    def unpack(self, old: Value, bundle: Sequence[Any]) -> None:
+        if heap := self.writes.heap(old):
+            self.bundles[old] = bundle = [as_value(part) for part in bundle]
+            if old.is_tensor:
+                self.references[old] = Reference.unpack(heap, old.type, bundle)
+            return
+        self.bind([old], bundle)
+        root = self.aliases.root(old)
+        if root in self.writes.variables:
+            self.views[old] = _View(old, (), self.new[old], self.new[old])
+            self.state[old] = self.new[old]
+
+    def leave_undefined(self, old: Sequence[Value]) -> None:
+        for value in old:
+            if heap := self.writes.heap(value):
+                self.unpack(value, undefined_bundle(heap, value.type))
+            else:
+                super().leave_undefined([value])
+
+    def allocated(self, old: Value, new: Any) -> None:
+        heap = self.writes.heap(old)
+        if not heap:
+            return self.unpack(old, [new])
+        order = self.layouts[old].order if old in self.layouts else None
+        if old.is_tensor:
+            self.references[old], self.state[heap] = Reference.allocate(heap, self.state[heap], new, order)
+            self.bundles.pop(old, None)
+        else:
+            *self.bundles[old], self.state[heap] = intern(heap, self.state[heap], new, order)
+
+    def threaded(self, node: Node) -> Sequence[Hashable]:
+        return list(self.writes.changed.get(node, ()))
+
+    def heaps_of(self, values: Sequence[Value]) -> list[Heap]:
+        return list(dict.fromkeys(filter(None, map(self.writes.heap, values))))
+
+    def convention(self, function: Region) -> tuple[list[Any], list[Heap], list[Value]]:
+        """What a called function gives after its results, and the heaps and inputs that it takes after its own."""
+        heaps = self.heaps_of([*function.params, *function.results])
+        originals = [self.source.main.params[place] for heap in heaps for place in heap.inputs]
+        return [*(param for param in function.params if param in self.writes.variables), *heaps], heaps, originals
+
+    def function(self, name: str, old: Region) -> Region:
+        changed, heaps, originals = self.convention(old) if name in self.called else ([], [], [])
+        types = [part for param in old.params for part in self.parts(param)]
+        types = [*types, *map(heap_type, heaps), *(loosen(param.type) for param in originals)]
+
+        def body(*params: Value) -> list[Value]:
+            self.state, self.offers, given = {}, {}, iter(params)
+            inside = [value for node in old.walk() for value in node.results] if self.writes.heaps else []
+            for heap in self.heaps_of([*old.params, *inside]):
+                self.state[heap] = ops.list_new(item=heap_type(heap).item)
+            if name in self.called:
+                self.spread(old.params, given)
+                self.state.update(zip(heaps, given, strict=False))
+                self.originals = dict(zip(originals, given, strict=True))
+                self.nodes(old)
+                return [*self.gather(old.results), *(self.state[key] for key in changed)]
+            self.originals = dict(zip(old.params, params, strict=True))
+            for param in sorted(old.params, key=lambda param: param not in self.slots):
+                self.allocated(param, self.originals[param])
+            self.nodes(old)
+            return [self.read(value) for value in [*old.results, *(self.slots if name == "main" else ())]]
+
+        return structure.function(name, types if name in self.called else [param.type for param in old.params], body)
+
+    def call(self, node: Node) -> None:
+        callee = self.callee(node)
+        changed, heaps, originals = self.convention(callee)
+        extra = [*(self.state[heap] for heap in heaps), *(self.originals[param] for param in originals)]
+        types = [part for result in node.results for part in self.parts(result)]
+        types += [heap_type(key) if isinstance(key, Heap) else loosen(key.type) for key in changed]
+        results = node.op(*self.gather(node.operands), *extra, callee=node.attrs["callee"], results=tuple(types))
+        self.offers = {}
+        for key, value in zip(changed, results[len(results) - len(changed) :], strict=True):
+            if isinstance(key, Heap):
+                self.state[key] = value
+            else:
+                self.assign(node.operands[callee.params.index(key)], value, key in self.writes.tracked)
+        self.spread(node.results, iter(results))
+
+    def dispatch(self, node: Node) -> None:
+        if not node.regions:
+            return super().dispatch(node)
+        stored = {each.attrs["result"] for each in node.walk() if each.op is ops.store} if self.writes.classes else ()
+        offers, probing = {slot: old for slot, old in self.offers.items() if slot not in stored}, self.probing
+        self.offers, self.probing = dict(offers), probing or node.op is ops.probe
+        super().dispatch(node)
+        self.offers, self.probing = offers, probing
+
+    def nodes(self, region: Region) -> None:
+        offers = dict(self.offers)
+        super().nodes(region)
+        self.offers = offers
+
+    def operation(self, node: Node) -> None:
+        op, first = node.op, node.operands[0] if node.operands else None
+        if first is not None and op.view:
+            return self.view(node, first)
+        if first is not None and op is ops.write:
+            value = self.defined(node.operands[1])
+            if node.fallible and not self.writes.heap(first):
+                value = expanded(value, self.read(first).shape)
+            return self.assign(first, value, node.attrs["tracked"])
+        if op is ops.size and first in self.references:
+            return self.bind(node.results, [self.references[first].view.shape[node.attrs["axis"]]])
+        if op is ops.list_len and first in self.bundles:
+            return self.bind(node.results, [ops.list_len(self.bundles[first][0])])
+        if first is not None and op is ops.store:
+            self.offers[node.attrs["result"]] = first
+            return self.offer(node.attrs["result"], self.read(first))
+        operands = [self.read(x) if op in PASS_THROUGH else self.defined(x) for x in node.operands]
+        if op is ops.gradient:
+            start = 2 * node.attrs["outputs"]
+            operands[start:] = [self.variable(node, operand) for operand in node.operands[start:]]
+        results = [self.copied(operands[0])] if op is ops.clone else self.node(node, operands)
+        for old, new in zip(node.results, results, strict=True):
+            self.allocated(old, new)
+
+    def copied(self, x: Value) -> Value:
+        """A copy is the same value, unless `gradient` may need to tell them apart."""
+        return ops.watch(x) if self.watches_copies and x.dtype.is_float else x
+
+    def variable(self, node: Node, old: Value) -> Value:
+        """The value that every read of `old` was computed from."""
+        view = self.views.get(old)
+        if view and view.chain and view.chain[-1].history is not None:
+            return self.state[view.chain[-1].history]
+        if self.writes.heap(old) or (view and view.chain and self.state[view.root] is not view.contents):
+            cause = "a gradient is taken with respect to a tensor that is written through an alias"
+            raise _refuse(node, cause, "differentiate with respect to a `.clone()` of it")
+        return self.read(old)
+
+    def view(self, node: Node, source: Value) -> None:
+        result, certain = node.result, self.layouts.aliases(node)
+        step = Step(node.op, [self.read(operand) for operand in node.operands[1:]], node.attrs)
+        if source in self.references and certain is not False:
+            self.bundles.pop(result, None)
+            if certain:
+                self.references[result] = self.references[source].viewed(step)
+            else:
+                self.view_or_copy(node, self.references[source], step)
+            return
+        value = step.read(self.read(source))
+        if node.op is ops.view:
+            self.check_strides(node, value)
+        if not certain:
+            return self.allocated(result, value)
+        self.bind([result], [value])
+        if source in self.views:
+            if node.op is ops.watch or result in self.writes.histories:
+                self.state[result], step = value, step._replace(history=result)
+            root, chain = self.views[source][:2]
+            self.views[result] = _View(root, (*chain, step), self.state[root], value)
+
+    def view_or_copy(self, node: Node, source: Reference, step: Step) -> None:
+        heap, storages = source.heap, self.state[source.heap]
+        viewed = source.viewed(step)
+        fits = source.view.can_view(viewed.view.shape) if node.op is ops.reshape else source.view.is_row_major()
+        *bundle, self.state[heap] = structure.branch(
+            fits,
+            lambda: [*viewed.pack(), storages],
+            lambda: intern(heap, storages, step.read(source.read(storages)), None),
+        )
+        self.unpack(node.result, bundle)
+
+    def check_strides(self, node: Node, value: Value) -> None:
+        """Refuse a `view` as eager does, where the chain of views starts at a tensor whose layout is beyond doubt."""
+        source = node.operands[0]
+        root, layout = self.aliases.root(source), self.layouts.get(self.aliases.root(source))
+        if (
+            source not in self.layouts
+            or self.layouts[source].row_major
+            or only_splits(source.type.shape, node.result.type.shape)
+        ):
+            return
+        made = root.node
+        plain = root in self.source.main.params if made is None else made.op in _PLAIN or made.op.elementwise
+        if plain and layout and layout.row_major:
+            view = Strided.dense(self.read(root).shape)
+            for each in reversed(list(self.aliases.chain(source))):
+                operands = [self.read(operand) for operand in each.operands[1:]]
+                view = view.viewed(each.op, operands, each.attrs, self.new[each.result].shape)
+            structure.require(view.can_view(value.shape), RuntimeError, BAD_VIEW)
+            self.row_major |= layout.inputs
+
+    def assign(self, target: Value, value: Value, tracked: bool) -> None:
+        if heap := self.writes.heap(target):
+            self.state[heap] = self.references[target].write(self.state[heap], value, tracked)
+            self.offer_inputs(heap)
+        else:
+            root, chain = self.views[target][:2]
+            mark = max((place for place, step in enumerate(chain) if step.op in MARKS), default=None)
+            if tracked and mark is not None:
+                value = put(self.follow(root, chain[: mark + 1]), chain[mark + 1 :], value)
+                self.state[chain[mark].history], chain = value, chain[:mark]
+            old = self.state[root]
+            new = put(old, chain, value)
+            self.state[root] = (
+                new if (tracked and mark is None) or not new.dtype.is_float else ops.keep_history(new, old)
+            )
+            if root in self.slots:
+                self.offer(self.slots[root], self.state[root])
+        for slot, offered in self.offers.items():
+            if self.writes.heap(offered) is heap if heap else self.aliases.root(offered) is self.aliases.root(target):
+                self.offer(slot, self.read(offered))
+
+    def offer(self, slot: int, value: Value) -> None:
+        if not self.probing:
+            ops.store(value, result=slot)
+
+    def offer_inputs(self, heap: Heap) -> None:
+        """The written inputs are the first storages of their heap, in order."""
+        handle: Any = 0
+        for param in (self.source.main.params[place] for place in heap.inputs):
+            value, handle = input_contents(self.state[heap], self.originals[param], handle)
+            self.offer(self.slots[param], value)
+
+
+def purify(module: Module) -> Purified:
+    """The pure form of a module as capture made it, which stays as it is."""
+    module = separate_entries(module)
+    if any(node.op is ops.write for node in module.walk()) and any(node.regions for node in module.walk()):
+        # A reference that only seems to be picked at run time would cost a heap.
+        module = Rewriter(module).run()
+        while remove_trivial_phis(module):
+            pass
+    aliases = Aliases(module)
+    purifier = _Purifier(module, aliases)
+    pure, inputs = purifier.rewrite(), purifier.writes.inputs
+    sure = {aliases.root(node.operands[0]) for node in module.main.nodes if node.op is ops.write}
+    return Purified(
+        pure,
+        tuple(inputs),
+        tuple(place for place, tracked in inputs.items() if tracked),
+        tuple(place for place in inputs if module.main.params[place] in sure),
+        tuple(sorted(purifier.row_major)),
+        tuple(place for place, param in enumerate(module.main.params) if purifier.writes.heap(param)),
+    )

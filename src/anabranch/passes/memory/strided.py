@@ -1,0 +1,115 @@
+"""A view as an offset and strides that the graph computes at run time. Each number is a Python int or an int value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch.ir import DType, Op, Value, ops, structure
+
+
+def pick(condition: Any, a: Any, b: Any) -> Any:
+    return ops.apply("where", condition, a, b)
+
+
+def equal(a: Any, b: Any) -> Any:
+    return ops.apply("eq", a, b)
+
+
+def negation(flag: Any) -> Any:
+    return ops.apply("not", flag)
+
+
+def from_the_start(position: Any, length: Any) -> Any:
+    return pick(position < 0, position + length, position)
+
+
+def _inner_counts(shape: Sequence[Any]) -> list[Any]:
+    return [ops.product(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+@dataclass(frozen=True)
+class Strided:
+    offset: Any
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+
+    @staticmethod
+    def dense(shape: Sequence[Any], order: Sequence[int] | None = None) -> Strided:
+        order = order or range(len(shape))
+        steps = dict(zip(order, _inner_counts([shape[axis] for axis in order]), strict=True))
+        return Strided(0, shape, [steps[axis] for axis in range(len(shape))])
+
+    def position(self, flat: Any) -> Any:
+        """Where the element with this row-major number lies."""
+        total = self.offset
+        for size, stride, inner in zip(self.shape, self.strides, _inner_counts(self.shape), strict=True):
+            total = total + flat // ops.apply("maximum", inner, 1) % ops.apply("maximum", size, 1) * stride
+        return total
+
+    def places(self, device: str) -> Value:
+        """Where each element lies, as a tensor of this shape."""
+        total = ops.full(self.offset, dtype=DType.int64, device=device)
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            total = ops.unsqueeze(total, axis=total.rank) + ops.iota(size, device=device) * stride
+        return total
+
+    def is_row_major(self) -> Any:
+        result: Any = True
+        for size, stride, inner in zip(self.shape, self.strides, _inner_counts(self.shape), strict=True):
+            result = result & (equal(size, 1) | equal(stride, inner))
+        return result | equal(ops.product(self.shape), 0)
+
+    def repeats(self) -> Any:
+        """Whether an expanded axis makes several elements share a place."""
+        result: Any = False
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            result = result | ((size > 1) & equal(stride, 0))
+        return result & (ops.product(self.shape) > 0)
+
+    def can_view(self, shape: Sequence[Any]) -> Any:
+        """Whether strides exist for `shape`: wherever the steps in memory break off, a new axis must begin."""
+        result: Any = True
+        expected: Any = 0
+        starts = _inner_counts(shape)
+        for size, stride, inner in reversed([*zip(self.shape, self.strides, _inner_counts(self.shape), strict=True)]):
+            fine = equal(size, 1) | equal(inner, 1) | equal(stride, expected)
+            for start in starts:
+                fine = fine | equal(start, inner)
+            result, expected = result & fine, pick(equal(size, 1), expected, stride * size)
+        return result | equal(ops.product(self.shape), 0)
+
+    def viewed(self, op: Op, operands: Sequence[Value], attrs: dict[str, Any], shape: Sequence[Any]) -> Strided:
+        """After a view that has passed its checks and has `shape`. The operands are those after the tensor."""
+        offset, strides = self.offset, list(self.strides)
+        if op is ops.permute:
+            strides = [strides[axis] for axis in attrs["dims"]]
+        elif op is ops.unsqueeze:
+            strides.insert(attrs["axis"], 1)
+        elif op is ops.select:
+            offset = offset + from_the_start(operands[0], self.shape[attrs["axis"]]) * strides.pop(attrs["axis"])
+        elif op is ops.slice_:
+            for axis, start, step in zip(attrs["axes"], operands[::3], operands[2::3], strict=True):
+                offset, strides[axis] = offset + start * strides[axis], strides[axis] * step
+        elif op is ops.expand:
+            added = len(shape) - len(strides)
+            pairs = zip(self.shape, shape[added:], strides, strict=True)
+            strides = [*[0] * added, *(pick(equal(old, new), stride, 0) for old, new, stride in pairs)]
+        elif op in (ops.reshape, ops.view):
+            strides = [self.position(inner) - offset for inner in _inner_counts(shape)]
+        elif op is ops.gather_view:
+            offset, *strides = self._gathered(operands[0], shape)
+        return Strided(offset, shape, strides)
+
+    def _gathered(self, places: Value, shape: Sequence[Any]) -> list[Any]:
+        """Eager gave these places strides, so the first element and its neighbours tell them all."""
+        count = ops.product(shape)
+
+        def sample() -> list[Any]:
+            flat = ops.reshape(places, count)
+            numbers = [0, *(inner % count for inner in _inner_counts(shape))]
+            first, *others = (self.position(ops.item(ops.select(flat, at, axis=0))) for at in numbers)
+            return [first, *(other - first for other in others)]
+
+        return structure.branch(count > 0, sample, lambda: [0] * (len(shape) + 1))

@@ -1,0 +1,98 @@
+"""Reads and writes through a chain of views, as pure operations on the whole tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anabranch.ir import Op, Value, ops
+from anabranch.passes.memory.strided import from_the_start
+
+
+class Step(NamedTuple):
+    op: Op
+    operands: Sequence[Value]  # Those after the tensor.
+    attrs: dict[str, Any]
+    history: Value | None = None  # For a `detach` or `watch`: the key of the value that gradients go to.
+
+    def read(self, x: Value) -> Value:
+        if self.op is ops.contiguous:
+            return x
+        if self.op is ops.gather_view:
+            return ops.index(flatten(x), *self.operands, wrap=False, error="RuntimeError")
+        return (ops.reshape if self.op is ops.view else self.op)(x, *self.operands, **self.attrs)
+
+
+def flatten(x: Value) -> Value:
+    return x if x.rank == 1 else ops.reshape(x, ops.product(x.shape))
+
+
+def expanded(x: Value, shape: Sequence[Any]) -> Value:
+    facts = tuple(size.type.value if isinstance(size, Value) else size for size in shape)
+    return x if x.type.shape == facts else ops.expand(x, *shape)
+
+
+class _Window:
+    """Any number of slices, selections, permutations and new axes, composed into one window."""
+
+    def __init__(self, base: Value) -> None:
+        self.base = base
+        self.axes: list[int | None] = list(range(base.rank))  # The base's axis for each of the view's.
+        self.bounds: dict[int, tuple[Any, Any, Any]] = {}
+
+    def narrow(self, axis: int, start: Any, count: Any, step: Any) -> None:
+        first, _, stride = self.bounds.get(axis, (0, None, 1))
+        self.bounds[axis] = first + start * stride, count, 1 if ops.known(count) == 1 else step * stride
+
+    def absorb(self, step: Step) -> bool:
+        op, operands, attrs, _ = step
+        if op is ops.permute:
+            self.axes = [self.axes[axis] for axis in attrs["dims"]]
+        elif op is ops.unsqueeze:
+            self.axes.insert(attrs["axis"], None)
+        elif op is ops.select:
+            if (axis := self.axes.pop(attrs["axis"])) is not None:
+                length = self.bounds[axis][1] if axis in self.bounds else self.base.size(axis)
+                self.narrow(axis, from_the_start(operands[0], length), 1, 1)
+        elif op is ops.slice_ and None not in (axes := [self.axes[axis] for axis in attrs["axes"]]):
+            for place, axis in enumerate(axes):
+                assert axis is not None
+                self.narrow(axis, *operands[3 * place : 3 * place + 3])
+        else:
+            return op in (ops.contiguous, ops.detach, ops.watch)
+        return True
+
+    def update(self, value: Value) -> Value:
+        while value.rank < len(self.axes):
+            value = ops.unsqueeze(value, axis=0)
+        for place in reversed(range(len(self.axes))):
+            if self.axes[place] is None:
+                value = ops.select(value, 0, axis=place)
+        axes = [axis for axis in self.axes if axis is not None]
+        if axes != sorted(axes):
+            value = ops.permute(value, dims=tuple(map(axes.index, sorted(axes))))
+        for axis in sorted(set(range(self.base.rank)) - set(axes)):
+            value = ops.unsqueeze(value, axis=axis)
+        if not self.bounds:
+            return expanded(value, self.base.shape)
+        bounds = [bound for axis in sorted(self.bounds) for bound in self.bounds[axis]]
+        return ops.update(self.base, value, *bounds, axes=tuple(sorted(self.bounds)), combine="set")
+
+
+def put(base: Value, chain: Sequence[Step], value: Value) -> Value:
+    """`base` with the view replaced by `value`, which is known to expand to it."""
+    window, length = _Window(base), 0
+    while length < len(chain) and window.absorb(chain[length]):
+        length += 1
+    if length == len(chain):
+        return window.update(value)
+    inner, (step, *rest) = base, chain[length:]
+    for earlier in chain[:length]:
+        inner = earlier.read(inner)
+    shape = inner.shape
+    if step.op is ops.slice_:
+        return window.update(put(inner, chain[length:], value))
+    value = put(step.read(inner), rest, value)
+    if step.op is ops.gather_view:
+        value = ops.index_put(flatten(inner), value, *step.operands, combine="set", wrap=False, error="RuntimeError")
+    return window.update(ops.reshape(value, *shape))

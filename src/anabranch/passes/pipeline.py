@@ -1,0 +1,32 @@
+"""The order of the optimisations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from anabranch.ir import Module, Type
+from anabranch.passes.branches import merge_branches
+from anabranch.passes.dead import remove_dead_code
+from anabranch.passes.functions import drop_uncalled
+from anabranch.passes.hoist import hoist_invariants
+from anabranch.passes.phis import remove_trivial_phis
+from anabranch.passes.simplify import simplify
+
+# Each changes the module in place, and says whether it did. `simplify` then infers the types afresh.
+STEPS: list[Callable[[Module], bool]] = [remove_trivial_phis, merge_branches, hoist_invariants]
+MAX_ROUNDS = 4
+
+
+def specialise(module: Module, main_types: Sequence[Type] | None) -> Module:
+    """An optimised copy of a pure module, for inputs of these types. They may have constant sizes and ints."""
+    for remaining in reversed(range(MAX_ROUNDS)):
+        module, main_types = simplify(module, main_types), None
+        remove_dead_code(module)
+        if not remaining or not [step for step in STEPS if step(module)]:
+            break
+    return drop_uncalled(module)
+
+
+def optimise(module: Module) -> Module:
+    """An optimised copy of a pure module, with the same results, effects, failures and gradients."""
+    return specialise(module, None)
