@@ -60,8 +60,8 @@ def indices(*values):
 
 def test_every_operation_that_maps_floats_to_floats_has_a_derivative():
     others = """const scalar constant undefined full iota size item random nonzero argsort list_len list_tensor
-        eq ne lt le not and or xor shl shr emit check store probe detach write view gather_view contiguous batch_call gradient
-        if loop call checkpoint"""
+        eq ne lt le not and or xor shl shr emit check store probe detach write view gather_view contiguous
+        batch_call gradient if loop call checkpoint"""
     missing = [name for name, op in OPS.items() if op not in RULES and op.decomposition is None]
     assert sorted(missing) == sorted(others.split())
 
@@ -206,6 +206,17 @@ def test_a_slot_that_starts_undefined():
 
     check(body, (4,))
     check(body, (2,))
+
+
+def test_a_side_whose_size_would_fail_later():
+    def body(x):
+        def sized(count):
+            return [ops.sin(ops.slice_(x, 0, count, 1, axes=(0,)))]
+
+        (y,) = structure.branch(x.size(0) > 2, lambda: sized(3), lambda: sized(2))
+        return ops.linear(y, ops.full(0.5, 1, 3, dtype=F64, device="cpu"))
+
+    check(body, (4,))
 
 
 def test_lists():

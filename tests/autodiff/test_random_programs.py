@@ -1,4 +1,7 @@
-"""Gradients of random programs against eager's. `python tests/autodiff/test_random_programs.py 500 native` runs more."""
+"""Gradients of random programs against eager's.
+
+`python tests/autodiff/test_random_programs.py 500 native` runs more.
+"""
 
 import importlib.util
 import random

@@ -177,6 +177,8 @@ class KeptPullback:
     layout: Layout
 
     def __call__(self, ticket: int, *seeds: Any) -> list[Any]:
+        if ticket not in _graphs:
+            raise RuntimeError("a gradient inside the graph can pass through each call into Python only once")
         found = _graphs[ticket].pull(self.layout, seeds, False)
         _unowned.pop(ticket, None)
         return found

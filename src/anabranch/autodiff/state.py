@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anabranch.autodiff import adjoints
 from anabranch.autodiff.adjoints import Adjoint
-from anabranch.ir import ListType, Node, Region, Type, Value, current, ops, structure
+from anabranch.ir import CertainFailure, ListType, Node, Region, Type, Value, current, ops, structure
 
 if TYPE_CHECKING:
     from anabranch.autodiff.activity import Activity
@@ -49,7 +50,17 @@ class Gradients:
 
     def add(self, value: Value, adjoint: Adjoint | None) -> None:
         if adjoint is not None and self.wants(value):
-            self.state[value] = adjoints.add(self.state.get(value), adjoint) or adjoint
+            with self.unless_unreachable():
+                self.state[value] = adjoints.add(self.state.get(value), adjoint) or adjoint
+
+    @contextlib.contextmanager
+    def unless_unreachable(self) -> Iterator[None]:
+        """Sizes that contradict each other mean that a forward pass which took this path has already failed."""
+        state = self.state
+        try:
+            yield
+        except CertainFailure:
+            self.state = state
 
     def give(self, value: Value, gradient: Callable[[], Value]) -> None:
         if self.wants(value):
@@ -108,7 +119,7 @@ class Gradients:
         return node is not None and node.op in _INVARIANT and all(map(self.is_invariant, node.operands))
 
     def postpones(self, reshaped: Value) -> bool:
-        """Whether the adjoint of a reshaped invariant waits for the loop's end, which makes `x.view(n, -1)[t]` cheap."""
+        """Whether the adjoint of a reshaped invariant waits for the loop's end. It makes `x.view(n, -1)[t]` cheap."""
         assert reshaped.node is not None
         base = reshaped.node.operands[0]
         if reshaped in self.inputs or not self.is_invariant(reshaped) or base not in self.invariants[-1]:

@@ -102,7 +102,8 @@ class Sweep(Gradients):
         if node.op in _STRUCTURES:
             getattr(self, f"_{node.op.name}")(node, given)
         elif node.op in RULES:
-            RULES[node.op](self, node, *given)
+            with self.unless_unreachable():
+                RULES[node.op](self, node, *given)
         elif node.op.decomposition is not None:
             with current().inside(Region()) as parts:
                 result = node.op.decomposition(*node.operands, **node.attrs)
@@ -112,7 +113,7 @@ class Sweep(Gradients):
             self.region(parts)
         elif node.op is ops.gradient:
             raise CaptureError(
-                f"{node.location}: cannot take a gradient through the same gradient, of an earlier iteration or a deeper call"
+                f"{node.location}: cannot take a gradient through its own result, of an earlier iteration or call"
             )
         else:
             raise CaptureError(f"{node.location}: {node.op.name} has no derivative")
