@@ -112,6 +112,7 @@ def real(x: Any) -> Number:
 def integer(x: Any) -> Number:
     if type(x) is int:
         return x
+    only(not is_tensor(x) or x.dtype.is_integer)
     x = item(x, TypeError) if is_tensor(x) else number(x)
     only(ops.kind_of(x) is not float)
     return ops.apply("int", x)

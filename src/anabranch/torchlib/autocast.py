@@ -13,8 +13,8 @@ from anabranch.torchlib.promotion import cast
 _LOWER = """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution matmul __matmul__
     __rmatmul__ mm bmm addmm addbmm baddbmm linear prelu scaled_dot_product_attention vecdot"""
 _LOSSES = """binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss huber_loss kl_div l1_loss
-    margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss_nd poisson_nll_loss smooth_l1_loss
-    soft_margin_loss triplet_margin_loss cdist"""
+    margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss_nd poisson_nll_loss
+    smooth_l1_loss soft_margin_loss triplet_margin_loss cdist"""
 # Operators made of others that autocast treats differently. PyTorch itself runs these, as opaque nodes.
 _MIXED = """einsum tensordot inner multi_dot matrix_power bilinear cov corrcoef lstm gru rnn_tanh rnn_relu lstm_cell
     gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss pad index_copy"""

@@ -44,6 +44,8 @@ def to_device(device: Any) -> str:
 
 
 def type_of(tensor: torch.Tensor) -> TensorType:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsupported("a lazy module has not made its parameters yet; call it once before compiling it")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsupported("only dense tensors are supported, and this one is sparse or nested")
     return TensorType(to_dtype(tensor.dtype), tuple(tensor.shape), str(tensor.device))

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from anabranch.errors import CaptureError
 from anabranch.ir import CertainFailure, DType, Value, current, ops
 from anabranch.torchlib import autocast, fallback, storage
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, only
 from anabranch.torchlib.promotion import HALVES, cast, category
-from anabranch.torchlib.registry import DEFINITIONS, Definition
+from anabranch.torchlib.registry import Definition, definition_of
 
 _SPELLINGS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 # What a definition raises on arguments that it was not written for. The fallback then does what eager does.
@@ -19,7 +22,7 @@ _NOT_COVERED = (Decline, TypeError, AttributeError, ValueError, LookupError)
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mode) -> Any:
     """Emit `function(*args, **kwargs)`, whose tensors and run-time numbers are values, and give its result."""
-    definition = DEFINITIONS.get(function)
+    definition = definition_of(function)
     token = MODE.set(mode)
     try:
         if mode.grad or (definition is not None and definition.metadata):
@@ -119,8 +122,8 @@ def _into(out: Any, result: Any) -> Any:
     for target, value in pairs:
         fits = same_shape(target.shape, value.shape)
         only(fits is not False)
-        require(fits, fallback.RESIZED, kind=NotImplementedError)
+        require(fits, fallback.RESIZED, kind=CaptureError)
     # The results may be views of the targets, so all are read before any is written.
     for target, value in [(target, ops.clone(value)) for target, value in pairs]:
         storage.write(target, value)
-    return out if is_tensor(out) else type(result)(out)
+    return out if is_tensor(out) else getattr(torch.return_types, f"{type(result).__name__}_out", tuple)(out)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 NN: Any = torch._C._nn
 FUNCTIONS: Any = torch._C._VariableFunctions
 WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
+BINDINGS = (FUNCTIONS, NN, torch._C.TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
 
 
@@ -42,6 +43,12 @@ def spellings(function: Any) -> list[Any]:
     if isinstance(function, OpOverload) and len(function.overloadpacket.overloads()) == 1:
         return [function, function.overloadpacket]
     return [function]
+
+
+def gives_one_tensor(function: Any) -> bool:
+    overloads = [each for each in spellings(function) if isinstance(each, OpOverload)]
+    results = [[str(result.type) for result in overload._schema.returns] for overload in overloads]
+    return ["Tensor"] in results and not any(len(each) > 1 or each == ["List[Tensor]"] for each in results)
 
 
 def overload_of(function: Any) -> Any:

@@ -78,8 +78,21 @@ def _find(table: dict[Any, Any], function: Any) -> Any:
         return None
 
 
+def definition_of(function: Any) -> Definition | None:
+    return _find(DEFINITIONS, function) or _aten_definition(function)
+
+
+def _aten_definition(function: Any) -> Definition | None:
+    """`torch.ops.aten.add` means what `torch.add` does: the Python bindings are generated from the same schemas."""
+    namespace, _, name = (private.library_name(function) or "").partition("::")
+    if namespace != "aten" or not private.gives_one_tensor(function):
+        return None
+    bindings = (getattr(space, name, None) for space in private.BINDINGS)
+    return _find(DEFINITIONS, next((each for each in bindings if each is not None), None))
+
+
 def defines(function: Any) -> bool:
-    return _find(DEFINITIONS, function) is not None
+    return definition_of(function) is not None
 
 
 def is_operator(function: Any) -> bool:

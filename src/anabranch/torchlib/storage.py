@@ -10,6 +10,7 @@ from anabranch.torchlib.context import MODE, Unsupported
 
 # Tensors that share memory in eager but not in the graph, with the operator that made it so. Reading them is exact.
 _parted: weakref.WeakKeyDictionary[Value, str] = weakref.WeakKeyDictionary()
+_SAME_ORDER = (ops.detach, ops.watch, ops.clone, ops.slice_, ops.flip)
 _ROW_MAJOR = (ops.reshape, ops.unsqueeze)
 
 
@@ -27,6 +28,18 @@ def write(target: Value, value: Value, tracked: bool = True) -> None:
     if _parted and root(target) in _parted:
         raise Unsupported(f"this writes to memory that {_parted[root(target)]} made a view of; clone one of the two")
     ops.write(target, value, tracked=tracked and MODE.get().grad)
+
+
+def memory_order(x: Value) -> list[int]:
+    """The axes of `x` from eager's largest stride to its smallest, taking inputs and loop variables as row-major."""
+    order, rank = list(range(x.rank)), x.rank  # Each axis of the current tensor, as an axis of the first one.
+    while (node := x.node) is not None:
+        if node.op is ops.permute:
+            order = [order[node.attrs["dims"].index(axis)] for axis in range(rank)]
+        elif not (node.op.elementwise or node.op in _SAME_ORDER):
+            break
+        x = next(operand for operand in node.operands if operand.is_tensor and operand.rank == rank)
+    return order
 
 
 def copy(x: Value) -> Value:

@@ -153,6 +153,7 @@ def window_counts(shape: Sequence[Number], kernel: Ints, stride: Ints, padding: 
 
 @define("F.unfold nn.im2col")
 def unfold(x: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Value:
+    only(not x.dtype.is_integer)
     kernel, geometry = per_axis(kernel_size, 2), _geometry(2, stride, padding, dilation)
 
     def emit(x: Value) -> Value:

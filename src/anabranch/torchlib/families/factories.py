@@ -152,6 +152,7 @@ def eye(n: Any, m: Any = None, **options: Any) -> Value:
 def _triangle_indices(lower: bool) -> Callable[..., Value]:
     def emit(row: Any, col: Any, offset: Any = 0, **options: Any) -> Value:
         place = placement(DType.int64, **options)
+        only(place["dtype"] is not DType.bool)
         rows, columns = (ops.iota(integer(size), device=place["device"]) for size in (row, col))
         gap = columns - b.unsqueeze(rows, 1)
         return cast(b.swap(ops.nonzero(gap <= integer(offset) if lower else gap >= integer(offset))), place["dtype"])
@@ -254,6 +255,9 @@ def as_tensor_(data: Any, dtype: Any = None, device: Any = None) -> Value:
     if isinstance(data, np.ndarray):
         storage.part(result, result, "torch.as_tensor of a NumPy array")
     return result if result.node is None or not result.node.op.view else storage.copy(result)
+
+
+define("torch.from_numpy", view=True)(lambda array: as_tensor_(array, device="cpu"))
 
 
 @define("torch.asarray", view=True)

@@ -242,7 +242,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
     by_axis = {x.rank - 1 - at: (widths[2 * at], widths[2 * at + 1]) for at in range(len(widths) // 2)}
     if mode != "constant":
         only(mode in ("reflect", "replicate", "circular") and 0 < len(by_axis) <= 3 and x.rank - len(by_axis) in (1, 2))
-        only(value is None or surely(same(value, 0)))
+        only((value is None or surely(same(value, 0))) and (x.dtype is not DType.bool or mode == "circular"))
         for axis, (before, after) in by_axis.items():
             x = b.take(x, axis, _source_places(mode, x.size(axis), before, after, x.device), "RuntimeError")
         return x

@@ -154,7 +154,7 @@ def to_index(x: Value) -> Number:
     require(
         not x.dtype.is_float, "only integer tensors of a single element can be converted to an index", kind=TypeError
     )
-    return integer(x)
+    return ops.apply("int", item(x, TypeError))
 
 
 @define("Tensor.tolist", metadata=True)
@@ -300,7 +300,7 @@ _refuse(
     "changes the shape of a tensor in place, which a graph cannot do; write `x = x.unsqueeze(0)` or the like",
 )
 _refuse(
-    "Tensor.numpy torch.from_numpy torch.frombuffer torch.from_file Tensor.apply_ Tensor.map_ Tensor.map2_ Tensor.as_subclass",
+    """Tensor.numpy torch.frombuffer torch.from_file Tensor.apply_ Tensor.map_ Tensor.map2_ Tensor.as_subclass""",
     "leaves the graph; move it out of the compiled function, or into one marked with `eager`",
 )
 _refuse("detach_ Tensor.retain_grad", "changes the gradient history of a tensor in place; use `x = x.detach()`")

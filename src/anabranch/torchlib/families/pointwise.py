@@ -14,7 +14,7 @@ from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import alike, is_number, is_tensor, number, real, require, same, same_shape, surely
 from anabranch.torchlib.blocks import where
-from anabranch.torchlib.context import Unsupported, only
+from anabranch.torchlib.context import MODE, Unsupported, only
 from anabranch.torchlib.convert import to_torch_dtype
 from anabranch.torchlib.promotion import (
     as_tensor,
@@ -93,7 +93,7 @@ def div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return compute(ops.div, x, other, dtype=float_type(result_type(x, other)))
     require(rounding_mode in ("floor", "trunc"), "div expected rounding_mode to be one of None, 'trunc', or 'floor'")
-    return compute(ops.floordiv if rounding_mode == "floor" else _truncated, x, other)
+    return compute(ops.floordiv, x, other) if rounding_mode == "floor" else _truncated(*promoted(x, other))
 
 
 _POWERS: dict[float, Formula] = {
@@ -291,6 +291,8 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     dtype = result_type(x, *bounds)
     only(dtype is not DType.bool)
     x = cast(x, dtype)
+    if is_tensor(min) and is_tensor(max) and MODE.get().grad:  # Eager passes no gradient to a `min` that equals `max`.
+        min = where(eq(min, max), ops.detach(min), min)
     for bound, is_low in ((min, True), (max, False)):
         if bound is not None:
             limit = as_tensor(bound if is_tensor(bound) else checked(bound, dtype), dtype, x.device)
@@ -350,7 +352,7 @@ define("lcm")(_exact(lambda x, y: abs(x // b.maximum(_gcd(x, y), 1) * y)))
 def _operator(emit: Formula, reflected: bool, x: Value, other: Any) -> Any:
     if isinstance(other, np.ndarray):
         raise Unsupported("arithmetic between a tensor and a NumPy array is not supported; use torch.as_tensor first")
-    if not (is_tensor(other) or is_number(other) or isinstance(other, complex)):
+    if not is_tensor(x) or not (is_tensor(other) or is_number(other) or isinstance(other, complex)):
         return NotImplemented
     return emit(other, x) if reflected else emit(x, other)
 

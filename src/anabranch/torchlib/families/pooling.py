@@ -138,7 +138,7 @@ def _unpool(x: Value, indices: Value, output_size: Any) -> Value:
         "indices must be int64, shaped as the input",
     )
     shape, rows = integers(output_size), [*x.shape[:2], ops.product(x.shape[2:])]
-    only(len(shape) == x.rank - 2)
+    only(len(shape) == x.rank - 2 and x.dtype.is_float)
     base = b.filled(x, 0, [*rows[:2], ops.product(shape)])
     result = b.put(base, b.reshape(x, rows), *b.grid(b.reshape(indices, rows), 2), error="RuntimeError")
     return b.reshape(result, [*rows[:2], *shape])
@@ -179,6 +179,7 @@ def _define(space: int) -> None:
 
     @define(f"{home}.adaptive_avg_pool{space}d F.adaptive_avg_pool{space}d", widen=True)
     def adaptive_avg_pool(x: Value, output_size: Any) -> Value:
+        only(x.rank > space)
         return batched(x, space, lambda x: adaptive_average(x, output_size))
 
     @define(f"{home}.adaptive_max_pool{space}d")

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import (
     Number,
     floats,
@@ -36,7 +37,15 @@ def _draw(kind: str, first: Number, second: Number, shape: Sequence[Number], dty
 
 
 def draw_like(x: Value, kind: str, first: Number, second: Number = 0.0, shape: Sequence[Number] | None = None) -> Value:
-    return _draw(kind, first, second, x.shape if shape is None else shape, x.dtype, x.device)
+    if shape is not None:
+        return _draw(kind, first, second, shape, x.dtype, x.device)
+    return _as_laid_out(x, lambda shape: _draw(kind, first, second, shape, x.dtype, x.device))
+
+
+def _as_laid_out(x: Value, draw: Callable[[list[Number]], Value]) -> Value:
+    """Eager fills a tensor like `x` in the order of its memory."""
+    order = storage.memory_order(x)
+    return b.permute(draw([x.size(axis) for axis in order]), [order.index(axis) for axis in range(x.rank)])
 
 
 def _standard(name: str, kind: str) -> None:
@@ -48,7 +57,7 @@ def _standard(name: str, kind: str) -> None:
     @define(f"torch.{name}_like")
     def like(x: Value, *, generator: None = None, **options: Any) -> Value:
         only(generator is None)
-        return _draw(kind, 0.0, 1.0, x.shape, **placement(x.dtype, x.device, **options))
+        return _as_laid_out(x, lambda shape: _draw(kind, 0.0, 1.0, shape, **placement(x.dtype, x.device, **options)))
 
 
 _standard("rand", "uniform")
@@ -76,12 +85,12 @@ def randint(
 def randint_like(x: Value, *bounds: Any, low: Any = 0, high: Any = None, **options: Any) -> Value:
     given = bounds if high is None else (*bounds, high)
     low, high = given if len(given) == 2 else (low, *given)
-    return _integers(low, high, x.shape, **placement(x.dtype, x.device, **options))
+    return _as_laid_out(x, lambda shape: _integers(low, high, shape, **placement(x.dtype, x.device, **options)))
 
 
 @define("Tensor.random")
 def random_(x: Value, first: Any, to: Any = None) -> Value:
-    return _integers(*((0, first) if to is None else (first, to)), x.shape, x.dtype, x.device)
+    return randint_like(x, first, *([] if to is None else [to]))
 
 
 @define("torch.randperm")
@@ -167,7 +176,7 @@ def _noisy(x: Value, p: Any, train: Any, channels: bool, apply: Callable[[Value,
     if ops.known(train) is False or same(p, 0) is True:
         return x
     only(x.dtype.is_float and x.device == "cpu" and (x.rank >= 2 or not channels))
-    shape = [size if axis < 2 or not channels else 1 for axis, size in enumerate(x.shape)]
+    shape = [*x.shape[:2], *[1] * (x.rank - 2)] if channels else None
 
     def drop() -> Value:
         return b.either(p < 1, lambda: apply(draw_like(x, "bernoulli", 1 - p, shape=shape), p), lambda: x * 0)

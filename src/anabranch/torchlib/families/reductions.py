@@ -293,7 +293,7 @@ def log_add_exp(x: Value, y: Value) -> Value:
     peak = ops.detach(b.maximum(x, y))
     endless = abs(peak).eq(math.inf)
     gap = where(endless, 0, x - y)
-    first = gap >= 0
+    first = x >= y
     return where(first, x, y) + where(endless, peak, ops.log1p(ops.exp(where(first, -gap, gap))))
 
 
@@ -356,7 +356,7 @@ def cumulative_trapezoid(y: Value, x: Any = None, *, dx: Any = None, dim: Any = 
 
 
 @define("torch.gradient", widen=True)
-def gradient(x: Value, *, spacing: Any = 1, dim: Any = None, edge_order: Any = 1) -> tuple[Value, ...]:
+def gradient(x: Value, *, spacing: Any = None, dim: Any = None, edge_order: Any = 1) -> tuple[Value, ...]:
     only(x.rank and x.dtype.is_float and fixed(edge_order) in (1, 2))
     axes = tuple(range(x.rank)) if dim is None else axes_of(dim, x.rank)
     steps, order = listed(spacing) if is_sequence(spacing) else [spacing] * len(axes), fixed(edge_order)
@@ -369,7 +369,8 @@ def gradient(x: Value, *, spacing: Any = 1, dim: Any = None, edge_order: Any = 1
             require(same(step.size(0), length), "the spacing must have one coordinate for each element")
             gaps = ops.sub(*_ends(b.with_rank(b.along(step, axis, x.rank), x.rank), axis))
         else:
-            gaps = b.filled(x, real(step), [length - 1 if other == axis else 1 for other in range(x.rank)])
+            shape = [length - 1 if other == axis else 1 for other in range(x.rank)]
+            gaps = b.filled(x, 1.0 if step is None else real(step), shape)
         slopes = ops.sub(*_ends(x, axis)) / gaps
         (after, before), (right, left) = _ends(slopes, axis), _ends(gaps, axis)
         bend = (after - before) / (left + right)

@@ -8,7 +8,18 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib.arguments import Number, floats, integer, integers, is_sequence, listed, real, require, same
+from anabranch.torchlib.arguments import (
+    Number,
+    alike,
+    floats,
+    integer,
+    integers,
+    is_sequence,
+    listed,
+    real,
+    require,
+    same,
+)
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.pooling import adaptive_average
@@ -116,11 +127,11 @@ def _inside(source: Value, size: Number, padding_mode: str, align_corners: bool)
     return source if padding_mode == "zeros" else where(source <= 0, 0, where(source >= size - 1, size - 1, source))
 
 
-@define("F.grid_sample", widen=True)
+@define("F.grid_sample")
 def grid_sample(
     x: Value, grid: Value, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Value:
-    floats(x, grid)
+    only(alike(x, grid) in (DType.float32, DType.float64))  # Eager rounds half-precision coordinates as it goes.
     space, corners = x.rank - 2, bool(align_corners)
     only(grid.rank == x.rank and space in (2, 3) and padding_mode in ("zeros", "border", "reflection"))
     only(mode in ("bilinear", "nearest") or (mode == "bicubic" and space == 2))

@@ -192,7 +192,7 @@ def index_copy(x: Value, dim: Any, index: Value, source: Value) -> Value:
 
 @define("index_reduce")
 def index_reduce(x: Value, dim: Any, index: Value, source: Value, reduce: str, *, include_self: Any = True) -> Value:
-    only(reduce != "sum")
+    only(reduce != "sum" and x.dtype is not DType.bool)
     return _by_rows(x, dim, index, source, lambda *parts: _reduce(*parts, reduce, include_self, "IndexError"))
 
 

@@ -71,6 +71,7 @@ def _ranked(x: Value, axis: int, rank: Any, keepdim: Any) -> list[Value]:
 
 @define("kthvalue")
 def kthvalue(x: Value, k: Any, dim: Any = -1, keepdim: Any = False) -> Any:
+    only(x.dtype is not DType.bool)
     axis, k = axis_of(dim, x.rank), integer(k)
     length = b.with_axis(x).size(axis)
     require(length > 0, f"kthvalue(): Expected reduction dim {axis} to have non-zero size.", kind=IndexError)
@@ -171,6 +172,7 @@ def searchsorted(
 ) -> Value:
     only(sorted_sequence.rank and side in (None, "left", "right") and not (right and side == "left"))
     boundaries, values = promoted(sorted_sequence, x)
+    only(values.dtype is not DType.bool)
     fits = boundaries.rank == 1 or (values.rank > 0 and same_shape(boundaries.shape[:-1], values.shape[:-1]))
     require(fits, "torch.searchsorted(): the first N-1 dimensions of boundaries and input value tensor must match")
     if sorter is not None:
