@@ -156,3 +156,34 @@ def test_composites_equal_their_decompositions():
     module = build([TensorType(DType(str(x.dtype)[6:]), (None,) * x.dim()) for x in inputs], body)
     want = compile_module(module)(inputs)
     torch.testing.assert_close(compile_module(strip_marks(expand_composites(module)))(inputs), want)
+
+
+def test_updates_through_a_reshape_stay_in_place():
+    def step(i, y):
+        return [ops.reshape(put(ops.reshape(y, 6), i, ops.like(y, i)), 2, 3)]
+
+    run = compile_module(build([VECTOR.with_shape((2, 3))], lambda x: structure.count_up(6, [x], step)))
+    x = torch.ones(2, 3)
+    with Calls() as calls:
+        (y,) = run([x])
+    assert y.tolist() == [[0, 1, 2], [3, 4, 5]] and x.sum() == 6 and calls.names.count("clone") == 1
+
+
+def test_straight_lines_go_to_torch_compile(monkeypatch):
+    """Dynamo traces them for real. Inductor's C++ build is left out, since it takes most of a minute."""
+    graphs, original = [], torch.compile
+    backend = lambda graph, inputs: graphs.append(graph) or graph
+    monkeypatch.setattr(torch, "compile", lambda function, **options: original(function, backend=backend, **options))
+
+    def body(x, y, scale, count):
+        return structure.count_up(count, [x], lambda i, z: [put(ops.tanh(z * scale + y), i, ops.like(z, 1))])
+
+    module = build([VECTOR, VECTOR, FLOAT, INT], body)
+    run = compile_module(module, compile_regions=True)
+    for size in (3, 5):
+        inputs = [torch.rand(size), torch.rand(size), 0.5, 3]
+        torch.testing.assert_close(run(inputs), compile_module(module)(inputs))
+    assert graphs and "tanh" in graphs[0].code
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        run([torch.rand(2), torch.rand(3), 0.5, 1])
+    assert type(caught.value) is RuntimeError

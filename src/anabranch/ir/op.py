@@ -34,10 +34,13 @@ class Checks:
             raise CertainFailure(kind, message)
 
 
-def expect(condition: object, message: str) -> None:
-    """Reject an ill-formed node: a fault of the code that made it, not of the user's program."""
+def expect(condition: object, message: str, *parts: object) -> None:
+    """Reject an ill-formed node: a fault of the code that made it, not of the user's program.
+
+    The parts fill the message's braces. Showing a type costs more than most rules, so it waits for a failure.
+    """
     if not condition:
-        raise TypeError(message)
+        raise TypeError(message.format(*parts) if parts else message)
 
 
 @dataclass(eq=False, repr=False)

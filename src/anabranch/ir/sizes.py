@@ -38,10 +38,10 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A sum of products of atoms with integer coefficients. It is never a constant: those are plain ints."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms, self._hash = terms, hash(terms)
+        self.terms, self._hash, self._text = terms, hash(terms), ""
 
     def __hash__(self) -> int:
         return self._hash
@@ -50,9 +50,14 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *_terms(other)])
+        if isinstance(other, int):  # The constant term, if any, is the first.
+            constant, rest = (0, self.terms) if self.terms[0][0] else (self.terms[0][1], self.terms[1:])
+            return Expr((((), constant + other), *rest) if constant + other else rest) if other else self
+        return _sum([*self.terms, *other.terms])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return Expr(tuple((monomial, scale * other) for monomial, scale in self.terms)) if other else 0
         return _sum((tuple(sorted(a + b)), c * d) for a, c in self.terms for b, d in _terms(other))
 
     def __neg__(self) -> Dim:
@@ -68,7 +73,8 @@ class Expr:
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return show(self, lambda atom: f"s{atom.serial}")
+        self._text = self._text or show(self, lambda atom: f"s{atom.serial}")
+        return self._text
 
 
 Dim: TypeAlias = "int | Expr"
@@ -129,6 +135,8 @@ def lower(dim: Dim, splits: int = 4) -> float:
     """A lower bound, possibly minus infinity."""
     if isinstance(dim, int):
         return dim
+    if len(dim.terms) == 1 and len(dim.terms[0][0]) == 1 and not dim.terms[0][0][0].arguments:
+        return _term_lower(*dim.terms[0])
     total = sum(_term_lower(monomial, coefficient) for monomial, coefficient in dim.terms)
     for monomial, coefficient in reversed(dim.terms if splits else ()):
         if len(monomial) == 1 and monomial[0].kind == "positive":
@@ -158,6 +166,8 @@ def equal(a: Dim, b: Dim) -> bool | None:
 
 
 def at_most(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
     gap = b - a
     return True if lower(gap) >= 0 else False if upper(gap) < 0 else None
 

@@ -91,10 +91,10 @@ def _drop_stores(region: Region, unseen: frozenset[int]) -> frozenset[int]:
     return unseen
 
 
-def remove_dead_code(module: Module) -> None:
+def remove_dead_code(module: Module, stores: bool = True) -> None:
     """In place."""
     nodes = [node for node in module.walk() if node.op is ops.store or "callee" in node.attrs]
-    if any(node.op is ops.store for node in nodes):
+    if stores and any(node.op is ops.store for node in nodes):
         last = not any(node.attrs.get("callee") == "main" for node in nodes)
         for name, function in module.functions.items():
             _drop_stores(function, frozenset(range(len(function.results)) if name == "main" and last else ()))

@@ -34,6 +34,7 @@ _LIST_CHANGES = {
     ops.list_concat: "{0} += {1}",
 }
 _CHANGES = {ops.update, ops.index_put, *_LIST_CHANGES}
+_REARRANGEMENTS = {ops.reshape, ops.permute}
 
 
 class Generator:
@@ -49,6 +50,7 @@ class Generator:
         self.finished: list[str] = []
         self.lines: list[str] = []
         self.depth = 0
+        self.changed = {x for node in module.walk() if node.op in _CHANGES for x in (node.operands[0], node.result)}
         # The values that are needed as they are, not only as the Python numbers behind them.
         self.needed = {value for function in module.functions.values() for value in function.results}
         for node in module.walk():
@@ -144,6 +146,8 @@ class Generator:
                 if node.op in _CHANGES:
                     with self.timing([node]):
                         self.change(node, dead, region.nodes[place + 1 : place + 2])
+                elif node.op in _REARRANGEMENTS and node.operands[0] in dead and self.is_changed(node):
+                    self.hand_over(node)
                 elif not self.define(node):
                     with self.timing([node]):
                         self.statement(node)
@@ -215,6 +219,16 @@ class Generator:
             self.line(f"{result} = kernels.index_put({result}, {rest[0]}, ({', '.join(rest[1:])},), {how})")
         else:
             self.line(_LIST_CHANGES[node.op].format(result, *rest))
+
+    def is_changed(self, node: Node) -> bool:
+        return node.operands[0] not in self.fixed and not self.changed.isdisjoint((node.operands[0], node.result))
+
+    def hand_over(self, node: Node) -> None:
+        """A view of all of a tensor that nothing else holds becomes its owner, so that updates stay in place."""
+        old, result = self.name(node.operands[0]), self.name(node.result)
+        self.line(f"alone = count({old}) <= {kernels.ALONE} and {old}._base is None")
+        self.statement(node)
+        self.line(f"if alone: {result} = {result}.detach()")
 
     def invoke(self, function: str, arguments: Sequence[Value], dead: Iterable[Value], results: list[Value]) -> None:
         self.line(f"arguments = {self.row(arguments)}")

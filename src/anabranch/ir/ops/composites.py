@@ -22,7 +22,7 @@ Ints = tuple[int, ...]
 
 
 def _floats(*tensors: TensorType) -> TensorType:
-    expect(ew.alike(*tensors).dtype.is_float, f"{tensors[0]} is not a float tensor")
+    expect(ew.alike(*tensors).dtype.is_float, "{} is not a float tensor", tensors[0])
     return tensors[0]
 
 
@@ -105,7 +105,7 @@ def _logsumexp(x: Value, *, axis: int) -> Value:
 @primitive()
 def layer_norm(c: Checks, x: TensorType, *affine: TensorType, eps: float) -> Type:
     """Normalise the last axis. A weight, or a weight and a bias, of rank 1 may follow."""
-    expect(x.rank and len(affine) <= 2 and all(other.rank == 1 for other in affine), f"no layer norm of {x}")
+    expect(x.rank and len(affine) <= 2 and all(other.rank == 1 for other in affine), "no layer norm of {}", x)
     for other in affine:
         c.require(sizes.equal(other.shape[0], x.shape[-1]), f"cannot normalise {x.shape} over {other.shape}")
     return _floats(x, *affine)
@@ -124,7 +124,7 @@ def _layer_norm(x: Value, *affine: Value, eps: float) -> Value:
 def linear(c: Checks, x: TensorType, weight: TensorType, *bias: TensorType) -> Type:
     """`x @ weight.T + bias`, for `x` of rank 1 or more, `weight` of rank 2 and an optional bias of rank 1."""
     ew.alike(x, weight, *bias)
-    expect(x.rank and weight.rank == 2 and [b.rank for b in bias] in ([], [1]), f"no linear of {x} and {weight}")
+    expect(x.rank and weight.rank == 2 and [b.rank for b in bias] in ([], [1]), "no linear of {} and {}", x, weight)
     c.require(sizes.equal(x.shape[-1], weight.shape[1]), f"shapes {x.shape} and {weight.shape} cannot be multiplied")
     for other in bias:
         c.require(sizes.equal(other.shape[0], weight.shape[0]), "the bias does not match the weight")
@@ -147,7 +147,7 @@ def attention(
 
     With `causal`, query i sees the keys up to i. The operands have one rank, and the mask expands to the scores.
     """
-    expect(_floats(q, k, v).rank == k.rank == v.rank and scale == FLOAT and len(mask) <= 1, f"no attention on {q}")
+    expect(_floats(q, k, v).rank == k.rank == v.rank and scale == FLOAT and len(mask) <= 1, "no attention on {}", q)
     scores = matmul.rule(c, q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
     for other in mask:
         expect(other.dtype in (DType.bool, q.dtype), "a mask is bool or has the dtype of the scores")
@@ -210,7 +210,7 @@ def conv(
     groups: int,
 ) -> Type:
     """PyTorch's convolution of [batch, channels, *space], with zeros as padding on both sides."""
-    expect(_floats(x, weight, *bias).rank == weight.rank > 2 and groups > 0, f"no convolution of {x} by {weight}")
+    expect(_floats(x, weight, *bias).rank == weight.rank > 2 and groups > 0, "no convolution of {} by {}", x, weight)
     c.require(sizes.equal(x.shape[1], weight.shape[1] * groups), f"{x.shape} has wrong channels for {weight.shape}")
     c.require(sizes.equal(sizes.mod(weight.shape[0], groups), 0), "the groups do not divide the output channels")
     for other in bias:

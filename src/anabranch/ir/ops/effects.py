@@ -17,7 +17,7 @@ def emit(c: Checks, *operands: Type, channel: str, message: Pattern) -> list[Typ
     For "stdout" and "stderr" the message is the text. For "warn" it is (a warning, file, line), and for "log"
     (logger name, level, text, file, line).
     """
-    expect(channel in ("stdout", "stderr", "warn", "log"), f"no channel {channel!r}")
+    expect(channel in ("stdout", "stderr", "warn", "log"), "no channel {!r}", channel)
     return []
 
 

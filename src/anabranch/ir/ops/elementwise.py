@@ -29,15 +29,15 @@ def alike(*tensors: TensorType) -> TensorType:
     """The first of some tensors that must have one dtype and device."""
     first = tensors[0]
     for other in tensors:
-        expect(isinstance(other, TensorType), f"{other} is not a tensor")
-        expect(other.dtype is first.dtype and other.device == first.device, f"{first} and {other} differ")
+        expect(isinstance(other, TensorType), "{} is not a tensor", other)
+        expect(other.dtype is first.dtype and other.device == first.device, "{} and {} differ", first, other)
     return first
 
 
 def _declare(name: str, arity: int, accepts: Callable[[DType], bool], result: DType | None = None) -> Op:
     def rule(c: Checks, *operands: TensorType) -> TensorType:
         first = alike(*operands)
-        expect(len(operands) == arity and accepts(first.dtype), f"no {name} of {operands}")
+        expect(len(operands) == arity and accepts(first.dtype), "no {} of {}", name, operands)
         if name in ("floordiv", "mod", "fmod") and first.dtype.is_integer:
             c.require(None, "ZeroDivisionError")  # A RuntimeError with this text, as in PyTorch.
         shape = broadcast_shapes(c, *(operand.shape for operand in operands))
@@ -83,5 +83,5 @@ def where(c: Checks, condition: TensorType, a: TensorType, b: TensorType) -> Ten
 
 @primitive(elementwise=True)
 def cast(c: Checks, x: TensorType, *, dtype: DType) -> TensorType:
-    expect(isinstance(dtype, DType), f"{dtype!r} is not a dtype")
+    expect(isinstance(dtype, DType), "{!r} is not a dtype", dtype)
     return x.with_dtype(dtype)

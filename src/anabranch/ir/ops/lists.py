@@ -27,7 +27,7 @@ def list_new(c: Checks, *items: Type, item: Type) -> Type:
 
 @primitive()
 def list_len(c: Checks, items: ListType) -> Type:
-    expect(isinstance(items, ListType), f"{items} is not a list")
+    expect(isinstance(items, ListType), "{} is not a list", items)
     return ScalarType(int, sizes.symbol())
 
 
@@ -75,7 +75,7 @@ def list_concat(c: Checks, first: ListType, second: ListType) -> Type:
 
 
 def _tensor_items(c: Checks, items: ListType) -> TensorType:
-    expect(isinstance(items.item, TensorType), f"{items} is not a list of tensors")
+    expect(isinstance(items.item, TensorType), "{} is not a list of tensors", items)
     assert isinstance(items.item, TensorType)
     c.require(None, "the list is empty, or the sizes of its tensors do not match")
     return items.item
@@ -99,5 +99,5 @@ def list_cat(c: Checks, items: ListType, *, axis: int) -> Type:
 @primitive()
 def list_tensor(c: Checks, items: ListType, *, dtype: DType, device: str) -> Type:
     """A tensor of rank 1 from a list of Python numbers."""
-    expect(isinstance(items.item, ScalarType), f"{items} is not a list of numbers")
+    expect(isinstance(items.item, ScalarType), "{} is not a list of numbers", items)
     return TensorType(dtype, (None,), device)

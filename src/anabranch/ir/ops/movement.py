@@ -21,8 +21,11 @@ def replaced(shape: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
 
 
 def require_expands(c: Checks, shape: Sequence[Dim], target: Sequence[Dim]) -> None:
-    c.require(len(shape) <= len(target), f"the shape {list(shape)} does not expand to {list(target)}")
+    if len(shape) > len(target):
+        c.require(False, f"the shape {list(shape)} does not expand to {list(target)}")
     for have, want in zip(reversed(shape), reversed(target), strict=False):
+        if have == want or have == 1:
+            continue
         cases = sizes.equal(have, 1), sizes.equal(have, want)
         known = True if True in cases else None if None in cases else False
         c.require(known, f"the shape {list(shape)} does not expand to {list(target)}")
@@ -39,13 +42,13 @@ def reshape(c: Checks, x: TensorType, *shape: Type) -> Type:
 @primitive(view=True)
 def permute(c: Checks, x: TensorType, *, dims: tuple[int, ...]) -> Type:
     check_axes(x, *dims)
-    expect(len(dims) == x.rank, f"{dims} is not a permutation of {x}")
+    expect(len(dims) == x.rank, "{} is not a permutation of {}", dims, x)
     return x.with_shape(x.shape[axis] for axis in dims)
 
 
 @primitive(view=True)
 def unsqueeze(c: Checks, x: TensorType, *, axis: int) -> Type:
-    expect(type(axis) is int and 0 <= axis <= x.rank, f"no axis {axis} beside {x}")
+    expect(type(axis) is int and 0 <= axis <= x.rank, "no axis {} beside {}", axis, x)
     return x.with_shape((*x.shape[:axis], 1, *x.shape[axis:]))
 
 
@@ -98,7 +101,9 @@ def update(c: Checks, base: TensorType, value: TensorType, *bounds: Type, axes: 
 
     `value` has the rank of `base`, and expands to the window.
     """
-    expect(combine in ("set", "add") and alike(base, value).rank == value.rank, f"no {combine} of {value} in {base}")
+    expect(
+        combine in ("set", "add") and alike(base, value).rank == value.rank, "no {} of {} in {}", combine, value, base
+    )
     require_expands(c, value.shape, slice_.rule(c, base, *bounds, axes=axes).shape)
     return base
 
@@ -130,7 +135,7 @@ def index(c: Checks, x: TensorType, *indices: TensorType, wrap: bool, error: str
     With `wrap`, a negative index counts from the end. An index out of range raises the `error` of `INDEX_ERRORS`,
     and so do indices that do not broadcast.
     """
-    expect(0 < len(indices) <= x.rank and all(i.dtype is DType.int64 for i in indices), f"bad indices for {x}")
+    expect(0 < len(indices) <= x.rank and all(i.dtype is DType.int64 for i in indices), "bad indices for {}", x)
     c.require(None, "index out of range", INDEX_ERRORS[error])
     return x.with_shape((*broadcast_shapes(c, *(i.shape for i in indices)), *x.shape[len(indices) :]))
 
@@ -143,7 +148,7 @@ def index_put(
 
     Repeated indices apply in row-major order, so under "set" the last one wins.
     """
-    expect(combine in ("set", "add", "mul", "maximum", "minimum"), f"no combination {combine!r}")
+    expect(combine in ("set", "add", "mul", "maximum", "minimum"), "no combination {!r}", combine)
     require_expands(c, value.shape, index.rule(c, alike(base, value), *indices, wrap=wrap, error=error).shape)
     return base
 

@@ -22,7 +22,7 @@ def reduce(c: Checks, x: TensorType, *, fn: str, axes: tuple[int, ...]) -> Type:
     "max" and "min" pass NaN on, share the gradient among ties, and raise IndexError on an empty axis.
     """
     check_axes(x, *axes)
-    expect(fn in (("any", "all") if x.dtype is DType.bool else ("sum", "prod", "max", "min")), f"no {fn} of {x}")
+    expect(fn in (("any", "all") if x.dtype is DType.bool else ("sum", "prod", "max", "min")), "no {} of {}", fn, x)
     for axis in axes if fn in ("max", "min") else ():
         _require_elements(c, x, axis, fn)
     return x.with_shape(dim for axis, dim in enumerate(x.shape) if axis not in axes)
@@ -32,7 +32,7 @@ def reduce(c: Checks, x: TensorType, *, fn: str, axes: tuple[int, ...]) -> Type:
 def arg_reduce(c: Checks, x: TensorType, *, fn: str, axis: int) -> list[Type]:
     """The "max" or "min" of an axis and its int64 position: the first among ties, and NaN beats every number."""
     check_axes(x, axis)
-    expect(fn in ("max", "min") and x.dtype is not DType.bool, f"no {fn} of {x}")
+    expect(fn in ("max", "min") and x.dtype is not DType.bool, "no {} of {}", fn, x)
     _require_elements(c, x, axis, fn)
     values = x.with_shape(replaced(x.shape, axis))
     return [values, values.with_dtype(DType.int64)]
@@ -51,7 +51,7 @@ def sum_to(c: Checks, x: TensorType, *shape: Type) -> Type:
 def scan(c: Checks, x: TensorType, *, fn: str, axis: int) -> Type:
     """The running "sum", "prod", "max" or "min", with each element included."""
     check_axes(x, axis)
-    expect(fn in ("sum", "prod", "max", "min") and x.dtype is not DType.bool, f"no running {fn} of {x}")
+    expect(fn in ("sum", "prod", "max", "min") and x.dtype is not DType.bool, "no running {} of {}", fn, x)
     return x
 
 
@@ -68,6 +68,6 @@ def argsort(c: Checks, x: TensorType, count: Type, *, axis: int, descending: boo
 @primitive()
 def matmul(c: Checks, a: TensorType, b: TensorType) -> Type:
     """Both have rank 2 or more, and the leading axes broadcast."""
-    expect(alike(a, b).dtype is not DType.bool and min(a.rank, b.rank) >= 2, f"no product of {a} and {b}")
+    expect(alike(a, b).dtype is not DType.bool and min(a.rank, b.rank) >= 2, "no product of {} and {}", a, b)
     c.require(sizes.equal(a.shape[-1], b.shape[-2]), f"shapes {a.shape} and {b.shape} cannot be multiplied")
     return a.with_shape((*broadcast_shapes(c, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))

@@ -84,9 +84,9 @@ def scalar(c: Checks, *operands: ScalarType, fn: str) -> Type:
 
     An int result beyond 64 bits is an OverflowError in native code. That alone does not make a node fallible.
     """
-    expect(all(isinstance(operand, ScalarType) for operand in operands), f"{fn} takes Python numbers")
+    expect(all(isinstance(operand, ScalarType) for operand in operands), "{} takes Python numbers", fn)
     kinds = tuple(operand.kind for operand in operands)
-    expect((fn, kinds) in _SIGNATURES, f"no scalar {fn} of {kinds}")
+    expect((fn, kinds) in _SIGNATURES, "no scalar {} of {}", fn, kinds)
     result: ScalarType = _SIGNATURES[fn, kinds]
     values: list[Any] = [operand.value for operand in operands]
     if fn in ("floordiv", "mod") and result == INT:

@@ -15,7 +15,7 @@ from anabranch.ir.types import BOOL, FLOAT, INT, ScalarType, TensorType, Type, e
 
 def ints(operands: Sequence[Type]) -> list[Any]:
     """What is known of some int operands."""
-    expect(all(isinstance(x, ScalarType) and x.kind is int for x in operands), f"{operands} are not ints")
+    expect(all(isinstance(x, ScalarType) and x.kind is int for x in operands), "{} are not ints", operands)
     return [operand.value for operand in operands if isinstance(operand, ScalarType)]
 
 
@@ -28,13 +28,13 @@ def shape_from(c: Checks, operands: Sequence[Type]) -> tuple[Any, ...]:
 
 def check_axes(x: TensorType, *axes: int) -> None:
     valid = all(type(axis) is int and 0 <= axis < x.rank for axis in axes)
-    expect(valid and len(set(axes)) == len(axes), f"{axes} are not distinct axes of {x}")
+    expect(valid and len(set(axes)) == len(axes), "{} are not distinct axes of {}", axes, x)
 
 
 @primitive()
 def constant(c: Checks, *, value: np.ndarray, dtype: DType, device: str) -> Type:
     """A tensor with fixed contents, such as a weight. Nobody writes to the array."""
-    expect(isinstance(value, np.ndarray) and value.dtype == dtype.numpy, f"not an array of {dtype}")
+    expect(isinstance(value, np.ndarray) and value.dtype == dtype.numpy, "not an array of {}", dtype)
     return TensorType(dtype, value.shape, device)
 
 
@@ -69,7 +69,7 @@ def size(c: Checks, x: TensorType, *, axis: int) -> Type:
 @primitive()
 def item(c: Checks, x: TensorType) -> Type:
     """The Python number in a tensor of rank 0. No gradient passes."""
-    expect(x.rank == 0 and not x.dtype.is_complex, f"no item of {x}")
+    expect(x.rank == 0 and not x.dtype.is_complex, "no item of {}", x)
     return FLOAT if x.dtype.is_float else INT if x.dtype.is_integer else BOOL
 
 
@@ -86,8 +86,8 @@ def random(c: Checks, a: Type, b: Type, *shape: Type, kind: str, dtype: DType, d
     "bernoulli" of chance a. With int parameters: "integer" in [a, b); "permutation" of rank 1, which reads neither.
     """
     whole = kind in ("integer", "permutation")
-    expect(whole or kind in ("uniform", "normal", "exponential", "bernoulli"), f"no distribution {kind!r}")
-    expect(erase(a) == erase(b) == (INT if whole else FLOAT), f"wrong parameters for {kind}")
+    expect(whole or kind in ("uniform", "normal", "exponential", "bernoulli"), "no distribution {!r}", kind)
+    expect(erase(a) == erase(b) == (INT if whole else FLOAT), "wrong parameters for {}", kind)
     expect(kind != "permutation" or len(shape) == 1, "a permutation has rank 1")
     c.require(None, "the parameters are outside the distribution's range")
     return TensorType(dtype, shape_from(c, shape), device)

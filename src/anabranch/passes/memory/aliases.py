@@ -153,6 +153,12 @@ class Aliases:
             self.shared[b].add(a)
         return bool(new)
 
+    def repeats_an_item(self, node: Node) -> bool:
+        """Whether the node may put two references to one storage in a list."""
+        roots = [self.root(operand) for operand in node.operands if refers(operand)] if node.op in LIST_OPS else []
+        distinct = set(roots)
+        return len(distinct) < len(roots) or any(not distinct.isdisjoint(self.shared.get(root, ())) for root in roots)
+
     def upstream(self, roots: Iterable[Value]) -> set[Value]:
         """These roots, and all that may hand them a reference."""
         sources: dict[Value, list[Value]] = defaultdict(list)

@@ -22,7 +22,8 @@ class Bundler(Rewriter):
 
     def __init__(self, source: Module) -> None:
         super().__init__(source)
-        self.state: dict[Any, Value] = {}
+        self.state: dict[Any, Any] = {}
+        self.probing = False  # What a probe does to the state is dropped.
 
     def parts(self, old: Value) -> list[Type]:
         """The loose types of the bundle."""
@@ -43,12 +44,7 @@ class Bundler(Rewriter):
         raise NotImplementedError
 
     def function(self, name: str, old: Region) -> Region:
-        def body(*params: Value) -> list[Value]:
-            self.spread(old.params, iter(params))
-            self.nodes(old)
-            return self.gather(old.results)
-
-        return structure.function(name, [part for param in old.params for part in self.parts(param)], body)
+        raise NotImplementedError
 
     def call(self, node: Node) -> None:
         types = tuple(part for result in node.results for part in self.parts(result))
@@ -91,10 +87,10 @@ class Bundler(Rewriter):
         if node.op in (ops.if_, ops.loop):
             self.control(node)
         elif node.op is ops.probe:
-            before = dict(self.state)
+            before, self.probing = (dict(self.state), self.probing), True
             with current().inside(Region()) as region:
                 self.nodes(node.regions[0])
-            self.state = before
+            self.state, self.probing = before
             self.bind(node.results, [structure.attempt(region)])
         elif node.op in CALLS:
             self.call(node)

@@ -7,7 +7,7 @@ an offset and strides, in elements of the origin taken as row-major. A list gets
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
@@ -23,6 +23,7 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 UNSHARED = -1
 # The bits of a kind. Without MOVED, the result is the origin itself and has no strides.
 MOVED, DETACHED, NEEDS_ROW_MAJOR = 1, 2, 4
+_NAME = "the name of the next allocation"
 
 
 def _width(value: Value) -> int:
@@ -34,27 +35,36 @@ def _is_flat(value: Value) -> bool:
     return value.is_tensor or (value.is_list and tensor_in(value.type) is value.type.item)
 
 
+def _fresh(value: Value, origin: Any, step: int) -> list[Any]:
+    """The trace of whole storages that are named from `origin` on, and then the next name."""
+    if value.is_tensor:
+        return [origin, *[0] * (_width(value) - 1), origin + step]
+    types = lifted([INT] * _width(value), value.type.item)
+    return map_lists([value], types, [origin], lambda items, at: _fresh(items[0], at, step))
+
+
 class _Tracer(Bundler):
     def __init__(self, source: Module, aliases: Aliases, places: list[int]) -> None:
         super().__init__(source)
         self.aliases = aliases
         self.classes = {aliases.class_of(source.main.results[place]) for place in places}
+        stores = (node for node in aliases.order if node.op is ops.store and node.attrs["result"] in places)
+        self.classes.update(aliases.class_of(node.operands[0]) for node in stores)
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.traces: dict[Value, Sequence[Any]] = {}
         self.slots: dict[int, int] = {}
         end = len(source.main.results)
         for place in places:
             self.slots[place], end = end, end + _width(source.main.results[place])
-        # An allocation that runs at most once can be named by a constant.
-        self.names: dict[Value, int] = {}
-        self._name(source.main)
+        self.allocating: set[Node] = set()
+        for node in aliases.order:
+            own = node.op is ops.watch or aliases.allocates(node)
+            inside = (each in self.allocating for region in node.regions for each in region.nodes)
+            if node.op in CALLS or (own and any(map(self.is_traced, node.results))) or any(inside):
+                self.allocating.add(node)
 
-    def _name(self, region: Region) -> None:
-        for node in region.nodes:
-            for result in node.results:
-                self.names[result] = UNSHARED - 1 - len(self.names)
-            for inner in node.regions if node.op is ops.if_ else ():
-                self._name(inner)
+    def threaded(self, node: Node) -> Sequence[Hashable]:
+        return [_NAME] * (node in self.allocating)
 
     def is_traced(self, old: Value) -> bool:
         return refers(old) and self.aliases.class_of(old) in self.classes
@@ -67,9 +77,7 @@ class _Tracer(Bundler):
 
     def unpack(self, old: Value, bundle: Sequence[Any]) -> None:
         self.bind([old], bundle[:1])
-        self.traces[old] = trace = [as_value(part) for part in bundle[1:]]
-        if trace and old.is_tensor and old in self.names and old.node and old.node.op is not ops.if_:
-            self.name_late(old, trace)
+        self.traces[old] = [as_value(part) for part in bundle[1:]]
 
     def leave_undefined(self, old: Sequence[Value]) -> None:
         """A trace is computed on whether or not its tensor is defined."""
@@ -78,36 +86,43 @@ class _Tracer(Bundler):
             self.bind([value], [ops.undefined(type=loosen(value.type))])
             self.traces[value] = trace or [UNSHARED, *[0] * _width(value)][: len(self.parts(value)) - 1]
 
-    def name_late(self, old: Value, trace: list[Value]) -> None:
-        """What a loop, a call or a list gives is the origin of its own views, unless it has an earlier one."""
-        unshared = equal(trace[0], UNSHARED)
-        self.traces[old] = [pick(unshared, self.names[old], trace[0]), pick(unshared, 0, trace[1]), *trace[2:]]
-
-    def begin(self, old: Value, new: Any, origin: int, step: int = 0) -> None:
+    def begin(self, old: Value, new: Any, origin: Any = None, step: int = -1) -> None:
+        """A storage of its own, or a list of them. Without an origin, it takes the next names."""
         self.bind([old], [new])
         if self.is_traced(old):
-            self.traces[old] = self.fresh(
-                self.new[old], origin if _is_flat(old) and (step or old.is_tensor) else UNSHARED, step
+            start = self.state[_NAME] if origin is None else origin
+            *self.traces[old], following = (
+                _fresh(self.new[old], start, step) if _is_flat(old) else _fresh(self.new[old], UNSHARED, 0)
             )
-
-    def fresh(self, value: Value, origin: Any, step: int) -> list[Any]:
-        if value.is_tensor:
-            return [origin, *[0] * (_width(value) - 1)]
-        types, step = lifted([INT] * _width(value), value.type.item), step if origin != UNSHARED else 0
-        return map_lists([value], types, [origin], lambda items, at: [*self.fresh(items[0], at, 0), at + step])[:-1]
+            if origin is None and _is_flat(old):
+                self.state[_NAME] = following
 
     def function(self, name: str, old: Region) -> Region:
-        if name in self.called:
-            return super().function(name, old)
+        def called(*params: Value) -> list[Any]:
+            self.spread(old.params, iter(params))
+            self.state[_NAME] = params[-1]
+            self.nodes(old)
+            return [*self.gather(old.results), self.state[_NAME]]
 
-        def body(*params: Value) -> list[Any]:
+        def entered(*params: Value) -> list[Any]:
+            self.state[_NAME] = UNSHARED - 1
             for place, (param, new) in enumerate(zip(old.params, params, strict=True)):
-                self.begin(param, new, place if name == "main" else UNSHARED, len(params))
+                self.begin(param, new, place, len(params))
             self.nodes(old)
             traces = [self.traces[old.results[place]] for place in self.slots] if name == "main" else []
             return [*(self.new[result] for result in old.results), *(part for trace in traces for part in trace)]
 
-        return structure.function(name, [param.type for param in old.params], body)
+        if name in self.called:
+            return structure.function(
+                name, [*(part for param in old.params for part in self.parts(param)), INT], called
+            )
+        return structure.function(name, [param.type for param in old.params], entered)
+
+    def call(self, node: Node) -> None:
+        types = (*(part for result in node.results for part in self.parts(result)), INT)
+        operands = [*self.gather(node.operands), self.state[_NAME]]
+        *results, self.state[_NAME] = node.op(*operands, callee=node.attrs["callee"], results=types)
+        self.spread(node.results, iter(results))
 
     def operation(self, node: Node) -> None:
         results = self.node(node, [self.new[operand] for operand in node.operands])
@@ -125,7 +140,7 @@ class _Tracer(Bundler):
             self.traces[node.result] = self.viewed(node)
         else:
             for old, new in zip(node.results, results, strict=True):
-                self.begin(old, new, self.names.get(old, UNSHARED))
+                self.begin(old, new)
 
     def viewed(self, node: Node) -> list[Any]:
         x, *operands = (self.new[operand] for operand in node.operands)
@@ -152,14 +167,15 @@ def trace_origins(module: Module) -> tuple[Module, dict[int, int]]:
     aliases.find_sharing(
         {aliases.class_of(root) for root in roots.values() if classes[aliases.class_of(root)] > 1 or root.is_list}
     )
+    repeating = {aliases.class_of(node.result) for node in aliases.order if aliases.repeats_an_item(node)}
     places = [
         place
         for place, root in roots.items()
-        if ends[root] > 1 or any(other in ends for other in aliases.shared.get(root, ()))
+        if ends[root] > 1
+        or any(other in ends for other in aliases.shared.get(root, ()))
+        or (root.is_list and aliases.class_of(root) in repeating)
     ]
     if not places:
         return module, {}
-    stored = [(node.operands[0], node.attrs["result"]) for node in aliases.order if node.op is ops.store]
     tracer = _Tracer(module, aliases, places)
-    tracer.classes |= {aliases.class_of(value) for value, place in stored if place in places}
     return tracer.rewrite(), tracer.slots

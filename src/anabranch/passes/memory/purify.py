@@ -14,6 +14,7 @@ from anabranch.errors import CaptureError
 from anabranch.ir import Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
+from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
@@ -29,6 +30,7 @@ from anabranch.passes.memory.heap import (
     undefined_bundle,
 )
 from anabranch.passes.memory.layouts import only_splits
+from anabranch.passes.memory.offers import renew_offers
 from anabranch.passes.memory.strided import Strided
 from anabranch.passes.memory.views import Step, expanded, put
 from anabranch.passes.phis import remove_trivial_phis
@@ -67,8 +69,6 @@ class _Purifier(Bundler):
         self.references: dict[Value, Reference] = {}
         self.bundles: dict[Value, Sequence[Any]] = {}  # Of the lists in heaps, and the references that were handed on.
         self.originals: dict[Value, Value] = {}  # Each written input in a heap, as the function at hand knows it.
-        self.offers: dict[int, Value] = {}
-        self.probing = False
         self.slots = {
             source.main.params[place]: len(source.main.results) + k for k, place in enumerate(self.writes.inputs)
         }
@@ -179,7 +179,7 @@ class _Purifier(Bundler):
         types = [*types, *map(heap_type, heaps), *(loosen(param.type) for param in originals)]
 
         def body(*params: Value) -> list[Value]:
-            self.state, self.offers, given = {}, {}, iter(params)
+            self.state, given = {}, iter(params)
             inside = [value for node in old.walk() for value in node.results] if self.writes.heaps else []
             for heap in self.heaps_of([*old.params, *inside]):
                 self.state[heap] = ops.list_new(item=heap_type(heap).item)
@@ -204,27 +204,12 @@ class _Purifier(Bundler):
         types = [part for result in node.results for part in self.parts(result)]
         types += [heap_type(key) if isinstance(key, Heap) else loosen(key.type) for key in changed]
         results = node.op(*self.gather(node.operands), *extra, callee=node.attrs["callee"], results=tuple(types))
-        self.offers = {}
         for key, value in zip(changed, results[len(results) - len(changed) :], strict=True):
             if isinstance(key, Heap):
                 self.state[key] = value
             else:
                 self.assign(node.operands[callee.params.index(key)], value, key in self.writes.tracked)
         self.spread(node.results, iter(results))
-
-    def dispatch(self, node: Node) -> None:
-        if not node.regions:
-            return super().dispatch(node)
-        stored = {each.attrs["result"] for each in node.walk() if each.op is ops.store} if self.writes.classes else ()
-        offers, probing = {slot: old for slot, old in self.offers.items() if slot not in stored}, self.probing
-        self.offers, self.probing = dict(offers), probing or node.op is ops.probe
-        super().dispatch(node)
-        self.offers, self.probing = offers, probing
-
-    def nodes(self, region: Region) -> None:
-        offers = dict(self.offers)
-        super().nodes(region)
-        self.offers = offers
 
     def operation(self, node: Node) -> None:
         op, first = node.op, node.operands[0] if node.operands else None
@@ -240,7 +225,6 @@ class _Purifier(Bundler):
         if op is ops.list_len and first in self.bundles:
             return self.bind(node.results, [ops.list_len(self.bundles[first][0])])
         if first is not None and op is ops.store:
-            self.offers[node.attrs["result"]] = first
             return self.offer(node.attrs["result"], self.read(first))
         operands = [self.read(x) if op in PASS_THROUGH else self.defined(x) for x in node.operands]
         if op is ops.gradient:
@@ -334,9 +318,6 @@ class _Purifier(Bundler):
             )
             if root in self.slots:
                 self.offer(self.slots[root], self.state[root])
-        for slot, offered in self.offers.items():
-            if self.writes.heap(offered) is heap if heap else self.aliases.root(offered) is self.aliases.root(target):
-                self.offer(slot, self.read(offered))
 
     def offer(self, slot: int, value: Value) -> None:
         if not self.probing:
@@ -353,11 +334,13 @@ class _Purifier(Bundler):
 def purify(module: Module) -> Purified:
     """The pure form of a module as capture made it, which stays as it is."""
     module = separate_entries(module)
-    if any(node.op is ops.write for node in module.walk()) and any(node.regions for node in module.walk()):
-        # A reference that only seems to be picked at run time would cost a heap.
-        module = Rewriter(module).run()
+    used = {node.op for node in module.walk()}
+    if ops.write in used and not used.isdisjoint((ops.if_, ops.loop, ops.store)):
+        module = renew_offers(module) if ops.store in used else Rewriter(module).run()
+        # A reference that only seems to be picked at run time, or to be needed later, would cost a heap.
         while remove_trivial_phis(module):
             pass
+        remove_dead_code(module, stores=False)
     aliases = Aliases(module)
     purifier = _Purifier(module, aliases)
     pure, inputs = purifier.rewrite(), purifier.writes.inputs
