@@ -1,0 +1,349 @@
+"""The C of a kernel. Whatever differs between uses is an argument, so that like kernels have the same text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from anabranch.backends.native import ctext, expressions, poly
+from anabranch.backends.native.ctext import NAMES
+from anabranch.backends.native.expressions import COMBINATIONS, Axes, Expr, Indirect
+from anabranch.backends.native.kernels import Fold, Plan, Store, is_flag
+from anabranch.backends.native.poly import Size
+from anabranch.ir import DType
+
+SPLIT_COST = 10_000  # Nanoseconds above which a kernel is offered to the team.
+_REPEATED_NODES = 16  # A loop with no more than this gets a second body for its last, partial vector.
+_WIDEST = 16
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+@dataclass
+class _Scope:
+    """The body of a loop."""
+
+    parent: _Scope | None = None
+    bound: frozenset[str] = frozenset()
+    vector: str | None = None
+    count: str = "V_LANES"
+    lines: list[str] = field(default_factory=list)
+    known: dict[Expr, str] = field(default_factory=dict)
+
+
+class KernelWriter:
+    """After `write`, `arguments` holds the words that control code passes to the function `KERNEL` of the text."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.arguments: list[str] = []
+        self._parameters: dict[tuple[str, str], str] = {}
+        self._unpacking: list[str] = []
+        self._loops: dict[str, str] = {}
+        self._temporaries = 0
+        self._positions = {node.operands[0] for node in plan.nodes if node.kind == "position"}
+
+    def write(self) -> str:
+        plan, top = self.plan, _Scope(bound=frozenset(self.plan.joined))
+        work, unit = plan.work()
+        splits = bool(plan.axes) and not plan.scattered and not (isinstance(work, int) and work < SPLIT_COST * unit)
+        folds = [out for out in plan.outputs if isinstance(out, Fold)]
+        totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
+
+        def body(scope: _Scope) -> None:
+            for out in plan.outputs:
+                if isinstance(out, Store):
+                    self._store(out, scope)
+                elif out in totals:
+                    self._accumulate(out.fn, totals[out], out.value, scope, True)
+                else:
+                    totals[out] = self._value(out.value, scope)
+
+        self._nest(plan.axes, plan.vector, top, body, ("low", "high") if splits else None, not plan.inner)
+        results = [self._across(f.fn, f.value.dtype, totals[f], top) if plan.vector else totals[f] for f in folds]
+        targets = ["*" + self._parameter(f"{NAMES[f.value.dtype]} *", f"&{f.variable}") for f in folds]
+        # Nothing is read unless every loop runs, since what was moved out of a loop is valid only then.
+        empty = [f"{self._size(size)} > 0" for _, size in plan.axes if not isinstance(size, int)]
+        if empty and folds:
+            nothing = [ctext.literal(expressions.identity(f.fn, f.value.dtype).detail, f.value.dtype) for f in folds]
+            leave = "".join(f"{target} = {value}; " for target, value in zip(targets, nothing, strict=True))
+        guard = [f"if (!({' && '.join(empty)})) {{ {leave if folds else ''}return; }}"] if empty else []
+        if not splits:
+            ending = [f"{target} = {result};" for target, result in zip(targets, results, strict=True)]
+            lines = [*self._unpacking, *guard, *top.lines, *ending]
+            return "\n".join(["void KERNEL(const ab_word *a) {", *indent(lines), "}"])
+        grain = 4 * _WIDEST if plan.axes[0][0] == plan.vector else 1
+        split = f"a, {self._size(plan.axes[0][1])}, {grain}, {self._size(work)} / {unit}"
+        return self._split(top.lines, guard, split, folds, results, targets)
+
+    def _split(
+        self, body: list[str], guard: list[str], split: str, folds: list[Fold], results: list[str], targets: list[str]
+    ) -> str:
+        lines = [f"ab_word partial[AB_MAX_CHUNKS * {len(folds)} + 1];"]
+        lines.append(f"{'int chunks = ' * bool(folds)}ab_split(KERNEL_part, {split}, partial, {len(folds)});")
+        for place, (fold, result, target) in enumerate(zip(folds, results, targets, strict=True)):
+            dtype, member = fold.value.dtype, NAMES[fold.value.dtype]
+            body.append(f"partial[{place}].{member} = {result};")
+            step = ctext.scalar(
+                COMBINATIONS[fold.fn], dtype, dtype, [f"partial[c * {len(folds)} + {place}].{member}", target]
+            )
+            lines += [f"{target} = partial[{place}].{member};", f"for (int c = 1; c < chunks; c++) {target} = {step};"]
+        return "\n".join(
+            [
+                "static void KERNEL_part(const ab_word *a, i64 low, i64 high, ab_word *partial) {",
+                *indent([*self._unpacking, *body]),
+                "}",
+                "void KERNEL(const ab_word *a) {",
+                *indent([*self._unpacking, *guard, *lines]),
+                "}",
+            ]
+        )
+
+    def _parameter(self, ctype: str, argument: str) -> str:
+        if (ctype, argument) not in self._parameters:
+            place, member = len(self.arguments), "p" if ctype.endswith("*") else ctype
+            self._parameters[ctype, argument] = f"p{place}"
+            self._unpacking.append(f"{ctype}{' ' * (member != 'p')}p{place} = a[{place}].{member};")
+            self.arguments.append(f"{{.{member} = {argument}}}")
+        return self._parameters[ctype, argument]
+
+    def _size(self, size: Size) -> str:
+        return poly.integer(size) if isinstance(size, int) else self._parameter("i64", repr(size))
+
+    def _let(self, dtype: DType, text: str, scope: _Scope, vector: object) -> str:
+        name = f"t{self._temporaries}"
+        self._temporaries += 1
+        scope.lines.append(f"{'v_' if vector else ''}{NAMES[dtype]} {name} = {text};")
+        return name
+
+    def _nest(
+        self,
+        axes: Axes,
+        vector: str | None,
+        outer: _Scope,
+        body: Callable[[_Scope], None],
+        bounds: tuple[str, str] | None = None,
+        repeatable: bool = True,
+    ) -> None:
+        if not axes:
+            return body(outer)
+        (variable, extent), rest = axes[0], axes[1:]
+        name = self._loops.setdefault(variable, f"i{len(self._loops)}")
+        low, high = bounds or ("0", self._size(extent))
+
+        def block(head: str, count: str | None = None) -> list[str]:
+            scope = _Scope(outer, outer.bound | {variable}, outer.vector, outer.count)
+            if variable == vector:
+                scope.vector, scope.count = vector, "V_LANES" if count is None else f"n{name[1:]}"
+                scope.lines += [] if count is None else [f"int {scope.count} = {count};"]
+            self._nest(rest, vector, scope, body, None, repeatable)
+            return [f"{head} {{", *indent(scope.lines), "}"]
+
+        head = f"for (i64 {name} = {low}; {name} < {high}; {name}"
+        if variable != vector:
+            lines = block(f"{head}++)")
+        elif isinstance(extent, int) and extent % _WIDEST == 0:
+            lines = block(f"{head} += V_LANES)")
+        elif repeatable and len(self.plan.nodes) <= _REPEATED_NODES and poly.guess(extent) > _WIDEST:
+            whole = block(f"for (; {name} + V_LANES <= {high}; {name} += V_LANES)")
+            lines = [
+                "{",
+                *indent([f"i64 {name} = {low};", *whole, *block(f"if ({name} < {high})", f"{high} - {name}")]),
+                "}",
+            ]
+        else:
+            lines = block(f"{head} += V_LANES)", f"v_count({high} - {name})")
+        outer.lines += lines
+
+    def _value(self, expr: Expr, scope: _Scope) -> str:
+        """A name or literal for the expression: a vector if it depends on the vector axis of its scope."""
+        if expr.kind == "const":
+            return ctext.literal(expr.detail, expr.dtype)
+        if expr.kind == "scalar" or (
+            expr.kind == "index" and not any(map(expressions.is_inner, poly.variables(expr.address)))
+        ):
+            return self._parameter(NAMES[expr.dtype], expr.detail or repr(expr.address))
+        while scope.parent and expr.free <= scope.parent.bound:
+            scope = scope.parent
+        if expr not in scope.known:
+            scope.known[expr] = self._compute(expr, scope, scope.vector in expr.free)
+        return scope.known[expr]
+
+    def _lanes(self, expr: Expr, scope: _Scope) -> str:
+        value = self._value(expr, scope)
+        return value if scope.vector in expr.free else f"v_splat_{NAMES[expr.dtype]}({value})"
+
+    def _compute(self, expr: Expr, scope: _Scope, vector: bool) -> str:
+        if expr.kind == "reduce":
+            return self._reduce(expr, scope, vector)
+        if expr.kind == "position":
+            self._value(expr.operands[0], scope)
+            return scope.known[expr]
+        if expr.kind == "load":
+            return self._let(expr.dtype, self._load(expr.detail, expr.dtype, expr.address, scope), scope, vector)
+        if expr.kind == "index":
+            rest, scales = poly.linear(expr.address, expressions.is_inner)
+            offset, step, places = self._offsets(scales, scope)
+            text = " + ".join([self._size(rest), *offset])
+            return self._spread(text, step, places, scope) if vector else self._let(expr.dtype, text, scope, False)
+        operands = [self._lanes(x, scope) if vector else self._value(x, scope) for x in expr.operands]
+        return self._apply(expr.kind, expr.dtype, expr.operands[-1].dtype, operands, scope, vector)
+
+    def _apply(
+        self, fn: str, result: DType, dtype: DType, operands: Sequence[str], scope: _Scope, vector: object
+    ) -> str:
+        text = (ctext.vector if vector else ctext.scalar)(fn, result, dtype, operands)
+        if text is not None:
+            return self._let(result, text, scope, vector)
+        lanes = [f"V_LANE({NAMES[dtype]}, {self._let(dtype, x, scope, True)}, lane)" for x in operands]
+        name = self._let(result, "{0}", scope, True)
+        each = f"V_LANE({NAMES[result]}, {name}, lane) = {ctext.scalar(fn, result, dtype, lanes)};"
+        scope.lines.append(f"for (int lane = 0; lane < {scope.count}; lane++) {each}")
+        return name
+
+    def _offsets(self, scales: dict[str, Size], scope: _Scope) -> tuple[list[str], Size, list[tuple[Expr, Size]]]:
+        """The terms of the first lane's address, the step between lanes, and the terms that are vectors themselves."""
+        terms, places = [], []
+        direct = [name for name in self._loops if name in scales]
+        for name in [*direct, *(name for name in scales if isinstance(name, Indirect))]:
+            if isinstance(name, Indirect) and scope.vector in name.expr.free:
+                places.append((name.expr, scales[name]))
+                continue
+            factor = self._value(name.expr, scope) if isinstance(name, Indirect) else self._loops[name]
+            terms.append(factor if scales[name] == 1 else f"{factor} * {self._size(scales[name])}")
+        return terms, scales.get(scope.vector or "", 0), places
+
+    def _spread(self, first: str, step: Size, places: list[tuple[Expr, Size]], scope: _Scope) -> str:
+        """The vector of a sum of terms."""
+        parts = [f"v_splat_i64({first})"] * (first != "0") + ([f"v_steps({self._size(step)})"] if step != 0 else [])
+        for place, scale in places:
+            operands = [self._value(place, scope), f"v_splat_i64({self._size(scale)})"]
+            parts.append(
+                operands[0] if scale == 1 else self._apply("mul", place.dtype, place.dtype, operands, scope, True)
+            )
+        total = self._let(DType.int64, parts[0], scope, True)
+        for part in parts[1:]:
+            total = self._apply("add", DType.int64, DType.int64, [total, part], scope, True)
+        return total
+
+    def _place(
+        self, pointer: str, dtype: DType, address: Size, scope: _Scope
+    ) -> tuple[str, Size, list[tuple[Expr, Size]]]:
+        rest, scales = poly.linear(address, expressions.is_inner)
+        base = self._parameter(f"{NAMES[dtype]} *", pointer if rest == 0 else f"{pointer} + {poly.text(rest)}")
+        offset, step, places = self._offsets(scales, scope)
+        return " + ".join([base, *offset]), step, places
+
+    def _load(self, pointer: str, dtype: DType, address: Size, scope: _Scope) -> str:
+        first, step, places = self._place(pointer, dtype, address, scope)
+        name = NAMES[dtype]
+        if places:
+            return f"v_gather_{name}({first}, {self._spread('0', step, places, scope)}, {scope.count})"
+        if step in (0, 1):
+            return f"v_load_{name}({first}, {scope.count})" if step else f"*({first})"
+        return f"v_{'stretched' if is_flag(step) else 'strided'}_{name}({first}, {self._size(step)}, {scope.count})"
+
+    def _store(self, store: Store, scope: _Scope) -> None:
+        dtype, name = store.value.dtype, NAMES[store.value.dtype]
+        value = self._lanes(store.value, scope) if scope.vector else self._value(store.value, scope)
+        if store.combine != "set":
+            old = self._let(dtype, self._load(store.pointer, dtype, store.address, scope), scope, scope.vector)
+            fn = expressions.combination(store.combine, dtype)
+            value = self._apply(fn, dtype, dtype, [value, old], scope, scope.vector)
+        first, step, _ = self._place(store.pointer, dtype, store.address, scope)
+        if not scope.vector:
+            scope.lines.append(f"*({first}) = {value};")
+        elif step == 1:
+            scope.lines.append(f"v_store_{name}({first}, {value}, {scope.count});")
+        else:
+            scope.lines.append(f"v_spread_{name}({first}, {self._size(step)}, {value}, {scope.count});")
+
+    def _start(self, fn: str, dtype: DType, scope: _Scope, vector: object) -> str:
+        nothing = ctext.literal(expressions.identity(fn, dtype).detail, dtype)
+        return self._let(dtype, f"v_splat_{NAMES[dtype]}({nothing})" if vector else nothing, scope, vector)
+
+    def _in_use(self, fn: str, value: Expr, scope: _Scope, masked: bool) -> str:
+        """The value, with lanes past the end made harmless."""
+        if not scope.vector:
+            return self._value(value, scope)
+        lanes = self._lanes(value, scope)
+        if not masked or scope.count == "V_LANES":
+            return lanes
+        operands = [f"v_first({scope.count})", lanes, self._lanes(expressions.identity(fn, value.dtype), scope)]
+        return self._apply("where", value.dtype, value.dtype, operands, scope, True)
+
+    def _accumulate(self, fn: str, total: str, value: Expr, scope: _Scope, masked: bool) -> None:
+        operands = [self._in_use(fn, value, scope, masked), total]
+        new = self._apply(COMBINATIONS[fn], value.dtype, value.dtype, operands, scope, scope.vector)
+        scope.lines.append(f"{total} = {new};")
+
+    def _across(self, fn: str, dtype: DType, lanes: str, scope: _Scope) -> str:
+        """Fold the lanes of a vector."""
+        name = NAMES[dtype]
+        if dtype is DType.float32:
+            return self._let(dtype, f"ab_fold_{fn}_f32({lanes})", scope, False)
+        if dtype is DType.float64:
+            halves = [self._let(dtype, f"ab_fold_{fn}_f64({lanes}.{half})", scope, False) for half in ("low", "high")]
+            return self._apply(COMBINATIONS[fn], dtype, dtype, halves, scope, False)
+        if dtype is DType.bool:
+            return self._let(
+                dtype, f"{'!!' if fn == 'any' else '!'}ab_mask_bits_f32({'~' * (fn == 'all')}{lanes})", scope, False
+            )
+        copy, total = self._let(dtype, lanes, scope, True), self._start(fn, dtype, scope, False)
+        step = ctext.scalar(COMBINATIONS[fn], dtype, dtype, [f"V_LANE({name}, {copy}, lane)", total])
+        scope.lines.append(f"for (int lane = 0; lane < V_LANES; lane++) {total} = {step};")
+        return total
+
+    def _reduce(self, expr: Expr, scope: _Scope, in_lanes: bool) -> str:
+        fn, dtype, (value,), axes = expr.detail[0], expr.dtype, expr.operands, self.plan.inner[expr]
+        own = None if in_lanes else self.plan.own_axis(expr)
+        vector, located = bool(in_lanes or own), expr in self._positions
+        # A scope of its own, so that the loops see the outer vector axis only if they depend on it.
+        inner = _Scope(scope, scope.bound, scope.vector if in_lanes else None, scope.count)
+        total = self._start(fn, dtype, inner, vector)
+        place = self._let(DType.int32, "{0}" if vector else "0", inner, vector) if located else ""
+
+        def body(at: _Scope) -> None:
+            if not located:
+                return self._accumulate(fn, total, value, at, bool(own))
+            new = self._let(dtype, self._in_use(fn, value, at, bool(own)), at, vector)
+            self._improve(fn, dtype, (total, place), (new, self._loops[axes[0][0]]), at)
+
+        self._nest(axes, own, inner, body)
+        best = self._across(fn, dtype, total, inner) if own else total
+        if located:
+            where = self._first_lane(dtype, total, best, place, inner) if own else place
+            scope.known[expressions.position(expr)] = self._apply(
+                "cast", DType.int64, DType.int32, [where], inner, in_lanes
+            )
+        scope.lines += inner.lines
+        return best
+
+    def _improve(self, fn: str, dtype: DType, best: tuple[str, str], new: tuple[str, str], scope: _Scope) -> None:
+        """Take a new element and its place if it beats the best so far. The first NaN beats everything."""
+        vector, bool_ = scope.vector, DType.bool
+        pair = [new[0], best[0]] if fn == "max" else [best[0], new[0]]
+        better = self._apply("not", bool_, bool_, [self._apply("le", bool_, dtype, pair, scope, vector)], scope, vector)
+        if dtype.is_float:
+            is_number = self._apply("eq", bool_, dtype, [best[0], best[0]], scope, vector)
+            better = self._apply("and", bool_, bool_, [better, is_number], scope, vector)
+        place = f"v_splat_i32({new[1]})" if vector else new[1]
+        scope.lines.append(
+            f"{best[1]} = {self._apply('where', DType.int32, DType.int32, [better, place, best[1]], scope, vector)};"
+        )
+        scope.lines.append(
+            f"{best[0]} = {self._apply(COMBINATIONS[fn], dtype, dtype, [new[0], best[0]], scope, vector)};"
+        )
+
+    def _first_lane(self, dtype: DType, lanes: str, best: str, starts: str, scope: _Scope) -> str:
+        """The first place of the best value, given where each lane's vector began when the lane found its own best."""
+        bool_, int_ = DType.bool, DType.int32
+        found = self._apply("eq", bool_, dtype, [lanes, f"v_splat_{NAMES[dtype]}({best})"], scope, True)
+        if dtype.is_float:
+            found = self._apply(
+                "or", bool_, bool_, [found, self._apply("ne", bool_, dtype, [lanes, lanes], scope, True)], scope, True
+            )
+        places = f"v_where_i32({found}, {starts} + ab_lane_numbers_f32(), v_splat_i32(INT32_MAX))"
+        return self._across("min", int_, places, scope)

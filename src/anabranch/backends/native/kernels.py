@@ -1,0 +1,156 @@
+"""A kernel: one nest of loops with several outputs, and the choice of how to run those loops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anabranch.backends.native import expressions, poly
+from anabranch.backends.native.ctext import VECTOR_DTYPES
+from anabranch.backends.native.expressions import FAST, SLOW, Axes, Expr
+from anabranch.backends.native.poly import Size
+
+LANES = 16  # For estimates only: the C is written for any width.
+UNITS_PER_NANOSECOND = 2  # A unit is about one simple instruction.
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` at `address` of the data `pointer`, or combine it with what is there."""
+
+    pointer: str
+    address: Size
+    value: Expr
+    combine: str = "set"
+    scattered: bool = False  # Addresses may repeat, so the order of the loops matters.
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Reduce `value` over all axes into a variable of control code. Without axes, `fn` is "set"."""
+
+    variable: str
+    fn: str
+    value: Expr
+
+
+Output = Store | Fold
+
+
+def roots(outputs: Sequence[Output]) -> list[Expr]:
+    places = [place for out in outputs if isinstance(out, Store) for place in expressions.indirect(out.address)]
+    return [*places, *(out.value for out in outputs)]
+
+
+def _step(address: Size, name: str) -> Size:
+    return poly.linear(address, lambda other: other == name)[1].get(name, 0)
+
+
+class Plan:
+    """Which loops are joined into one, and which run on vectors.
+
+    An expression is computed in the outermost loop that binds its variables. A reduction that depends on the kernel's
+    vector axis keeps one result in each lane; any other may take one of its own axes as its vector axis.
+    """
+
+    def __init__(self, axes: Axes, outputs: Sequence[Output]) -> None:
+        self.outputs = outputs
+        self.nodes = expressions.walk(roots(outputs))
+        self.stores = [out for out in outputs if isinstance(out, Store)]
+        self.addresses = [node.address for node in self.nodes if node.address != 0] + [s.address for s in self.stores]
+        self.joined: set[str] = set()  # Variables that stay 0, because the next one runs over their range too.
+        self.axes = self._join(axes)
+        self.inner = {node: self._join(node.detail[1]) for node in self.nodes if node.kind == "reduce"}
+        self.extents = {name: size for loops in (self.axes, *self.inner.values()) for name, size in loops}
+        self.scattered = any(store.scattered for store in self.stores)
+        self.has_vectors = all(node.dtype in VECTOR_DTYPES for node in self.nodes)
+        self._bodies = {node: [n for n in expressions.walk(node.operands) if self._own(n, node)] for node in self.inner}
+        inside = {node for body in self._bodies.values() for node in body}
+        self._outside = [node for node in self.nodes if node not in inside]
+        self._own_axes = {node: self._best_own_axis(node) for node in self.inner}
+        self.vector = min([None, *self._candidates()], key=lambda name: poly.guess(self._work(name, True)))
+
+    def _own(self, node: Expr, reduction: Expr) -> bool:
+        return any(name in node.free for name, _ in reduction.detail[1])
+
+    def _join(self, axes: Axes) -> Axes:
+        kept = list(axes[:1])
+        for name, size in axes[1:]:
+            outer, outer_size = kept[-1]
+            if all(_step(address, outer) == _step(address, name) * size for address in self.addresses):
+                self.joined.add(outer)
+                size = kept.pop()[1] * size
+            kept.append((name, size))
+        return tuple(kept)
+
+    def _candidates(self) -> list[str]:
+        names = [name for name, _ in reversed(self.axes)] if self.has_vectors else []
+        for store in self.stores:
+            hidden = frozenset().union(*(place.free for place in expressions.indirect(store.address)))
+            if store.scattered:
+                names = [name for name in names[:1] if name not in hidden and _step(store.address, name) == 1]
+        return names
+
+    def _best_own_axis(self, reduction: Expr) -> str | None:
+        names = [name for name, _ in reversed(self.inner[reduction])] if self.has_vectors else []
+        return min([None, *names], key=lambda name: poly.guess(self._reduction_work(reduction, name, True)))
+
+    def own_axis(self, reduction: Expr) -> str | None:
+        return self._own_axes[reduction]
+
+    def _access(self, address: Size, vector: str | None) -> int:
+        if vector is None or vector not in expressions.loop_variables(address):
+            return 1
+        step = _step(address, vector)
+        gathers = any(vector in place.free for place in expressions.indirect(address))
+        return 2 if not gathers and (step == 1 or is_flag(step)) else 20
+
+    def _weight(self, node: Expr, vector: str | None) -> int:
+        in_lanes = vector in node.free
+        if node.kind in ("const", "scalar", "reduce", "position"):
+            return 0
+        if node.kind == "load":
+            return self._access(node.address, vector)
+        if node.kind in FAST or node.kind == "index":
+            return 2 if in_lanes and node.dtype.itemsize == 8 else 1
+        return 10 if node.kind in SLOW else 20 * (LANES if in_lanes else 1)
+
+    def _trips(self, names: frozenset[str], vector: str | None, guessed: bool) -> Size:
+        """How often something runs, times LANES."""
+        count: Size = 1 if vector in names else LANES
+        for name in sorted(names - self.joined):
+            size = poly.guess(self.extents[name]) if guessed else self.extents[name]
+            count = count * (-(-size // LANES) * LANES if name == vector and isinstance(size, int) else size)
+        return count
+
+    def _reduction_work(self, reduction: Expr, vector: str | None, guessed: bool) -> Size:
+        own = frozenset(name for name, _ in self.inner[reduction])
+        work = self._trips(reduction.free | own, vector, guessed) * 3
+        for node in self._bodies[reduction]:
+            work = work + self._trips(node.free | reduction.free, vector, guessed) * self._weight(node, vector)
+        return work + (self._trips(reduction.free, None, guessed) * 12 if vector in own else 0)
+
+    def _work(self, vector: str | None, guessed: bool) -> Size:
+        everywhere = self._trips(frozenset(name for name, _ in self.axes), vector, guessed)
+        work = everywhere * sum(self._access(o.address, vector) if isinstance(o, Store) else 3 for o in self.outputs)
+        for node in self._outside:
+            work = work + self._trips(node.free, vector, guessed) * self._weight(node, vector)
+        for node in self.inner:
+            work = work + self._reduction_work(node, vector if vector in node.free else self._own_axes[node], guessed)
+        return work
+
+    def work(self) -> tuple[Size, int]:
+        """Nanoseconds of one core, as a numerator and a denominator."""
+        return self._work(self.vector, False), LANES * UNITS_PER_NANOSECOND
+
+    def cost(self) -> float:
+        return poly.guess(self._work(self.vector, True)) / (LANES * UNITS_PER_NANOSECOND)
+
+
+def is_flag(step: Size) -> bool:
+    """Whether a stride is a product of the variables that are 0 for a broadcast and else 1."""
+    if isinstance(step, int):
+        return False
+    names = itertools.chain.from_iterable(names for names, _ in step.terms)
+    return len(step.terms) == 1 and step.terms[0][1] == 1 and all(name.startswith("$f") for name in names)

@@ -1,0 +1,165 @@
+"""One compiled form of a module in this process, with what it needs from Python while it runs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anabranch.backends import host, timeline
+from anabranch.backends.native import ctext, toolchain
+from anabranch.backends.native.generation import generate
+from anabranch.backends.native.toolchain import Unit
+from anabranch.ir import Module, Node, TensorType, ops, patterns
+
+_MOST_EVENTS = 100_000
+# Naming the entry from Python has its files built beside the program's, instead of after them.
+_CALLER = Unit(
+    "void *ab_python_function(void);\nvoid *anabranch_caller(void) { return ab_python_function(); }\n", ("-O0",)
+)
+
+
+class _Instance(ctypes.Structure):
+    """`instance` of python.c."""
+
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("program", "constants", "caches", "sizes")),
+        *((name, ctypes.c_int64) for name in ("input_words", "result_words")),
+    ]
+
+
+class _Profile(ctypes.Structure):
+    _fields_ = [
+        ("capacity", ctypes.c_int64),
+        ("count", ctypes.c_int64),
+        ("events", ctypes.c_void_p),
+        ("totals", ctypes.c_void_p),
+    ]
+
+
+class Version:
+    """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to."""
+
+    def __init__(self, module: Module, arrays: str, timed: bool = False) -> None:
+        generated = generate(module, timed)
+        library = toolchain.load([*generated.units, _CALLER])
+        self.timers, self.schedule = generated.timers, generated.schedule
+        sizes: list[int] = []
+        for param in module.main.params:
+            shape = param.type.shape if isinstance(param.type, TensorType) else ()
+            sizes += [-1, -1, *(size if isinstance(size, int) else -1 for size in shape)] if shape else [-1]
+        constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
+        caches, expected = (ctypes.c_void_p * generated.caches)(), np.array(sizes, np.int64)
+        instance = _Instance(
+            ctypes.addressof(ctypes.c_char.in_dll(library, "ab_entry")),
+            constants.ctypes.data,
+            ctypes.addressof(caches),
+            expected.ctypes.data,
+            len(sizes),
+            sum(ctext.words(result.type) for result in module.main.results),
+        )
+        if generated.caches:
+            weakref.finalize(
+                instance, toolchain.load_shared("memory.c").ab_free_caches, caches, generated.caches
+            ).atexit = False
+        sites = (_site(node, arrays) for node in generated.sites)
+        self.pair = ctypes.addressof(instance), (*sites, (instance, constants, expected, caches, generated.constants))
+
+    def profiled(self, run: Callable[[int], Any], spans: list[timeline.Span]) -> Any:
+        """Run a timed version, given the address of its `ab_profile`, and report what it recorded."""
+        events, totals = np.empty((_MOST_EVENTS, 4), np.int64), np.zeros((len(self.timers), 2), np.int64)
+        profile = _Profile(_MOST_EVENTS, 0, events.ctypes.data, totals.ctypes.data)
+        try:
+            return run(ctypes.addressof(profile))
+        finally:
+            rows = events[: profile.count].tolist()
+            spans += (timeline.Span(*self.timers[timer], *rest) for timer, *rest in rows)
+            for timer, (count, duration) in zip(self.timers, totals.tolist(), strict=True):
+                spans += [timeline.Span(*timer, 0, sum(rows[-1][2:]), duration, count)] if count else []
+
+
+@functools.cache
+def entry() -> Callable[..., Any]:
+    """The function `run` of python.c."""
+    return ctypes.PYFUNCTYPE(ctypes.py_object)(("ab_python_function", toolchain.load_shared("python.c")))()
+
+
+@functools.cache
+def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
+    """What python.c calls to put an array in row-major order, to get a seed, and to make an array of each dtype."""
+    if arrays == "numpy":
+        return np.ascontiguousarray, _seed, *(functools.partial(np.empty, dtype=dtype.numpy) for dtype in ctext.NAMES)
+    import torch
+
+    with torch.inference_mode(False):
+        models = [torch.empty(0, dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
+    return (lambda x: x.detach().contiguous()), _seed, *(model.new_empty for model in models)
+
+
+def _seed() -> int:
+    """From PyTorch's generator where that is in use, so that `torch.manual_seed` makes a run repeatable."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return int.from_bytes(os.urandom(7), "little")
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_each_tensor(item, change) for item in value]
+    return value if value is None or isinstance(value, (int, float)) else change(value)
+
+
+def _as_torch(operands: list[Any], arrays: str) -> list[Any]:
+    """Tensors print as PyTorch prints them, wherever it is installed."""
+    if arrays == "torch":
+        return _each_tensor(operands, lambda x: x.detach() if x.requires_grad else x)
+    if importlib.util.find_spec("torch") is None:
+        return operands
+
+    def converted(array: np.ndarray) -> Any:
+        import torch
+
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+    return _each_tensor(operands, converted)
+
+
+def _site(node: Node, arrays: str) -> Callable[[list[Any]], tuple[Any, ...]]:
+    attrs, op = node.attrs, node.op
+    types = [result.type for result in node.results]
+
+    def visit(operands: list[Any]) -> tuple[Any, ...]:
+        operands = _as_torch(operands, arrays)
+        if op is ops.check:
+            raise patterns.build(attrs["error"], operands)
+        if op is ops.emit:
+            host.deliver(attrs["channel"], patterns.build(attrs["message"], operands))
+            return ()
+        results = zip(attrs["function"](*operands), types, strict=True)
+        return tuple(_checked(attrs["name"], result, type_) for result, type_ in results)
+
+    return visit
+
+
+def _checked(name: str, result: Any, type_: Any) -> Any:
+    """The code after an opaque node trusts its types, so a result that differs must not get there."""
+    if result is None or not (isinstance(type_, TensorType) or hasattr(type_, "item")):
+        return result
+    if not isinstance(type_, TensorType):
+        return [_checked(name, item, type_.item) for item in result]
+    sizes_fit = all(
+        have == want for have, want in zip(result.shape, type_.shape, strict=False) if isinstance(want, int)
+    )
+    if not (sizes_fit and result.ndim == type_.rank and str(result.dtype) == f"torch.{type_.dtype}" and result.is_cpu):
+        raise RuntimeError(
+            f"{name} gave a {result.dtype} tensor of shape {list(result.shape)}, unlike when it was captured"
+        )
+    return result.resolve_neg()

@@ -1,0 +1,238 @@
+"""Views, indexing, and updates, which happen in place when nothing else holds the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from anabranch.backends.native import expressions, poly, tensors
+from anabranch.backends.native.assembler import checked_product
+from anabranch.backends.native.expressions import Expr, apply
+from anabranch.backends.native.kernels import Output, Store
+from anabranch.backends.native.lowering import Lowering, owned, rule
+from anabranch.backends.native.poly import Size, text
+from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor
+from anabranch.ir import DType, Node
+from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
+
+OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
+
+
+def reshape(low: Lowering, x: Tensor, shape: Sequence[Size]) -> Tensor:
+    made = tensors.reshaped(x, shape) or tensors.reshaped(low.dense(x), shape)
+    assert made is not None
+    return made
+
+
+@rule("reshape")
+def _reshape(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    low.shape(node, shape)
+    if node.fallible and poly.product(shape) != poly.product(x.shape):
+        message = f"shape '[{', '.join(['{}'] * len(shape))}]' is invalid for input of size {{}}"
+        condition = f"{checked_product(shape)} == {checked_product(x.shape)}"
+        low.require(condition, RuntimeError, message, *shape, poly.product(x.shape))
+    return reshape(low, x, shape)
+
+
+@rule("permute")
+def _permute(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    return tensors.permuted(x, node.attrs["dims"])
+
+
+@rule("unsqueeze")
+def _unsqueeze(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    return tensors.unsqueezed(x, node.attrs["axis"])
+
+
+@rule("expand")
+def _expand(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    return low.stretched(x, low.shape(node, shape), node.fallible)
+
+
+def wrapped(low: Lowering, position: Size, length: Size) -> Size:
+    """A position that may count from the end."""
+    if isinstance(position, int):
+        return position + length if position < 0 else position
+    return low.integer(f"{position} < 0 ? {position} + {text(length)} : {position}")
+
+
+@rule("select")
+def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
+    axis = node.attrs["axis"]
+    length = x.shape[axis]
+    place = wrapped(low, position, length)
+    if node.fallible:
+        low.require(f"(uint64_t){text(place)} < {text(length)}", IndexError, OUT_OF_BOUNDS, position, axis, length)
+    return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
+
+
+def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Callable[[Tensor], Tensor]:
+    """Check a window of tensors of some shape, and give the function that takes it."""
+    starts, counts, steps = [0] * len(shape), list(shape), [1] * len(shape)  # type: list[Size], list[Size], list[Size]
+    for place, axis in enumerate(node.attrs["axes"]):
+        start, count, step = starts[axis], counts[axis], steps[axis] = bounds[3 * place : 3 * place + 3]
+        if node.fallible and (start, count, step) != (0, shape[axis], 1):
+            a, n, s, length = map(text, (start, count, step, shape[axis]))
+            inside = f"{n} > 0 && {a} >= 0 && {a} + (__int128)({n} - 1) * {s} < {length}"
+            message = "{} elements from {} in steps of {} do not fit in {}"
+            low.require(f"{s} > 0 && ({n} == 0 || ({inside}))", RuntimeError, message, count, start, step, shape[axis])
+    return lambda x: tensors.view(x, counts, lambda at: [a + i * s for a, i, s in zip(starts, at, steps, strict=True)])
+
+
+@rule("slice")
+def _slice(low: Lowering, node: Node, x: Tensor, *bounds: Size) -> Tensor:
+    return _window(low, node, x.shape, bounds)(x)
+
+
+@rule("flip")
+def _flip(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    axes = node.attrs["axes"]
+    return tensors.view(x, x.shape, lambda at: [x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)])
+
+
+def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple[Stored, list[Tensor]]:
+    """Memory with the elements of `base` that may be changed, and forms of the others that this does not disturb."""
+    base = tensors.current(base)
+    if not (isinstance(base, Stored) and base.is_dense and base.buffer.owned):
+        return low.copies(base)[0], list(others)
+    low.free_for_writing(node.operands[0])
+    safe = [low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others]
+    low.release_store(node)
+    made, size = low.buffer(base.dtype), checked_product([base.dtype.itemsize, *base.shape])
+    low.code(
+        f"{made.slot} = {base.buffer.taken};",
+        f"if (!({made.data} = ab_writable(cx, &{made.slot}, {base.pointer}, {size}))) goto fail;",
+        makes=[made],
+    )
+    return Stored.dense(base.dtype, base.shape, made), safe
+
+
+@rule("update")
+def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Size) -> Tensor:
+    window = _window(low, node, base.shape, bounds)
+    shape = window(base).shape
+    stretched = low.stretched(value, shape, node.fallible)
+    if shape == base.shape and node.attrs["combine"] == "set":
+        return stretched
+    made, (value,) = _writable(low, node, base, value)
+    low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
+    return made
+
+
+@rule("concat")
+def _concat(low: Lowering, node: Node, *parts: Tensor) -> Tensor:
+    axis, shape = node.attrs["axis"], list(parts[0].shape)
+    for part in parts[1:]:
+        for place, size in enumerate(part.shape):
+            if place != axis and node.fallible:
+                message = (
+                    f"Sizes of tensors must match except in dimension {axis}. Expected size {{}} but got size {{}}"
+                )
+                low.require_equal(shape[place], size, message)
+            shape[place] = shape[place] + size if place == axis else size if isinstance(size, int) else shape[place]
+    made = _grown(low, node, parts, shape)
+    start: Size = parts[0].shape[axis] if made else 0
+    rest = parts[1:] if made else parts
+    if made is None:
+        made = low.empty(parts[0].dtype, shape)
+        low.code(allocates=[made.buffer])
+    for part in rest:
+        low.write(Stored(made.dtype, part.shape, made.buffer, made.strides, start * made.strides[axis]), part)
+        start = start + part.shape[axis]
+    return made
+
+
+def _grown(low: Lowering, node: Node, parts: Sequence[Tensor], shape: Sequence[Size]) -> Stored | None:
+    """The first part with room for the others after it, where a loop may be making it longer and longer."""
+    axis, first = node.attrs["axis"], tensors.current(parts[0])
+    if not (isinstance(first, Stored) and first.whole and first.buffer.owned and first.buffer.size is None):
+        return None
+    if isinstance(shape[axis], int) or poly.product(shape[:axis]) != 1:
+        return None
+    if any(tensors.reads(part, first.buffer) for part in parts[1:]):
+        return None
+    low.release_store(node)
+    made, size = low.buffer(first.dtype), checked_product([first.dtype.itemsize, *first.shape])
+    more = checked_product([first.dtype.itemsize, *replaced(shape, axis, shape[axis] - first.shape[axis])])
+    low.code(
+        f"{made.slot} = {first.buffer.taken};",
+        f"if (!({made.data} = ab_extend(cx, &{made.slot}, {first.pointer}, {size}, {more}))) goto fail;",
+        makes=[made],
+    )
+    return Stored.dense(first.dtype, shape, made)
+
+
+def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[Tensor]) -> tuple[Index, list[Tensor]]:
+    """The shape that indices broadcast to, and the indices, all in range and none negative."""
+    kind, wrap = INDEX_ERRORS[node.attrs["error"]], node.attrs["wrap"]
+    common = low.broadcast_shape([index.shape for index in indices], kind)
+    checked = []
+    for axis, (index, length) in enumerate(zip(indices, shape, strict=False)):
+        index, limit = low.at_most(index, tensors.CHEAP), expressions.from_size(length)
+        if poly.product(index.shape) == 1:
+            bounds = [low.single(index)] * 2
+        elif (bounds := low.known.get(("bounds", index))) is None:
+            bounds = low.known["bounds", index] = low.fold(index, "min", "max") if 0 not in index.shape else []
+        lowest, highest = map(expressions.as_size, bounds) if bounds else (0, -1)
+        nothing = f" || !{checked_product(common)}" if not isinstance(poly.product(common), int) or 0 in common else ""
+        low.require(
+            f"{text(lowest)} >= {text(-length if wrap else 0)}{nothing}", kind, OUT_OF_BOUNDS, lowest, axis, length
+        )
+        low.require(f"{text(highest)} < {text(length)}{nothing}", kind, OUT_OF_BOUNDS, highest, axis, length)
+        if poly.product(index.shape) == 1:
+            index = tensors.filled(expressions.from_size(wrapped(low, lowest, length) if wrap else lowest), index.shape)
+        elif wrap:
+            index = tensors.mapped(DType.int64, lambda i, n=limit: _from_the_end(i, n), [index])
+        checked.append(index)
+    return common, checked
+
+
+def _from_the_end(index: Expr, length: Expr) -> Expr:
+    if index.kind == "index" and all(
+        scale > 0 and all(n[0] in "ir" for n in names) for names, scale in poly.terms(index.address)
+    ):
+        return index
+    return apply("where", apply("lt", index, 0), apply("add", index, length), index)
+
+
+def _picker(low: Lowering, common: Index, indices: Sequence[Tensor]) -> Callable[[Reader, Index], Index]:
+    stretched, rank = [low.stretched(index, common) for index in indices], len(common)
+    return lambda read, at: (*(expressions.as_size(read(index, at[:rank])) for index in stretched), *at[rank:])
+
+
+@rule("index")
+def _index(low: Lowering, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+    common, checked = _checked_indices(low, node, x.shape, indices)
+    shape, pick = (*common, *x.shape[len(indices) :]), _picker(low, common, checked)
+    if poly.product(common) == 1:
+        return tensors.view(x, shape, lambda at: pick(Reader(), at))
+    x = low.at_most(x, tensors.CHEAP)
+    return Lazy(x.dtype, shape, lambda read, at: read(x, pick(read, at)), [x, *checked], 1)
+
+
+@rule("index_put")
+def _index_put(low: Lowering, node: Node, base: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
+    common = low.broadcast_shape([index.shape for index in indices], INDEX_ERRORS[node.attrs["error"]])
+    shape = (*common, *base.shape[len(indices) :])
+    low.stretched(value, shape, check=True)
+    made, (value, *checked) = _writable(low, node, base, value, *_checked_indices(low, node, base.shape, indices)[1])
+    value, pick, pointer = low.stretched(value, shape), _picker(low, common, checked), made.buffer.data
+
+    def build(read: Reader, at: Index) -> list[Output]:
+        return [Store(pointer, made.address(pick(read, at)), read(value, at), node.attrs["combine"], scattered=True)]
+
+    if 0 not in shape:
+        low.launch(shape, build, changes=[pointer])
+    return made
+
+
+@rule("nonzero")
+def _nonzero(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    x, sizes = low.dense(x), ", ".join(map(text, [*x.shape, 0]))
+    lines = [
+        "{",
+        "ab_word found[4];",
+        f"if (ab_nonzero(cx, {x.pointer}, {len(x.shape)}, (i64[]){{{sizes}}}, found)) goto fail;",
+    ]
+    (made,) = low.unpack([node.result.type], "found", lines)
+    low.code(*lines, "}", makes=owned([made]), timed=True, cost=poly.guess(poly.product(x.shape)))
+    return made

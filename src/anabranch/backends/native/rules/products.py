@@ -1,0 +1,281 @@
+"""Matrix products, convolution and attention: calls of the runtime's kernels, or small loops of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.backends.native import poly, routines, tensors
+from anabranch.backends.native.ctext import NAMES
+from anabranch.backends.native.expressions import Expr, apply
+from anabranch.backends.native.lowering import Lowering, rule
+from anabranch.backends.native.poly import Size, text
+from anabranch.backends.native.rules.movement import reshape
+from anabranch.backends.native.rules.reductions import reduced
+from anabranch.backends.native.steps import Code
+from anabranch.backends.native.tensors import Stored, Tensor
+from anabranch.ir import DType, Node, ops
+
+_MULTIPLY_ADD = 0.02  # Nanoseconds.
+_SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
+_SMALL_MATRIX = 1 << 17
+_SHALLOW = 4
+_ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
+
+
+def takes_whole(node: Node) -> bool:
+    """Whether a composite has a rule for these operands. If not, it is decomposed."""
+    if node.op in (ops.conv, ops.max_pool, ops.attention):
+        return node.result.dtype is DType.float32 and node.result.rank <= 4
+    return True
+
+
+def _fields(**fields: Any) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, (list, tuple)):
+            return "{" + ", ".join(map(show, value)) + "}"
+        return value if isinstance(value, str) else text(value)
+
+    return "{" + ", ".join(f".{name} = {show(value)}" for name, value in fields.items() if value is not None) + "}"
+
+
+def _activation(low: Lowering, result: Any, made: Tensor) -> str | None:
+    """Take over the activation that alone reads a value, and give its code."""
+    reader = low.uses.only_reader(result)
+    if reader is None or reader.op.name not in _ACTIVATIONS or not made.dtype.is_float:
+        return None
+    low.absorbed.add(reader)
+    low.values[reader.result], low.guards_of[reader.result] = made, low.guards
+    return _ACTIVATIONS[reader.op.name] + "_TANH" * reader.attrs.get("approximate", False)
+
+
+@rule("linear")
+def _linear(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    low.require_equal(x.shape[-1], weight.shape[1], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
+    for other in bias:
+        low.require_equal(other.shape[0], weight.shape[0], "a bias of size {} does not match {} outputs")
+    return _product(low, node, x, tensors.permuted(weight, (1, 0)), *bias)
+
+
+@rule("matmul")
+def _matmul(low: Lowering, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    low.require_equal(a.shape[-1], b.shape[-2], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
+    return _product(low, node, a, b) if len(b.shape) == 2 else _batched(low, a, b)
+
+
+def _as_loops(low: Lowering, a: Tensor, b: Tensor, batch: Sequence[Size]) -> Tensor:
+    """The product as a sum of products, which fuses with its neighbours."""
+    (m, _), (k, n), rank = a.shape[-2:], b.shape[-2:], len(batch)
+    k = k if isinstance(k, int) else a.shape[-1]
+    shape = (*batch, m, n, k)
+    rows = tensors.view(low.stretched(a, (*batch, *a.shape[-2:])), shape, lambda at: (*at[: rank + 1], at[-1]))
+    columns = tensors.view(low.stretched(b, (*batch, *b.shape[-2:])), shape, lambda at: (*at[:rank], at[-1], at[-2]))
+    return reduced(low, tensors.mapped(a.dtype, lambda x, y: apply("mul", x, y), [rows, columns]), "sum", [rank + 2])
+
+
+def _suits_loops(m: Size, n: Size, k: Size, dtype: DType) -> bool:
+    return (m == 1 and n == 1) or (isinstance(k, int) and k <= _SHALLOW) or not dtype.is_float
+
+
+def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Any leading axes of `a` are more rows."""
+    shape, m, n = (*a.shape[:-1], b.shape[1]), poly.product(a.shape[:-1]), b.shape[1]
+    k = b.shape[0] if isinstance(b.shape[0], int) else a.shape[-1]
+    if _suits_loops(m, n, k, a.dtype):
+        made = _as_loops(low, a, b, a.shape[:-2]) if a.shape[1:] else _as_loops(low, tensors.unsqueezed(a, 0), b, ())
+        made = reshape(low, made, shape)
+        if bias is None:
+            return made
+        return low.combined(a.dtype, lambda x, y: apply("add", x, y), [made, tensors.view(bias, (n,), lambda at: at)])
+    left, right = low.stored(reshape(low, low.stored(a), (m, k))), low.stored(b)
+    offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
+    if n == 1 and not bias:  # A column is a row of the transposed product.
+        left, right, m, n = _transposed(right), _transposed(left), n, m
+    cost = _MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
+    if _is_small(m, n, k, left, right):
+        _small(low, (m, n, k), left, right, made, offsets, cost)
+        return made
+    activation = _activation(low, node.result, made)
+    product = _fields(
+        **_operands((m, n, k), left, right, made), bias=offsets, activation=activation, packed=_packed(low, right)
+    )
+    call = routines.checked(f"ab_matmul_{NAMES[a.dtype]}(&(ab_product){product})")
+    low.code(call, allocates=[made.buffer], cost=cost, shares=True, timed=True)
+    return made
+
+
+def _transposed(x: Stored) -> Stored:
+    return Stored(x.dtype, x.shape[::-1], x.buffer, x.strides[::-1], x.offset)
+
+
+def _operands(sizes: Sequence[Size], a: Stored, b: Stored, c: Stored) -> dict[str, Any]:
+    m, n, k = sizes
+    left = {"a": a.pointer, "a_row": a.strides[-2], "a_column": a.strides[-1] if k != 1 else 1}
+    right = {"b": b.pointer, "b_row": b.strides[-2], "b_column": b.strides[-1] if n != 1 else 1}
+    return {"m": m, "n": n, "k": k, **left, **right, "c": c.pointer, "c_row": n}
+
+
+def _is_fixed(x: Stored) -> bool:
+    return all(isinstance(size, int) for size in (*x.shape, *x.strides, x.offset))
+
+
+def _packed(low: Lowering, b: Stored) -> str | None:
+    """A constant is packed by the first run that needs it."""
+    if not b.buffer.constant or not _is_fixed(b):
+        return None
+    place = low.facts.setdefault(("packed", b.buffer, b.shape, b.strides, b.offset), low.caches)
+    low.caches = max(low.caches, place + 1)
+    name, cache = low.variable("void *"), f"cx->run->caches + {place}"
+    pack = f"ab_pack_{NAMES[b.dtype]}({b.pointer}, {', '.join(map(text, (*b.shape, *b.strides)))})"
+    low.code(f"if (!({name} = ab_cached({cache}, 0))) {name} = ab_cached({cache}, {pack});")
+    return name
+
+
+def _is_small(m: Size, n: Size, k: Size, a: Stored, b: Stored) -> bool:
+    if not (isinstance(m, int) and isinstance(n, int) and isinstance(k, int)) or 0 in (m, n, k):
+        return False
+    if not all(isinstance(stride, int) for stride in (*a.strides[-2:], *b.strides[-2:])):
+        return False
+    fast = b.strides[-1] == 1 or a.strides[-1] == b.strides[-2] == 1
+    return fast and m * n * k <= _SMALL_WORK and n * k <= _SMALL_MATRIX
+
+
+def _with_dense_rows(low: Lowering, m: Size, b: Stored) -> Stored:
+    """Rows of `b` need no sums across lanes. A copy that has them is made once for all trips of the loops around."""
+    blocks = low.blocks[low.blocks.index(b.buffer.block) :] if b.buffer.block in low.blocks else []
+    outside = next((outer for outer, inner in zip(blocks, blocks[1:], strict=False) if inner.repeats), None)
+    if outside is None or b.strides[1] == 1 or not _is_fixed(b) or poly.guess(b.shape[1]) < 16:
+        return b
+    key = ("rows", outside, b.buffer, b.shape, b.strides, b.offset)
+    if key not in low.facts:
+        low.facts[key] = low.buffer(None)
+        outside.steps.append(Code([f"{low.facts[key].slot} = 0;"], name="reserve", makes=[low.facts[key]]))
+    holder, copy = low.facts[key], low.buffer(b.dtype, owned=False)
+    sizes = ", ".join(map(text, (b.dtype.itemsize, *b.shape, *b.strides)))
+    call = f"{holder.slot} ? (void *){holder.slot}->words : ab_matrix_copy(cx, &{holder.slot}, {b.pointer}, {sizes})"
+    low.code(f"if (!({copy.data} = {call})) goto fail;", changes=[holder.slot])
+    return Stored.dense(b.dtype, b.shape, copy)
+
+
+_SMALL = """void KERNEL(const {T} *a, const {T} *b, {T} *c, const {T} *bias) {{
+    if ({biased}) __builtin_unreachable();
+    ab_small_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, {b_row}, {b_column}, c, {n}, {bias});
+}}"""
+
+
+def _small(
+    low: Lowering, sizes: Sequence[Size], a: Stored, b: Stored, c: Stored, bias: str | None, cost: float
+) -> None:
+    b = _with_dense_rows(low, sizes[0], b)
+    biased = {"biased": "!bias" if bias else 0, "bias": "bias" if bias else 0}
+    name = routines.add(low.routines, _SMALL.format(**_operands(sizes, a, b, c), **biased, T=NAMES[a.dtype]))
+    low.code(
+        f"{name}({a.pointer}, {b.pointer}, {c.pointer}, {bias or 0});", allocates=[c.buffer], cost=cost, timed=True
+    )
+
+
+def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    batch, (m, k), n = low.broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2:], b.shape[-1]
+    if _suits_loops(m, n, k, a.dtype):
+        return _as_loops(low, a, b, batch)
+    left, right = (low.stored(low.stretched(low.stored(x), (*batch, *x.shape[-2:]))) for x in (a, b))
+    made = low.empty(a.dtype, (*batch, m, n))
+    axes = ", ".join(
+        _fields(size=size, a=x, b=y) for size, x, y in zip(batch, left.strides, right.strides, strict=False)
+    )
+    product = _fields(
+        **_operands((m, n, k), left, right, made), batch_rank=len(batch), batch=f"(ab_batch_axis[]){{{axes}}}"
+    )
+    call = routines.checked(f"ab_matmul_{NAMES[a.dtype]}(&(ab_product){product})")
+    cost = _MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k)
+    low.code(call, allocates=[made.buffer], cost=cost, shares=True, timed=True)
+    return made
+
+
+def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], str]:
+    """The number of windows along each axis, and their `ab_windows`."""
+    stride, padding, dilation = (node.attrs[name] for name in ("stride", "padding", "dilation"))
+    counts: list[Size] = []
+    for length, size, step, pad, gap in zip(space, kernel, stride, padding, dilation, strict=True):
+        room = length + 2 * pad - gap * (size - 1) - 1
+        if node.fallible:
+            low.require(f"{text(room)} >= 0", RuntimeError, "Kernel size can't be greater than actual input size")
+        counts.append(
+            (room if step == 1 else room // step if isinstance(room, int) else low.integer(f"{room} / {step}")) + 1
+        )
+    fields = {
+        "input": space,
+        "output": counts,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    return counts, _fields(**{name: [int(name != "padding"), *sizes][-2:] for name, sizes in fields.items()})
+
+
+@rule("conv")
+def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    groups, outputs = node.attrs["groups"], weight.shape[0]
+    low.require_equal(weight.shape[1] * groups, x.shape[1], "expected input to have {} channels, but got {} channels")
+    if node.fallible and groups > 1:
+        low.require(f"{text(outputs)} % {groups} == 0", RuntimeError, "the groups do not divide the output channels")
+    for other in bias:
+        low.require_equal(other.shape[0], outputs, "a bias of size {} does not match {} outputs")
+    counts, windows = _windows(low, node, x.shape[2:], weight.shape[2:])
+    pointers = {
+        name: low.dense(y).pointer for name, y in zip(("x", "weight", "bias"), (x, weight, *bias), strict=False)
+    }
+    made = low.empty(x.dtype, (x.shape[0], outputs, *counts))
+    sizes = {"batch": x.shape[0], "inputs": x.shape[1], "outputs": outputs, "groups": groups, "windows": windows}
+    fields = _fields(**sizes, **pointers, activation=_activation(low, node.result, made), y=made.pointer)
+    cost = _MULTIPLY_ADD * poly.guess(poly.product((*made.shape, *weight.shape[1:])))
+    low.code(
+        routines.checked(f"ab_conv_f32(&(ab_convolution){fields})"),
+        allocates=[made.buffer],
+        cost=cost,
+        shares=True,
+        timed=True,
+    )
+    return made
+
+
+@rule("max_pool")
+def _max_pool(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
+    source, made = low.dense(x), low.empty(x.dtype, (*x.shape[:2], *counts))
+    call = (
+        f"ab_max_pool_f32(&(ab_windows){windows}, {text(poly.product(x.shape[:2]))}, {source.pointer}, {made.pointer})"
+    )
+    low.code(
+        routines.checked(call), allocates=[made.buffer], cost=poly.guess(poly.product(x.shape)), shares=True, timed=True
+    )
+    return made
+
+
+@rule("attention")
+def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor) -> Tensor:
+    low.require_equal(q.shape[-1], k.shape[-1], "queries of size {} do not match keys of size {}")
+    scores = (*low.broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
+    masks = [low.stretched(low.stored(other), scores, node.fallible) for other in mask]
+    low.require_equal(k.shape[-2], v.shape[-2], "{} keys do not match {} values")
+    leading = low.broadcast_shape([scores[:-2], v.shape[:-2]])
+    batch, heads = (1, 1, *leading)[-2:]
+    fields: dict[str, Any] = {"batch": batch, "heads": heads, "queries": q.shape[-2], "keys": k.shape[-2]}
+    fields |= {
+        "depth": q.shape[-1],
+        "values": v.shape[-1],
+        "scale": low.element(scale),
+        "causal": int(node.attrs["causal"]),
+    }
+    for name, x in zip(("q", "k", "v", "mask"), (q, k, v, *masks), strict=False):
+        wide = low.stored(low.stretched(low.stored(x), (batch, heads, *x.shape[-2:])))
+        fields[name] = [wide.pointer, wide.strides]
+    # The heads lie side by side, as the projection that usually follows wants them.
+    made = low.empty(q.dtype, (batch, q.shape[-2], heads, v.shape[-1]))
+    result = low.stored(tensors.permuted(made, (0, 2, 1, 3)))
+    is_bool = int(any(other.dtype is DType.bool for other in mask))
+    call = f"ab_attention_f32(&(ab_attention){_fields(**fields, mask_is_bool=is_bool, y=made.pointer, y_strides=result.strides[:3])})"
+    cost = 2 * _MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k.shape[-2])
+    low.code(routines.checked(call), allocates=[made.buffer], cost=cost, shares=True, timed=True)
+    return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])

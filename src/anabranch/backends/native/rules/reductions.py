@@ -1,0 +1,225 @@
+"""Operations along axes. A reduction is a recipe too, so that what comes before and after it joins its loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from anabranch.backends.native import ctext, expressions, poly, routines, tensors
+from anabranch.backends.native.ctext import NAMES
+from anabranch.backends.native.expressions import Expr, apply
+from anabranch.backends.native.kernels import Fold
+from anabranch.backends.native.lowering import Lowering, rule
+from anabranch.backends.native.poly import Size, text
+from anabranch.backends.native.rules.elementwise import element_code
+from anabranch.backends.native.tensors import Index, Lazy, Reader, Tensor
+from anabranch.ir import DType, Node
+from anabranch.ir.ops.movement import replaced
+
+_SHORT_SUM = 4096  # Longer sums of float32, and those of unknown length, are added up in float64.
+_WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else tensors.mapped(dtype, lambda a: expressions.cast(a, dtype), [x])
+
+
+def _along(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Lazy:
+    loops = dict(zip(axes, low.reduction_axes([x.shape[axis] for axis in axes]), strict=True))
+
+    def element(read: Reader, at: Index) -> Expr:
+        rest = iter(at)
+        index = [poly.variable(loops[axis][0]) if axis in loops else next(rest) for axis in range(len(x.shape))]
+        return Expr("reduce", x.dtype, [read(x, index)], (fn, tuple(loops.values())))
+
+    return Lazy(
+        x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in loops), element, [x], tensors.REDUCTION
+    )
+
+
+def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool = False) -> Tensor:
+    """Fold axes away, or with `keep` to size 1."""
+    axes, count = sorted(axes), poly.product(x.shape[axis] for axis in axes)
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    made: Tensor
+    if count == 0:
+        made = tensors.filled(expressions.identity(fn, x.dtype), shape)
+    elif isinstance(count, int) and count <= _WRITTEN_OUT and x.cost * count < tensors.REDUCTION:
+        made = _written_out(x, fn, axes, shape)
+    else:
+        short = isinstance(count, int) and count <= _SHORT_SUM
+        wide = _cast(x, DType.float64) if fn == "sum" and x.dtype is DType.float32 and not short else x
+        whole = poly.product(shape) == 1
+        made = _cast(tensors.filled(low.fold(wide, fn)[0], shape) if whole else _along(low, wide, fn, axes), x.dtype)
+    for axis in axes if keep else ():
+        made = tensors.unsqueezed(made, axis)
+    return made
+
+
+def _written_out(x: Tensor, fn: str, axes: Sequence[int], shape: Index) -> Lazy:
+    places: list[dict[int, int]] = [{}]
+    for axis in axes:
+        places = [{**place, axis: at} for place in places for at in range(poly.guess(x.shape[axis]))]
+
+    def element(read: Reader, at: Index) -> Expr:
+        total = None
+        for place in places:
+            rest = iter(at)
+            new = read(x, [place[axis] if axis in place else next(rest) for axis in range(len(x.shape))])
+            total = new if total is None else apply(expressions.COMBINATIONS[fn], total, new)
+        assert total is not None
+        return total
+
+    return Lazy(x.dtype, shape, element, [x], (x.cost + 1) * (len(places) - 1))
+
+
+def _require_elements(low: Lowering, node: Node, x: Tensor, axes: Sequence[int]) -> None:
+    for axis in axes if node.fallible else ():
+        message = f"{node.attrs['fn']}(): Expected reduction dim {axis} to have non-zero size."
+        low.require(f"{text(x.shape[axis])} > 0", IndexError, message)
+
+
+@rule("reduce")
+def _reduce(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    _require_elements(low, node, x, node.attrs["axes"])
+    return reduced(low, x, node.attrs["fn"], node.attrs["axes"])
+
+
+@rule("arg_reduce")
+def _arg_reduce(low: Lowering, node: Node, x: Tensor) -> list[Tensor]:
+    axis = node.attrs["axis"]
+    _require_elements(low, node, x, [axis])
+    if not isinstance(length := x.shape[axis], int) or length > 2**31 - 64:
+        low.require(
+            f"{length} <= INT32_MAX - 64", RuntimeError, "native code cannot search an axis of {} elements", length
+        )
+    best = _along(low, x, node.attrs["fn"], [axis])
+    place = Lazy(
+        DType.int64, best.shape, lambda read, at: expressions.position(best.element(read, at)), [x], tensors.REDUCTION
+    )
+    if not all(map(low.uses.count, node.results)):
+        return (
+            [best, place]
+            if poly.product(best.shape) != 1
+            else [
+                one if low.uses.count(value) else tensors.filled(expressions.const(0, one.dtype), one.shape)
+                for one, value in zip((best, place), node.results, strict=True)
+            ]
+        )
+    if poly.product(best.shape) != 1:
+        return [*low.copies(best, place)]
+    names = {low.variable(NAMES[one.dtype]): one for one in (best, place)}
+    low.launch(best.shape, lambda read, at: [Fold(name, "set", read(one, at)) for name, one in names.items()])
+    return [tensors.filled(expressions.scalar(name, one.dtype), one.shape) for name, one in names.items()]
+
+
+@rule("sum_to")
+def _sum_to(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    low.stretched(tensors.filled(expressions.const(0, x.dtype), low.shape(node, shape)), x.shape, node.fallible)
+    # Each axis becomes two: the one that stays, and one to be summed, which has size 1 where nothing was broadcast.
+    summed = [
+        1
+        if want == have or (isinstance(want, int) and want != 1)
+        else have
+        if want == 1
+        else low.integer(f"{want} == 1 ? {text(have)} : 1")
+        for want, have in zip(shape, x.shape, strict=True)
+    ]
+    rank, axes = len(shape), [axis for axis, size in enumerate(summed) if size != 1]
+    split = tensors.view(x, (*shape, *summed), lambda at: [a + b for a, b in zip(at[:rank], at[rank:], strict=True)])
+    split = tensors.view(
+        split,
+        (*shape, *(summed[axis] for axis in axes)),
+        lambda at: [*at[:rank], *(at[rank + axes.index(axis)] if axis in axes else 0 for axis in range(rank))],
+    )
+    return reduced(low, split, "sum", range(rank, rank + len(axes))) if axes else split
+
+
+def _zip(low: Lowering, fn: str, a: Tensor, b: Tensor) -> Lazy:
+    return low.combined(a.dtype, lambda x, y: apply(fn, x, y), [a, b])
+
+
+def _sum_of_powers(low: Lowering, x: Tensor, peak: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """`x` less its peak, and the sum of the exponentials of that."""
+    shifted = _zip(low, "sub", x, peak)
+    return shifted, reduced(low, tensors.mapped(x.dtype, lambda a: apply("exp", a), [shifted]), "sum", [axis], True)
+
+
+@rule("softmax")
+def _softmax(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
+    shifted, total = _sum_of_powers(low, x, reduced(low, x, "max", [axis], True), axis)
+    if node.attrs["log"]:
+        return _zip(low, "sub", shifted, tensors.mapped(x.dtype, lambda a: apply("log", a), [total]))
+    share = tensors.mapped(x.dtype, lambda a: apply("div", 1, a), [total])
+    return low.combined(
+        x.dtype, lambda a, b: apply("mul", apply("exp", a), b), [shifted, share], tensors.SLOW_OPERATION
+    )
+
+
+@rule("logsumexp")
+def _logsumexp(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
+    finite = lambda a: apply("where", apply("eq", apply("abs", a), math.inf), 0, a)  # noqa: E731
+    peak = tensors.mapped(x.dtype, finite, [reduced(low, x, "max", [axis], True)])
+    total = _sum_of_powers(low, x, peak, axis)[1]
+    return low.combined(x.dtype, lambda a, b: apply("add", apply("log", a), b), [total, peak])
+
+
+@rule("layer_norm")
+def _layer_norm(low: Lowering, node: Node, x: Tensor, *affine: Tensor) -> Tensor:
+    axis, x = len(x.shape) - 1, low.at_most(x, tensors.CHEAP + 2)
+    for other in affine:
+        low.require_equal(other.shape[0], x.shape[axis], "cannot normalise over {} elements an axis of {}")
+    count = expressions.cast(expressions.from_size(x.shape[axis]), x.dtype)
+
+    def mean(y: Tensor) -> Tensor:
+        return tensors.mapped(x.dtype, lambda a: apply("div", a, count), [reduced(low, y, "sum", [axis], True)])
+
+    centred = _zip(low, "sub", x, mean(x))
+    spread = mean(tensors.mapped(x.dtype, lambda a: apply("mul", a, a), [centred]))
+    scale = tensors.mapped(x.dtype, lambda a: apply("rsqrt", apply("add", a, node.attrs["eps"])), [spread])
+    result: Tensor = _zip(low, "mul", centred, scale)
+    for fn, other in zip(("mul", "add"), affine, strict=False):
+        result = _zip(low, fn, result, tensors.view(other, x.shape[axis:], lambda at: at))
+    return result
+
+
+def _around(shape: Index, axis: int) -> list[Size]:
+    return [poly.product(shape[:axis]), shape[axis], poly.product(shape[axis + 1 :])]
+
+
+_SCAN = """void KERNEL(const {T} *x, {T} *y, i64 outer, i64 length, i64 inner) {{
+    for (i64 row = 0; row < outer; row++)
+        for (i64 column = 0; column < inner; column++) {{
+            {wide} total = {start};
+            for (i64 step = 0, at = row * length * inner + column; step < length; step++, at += inner) {{
+                {wide} next = x[at];
+                y[at] = total = {combined};
+            }}
+        }}
+}}"""
+
+
+@rule("scan")
+def _scan(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    fn, source, made = node.attrs["fn"], low.dense(x), low.empty(x.dtype, x.shape)
+    wide = DType.float64 if x.dtype.is_float else x.dtype
+    start = ctext.literal(expressions.identity(fn, wide).detail, wide)
+    combined = ctext.scalar(expressions.COMBINATIONS[fn], wide, wide, ["next", "total"])
+    name = routines.add(low.routines, _SCAN.format(T=NAMES[x.dtype], wide=NAMES[wide], start=start, combined=combined))
+    call = f"{name}({source.pointer}, {made.pointer}, {', '.join(map(text, _around(x.shape, node.attrs['axis'])))});"
+    low.code(call, allocates=[made.buffer], timed=True, cost=poly.guess(poly.product(x.shape)))
+    return made
+
+
+@rule("argsort")
+def _argsort(low: Lowering, node: Node, x: Tensor, count: Size) -> Tensor:
+    axis = node.attrs["axis"]
+    if node.fallible:
+        low.require(f"(uint64_t){text(count)} <= {text(x.shape[axis])}", RuntimeError, "selected index k out of range")
+    source, made = low.dense(x), low.empty(DType.int64, replaced(x.shape, axis, count))
+    sizes = ", ".join(map(text, [*_around(x.shape, axis), count, int(node.attrs["descending"])]))
+    call = routines.checked(f"ab_argsort({element_code(x.dtype)}, {source.pointer}, {sizes}, {made.pointer})")
+    low.code(call, allocates=[made.buffer], timed=True, cost=20 * poly.guess(poly.product(x.shape)))
+    return made

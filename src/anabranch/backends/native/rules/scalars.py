@@ -1,0 +1,84 @@
+"""Python numbers, with Python's results and errors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from anabranch.backends.native import ctext, expressions, poly
+from anabranch.backends.native.ctext import NAMES, NUMBERS
+from anabranch.backends.native.lowering import Lowering, rule
+from anabranch.ir import DType, Node
+
+_EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_PLAIN = {"add", "sub", "mul", "div", "neg", "abs", "and", "or", "xor", "not", "eq", "ne", "lt", "le", "where"}
+_PLAIN |= {"floordiv", "mod", "shr", "atan", "tanh", "asinh", "erf", "erfc", "atan2", "copysign"}
+_BY_ZERO = {
+    ("div", float): "float division by zero",
+    ("floordiv", float): "float floor division by zero",
+    ("mod", float): "float modulo",
+    ("floordiv", int): "integer division or modulo by zero",
+    ("mod", int): "integer modulo by zero",
+}
+_ROUNDINGS = {"int": "trunc", "floor": "floor", "ceil": "ceil", "round": "rint"}
+_OVERFLOWING = {"exp", "expm1", "sinh", "cosh", "hypot"}
+_OVERFLOW = "ab_int_overflow(cx)"
+
+
+@rule("const")
+def _const(low: Lowering, node: Node) -> Any:
+    value = node.attrs["value"]
+    return value if type(value) is int else expressions.const(value, NUMBERS[type(value)])
+
+
+@rule("scalar")
+def _scalar(low: Lowering, node: Node, *operands: Any) -> Any:
+    fn, kind, type_ = node.attrs["fn"], node.operands[-1].type.kind, node.result.type
+    if kind is int and fn in ("neg", *_EXACT):
+        return _exact(low, "sub" if fn == "neg" else fn, *([0] * (fn == "neg")), *operands)
+    texts = [low.element(x if isinstance(x, expressions.Expr) else expressions.from_size(x)) for x in operands]
+    dtype = NUMBERS[type_.kind]
+    _check_operands(low, node, fn, kind, texts[0], texts[-1])
+    return low.number(type_, expressions.scalar(_compute(low, fn, kind, dtype, texts), dtype))
+
+
+def _exact(low: Lowering, fn: str, a: poly.Size, b: poly.Size) -> poly.Size:
+    """A sum or product stays a polynomial while it is short, which lets sizes and strides be compared."""
+    name = low.variable("i64")
+    low.fail_if(f"__builtin_{fn}_overflow((i64){poly.text(a)}, (i64){poly.text(b)}, &{name})", _OVERFLOW)
+    result = _EXACT[fn](a, b)
+    short = len(poly.variables(result)) <= 3 and all(abs(scale) < 2**31 for _, scale in poly.terms(result))
+    return result if short else poly.variable(name)
+
+
+def _check_operands(low: Lowering, node: Node, fn: str, kind: type, a: str, b: str) -> None:
+    divisor = node.operands[-1].constant
+    if (fn, kind) in _BY_ZERO and not divisor:
+        low.require(f"{b} != 0", ZeroDivisionError, _BY_ZERO[fn, kind])
+    if kind is int and (fn == "abs" or (fn == "floordiv" and divisor in (None, -1))):
+        low.fail_if(f"{a} == INT64_MIN" + f" && {b} == -1" * (fn != "abs"), _OVERFLOW)
+    if fn == "shr":
+        low.require(f"{b} >= 0", ValueError, "negative shift count")
+    if fn == "lgamma":
+        low.require(f"{a} > 0 || {a} != __builtin_floor({a}) || __builtin_isinf({a})", ValueError, "math domain error")
+    if fn in _ROUNDINGS and kind is float:
+        low.fail_if(f"!({a} >= -0x1p63 && {a} < 0x1p63)", f"ab_not_an_int(cx, {a})")
+
+
+def _compute(low: Lowering, fn: str, kind: type, dtype: DType, texts: list[str]) -> str:
+    a, b, ctype = texts[0], texts[-1], NAMES[dtype]
+    if fn in _PLAIN:
+        return low.let(ctype, ctext.scalar(fn, dtype, NUMBERS[kind], texts))
+    if fn in ("minimum", "maximum", "broadcast"):
+        test = f"{a} == 1" if fn == "broadcast" else f"{b} {'<' if fn == 'minimum' else '>'} {a}"
+        return low.let(ctype, f"{test} ? {b} : {a}")
+    if fn in ("float", *_ROUNDINGS):
+        return low.let(ctype, f"__builtin_{_ROUNDINGS[fn]}({a})" if kind is float and fn != "int" else a)
+    if fn in ("pow", "shl"):
+        name = low.variable(ctype)
+        low.code(f"if (ab_{kind.__name__}_{fn}(cx, {a}, {b}, &{name})) goto fail;")
+        return name
+    name = low.let(ctype, f"__builtin_{fn}({', '.join(texts)})")
+    overflows = int(fn in _OVERFLOWING or fn == "lgamma")
+    low.fail_if(f"!__builtin_isfinite({name}) && ab_math_failed(cx, {name}, {a}, {b}, {overflows})", "")
+    return name

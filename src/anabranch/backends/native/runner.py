@@ -1,0 +1,128 @@
+"""Calling compiled code, and compiling it again for the sizes that keep coming."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch import passes, settings
+from anabranch.backends import timeline
+from anabranch.backends.host import Commit
+from anabranch.backends.native import loading, toolchain
+from anabranch.backends.native.loading import Version
+from anabranch.errors import BackendError, InputError
+from anabranch.ir import Module, TensorType
+
+CALLS_BEFORE_SPECIALISING = 4
+MOST_VERSIONS = 8
+_SMALL_MODULE = 1000  # Nodes.
+_MOST_SIZES = 256
+_threads: object = object()  # What `set_num_threads` had last been given when the team was told.
+
+
+def compile_module(module: Module, arrays: str = "torch") -> Runner:
+    """Compile a pure module without gradient marks. Its runner makes "torch" tensors or "numpy" arrays."""
+    if arrays not in ("torch", "numpy"):
+        raise ValueError(f'arrays are "torch" or "numpy", not {arrays!r}')
+    return Runner(module, arrays)
+
+
+class Runner:
+    """The general code serves all sizes. Sizes that come again and again get a version of their own.
+
+    The first such version of a small module is cheap, so it comes after a few calls. Any other waits until its sizes
+    have taken as long to run as a version takes to build, so compiling never costs much more than running.
+    """
+
+    def __init__(self, module: Module, arrays: str) -> None:
+        self.module, self.arrays = module, arrays
+        began = time.perf_counter()
+        general = Version(module, arrays)
+        self.schedule = general.schedule
+        self._general, self._build_time = (general.pair,), time.perf_counter() - began
+        self._run, self._functions = loading.entry(), loading.array_functions(arrays)
+        self._special: tuple[Any, ...] = ()
+        self._modules: list[Module] = []
+        self._timed: dict[Module, Version] = {}
+        self._heat: dict[Any, list[float]] = {}
+        self._lock = threading.Lock()
+        self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
+        params = enumerate(module.main.params)
+        self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
+
+    def __call__(
+        self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
+    ) -> Sequence[Any]:
+        if settings._threads is not _threads:
+            _resize_team()
+        if timeline.spans is not None:
+            return self._profile(inputs, commit, first_held, timeline.spans)
+        results = self._run(self._special, self._functions, first_held, None, inputs, commit) if self._special else None
+        return self._run_general(inputs, commit, first_held) if results is None else results
+
+    def hold(self, first: int) -> Any:
+        """A runner whose lists from this result on stay native, as handles that any native runner takes as inputs."""
+        return functools.partial(self, first_held=first)
+
+    @property
+    def versions(self) -> int:
+        """How many specialised versions there are."""
+        return len(self._special)
+
+    def specialise(self, inputs: Sequence[Any]) -> None:
+        """Compile a version for the sizes of these inputs."""
+        types = [param.type for param in self.module.main.params]
+        for place in self._open:
+            if inputs[place] is not None:
+                types[place] = TensorType(types[place].dtype, tuple(inputs[place].shape))
+        began = time.perf_counter()
+        module = passes.specialise(self.module, types)
+        self._special += (Version(module, self.arrays).pair,)
+        self._modules.append(module)
+        self._build_time = max(self._build_time, time.perf_counter() - began)
+
+    def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
+        sizes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
+        began = time.perf_counter()
+        results = self._run(self._general, self._functions, first_held, None, inputs, commit)
+        if results is None:
+            raise InputError("the sizes of the inputs are not those that this program was compiled for")
+        if sizes and len(self._special) < MOST_VERSIONS:
+            if len(self._heat) > _MOST_SIZES:
+                self._heat.clear()
+            heat = self._heat.setdefault(sizes, [0, 0.0])
+            heat[0] += 1
+            heat[1] += time.perf_counter() - began
+            paid = (self._is_small and not self._special) or heat[1] > self._build_time
+            if heat[0] >= CALLS_BEFORE_SPECIALISING and paid and self._lock.acquire(blocking=False):
+                try:
+                    self.specialise(inputs)
+                except BackendError:
+                    self._open = []  # The general code still works, say on a full disk.
+                finally:
+                    self._heat.pop(sizes, None)
+                    self._lock.release()
+        return results
+
+    def _profile(
+        self, inputs: Sequence[Any], commit: Commit | None, first_held: int, spans: list[timeline.Span]
+    ) -> Any:
+        """Run the timed form of the version that would have run."""
+        for module in (*self._modules, self.module):
+            if module not in self._timed:
+                self._timed[module] = Version(module, self.arrays, timed=True)
+            run = functools.partial(self._run, (self._timed[module].pair,), self._functions, first_held)
+            results = self._timed[module].profiled(lambda profile, run=run: run(profile, inputs, commit), spans)  # type: ignore[misc]
+            if results is not None:
+                return results
+        return self._run_general(inputs, commit, first_held)
+
+
+def _resize_team() -> None:
+    global _threads
+    _threads = settings._threads
+    toolchain.load_shared("team.c").ab_set_threads(settings.get_num_threads())

@@ -1,0 +1,48 @@
+/* What all generated code includes: PyTorch's arithmetic on single elements, where a C operator is not enough.
+ * Integers are computed in 64 bits.
+ * Division by zero has been ruled out before, and gives 0 here so that no stray lane can trap. */
+#ifndef AB_ELEMENTS_H
+#define AB_ELEMENTS_H
+
+#include "core.h"
+
+/* Loops and calls burn fuel, in rough proportion to their work. */
+#define AB_STOPPED(work) (AB_RARE((cx->fuel -= (work)) < 0) && ab_refuel(cx))
+#define AB_TOO_DEEP() AB_RARE(++cx->depth > cx->run->max_depth || (char *)__builtin_frame_address(0) < cx->stack_floor)
+
+#define S_INLINE static inline __attribute__((unused))
+
+S_INLINE i64 s_fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+S_INLINE i64 s_mod(i64 a, i64 b) {
+    i64 rest = s_fmod(a, b);
+    return rest && (rest ^ b) < 0 ? rest + b : rest;
+}
+
+S_INLINE i64 s_floordiv(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b && (a ^ b) < 0); }
+
+S_INLINE i64 s_pow(i64 a, i64 b) {
+    if (b < 0) return a == 1 ? 1 : a != -1 ? 0 : b & 1 ? -1 : 1;
+    i64 result = 1;
+    for (; b; b >>= 1, a *= a) result *= b & 1 ? a : 1;
+    return result;
+}
+
+S_INLINE i64 s_shl(i64 a, i64 b) { return (uint64_t)b > 63 ? 0 : (i64)((uint64_t)a << b); }
+S_INLINE i64 s_shr(i64 a, i64 b) { return a >> ((uint64_t)b > 63 ? 63 : b); }
+
+#define S_FLOAT(T, f)                                                                                                \
+    S_INLINE T s_mod_##T(T a, T b) {                                                                                 \
+        T rest = __builtin_fmod##f(a, b);                                                                            \
+        return rest != 0 && (b < 0) != (rest < 0) ? rest + b : rest;                                                 \
+    }                                                                                                                \
+    S_INLINE T s_floordiv_##T(T a, T b) {                                                                            \
+        if (b == 0) return a / b;                                                                                    \
+        T rest = __builtin_fmod##f(a, b), whole = (a - rest) / b - (rest != 0 && (b < 0) != (rest < 0));             \
+        T low = __builtin_floor##f(whole);                                                                           \
+        return whole == 0 ? __builtin_copysign##f(0, a / b) : whole - low > (T)0.5 ? low + 1 : low;                  \
+    }
+S_FLOAT(f32, f)
+S_FLOAT(f64, )
+
+#endif

@@ -1,0 +1,236 @@
+/* The allocator. Freed blocks wait on lists by size, so that a steady loop never calls malloc.
+ * Small blocks wait with the thread that freed them; large ones in one pool, which follows the peak of what is in use.
+ * One copy per process.
+ */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+enum { SMALL_CLASSES = 36, CLASSES = 232, REUSE_SPAN = 4 };
+#define THREAD_SPARE ((i64)16 << 20)
+#define POOL_SPARE ((i64)256 << 20)
+#define TOO_LARGE ((i64)1 << 60)
+
+struct ab_heap {
+    ab_block *free[SMALL_CLASSES];
+    i64 spare, live;
+    ab_heap *next;
+};
+
+static struct {
+    pthread_mutex_t lock;
+    ab_block *free[CLASSES];
+    i64 spare, used, peak, allocations, live_of_ended;
+    ab_heap *heaps;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static pthread_key_t heap_key;
+static pthread_once_t started = PTHREAD_ONCE_INIT;
+static _Thread_local ab_heap *own_heap;
+
+static void lock(void) { pthread_mutex_lock(&pool.lock); }
+static void unlock(void) { pthread_mutex_unlock(&pool.lock); }
+
+static void end_heap(void *ended) {
+    ab_heap *heap = ended, **link = &pool.heaps;
+    for (int size = 0; size < SMALL_CLASSES; size++)
+        for (ab_block *block = heap->free[size], *next; block; block = next) next = block->next, free(block);
+    lock();
+    while (*link != heap) link = &(*link)->next;
+    *link = heap->next, pool.live_of_ended += heap->live;
+    unlock();
+    own_heap = NULL;
+    free(heap);
+}
+
+static void start(void) {
+    pthread_key_create(&heap_key, end_heap);
+    pthread_atfork(lock, unlock, unlock);
+}
+
+ab_heap *ab_own_heap(void) {
+    if (own_heap || !(own_heap = calloc(1, sizeof *own_heap))) return own_heap;
+    pthread_once(&started, start);
+    pthread_setspecific(heap_key, own_heap);
+    lock();
+    own_heap->next = pool.heaps, pool.heaps = own_heap;
+    unlock();
+    return own_heap;
+}
+
+i64 ab_live_blocks(void) {
+    lock();
+    i64 live = pool.live_of_ended;
+    for (ab_heap *heap = pool.heaps; heap; heap = heap->next) live += heap->live;
+    unlock();
+    return live;
+}
+
+i64 ab_system_allocations(void) { return __atomic_load_n(&pool.allocations, __ATOMIC_RELAXED); }
+
+/* Capacities are 64, 128, 192, 256, and then four to each doubling. */
+static int class_of(i64 bytes) {
+    i64 lines = bytes ? (bytes - 1) >> 6 : 0;
+    if (lines < 4) return lines;
+    int shift = 61 - __builtin_clzll(lines);
+    return 4 * shift + (lines >> shift);
+}
+
+static i64 capacity_of(int size) { return size < 4 ? 64 * (size + 1) : (i64)(5 + size % 4) << (size / 4 + 5); }
+
+static ab_block *from_system(int size, i64 capacity) {
+    void *memory;
+    if (posix_memalign(&memory, 64, sizeof(ab_block) + capacity)) return NULL;
+    __atomic_fetch_add(&pool.allocations, 1, __ATOMIC_RELAXED);
+    ab_block *block = memory;
+    block->size_class = size, block->capacity = capacity;
+    return block;
+}
+
+static void shrink_pool(i64 spare) {
+    for (int size = SMALL_CLASSES; size < CLASSES && pool.spare > spare; size++)
+        for (ab_block *block; pool.spare > spare && (block = pool.free[size]); free(block))
+            pool.free[size] = block->next, pool.spare -= block->capacity;
+}
+
+static ab_block *from_pool(int size) {
+    ab_block *block = NULL;
+    lock();
+    for (int larger = size; larger <= size + REUSE_SPAN && !block; larger++)
+        if ((block = pool.free[larger])) pool.free[larger] = block->next, pool.spare -= block->capacity;
+    if (!block) {
+        i64 used = pool.used + capacity_of(size), peak = used > pool.peak ? used : pool.peak;
+        shrink_pool(peak + peak / 2 + (1 << 20) - used);
+        block = from_system(size, capacity_of(size));
+    }
+    if (block && (pool.used += block->capacity) > pool.peak) pool.peak = pool.used;
+    unlock();
+    return block;
+}
+
+void ab_trim(void) {
+    lock();
+    if (pool.spare > POOL_SPARE) shrink_pool(POOL_SPARE), pool.peak = pool.used + pool.spare;
+    unlock();
+}
+
+/* Under AddressSanitizer nothing is reused or rounded up, so that it sees every stray access. */
+#if defined(__SANITIZE_ADDRESS__)
+#define EXACT 1
+#else
+#define EXACT 0
+#endif
+
+void *ab_new(ab_context *cx, ab_block **slot, i64 bytes) {
+    ab_heap *heap = cx->heap;
+    ab_block *block = NULL;
+    if (!AB_RARE((uint64_t)bytes >= TOO_LARGE)) {
+        int size = class_of(bytes);
+        if (EXACT) block = from_system(size, bytes);
+        else if (size >= SMALL_CLASSES) block = from_pool(size);
+        else if ((block = heap->free[size])) heap->free[size] = block->next, heap->spare -= block->capacity;
+        else block = from_system(size, capacity_of(size));
+    }
+    if (AB_RARE(!block)) {
+        cx->error.kind = cx->error.probed = AB_RUNTIME_ERROR;
+        snprintf(cx->error.message, sizeof cx->error.message, "can't allocate memory: you tried to allocate %lld bytes",
+                 (long long)bytes);
+        return NULL;
+    }
+    heap->live++;
+    block->owners = 1, block->owning = 0;
+    *slot = block;
+    return block->words;
+}
+
+static int alone(const ab_block *block) { return __atomic_load_n(&block->owners, __ATOMIC_ACQUIRE) == 1; }
+
+ab_block *ab_retain(ab_block *block) {
+    if (block) __atomic_fetch_add(&block->owners, 1, __ATOMIC_RELAXED);
+    return block;
+}
+
+void ab_release(ab_heap *heap, ab_block *block) {
+    if (!block || (!alone(block) && __atomic_sub_fetch(&block->owners, 1, __ATOMIC_ACQ_REL))) return;
+    if (block->owning)
+        for (i64 item = block->length; item--;) ab_release(heap, block->words[item * block->width].p);
+    int size = block->size_class;
+    heap->live--;
+    if (!EXACT && size >= SMALL_CLASSES) {
+        lock();
+        block->next = pool.free[size], pool.free[size] = block;
+        pool.used -= block->capacity, pool.spare += block->capacity;
+        unlock();
+    } else if (!EXACT && heap->spare < THREAD_SPARE) {
+        block->next = heap->free[size], heap->free[size] = block;
+        heap->spare += block->capacity;
+    } else {
+        free(block);
+    }
+}
+
+void ab_release_all(ab_context *cx, ab_block **slots, int count) {
+    for (int i = 0; i < count; i++) AB_DROP(slots[i]);
+}
+
+void *ab_cached(void **cache, void *made) {
+    void *found = __atomic_load_n(cache, __ATOMIC_ACQUIRE);
+    if (!made) return found;
+    if (!found && __atomic_compare_exchange_n(cache, &found, made, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return made;
+    return free(made), found;
+}
+
+void ab_free_caches(void **caches, int count) {
+    for (int i = 0; i < count; i++) free(caches[i]);
+}
+
+static void *copied(ab_context *cx, ab_block **slot, const void *data, i64 bytes, i64 room) {
+    ab_block *old = *slot;
+    void *copy = ab_new(cx, slot, room);
+    if (!copy) return NULL;
+    if (bytes) memcpy(copy, data, bytes);
+    ab_release(cx->heap, old);
+    return copy;
+}
+
+void *ab_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
+    return *slot && alone(*slot) ? data : copied(cx, slot, data, bytes, bytes);
+}
+
+void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 bytes, i64 more) {
+    ab_block *block = *slot;
+    if (block && alone(block) && more <= (char *)block->words + block->capacity - (char *)data - bytes) return data;
+    return copied(cx, slot, data, bytes, more < TOO_LARGE ? bytes + more + bytes / 2 : more);
+}
+
+void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
+    return !*slot || 2 * bytes > (*slot)->capacity ? data : copied(cx, slot, data, bytes, bytes);
+}
+
+/* What a row holds, as core.h describes it. */
+
+int ab_itemsize(char dtype) { return dtype == 'l' || dtype == 'd' ? 8 : dtype == 'i' || dtype == 'f' ? 4 : dtype == 's' ? 2 : 1; }
+
+static int is_number(const char *type) { return *type == 'I' || *type == 'F' || *type == 'B'; }
+
+int ab_type_owns(const char *type) { return *type == 'L' || (!is_number(type) && type[1] != '0'); }
+
+int ab_type_words(const char *type) { return *type != 'L' && ab_type_owns(type) ? 2 + type[1] - '0' : 1; }
+
+const char *ab_next_type(const char *type) {
+    while (*type == 'L') type++;
+    return type + (is_number(type) ? 1 : 2);
+}
+
+int ab_row_words(const char *types) {
+    int words = 0;
+    for (; *types; types = ab_next_type(types)) words += ab_type_words(types);
+    return words;
+}
+
+void ab_release_row(ab_heap *heap, const char *types, ab_word *row) {
+    for (; *types; row += ab_type_words(types), types = ab_next_type(types))
+        if (ab_type_owns(types)) ab_release(heap, row->p), row->p = NULL;
+}

@@ -1,0 +1,401 @@
+/* The call from Python: objects to rows and back, and the hooks of a run.
+ *
+ * It declares the few functions of the stable ABI that it uses, so that Python's headers need not be installed.
+ * One copy per process.
+ */
+#include <string.h>
+
+#include "core.h"
+
+typedef struct PyObject PyObject;
+typedef ptrdiff_t ssize;
+typedef struct {
+    void *buf;
+    PyObject *obj;
+    ssize len, itemsize;
+    int readonly, ndim;
+    char *format;
+    ssize *shape, *strides, *suboffsets;
+    void *internal;
+} Py_buffer;
+typedef struct {
+    const char *name;
+    PyObject *(*function)(PyObject *, PyObject *const *, ssize);
+    int flags;
+    const char *doc;
+} PyMethodDef;
+enum { METH_FASTCALL = 0x80, PyBUF_ND = 8 };
+
+/* Weak, so that the library also links and loads where there is no Python. */
+#define API __attribute__((weak)) extern
+API PyObject _Py_NoneStruct, *PyExc_IndexError, *PyExc_ZeroDivisionError, *PyExc_OverflowError, *PyExc_ValueError,
+    *PyExc_TypeError, *PyExc_RuntimeError, *PyExc_Exception, *PyExc_RecursionError;
+API void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyErr_SetString(PyObject *, const char *),
+    PyErr_SetObject(PyObject *, PyObject *), PyErr_Fetch(PyObject **, PyObject **, PyObject **),
+    PyErr_Restore(PyObject *, PyObject *, PyObject *), PyBuffer_Release(Py_buffer *), PyEval_RestoreThread(void *),
+    *PyEval_SaveThread(void), *PyLong_AsVoidPtr(PyObject *), *PyCapsule_GetPointer(PyObject *, const char *),
+    *PyCapsule_GetContext(PyObject *);
+API PyObject *PyErr_Occurred(void), *PyLong_FromLongLong(long long), *PyFloat_FromDouble(double), *PyBool_FromLong(long),
+    *PyList_New(ssize), *PyTuple_New(ssize), *PyTuple_GetItem(PyObject *, ssize), *PySequence_Tuple(PyObject *),
+    *PyObject_GetAttr(PyObject *, PyObject *), *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyDict_New(void),
+    *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...), *PyUnicode_InternFromString(const char *),
+    *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *), *PyCapsule_New(void *, const char *, void (*)(PyObject *));
+API int PyList_SetItem(PyObject *, ssize, PyObject *), PyTuple_SetItem(PyObject *, ssize, PyObject *),
+    PyList_Append(PyObject *, PyObject *), PyDict_SetItem(PyObject *, PyObject *, PyObject *), PyObject_IsTrue(PyObject *),
+    PyObject_CheckBuffer(PyObject *), PyObject_GetBuffer(PyObject *, Py_buffer *, int), PyErr_CheckSignals(void),
+    PyErr_GivenExceptionMatches(PyObject *, PyObject *), Py_GetRecursionLimit(void),
+    PyCapsule_IsValid(PyObject *, const char *), PyCapsule_SetContext(PyObject *, void *);
+API ssize PyTuple_Size(PyObject *);
+API long long PyLong_AsLongLong(PyObject *);
+API double PyFloat_AsDouble(PyObject *);
+#define NONE (&_Py_NoneStruct)
+#define HELD "anabranch list"
+
+/* A loaded program. `sizes` has, for each word of the inputs, the size that it must hold, or -1. */
+typedef struct {
+    const ab_program *program;
+    void *const *constants;
+    void **caches;
+    const i64 *sizes;
+    i64 input_words, result_words;
+} instance;
+
+/* The items of the tuple that describes a kind of array. A maker of empty arrays for each dtype follows them. */
+enum { ROW_MAJOR, SEED, MAKERS };
+
+typedef struct {
+    ab_context *cx;
+    const instance *code;
+    PyObject *arrays, *sites, *commit, *inputs, *kept, *failure[3];
+    const ab_word *input_row;
+    void *thread;
+} call;
+
+static PyObject *data_ptr, *is_contiguous, *shape;
+static ab_word nothing;
+
+static PyObject *error_class(int kind) {
+    PyObject *classes[] = {PyExc_IndexError, PyExc_ZeroDivisionError, PyExc_OverflowError, PyExc_ValueError,
+                           PyExc_TypeError,  PyExc_RuntimeError,      PyExc_Exception,     PyExc_RecursionError};
+    return classes[kind - 1];
+}
+
+static int refuse(PyObject *kind, const char *message) { return PyErr_SetString(kind, message), 1; }
+
+static int out_of_memory(call *c) { return refuse(PyExc_RuntimeError, c->cx->error.message); }
+
+/* Keep an object alive until the call ends. */
+static int keep(call *c, PyObject *object) { return (!c->kept && !(c->kept = PyList_New(0))) || PyList_Append(c->kept, object); }
+
+/* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
+static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
+    if (PyObject_CheckBuffer(array)) {
+        Py_buffer view;
+        if (PyObject_GetBuffer(array, &view, PyBUF_ND)) return PyErr_Clear(), 2;
+        for (int axis = 0; sizes && axis < rank && axis < view.ndim; axis++) sizes[axis].i64 = view.shape[axis];
+        int found = view.ndim;
+        *data = view.buf;
+        PyBuffer_Release(&view);
+        return found != rank && refuse(PyExc_TypeError, "an array has the wrong rank for this program");
+    }
+    PyObject *answer;
+    if (sizes) {
+        if (!(answer = PyObject_CallMethodObjArgs(array, is_contiguous, NULL))) return 1;
+        int row_major = PyObject_IsTrue(answer);
+        Py_DecRef(answer);
+        if (!row_major) return 2;
+        if (!(answer = PyObject_GetAttr(array, shape))) return 1;
+        int wrong = PyTuple_Size(answer) != rank;
+        for (int axis = 0; axis < rank && !wrong; axis++) sizes[axis].i64 = PyLong_AsLongLong(PyTuple_GetItem(answer, axis));
+        Py_DecRef(answer);
+        if (wrong) return refuse(PyExc_TypeError, "a tensor has the wrong rank for this program");
+    }
+    if (!(answer = PyObject_CallMethodObjArgs(array, data_ptr, NULL))) return 1;
+    *data = PyLong_AsVoidPtr(answer);
+    Py_DecRef(answer);
+    return 0;
+}
+
+static i64 bytes_of(const char *type, const ab_word *row) {
+    i64 bytes = ab_itemsize(*type);
+    for (int axis = 0; axis < type[1] - '0'; axis++) bytes *= row[2 + axis].i64;
+    return bytes;
+}
+
+static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row, int copy) {
+    int rank = type[1] - '0';
+    void *data;
+    PyObject *ordered = NULL;
+    int failed = inspect(array, rank, &data, rank ? row + 2 : row);
+    if (failed == 2) {
+        ordered = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ROW_MAJOR), array, NULL);
+        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, rank, &data, rank ? row + 2 : row);
+    }
+    i64 bytes = failed ? 0 : bytes_of(type, row);
+    if (bytes && !data) failed = refuse(PyExc_TypeError, "a tensor has no data in memory");
+    if (!failed && !rank) memcpy(row, data, bytes);
+    else if (!failed && !(copy && bytes)) row[1].p = bytes ? data : &nothing;
+    else if (!failed && !(row[1].p = ab_new(c->cx, (ab_block **)&row->p, bytes))) failed = out_of_memory(c);
+    else if (!failed) memcpy(row[1].p, data, bytes);
+    Py_DecRef(ordered);
+    return failed;
+}
+
+/* Fill zeroed words from an object. Without `copy` they point into it. On failure they still own what they hold. */
+static int read_value(call *c, const char *type, PyObject *object, ab_word *row, int copy) {
+    if (object == NONE) return 0;
+    if (*type == 'I') return (row->i64 = PyLong_AsLongLong(object)) == -1 && PyErr_Occurred();
+    if (*type == 'F') return (row->f64 = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred();
+    if (*type == 'B') return (row->b8 = PyObject_IsTrue(object)) > 1;
+    if (*type != 'L') return read_tensor(c, type, object, row, copy);
+    if (PyCapsule_IsValid(object, HELD)) return row->p = ab_retain(PyCapsule_GetPointer(object, HELD)), 0;
+    PyObject *items = PySequence_Tuple(object);
+    if (!items) return 1;
+    int width = ab_type_words(++type), failed = !copy && keep(c, items);
+    ssize length = PyTuple_Size(items);
+    if (!failed && ab_list_new(c->cx, (ab_block **)&row->p, width, ab_type_owns(type), length)) failed = out_of_memory(c);
+    for (ab_block *list = row->p; !failed && list->length < length;) {
+        ab_word *item = memset(list->words + list->length * width, 0, width * sizeof *item);
+        failed = read_value(c, type, PyTuple_GetItem(items, list->length++), item, copy);
+    }
+    Py_DecRef(items);
+    return failed;
+}
+
+static int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, int copy) {
+    for (ssize place = 0; *types; row += ab_type_words(types), types = ab_next_type(types)) {
+        PyObject *object = PyTuple_GetItem(tuple, place++);
+        if (!object || read_value(c, types, object, row, copy)) return 1;
+    }
+    return 0;
+}
+
+static PyObject *another(PyObject *object) { return Py_IncRef(object), object; }
+
+/* The input that is exactly this tensor, or null. */
+static PyObject *same_input(call *c, const char *type, const ab_word *row) {
+    const ab_word *input = c->input_row;
+    const char *types = c->code->program->inputs;
+    for (ssize place = 0; *types; place++, input += ab_type_words(types), types = ab_next_type(types))
+        if (*types == *type && types[1] == type[1] && !memcmp(input, row, ab_type_words(type) * sizeof *row))
+            return PyTuple_GetItem(c->inputs, place);
+    return NULL;
+}
+
+static PyObject *make_tensor(call *c, const char *type, const ab_word *row) {
+    int rank = type[1] - '0';
+    i64 bytes = bytes_of(type, row);
+    if (rank && !row[1].p) return another(NONE);
+    PyObject *array = rank && !row->p && bytes > 4096 ? same_input(c, type, row) : NULL, *sizes;
+    if (array) return another(array);
+    if (!(sizes = PyTuple_New(rank))) return NULL;
+    for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
+    PyObject *maker = PyTuple_GetItem(c->arrays, MAKERS + (strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES));
+    array = PyObject_CallFunctionObjArgs(maker, sizes, NULL);
+    Py_DecRef(sizes);
+    void *data = NULL;
+    if (!array || !bytes) return array;
+    if (!inspect(array, rank, &data, NULL) && data) return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
+    if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
+    return Py_DecRef(array), NULL;
+}
+
+static PyObject *make_value(call *c, const char *type, const ab_word *row) {
+    if (*type == 'I') return PyLong_FromLongLong(row->i64);
+    if (*type == 'F') return PyFloat_FromDouble(row->f64);
+    if (*type == 'B') return PyBool_FromLong(row->b8);
+    if (*type != 'L') return make_tensor(c, type, row);
+    const ab_block *list = row->p;
+    PyObject *made = list ? PyList_New(list->length) : another(NONE);
+    for (i64 place = 0; made && list && place < list->length; place++) {
+        PyObject *item = make_value(c, type + 1, list->words + place * list->width);
+        if (!item) return Py_DecRef(made), NULL;
+        PyList_SetItem(made, place, item);
+    }
+    return made;
+}
+
+static void release_held(PyObject *held) {
+    ab_heap *heap = ab_own_heap();
+    if (heap) ab_release(heap, PyCapsule_GetPointer(held, HELD));
+    Py_DecRef(PyCapsule_GetContext(held));
+}
+
+/* A list that stays native. Its items may point into the inputs and the constants, so it keeps those alive. */
+static PyObject *make_held(call *c, ab_block *list) {
+    PyObject *held = keep(c, c->inputs) || keep(c, c->sites) ? NULL : PyCapsule_New(list, HELD, release_held);
+    if (held) ab_retain(list), PyCapsule_SetContext(held, another(c->kept));
+    return held;
+}
+
+static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held) {
+    ssize count = 0;
+    for (const char *type = types; *type; type = ab_next_type(type)) count++;
+    PyObject *made = PyList_New(count);
+    for (ssize place = 0; made && *types; place++, row += ab_type_words(types), types = ab_next_type(types)) {
+        PyObject *item = place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row);
+        if (!item) return Py_DecRef(made), NULL;
+        PyList_SetItem(made, place, item);
+    }
+    return made;
+}
+
+/* Hand the new stores to Python. */
+static int commit(call *c) {
+    ab_run *run = c->cx->run;
+    ab_word *row = run->stores;
+    PyObject *values = NULL;
+    int failed = 0;
+    const char *type = c->code->program->results;
+    for (ssize place = 0; *type && !failed && c->commit != NONE; place++, row += ab_type_words(type), type = ab_next_type(type)) {
+        if (!run->stored[place]) continue;
+        PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row);
+        failed = !key || !value || (!values && !(values = PyDict_New())) || PyDict_SetItem(values, key, value);
+        Py_DecRef(key), Py_DecRef(value);
+        run->stored[place] = 0;
+        if (ab_type_owns(type)) ab_release(c->cx->heap, row->p), row->p = NULL;
+    }
+    if (values && !failed) {
+        PyObject *answer = PyObject_CallFunctionObjArgs(c->commit, values, NULL);
+        failed = !answer;
+        Py_DecRef(answer);
+    }
+    Py_DecRef(values);
+    return failed;
+}
+
+static void forget_failure(call *c) {
+    for (int part = 0; part < 3; part++) Py_DecRef(c->failure[part]), c->failure[part] = NULL;
+}
+
+static call *enter_python(ab_context *cx) {
+    call *c = cx->run->host;
+    PyEval_RestoreThread(c->thread);
+    return c;
+}
+
+static int leave_python(ab_context *cx, call *c, int failed) {
+    if (failed) {
+        PyObject *failure[3];
+        PyErr_Fetch(failure, failure + 1, failure + 2);
+        forget_failure(c);
+        memcpy(c->failure, failure, sizeof failure);
+        ab_raise(cx, AB_HOST_ERROR, "interrupted");
+        for (int kind = AB_OTHER_ERROR; kind; kind--)
+            if (PyErr_GivenExceptionMatches(*failure, error_class(kind))) cx->error.probed = kind;
+    }
+    c->thread = PyEval_SaveThread();
+    return failed;
+}
+
+static PyObject *visit(call *c, int site, const char *types, const ab_word *row) {
+    PyObject *operands = make_row(c, types, row, INT64_MAX);
+    PyObject *answer = operands ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->sites, site), operands, NULL) : NULL;
+    return Py_DecRef(operands), answer;
+}
+
+/* `gives` begins with '!' where the node has an effect that may look at the program's state. */
+static int call_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives, ab_word *results) {
+    call *c = enter_python(cx);
+    int looks = *gives == '!';
+    gives += looks;
+    if (looks) cx->run->seeded = 0;
+    PyObject *answer = looks && commit(c) ? NULL : visit(c, site, types, row);
+    int failed = !answer || read_row(c, gives, answer, results, 1);
+    if (failed) ab_release_row(cx->heap, gives, results);
+    Py_DecRef(answer);
+    return leave_python(cx, c, failed);
+}
+
+static int poll_hook(ab_context *cx) {
+    call *c = enter_python(cx);
+    return leave_python(cx, c, PyErr_CheckSignals() != 0);
+}
+
+static int seed_hook(ab_context *cx, uint64_t *seed) {
+    call *c = enter_python(cx);
+    PyObject *answer = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, SEED), NULL);
+    if (answer) *seed = PyLong_AsLongLong(answer);
+    Py_DecRef(answer);
+    return leave_python(cx, c, !answer);
+}
+
+static void raise_failure(call *c) {
+    ab_error *error = &c->cx->error;
+    if (error->kind == AB_HOST_ERROR || c->cx->run->interrupted) {
+        if (!commit(c)) PyErr_Restore(c->failure[0], c->failure[1], c->failure[2]), memset(c->failure, 0, sizeof c->failure);
+    } else if (error->kind == AB_SITE_ERROR) {
+        if (!commit(c)) visit(c, error->site, error->types, error->row->words); /* A check's site always raises. */
+    } else if (!commit(c)) {
+        refuse(error_class(error->kind), error->message);
+    }
+    ab_clear_error(c->cx);
+}
+
+static int fits(const instance *code, const ab_word *row) {
+    const char *type = code->program->inputs;
+    for (int at = 0, words; *type; at += words, type = ab_next_type(type)) {
+        words = ab_type_words(type);
+        for (int word = at + 2; word < at + words && row[at + 1].p; word++)
+            if (code->sizes[word] >= 0 && code->sizes[word] != row[word].i64) return 0;
+    }
+    return 1;
+}
+
+static const instance *instance_at(PyObject *versions, ssize place) {
+    return PyLong_AsVoidPtr(PyTuple_GetItem(PyTuple_GetItem(versions, place), 0));
+}
+
+/* run(versions, arrays, first_held, profile, inputs, commit): run the first of the (instance address, sites) pairs
+ * whose sizes fit the inputs. Gives the list of results, or None if none fits. */
+static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize count) {
+    (void)self;
+    if (count != 6) return refuse(PyExc_TypeError, "run takes six arguments"), NULL;
+    PyObject *versions = arguments[0], *answer = NULL;
+    ab_context context;
+    call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arguments[1], .commit = arguments[5]};
+    ab_run run = {.call = call_hook, .poll = poll_hook, .seed = seed_hook, .host = &c};
+    if (ab_enter(&context, &run, NULL)) return out_of_memory(&c), NULL;
+
+    /* One zeroed block holds the inputs, the results, the stores and their flags. */
+    const ab_program *program = c.code->program;
+    i64 ins = c.code->input_words, outs = c.code->result_words, bytes = (ins + 2 * outs) * sizeof(ab_word) + outs;
+    ab_block *room;
+    ab_word *inputs = ab_new(&context, &room, bytes);
+    if (!inputs) return out_of_memory(&c), NULL;
+    memset(inputs, 0, bytes);
+    ab_word *results = inputs + ins;
+    c.input_row = inputs, run.stores = results + outs, run.stored = (char *)(run.stores + outs);
+
+    int failed = !(c.inputs = PySequence_Tuple(arguments[4])) || read_row(&c, program->inputs, c.inputs, inputs, 0);
+    ssize place = 0, options = PyTuple_Size(versions);
+    while (!failed && place < options && !fits(c.code = instance_at(versions, place), inputs)) place++;
+    if (failed || place == options) {
+        ab_release_row(context.heap, program->inputs, inputs);
+        answer = failed ? NULL : another(NONE);
+    } else {
+        c.sites = PyTuple_GetItem(PyTuple_GetItem(versions, place), 1);
+        run.constants = c.code->constants, run.caches = c.code->caches, run.max_depth = Py_GetRecursionLimit();
+        if (arguments[3] != NONE) run.profile = PyLong_AsVoidPtr(arguments[3]);
+        c.thread = PyEval_SaveThread();
+        failed = c.code->program->main(&context, inputs, results);
+        PyEval_RestoreThread(c.thread);
+        if (failed) raise_failure(&c);
+        else answer = make_row(&c, program->results, results, PyLong_AsLongLong(arguments[2]));
+        ab_release_row(context.heap, program->results, results);
+        ab_release_row(context.heap, program->results, run.stores);
+        forget_failure(&c);
+    }
+    ab_release(context.heap, room);
+    ab_trim();
+    Py_DecRef(c.inputs), Py_DecRef(c.kept);
+    return answer;
+}
+
+PyObject *ab_python_function(void) {
+    static PyMethodDef definition = {"run", run_program, METH_FASTCALL, NULL};
+    data_ptr = PyUnicode_InternFromString("data_ptr");
+    is_contiguous = PyUnicode_InternFromString("is_contiguous");
+    shape = PyUnicode_InternFromString("shape");
+    return PyCFunction_NewEx(&definition, NULL, NULL);
+}

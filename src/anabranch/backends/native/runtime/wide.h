@@ -1,0 +1,181 @@
+/* The vectors of generated kernels: V_LANES elements of any type, so that types mix freely in one loop.
+ *
+ * A type of 64 bits takes two of the host's vectors, and a bool is a mask of 32 bits. `n` counts the lanes that are in
+ * use: no memory is touched for the others, and they may hold anything.
+ */
+#ifndef AB_WIDE_H
+#define AB_WIDE_H
+
+#include "elements.h"
+#include "vector.h"
+
+#define V_LANES AB_LANES_f32
+#define V_HALF AB_LANES_f64
+#define V_LANE(T, v, lane) ((T *)&v)[lane]
+#define V_FULL(n) (__builtin_constant_p(n) && n == V_LANES)
+
+typedef ab_vec_f32 v_f32;
+typedef ab_mask_f32 v_i32, v_b8;
+typedef ab_vec_f64 half_f64;
+typedef ab_mask_f64 half_i64;
+typedef struct { half_f64 low, high; } v_f64;
+typedef struct { half_i64 low, high; } v_i64;
+typedef f32 half_f32 __attribute__((vector_size(AB_VECTOR_BYTES / 2)));
+typedef i32 half_i32 __attribute__((vector_size(AB_VECTOR_BYTES / 2)));
+typedef i8 v_bytes __attribute__((vector_size(V_LANES)));
+
+AB_INLINE int v_count(i64 left) { return left < V_LANES ? left : V_LANES; }
+AB_INLINE int v_low(int n) { return n < V_HALF ? n : V_HALF; }
+AB_INLINE int v_high(int n) { return n < V_HALF ? 0 : n - V_HALF; }
+AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
+
+/* Casts: v_TO_FROM. */
+#define V_SAME(to, from) AB_INLINE v_##to v_##to##_##from(v_##from x) { return __builtin_convertvector(x, v_##to); }
+#define V_BOTH(to, from)                                                                                             \
+    AB_INLINE v_##to v_##to##_##from(v_##from x) {                                                                   \
+        return (v_##to){__builtin_convertvector(x.low, half_##to), __builtin_convertvector(x.high, half_##to)};      \
+    }
+#define V_ACROSS(narrow, wide)                                                                                       \
+    AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                           \
+        union { v_##narrow whole; half_##narrow parts[2]; } u = {x};                                                 \
+        return (v_##wide){__builtin_convertvector(u.parts[0], half_##wide), __builtin_convertvector(u.parts[1], half_##wide)}; \
+    }                                                                                                                \
+    AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                           \
+        half_##narrow low = __builtin_convertvector(x.low, half_##narrow), high = __builtin_convertvector(x.high, half_##narrow); \
+        return V_JOIN(narrow, low, high);                                                                            \
+    }
+#if AB_HAS_BUILTIN(__builtin_shufflevector) && V_LANES == 16
+#define V_JOIN(T, low, high) __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#elif AB_HAS_BUILTIN(__builtin_shufflevector) && V_LANES == 8
+#define V_JOIN(T, low, high) __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7)
+#else
+#define V_JOIN(T, low, high) (union { half_##T parts[2]; v_##T whole; }){{low, high}}.whole
+#endif
+V_SAME(f32, i32) V_SAME(i32, f32) V_BOTH(f64, i64) V_BOTH(i64, f64)
+V_ACROSS(f32, f64) V_ACROSS(f32, i64) V_ACROSS(i32, f64) V_ACROSS(i32, i64)
+
+/* Operators and functions, on one vector (N) or on both halves (W). `op` is a C operator, and `f` a function. */
+#define N_OP(op, a, b) ((a) op (b))
+#define N_TEST(op, a, b) ((a) op (b))
+#define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
+#define W_TEST(op, a, b) v_i32_i64(W_OP(i64, op, a, b))
+#define W_MAP(T, f, a) ((v_##T){f((a).low), f((a).high)})
+#define W_ZIP(T, f, a, b) ((v_##T){f((a).low, (b).low), f((a).high, (b).high)})
+
+AB_INLINE v_f32 v_splat_f32(f32 x) { return ab_splat_f32(x); }
+AB_INLINE v_i32 v_splat_i32(i32 x) { return x + (v_i32){0}; }
+AB_INLINE v_b8 v_splat_b8(b8 x) { return v_splat_i32(-(x != 0)); }
+AB_INLINE v_f64 v_splat_f64(f64 x) { return (v_f64){ab_splat_f64(x), ab_splat_f64(x)}; }
+AB_INLINE v_i64 v_splat_i64(i64 x) { return (v_i64){x + (half_i64){0}, x + (half_i64){0}}; }
+AB_INLINE v_i64 v_steps(i64 step) { return (v_i64){ab_lane_numbers_f64() * step, (ab_lane_numbers_f64() + V_HALF) * step}; }
+
+AB_INLINE v_f32 v_where_f32(v_b8 c, v_f32 a, v_f32 b) { return ab_select_f32(c, a, b); }
+AB_INLINE v_i32 v_where_i32(v_b8 c, v_i32 a, v_i32 b) { return (c & a) | (~c & b); }
+#define v_where_b8 v_where_i32
+#define V_WHERE(T)                                                                                                   \
+    AB_INLINE v_##T v_where_##T(v_b8 c, v_##T a, v_##T b) {                                                          \
+        v_i64 m = v_i64_i32(c);                                                                                      \
+        return (v_##T){(half_##T)ab_select_f64(m.low, (half_f64)a.low, (half_f64)b.low),                             \
+                       (half_##T)ab_select_f64(m.high, (half_f64)a.high, (half_f64)b.high)};                         \
+    }
+V_WHERE(f64) V_WHERE(i64)
+
+#define V_ORDER(suffix, V)                                                                                           \
+    AB_INLINE V v_max_##suffix(V a, V b) { return (a & (a > b)) | (b & ~(a > b)); }                                  \
+    AB_INLINE V v_min_##suffix(V a, V b) { return (a & (a < b)) | (b & ~(a < b)); }                                  \
+    AB_INLINE V v_abs_##suffix(V a) { return v_max_##suffix(a, -a); }
+V_ORDER(i32, v_i32) V_ORDER(i64, half_i64)
+
+/* Adding and taking away a large power of two rounds to even. */
+#define V_ROUND(T, V, large)                                                                                         \
+    AB_INLINE V v_round_##T(V x) {                                                                                   \
+        V size = ab_abs_##T(x);                                                                                      \
+        return ab_select_##T(size < large, ab_copysign_##T(size + large - large, x), x);                             \
+    }                                                                                                                \
+    AB_INLINE V v_floor_##T(V x) { V near = v_round_##T(x); return ab_select_##T(near > x, near - 1, near); }        \
+    AB_INLINE V v_ceil_##T(V x) { return -v_floor_##T(-x); }                                                         \
+    AB_INLINE V v_trunc_##T(V x) { return ab_copysign_##T(v_floor_##T(ab_abs_##T(x)), x); }                          \
+    AB_INLINE V v_rsqrt_##T(V x) { return 1 / ab_sqrt_##T(x); }
+V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
+
+/* Dense loads and stores. */
+#define V_NARROW(T)                                                                                                  \
+    AB_INLINE v_##T v_load_##T(const T *p, int n) { return (v_##T)ab_load_part_f32((const f32 *)p, n, 0); }          \
+    AB_INLINE void v_store_##T(T *p, v_##T x, int n) { ab_store_part_f32((f32 *)p, (v_f32)x, n); }
+#define V_WIDE(T)                                                                                                    \
+    AB_INLINE v_##T v_load_##T(const T *p, int n) {                                                                  \
+        return (v_##T){(half_##T)ab_load_part_f64((const f64 *)p, v_low(n), 0),                                      \
+                       (half_##T)ab_load_part_f64((const f64 *)p + V_HALF, v_high(n), 0)};                           \
+    }                                                                                                                \
+    AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                               \
+        ab_store_part_f64((f64 *)p, (half_f64)x.low, v_low(n));                                                      \
+        ab_store_part_f64((f64 *)p + V_HALF, (half_f64)x.high, v_high(n));                                           \
+    }
+V_NARROW(f32) V_NARROW(i32) V_WIDE(f64) V_WIDE(i64)
+
+#if V_LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
+typedef char v_chars __attribute__((vector_size(16)));
+AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
+    v_chars bytes = __builtin_ia32_loaddquqi128_mask((const void *)p, (v_chars){0}, (1u << n) - 1);
+    return __builtin_ia32_cvtmask2d512(__builtin_ia32_cvtb2mask128((v_chars)(bytes != 0)));
+}
+AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) { __builtin_ia32_pmovdb512mem_mask((void *)p, -x, (1u << n) - 1); }
+#else
+AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
+    v_bytes bytes = {0};
+    if (n == V_LANES) __builtin_memcpy(&bytes, p, V_LANES);
+    else
+        for (int lane = 0; lane < n; lane++) bytes[lane] = p[lane];
+    return __builtin_convertvector(bytes, v_i32) != 0;
+}
+AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) {
+    v_bytes bytes = __builtin_convertvector(-x, v_bytes);
+    if (n == V_LANES) __builtin_memcpy(p, &bytes, V_LANES);
+    else
+        for (int lane = 0; lane < n; lane++) p[lane] = bytes[lane];
+}
+#endif
+
+/* Loads from any places. */
+#define V_GATHER(T, lane_type, convert)                                                                              \
+    static __attribute__((unused, noinline)) v_##T v_gather_##T(const T *p, v_i64 at, int n) {                       \
+        v_##T x = {0};                                                                                               \
+        for (int lane = 0; lane < n; lane++) V_LANE(lane_type, x, lane) = convert p[V_LANE(i64, at, lane)];          \
+        return x;                                                                                                    \
+    }
+V_GATHER(b8, i32, -!!)
+#if V_LANES == 16
+typedef long long v_places __attribute__((vector_size(64)));
+AB_INLINE v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
+    unsigned used = (1u << n) - 1;
+    half_f32 low = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_places)at.low, used, 4);
+    half_f32 high = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_places)at.high, used >> 8, 4);
+    return V_JOIN(f32, low, high);
+}
+AB_INLINE v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
+    unsigned used = (1u << n) - 1;
+    return (v_f64){__builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_places)at.low, used, 8),
+                   __builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_places)at.high, used >> 8, 8)};
+}
+AB_INLINE v_i32 v_gather_i32(const i32 *p, v_i64 at, int n) { return (v_i32)v_gather_f32((const f32 *)p, at, n); }
+AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
+    v_f64 x = v_gather_f64((const f64 *)p, at, n);
+    return W_MAP(i64, (half_i64), x);
+}
+#else
+V_GATHER(f32, f32, ) V_GATHER(i32, i32, ) V_GATHER(f64, f64, ) V_GATHER(i64, i64, )
+#endif
+
+/* Loads and stores of elements that lie `step` apart. A step of 0 is a broadcast that only the run knows of. */
+#define V_STRIDED(T, lane_type, convert)                                                                             \
+    AB_INLINE v_##T v_strided_##T(const T *p, i64 step, int n) {                                                     \
+        return __builtin_expect(step == 1, 1) ? v_load_##T(p, n) : v_gather_##T(p, v_steps(step), n);                \
+    }                                                                                                                \
+    AB_INLINE v_##T v_stretched_##T(const T *p, i64 step, int n) { return step ? v_load_##T(p, n) : v_splat_##T(*p); } \
+    AB_INLINE void v_spread_##T(T *p, i64 step, v_##T x, int n) {                                                    \
+        if (step == 1) return v_store_##T(p, x, n);                                                                  \
+        for (int lane = 0; lane < n; lane++) p[lane * step] = convert V_LANE(lane_type, x, lane);                    \
+    }
+V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
+
+#endif

@@ -1,0 +1,160 @@
+"""Tensors during lowering: either elements in memory, or a recipe for each element that consumers fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from anabranch.backends.native import expressions, poly
+from anabranch.backends.native.expressions import Expr
+from anabranch.backends.native.poly import Size
+from anabranch.backends.native.steps import Buffer
+from anabranch.ir import DType
+
+if TYPE_CHECKING:
+    from anabranch.ir import Location
+
+Index = tuple[Size, ...]
+# The cost of a recipe counts its loads and operations.
+CHEAP, SLOW_OPERATION, REDUCTION, LONGEST = 2, 10, 100, 400
+
+
+@dataclass(eq=False)
+class Stored:
+    dtype: DType
+    shape: Index
+    buffer: Buffer
+    strides: Index
+    offset: Size = 0
+    whole: bool = False  # It is all of its buffer, in row-major order.
+    cost = 1
+
+    @classmethod
+    def dense(cls, dtype: DType, shape: Sequence[Size], buffer: Buffer) -> Stored:
+        return cls(dtype, tuple(shape), buffer, poly.dense_strides(shape), whole=True)
+
+    @property
+    def pointer(self) -> str:
+        return self.buffer.data if self.offset == 0 else f"({self.buffer.data} + {poly.text(self.offset)})"
+
+    @property
+    def is_dense(self) -> bool:
+        wanted = zip(self.shape, self.strides, poly.dense_strides(self.shape), strict=True)
+        return self.whole or all(size == 1 or have == want for size, have, want in wanted)
+
+    def address(self, index: Index) -> Size:
+        return self.offset + poly.dot(index, self.strides)
+
+
+@dataclass(eq=False)
+class Lazy:
+    dtype: DType
+    shape: Index
+    element: Callable[[Reader, Index], Expr]
+    sources: Sequence[Tensor] = ()
+    own_cost: int = 0
+    locations: tuple[Location, ...] = ()
+    copy: Stored | None = None
+
+    def __post_init__(self) -> None:
+        self.cost: int = self.own_cost + sum(current(source).cost for source in set(self.sources))
+
+
+Tensor = Stored | Lazy
+
+
+def current(x: Tensor) -> Tensor:
+    """The copy in memory, if there is one that can be used here."""
+    return x.copy if isinstance(x, Lazy) and x.copy and x.copy.buffer.block.open else x
+
+
+def parts(x: Tensor) -> Iterator[Tensor]:
+    """The tensor and all that it is computed from."""
+    seen, waiting = set(), [x]
+    while waiting:
+        if (x := current(waiting.pop())) not in seen:
+            seen.add(x)
+            yield x
+            waiting += x.sources if isinstance(x, Lazy) else []
+
+
+def reads(x: Tensor, buffer: Buffer) -> bool:
+    return any(isinstance(part, Stored) and part.buffer is buffer for part in parts(x))
+
+
+class Reader:
+    """Turns recipes into the expressions of one kernel, and remembers which recipe gave which."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[Lazy, Index], Expr] = {}
+
+    def __call__(self, x: Tensor, index: Sequence[Size]) -> Expr:
+        x = current(x)
+        index = tuple(0 if size == 1 else at for size, at in zip(x.shape, index, strict=True))
+        if isinstance(x, Stored):
+            return Expr("load", x.dtype, detail=x.buffer.data, address=x.address(index))
+        if (x, index) not in self.known:
+            self.known[x, index] = x.element(self, index)
+        return self.known[x, index]
+
+
+def filled(value: Expr, shape: Sequence[Size] = ()) -> Lazy:
+    return Lazy(value.dtype, tuple(shape), lambda read, index: value)
+
+
+def view(x: Tensor, shape: Sequence[Size], source_index: Callable[[Index], Sequence[Size]]) -> Tensor:
+    """The tensor whose element at an index is that of `x` at a linear function of it."""
+    x = current(x)
+    if isinstance(x, Lazy):
+        return Lazy(x.dtype, tuple(shape), lambda read, index: read(x, source_index(index)), [x])
+    names = [f"i{axis}" for axis in range(len(shape))]
+    at = source_index(tuple(map(poly.variable, names)))
+    offset, scales = poly.linear(x.address(tuple(at)), expressions.is_inner)
+    made = Stored(x.dtype, tuple(shape), x.buffer, tuple(scales.get(name, 0) for name in names), offset)
+    made.whole = x.whole and offset == 0 and made.is_dense and poly.product(shape) == poly.product(x.shape)
+    return made
+
+
+def mapped(dtype: DType, function: Callable[..., Expr], operands: Sequence[Tensor], cost: int = 1) -> Lazy:
+    """A function of the elements of tensors of one shape."""
+    return Lazy(dtype, operands[0].shape, lambda read, at: function(*(read(x, at) for x in operands)), operands, cost)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    return view(x, [x.shape[axis] for axis in order], lambda at: [at[order.index(axis)] for axis in range(len(order))])
+
+
+def unsqueezed(x: Tensor, axis: int) -> Tensor:
+    return view(x, (*x.shape[:axis], 1, *x.shape[axis:]), lambda at: (*at[:axis], *at[axis + 1 :]))
+
+
+def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor | None:
+    """The same elements under another shape, where that needs no division."""
+    x = current(x)
+    if isinstance(x, Stored) and x.is_dense:
+        return Stored(x.dtype, tuple(shape), x.buffer, poly.dense_strides(shape), x.offset, x.whole)
+    if isinstance(x, Lazy) and not x.cost:
+        single = Reader()(x, tuple(poly.variable(f"i{axis}") for axis in range(len(x.shape))))
+        if not single.free:
+            return filled(single, shape)
+    old = [axis for axis, size in enumerate(x.shape) if size != 1]
+    new = [axis for axis, size in enumerate(shape) if size != 1]
+    groups: dict[int, list[int]] = {}  # The last of some old axes that act as one, and the new axes that they become.
+    while old:
+        for taken, given in ((a, b) for a in range(1, len(old) + 1) for b in range(1, len(new) + 1)):
+            if poly.product(x.shape[axis] for axis in old[:taken]) == poly.product(shape[axis] for axis in new[:given]):
+                break
+        else:
+            taken, given = len(old), len(new)
+        for outer, inner in zip(old[: taken - 1], old[1:taken], strict=True):
+            if isinstance(x, Lazy) or x.strides[outer] != x.strides[inner] * x.shape[inner]:
+                return None
+        groups[old[taken - 1]], old, new = new[:given], old[taken:], new[given:]
+
+    def flat(at: Index, axes: list[int]) -> Size:
+        return poly.dot([at[axis] for axis in axes], poly.dense_strides([shape[axis] for axis in axes]))
+
+    if 0 in shape or 0 in x.shape or new:
+        return None
+    return view(x, shape, lambda at: [flat(at, groups.get(axis, [])) for axis in range(len(x.shape))])
