@@ -155,7 +155,7 @@ class Executable:
             return [self._filled(arrays, inputs, item, type_.item) for item in value]
         if value is not None or not hasattr(type_, "shape"):
             return [] if value is None else value
-        known = {None: 0}
+        known: dict[Any, int] = {}
         for param, other in zip(self.lowered.module.main.params, inputs, strict=True):
             if other is not None and not param.is_list:
                 known.update(
@@ -170,7 +170,7 @@ class Executable:
 
     def _irregular(self, arrays: Any, inputs: Sequence[Any]) -> tuple[set[int], set[int]]:
         """The inputs that the module's assumptions fail for, and those of them whose memory may be written."""
-        lowered, clashing = self.lowered, set()
+        lowered, clashing = self.lowered, set[int]()
         strided = {place for place in lowered.row_major if not all(map(arrays.is_contiguous, tensors(inputs[place])))}
         groups = []
         if lowered.written and (len(self._inputs) > 1 or type(inputs[self._inputs[0]]) is list):

@@ -34,9 +34,13 @@ class Pooled(NamedTuple):
     pool: int
 
 
+def _members(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[Member]:
+    return [Member._make((*arrays.span(x), place, x)) for place in places for x in tensors(inputs[place])]
+
+
 def clusters(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[list[Member]]:
     """The tensors of these inputs, grouped where their spans of memory meet."""
-    members = [Member(*arrays.span(x), place, x) for place in places for x in tensors(inputs[place])]
+    members = _members(arrays, inputs, places)
     groups: list[list[Member]] = []
     reach = 0
     for member in sorted(members, key=lambda member: member[:2]):
@@ -56,7 +60,7 @@ def really_overlap(arrays: Any, group: Sequence[Member]) -> bool:
         return True
     found = []
     for member in group:
-        x, addresses = member.tensor, np.int64(arrays.address(member.tensor))
+        x, addresses = member.tensor, np.array(arrays.address(member.tensor))
         for size, stride in zip(x.shape, arrays.strides(x), strict=True):
             addresses = addresses[..., None] + np.arange(size) * stride * x.itemsize
         found.append(np.unique(addresses))
@@ -71,9 +75,8 @@ def pool_inputs(
     keys = {place: (type_.dtype, type_.device, place in written) for place, type_ in types.items()}
     pools: dict[Any, list[Any]] = {keys[place]: [] for place in sorted(places)}
     ints: dict[tuple[int, int], list[int]] = {}
-    for group in clusters(arrays, inputs, [place for place in places if place in written]) + [
-        [Member(*arrays.span(x), place, x)] for place in places if place not in written for x in tensors(inputs[place])
-    ]:
+    apart = [[member] for member in _members(arrays, inputs, [place for place in places if place not in written])]
+    for group in clusters(arrays, inputs, [place for place in places if place in written]) + apart:
         low, high, key = group[0].low, max(member.high for member in group), keys[group[0].place]
         if any(keys[member.place] != key for member in group):
             raise InputError("arguments of different dtypes overlap in memory, and one of them is written")

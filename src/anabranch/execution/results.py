@@ -127,7 +127,7 @@ class Origins:
                 row[place] = list(row[place])
                 entries = [(row[place], at, trace) for at, trace in enumerate(zip(*row[start:end], strict=True))]
             else:
-                entries = [(row, place, row[start:end])]
+                entries = [(row, place, tuple(row[start:end]))]
             for holder, at, (origin, kind, *view) in entries:
                 computed, base = holder[at], None
                 if computed is None or origin == UNSHARED or (kind & MOVED and 0 in computed.shape):

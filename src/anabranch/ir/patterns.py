@@ -161,7 +161,7 @@ def build(pattern: Pattern, row: Any) -> Any:
             entries = zip(*(row[place] for place in places), strict=True)
             return [build(item, dict(zip(places, entry, strict=True))) for entry in entries]
         case Formatted(value, conversion, spec):
-            return format(CONVERSIONS[conversion](build(value, row)), spec)  # type: ignore[operator]
+            return format(CONVERSIONS[conversion](build(value, row)), spec)
         case Text(parts):
             return "".join(build(part, row) for part in parts)
     attributes = {name: build(value, row) for name, value in pattern.attributes}

@@ -191,7 +191,7 @@ class Generator:
             if attrs["effect"]:
                 self.line("stores.flush()")
             self.line(
-                f"{self.row(node.results)} = kernels.opaque({self.bind(attrs['function'])}, *{self.row(operands)})"
+                f"{self.row(node.results)} = kernels.shielded({self.bind(attrs['function'])}, *{self.row(operands)})"
             )
         else:
             self.line(f"{self.row(node.results)[1:-1]} = {self.expressions.of(node)}")

@@ -57,8 +57,8 @@ def failure_code(error: Exception) -> int:
     return next(code for code, kind in enumerate(PROBED_ERRORS, 1) if isinstance(error, kind))
 
 
-def opaque(function: Callable[..., Any], *operands: Any) -> list[Any]:
-    """Tensors come back as views, so that memory which Python code may still hold is never updated in place."""
+def shielded(function: Callable[..., Any], *operands: Any) -> list[Any]:
+    """Call foreign code. Its tensors come back as views, so that memory it may share is never updated in place."""
 
     def shield(value: Any) -> Any:
         if isinstance(value, list):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anabranch.backends.torch import kernels
 from anabranch.ir import Node, Region, ops
 
 MIN_KERNELS = 2
@@ -34,7 +35,7 @@ def compile_region(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*arguments: Any) -> Any:
         try:
-            return compiled(*arguments)
+            return kernels.shielded(compiled, *arguments)
         except Exception as error:
             failure = error
         function(*arguments)  # The region is pure. If the fault is the program's, this raises what eager raises.
