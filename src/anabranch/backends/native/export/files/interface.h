@@ -1,0 +1,51 @@
+/* What the generated interface.c tells model.c about one program. Rows and their types are as in core.h. */
+#ifndef MODEL_INTERFACE_H
+#define MODEL_INTERFACE_H
+
+#include "../model.h"
+#include "core.h"
+
+/* What one size, length or int must be. Limits with the same symbol, if it is not -1, hold one number. */
+typedef struct {
+    i64 low, high;
+    int symbol;
+} limit;
+
+/* A parameter of the graph: an argument, or state that takes the value of the result `carried`, unless that is -1. */
+typedef struct {
+    model_port port;
+    const limit *limits; /* One for each level of lists, then one for each size or for the int. */
+    int carried;
+    model_value first; /* Of state. Its tensors' data are offsets into the weights. */
+} parameter;
+
+/* A result that is returned when output `tag` is returned and equals `option`, or always if `tag` is -1. */
+typedef struct {
+    model_port port;
+    int result, tag, option;
+} output;
+
+typedef struct {
+    const parameter *parameters;
+    const output *outputs;
+    int parameter_count, result_count, symbol_count, constant_count;
+    const i64 *constants; /* Offsets into the weights. */
+    i64 weight_bytes;
+    const char *heading; /* How the weights begin. */
+} description;
+
+extern const description model_description;
+extern const ab_program ab_entry;
+
+/* Print what the program prints at a site; or describe its failure there, and give the status. */
+model_status model_visit_site(int site, FILE *failure, const char *types, const ab_word *row);
+
+/* Write one value of a row: as `model_print` does, by a printf format for a long long or a double, or as a Python float
+ * if the format is empty. */
+void model_put(FILE *file, const char *types, const ab_word *row, int place, const char *format);
+i64 model_tag(const char *types, const ab_word *row, int place);
+
+/* Describe one value, pointing into the row. Lists take memory from `allocate`. Gives 1 if there is none. */
+int model_view(const char *type, const ab_word *row, model_value *value, void *(*allocate)(void *, size_t), void *pool);
+
+#endif

@@ -1,0 +1,103 @@
+"""Writes the folder: the generated code, the parts of the runtime that it uses, and the files around them."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+from typing import Any, Protocol
+
+from anabranch.backends.native import compiler, generation, sources
+from anabranch.backends.native.export import messages
+from anabranch.backends.native.export.interface import Interface
+from anabranch.backends.native.export.weights import Weights
+from anabranch.backends.native.toolchain import Unit
+from anabranch.errors import ExportError
+from anabranch.ir import Location, Module, ops, sizes
+from anabranch.ir import patterns as pat
+from anabranch.ir.signature import Signature
+from anabranch.ir.types import dims
+
+_FILES = Path(__file__).with_name("files")
+_MARK = "# Exported by Anabranch."  # How the Makefile begins.
+
+
+class Lowered(Protocol):
+    """A pure module without gradient marks, as `anabranch.execution` describes it."""
+
+    @property
+    def module(self) -> Module: ...
+    @property
+    def written(self) -> Sequence[int]: ...
+    @property
+    def needed(self) -> Sequence[int]: ...
+
+
+def blockers(module: Module, signature: Signature) -> list[tuple[Location | None, str]]:
+    """Everything that stops the export of a pure module, each once."""
+    found = [(place, f"native code cannot run {what}") for place, what in generation.obstacles(module)]
+    opaque = (node for node in module.walk() if node.op is ops.opaque)
+    found += [(node.location, f"{node.attrs['name']} calls into PyTorch or Python") for node in opaque]
+    for parameter in signature.parameters:
+        if any(isinstance(part, pat.Choice) for part in pat.walk(parameter.pattern)):
+            found.append((None, f"the argument {parameter.name!r} has several forms"))
+    for param in module.main.params:
+        if any(isinstance(dim, sizes.Expr) and list(sizes.symbols(dim)) != [dim] for dim in dims(param.type)):
+            found.append((None, f"a size of the input {param.name!r} is computed from other sizes"))
+    for pattern in (signature.result, *(update.pattern for update in signature.updates)):
+        if any(isinstance(part, pat.Formatted) and pat.leaves(part) for part in pat.walk(pattern)):
+            found.append((None, "the program gives back a string that is made at run time"))
+    return list(dict.fromkeys(found))
+
+
+def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signature, state: Sequence[Any]) -> None:
+    """`state` has the first values, as NumPy arrays, numbers, lists or None, of the inputs after the arguments."""
+    if reasons := blockers(lowered.module, signature):
+        lines = (f"\n  {reason}" + (f", at {place}" if place else "") for place, reason in reasons)
+        raise ExportError(f"C cannot hold this program:{''.join(lines)}")
+    generated = generation.generate(lowered.module)
+    interface, weights = Interface(lowered.module, signature, lowered.written), Weights()
+    sites = [messages.Site(node) for node in generated.sites]
+    if places := dict.fromkeys(str(site.location) for site in sites if not site.exact):
+        warnings.warn(f"C writes tensors and unusual formats as plain numbers, at {', '.join(places)}", stacklevel=3)
+
+    tables = interface.tables(generated.constants, state, lowered.needed, weights)
+    units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.units)}
+    units["interface.c"] = Unit(f'#include "interface.h"\n\n{tables}\n\n{messages.visitor(sites)}\n', ("-O1",))
+    units |= {name: Unit(_fixed(name)) for name in ("model.c", "values.c")}
+    runtime = sources.runtime_files()
+    units |= {name: Unit(runtime[name]) for name in sources.libraries([unit.source for unit in units.values()])}
+
+    files = {f"src/{name}": unit.source for name, unit in units.items()} | {"src/interface.h": _fixed("interface.h")}
+    files |= {f"src/{name}": runtime[name] for source in files.values() for name in sources.headers(source)}
+    counts = {"inputs": signature.arguments, "outputs": len(interface.outputs)}
+    files["model.h"] = Template(_fixed("model.h.in")).substitute(summary=interface.summary(), **counts)
+    files["example.c"] = _fixed("example.c")
+    _write(Path(folder), {"Makefile": _makefile(units), **files}, weights)
+
+
+def _fixed(name: str) -> str:
+    return (_FILES / name).read_text(encoding="utf-8")
+
+
+def _makefile(units: dict[str, Unit]) -> str:
+    objects = {f"src/{name.removesuffix('.c')}.o": " ".join(unit.flags) for name, unit in units.items()}
+    return Template(_fixed("Makefile.in")).substitute(
+        language=" ".join(compiler.LANGUAGE_FLAGS),
+        objects=" ".join(objects),
+        levels="".join(f"{name}: LEVEL = {flags}\n" for name, flags in objects.items() if flags != "-O2"),
+    )
+
+
+def _write(folder: Path, files: dict[str, str], weights: Weights) -> None:
+    """An earlier export is replaced, but nothing else is. The Makefile goes first, since it marks the folder as one."""
+    makefile = folder / "Makefile"
+    if not (makefile.is_file() and makefile.read_bytes().startswith(_MARK.encode())):
+        if taken := [name for name in (*files, "weights.bin") if (folder / name).exists()]:
+            raise ExportError(f"{folder / taken[0]} exists and is not part of an earlier export: choose another folder")
+    (folder / "src").mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    weights.write(folder / "weights.bin")

@@ -1,0 +1,200 @@
+"""The flat inputs and outputs of an exported program: as tables for model.c, and in words for its header."""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anabranch.backends.native.ctext import NUMBERS, literal, string
+from anabranch.backends.native.export.weights import Weights
+from anabranch.ir import DType, ListType, Module, ScalarType, TensorType, Type, sizes
+from anabranch.ir import patterns as pat
+from anabranch.ir.signature import Signature
+from anabranch.ir.types import dims
+
+_SMALLEST, _LARGEST = -(2**63), 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result that is returned when output `tag` equals `option`, or always if `tag` is -1."""
+
+    name: str
+    result: int
+    tag: int = -1
+    option: int = 0
+
+
+def _element(type_: Type) -> tuple[DType, int, int]:
+    """The dtype, the rank, and the levels of lists around them."""
+    if isinstance(type_, ListType):
+        dtype, rank, lists = _element(type_.item)
+        return dtype, rank, lists + 1
+    return (NUMBERS[type_.kind], 0, 0) if isinstance(type_, ScalarType) else (type_.dtype, type_.rank, 0)
+
+
+def _port(name: str, type_: Type) -> str:
+    dtype, rank, lists = _element(type_)
+    return f"{{{string(name)}, MODEL_{dtype.value.upper()}, {rank}, {lists}}}"
+
+
+def _fields(pattern: pat.Object) -> list[tuple[Any, pat.Pattern]]:
+    """The parts of an object, each with its key, name or position."""
+    items = pattern.items
+    if issubclass(pattern.cls.base_class, dict):
+        keys = [key.value if isinstance(key, pat.Const) else place for place, key in enumerate(items[::2])]
+        return list(zip(keys, items[1::2], strict=True))
+    names = pattern.cls.fields if len(pattern.cls.fields) == len(items) else range(len(items))
+    return [*zip(names, items, strict=True), *pattern.attributes]
+
+
+def _comment(text: str) -> str:
+    """A line that stays inside a C comment, whatever names and strings it quotes."""
+    return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)
+
+
+class Interface:
+    def __init__(self, module: Module, signature: Signature, written: Sequence[int]) -> None:
+        self.signature, self.types = signature, [param.type for param in module.main.params]
+        self.result_types = [result.type for result in module.main.results]
+        self.names = [param.name or f"input{place}" for place, param in enumerate(module.main.params)]
+        self.symbols: dict[Any, int] = {}
+        self.outputs: list[Output] = []
+        final = {place: len(self.result_types) - len(written) + number for number, place in enumerate(written)}
+        self.carried = {place: result for place, result in final.items() if place >= signature.arguments}
+        self.carried.update((carry.input, carry.result) for carry in signature.carries)
+        # What the caller gets, in words.
+        self.returns = [f"The result is {self._add_outputs(signature.result, 'result')}."]
+        changed = [
+            (".".join(map(str, [u.parameter, *(step for _, step in u.path)])), u.pattern) for u in signature.updates
+        ]
+        changed += [(self.names[place], pat.Leaf(final[place])) for place in written if place < signature.arguments]
+        for name, pattern in changed:
+            self.returns.append(f"The call changes {name} to {self._add_outputs(pattern, f'{name}.after')}.")
+
+    def _add_outputs(
+        self, pattern: pat.Pattern, name: str, tag: int = -1, option: int = 0, listed: bool = False
+    ) -> str:
+        """Add an output for each leaf and tag, and describe the value in terms of them."""
+        if isinstance(pattern, (pat.Leaf, pat.Choice)):
+            place, is_leaf = len(self.outputs), isinstance(pattern, pat.Leaf)
+            result = pattern.index if isinstance(pattern, pat.Leaf) else pattern.tag
+            self.outputs.append(Output(name if is_leaf else f"{name}.form", result, tag, option))
+            shown = f"outputs[{place}]{'[i]' * listed}"
+            forms = [
+                f"{number}: {self._add_outputs(form, name, *((tag, option) if listed else (place, number)), listed)}"
+                for number, form in enumerate(pat.children(pattern))
+            ]
+            return shown if is_leaf else f"<by {shown}, {'; '.join(forms)}>"
+        if isinstance(pattern, pat.Repeated):
+            return f"[{self._add_outputs(pattern.item, name, tag, option, True)} for each i]"
+        if isinstance(pattern, pat.Object):
+            parts = []
+            for key, part in _fields(pattern):
+                shown = self._add_outputs(part, f"{name}.{key}", tag, option, listed)
+                parts.append(shown if isinstance(key, int) else f"{key}={shown}")
+            return f"{pattern.cls.name}({', '.join(parts)})"
+        return reprlib.repr(pat.build(pattern, ()))
+
+    def summary(self) -> str:
+        """For the comment that opens the header."""
+        lines = ["Inputs:"]
+        lines += [
+            f"  {at}  {self.names[at]}: {self._show(self.types[at], True)}" for at in range(self.signature.arguments)
+        ]
+        fixed = [p for p in self.signature.parameters if isinstance(p.pattern, pat.Const)]
+        lines += [f"  {p.name} is fixed at {reprlib.repr(pat.build(p.pattern, ()))}" for p in fixed]
+        lines.append("Outputs:")
+        lines += [
+            f"  {at}  {o.name}: {self._show(self.result_types[o.result], False)}" for at, o in enumerate(self.outputs)
+        ]
+        return "\n".join(f" * {_comment(line)}" for line in [*lines, *self.returns])
+
+    def _show(self, type_: Type, is_input: bool) -> str:
+        if isinstance(type_, ListType):
+            return f"list of {self._show(type_.item, is_input)}"
+        if isinstance(type_, ScalarType):
+            return f"{NUMBERS[type_.kind]}[] (a Python {type_.kind.__name__})"
+
+        def size(dim: Any) -> str:
+            return (
+                str(dim) if isinstance(dim, int) else f"n{self._symbol(dim)}" if is_input and dim is not None else "_"
+            )
+
+        return f"{type_.dtype}[{', '.join(map(size, type_.shape))}]"
+
+    def _symbol(self, key: Any) -> int:
+        return self.symbols.setdefault(key, len(self.symbols))
+
+    def _limits(self, place: int) -> Iterator[tuple[int, int, int]]:
+        """The lists that hold the fields of one list of tuples have one length."""
+        parts = (part for parameter in self.signature.parameters for part in pat.walk(parameter.pattern))
+        whole = next((part for part in parts if isinstance(part, pat.Repeated) and place in pat.leaves(part)), None)
+        for level in range(_element(self.types[place])[2]):
+            yield 0, _LARGEST, self._symbol(tuple(pat.leaves(whole))) if whole and not level else -1
+        # An int in the state may be undefined, which a word cannot say; and only the program itself sets it.
+        unchecked = place >= self.signature.arguments and not _element(self.types[place])[1]
+        for dim in dims(self.types[place]):
+            if dim is None or unchecked:
+                yield _SMALLEST, _LARGEST, -1
+            elif isinstance(dim, int):
+                yield dim, dim, -1
+            else:
+                low = sizes.lower(dim)
+                yield int(low) if math.isfinite(low) else _SMALLEST, _LARGEST, self._symbol(dim)
+
+    def tables(
+        self, constants: Sequence[np.ndarray], state: Sequence[Any], needed: Sequence[int], weights: Weights
+    ) -> str:
+        """The definition of `model_description`. Every array ends in a spare entry, since C has no empty ones."""
+        offsets = [weights.add(array) for array in constants]
+        parameters = []
+        for place, type_ in enumerate(self.types):
+            limits = "".join(f"{{{', '.join(literal(n, DType.int64) for n in one)}}}, " for one in self._limits(place))
+            is_state = place >= self.signature.arguments
+            first = _value(
+                state[place - self.signature.arguments] if is_state else None,
+                type_,
+                place in needed and is_state,
+                weights,
+            )
+            port = _port(self.names[place], type_)
+            parameters.append(
+                f"    {{{port}, (const limit[]){{{limits}{{0}}}}, {self.carried.get(place, -1)}, {first}}},"
+            )
+        outputs = [
+            f"    {{{_port(o.name, self.result_types[o.result])}, {o.result}, {o.tag}, {o.option}}},"
+            for o in self.outputs
+        ]
+        counts = f"{len(self.types)}, {len(self.result_types)}, {len(self.symbols)}, {len(offsets)}"
+        lines = ["static const parameter parameters[] = {", *parameters, "    {{0}},", "};", ""]
+        lines += ["static const output outputs[] = {", *outputs, "    {{0}},", "};", ""]
+        lines += [f"static const i64 constants[] = {{{', '.join(map(str, [*offsets, 0]))}}};", ""]
+        lines += ["const description model_description = {"]
+        lines += [f"    parameters, outputs, {counts}, constants, {weights.size}, {string(weights.heading)},", "};"]
+        return "\n".join(lines)
+
+
+def _value(value: Any, type_: Type, needed: bool, weights: Weights) -> str:
+    """The initialiser of a `model_value`, with offsets into the weights for data. A needed value is never undefined."""
+    if value is None and (not needed or isinstance(type_, ScalarType)):
+        return "{MODEL_NONE}"
+    if value is None:
+        value = (
+            [] if isinstance(type_, ListType) else np.zeros([int(max(sizes.lower(dim or 0), 0)) for dim in dims(type_)])
+        )
+    if isinstance(type_, ListType):
+        items = "".join(f"{_value(item, type_.item, needed, weights)}, " for item in value)
+        return f"{{MODEL_LIST, 1, (const i64[]){{{len(value)}}}, (const model_value[]){{{items}{{0}}}}}}"
+    dtype = type_.dtype if isinstance(type_, TensorType) else NUMBERS[type_.kind]
+    array = np.asarray(value, dtype.numpy)
+    shape = ", ".join(map(str, [*array.shape, 0]))
+    return (
+        f"{{MODEL_{dtype.value.upper()}, {array.ndim}, (const i64[]){{{shape}}}, (const void *){weights.add(array)}}}"
+    )
