@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from anabranch.ir import DType, Value
@@ -17,7 +18,7 @@ _LOSSES = """binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedd
     smooth_l1_loss soft_margin_loss triplet_margin_loss cdist"""
 # Operators made of others that autocast treats differently. PyTorch itself runs these, as opaque nodes.
 _MIXED = """einsum tensordot inner multi_dot matrix_power bilinear cov corrcoef lstm gru rnn_tanh rnn_relu lstm_cell
-    gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss pad index_copy"""
+    gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss index_copy"""
 _RULES = {
     "cpu": {
         "lower": _LOWER,
@@ -40,20 +41,24 @@ _POLICIES = {
 }
 
 
+def _is_eligible(device: str, x: Value) -> bool:
+    on_device = is_tensor(x) and x.device.partition(":")[0] == device
+    return on_device and x.dtype.is_float and x.dtype is not DType.float64
+
+
+def _convert(device: str, dtype: DType, x: Value) -> Value:
+    return cast(x, dtype) if _is_eligible(device, x) else x
+
+
 def apply(name: str, arguments: Any) -> Any:
     """The arguments as the operator gets them."""
     for device, lower in MODE.get().autocast:
-
-        def eligible(x: Value, device: str = device) -> bool:
-            on_device = is_tensor(x) and x.device.partition(":")[0] == device
-            return on_device and x.dtype.is_float and x.dtype is not DType.float64
-
-        if not any(map(eligible, values_in(arguments))):
+        if not any(_is_eligible(device, x) for x in values_in(arguments)):
             continue
         policy = _POLICIES[device].get(name) if device in _POLICIES else "mixed"
         if policy == "mixed":
             raise Decline
         if policy is not None:
             dtype = to_dtype(lower) if policy == "lower" else DType.float32
-            arguments = map_leaves(lambda x, dtype=dtype: cast(x, dtype) if eligible(x) else x, arguments)
+            arguments = map_leaves(functools.partial(_convert, device, dtype), arguments)
     return arguments

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -208,7 +208,7 @@ def _emit(
     devices = [x.device for x in operands if x.is_tensor]
     home = max(devices, key=lambda each: each != "cpu") if devices and device is None else to_device(device)
     found = [_type_of(leaf) for leaf in leaves]
-    found = [TensorType(t.dtype, t.shape, home) if getattr(t, "device", "") == "meta" else t for t in found]
+    found = [replace(t, device=home) if isinstance(t, TensorType) and t.device == "meta" else t for t in found]
     operator.expected = [types.erase(type_) for type_ in found]
     own = {at: place for at, leaf in enumerate(leaves) for place in operator.written if leaf is trial[place]}
     operator.kept = [at for at in range(len(leaves)) if at not in own]

@@ -39,7 +39,7 @@ _NAMESPACES = {
 }
 
 
-def define(names: str, **traits: bool) -> Callable[[Function], Function]:
+def define(names: str, **traits: Any) -> Callable[[Function], Function]:
     """Register a definition under names separated by spaces.
 
     "add" means `torch.add` and `Tensor.add`, where they exist; a prefix, as in "F.relu", picks one namespace. The
@@ -49,7 +49,7 @@ def define(names: str, **traits: bool) -> Callable[[Function], Function]:
     def register(emit: Function) -> Function:
         for name in names.split():
             prefix, _, stem = name.rpartition(".")
-            definition, found = Definition(emit, stem, **traits), False  # type: ignore[arg-type]
+            definition, found = Definition(emit, stem, **traits), False
             for space in [prefix] if prefix else ["torch", "Tensor"]:
                 function = getattr(_NAMESPACES[space], stem, None)
                 if callable(function):

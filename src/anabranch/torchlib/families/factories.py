@@ -29,7 +29,7 @@ from anabranch.torchlib.arguments import (
     surely,
     values_in,
 )
-from anabranch.torchlib.context import Unsupported, only
+from anabranch.torchlib.context import MODE, Unsupported, only
 from anabranch.torchlib.convert import constant, default_float, to_device, to_dtype, to_torch_dtype
 from anabranch.torchlib.families.metadata import Size
 from anabranch.torchlib.promotion import as_tensor, cast, checked, dtype_of_number, promote_types
@@ -280,6 +280,7 @@ def _legacy(dtype: Any, device: str, args: tuple[Any, ...]) -> Value:
 
 
 define("Tensor.new")(lambda x, *args: _legacy(to_torch_dtype(x.dtype), x.device, args))
+define("torch.Tensor")(lambda *args: _legacy(MODE.get().default_dtype, "cpu", args))
 for _name in "Float Double Half Long Int Short Char Byte Bool".split():
     _dtype = getattr(torch, f"{_name}Tensor").dtype
     define(f"torch.{_name}Tensor")(lambda *args, _dtype=_dtype: _legacy(_dtype, "cpu", args))

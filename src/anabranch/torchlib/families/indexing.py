@@ -95,7 +95,7 @@ def _require_mask(x: Value, axis: int, mask: Value) -> None:
 
 def _positions(x: Value, indices: Indices) -> Indices:
     """The indices as int64 tensors, one for each axis that they use."""
-    found = {}
+    found: Indices = {}
     for axis, index in indices.items():
         index = as_tensor(index, index.dtype, x.device)
         if index.dtype in _MASKS:

@@ -25,7 +25,7 @@ from anabranch.torchlib.arguments import (
     spread,
     surely,
 )
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families import views
 from anabranch.torchlib.promotion import cast, checked, promote_types
 from anabranch.torchlib.registry import define
@@ -123,7 +123,7 @@ def repeat(x: Value, *counts: Any, repeats: Any = None) -> Value:
     times = spread(counts, repeats)
     require(len(times) >= x.rank, "Number of dimensions of repeat dims can not be smaller than that of the tensor")
     x = b.with_rank(x, len(times))
-    shape, wide = x.shape, []
+    shape, wide = x.shape, list[Number]()
     for count, size in zip(times, shape, strict=True):
         if not surely(same(count, 1)):
             x = b.unsqueeze(x, len(wide))
@@ -241,6 +241,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
     )
     by_axis = {x.rank - 1 - at: (widths[2 * at], widths[2 * at + 1]) for at in range(len(widths) // 2)}
     if mode != "constant":
+        only(not MODE.get().autocast)  # It has a rule for each of these kernels.
         only(mode in ("reflect", "replicate", "circular") and 0 < len(by_axis) <= 3 and x.rank - len(by_axis) in (1, 2))
         only((value is None or surely(same(value, 0))) and (x.dtype is not DType.bool or mode == "circular"))
         for axis, (before, after) in by_axis.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -69,7 +70,7 @@ _FACTS: dict[str, Callable[[Value], Any]] = {
     "nbytes": lambda x: b.numel(x) * x.dtype.itemsize,
     **{f"is_{kind}": lambda x: False for kind in "sparse sparse_csr quantized mkldnn nested".split()},
     **{
-        f"is_{kind}": lambda x, kind=kind: x.device.partition(":")[0] == kind  # type: ignore[misc]
+        f"is_{kind}": lambda x, kind=kind: x.device.partition(":")[0] == kind
         for kind in "cpu cuda meta mps xpu xla mtia ipu vulkan maia".split()
     },
 }
@@ -88,6 +89,8 @@ def attribute(x: Value, name: str, mode: Mode) -> Any:
     if name in _FACTS:
         return _FACTS[name](x)
     if name not in _VIEWS:
+        if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
+            raise Unsupported(f"a graph does not keep a tensor's `{name}`")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
     x = x if mode.grad else ops.detach(x)
     if x.dtype.is_complex and name not in ("T", "mT"):
@@ -109,7 +112,7 @@ def size(x: Value, dim: Any = None) -> Any:
     return b.maximum(found, 0)
 
 
-for _names, _emit in {
+_QUESTIONS: dict[str, Any] = {
     "Tensor.dim Tensor.ndimension": lambda x: x.rank,
     "numel Tensor.nelement": b.numel,
     "Tensor.element_size": lambda x: x.dtype.itemsize,
@@ -124,7 +127,8 @@ for _names, _emit in {
     "torch.broadcast_shapes": lambda *shapes: Size(
         b.broadcast_shape(*(s if isinstance(s, tuple | list) else [s] for s in shapes))
     ),
-}.items():
+}
+for _names, _emit in _QUESTIONS.items():
     define(_names, metadata=True)(_emit)
 
 

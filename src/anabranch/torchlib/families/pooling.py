@@ -59,7 +59,7 @@ def _taps(x: Value, axis: int, places: Value, valid: Value, fill: Any) -> Value:
     return where(b.unsqueeze(valid, *range(2, picked.rank - axis)), picked, fill)
 
 
-def _sliding(x: Value, axis: int, width: int, step: int, margin: int, gap: int, ceil_mode: Any) -> tuple[Value, Value]:
+def _sliding(x: Value, axis: int, ceil_mode: Any, width: int, step: int, margin: int, gap: int) -> tuple[Value, Value]:
     starts = ops.iota(_count(x.size(axis), width, step, margin, gap, ceil_mode), device=x.device) * step - margin
     places = b.unsqueeze(starts, 1) + ops.iota(width, device=x.device) * gap
     return places, (places >= 0) & (places < x.size(axis))
@@ -76,13 +76,8 @@ def _largest(x: Value, windows: Sequence[tuple[Value, Value]]) -> tuple[Value, V
     found = b.expand(b.reshape(ops.iota(ops.product(x.shape[2:]), device=x.device), x.shape[2:]), x.shape)
     for axis, (places, valid) in reversed(list(enumerate(windows, 2))):
         x, best = ops.arg_reduce(_taps(x, axis, places, valid, -math.inf), fn="max", axis=axis + 1)
-        found = b.select(
-            b.gather(
-                _taps(found, axis, places, ops.like(valid, True) | valid, 0), axis + 1, b.unsqueeze(best, axis + 1)
-            ),
-            axis + 1,
-            0,
-        )
+        candidates = b.take(found, axis, b.clip(places, 0, found.size(axis) - 1))
+        found = b.select(b.gather(candidates, axis + 1, b.unsqueeze(best, axis + 1)), axis + 1, 0)
     return x, found
 
 
@@ -90,7 +85,7 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
     _require_elements(x)
     by_axis = list(enumerate(zip(*geometry, strict=True), 2))
     if with_indices:
-        return _largest(x, [_sliding(x, axis, *settings, ceil_mode) for axis, settings in by_axis])
+        return _largest(x, [_sliding(x, axis, ceil_mode, *settings) for axis, settings in by_axis])
     for axis, (width, step, margin, gap) in by_axis if ceil_mode else ():
         span = (_count(x.size(axis), width, step, margin, gap, True) - 1) * step + gap * (width - 1) + 1
         x = b.pad(x, {axis: (0, b.maximum(span - x.size(axis) - 2 * margin, 0))}, -math.inf)
@@ -102,7 +97,7 @@ def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad:
     counts = ops.like(x, 1)
     for axis, (width, step, margin, gap) in enumerate(zip(*geometry, strict=True), 2):
         require(x.rank < 5 or x.size(axis) >= width, "the input is smaller than the kernel")
-        places, valid = _sliding(x, axis, width, step, margin, gap, ceil_mode)
+        places, valid = _sliding(x, axis, ceil_mode, width, step, margin, gap)
         counted = places < x.size(axis) + margin if count_include_pad else valid
         counts = counts * b.along(cast(b.count(counted, [1]), x.dtype), axis, x.rank)
         x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1])
@@ -162,7 +157,7 @@ def _define(space: int) -> None:
 
     @define(f"{home}.max_pool{space}d_with_indices")
     def max_pool_with_indices(*args: Any, **kwargs: Any) -> Any:
-        return max_pool(*args, **kwargs, return_indices=True)
+        return max_pool(*args, **(kwargs | {"return_indices": True}))
 
     @define(f"{home}.avg_pool{space}d", widen=True)
     def avg_pool(

@@ -85,12 +85,12 @@ def _accumulate(x: Value, product: Value, beta: Any, alpha: Any) -> Value:
     return product + (x if surely(same(beta, 1)) else where(same(beta, 0), 0, x * beta))
 
 
-@define("addmm", widen=True)
+@define("addmm")
 def addmm(x: Value, mat1: Value, mat2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     return _accumulate(x, _product(mat1, mat2, 2, 2), beta, alpha)
 
 
-@define("addmv", widen=True)
+@define("addmv")
 def addmv(x: Value, mat: Value, vec: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     return _accumulate(x, _product(mat, vec, 2, 1), beta, alpha)
 
@@ -98,15 +98,16 @@ def addmv(x: Value, mat: Value, vec: Value, *, beta: Any = 1, alpha: Any = 1) ->
 @define("addr", widen=True)
 def addr(x: Value, vec1: Value, vec2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     only(x.dtype.is_float)
-    return _accumulate(*promoted(x, outer(vec1, vec2)), beta, alpha)
+    x, product = promoted(x, outer(vec1, vec2))
+    return _accumulate(x, product, beta, alpha)
 
 
-@define("baddbmm", widen=True)
+@define("baddbmm")
 def baddbmm(x: Value, batch1: Value, batch2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     return _accumulate(x, _product(batch1, batch2, 3, 3), beta, alpha)
 
 
-@define("addbmm", widen=True)
+@define("addbmm")
 def addbmm(x: Value, batch1: Value, batch2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     return _accumulate(x, b.fold(_product(batch1, batch2, 3, 3), "sum", [0]), beta, alpha)
 

@@ -60,7 +60,7 @@ def _over_time(cell: Cell, x: Value, states: list[Value], weights: list[Any], ba
 
 
 def _define(name: str, cell: Cell) -> None:
-    @define(f"torch.{name}_cell", widen=True)
+    @define(f"torch.{name}_cell")
     def one_step(x: Value, hx: Any, w_ih: Value, w_hh: Value, b_ih: Any = None, b_hh: Any = None) -> Any:
         states = [hx] if is_tensor(hx) else items(hx)
         floats(x, *states, w_ih, w_hh, b_ih, b_hh)
@@ -72,7 +72,7 @@ def _define(name: str, cell: Cell) -> None:
         following = _step(cell, seen, states, w_hh, b_hh)
         return following[0] if is_tensor(hx) else tuple(following)
 
-    @define(f"torch.{name}", widen=True)
+    @define(f"torch.{name}")
     def layers(
         x: Value,
         hx: Any,

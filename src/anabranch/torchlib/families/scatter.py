@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,7 +105,7 @@ def _identity(combine: str, dtype: DType) -> Any:
     return limits.min if combine == "maximum" else limits.max
 
 
-def _combine(base: Value, values: Value, places: list[Value], combine: str, error: str) -> Value:
+def _combine(combine: str, error: str, base: Value, values: Value, places: list[Value]) -> Value:
     if base.dtype is not DType.bool or combine == "set":
         return b.put(base, values, *places, combine=combine, error=error)
     combine = "maximum" if combine in ("add", "maximum") else "minimum"
@@ -113,11 +114,11 @@ def _combine(base: Value, values: Value, places: list[Value], combine: str, erro
     )
 
 
-def _reduce(base: Value, values: Value, places: list[Value], reduce: str, include_self: Any, error: str) -> Value:
+def _reduce(reduce: str, include_self: Any, error: str, base: Value, values: Value, places: list[Value]) -> Value:
     combine = _COMBINATIONS[reduce]
     if not include_self:
         base = b.put(base, ops.like(base, _identity(combine, base.dtype)), *places, error=error)
-    result = _combine(base, values, places, combine, error)
+    result = _combine(combine, error, base, values, places)
     if reduce != "mean":
         return result
     counts = b.put(b.filled(base, int(bool(include_self))), ops.like(base, 1), *places, combine="add", error=error)
@@ -144,9 +145,7 @@ def scatter(
     x: Value, dim: Any, index: Value, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Value:
     combine = {None: "set", "add": "add", "multiply": "mul"}[reduce]
-    return _scatter(
-        x, dim, index, value if src is None else src, lambda *parts: _combine(*parts, combine, "RuntimeError")
-    )
+    return _scatter(x, dim, index, value if src is None else src, partial(_combine, combine, "RuntimeError"))
 
 
 @define("scatter_add")
@@ -157,7 +156,7 @@ def scatter_add(x: Value, dim: Any, index: Value, src: Value) -> Value:
 
 @define("scatter_reduce")
 def scatter_reduce(x: Value, dim: Any, index: Value, src: Value, reduce: str, *, include_self: Any = True) -> Value:
-    return _scatter(x, dim, index, src, lambda *parts: _reduce(*parts, reduce, include_self, "RuntimeError"))
+    return _scatter(x, dim, index, src, partial(_reduce, reduce, include_self, "RuntimeError"))
 
 
 def _by_rows(x: Value, dim: Any, index: Value, source: Value, apply: Callable[..., Value]) -> Value:
@@ -176,7 +175,7 @@ def index_add(x: Value, dim: Any, index: Value, source: Value, *, alpha: Any = N
     if alpha is not None:
         source = (ops.and_ if source.dtype is DType.bool else ops.mul)(source, ops.like(source, number(alpha)))
     error = "IndexError" if x.rank <= 1 else "RuntimeError"
-    return _by_rows(x, dim, index, source, lambda *parts: _combine(*parts, "add", error))
+    return _by_rows(x, dim, index, source, partial(_combine, "add", error))
 
 
 @define("index_copy")
@@ -187,13 +186,13 @@ def index_copy(x: Value, dim: Any, index: Value, source: Value) -> Value:
         "index_copy(): wrong number of indices",
         kind=IndexError,
     )
-    return _by_rows(x, dim, index, source, lambda *parts: _combine(*parts, "set", "IndexError"))
+    return _by_rows(x, dim, index, source, partial(_combine, "set", "IndexError"))
 
 
 @define("index_reduce")
 def index_reduce(x: Value, dim: Any, index: Value, source: Value, reduce: str, *, include_self: Any = True) -> Value:
     only(reduce != "sum" and x.dtype is not DType.bool)
-    return _by_rows(x, dim, index, source, lambda *parts: _reduce(*parts, reduce, include_self, "IndexError"))
+    return _by_rows(x, dim, index, source, partial(_reduce, reduce, include_self, "IndexError"))
 
 
 @define("index_fill")
@@ -334,4 +333,4 @@ def embedding_bag(
     # What is left out goes to one more bag, which is dropped.
     bag = bag if padding_idx is None else where(index.eq(_padding_row(padding_idx, weight)), bags, bag)
     empty = b.filled(weight, 0, [bags + 1, weight.size(1)])
-    return b.narrow(_reduce(empty, rows, [bag], "amax" if mode == "max" else mode, False, "RuntimeError"), 0, 0, bags)
+    return b.narrow(_reduce("amax" if mode == "max" else mode, False, "RuntimeError", empty, rows, [bag]), 0, 0, bags)

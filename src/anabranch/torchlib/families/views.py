@@ -306,7 +306,7 @@ def chunk(x: Value, chunks: Any, dim: Any = 0) -> Any:
 
 @view("tensor_split")
 def tensor_split(x: Value, indices_or_sections: Any = None, dim: Any = 0, **named: Any) -> Any:
-    (by,) = named.values() if indices_or_sections is None else (indices_or_sections, *named)
+    (by,) = [*named.values(), *([] if indices_or_sections is None else [indices_or_sections])]
     require(x.rank > 0, "tensor_split expected at least a 1-dimensional tensor")
     axis = axis_of(dim, x.rank)
     if is_tensor(by) and by.rank:
