@@ -43,7 +43,7 @@ def depth_sum(node, children, values):
 
 
 def explore(children, values, pieces, limit):
-    """Recursion, a loop that fills a list, a list argument, a write to an argument, printing, and two forms of result."""
+    """Recursion, lists, a write to an argument, printing, and two forms of result."""
     x = depth_sum(0, children, values)
     values[0] = x
     steps = []

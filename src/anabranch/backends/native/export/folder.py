@@ -17,6 +17,7 @@ from anabranch.backends.native.toolchain import Unit
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module, ops, sizes
 from anabranch.ir import patterns as pat
+from anabranch.ir.printer import list_reasons
 from anabranch.ir.signature import Signature
 from anabranch.ir.types import dims
 
@@ -55,8 +56,7 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
 def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signature, state: Sequence[Any]) -> None:
     """`state` has the first values, as NumPy arrays, numbers, lists or None, of the inputs after the arguments."""
     if reasons := blockers(lowered.module, signature):
-        lines = (f"\n  {reason}" + (f", at {place}" if place else "") for place, reason in reasons)
-        raise ExportError(f"C cannot hold this program:{''.join(lines)}")
+        raise ExportError(f"C cannot hold this program:{list_reasons(reasons)}")
     generated = generation.generate(lowered.module)
     interface, weights = Interface(lowered.module, signature, lowered.written), Weights()
     sites = [messages.Site(node) for node in generated.sites]

@@ -218,7 +218,7 @@ void model_close(model *instance) {
     if (!instance) return;
     forget_outputs(instance);
     free_row(ab_own_heap(), ab_entry.inputs, instance->state);
-    for (int i = 0; instance->caches && i < ab_entry.caches; i++) free(instance->caches[i]);
+    if (instance->caches) ab_free_caches(instance->caches, ab_entry.caches);
     if (instance->weights) munmap(instance->weights, D.weight_bytes);
     free(instance->caches), free(instance->constants), free(instance);
 }
