@@ -244,3 +244,15 @@ def test_draws_follow_the_seed_of_pytorch():
     assert order.sort().values.tolist() == list(range(20_000)) and not torch.equal(run([20_000])[0], normal)
     torch.manual_seed(1)
     assert_same(run([20_000]), first)
+
+
+def test_a_convolution_takes_over_what_follows_it():
+    def body(x, weight, mean, scale):
+        def block(y, *bias):
+            y = ops.conv(y, weight, *bias, stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
+            return (y - ops.reshape(mean, 4, 1, 1)) * ops.reshape(ops.exp(scale), 1, 4, 1, 1) + 0.5
+
+        return [ops.relu(block(x, mean) + block(x * 2)), block(x) * x]
+
+    inputs = [torch.randn(2, 4, 5, 6), torch.randn(4, 4, 3, 3) / 6, torch.randn(4), torch.randn(4)]
+    agree(body, inputs)

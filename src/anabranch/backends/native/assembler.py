@@ -247,7 +247,7 @@ def _misplaced(reader: Reader, axes: Axes, nodes: list[Expr]) -> Lazy | None:
         enclosing = [around[name] for name in sorted(expr.free) if name in around]
         if enclosing:
             wanted = enclosing[0].free | {name for name, _ in enclosing[0].detail[1]}
-            if lazy.cost >= tensors.REDUCTION or not wanted <= expr.free:
+            if expr.kind in ("reduce", "position") or not wanted <= expr.free:
                 return lazy
         elif expr.free != set(order[: len(expr.free)]):
             return lazy

@@ -13,7 +13,7 @@ from anabranch.backends.native.kernel_writer import KernelWriter
 from anabranch.backends.native.kernels import Fold, Output, Plan, Store, roots
 from anabranch.backends.native.steps import Block, Code, Kernel, Step, buffer_number
 
-_LOOK_BACK, _MOST_OUTPUTS, _MOST_NODES = 24, 12, 200
+_LOOK_BACK, _MOST_OUTPUTS, _MOST_NODES = 24, 12, 120
 
 
 def finish_kernels(function: Block, library: dict[str, str]) -> None:

@@ -65,7 +65,8 @@ class Lowering(Assembler):
         self.values: dict[Value, Any] = {}
         self.guards_of: dict[Value, frozenset[Step]] = {}
         self.uses = Uses(Region())
-        self.absorbed: set[Node] = set()  # Nodes whose results an earlier rule has already given.
+        # Nodes whose results an earlier rule has already given, and what that rule left to do when they come up.
+        self.absorbed: dict[Node, Callable[[], None] | None] = {}
         self.constants: list[np.ndarray] = []
         self.sites: list[Node] = []
         self.caches = 0
@@ -92,6 +93,8 @@ class Lowering(Assembler):
         for self.uses.position, node in enumerate(region.nodes):
             if node not in self.absorbed:
                 self.node(node, self.uses.inputs[self.uses.position])
+            elif finish := self.absorbed[node]:
+                finish()
         self.uses, self.guards = outer, frozenset()
         self.depend_on(frozenset().union(*(self.guards_of.get(result, ()) for result in region.results)))
         return [self.values[result] for result in region.results]
@@ -113,7 +116,8 @@ class Lowering(Assembler):
             if poly.product(result.shape) == 1:
                 result = tensors.filled(self.single(result), result.shape)
             elif isinstance(result, Lazy):
-                result = self.at_most(result, tensors.CHEAP if self._is_read_twice(value) else tensors.LONGEST)
+                limit = tensors.CHEAP if self._is_read_twice(value) else tensors.LONGEST
+                result = self.stored(result) if result.depth > tensors.DEEPEST else self.at_most(result, limit)
             self.uses.borrowers.append(value)
         self.values[value], self.guards_of[value] = result, self.guards
 

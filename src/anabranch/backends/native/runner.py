@@ -15,7 +15,8 @@ from anabranch.backends.host import Commit
 from anabranch.backends.native import loading, toolchain
 from anabranch.backends.native.loading import Version
 from anabranch.errors import BackendError, InputError
-from anabranch.ir import Module, TensorType
+from anabranch.ir import Module, sizes
+from anabranch.ir.types import map_dims
 
 CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
@@ -75,10 +76,14 @@ class Runner:
 
     def specialise(self, inputs: Sequence[Any]) -> None:
         """Compile a version for the sizes of these inputs."""
-        types = [param.type for param in self.module.main.params]
+        types, seen = [param.type for param in self.module.main.params], {}
         for place in self._open:
             if inputs[place] is not None:
-                types[place] = TensorType(types[place].dtype, tuple(inputs[place].shape))
+                shape = tuple(inputs[place].shape)
+                seen.update(zip(types[place].shape, shape, strict=True))
+                types[place] = types[place].with_shape(shape)
+        # Lists and ints whose types speak of the same sizes learn them too.
+        types = [map_dims(type_, lambda dim: sizes.substitute(dim, seen)) for type_ in types]
         began = time.perf_counter()
         module = passes.specialise(self.module, types)
         self._special += (Version(module, self.arrays).pair,)
@@ -86,15 +91,15 @@ class Runner:
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
-        sizes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
+        shapes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
         began = time.perf_counter()
         results = self._run(self._general, self._functions, first_held, None, inputs, commit)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")
-        if sizes and len(self._special) < MOST_VERSIONS:
+        if shapes and len(self._special) < MOST_VERSIONS:
             if len(self._heat) > _MOST_SIZES:
                 self._heat.clear()
-            heat = self._heat.setdefault(sizes, [0, 0.0])
+            heat = self._heat.setdefault(shapes, [0, 0.0])
             heat[0] += 1
             heat[1] += time.perf_counter() - began
             paid = (self._is_small and not self._special) or heat[1] > self._build_time
@@ -104,7 +109,7 @@ class Runner:
                 except BackendError:
                     self._open = []  # The general code still works, say on a full disk.
                 finally:
-                    self._heat.pop(sizes, None)
+                    self._heat.pop(shapes, None)
                     self._lock.release()
         return results
 

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 Index = tuple[Size, ...]
 # The cost of a recipe counts its loads and operations.
-CHEAP, SLOW_OPERATION, REDUCTION, LONGEST = 2, 10, 100, 400
+CHEAP, SLOW_OPERATION, REDUCTION, LONGEST = 2, 10, 100, 500
+DEEPEST = 40
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class Stored:
     strides: Index
     offset: Size = 0
     whole: bool = False  # It is all of its buffer, in row-major order.
-    cost = 1
+    cost, depth = 1, 0
 
     @classmethod
     def dense(cls, dtype: DType, shape: Sequence[Size], buffer: Buffer) -> Stored:
@@ -58,7 +59,8 @@ class Lazy:
     copy: Stored | None = None
 
     def __post_init__(self) -> None:
-        self.cost: int = self.own_cost + sum(current(source).cost for source in set(self.sources))
+        self.cost: int = sum(part.own_cost if isinstance(part, Lazy) else 1 for part in parts(self))
+        self.depth: int = 1 + max((current(source).depth for source in self.sources), default=0)
 
 
 Tensor = Stored | Lazy

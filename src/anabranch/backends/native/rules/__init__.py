@@ -1,5 +1,15 @@
 """How each operation is lowered, by family. Importing this fills `lowering.RULES`."""
 
-from anabranch.backends.native.rules import control, elementwise, lists, movement, products, reductions, scalars
+from anabranch.backends.native.rules import (
+    concat,
+    control,
+    elementwise,
+    lists,
+    movement,
+    products,
+    reductions,
+    scalars,
+    windows,
+)
 
-__all__ = ["control", "elementwise", "lists", "movement", "products", "reductions", "scalars"]
+__all__ = ["concat", "control", "elementwise", "lists", "movement", "products", "reductions", "scalars", "windows"]

@@ -8,6 +8,7 @@ from typing import Any
 from anabranch.backends.native import ctext, expressions, poly, routines
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.lowering import Lowering, owned, row, rule
+from anabranch.backends.native.rules.concat import Growth
 from anabranch.backends.native.steps import Block, Nested
 from anabranch.ir import Node, Type, Value, ops, patterns
 from anabranch.schedule.cost import node_cost
@@ -54,16 +55,26 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
     words = low.pack(_types(node.operands), initial, True)
     made, places = _places(low, [node.operands[0].type, *_types(region.params)])
     low.code(*_assignments(places, words), makes=owned(made))
+    concats = {at: Growth.find(region, param, region.results[at]) for at, param in enumerate(region.params, 1)}
+    growing = {at: Growth(low, concat, made[at]) for at, concat in concats.items() if concat}
+    places += [("i64", growth.room) for growth in growing.values()]
     with low.inside(Block(repeats=True)) as body:
         for buffer in owned(made):
             buffer.block = body
-        words = low.pack(_types(region.results), low.region(region, made[1:]), True)
+        results = low.region(region, [growing[at].inside if at in growing else x for at, x in enumerate(made)][1:])
+        rooms = []
+        for at, growth in growing.items():
+            results[at], room = growth.following(results[at])
+            rooms.append(("i64", poly.text(room)))
+        words = low.pack(_types(region.results), results, True) + rooms
         spare = [(member, name and low.variable("void *" if member == "p" else member)) for member, name in places]
         low.code(*_assignments(spare, words), pinned=True)
         low.code(*_assignments(places, spare), makes=owned(made), pinned=True)
     for buffer in owned(made):
         buffer.block = low.blocks[-1]
-    return _nest(low, Nested("loop", made[0].detail, [body], changes=[name for _, name in places if name]), made[1:])
+    _nest(low, Nested("loop", made[0].detail, [body], changes=[name for _, name in places if name]), [])
+    wanted = [at for at in growing if low.uses.count(node.results[at - 1])]
+    return [growing[at].closed() if at in wanted else x for at, x in enumerate(made)][1:]
 
 
 def _nest(low: Lowering, step: Nested, results: list[Any]) -> list[Any]:

@@ -118,49 +118,6 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     return made
 
 
-@rule("concat")
-def _concat(low: Lowering, node: Node, *parts: Tensor) -> Tensor:
-    axis, shape = node.attrs["axis"], list(parts[0].shape)
-    for part in parts[1:]:
-        for place, size in enumerate(part.shape):
-            if place != axis and node.fallible:
-                message = (
-                    f"Sizes of tensors must match except in dimension {axis}. Expected size {{}} but got size {{}}"
-                )
-                low.require_equal(shape[place], size, message)
-            shape[place] = shape[place] + size if place == axis else size if isinstance(size, int) else shape[place]
-    made = _grown(low, node, parts, shape)
-    start: Size = parts[0].shape[axis] if made else 0
-    rest = parts[1:] if made else parts
-    if made is None:
-        made = low.empty(parts[0].dtype, shape)
-        low.code(allocates=[made.buffer])
-    for part in rest:
-        low.write(Stored(made.dtype, part.shape, made.buffer, made.strides, start * made.strides[axis]), part)
-        start = start + part.shape[axis]
-    return made
-
-
-def _grown(low: Lowering, node: Node, parts: Sequence[Tensor], shape: Sequence[Size]) -> Stored | None:
-    """The first part with room for the others after it, where a loop may be making it longer and longer."""
-    axis, first = node.attrs["axis"], tensors.current(parts[0])
-    if not (isinstance(first, Stored) and first.whole and first.buffer.owned and first.buffer.size is None):
-        return None
-    if isinstance(shape[axis], int) or poly.product(shape[:axis]) != 1:
-        return None
-    if any(tensors.reads(part, first.buffer) for part in parts[1:]):
-        return None
-    low.release_store(node)
-    made, size = low.buffer(first.dtype), checked_product([first.dtype.itemsize, *first.shape])
-    more = checked_product([first.dtype.itemsize, *replaced(shape, axis, shape[axis] - first.shape[axis])])
-    low.code(
-        f"{made.slot} = {first.buffer.taken};",
-        f"if (!({made.data} = ab_extend(cx, &{made.slot}, {first.pointer}, {size}, {more}))) goto fail;",
-        makes=[made],
-    )
-    return Stored.dense(first.dtype, shape, made)
-
-
 def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[Tensor]) -> tuple[Index, list[Tensor]]:
     """The shape that indices broadcast to, and the indices, all in range and none negative."""
     kind, wrap = INDEX_ERRORS[node.attrs["error"]], node.attrs["wrap"]

@@ -1,4 +1,4 @@
-"""Matrix products, convolution and attention: calls of the runtime's kernels, or small loops of their own."""
+"""Matrix products and attention: calls of the runtime's kernels, or small loops of their own."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from anabranch.backends.native.steps import Code
 from anabranch.backends.native.tensors import Stored, Tensor
 from anabranch.ir import DType, Node, ops
 
-_MULTIPLY_ADD = 0.02  # Nanoseconds.
+MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
-_SHALLOW = 4
+_SHALLOW, _FEW_ROWS = 4, 32
 _ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
 
 
@@ -30,7 +30,7 @@ def takes_whole(node: Node) -> bool:
     return True
 
 
-def _fields(**fields: Any) -> str:
+def fields_of(**fields: Any) -> str:
     def show(value: Any) -> str:
         if isinstance(value, (list, tuple)):
             return "{" + ", ".join(map(show, value)) + "}"
@@ -39,12 +39,12 @@ def _fields(**fields: Any) -> str:
     return "{" + ", ".join(f".{name} = {show(value)}" for name, value in fields.items() if value is not None) + "}"
 
 
-def _activation(low: Lowering, result: Any, made: Tensor) -> str | None:
+def activation_after(low: Lowering, result: Any, made: Tensor) -> str | None:
     """Take over the activation that alone reads a value, and give its code."""
     reader = low.uses.only_reader(result)
     if reader is None or reader.op.name not in _ACTIVATIONS or not made.dtype.is_float:
         return None
-    low.absorbed.add(reader)
+    low.absorbed[reader] = None
     low.values[reader.result], low.guards_of[reader.result] = made, low.guards
     return _ACTIVATIONS[reader.op.name] + "_TANH" * reader.attrs.get("approximate", False)
 
@@ -91,13 +91,13 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
-    cost = _MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
+    cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
     if _is_small(m, n, k, left, right):
         _small(low, (m, n, k), left, right, made, offsets, cost)
         return made
-    activation = _activation(low, node.result, made)
-    product = _fields(
-        **_operands((m, n, k), left, right, made), bias=offsets, activation=activation, packed=_packed(low, right)
+    activation = activation_after(low, node.result, made)
+    product = fields_of(
+        **_operands((m, n, k), left, right, made), bias=offsets, activation=activation, packed=_packed(low, m, right)
     )
     call = routines.checked(f"ab_matmul_{NAMES[a.dtype]}(&(ab_product){product})")
     low.code(call, allocates=[made.buffer], cost=cost, shares=True, timed=True)
@@ -119,9 +119,11 @@ def _is_fixed(x: Stored) -> bool:
     return all(isinstance(size, int) for size in (*x.shape, *x.strides, x.offset))
 
 
-def _packed(low: Lowering, b: Stored) -> str | None:
-    """A constant is packed by the first run that needs it."""
+def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
+    """A constant is packed by the first run that needs it. A few rows read a large one as fast as it lies."""
     if not b.buffer.constant or not _is_fixed(b):
+        return None
+    if poly.guess(poly.product(b.shape)) > _SMALL_MATRIX and not (isinstance(m, int) and m > _FEW_ROWS):
         return None
     place = low.facts.setdefault(("packed", b.buffer, b.shape, b.strides, b.offset), low.caches)
     low.caches = max(low.caches, place + 1)
@@ -181,75 +183,14 @@ def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:
     left, right = (low.stored(low.stretched(low.stored(x), (*batch, *x.shape[-2:]))) for x in (a, b))
     made = low.empty(a.dtype, (*batch, m, n))
     axes = ", ".join(
-        _fields(size=size, a=x, b=y) for size, x, y in zip(batch, left.strides, right.strides, strict=False)
+        fields_of(size=size, a=x, b=y) for size, x, y in zip(batch, left.strides, right.strides, strict=False)
     )
-    product = _fields(
+    product = fields_of(
         **_operands((m, n, k), left, right, made), batch_rank=len(batch), batch=f"(ab_batch_axis[]){{{axes}}}"
     )
     call = routines.checked(f"ab_matmul_{NAMES[a.dtype]}(&(ab_product){product})")
-    cost = _MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k)
+    cost = MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k)
     low.code(call, allocates=[made.buffer], cost=cost, shares=True, timed=True)
-    return made
-
-
-def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], str]:
-    """The number of windows along each axis, and their `ab_windows`."""
-    stride, padding, dilation = (node.attrs[name] for name in ("stride", "padding", "dilation"))
-    counts: list[Size] = []
-    for length, size, step, pad, gap in zip(space, kernel, stride, padding, dilation, strict=True):
-        room = length + 2 * pad - gap * (size - 1) - 1
-        if node.fallible:
-            low.require(f"{text(room)} >= 0", RuntimeError, "Kernel size can't be greater than actual input size")
-        counts.append(
-            (room if step == 1 else room // step if isinstance(room, int) else low.integer(f"{room} / {step}")) + 1
-        )
-    fields = {
-        "input": space,
-        "output": counts,
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-    }
-    return counts, _fields(**{name: [int(name != "padding"), *sizes][-2:] for name, sizes in fields.items()})
-
-
-@rule("conv")
-def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-    groups, outputs = node.attrs["groups"], weight.shape[0]
-    low.require_equal(weight.shape[1] * groups, x.shape[1], "expected input to have {} channels, but got {} channels")
-    if node.fallible and groups > 1:
-        low.require(f"{text(outputs)} % {groups} == 0", RuntimeError, "the groups do not divide the output channels")
-    for other in bias:
-        low.require_equal(other.shape[0], outputs, "a bias of size {} does not match {} outputs")
-    counts, windows = _windows(low, node, x.shape[2:], weight.shape[2:])
-    pointers = {
-        name: low.dense(y).pointer for name, y in zip(("x", "weight", "bias"), (x, weight, *bias), strict=False)
-    }
-    made = low.empty(x.dtype, (x.shape[0], outputs, *counts))
-    sizes = {"batch": x.shape[0], "inputs": x.shape[1], "outputs": outputs, "groups": groups, "windows": windows}
-    fields = _fields(**sizes, **pointers, activation=_activation(low, node.result, made), y=made.pointer)
-    cost = _MULTIPLY_ADD * poly.guess(poly.product((*made.shape, *weight.shape[1:])))
-    low.code(
-        routines.checked(f"ab_conv_f32(&(ab_convolution){fields})"),
-        allocates=[made.buffer],
-        cost=cost,
-        shares=True,
-        timed=True,
-    )
-    return made
-
-
-@rule("max_pool")
-def _max_pool(low: Lowering, node: Node, x: Tensor) -> Tensor:
-    counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
-    source, made = low.dense(x), low.empty(x.dtype, (*x.shape[:2], *counts))
-    call = (
-        f"ab_max_pool_f32(&(ab_windows){windows}, {text(poly.product(x.shape[:2]))}, {source.pointer}, {made.pointer})"
-    )
-    low.code(
-        routines.checked(call), allocates=[made.buffer], cost=poly.guess(poly.product(x.shape)), shares=True, timed=True
-    )
     return made
 
 
@@ -275,7 +216,7 @@ def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale
     made = low.empty(q.dtype, (batch, q.shape[-2], heads, v.shape[-1]))
     result = low.stored(tensors.permuted(made, (0, 2, 1, 3)))
     is_bool = int(any(other.dtype is DType.bool for other in mask))
-    call = f"ab_attention_f32(&(ab_attention){_fields(**fields, mask_is_bool=is_bool, y=made.pointer, y_strides=result.strides[:3])})"
-    cost = 2 * _MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k.shape[-2])
+    call = f"ab_attention_f32(&(ab_attention){fields_of(**fields, mask_is_bool=is_bool, y=made.pointer, y_strides=result.strides[:3])})"
+    cost = 2 * MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k.shape[-2])
     low.code(routines.checked(call), allocates=[made.buffer], cost=cost, shares=True, timed=True)
     return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])

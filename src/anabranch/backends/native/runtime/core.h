@@ -126,8 +126,10 @@ i64 ab_system_allocations(void);
 #define AB_MOVE(slot) ({ ab_block *moved = slot; slot = 0; moved; })
 /* Data that may be written: `data` itself where the slot is the only owner, else a copy. Null on failure. */
 void *ab_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes);
-/* The same with room for `more` bytes after them, and spare room for the next time. */
-void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 bytes, i64 more);
+/* The same for `rows` rows of `length` items of `item` bytes, each in `room` items, that are to be `wanted` items long.
+ * A copy gets spare room for the next time, which changes `room`. `ab_close_up` gives the rows without gaps. */
+void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 wanted, i64 *room);
+void *ab_close_up(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 room);
 /* A part of a tensor that is to be kept: copied if it is small, so that it neither pins nor shares the whole. */
 void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes);
 /* A product of sizes, which saturates. */

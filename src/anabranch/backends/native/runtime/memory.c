@@ -199,10 +199,28 @@ void *ab_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
     return *slot && alone(*slot) ? data : copied(cx, slot, data, bytes, bytes);
 }
 
-void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 bytes, i64 more) {
+static void *respaced(ab_context *cx, ab_block **slot, const char *data, i64 rows, i64 bytes, i64 from, i64 to) {
+    ab_block *old = *slot;
+    char *copy = ab_new(cx, slot, ab_times(rows, to));
+    if (!copy) return NULL;
+    for (i64 row = 0; bytes && row < rows; row++) memcpy(copy + row * to, data + row * from, bytes);
+    ab_release(cx->heap, old);
+    return copy;
+}
+
+void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 wanted, i64 *room) {
     ab_block *block = *slot;
-    if (block && alone(block) && more <= (char *)block->words + block->capacity - (char *)data - bytes) return data;
-    return copied(cx, slot, data, bytes, more < TOO_LARGE ? bytes + more + bytes / 2 : more);
+    if (block && alone(block)) {
+        i64 bytes = (char *)block->words + block->capacity - (char *)data;
+        if (rows == 1 ? ab_times(wanted, item) <= bytes : wanted <= *room) return data;
+    }
+    i64 from = *room * item;
+    *room = wanted < TOO_LARGE ? wanted + length / 2 : wanted;
+    return respaced(cx, slot, data, rows, length * item, from, ab_times(*room, item));
+}
+
+void *ab_close_up(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 room) {
+    return room == length || rows == 1 ? data : respaced(cx, slot, data, rows, length * item, room * item, length * item);
 }
 
 void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes) {

@@ -1,0 +1,123 @@
+"""Convolution and pooling. A convolution takes over the batch norm, residual sum and activation that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anabranch.backends.native import expressions, poly, routines, tensors
+from anabranch.backends.native.expressions import apply
+from anabranch.backends.native.lowering import Lowering, rule
+from anabranch.backends.native.poly import Size, text
+from anabranch.backends.native.rules.movement import reshape
+from anabranch.backends.native.rules.products import MULTIPLY_ADD, activation_after, fields_of
+from anabranch.backends.native.tensors import Stored, Tensor
+from anabranch.ir import Node, Value, ops
+
+
+def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], str]:
+    """The number of windows along each axis, and their `ab_windows`."""
+    stride, padding, dilation = (node.attrs[name] for name in ("stride", "padding", "dilation"))
+    counts: list[Size] = []
+    for length, size, step, pad, gap in zip(space, kernel, stride, padding, dilation, strict=True):
+        room = length + 2 * pad - gap * (size - 1) - 1
+        if node.fallible:
+            low.require(f"{text(room)} >= 0", RuntimeError, "Kernel size can't be greater than actual input size")
+        counts.append(
+            (room if step == 1 else room // step if isinstance(room, int) else low.integer(f"{room} / {step}")) + 1
+        )
+    fields = {
+        "input": space,
+        "output": counts,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    return counts, fields_of(**{name: [int(name != "padding"), *sizes][-2:] for name, sizes in fields.items()})
+
+
+def _followers(low: Lowering, value: Value) -> list[tuple[Node, Value]]:
+    """The chain of nodes that scale or shift each channel, or at its end add a whole tensor, with their other operands."""
+    chain: list[tuple[Node, Value]] = []
+    while (reader := low.uses.only_reader(value)) and reader.op in (ops.add, ops.sub, ops.mul):
+        first, second = reader.operands
+        other = second if first is value else first
+        if reader.fallible or reader in low.absorbed or other is value or reader.result.type != value.type:
+            break
+        is_residual = reader.op is ops.add and other.type == value.type
+        if not (is_residual or _is_per_channel(other, value)) or (reader.op is ops.sub and other is first):
+            break
+        chain.append((reader, other))
+        if not _is_per_channel(other, value):
+            break
+        value = reader.result
+    return chain
+
+
+def _is_per_channel(other: Value, value: Value) -> bool:
+    shape = (1,) * (value.rank - other.rank) + other.type.shape
+    return all(size == 1 for size in (shape[0], *shape[2:]))
+
+
+@rule("conv")
+def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    groups, outputs = node.attrs["groups"], weight.shape[0]
+    low.require_equal(weight.shape[1] * groups, x.shape[1], "expected input to have {} channels, but got {} channels")
+    if node.fallible and groups > 1:
+        low.require(f"{text(outputs)} % {groups} == 0", RuntimeError, "the groups do not divide the output channels")
+    for other in bias:
+        low.require_equal(other.shape[0], outputs, "a bias of size {} does not match {} outputs")
+    counts, windows = _windows(low, node, x.shape[2:], weight.shape[2:])
+    made, chain = low.empty(x.dtype, (x.shape[0], outputs, *counts)), _followers(low, node.result)
+    fields = {"batch": x.shape[0], "inputs": x.shape[1], "outputs": outputs, "groups": groups, "windows": windows}
+    fields |= {"x": low.dense(x).pointer, "weight": low.dense(weight).pointer, "y": made.pointer}
+    fields["activation"] = activation_after(low, chain[-1][0].result if chain else node.result, made)
+    cost = MULTIPLY_ADD * poly.guess(poly.product((*made.shape, *weight.shape[1:])))
+    guards = low.guards
+
+    def finish() -> None:
+        low.name, low.location, low.guards = "conv", node.location, guards
+        call = f"ab_conv_f32(&(ab_convolution){fields_of(**fields, **_epilogue(low, made, chain, *bias))})"
+        low.code(routines.checked(call), allocates=[made.buffer], cost=cost, shares=True, timed=True)
+
+    for follower, _ in chain:
+        low.absorbed[follower] = finish if follower is chain[-1][0] else None
+        low.values[follower.result] = made
+    if not chain:
+        finish()
+    return made
+
+
+def _epilogue(
+    low: Lowering, made: Stored, chain: list[tuple[Node, Value]], bias: Tensor | None = None
+) -> dict[str, str]:
+    """The pointers with which the kernel does what the chain does."""
+    channels, fields = made.shape[1:2], {}
+    terms: dict[str, Tensor] = {} if bias is None else {"bias": tensors.view(bias, channels, lambda at: at)}
+    for follower, value in chain:
+        low.depend_on(low.guards_of.get(value, frozenset()))
+        other = low.use(value)
+        if not _is_per_channel(value, follower.result):
+            fields["addend"] = low.dense(other).pointer
+            continue
+        other = low.stretched(reshape(low, other, [poly.product(other.shape)]), channels)
+        zero, one = (tensors.filled(expressions.const(number, made.dtype), channels) for number in (0, 1))
+        for name, start in {"bias": zero, "scale": one}.items():
+            if (name == "scale") == (follower.op is ops.mul) or (name == "bias" and name in terms):
+                step = lambda a, b, fn=follower.op.name: apply(fn, a, b)  # noqa: E731
+                terms[name] = tensors.mapped(made.dtype, step, [terms.get(name, start), other])
+    dense = low.copies(*terms.values()) if chain and terms else map(low.dense, terms.values())
+    return fields | {name: x.pointer for name, x in zip(terms, dense, strict=True)}
+
+
+@rule("max_pool")
+def _max_pool(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
+    source, made = low.dense(x), low.empty(x.dtype, (*x.shape[:2], *counts))
+    call = (
+        f"ab_max_pool_f32(&(ab_windows){windows}, {text(poly.product(x.shape[:2]))}, {source.pointer}, {made.pointer})"
+    )
+    low.code(
+        routines.checked(call), allocates=[made.buffer], cost=poly.guess(poly.product(x.shape)), shares=True, timed=True
+    )
+    return made
