@@ -41,9 +41,20 @@ def _layer_norm(d: Gradients, g: Value, y: Value, x: Value, *affine: Value, eps:
 @tensor_rule(ops.linear)
 def _linear(d: Gradients, g: Value, y: Value, x: Value, weight: Value, *bias: Value) -> None:
     flat = rows(g)
-    if d.wants(x):
-        product = ops.matmul(flat, weight)
-        d.give(x, lambda: product if x.rank == 2 else ops.reshape(product, *g.shape[:-1], weight.size(1)))
+
+    def pull(part: Value, columns: Value) -> None:
+        if d.wants(part):
+            product = ops.matmul(flat, columns)
+            d.give(part, lambda: product if x.rank == 2 else ops.reshape(product, *g.shape[:-1], columns.size(1)))
+
+    joined = x.node is not None and x.node.op is ops.concat and x.node.attrs["axis"] == x.rank - 1
+    if x.node and joined and x not in d.inputs and not all(map(d.wants, x.node.operands)):
+        start = 0  # In a recurrent cell on `cat([data, state])`, the columns for the data are not needed.
+        for part in x.node.operands:
+            pull(part, ops.slice_(weight, start, part.size(-1), 1, axes=(1,)))
+            start = start + part.size(-1)
+    else:
+        pull(x, weight)
     if d.wants(weight):
         d.add_product(weight, flat, rows(x))
     for value in bias:
