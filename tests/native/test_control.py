@@ -12,7 +12,7 @@ import pytest
 import torch
 from native.graphs import agree, assert_same, build, counter, outcome
 
-from anabranch import passes, settings
+from anabranch import settings
 from anabranch.backends import native, timeline
 from anabranch.backends.native.runner import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
@@ -241,7 +241,7 @@ def test_a_held_list_outlives_its_inputs():
 def kernels(body, *types):
     with Builder() as builder:
         structure.function("main", types, body)
-    generated = native.generate(passes.optimise(builder.module))
+    generated = native.generate(builder.module)
     return len(generated.kernels), generated.control.count("kernel_")
 
 
@@ -283,3 +283,16 @@ def test_a_cache_grows_in_place_along_an_inner_axis():
     x = torch.rand(3, 2, 4)
     runner = agree(body, [x, 20], [x, 0], [x[:1], 9], [x[:0], 3])
     assert runner([torch.zeros(4, 1, 8), 300_000])[0][3, -1, 7] == 300_000  # Hours, with a copy for each trip.
+
+
+def test_a_stencil_and_a_recurrence_with_known_sizes():
+    def body(plate, weight, n):
+        def step(i, plate, state):
+            part = lambda row, column: ops.slice_(plate, row, 38, 1, column, 48, 1, axes=(0, 1))
+            inner = (part(0, 1) + part(2, 1) + part(1, 0) + part(1, 2)) * 0.25
+            state = ops.tanh(ops.linear(state, weight)) + ops.reduce(abs(inner - part(1, 1)), fn="max", axes=(0, 1))
+            return [ops.update(plate, inner, 1, 38, 1, 1, 48, 1, axes=(0, 1), combine="set"), state]
+
+        return structure.count_up(n, [plate, ops.select(plate, 0, axis=0)], step)
+
+    agree(body, [torch.rand(40, 50), torch.randn(50, 50) / 9, 3])

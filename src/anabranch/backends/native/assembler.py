@@ -42,6 +42,7 @@ class Assembler:
         self.buffers: list[Buffer] = []
         self.blocks: list[Block] = []
         self.known: dict[Any, Any] = {}  # What has been computed or checked on every path to here.
+        self.origins: dict[Buffer, set[Buffer]] = {}  # What each stored recipe was computed from.
         self.name = ""
         self.location: Location | None = None
         self.guards: frozenset[Step] = frozenset()
@@ -211,7 +212,9 @@ class Assembler:
         x = current(x)
         if isinstance(x, Stored):
             return x
+        origins = {part.buffer for part in tensors.parts(x) if isinstance(part, Stored)}
         (x.copy,) = self.copies(x)
+        self.origins[x.copy.buffer] = origins
         return x.copy
 
     def dense(self, x: Tensor) -> Stored:

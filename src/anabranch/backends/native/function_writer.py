@@ -207,7 +207,9 @@ class FunctionWriter:
         return [*given, *kept]
 
 
-_STAGE = """static const ab_task_graph graph_{number} = {{{count}, (const ab_task[]){{{tasks}}}, (const int32_t[]){{{successors}}}}};
+_STAGE = """static const ab_task tasks_{number}[] = {{{tasks}}};
+static const int32_t successors_{number}[] = {{{successors}}};
+static const ab_task_graph graph_{number} = {{{count}, tasks_{number}, successors_{number}}};
 static int stage_{number}(ab_context *cx, void *frame, int task) {{
     static int (*const functions[])(ab_context *, struct frame_{number} *) = {{{functions}}};
     return functions[task](cx, frame);

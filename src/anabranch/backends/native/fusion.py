@@ -37,25 +37,38 @@ def _names(step: Step) -> set[str]:
 
 
 def _fuse(block: Block) -> None:
-    """A kernel moves down to a later one. Moving up would pass the checks that make it safe."""
     done: list[Step] = []
     for step in block.steps:
-        passed: set[str] = set()
-        taken: set[str] = set()
-        for place in reversed(range(max(0, len(done) - _LOOK_BACK), len(done))) if isinstance(step, Kernel) else ():
-            earlier = done[place]
-            if earlier.blocks:
-                break
-            if isinstance(earlier, Kernel) and isinstance(step, Kernel) and earlier.axes == step.axes:
-                movable = not _written(earlier) & passed and not _names(earlier) & taken
-                if movable and (both := _joined(earlier, step)):
-                    step = both
-                    del done[place]
-                    continue
-            passed |= _names(earlier)
-            taken |= {"$d" + token[2:] for token in earlier.tokens() if token[1] == "t"}
         done.append(step)
+        place = len(done) - 1
+        while isinstance(done[place], Kernel) and (joined := _fuse_backwards(done, place)) is not None:
+            place = joined
     block.steps = done
+
+
+def _fuse_backwards(steps: list[Step], place: int) -> int | None:
+    """Join a kernel with an earlier one, if either can pass the steps between them. Gives the place of the result."""
+    kernel = steps[place]
+    assert isinstance(kernel, Kernel)
+    passed: set[str] = set()
+    disturbed: set[str] = set()
+    is_held_back = bool(kernel.changes)
+    for other in reversed(range(max(0, place - _LOOK_BACK), place)):
+        earlier = steps[other]
+        if earlier.blocks and earlier.name != "check":
+            break
+        if isinstance(earlier, Kernel) and earlier.axes == kernel.axes:
+            sinks = not _written(earlier) & passed and not _names(earlier) & disturbed
+            rises = not is_held_back and not _names(kernel) & (disturbed | (passed - _names(earlier)))
+            if (sinks or rises) and (both := _joined(earlier, kernel)):
+                steps[place if sinks else other] = both
+                del steps[other if sinks else place]
+                return place - 1 if sinks else other
+        is_held_back |= earlier in kernel.guards
+        for inner in earlier.walk():
+            passed |= _names(inner)
+            disturbed |= {"$d" + token[2:] for token in inner.tokens() if token[1] == "t"} | set(inner.changes)
+    return None
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,15 @@ class _Profile(ctypes.Structure):
 class Version:
     """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to."""
 
-    def __init__(self, module: Module, arrays: str, timed: bool = False) -> None:
+    def __init__(self, module: Module, arrays: str, defined: Collection[int] = (), timed: bool = False) -> None:
         generated = generate(module, timed)
         library = toolchain.load([*generated.units, _CALLER])
         self.timers, self.schedule = generated.timers, generated.schedule
         sizes: list[int] = []
-        for param in module.main.params:
+        for place, param in enumerate(module.main.params):
             shape = param.type.shape if isinstance(param.type, TensorType) else ()
-            sizes += [-1, -1, *(size if isinstance(size, int) else -1 for size in shape)] if shape else [-1]
+            known = [size if isinstance(size, int) else -1 for size in shape]
+            sizes += [-1, 1 if place in defined else -1, *known] if shape else [-1]
         constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
         caches, expected = (ctypes.c_void_p * generated.caches)(), np.array(sizes, np.int64)
         instance = _Instance(

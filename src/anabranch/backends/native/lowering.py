@@ -22,6 +22,8 @@ RULES: dict[str, Callable[..., Any]] = {}
 # These only pass values on, which may therefore be undefined, with sizes that contradict their types.
 _PASSING = {"if", "loop", "probe", "call", "store", "check", "emit", "opaque"}
 _PASSING |= {"list_new", "list_set", "list_append", "list_insert"}
+_NO_BROADCAST = "The size of tensor a ({}) must match the size of tensor b ({}) at non-singleton dimension {}"
+_NO_EXPANSION = "The expanded size of the tensor ({}) must match the existing size ({}) at non-singleton dimension {}"
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -234,9 +236,7 @@ class Lowering(Assembler):
             for other in dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1):
                 if size != 1 and size != other:
                     a, b = poly.text(size), poly.text(other)
-                    message = (
-                        "The size of tensor a ({}) must match the size of tensor b ({}) at non-singleton dimension {}"
-                    )
+                    message = _NO_BROADCAST
                     self.require(f"{a} == {b} || {a} == 1 || {b} == 1", kind, message, size, other, len(result))
                     fixed = [one for one in (size, other) if isinstance(one, int)]
                     other = fixed[0] if fixed else self.integer(f"{a} == 1 ? {b} : {a}")
@@ -251,7 +251,7 @@ class Lowering(Assembler):
         for axis, (have, want) in enumerate(zip(x.shape, shape[extra:], strict=True)):
             if check and have not in (1, want):
                 a, b = poly.text(have), poly.text(want)
-                message = "The expanded size of the tensor ({}) must match the existing size ({}) at non-singleton dimension {}"
+                message = _NO_EXPANSION
                 self.require(f"{a} == {b} || {a} == 1", RuntimeError, message, want, have, extra + axis)
             if have == want or isinstance(have, int):
                 scales.append(int(have != 1))
@@ -270,7 +270,7 @@ class Lowering(Assembler):
         return tensors.mapped(dtype, function, [stretched[x] for x in operands], cost)
 
     def release_store(self, node: Node) -> None:
-        """Let go of a stored value that is about to be replaced by the result of this node, so as to change it in place."""
+        """Let go of a stored value that this node's result is about to replace, so as to change it in place."""
         following, nodes = {node.result}, self.uses.region.nodes
         for position in range(self.uses.position + 1, min(len(nodes), self.uses.position + 64)):
             later = nodes[position]

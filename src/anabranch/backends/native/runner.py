@@ -47,7 +47,7 @@ class Runner:
         self._general, self._build_time = (general.pair,), time.perf_counter() - began
         self._run, self._functions = loading.entry(), loading.array_functions(arrays)
         self._special: tuple[Any, ...] = ()
-        self._modules: list[Module] = []
+        self._modules: dict[Module, set[int]] = {}  # Of those versions, with the inputs whose sizes they took.
         self._timed: dict[Module, Version] = {}
         self._heat: dict[Any, list[float]] = {}
         self._lock = threading.Lock()
@@ -86,8 +86,9 @@ class Runner:
         types = [map_dims(type_, lambda dim: sizes.substitute(dim, seen)) for type_ in types]
         began = time.perf_counter()
         module = passes.specialise(self.module, types)
-        self._special += (Version(module, self.arrays).pair,)
-        self._modules.append(module)
+        defined = {place for place in self._open if inputs[place] is not None}
+        self._special += (Version(module, self.arrays, defined).pair,)
+        self._modules[module] = defined
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
@@ -119,7 +120,7 @@ class Runner:
         """Run the timed form of the version that would have run."""
         for module in (*self._modules, self.module):
             if module not in self._timed:
-                self._timed[module] = Version(module, self.arrays, timed=True)
+                self._timed[module] = Version(module, self.arrays, self._modules.get(module, ()), timed=True)
             run = functools.partial(self._run, (self._timed[module].pair,), self._functions, first_held)
             results = self._timed[module].profiled(lambda profile, run=run: run(profile, inputs, commit), spans)  # type: ignore[misc]
             if results is not None:

@@ -49,10 +49,10 @@ def _layout(x: Stored, axis: int) -> str:
 def _grown(low: Lowering, node: Node, first: Stored, shape: Sequence[Size]) -> Stored:
     axis, made, room = node.attrs["axis"], low.buffer(first.dtype), low.variable("i64")
     low.release_store(node)
-    lengths = f"{text(first.shape[axis])}, {text(shape[axis])}, &{room}"
+    sizes = f"{_layout(first, axis)}, {text(first.shape[axis])}, {text(shape[axis])}, &{room}"
     low.code(
         f"{made.slot} = {first.buffer.taken}, {room} = {text(low.facts.get(('room', node), first.shape[axis]))};",
-        f"if (!({made.data} = ab_extend(cx, &{made.slot}, {first.pointer}, {_layout(first, axis)}, {lengths}))) goto fail;",
+        f"if (!({made.data} = ab_extend(cx, &{made.slot}, {first.pointer}, {sizes}))) goto fail;",
         makes=[made],
     )
     if ("room", node) not in low.facts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from anabranch.backends.native import expressions, poly, tensors
@@ -106,6 +107,29 @@ def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple
     return Stored.dense(base.dtype, base.shape, made), safe
 
 
+def _is_stencil(low: Lowering, base: Tensor, value: Tensor, bounds: Sequence[Size]) -> bool:
+    """Whether most of a tensor is replaced by something computed from it. In place, that would take two passes."""
+    whole, part = poly.product(base.shape), poly.product(value.shape)
+    if not (isinstance(whole, int) and isinstance(part, int) and isinstance(base, Stored) and 4 * part > 3 * whole):
+        return False
+    read = {x.buffer for x in tensors.parts(value) if isinstance(x, Stored)}
+    is_plain = all(isinstance(bound, int) for bound in bounds) and set(bounds[2::3]) == {1}
+    return is_plain and base.buffer in read.union(*(low.origins.get(buffer, ()) for buffer in read))
+
+
+def _with_border(low: Lowering, node: Node, base: Tensor, bounds: Sequence[Size]) -> Stored:
+    """A new tensor that so far has only the elements of `base` outside the window."""
+    made, shape = low.empty(base.dtype, base.shape), list(base.shape)
+    starts: list[Size] = [0] * len(shape)
+    low.code(allocates=[made.buffer])
+    for axis, start, count in zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True):
+        for starts[axis], shape[axis] in ((0, start), (start + count, base.shape[axis] - start - count)):
+            shifted = functools.partial(lambda by, at: [a + b for a, b in zip(by, at, strict=True)], tuple(starts))
+            low.write(tensors.view(made, shape, shifted), tensors.view(base, shape, shifted))
+        starts[axis], shape[axis] = start, count
+    return made
+
+
 @rule("update")
 def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Size) -> Tensor:
     window = _window(low, node, base.shape, bounds)
@@ -113,7 +137,10 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     stretched = low.stretched(value, shape, node.fallible)
     if shape == base.shape and node.attrs["combine"] == "set":
         return stretched
-    made, (value,) = _writable(low, node, base, value)
+    if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
+        made = _with_border(low, node, base, bounds)
+    else:
+        made, (value,) = _writable(low, node, base, value)
     low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
     return made
 

@@ -216,7 +216,8 @@ def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale
     made = low.empty(q.dtype, (batch, q.shape[-2], heads, v.shape[-1]))
     result = low.stored(tensors.permuted(made, (0, 2, 1, 3)))
     is_bool = int(any(other.dtype is DType.bool for other in mask))
-    call = f"ab_attention_f32(&(ab_attention){fields_of(**fields, mask_is_bool=is_bool, y=made.pointer, y_strides=result.strides[:3])})"
+    fields |= {"mask_is_bool": is_bool, "y": made.pointer, "y_strides": result.strides[:3]}
+    call = f"ab_attention_f32(&(ab_attention){fields_of(**fields)})"
     cost = 2 * MULTIPLY_ADD * poly.guess(poly.product(made.shape)) * poly.guess(k.shape[-2])
     low.code(routines.checked(call), allocates=[made.buffer], cost=cost, shares=True, timed=True)
     return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])

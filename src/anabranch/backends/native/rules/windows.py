@@ -37,7 +37,7 @@ def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[
 
 
 def _followers(low: Lowering, value: Value) -> list[tuple[Node, Value]]:
-    """The chain of nodes that scale or shift each channel, or at its end add a whole tensor, with their other operands."""
+    """The nodes in a row that scale or shift each channel, or at last add a tensor, with their other operands."""
     chain: list[tuple[Node, Value]] = []
     while (reader := low.uses.only_reader(value)) and reader.op in (ops.add, ops.sub, ops.mul):
         first, second = reader.operands

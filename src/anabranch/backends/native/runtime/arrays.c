@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "core.h"
+#include "vector.h"
 
 int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_word *result) {
     i64 total = 1, count = 0, at = 0;
@@ -22,17 +23,32 @@ int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_wo
     return 0;
 }
 
-#define COPY_MATRIX(type)                                                                                            \
-    for (i64 first = 0; first < columns; first += 16)                                                                \
-        for (i64 row = 0; row < rows; row++)                                                                         \
-            for (i64 column = first; column < first + 16 && column < columns; column++)                              \
-                ((type *)to)[row * columns + column] = ((const type *)from)[row * row_step + column * column_step]
+/* Squares are turned in registers where the columns are dense. */
+#define COPY_MATRIX(T)                                                                                               \
+    static void copy_matrix_##T(T *to, const T *from, i64 rows, i64 columns, i64 row_step, i64 column_step) {        \
+        enum { SIDE = AB_LANES_##T };                                                                                \
+        for (i64 column = 0; column < columns; column += SIDE)                                                       \
+            for (i64 row = 0; row < rows; row += SIDE) {                                                             \
+                int high = rows - row < SIDE ? rows - row : SIDE, wide = columns - column < SIDE ? columns - column : SIDE; \
+                const T *corner = from + row * row_step + column * column_step;                                      \
+                if (row_step == 1 && high == SIDE && wide == SIDE) {                                                 \
+                    ab_vec_##T square[SIDE];                                                                         \
+                    AB_UNROLL for (int j = 0; j < SIDE; j++) square[j] = ab_load_##T(corner + j * column_step);      \
+                    ab_transpose_##T(square);                                                                        \
+                    AB_UNROLL for (int i = 0; i < SIDE; i++) ab_store_##T(to + (row + i) * columns + column, square[i]); \
+                    continue;                                                                                        \
+                }                                                                                                    \
+                for (int i = 0; i < high; i++)                                                                       \
+                    for (int j = 0; j < wide; j++) to[(row + i) * columns + column + j] = corner[i * row_step + j * column_step]; \
+            }                                                                                                        \
+    }
+COPY_MATRIX(f32)
+COPY_MATRIX(f64)
 
 void *ab_matrix_copy(ab_context *cx, ab_block **slot, const void *from, int itemsize, i64 rows, i64 columns, i64 row_step,
                      i64 column_step) {
-    if (*slot) return (*slot)->words;
     void *to = ab_new(cx, slot, rows * columns * itemsize);
-    if (to && itemsize == 4) COPY_MATRIX(i32);
-    else if (to) COPY_MATRIX(i64);
+    if (to && itemsize == 4) copy_matrix_f32(to, from, rows, columns, row_step, column_step);
+    else if (to) copy_matrix_f64(to, from, rows, columns, row_step, column_step);
     return to;
 }

@@ -188,7 +188,7 @@ void ab_record(ab_context *cx, int timer, i64 began);
 
 /* The places of the true elements, as a row that holds an int64 matrix. */
 int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_word *result);
-/* A dense, aligned copy of a matrix, made only if the slot is empty. */
+/* A dense, aligned copy of a matrix of floats. */
 void *ab_matrix_copy(ab_context *cx, ab_block **slot, const void *from, int itemsize, i64 rows, i64 columns, i64 row_step,
                      i64 column_step);
 

@@ -51,7 +51,8 @@ API double PyFloat_AsDouble(PyObject *);
 #define NONE (&_Py_NoneStruct)
 #define HELD "anabranch list"
 
-/* A loaded program. `sizes` has, for each word of the inputs, the size that it must hold, or -1. */
+/* A loaded program. `sizes` has, for each word of the inputs, the size that it must hold, or -1.
+ * In the place of a tensor's data, 1 says that the tensor must be defined. */
 typedef struct {
     const ab_program *program;
     void *const *constants;
@@ -336,6 +337,7 @@ static int fits(const instance *code, const ab_word *row) {
     const char *type = code->program->inputs;
     for (int at = 0, words; *type; at += words, type = ab_next_type(type)) {
         words = ab_type_words(type);
+        if (words > 1 && code->sizes[at + 1] == 1 && !row[at + 1].p) return 0;
         for (int word = at + 2; word < at + words && row[at + 1].p; word++)
             if (code->sizes[word] >= 0 && code->sizes[word] != row[word].i64) return 0;
     }
