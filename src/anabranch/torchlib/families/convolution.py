@@ -22,6 +22,11 @@ def batched(x: Value, space: int, emit: Callable[[Value], Any]) -> Any:
     return map_leaves(lambda result: b.reshape(result, result.shape[1:]), emit(b.unsqueeze(x, 0)))
 
 
+def require_elements(x: Value) -> None:
+    for size in x.shape[1:]:
+        require(size > 0, "Expected the input to have non-zero sizes, apart from the batch")
+
+
 def _geometry(space: int, stride: Any, padding: Any, dilation: Any) -> tuple[Ints, Ints, Ints]:
     found = per_axis(stride, space), per_axis(padding, space), per_axis(dilation, space)
     require(min(found[0]) > 0 and min(found[2]) > 0, "stride and dilation should be greater than zero")
@@ -63,6 +68,8 @@ def _conv_transpose(
     require(fits, "output padding must be smaller than either stride or dilation")
     (batch, channels, *places), (inputs, outputs, *kernel) = x.shape, weight.shape
     require(same(channels, inputs) & same(inputs % groups, 0), "the input has the wrong number of channels")
+    require_elements(x)
+    require(b.numel(weight) > 0, "the weight is empty")
     filters = b.swap(b.reshape(weight, [groups, inputs // groups, outputs * ops.product(kernel)]))
     patches = ops.matmul(filters, b.reshape(x, [batch, groups, inputs // groups, ops.product(places)]))
     shape = [
@@ -157,6 +164,7 @@ def unfold(x: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stri
     kernel, geometry = per_axis(kernel_size, 2), _geometry(2, stride, padding, dilation)
 
     def emit(x: Value) -> Value:
+        require_elements(x)
         counts = window_counts(x.shape[2:], kernel, *geometry)
         patches = b.permute(ops.windows(x, 0, kernel, *geometry), [4, 5, 2, 3, 0, 1])
         return b.reshape(patches, [x.size(0), x.size(1) * ops.product(kernel), ops.product(counts)])

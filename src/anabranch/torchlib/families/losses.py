@@ -18,6 +18,7 @@ from anabranch.torchlib.promotion import cast, promoted
 from anabranch.torchlib.registry import define
 
 NONE, MEAN, SUM = range(3)
+_OTHER_BATCH = "Expected input batch_size to match target batch_size."
 
 
 def _reduce(losses: Value, reduction: Any, total_weight: Any = None) -> Value:
@@ -71,9 +72,7 @@ def _likelihood(x: Value, target: Value, weight: Any, ignore_index: Any) -> tupl
     only(x.rank and target.rank == x.rank - 1 and target.dtype in (DType.int64, DType.uint8))
     _class_weights(x, weight)
     if x.rank > 1:
-        require(
-            same(x.size(0), target.size(0)), "Expected input batch_size to match target batch_size.", kind=ValueError
-        )
+        require(same(x.size(0), target.size(0)), _OTHER_BATCH, kind=ValueError)
         require(same_shape(x.shape[2:], target.shape[1:]), "the target does not match the input")
     axis, target = int(x.rank > 1), cast(target, DType.int64)
     counted = target.ne(integer(ignore_index))
@@ -107,6 +106,8 @@ def cross_entropy(
     weighted = logs if weights is None else logs * weights
     if target.rank == x.rank:
         floats(x, target)
+        if x.rank > 1:
+            require(same(x.size(0), target.size(0)), _OTHER_BATCH, kind=ValueError)
         require(same_shape(x.shape, target.shape), "the target does not match the input")
         require(integer(ignore_index) < 0, "ignore_index is not supported for floating point target")
         return _reduce(-b.fold(weighted * (target * (1 - smoothing) + smoothing / classes), "sum", [axis]), reduction)

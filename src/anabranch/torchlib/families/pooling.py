@@ -24,7 +24,7 @@ from anabranch.torchlib.arguments import (
 )
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
-from anabranch.torchlib.families.convolution import Ints, batched
+from anabranch.torchlib.families.convolution import Ints, batched, require_elements
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
 
@@ -37,12 +37,6 @@ def _geometry(space: int, kernel_size: Any, stride: Any, padding: Any, dilation:
     fits = all(0 <= margin <= size // 2 for margin, size in zip(padding, kernel, strict=True))
     require(fits, "pad should be non-negative, and at most half of the kernel size")
     return [kernel, stride, padding, dilation]
-
-
-def _require_elements(x: Value) -> None:
-    floats(x)
-    for size in x.shape[1:]:
-        require(size > 0, "Expected the input to have non-zero sizes, apart from the batch")
 
 
 def _count(size: Number, width: int, step: int, margin: int, gap: int, ceil_mode: Any) -> Number:
@@ -82,7 +76,8 @@ def _largest(x: Value, windows: Sequence[tuple[Value, Value]]) -> tuple[Value, V
 
 
 def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any) -> Any:
-    _require_elements(x)
+    floats(x)
+    require_elements(x)
     by_axis = list(enumerate(zip(*geometry, strict=True), 2))
     if with_indices:
         return _largest(x, [_sliding(x, axis, ceil_mode, *settings) for axis, settings in by_axis])
@@ -93,7 +88,8 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
 
 
 def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad: Any, divisor: Any) -> Value:
-    _require_elements(x)
+    floats(x)
+    require_elements(x)
     counts = ops.like(x, 1)
     for axis, (width, step, margin, gap) in enumerate(zip(*geometry, strict=True), 2):
         require(x.rank < 5 or x.size(axis) >= width, "the input is smaller than the kernel")
@@ -110,8 +106,6 @@ def _output_sizes(x: Value, output_size: Any) -> list[Number]:
     given = listed(output_size) if is_sequence(output_size) else [output_size] * (x.rank - 2)
     require(len(given) == x.rank - 2, f"output_size must have {x.rank - 2} elements")
     floats(x)
-    for size in x.shape[2:]:
-        require(size > 0, "Expected the input to have non-zero size for non-batch dimensions")
     return [size if wanted is None else integer(wanted) for wanted, size in zip(given, x.shape[2:], strict=True)]
 
 
@@ -120,6 +114,7 @@ def adaptive_average(x: Value, output_size: Any) -> Value:
     if all(surely(same(count, 1)) for count in counts):
         return b.average(x, range(2, x.rank), True)
     for axis, count in enumerate(counts, 2):
+        require(x.size(axis) > 0, "Expected the input to have non-zero size for non-batch dimensions")
         places, valid = _adaptive(x, axis, count)
         x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1]) / b.along(
             cast(b.count(valid, [1]), x.dtype), axis, x.rank
@@ -134,6 +129,7 @@ def _unpool(x: Value, indices: Value, output_size: Any) -> Value:
     )
     shape, rows = integers(output_size), [*x.shape[:2], ops.product(x.shape[2:])]
     only(len(shape) == x.rank - 2 and x.dtype.is_float)
+    require_elements(x)
     base = b.filled(x, 0, [*rows[:2], ops.product(shape)])
     result = b.put(base, b.reshape(x, rows), *b.grid(b.reshape(indices, rows), 2), error="RuntimeError")
     return b.reshape(result, [*rows[:2], *shape])
@@ -180,6 +176,7 @@ def _define(space: int) -> None:
     @define(f"{home}.adaptive_max_pool{space}d")
     def adaptive_max_pool(x: Value, output_size: Any) -> Any:
         def emit(x: Value) -> Any:
+            require_elements(x)
             return _largest(
                 x, [_adaptive(x, axis, count) for axis, count in enumerate(_output_sizes(x, output_size), 2)]
             )

@@ -229,6 +229,9 @@ def inner(x: Value, other: Value) -> Value:
 @define("linalg.vecdot", widen=True)
 def vecdot(x: Value, y: Value, *, dim: Any = -1) -> Value:
     floats(x, y)
+    if x.rank == y.rank == 1:
+        axis_of(dim, 1)
+        return dot(x, y)
     product = x * y
     return b.fold(product, "sum", axes_of(dim, product.rank))
 
@@ -356,6 +359,12 @@ def _for_each_head(x: Value, heads: Any) -> Value:
     return b.reshape(wide, [*batch, heads, length, width])
 
 
+def _distance(gaps: Value, p: Any) -> Value:
+    """Points with no coordinates are at a distance of zero, even by the norm that takes a maximum."""
+    last = gaps.rank - 1
+    return p_norm(gaps if surely(real(p) < math.inf) else b.pad(gaps, {last: (0, 1)}), p, (last,))
+
+
 @define("torch.cdist", widen=True)
 def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Value:
     floats(x1, x2)
@@ -370,7 +379,7 @@ def cdist(x1: Value, x2: Value, p: Any = 2.0, compute_mode: str = "use_mm_for_eu
 
     def direct() -> Value:
         gaps = b.unsqueeze(x1, x1.rank - 1) - b.unsqueeze(x2, x2.rank - 2)
-        return p_norm(gaps, p, (gaps.rank - 1,))
+        return _distance(gaps, p)
 
     def expanded() -> Value:
         first, second = (b.fold(x * x, "sum", [x.rank - 1], True) for x in (x1, x2))
@@ -385,7 +394,7 @@ def pdist(x: Value, p: Any = 2) -> Value:
     require(x.rank == 2 and real(p) >= 0, "pdist only supports 2D tensors and non-negative p values")
     rows = ops.iota(x.size(0), device=x.device)
     first, second = b.true_places(b.unsqueeze(rows, 1) < rows)
-    return p_norm(b.lookup(x, first) - b.lookup(x, second), p, (1,))
+    return _distance(b.lookup(x, first) - b.lookup(x, second), p)
 
 
 @define("torch.pairwise_distance", widen=True)

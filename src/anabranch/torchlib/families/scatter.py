@@ -23,6 +23,7 @@ from anabranch.torchlib.arguments import (
     require_all,
     same,
     same_shape,
+    surely,
 )
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, only
@@ -174,7 +175,9 @@ def _by_rows(x: Value, dim: Any, index: Value, source: Value, apply: Callable[..
 def index_add(x: Value, dim: Any, index: Value, source: Value, *, alpha: Any = None) -> Value:
     if alpha is not None:
         source = (ops.and_ if source.dtype is DType.bool else ops.mul)(source, ops.like(source, number(alpha)))
-    error = "IndexError" if x.rank <= 1 else "RuntimeError"
+    # Eager hands the plainest cases to `scatter_add`, which has another error for an index out of range.
+    plain = x.rank > 1 and axis_of(dim, x.rank) in (0, x.rank - 1) and index.dtype is DType.int64
+    error = "RuntimeError" if plain and (alpha is None or surely(same(number(alpha), 1))) else "IndexError"
     return _by_rows(x, dim, index, source, partial(_combine, "add", error))
 
 
@@ -316,6 +319,7 @@ def embedding_bag(
         only(offsets.rank == 1)
         starts, bags = _index(offsets), offsets.size(0) - bool(include_last_offset)
         require_all(views.sliced(starts, 0, None, 1).eq(0), "offsets[0] has to be 0")
+        require_all(views.sliced(starts, 0, 1, None) >= views.sliced(starts, 0, None, -1), "offsets must not decrease")
         marks = b.put(
             b.filled(index, 0, [x.size(0) + 1]), ops.like(index, 1), starts, combine="add", error="RuntimeError"
         )
