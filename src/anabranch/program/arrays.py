@@ -20,7 +20,9 @@ def map_tensors(change: Flavour, value: Any, type_: Type) -> Any:
         return None
     if isinstance(type_, ListType):
         return [map_tensors(change, item, type_.item) for item in value]
-    return change(value, type_) if isinstance(type_, TensorType) else value
+    if not isinstance(type_, TensorType):
+        return value
+    return None if isinstance(value, (int, float)) else change(value, type_)  # Native code's undefined 0-d tensor.
 
 
 def tensors(value: Any) -> Iterator[Any]:

@@ -167,6 +167,10 @@ class Program:
         with self._lock:
             return _convert(to_array, self._state, self.input_types[self.signature.arguments :])
 
+    def source(self, location: Location) -> str:
+        """The line of source at a location of the graph, as it was at capture, or "" if the program lacks it."""
+        return self._contents.source(location)
+
     def __str__(self) -> str:
         return Printer(source=self._contents.source).module(self.module)
 
