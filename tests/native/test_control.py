@@ -296,3 +296,16 @@ def test_a_stencil_and_a_recurrence_with_known_sizes():
         return structure.count_up(n, [plate, ops.select(plate, 0, axis=0)], step)
 
     agree(body, [torch.rand(40, 50), torch.randn(50, 50) / 9, 3])
+
+
+def test_an_item_of_a_list_is_updated_in_place():
+    def body(x, n):
+        def step(i, items):
+            at = i % 2
+            return [ops.list_set(items, at, put(ops.list_get(items, at), i % 5, ops.like(x, i)))]
+
+        start = ops.list_new(x + 1, x * 2, item=VECTOR)
+        return [*structure.count_up(n, [start], step), start]
+
+    runner = agree(body, [torch.rand(6), 9], [torch.rand(4), 9], specialised=False)
+    assert runner([torch.zeros(2_000_000), 1_000_000])[0][1][4] == 999_999  # Many minutes, with a copy for each trip.

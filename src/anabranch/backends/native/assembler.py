@@ -16,7 +16,7 @@ from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Step
 from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor, current
 from anabranch.ir import DType, Location
 
-KINDS = {
+KINDS: dict[type, str] = {
     IndexError: "AB_INDEX_ERROR",
     ZeroDivisionError: "AB_ZERO_DIVISION_ERROR",
     ValueError: "AB_VALUE_ERROR",
@@ -203,8 +203,11 @@ class Assembler:
         """Put `value` into a view of the same shape."""
         assert isinstance(target, Stored)
         pointer = target.buffer.data
+
+        def build(read: Reader, at: Index) -> list[Output]:
+            return [Store(pointer, target.address(at), read(value, at), combine)]
+
         if 0 not in target.shape:
-            build = lambda read, at: [Store(pointer, target.address(at), read(value, at), combine)]  # noqa: E731
             self.launch(target.shape, build, changes=[pointer])
 
     def stored(self, x: Tensor) -> Stored:

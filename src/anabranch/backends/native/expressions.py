@@ -40,9 +40,9 @@ class Expr:
     ) -> None:
         self.kind, self.dtype, self.operands, self.detail, self.address = kind, dtype, tuple(operands), detail, address
         text = f"{kind} {dtype.value} {detail!r} {address!r} {' '.join(operand.key for operand in operands)}"
-        self.key = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
+        self.key: str = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
         free: frozenset[str] = loop_variables(address).union(*(operand.free for operand in operands))
-        self.free = free - {name for name, _ in detail[1]} if kind == "reduce" else free
+        self.free: frozenset[str] = free - {name for name, _ in detail[1]} if kind == "reduce" else free
 
     def __hash__(self) -> int:
         return hash(self.key)

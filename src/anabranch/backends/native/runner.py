@@ -76,7 +76,8 @@ class Runner:
 
     def specialise(self, inputs: Sequence[Any]) -> None:
         """Compile a version for the sizes of these inputs."""
-        types, seen = [param.type for param in self.module.main.params], {}
+        types = [param.type for param in self.module.main.params]
+        seen: dict[Any, int] = {}
         for place in self._open:
             if inputs[place] is not None:
                 shape = tuple(inputs[place].shape)

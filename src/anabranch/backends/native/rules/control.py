@@ -102,7 +102,8 @@ def _exchange(low: Lowering, node: Node, words: Words, call: str, **traits: Any)
 def _reaches(low: Lowering, name: str) -> list[Node]:
     """The nodes that a call may run."""
     if ("reaches", name) not in low.facts:
-        names, found = [name], []
+        names = [name]
+        found: list[Node] = []
         for callee in names:
             found += low.module.functions[callee].walk()
             names += {n.attrs["callee"]: None for n in found if n.op is ops.call and n.attrs["callee"] not in names}

@@ -66,6 +66,7 @@ def _list_len(low: Lowering, node: Node, items: Buffer) -> Size:
 @rule("list_get")
 def _list_get(low: Lowering, node: Node, items: Buffer, position: Size) -> Any:
     place, type_ = _position(low, items, position, "list index out of range"), node.result.type
+    low.facts["place", node] = place
     lines = ["{", f"ab_word *item = {items.slot}->words + {place} * {ctext.words(type_)};"]
     lines += ["ab_retain(item->p);"] * ctext.owns(type_)
     (made,) = low.unpack([type_], "item", lines)
@@ -75,6 +76,7 @@ def _list_get(low: Lowering, node: Node, items: Buffer, position: Size) -> Any:
 
 @rule("list_set")
 def _list_set(low: Lowering, node: Node, items: Buffer, position: Size, item: Any) -> Buffer:
+    items = low.facts.get(("vacated", node), items)
     place = _position(low, items, position, "list assignment index out of range")
     words = low.pack([node.operands[2].type], [item], True)
     return _put(low, _take(low, node, items), "ab_list_replace", place, words)

@@ -12,7 +12,7 @@ from anabranch.backends.native.kernels import Output, Store
 from anabranch.backends.native.lowering import Lowering, owned, rule
 from anabranch.backends.native.poly import Size, text
 from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor
-from anabranch.ir import DType, Node
+from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
 
 OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
@@ -90,6 +90,20 @@ def _flip(low: Lowering, node: Node, x: Tensor) -> Tensor:
     return tensors.view(x, x.shape, lambda at: [x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)])
 
 
+def _take_from_list(low: Lowering, node: Node) -> None:
+    """Where an item is changed and put back, a list that nobody else holds lets go of it first."""
+    getter = node.operands[0].node
+    if getter is None or getter.op is not ops.list_get:
+        return
+    for setter in low.uses.readers.get(node.result, ()):
+        if setter.op is ops.list_set and setter.operands == [*getter.operands, node.result]:
+            items, made = low.values[getter.operands[0]], low.buffer(None)
+            release = f"ab_list_vacate(cx, {made.slot}, {low.facts['place', getter]});"
+            low.code(f"{made.slot} = {items.taken};", release, makes=[made])
+            low.facts["vacated", setter] = made
+            return
+
+
 def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple[Stored, list[Tensor]]:
     """Memory with the elements of `base` that may be changed, and forms of the others that this does not disturb."""
     base = tensors.current(base)
@@ -98,6 +112,7 @@ def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple
     low.free_for_writing(node.operands[0])
     safe = [low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others]
     low.release_store(node)
+    _take_from_list(low, node)
     made, size = low.buffer(base.dtype), checked_product([base.dtype.itemsize, *base.shape])
     low.code(
         f"{made.slot} = {base.buffer.taken};",
@@ -123,7 +138,8 @@ def _with_border(low: Lowering, node: Node, base: Tensor, bounds: Sequence[Size]
     starts: list[Size] = [0] * len(shape)
     low.code(allocates=[made.buffer])
     for axis, start, count in zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True):
-        for starts[axis], shape[axis] in ((0, start), (start + count, base.shape[axis] - start - count)):
+        for side in ((0, start), (start + count, base.shape[axis] - start - count)):
+            starts[axis], shape[axis] = side
             shifted = functools.partial(lambda by, at: [a + b for a, b in zip(by, at, strict=True)], tuple(starts))
             low.write(tensors.view(made, shape, shifted), tensors.view(base, shape, shifted))
         starts[axis], shape[axis] = start, count
@@ -154,7 +170,9 @@ def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[
         index, limit = low.at_most(index, tensors.CHEAP), expressions.from_size(length)
         if poly.product(index.shape) == 1:
             bounds = [low.single(index)] * 2
-        elif (bounds := low.known.get(("bounds", index))) is None:
+        elif ("bounds", index) in low.known:
+            bounds = low.known["bounds", index]
+        else:
             bounds = low.known["bounds", index] = low.fold(index, "min", "max") if 0 not in index.shape else []
         lowest, highest = map(expressions.as_size, bounds) if bounds else (0, -1)
         nothing = f" || !{checked_product(common)}" if not isinstance(poly.product(common), int) or 0 in common else ""

@@ -147,6 +147,7 @@ void ab_release_row(ab_heap *heap, const char *types, ab_word *row);
 int ab_list_new(ab_context *cx, ab_block **slot, int width, int owning, i64 room);
 ab_word *ab_list_insert(ab_context *cx, ab_block **slot, i64 position); /* Gives the new item, to be filled. */
 ab_word *ab_list_replace(ab_context *cx, ab_block **slot, i64 position);
+void ab_list_vacate(ab_context *cx, ab_block *list, i64 position); /* Release an item early, if the list is not shared. */
 int ab_list_delete(ab_context *cx, ab_block **slot, i64 position);
 int ab_list_extend(ab_context *cx, ab_block **slot, const ab_block *from, i64 start, i64 count, i64 step);
 /* Stack (axis -1) or concatenate a list of tensors into a row. */

@@ -42,6 +42,10 @@ ab_word *ab_list_replace(ab_context *cx, ab_block **slot, i64 position) {
     return item;
 }
 
+void ab_list_vacate(ab_context *cx, ab_block *list, i64 position) {
+    if (__atomic_load_n(&list->owners, __ATOMIC_ACQUIRE) == 1) AB_DROP(list->words[position * list->width].p);
+}
+
 int ab_list_delete(ab_context *cx, ab_block **slot, i64 position) {
     ab_word *item = ab_list_replace(cx, slot, position);
     if (!item) return 1;
