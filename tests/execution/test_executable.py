@@ -1,0 +1,111 @@
+"""What a call does around the graph: writes to inputs, overlapping arguments, and the aliasing of results."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from fuzz.compare import compare
+
+import anabranch as ab
+from anabranch.capture import capture_call
+from anabranch.execution import Executable, choice, lower
+
+
+def add_then_read(target, source):
+    target += 1
+    return source * 2, target
+
+
+def overlapping():
+    base = torch.arange(12.0)
+    grid = base.view(3, 4)
+    pairs = [(base[:3], base[6:]), (base, base), (base[1:], base[:-1]), (base[::2], base[1::2]), (grid[:, 1], grid[1])]
+    return [*pairs, (base[:0], base[:0]), (base[2:5], base[3].expand(4))]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_overlapping_arguments(backend):
+    assert compare(lambda: add_then_read, backend, overlapping(), overlapping()) is None
+
+
+def test_overlap_needs_no_new_capture_and_keeps_gradients():
+    compiled, found = ab.jit(add_then_read, backend="torch"), []
+    for run in (compiled, add_then_read):
+        x = torch.arange(4.0, requires_grad=True)
+        run((x * 1)[1:], (x * 1)[1:])
+        y = x * x
+        found.append(torch.autograd.grad(run(y[1:], y[:-1])[0].sum() + y.prod(), x))
+    torch.testing.assert_close(*found)
+    assert compiled.captures == 1
+
+
+def scale_all(items, factor):
+    for item in items:
+        item.mul_(factor.sum())
+    return items[0]
+
+
+def lists():
+    a, b = torch.ones(2), torch.arange(3.0)
+    return [([a, b], torch.ones(2)), ([a, a, b[1:], b], torch.ones(3)), ([b, a], a)]
+
+
+def test_lists_of_written_tensors():
+    assert compare(lambda: scale_all, "torch", lists(), lists()) is None
+
+
+def aliases(x, n: int):
+    y, rows = x * 2, []
+    for i in range(n):
+        x = x[1:]
+        y = y + 1
+        rows += [y, y[1:], y.clone()]
+    return x, x.clone(), x + 0, y, rows, torch.ones(()), torch.ones(()), (x * 3).chunk(1)[0][1:]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_results_alias_as_in_eager(backend):
+    calls = lambda: [(torch.arange(8.0)[::step], n) for step, n in [(1, 0), (1, 2), (2, 1), (1, 0)]]
+    assert compare(lambda: aliases, backend, calls(), calls()) is None
+
+
+def test_an_input_comes_back_as_itself():
+    x = torch.ones(2)
+    assert ab.jit(add_then_read, backend="torch")(x, torch.ones(1))[1] is x
+
+
+def test_versions_and_leaves():
+    def sometimes(x, n: int):
+        if n:
+            x.add_(1)
+        return x * 2
+
+    compiled, x = ab.jit(sometimes, backend="torch"), torch.ones(2)
+    assert [compiled(x, n) is not None and x._version for n in (0, 1)] == [0, 1]
+    compiled(x.requires_grad_(), 0)
+    for call in (lambda: compiled(x, 1), lambda: ab.jit(add_then_read, backend="torch")(x, torch.ones(1))):
+        with pytest.raises(RuntimeError, match="leaf"):
+            call()
+    with torch.no_grad():
+        compiled(x, 1)
+    assert x.tolist() == [3, 3]
+
+
+def test_numpy_arrays():
+    module = capture_call(add_then_read, (torch.ones(2), torch.ones(3)), {}).module
+    base = np.arange(4, dtype=np.float32)
+    assert Executable(module, "torch")([base[1:], base[:-1]])[0].tolist() == [0, 4, 6]
+    lowered = Executable(lower(module), "torch")
+    assert lowered([base[::2], base[1::2]])[0].tolist() == [4, 8] and base.tolist() == [1, 2, 4, 4]
+    with pytest.raises(ab.InputError, match="overlap"):
+        lowered([base, base])
+
+
+def test_auto_says_once_that_the_compiler_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    monkeypatch.setattr(choice, "_warned", False)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert [ab.jit(lambda x: x * 17 + k)(torch.ones(())).item() for k in (1, 2)] == [18, 19]
+    assert len(seen) == 1 and "compiler" in str(seen[0].message)
