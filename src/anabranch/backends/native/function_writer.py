@@ -73,7 +73,7 @@ class FunctionWriter:
     def render(self, text: str, moved: Iterable[int] = ()) -> str:
         def spell(match: re.Match[str]) -> str:
             token, number = match[0], int(match[0][2:])
-            if token[1] in "vfd":
+            if token[1] in "vwd":
                 self.variables[token] = None
                 return token[1:]
             if not self.listing.buffers[number].owned:
@@ -189,11 +189,11 @@ class FunctionWriter:
             accesses.span(steps),
             accesses.touched(steps),
         )
-        given = [token for token in mentioned if token[1] in "vfd" and accesses.first[token] < span.start]
+        given = [token for token in mentioned if token[1] in "vwd" and accesses.first[token] < span.start]
         kept = [
             t
             for t in written
-            if t[1] in "vfd" and accesses.last.get(t, -1) >= span.stop and (t in mentioned or t in given)
+            if t[1] in "vwd" and accesses.last.get(t, -1) >= span.stop and (t in mentioned or t in given)
         ]
         locations = tuple(dict.fromkeys(at for step in steps for at in step.locations[:1]))
         lines = inner.timed([line for step in steps for line in inner.step(step)], name, "task", locations)

@@ -130,7 +130,7 @@ class KernelWriter:
         if not axes:
             return body(outer)
         (variable, extent), rest = axes[0], axes[1:]
-        name = self._loops.setdefault(variable, f"i{len(self._loops)}")
+        name = self._loops.setdefault(variable, f"j{len(self._loops)}")
         low, high = bounds or ("0", self._size(extent))
 
         def block(head: str, count: str | None = None) -> list[str]:

@@ -153,4 +153,4 @@ def is_flag(step: Size) -> bool:
     if isinstance(step, int):
         return False
     names = itertools.chain.from_iterable(names for names, _ in step.terms)
-    return len(step.terms) == 1 and step.terms[0][1] == 1 and all(name.startswith("$f") for name in names)
+    return len(step.terms) == 1 and step.terms[0][1] == 1 and all(name.startswith("$w") for name in names)

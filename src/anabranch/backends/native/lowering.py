@@ -256,7 +256,7 @@ class Lowering(Assembler):
             if have == want or isinstance(have, int):
                 scales.append(int(have != 1))
             else:
-                scales.append(poly.variable(self.let("i64", f"{have} != 1", "f")))
+                scales.append(poly.variable(self.let("i64", f"{have} != 1", "w")))
         if x.shape == tuple(shape):
             return x
         return tensors.view(

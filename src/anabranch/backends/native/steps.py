@@ -2,7 +2,7 @@
 
 Those lines name things by tokens, which is how later stages see what a step touches:
 
-    $v1, $f1   a variable; the second kind is 0 where an axis broadcasts, else 1
+    $v1, $w1   a variable; the second kind is 0 where an axis broadcasts, else 1
     $d1        the data pointer of buffer 1
     $o1        the slot that holds its block
     $t1        a count of that block, which the step takes over: moved out of the slot if nothing needs it later
@@ -19,7 +19,7 @@ from anabranch.backends.native.expressions import Axes, walk
 from anabranch.backends.native.kernels import Output, Store, roots
 from anabranch.ir import Location
 
-TOKEN = re.compile(r"\$[vfdot]\d+")
+TOKEN = re.compile(r"\$[vwdot]\d+")
 
 
 @dataclass(eq=False)

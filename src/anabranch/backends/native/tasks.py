@@ -57,7 +57,7 @@ class Accesses:
         """The tokens that some neighbouring steps mention, and those that they write."""
         inside, span = [inner for step in steps for inner in step.walk()], self.span(steps)
         mentioned = list(dict.fromkeys(token for step in inside for token in step.tokens()))
-        written = [token for token in mentioned if token[1] in "vfd" and self.first[token] in span]
+        written = [token for token in mentioned if token[1] in "vwd" and self.first[token] in span]
         for step in inside:
             written += [*step.changes, *(f"$o{number}" for number in sorted(step.moved))]
             written += [buffer.slot for buffer in (*step.allocates, *step.makes)]
