@@ -1,0 +1,137 @@
+"""The contents of every mutable object, with a journal so that a path's writes can be listed and undone."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import COPIED, MISSING, Entity
+from anabranch.ir import Builder
+from anabranch.ir.patterns import BASES
+
+Slot = tuple[int, Any]  # The id of an object, and a key.
+
+
+class Moment(NamedTuple):
+    writes: int
+    births: int
+
+
+def blank(cls: Any) -> Any:
+    """An instance that no code of the class has touched."""
+    if issubclass(cls, functools.partial):
+        return functools.partial.__new__(cls, blank)
+    base = next(c for c in cls.__mro__ if not c.__flags__ & 1 << 9 or c in BASES.values())  # Not a heap type.
+    if base not in (*BASES.values(), collections.defaultdict) and not issubclass(base, BaseException):
+        if base.__name__ != "SimpleNamespace":
+            raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")
+    return base.__new__(cls)
+
+
+class Heap:
+    def __init__(self, builder: Builder, load: Callable[[Any, Any], Any], changed: Callable[[Any, Any], None]) -> None:
+        self.builder = builder
+        self.load = load  # Gives the value that a slot of an outside object has when the call begins.
+        self.changed = changed  # Hears of each write to an outside or a watched object.
+        self.fields: dict[int, dict[Any, Any]] = {}
+        self.objects: dict[int, Any] = {}
+        self.born: dict[int, int] = {}  # Only for objects that the program made.
+        self.births = 0
+        self.watched: set[int] = set()
+        self.journal: list[tuple[int, Any, Any]] = []
+        self.reads: list[tuple[Any, Any, Any]] | None = None
+        # Where each object was made, and the latest from each place: these match objects across passes of a loop.
+        self.sites: dict[int, Hashable] = {}
+        self.latest: dict[Hashable, int] = {}
+
+    def add(self, made: Any, label: Hashable = None) -> Any:
+        """Take in an object that the program has just made."""
+        key = id(made)
+        self.births += 1
+        self.objects[key], self.born[key], self.fields[key] = made, self.births, {}
+        site = self.sites[key] = id(self.builder.location), type(made), label
+        self.latest[site] = key
+        return made
+
+    def new(self, cls: type, fields: dict[Any, Any], label: Hashable = None) -> Any:
+        made = self.add(cls() if issubclass(cls, Entity) else blank(cls), label)
+        self.fields[id(made)] = fields
+        return made
+
+    def twin(self, model: Any) -> Any:
+        """A new, empty object of the same kind."""
+        return self.add(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
+
+    def is_fresh(self, value: Any) -> bool:
+        return id(value) in self.born
+
+    def is_newer(self, value: Any, moment: Moment) -> bool:
+        return self.born.get(id(value), -math.inf) > moment.births
+
+    def read(self, owner: Any, key: Any) -> Any:
+        try:
+            value = self.fields[id(owner)][key]
+        except KeyError:
+            value = MISSING
+            if id(owner) not in self.born:
+                self.objects[id(owner)] = owner
+                value = self.fields.setdefault(id(owner), {})[key] = self.load(owner, key)
+        if self.reads is not None:
+            self.reads.append((owner, key, value))
+        return value
+
+    def put(self, slot: Slot, value: Any) -> None:
+        """Set a slot, as a join does: it is no write of the program's."""
+        fields = self.fields[slot[0]]
+        self.journal.append((*slot, fields.get(slot[1], MISSING)))
+        fields[slot[1]] = value
+
+    def get(self, slot: Slot) -> Any:
+        return self.fields[slot[0]].get(slot[1], MISSING)
+
+    def write(self, owner: Any, key: Any, value: Any) -> None:
+        identity = id(owner)
+        outside = identity not in self.born
+        if outside and self.read(owner, key) is value:
+            return
+        if self.fields[identity].get(COPIED, MISSING) is not MISSING:
+            raise Refusal(
+                f"this `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it",
+                "make a new object instead of changing this one",
+            )
+        self.put((identity, key), value)
+        if outside or identity in self.watched:
+            self.changed(owner, key)
+
+    def now(self) -> Moment:
+        return Moment(len(self.journal), self.births)
+
+    def changes(self, moment: Moment) -> dict[Slot, Any]:
+        """The slots of older objects that differ from what they were at `moment`, each with its value then."""
+        before: dict[Slot, Any] = {}
+        for owner, key, old in self.journal[moment.writes :]:
+            if self.born.get(owner, 0) <= moment.births:
+                before.setdefault((owner, key), old)
+        return {slot: old for slot, old in before.items() if self.get(slot) is not old}
+
+    def undo(self, moment: Moment) -> None:
+        """Newer objects keep their contents, for the join that is still to look at them."""
+        for owner, key, old in reversed(self.journal[moment.writes :]):
+            if self.born.get(owner, 0) <= moment.births:
+                self.fields[owner][key] = old
+        del self.journal[moment.writes :]
+
+    @contextmanager
+    def before_the_call(self) -> Iterator[None]:
+        """Objects made in here count as older than every moment, whenever they are first needed."""
+        moment, known = self.now(), len(self.born)
+        yield
+        del self.journal[moment.writes :]
+        for key in list(self.born)[known:]:
+            self.born[key] = 0

@@ -1,0 +1,37 @@
+"""Functions that mean something of their own under capture. Code of the library calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def capturing() -> bool:
+    """True when the caller is being captured."""
+    return False
+
+
+def map_rows(function: Callable[..., Any], args: tuple[Any, ...], batched: tuple[bool, ...]) -> Any:
+    """Call `function` on each row of the `batched` arguments, and stack the results."""
+    raise RuntimeError("`map_rows` has a meaning only under capture")
+
+
+def watch(x: torch.Tensor) -> torch.Tensor:
+    """`x` as a variable of its own for `torch.autograd.grad`, with its history kept."""
+    raise RuntimeError("`watch` has a meaning only under capture")
+
+
+def refuse(cause: str) -> Any:
+    """Stop the capture."""
+    raise RuntimeError(cause)
+
+
+def set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
+    """Set the device types on which autocast is on, with their dtypes."""
+    raise RuntimeError("`set_autocast` has a meaning only under capture")
+
+
+def get_autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))

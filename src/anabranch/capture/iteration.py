@@ -1,0 +1,285 @@
+"""Iteration. What has a length and can be indexed is walked by one counter; anything else is asked for its next item."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture import attributes, calls, constants, failures, generators, operators, prelude
+from anabranch.capture.models import dicts, lists, sets, tensors
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import (
+    DONE,
+    ITEMS,
+    MISSING,
+    Cursor,
+    Frame,
+    Items,
+    Range,
+    Record,
+    View,
+    class_of,
+    is_tensor,
+    options_of,
+    without,
+)
+from anabranch.ir import ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+_LISTS = (list, collections.deque)
+
+
+class Steps(Record):
+    """Parts: the first number, the step and the count."""
+
+
+class Zipped(Record):
+    """Parts: the sources."""
+
+
+class Counted(Record):
+    """Parts: a source, and the first count."""
+
+
+class Reversed(Record):
+    """Parts: a source, and its length when it was reversed."""
+
+
+class Entries(Record):
+    """Label: (a kind of view, the keys). Part: the dict."""
+
+
+class Pulled(Record):
+    """Part: an iterator that is no cursor. The cursor's "index" holds the item that it gave last."""
+
+
+def is_iterator(value: Any) -> bool:
+    return isinstance(value, (Cursor, Frame))
+
+
+def steps(start: Any, stop: Any, step: Any) -> Steps:
+    forward = ops.apply("lt", 0, step)
+    span, stride = ops.apply("where", forward, stop - start, start - stop), abs(step)
+    return Steps(start, step, ops.apply("maximum", (span + stride - 1) // ops.apply("maximum", stride, 1), 0))
+
+
+def source_of(m: Machine, value: Any) -> Any:
+    """What a cursor can walk for this iterable, or None. Call it inside an operation."""
+    if is_tensor(value):
+        if value.rank == 0:
+            m.throw(TypeError, "iteration over a 0-d tensor")
+        return value
+    if type(value) is range:
+        return Steps(value.start, value.step, len(value))
+    if type(value) is Range:
+        return steps(*value.parts)
+    if isinstance(value, enum.EnumMeta) or (constants.is_frozen(value) and hasattr(value, "__iter__")):
+        return constants.adopt(m, tuple(value))
+    if type(value) is View:
+        return Entries(value.parts[0], label=(value.label, tuple(dicts.keys(m, value.parts[0]))))
+    base = getattr(attributes.lookup(m, class_of(value), "__iter__"), "__objclass__", None)
+    return base and builtin_source(m, value, base)
+
+
+def builtin_source(m: Machine, value: Any, base: type) -> Any:
+    if base is tuple or base in _LISTS:
+        return tuple(value) if base is tuple else value
+    if issubclass(base, dict):
+        return source_of(m, View(value, label="keys"))
+    if base is str:
+        raise Refusal("a string that is made at run time is taken apart")
+    return sets.in_order(m, value) if base is set else None
+
+
+def over(m: Machine, source: Any) -> Cursor:
+    return m.heap.new(Cursor, {"source": source, "index": 0})
+
+
+def iterator(m: Machine, iterable: Any) -> Any:
+    """`iter(iterable)`."""
+
+    def make() -> Any:
+        value = m.concrete(iterable)
+        if is_iterator(value):
+            return value
+        if (source := source_of(m, value)) is not None:
+            return over(m, source)
+        cls = class_of(value)
+        if attributes.lookup(m, cls, "__iter__") is not MISSING:
+            return operators.special(m, value, "__iter__")
+        if attributes.lookup(m, cls, "__getitem__") is MISSING:
+            m.throw(TypeError, f"'{cls.__name__}' object is not iterable")
+        return calls.call(m, prelude.iterables.by_index, (value,))
+
+    return m.operation(make)
+
+
+def private_source(m: Machine, iterable: Any) -> tuple[Any, Any]:
+    """A source for an iterable whose position nobody else can see, or None and an iterator."""
+    before = m.heap.now()
+    found = m.concrete(iterator(m, iterable))
+    unshared = type(found) is Cursor and (m.heap.is_newer(found, before) or id(found) in m.temporaries)
+    if unshared and m.heap.read(found, "index") == 0:
+        return m.heap.read(found, "source"), found
+    return None, found
+
+
+def cursor(m: Machine, iterable: Any) -> Any:
+    found = iterator(m, iterable)
+    return m.each(found, lambda it: it if type(it) is Cursor else over(m, Pulled(it)))
+
+
+def length(m: Machine, source: Any) -> Any:
+    match source:
+        case tuple():
+            return len(source)
+        case Steps():
+            return source.parts[2]
+        case Reversed():
+            return source.parts[1]
+        case Counted():
+            return length(m, source.parts[0])
+        case Entries():
+            return len(source.label[1])
+        case Zipped():
+            shortest = length(m, source.parts[0])
+            for part in source.parts[1:]:
+                shortest = ops.apply("minimum", shortest, length(m, part))
+            return shortest
+    return source.size(0) if is_tensor(source) else lists.length(m, source)
+
+
+def item(m: Machine, source: Any, position: Any) -> Any:
+    match source:
+        case tuple():
+            return lists.pick(m, source, position)
+        case Steps():
+            return source.parts[0] + position * source.parts[1]
+        case Reversed():
+            return item(m, source.parts[0], source.parts[1] - 1 - position)
+        case Counted():
+            return source.parts[1] + position, item(m, source.parts[0], position)
+        case Zipped():
+            return tuple(item(m, part, position) for part in source.parts)
+        case Entries():
+            kind, keys = source.label
+            key = keys[m.pin(position) if not isinstance(position, int) else position]
+            value = None if kind == "keys" else without(dicts.fetch(m, source.parts[0], key), MISSING)
+            return key if kind == "keys" else value if kind == "values" else (key, value)
+    return tensors.row(m, source, position) if is_tensor(source) else lists.get(m, source, position)
+
+
+def _bound(m: Machine, source: Any) -> tuple[int | None, bool]:
+    source = m.refine(source)
+    if isinstance(source, _LISTS):
+        contents = m.refine(m.heap.read(source, ITEMS))
+        source = contents.parts if type(contents) is Items else None
+    if isinstance(source, (tuple, Entries)):
+        count = length(m, source)
+        long_and_plain = isinstance(source, tuple) and count > 64 and lists.are_alike(source)
+        return count, not long_and_plain
+    if isinstance(source, (Zipped, Counted, Reversed)):
+        found = [_bound(m, part) for part in (source.parts if type(source) is Zipped else source.parts[:1])]
+        counts = [count for count, _ in found if count is not None]
+        return min(counts, default=None), any(fixed for _, fixed in found)
+    count = source.type.shape[0] if is_tensor(source) else source.parts[2] if type(source) is Steps else None
+    return count if isinstance(count, int) else None, False
+
+
+def outlook(m: Machine, walker: Any) -> tuple[int | None, bool]:
+    """A bound on the count of items, if one is known, and whether they are better taken as the constants they are."""
+    if type(walker) is not Cursor or not isinstance(m.heap.read(walker, "index"), int):
+        return None, False
+    return _bound(m, m.heap.read(walker, "source"))
+
+
+def has_next(m: Machine, walker: Any) -> Any:
+    def test() -> Any:
+        own = m.concrete(walker)
+        source = m.concrete(m.heap.read(own, "source"))
+        if type(source) is not Pulled:
+            position, bound = m.heap.read(own, "index"), _bound(m, source)[0]
+            if isinstance(position, int) and bound is not None and position >= bound:
+                return False
+            return ops.apply("lt", position, length(m, source))
+        found = next_item(m, source.parts[0])
+        m.heap.write(own, "index", found)
+        done = [guard for guard, option in options_of(m.refine(found)) if option is DONE]
+        return ops.apply("not", done[0]) if done else True
+
+    return m.operation(test)
+
+
+def take(m: Machine, walker: Any) -> Any:
+    def step() -> Any:
+        own = m.concrete(walker)
+        source, position = m.concrete(m.heap.read(own, "source")), m.heap.read(own, "index")
+        if type(source) is Pulled:
+            return without(m.refine(position), DONE)
+        m.heap.write(own, "index", position + 1)
+        return item(m, source, position)
+
+    return m.operation(step)
+
+
+def next_item(m: Machine, it: Any) -> Any:
+    """The next item, or DONE."""
+
+    def advance(it: Any) -> Any:
+        if type(it) is Frame:
+            return generators.resume(m, it)
+        if type(it) is Cursor:
+            return m.fork(has_next(m, it), lambda: take(m, it), lambda: DONE)
+        if not m.heap.is_fresh(it) and not type(it).__flags__ & 1 << 9:
+            raise Refusal(f"an iterator ({type(it).__name__}) that was made outside the compiled code is advanced")
+        return failures.recover(m, lambda: operators.special(m, it, "__next__"), StopIteration, lambda error: DONE)
+
+    return m.each(it, advance)
+
+
+def as_tuple(m: Machine, iterable: Any) -> Any:
+    """All the items, of which there must be a known number on each path."""
+    if isinstance(iterable, tuple) and not type(iterable).__dictoffset__:
+        return tuple(iterable)
+
+    def gather() -> Any:
+        source, it = private_source(m, iterable)
+        if source is None:
+            collected = calls.call(m, prelude.iterables.collect, (it,))
+            return m.operation(lambda: lists.static_items(m, collected))
+        if isinstance(source, _LISTS):
+            return lists.static_items(m, source)
+        count = length(m, source)
+        return tuple(item(m, source, place) for place in range(count if isinstance(count, int) else m.pin(count)))
+
+    return m.operation(gather)
+
+
+def unpack(m: Machine, value: Any, count: int, star: int | None) -> Any:
+    """The values for `count` targets, of which the one at `star` takes a list."""
+    fixed = count - (star is not None)
+
+    def wrong(have: Any) -> None:
+        if m.decide(ops.apply("lt", have, fixed)):
+            m.throw(ValueError, f"not enough values to unpack (expected {fixed})")
+        m.throw(ValueError, f"too many values to unpack (expected {fixed})")
+
+    def split() -> Any:
+        source, it = (value, None) if type(value) is tuple else private_source(m, value)
+        if source is None:
+            source = calls.call(m, prelude.iterables.collect, (it,))
+        have = length(m, source)
+        if not m.decide(ops.apply("eq", have, count) if star is None else ops.apply("le", fixed, have)):
+            wrong(have)
+        if star is None:
+            return tuple(item(m, source, place) for place in range(count))
+        after = count - star - 1
+        everything = lists.new(m, source) if type(source) is tuple else calls.call(m, list, (over(m, source),))
+        middle = operators.get_item(m, everything, slice(star, -after or None))
+        ends = [item(m, source, place) for place in (*range(star), *(have - after + k for k in range(after)))]
+        return (*ends[:star], middle, *ends[star:])
+
+    return m.operation(split)

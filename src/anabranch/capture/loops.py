@@ -1,0 +1,328 @@
+"""Loops: which are unrolled, which are peeled, and the fixed point of those that become graph loops.
+
+The first iteration is always interpreted in line, as a trial. Pure Python, a short range or a row of modules goes on
+like that. Otherwise the trial is taken back, unless it changed the structure of something that lives on (an empty
+cache into a filled one): then it stays, as a peeled iteration, and the graph loop starts after it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture import expressions, generators, iteration, packing, pinning, shapes, statements
+from anabranch.capture.heap import Moment, Slot
+from anabranch.capture.paths import Checkpoint, leave, normal
+from anabranch.capture.shapes import Picture, Unifier
+from anabranch.capture.signals import Refusal, Rewind
+from anabranch.capture.values import DEAD, MISSING, Cursor, Frame, Status
+from anabranch.ir import Region, Value, as_value, sizes, structure
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+SHORT_TRIPS, SHORT_NODES = 8, 96  # A loop within both of these is unrolled.
+MAX_UNROLLED = 1024  # Iterations that emit nodes.
+MAX_COMPUTED = 20_000  # Iterations that emit none.
+MAX_PEELED_DEPTH = 2
+MAX_PASSES = 24
+
+
+@dataclass
+class Memory:
+    """What is known of a loop on one call path. Without it, nested loops would take passes to the power of depth."""
+
+    unroll: bool = False
+    peel: int | None = None
+    carried: dict[Hashable, shapes.Shape] = field(default_factory=dict)  # By where the slot's owner was made.
+    varying: dict[Hashable, structure.Varying] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Loop:
+    node: Any
+    test: Callable[[], Any]
+    body: Callable[[], Any]
+    # The trip count, where it is bounded at capture time, and whether the items are better known than carried.
+    outlook: Callable[[], tuple[int | None, bool]]
+    is_iterator: bool = False
+    memory: Memory = field(default_factory=Memory)
+    can_unroll: bool = False
+    trips: int | None = None
+    params: list[Value] = field(default_factory=list)
+
+
+def prefer_constant(m: Machine, number: Value) -> None:
+    """Unroll the loop that this number comes from, if that would make it a constant at a fair price."""
+    for loop in m.loops:
+        if loop.trips is not None and loop.trips <= shapes.MAX_ALTERNATIVES and pinning.depends_on(number, loop.params):
+            raise Rewind(loop)
+
+
+def while_statement(m: Machine, node: ast.While) -> None:
+    def test() -> Any:
+        m.locate(node.lineno)
+        return expressions.evaluate_test(m, node.test)
+
+    _statement(m, Loop(node, test, lambda: statements.block(m, node.body), lambda: (None, False)))
+
+
+def for_statement(m: Machine, node: ast.For) -> None:
+    frame, before = m.frame, m.heap.now()
+    if frame.resuming:
+        return m.each(m.heap.read(frame, node), lambda cursor: _for(m, node, cursor, None))
+    iterable = expressions.evaluate(m, node.iter)
+    m.each(iterable, lambda option: _for(m, node, iteration.cursor(m, option), before))
+
+
+def _for(m: Machine, node: ast.For, cursor: Cursor, before: Moment | None) -> None:
+    frame, source = m.frame, m.heap.read(cursor, "source")
+    if frame.code.is_generator:
+        m.heap.write(frame, node, cursor)
+
+    def test() -> Any:
+        m.locate(node.lineno)
+        return iteration.has_next(m, cursor)
+
+    def body() -> None:
+        if not frame.resuming:
+            m.locate(node.lineno)
+            statements.assign(m, node.target, iteration.take(m, cursor))
+        statements.block(m, node.body)
+
+    loop = Loop(node, test, body, lambda: iteration.outlook(m, cursor), isinstance(source, iteration.Pulled))
+    generator = source.parts[0] if loop.is_iterator else None
+    if before and isinstance(generator, Frame) and m.heap.is_newer(generator, before) and isinstance(node.iter, ast.Call):
+        outcome = m.run(lambda: _statement(m, loop))
+        if outcome is not DEAD and m.partition(outcome, "yield")[1] is DEAD:
+            generators.close(m, generator)
+        m.resume(outcome)
+    else:
+        _statement(m, loop)
+    if frame.code.is_generator:
+        m.heap.write(frame, node, MISSING)
+
+
+def _statement(m: Machine, loop: Loop) -> None:
+    frame, node = m.frame, loop.node
+    if statements.holds_resumption(m, node.orelse):
+        return statements.block(m, node.orelse)
+    m.locate(node.lineno)
+    loop.memory = m.memory.setdefault((node, id(m.location)), loop.memory)
+    outer, frame.loop_live = frame.loop_live, frame.code.live_in[node] | frame.code.live_out[node]
+
+    def ended(status: Status) -> Status:
+        ends_here = status.label in ("normal", "done", "break")
+        return normal(status.label == "break" and bool(node.orelse)) if ends_here else status
+
+    try:
+        outcome = m.run(lambda: _iterate(m, loop), frame.loop_live if node.orelse else frame.code.live_out[node], ended)
+    finally:
+        frame.loop_live = outer
+    broke = m.resume(outcome)
+    if node.orelse:
+        m.fork(broke, lambda: None, lambda: statements.block(m, node.orelse), frame.code.live_out[node])
+
+
+def _continued(status: Status) -> Status:
+    return normal() if status.label == "continue" else status
+
+
+def _iteration(m: Machine, loop: Loop) -> None:
+    """One pass through the body. Guards that it opens stay open, unless a `continue` has to rejoin."""
+    if m.frame.code.continues(loop.node):
+        m.catch(loop.body, _continued, m.frame.code.live_in[loop.node])
+    else:
+        loop.body()
+
+
+def _go_on_if(m: Machine, condition: Any) -> None:
+    m.fork(condition, lambda: None, lambda: leave("done"))
+
+
+def _iterate(m: Machine, loop: Loop) -> None:
+    if m.frame.resuming:
+        _iteration(m, loop)
+    start, memory, first_refusal = m.checkpoint(), loop.memory, None
+    while True:
+        try:
+            return _attempt(m, loop, start)
+        except Rewind as rewind:
+            if rewind.target is loop:
+                memory.unroll = True
+            elif rewind.target is not memory:
+                raise
+        except Refusal as refusal:
+            if memory.unroll or not loop.can_unroll:
+                raise first_refusal or refusal from None
+            memory.unroll, first_refusal = True, refusal
+        m.restore(start)
+
+
+def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
+    memory, location, count, busy = loop.memory, m.location, 0, 0
+    loop.trips = loop.outlook()[0]
+    while True:
+        before, work = m.heap.now(), m.work
+        condition = loop.test()
+        known = m.known(condition)
+        m.location = location
+        if known is False:
+            return m.note("unrolled" if m.work > work or busy else "static")
+        bounded, prefers_constants = loop.outlook()
+        unrolls = known or bounded is not None
+        forced = memory.unroll or (m.plan.unroll and loop.trips is not None) or prefers_constants
+        if count == memory.peel and not (unrolls and forced):
+            loop.can_unroll = bool(unrolls) and not memory.unroll and (loop.trips or 0) <= MAX_UNROLLED
+            m.rolled |= loop.can_unroll
+            m.note("graph")
+            return _graph_loop(m, loop, condition)
+        _go_on_if(m, condition)
+        _peeled(m, loop, unrolls and forced)
+        count, busy = count + 1, busy + (m.work > work)
+        if unrolls and forced:
+            if busy > MAX_UNROLLED or count > MAX_COMPUTED:
+                raise Refusal(f"this loop must be unrolled, and it has more than {MAX_UNROLLED} iterations")
+        elif memory.peel is None and not (known and _is_cheap(m, loop, start, count, busy, m.work - work)):
+            keeps = count == 1 and m.peeling < MAX_PEELED_DEPTH and _changed_structure(m, loop, before)
+            memory.peel = int(keeps)
+            if not keeps:
+                raise Rewind(memory)
+        elif memory.peel is not None and count > memory.peel:  # Unrolling has become impossible on the way.
+            memory.peel, memory.unroll = 0, False
+            raise Rewind(memory)
+        m.flatten_guards(start.guards, m.frame.code.live_in[loop.node])
+
+
+def _peeled(m: Machine, loop: Loop, unrolled: bool) -> None:
+    counts = not unrolled and loop.memory.peel is not None
+    m.peeling += counts
+    try:
+        _iteration(m, loop)
+    finally:
+        m.peeling -= counts
+
+
+def _is_cheap(m: Machine, loop: Loop, start: Checkpoint, count: int, busy: int, nodes: int) -> bool:
+    """Whether to go on unrolling a loop whose condition has been known so far."""
+    if not busy:
+        return count < MAX_COMPUTED and (loop.trips or 0) <= MAX_COMPUTED
+    if loop.is_iterator:
+        return len(m.guards) == start.guards and busy < shapes.MAX_ALTERNATIVES
+    return loop.trips is not None and loop.trips <= SHORT_TRIPS and (loop.trips == 1 or loop.trips * nodes <= SHORT_NODES)
+
+
+def _changed_structure(m: Machine, loop: Loop, before: Moment) -> bool:
+    """Whether something alive has left its first kind of value for good."""
+    describe = m.describer(before)
+
+    def differs(old: shapes.Shape, new: shapes.Shape) -> bool:
+        if isinstance(old, shapes.Parts) and isinstance(new, shapes.Parts):
+            if shapes.is_items(old) and shapes.is_items(new) and len(old.parts) != len(new.parts):
+                return any(getattr(part, "model", None) is not None for part in new.parts) and _holds_modules(new)
+            if shapes.kind(old) == shapes.kind(new):
+                return any(map(differs, old.parts, new.parts))
+        if isinstance(old, shapes.Same) and getattr(new, "model", None) is not None:
+            return type(old.value) is not type(new.model)  # type: ignore[union-attr]
+        if shapes.is_items(old) or isinstance(old, shapes.Many):
+            return False
+        return not {*map(shapes.kind, shapes.alternatives(old))} & {*map(shapes.kind, shapes.alternatives(new))}
+
+    live = m.frame.code.live_in[loop.node]
+    for slot, old in m.heap.changes(before).items():
+        is_local = isinstance(m.heap.objects[slot[0]], (Frame, Cursor))
+        if m.is_live(slot, live) and not (is_local and (old is MISSING or slot[0] != id(m.frame))):
+            if differs(describe(old), m.describer(before).picture({"new": m.heap.get(slot)})["new"]):
+                return True
+    return False
+
+
+def _holds_modules(items: shapes.Parts) -> bool:
+    """Objects with behaviour of their own, such as the layers of a cache, are set up once and not appended for ever."""
+    models = [getattr(part, "model", None) for part in items.parts]
+    return any(model is not None and type(model) not in (list, dict) for model in models)
+
+
+def _site(m: Machine, slot: Slot) -> Hashable:
+    return m.heap.sites.get(slot[0], slot[0]), slot[1]
+
+
+def _remembered(m: Machine, memory: Memory) -> Picture:
+    found: Picture = {}
+    for (site, key), shape in memory.carried.items():  # type: ignore[misc]
+        owner = site if type(site) is int else m.heap.latest.get(site)
+        if owner is not None and (key in m.heap.fields[owner] or owner in m.heap.born):
+            found[owner, key] = shape
+    return found
+
+
+def _is_timeless(m: Machine, shape: shapes.Shape) -> bool:
+    """Whether a shape means the same in a later pass, in which the program's objects are others."""
+    parts = list(shapes.walk(shape))
+    return not any(isinstance(s, shapes.Shared) or (isinstance(s, shapes.Same) and m.heap.is_fresh(s.value)) for s in parts)
+
+
+def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
+    frame, memory, location = m.frame, loop.memory, m.location
+    start, older = m.checkpoint(), sizes.mark()
+    head = frame.code.live_in[loop.node]
+    carried: Picture = {"outcome": None, **_remembered(m, memory)}
+
+    def initial() -> Picture:
+        certain = m.known(condition)
+        roots = {s: m.heap.get(s) if m.is_live(s, head) or not certain else DEAD for s in shapes.slots_of(carried)}
+        return m.describer(start.heap).picture({"outcome": Status(None, label="done"), **roots})
+
+    def step() -> None:
+        _iteration(m, loop)
+        _go_on_if(m, loop.test())
+
+    def widened(*pictures: Picture) -> Picture:
+        merged = Unifier(1).pictures(carried, *pictures)
+        return {key: shapes.forget_sizes(shape, lambda dim: sizes.newest(dim) < older) for key, shape in merged.items()}
+
+    m.loops.append(loop)
+    try:
+        for _ in range(MAX_PASSES):
+            m.location = location
+            first = initial()
+            carried = widened(first)
+            layout = tuple((_site(m, k) if type(k) is tuple else k, shapes.outline(s)) for k, s in carried.items())
+            values = packing.defined(packing.flatten_picture(carried, first), packing.picture_types(carried))
+            varying = memory.varying.setdefault(layout, structure.Varying())
+            body = Region([Value(type_) for type_ in varying.types([value.type for value in values])])
+            inside, loop.params = m.checkpoint(), body.params
+            m.enter(body)
+            packing.install(m.heap, carried, body.params)
+            outcome = m.unhandled(m.run(step, head))
+            m.location = location
+            live = m.live_after(outcome, head)
+            slots = [slot for slot in (*shapes.slots_of(carried), *m.heap.changes(start.heap)) if m.is_live(slot, live)]
+            roots = {"outcome": outcome, **{slot: m.heap.get(slot) for slot in slots if outcome is not DEAD}}
+            last = m.describer(start.heap).picture(roots)
+            following = widened(last)
+            settled = [(k, shapes.outline(s)) for k, s in following.items()] == [(k, shapes.outline(s)) for k, s in carried.items()]
+            if settled:
+                row = packing.flatten_picture(carried, last)
+                results = [param if leaf is None else as_value(leaf) for leaf, param in zip(row, body.params, strict=True)]
+                body.results = [as_value(outcome is not DEAD and m.partition(m.refine(outcome), "normal")[0]), *results]
+                settled = varying.settle([param.type for param in body.params], [result.type for result in results])
+            carried = following
+            m.restore(inside if settled else start)
+            if settled:
+                break
+        else:
+            raise Refusal(
+                "the structure of a value keeps growing in this loop",
+                "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",
+            )
+    finally:
+        m.loops.pop()
+    loop.can_unroll = False
+    memory.carried = {_site(m, s): carried[s] for s in shapes.slots_of(carried) if _is_timeless(m, carried[s])}
+    outcome = packing.install(m.heap, carried, structure.close_loop(condition, values, body, varying))["outcome"]
+    m.resume(m.partition(outcome, "normal")[2])
+
+

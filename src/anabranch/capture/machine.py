@@ -1,0 +1,169 @@
+"""The state of one attempt at a capture, and the steps that every part of the interpreter is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+from anabranch.capture import failures, pinning
+from anabranch.capture.boundary import Boundary
+from anabranch.capture.heap import Heap
+from anabranch.capture.outside import Outside
+from anabranch.capture.paths import Checkpoint, Paths, leave
+from anabranch.capture.plan import Plan, Report
+from anabranch.capture.signals import Refusal, Split
+from anabranch.capture.values import Cell, Choice, Unknown
+from anabranch.ir import CertainFailure, Location, Node, Value
+
+
+class Machine(Paths):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan, self.report = plan, Report(pins=plan.pins)
+        self.outside = Outside(plan)
+        self.boundary = Boundary(self)
+        self.heap = Heap(self, self.boundary.load, self.boundary.changed)
+        self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
+        self.handlers: list[failures.Handler] = []
+        self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
+        self.activations: list[Any] = []
+        self.loops: list[Any] = []  # The graph loops that are being built.
+        self.memory: dict[Hashable, Any] = {}  # What is known of each loop and function, by place and call path.
+        self.key_order: dict[int, dict[Any, None]] = {}  # Keys written to dicts whose order is not tracked by path.
+        self.distinct: list[tuple[Value, Value, Location | None]] = []  # Tensors that `is` told apart.
+        self.horizon = 0  # Objects born up to here were made outside every region.
+        self.work = 0  # How many nodes other than constants were emitted.
+        self.rolled = False  # Whether a loop with a known count became a graph loop.
+        self.peeling = 0  # How many peeled iterations are open.
+        self.calls_python = False
+        self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
+        self.caller: Location | None = None
+        self.discarded: Any = None  # The expression whose value the current statement drops.
+        self.calling: Any = None  # The call expression that was evaluated last.
+        self.temporaries: set[int] = set()  # Iterators that were made as arguments of the call under way.
+        self._places: dict[Hashable, Location] = {}
+        self._operation: tuple[Checkpoint, list[bool]] | None = None
+
+    def append(self, *args: Any, **kwargs: Any) -> Node:
+        node = super().append(*args, **kwargs)
+        self.work += bool(node.operands)
+        return node
+
+    def enter(self, region: Any) -> None:
+        if len(self.scopes) == 1:
+            self.horizon = self.heap.births
+        super().enter(region)
+
+    def is_transient(self, value: Any) -> bool:
+        """Whether the program made this object in a region that may not run, or may run many times."""
+        return len(self.scopes) > 1 and self.heap.born.get(id(value), 0) > self.horizon
+
+    def locate(self, line: int) -> None:
+        """Point at a line of the current function. The interpreter's own Python counts as part of its caller."""
+        code = self.frame.code
+        if code.is_internal:
+            self.location = self.caller
+            return
+        key = id(self.caller), code, line
+        if key not in self._places:
+            self._places[key] = Location(code.file, line, code.name, self.caller)
+        self.location = self._places[key]
+
+    def note(self, decision: str) -> None:
+        if self.location is not None and not self.frame.code.is_internal:
+            self.report.decisions.setdefault(self.location, set()).add(decision)
+
+    def throw(self, kind: type[BaseException], *args: Any) -> NoReturn:
+        """Raise an exception in the user's program."""
+        leave("raise", self.heap.new(kind, {"args": args}))
+
+    def unhandled(self, outcome: Any) -> Any:
+        return failures.unhandled(self, outcome)
+
+    def refused(self, condition: Value, refusal: Refusal) -> None:
+        if not self.loops or not any(loop.can_unroll for loop in self.loops):
+            pinning.pin_inputs(self, condition, f"one side of the branch cannot be captured: {refusal.cause}")
+
+    def pin(self, value: Value) -> Any:
+        return pinning.pin(self, value)
+
+    def example(self, value: Value) -> Any:
+        """The example's number behind a value, or None. Nothing may depend on the answer but a first guess."""
+        return pinning.example(self, value)
+
+    def decide(self, value: Any) -> bool:
+        """The truth of a run-time number, inside an `operation`."""
+        if isinstance(value, Value) and value.type.kind is not bool:
+            value = value.ne(0)
+        answer = self.known(value)
+        if answer is None:
+            assert self._operation is not None
+            start, answers = self._operation
+            if not answers or not self._is_since(start, value):
+                raise Split(value)
+            answer = answers.pop(0)
+            self.assume(value, answer)
+        return answer
+
+    def concrete(self, value: Any) -> Any:
+        """The one alternative of a value, inside an `operation`."""
+        value = self.refine(value)
+        while type(value) is Choice:
+            half = len(value.options) // 2
+            first = Choice(value.options[:half]) if half > 1 else value.options[0][1]
+            condition = False
+            for guard, _ in value.options[:half]:
+                condition = guard | condition
+            rest = Choice(value.options[half:]) if len(value.options) - half > 1 else value.options[-1][1]
+            value = self.refine(first if self.decide(condition) else rest)
+        if type(value) is Unknown:
+            raise Refusal(value.reason)
+        return value
+
+    def _is_since(self, start: Checkpoint, value: Value) -> bool:
+        regions = [start.scopes[-1][0].nodes[start.nodes :], *(r.nodes for r, _ in self.scopes[len(start.scopes) :])]
+        return any(value.node in nodes for nodes in regions)
+
+    def operation(self, function: Callable[[], Any], leaf: bool = False, answers: tuple[bool, ...] = ()) -> Any:
+        """Run a step that may `decide` things known only at run time: it starts again on each side of a branch.
+
+        A `leaf` step only emits nodes, and so it can be tried first where an `except` clause waits for its failure.
+        """
+        start, outer = self.checkpoint(), self._operation
+        self._operation = start, list(answers)
+        try:
+            result = function()
+            if not (leaf and self.handlers):
+                return result
+            caught = failures.intercepted(self, self.region.nodes[start.nodes :])
+            if not caught:
+                return result
+        except CertainFailure as failure:
+            if leaf:
+                self.restore(start)
+            self.throw(failure.kind, str(failure))
+        except Split as split:
+            caught, condition = [], split.condition
+        finally:
+            self._operation = outer
+        if caught:
+            return failures.probe(self, start, caught, lambda: self._unprobed(function, answers))
+        own = self._is_since(start, condition)
+        kept = self.region.nodes[start.nodes :] if own else []
+        if own and (len(self.guards) > start.guards or any(node.has_effect for node in kept)):
+            raise Refusal("this call has effects, and then needs a value that is known only at run time")
+        self.restore(start)
+        self.region.nodes += kept
+        if leaf and self.handlers and failures.intercepted(self, kept):
+            raise Refusal("the structure of this result is known only at run time, and so is its failure under `try`")
+        return self.fork(
+            condition,
+            lambda: self.operation(function, leaf, (*answers, True) if own else answers),
+            lambda: self.operation(function, leaf, (*answers, False) if own else answers),
+        )
+
+    def _unprobed(self, function: Callable[[], Any], answers: tuple[bool, ...]) -> Any:
+        return self.operation(function, False, answers)
+
+    def emit(self, function: Callable[[], Any]) -> Any:
+        return self.operation(function, leaf=True)

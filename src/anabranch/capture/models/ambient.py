@@ -1,0 +1,138 @@
+"""State of the thread that a program reads and sets: PyTorch's modes and settings, and context variables."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch import torchlib
+from anabranch.capture import constants, intrinsics, private, variables
+from anabranch.capture.models.registry import inspects, models
+from anabranch.capture.outside import Source
+from anabranch.capture.signals import Refusal, Restart
+from anabranch.capture.values import CONTENTS, MISSING, Record
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+
+def begin(m: Machine) -> None:
+    """Guard the modes that the call starts in."""
+    outside = m.outside
+
+    def guarded(function: Any, label: str) -> Any:
+        value = function()
+        outside.guard(f"{outside.constant(function)}() == {outside.constant(value)}", label)
+        return value
+
+    autocast = guarded(intrinsics.get_autocast, "autocast") if guarded(private.ANY_AUTOCAST, "autocast") else ()
+    has_modes = guarded(private.FUNCTION_MODES, "the default device")
+    device = guarded(torch.get_default_device, "the default device") if has_modes else "cpu"
+    modes = {"grad": guarded(torch.is_grad_enabled, "the grad mode"), "autocast": autocast, "device": str(device)}
+    m.heap.fields[id(m.ambient)] = modes | {"dtype": guarded(torch.get_default_dtype, "the default dtype")}
+    m.plan.tracks_gradients |= modes["grad"]
+
+
+def end(m: Machine, start: Any) -> None:
+    for (owner, key), first in m.heap.changes(start).items():
+        if owner == id(m.ambient) and m.refine(m.heap.get((owner, key))) != first:
+            what = f"PyTorch's {key} mode" if isinstance(key, str) else f"the context variable {key.name}"
+            raise Refusal(f"the call leaves {what} changed", "change it in a `with` block, or outside the compiled code")
+
+
+@functools.cache
+def _mode(*settings: Any) -> torchlib.Mode:
+    return torchlib.Mode(*settings)
+
+
+def mode(m: Machine) -> torchlib.Mode:
+    """Inside an operation. Where no gradient is ever taken, nothing needs to be detached."""
+    modes = m.heap.fields[id(m.ambient)]
+    grad = not m.plan.tracks_gradients or m.decide(modes["grad"])
+    return _mode(grad, m.concrete(modes["dtype"]), modes["device"], m.concrete(modes["autocast"]))
+
+
+def track_gradients(m: Machine) -> None:
+    if not m.plan.tracks_gradients:
+        m.plan.tracks_gradients = True
+        raise Restart
+
+
+@models(private.SET_GRAD_ENABLED)
+def _set_grad_enabled(m: Machine, enabled: Any) -> None:
+    if m.known(enabled) is not False:
+        track_gradients(m)
+    m.heap.write(m.ambient, "grad", enabled)
+
+
+def _autocast_dtype(m: Machine, device_type: str = "cuda") -> Any:
+    return dict(m.concrete(m.heap.read(m.ambient, "autocast"))).get(device_type)
+
+
+models(torch.is_grad_enabled)(lambda m: m.heap.read(m.ambient, "grad"))
+models(torch.get_default_dtype)(lambda m: m.heap.read(m.ambient, "dtype"))
+models(torch.get_default_device)(lambda m: torch.device(m.heap.read(m.ambient, "device")))
+models(torch.set_default_dtype)(lambda m, dtype: m.heap.write(m.ambient, "dtype", dtype))
+models(intrinsics.get_autocast)(lambda m: m.heap.read(m.ambient, "autocast"))
+models(intrinsics.set_autocast)(lambda m, state: m.heap.write(m.ambient, "autocast", state))
+models(torch.is_autocast_enabled)(lambda m, *device: _autocast_dtype(m, *device) is not None)
+models(torch.get_autocast_dtype)(lambda m, device: _autocast_dtype(m, device) or torch.get_autocast_dtype(device))
+models(intrinsics.capturing)(lambda m: True)
+
+for _function, _answer in private.ANSWERS.items():
+    models(_function)(lambda m, *args, _answer=_answer, **kwargs: _answer)
+for _function in (torch.compiler.is_compiling, torch.compiler.is_exporting, torch.jit.is_tracing, torch.jit.is_scripting):
+    models(_function)(lambda m: False)
+
+# Facts about the machine and the build.
+inspects(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available)
+inspects(torch.promote_types, torch.can_cast, torch.amp.is_autocast_available)
+inspects(torch.cuda.is_current_stream_capturing, torch.xpu.is_current_stream_capturing)
+
+
+def setting(m: Machine, function: Any, /, *args: Any) -> Any:
+    """The answer of a function that reports a setting. The guards ask it again at every call."""
+    given = constants.known(m, args, "the arguments")
+    code = f"{m.outside.constant(function)}(*{m.outside.constant(given)})"
+    return m.outside.adopt(function(*given), Source(code, f"{function.__name__}()"))
+
+
+for _function in (torch.get_num_threads, torch.is_inference_mode_enabled, torch.is_anomaly_enabled):
+    models(_function)(lambda m, *args, _function=_function: setting(m, _function, *args))
+
+
+@models(intrinsics.refuse)
+def _refuse(m: Machine, cause: str) -> None:
+    raise Refusal(cause)
+
+
+class Token(Record):
+    """Part: what the context variable had been set to in this call."""
+
+    stands_for = contextvars.Token
+
+
+@models(contextvars.ContextVar.get)
+def _get(m: Machine, variable: Any, default: Any = MISSING) -> Any:
+    def before() -> Any:
+        if default is not MISSING and variable not in contextvars.copy_context():
+            m.heap.read(variable, CONTENTS)
+            return default
+        return variables.present(m, m.heap.read(variable, CONTENTS), lambda: m.throw(LookupError, variable))
+
+    return variables.present(m, m.heap.read(m.ambient, variable), before)
+
+
+@models(contextvars.ContextVar.set)
+def _set(m: Machine, variable: Any, value: Any) -> Token:
+    token = Token(m.heap.read(m.ambient, variable))
+    m.heap.write(m.ambient, variable, value)
+    return token
+
+
+@models(contextvars.ContextVar.reset)
+def _reset(m: Machine, variable: Any, token: Any) -> None:
+    m.heap.write(m.ambient, variable, m.concrete(token).parts[0])

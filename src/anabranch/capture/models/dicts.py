@@ -1,0 +1,232 @@
+"""Dicts, whose keys are known at capture time. An entry is a slot, so only the entries that are read are guarded."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture import attributes, calls, constants, iteration, operators, variables
+from anabranch.capture.models.registry import DECLINED, methods, models
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import (
+    KEYS,
+    MISSING,
+    ORDER,
+    Attributes,
+    Order,
+    Record,
+    View,
+    class_of,
+    is_number,
+    options_of,
+    without,
+)
+from anabranch.ir import Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+BOTH = (dict, collections.OrderedDict)
+_VIEW = type({}.keys())
+_NO_KEY = object()
+
+
+def new(m: Machine, items: dict[Any, Any], label: Any = None) -> Any:
+    return m.heap.new(dict, {ORDER: Order(tuple(items)), **{(key,): value for key, value in items.items()}}, label)
+
+
+def hashable(m: Machine, key: Any) -> Any:
+    key = m.concrete(key)
+    if type(key) is str:
+        return key
+    if isinstance(key, tuple):
+        return tuple(hashable(m, part) for part in key)
+    if isinstance(key, Record):
+        raise Refusal("the key of a dict or a set is made at run time", "use constant keys, or a list")
+    if type(key) is Value:
+        return m.pin(key) if key.is_scalar else key
+    if type(key).__hash__ is None:
+        m.throw(TypeError, f"unhashable type: '{type(key).__name__}'")
+    if m.heap.is_fresh(key) and type(key).__hash__ is not object.__hash__:
+        raise Refusal(f"a `{type(key).__name__}` with its own `__hash__` is a key", "use a tuple of its fields")
+    m.outside.identify(key)
+    return key
+
+
+def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
+    """A run-time number is compared with each key."""
+    key = m.concrete(key)
+    if type(key) is Value and key.is_scalar:
+        for other in keys(m, owner):
+            if is_number(other) and m.decide(ops.apply("eq", key, other)):
+                return other
+        if not adding:
+            return _NO_KEY
+    return hashable(m, key)
+
+
+def _slot(owner: Any, key: Any) -> tuple[Any, Any]:
+    return (owner.parts[0], key) if type(owner) is Attributes else (owner, (key,))
+
+
+def fetch(m: Machine, owner: Any, key: Any) -> Any:
+    if key is _NO_KEY or (type(owner) is Attributes and type(key) is not str):
+        return MISSING
+    return m.heap.read(*_slot(owner, key))
+
+
+def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
+    order = m.concrete(m.heap.read(owner, ORDER))
+    return () if order is MISSING else order.keys
+
+
+def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
+    """Set an entry or, to MISSING, delete it."""
+    target, name = _slot(owner, key)
+    if type(owner) is not Attributes and m.heap.is_fresh(owner):
+        order = _order(m, owner)
+        if (key in order) == (value is MISSING):
+            m.heap.write(owner, ORDER, Order(tuple(k for k in order if k != key) if value is MISSING else (*order, key)))
+    elif not m.heap.is_fresh(target):
+        m.key_order.setdefault(id(target), {})[key] = None
+        if type(owner) is not Attributes and dict.__contains__(owner, key) and m.heap.read(owner, name) is MISSING:
+            raise Refusal("an entry of an outside dict is deleted and set again, which would move it", "only assign it")
+    m.heap.write(target, name, value)
+
+
+def attribute_names(m: Machine, owner: Any) -> list[str]:
+    """The instance attributes that the object may have."""
+    if m.heap.is_fresh(owner):
+        return [key for key in m.heap.fields[id(owner)] if type(key) is str]
+    if not type(owner).__dictoffset__:
+        return [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
+    names, space = tuple(object.__getattribute__(owner, "__dict__")), m.outside.namespace(owner)
+    m.outside.guard(f"tuple({space.code}) == {m.outside.constant(names)}", space.label, "has other attributes")
+    written = () if isinstance(owner, dict) else m.key_order.get(id(owner), ())
+    return list(dict.fromkeys([*names, *written, *(["args"] if isinstance(owner, BaseException) else [])]))
+
+
+def possible_keys(m: Machine, owner: Any) -> list[Any]:
+    if type(owner) is Attributes:
+        return attribute_names(m, owner.parts[0])
+    if m.heap.is_fresh(owner):
+        return [key[0] for key in m.heap.fields[id(owner)] if type(key) is tuple]
+    return list(dict.fromkeys([*m.heap.read(owner, KEYS).keys, *m.key_order.get(id(owner), ())]))
+
+
+def _has(m: Machine, value: Any) -> Any:
+    absent = [guard for guard, option in options_of(m.refine(value)) if option is MISSING]
+    return ops.apply("not", absent[0]) if absent else True
+
+
+def keys(m: Machine, owner: Any) -> list[Any]:
+    if type(owner) is not Attributes and m.heap.is_fresh(owner):
+        return list(_order(m, owner))
+    target = _slot(owner, None)[0]
+    changed = m.key_order.get(id(target), ())
+
+    def exists(key: Any) -> bool:
+        slot = id(target), _slot(owner, key)[1]
+        untouched = not m.heap.is_fresh(target) and key not in changed and slot not in m.plan.state
+        return untouched or m.decide(_has(m, fetch(m, owner, key)))
+
+    return [key for key in possible_keys(m, owner) if exists(key)]
+
+
+def entries(m: Machine, owner: Any) -> dict[Any, Any]:
+    return {key: without(m.refine(fetch(m, owner, key)), MISSING) for key in keys(m, owner)}
+
+
+def with_entries(m: Machine, mapping: Any, use: Callable[[dict[Any, Any]], Any]) -> Any:
+    """`use` of a real dict with the entries of any mapping."""
+
+    def read() -> Any:
+        found = m.concrete(mapping)
+        found = entries(m, found if class_of(found) is dict else m.concrete(calls.call(m, dict, (found,))))
+        return _Named(*found.values(), label=tuple(found))
+
+    return m.each(m.operation(read), lambda found: use(dict(zip(found.label, found.parts, strict=True))))
+
+
+class _Named(Record):
+    """Label: keys. Parts: their values."""
+
+
+@models(dict.__getitem__)
+def _get_item(m: Machine, owner: Any, key: Any) -> Any:
+    def missing() -> Any:
+        if attributes.lookup(m, class_of(owner), "__missing__") is MISSING:
+            m.throw(KeyError, key)
+        return operators.special(m, owner, "__missing__", key)
+
+    return variables.present(m, fetch(m, owner, _key(m, owner, key)), missing)
+
+
+@models(dict.get)
+def _get(m: Machine, owner: Any, key: Any, default: Any = None) -> Any:
+    return variables.present(m, fetch(m, owner, _key(m, owner, key)), lambda: default)
+
+
+@models(dict.__contains__)
+def _contains(m: Machine, owner: Any, key: Any) -> Any:
+    return _has(m, fetch(m, owner, _key(m, owner, key)))
+
+
+@models(*methods("__setitem__", *BOTH))
+def _set_item(m: Machine, owner: Any, key: Any, value: Any) -> None:
+    store(m, owner, _key(m, owner, key, adding=True), value)
+
+
+@models(*methods("pop", *BOTH))
+def _pop(m: Machine, owner: Any, key: Any, default: Any = MISSING) -> Any:
+    found = _key(m, owner, key)
+    value = fetch(m, owner, found)
+    if not m.decide(_has(m, value)):
+        return m.throw(KeyError, key) if default is MISSING else default
+    store(m, owner, found, MISSING)
+    return m.refine(value)
+
+
+@models(*methods("__delitem__", *BOTH))
+def _delete(m: Machine, owner: Any, key: Any) -> None:
+    _pop(m, owner, key)
+
+
+models(dict.__len__)(lambda m, owner: len(keys(m, owner)))
+for _kind in ("keys", "values", "items"):
+    models(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
+models(_VIEW.__len__)(lambda m, view: len(keys(m, view.parts[0])))
+
+
+@models(_VIEW.__contains__)
+def _view_contains(m: Machine, view: View, value: Any) -> Any:
+    return _contains(m, view.parts[0], value) if view.label == "keys" else DECLINED
+
+
+@models(*methods("update", *BOTH), *methods("__init__", *BOTH))
+def _update(m: Machine, owner: Any, other: Any = (), /, **named: Any) -> Any:
+    other = m.concrete(other)
+    if class_of(owner) is not dict or not (class_of(other) is dict or (type(other) is tuple and not other)):
+        return DECLINED
+    for key, value in ((entries(m, other) if other != () else {}) | named).items():
+        store(m, owner, key, value)
+    return None
+
+
+@models(dict)
+def _dict(m: Machine, /, *args: Any, **named: Any) -> Any:
+    made = new(m, {}, m.calling)
+    calls.call(m, dict.update, (made, *args), named)
+    return made
+
+
+@models(types.MappingProxyType)
+def _proxy(m: Machine, mapping: Any) -> Any:
+    return types.MappingProxyType(constants.known(m, mapping, "the contents of a read-only mapping"))
+
+
+for _base in (tuple, list, collections.deque, set, *BOTH):
+    models(_base.__iter__)(lambda m, owner, base=_base: iteration.over(m, iteration.builtin_source(m, owner, base)))
+

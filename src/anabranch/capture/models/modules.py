@@ -1,0 +1,67 @@
+"""The common paths through `nn.Module`, with fewer guards than interpreting them would take."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from anabranch.capture import attributes, calls, iteration, operators, private, variables
+from anabranch.capture.models import dicts, lists, numbers
+from anabranch.capture.models.registry import DECLINED, models
+from anabranch.capture.values import MISSING, View
+from anabranch.ir import Value
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+
+def _has_hooks(m: Machine, module: nn.Module) -> bool:
+    outside, shared = m.outside, [private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES]
+    if any(shared):
+        return True
+    outside.guard(f"not ({' or '.join(map(outside.constant, shared))})", "the global hooks of modules")
+    touched = any(name in m.heap.fields.get(id(module), ()) for name in private.HOOK_TABLES)
+    if touched or any(vars(module)[name] for name in private.HOOK_TABLES):
+        return any(m.decide(operators.truth(m, m.heap.read(module, name))) for name in private.HOOK_TABLES)
+    space = outside.namespace(module)
+    tables = " or ".join(f"{space.code}[{name!r}]" for name in private.HOOK_TABLES)
+    outside.guard(f"not ({tables})", space.label, "has a new hook")
+    return False
+
+
+@models(private.MODULE_CALL)
+def _call(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if _has_hooks(m, module):
+        return DECLINED
+    return calls.call(m, attributes.get(m, module, "forward"), args, kwargs)
+
+
+@models(nn.Module.__getattr__)
+def _getattr(m: Machine, module: nn.Module, name: str) -> Any:
+    # A name is in one table only, so the table that has it now is the only one to guard.
+    tables = [table for table in private.MODULE_TABLES if name in vars(module).get(table, ())] or private.MODULE_TABLES
+
+    def search(rest: Any) -> Any:
+        if not rest:
+            return attributes.absent(m, module, name)
+        table = m.concrete(m.heap.read(module, rest[0]))
+        found = MISSING if table is MISSING else dicts.fetch(m, table, name)
+        return variables.present(m, found, lambda: search(rest[1:]))
+
+    return search(tables)
+
+
+@models(nn.ModuleList.__getitem__, nn.Sequential.__getitem__)
+def _child(m: Machine, module: nn.Module, key: Any) -> Any:
+    key = m.concrete(key)
+    if not isinstance(key, (int, Value)):
+        return DECLINED
+    children = m.concrete(iteration.as_tuple(m, View(attributes.get(m, module, private.MODULE_TABLES[2]), label="values")))
+    return lists.pick(m, children, numbers.index(m, key), "module")
+
+
+@models(nn.ParameterList.__getitem__)
+def _parameter(m: Machine, module: nn.Module, key: Any) -> Any:
+    key = m.concrete(key)
+    return lists.pick(m, m.concrete(iteration.as_tuple(m, module)), numbers.index(m, key)) if isinstance(key, Value) else DECLINED

@@ -1,0 +1,276 @@
+"""The built-in functions of reflection and iteration, and the methods that all objects have."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import copy
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import inspect
+import operator
+import os.path
+import sys
+import types
+import typing
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture import attributes, calls, constants, generators, iteration, operators, prelude, variables
+from anabranch.capture.models import dicts, lists, numbers, tensors
+from anabranch.capture.models.registry import DECLINED, inspects, methods, models, pure
+from anabranch.capture.paths import normal
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import (
+    CONTENTS,
+    DONE,
+    MISSING,
+    Attributes,
+    Closure,
+    Entity,
+    Method,
+    Record,
+    Status,
+    Super,
+    class_of,
+    is_tensor,
+    options_of,
+)
+from anabranch.ir import Value, ops
+from anabranch.ir.patterns import BASES
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+inspects(inspect.signature, inspect.getfullargspec, inspect.unwrap, issubclass, dir, collections.namedtuple)
+inspects(importlib.import_module, importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit)
+inspects(os.path.join, os.path.basename, os.path.dirname, os.path.splitext, os.fsencode, os.fsdecode, sys.intern)
+inspects(dataclasses.field, type.mro, type.__subclasses__)
+pure(hash, len, sorted)
+
+
+def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
+    if isinstance(classes, tuple) or isinstance(classes, types.UnionType) or typing.get_origin(classes) is typing.Union:
+        return any(_is_instance(m, value, cls) for cls in (classes if isinstance(classes, tuple) else classes.__args__))
+    if is_tensor(value):
+        if type(classes) is type(torch.FloatTensor):
+            return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (value.device != "cpu")
+        return issubclass(torch.Tensor, classes) or (issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes))
+    if isinstance(value, (Value, Record, Entity, tuple)) or m.heap.is_fresh(value):
+        return issubclass(class_of(value), classes)
+    return isinstance(value, classes)
+
+
+models(isinstance)(lambda m, value, classes: _is_instance(m, m.concrete(value), m.concrete(classes)))
+models(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
+models(typing.cast)(lambda m, hint, value: value)
+
+
+@models(type)
+def _type(m: Machine, value: Any, *rest: Any) -> Any:
+    if rest:
+        raise Refusal("a class is made by calling `type`")
+    return tensors.python_class(m, m.concrete(value))
+
+
+@models(id)
+def _id(m: Machine, value: Any) -> int:
+    value = m.concrete(value)
+    m.outside.identify(value)
+    m.heap.objects.setdefault(id(value), value)  # So that no later object has the same number.
+    return id(value)
+
+
+@models(len)
+def _len(m: Machine, value: Any) -> Any:
+    return operators.special(m, value, "__len__")
+
+
+@models(getattr)
+def _getattr(m: Machine, owner: Any, name: Any, default: Any = MISSING) -> Any:
+    name = constants.known(m, name, "the name of an attribute")
+    if default is MISSING:
+        return attributes.get(m, owner, name)
+    return variables.present(m, attributes.find(m, owner, name), lambda: default)
+
+
+@models(hasattr)
+def _hasattr(m: Machine, owner: Any, name: Any) -> Any:
+    name, owner = constants.known(m, name, "the name of an attribute"), m.concrete(owner)
+    if is_tensor(owner) and hasattr(torch.Tensor, name):
+        return True
+    absent = [guard for guard, found in options_of(m.refine(attributes.find(m, owner, name))) if found is MISSING]
+    return ops.apply("not", absent[0]) if absent else True
+
+
+@models(setattr, delattr)
+def _setattr(m: Machine, owner: Any, name: Any, value: Any = MISSING) -> None:
+    attributes.assign(m, owner, constants.known(m, name, "the name of an attribute"), value)
+
+
+_BUILT_IN = (*BASES.values(), BaseException, types.SimpleNamespace, collections.defaultdict)
+
+
+@models(*(method for cls in _BUILT_IN for method in methods("__getattribute__", cls)))
+def _getattribute(m: Machine, owner: Any, name: str) -> Any:
+    return variables.present(m, attributes.generic(m, owner, name), lambda: attributes.absent(m, owner, name))
+
+
+models(*methods("__setattr__", *_BUILT_IN), *methods("__delattr__", *_BUILT_IN))(attributes.generic_assign)
+models(*methods("__new__", *(cls for cls in _BUILT_IN if cls not in (tuple, range, slice, frozenset))))(calls.allocate)
+models(type.__dict__["__call__"])(calls.construct)
+models(object.__init__)(lambda m, owner, *args, **kwargs: None)
+models(object.__eq__)(lambda m, a, b: operators.identical(m, a, b) or NotImplemented)
+models(BaseException.with_traceback)(lambda m, error, traceback: error)
+models(dataclasses.fields)(lambda m, x: constants.compute(m, dataclasses.fields, (x if isinstance(x, type) else class_of(m.concrete(x)),), {}))
+models(dataclasses.is_dataclass)(lambda m, x: dataclasses.is_dataclass(x if isinstance(x, type) else class_of(m.concrete(x))))
+
+for _class in vars(sys.modules["builtins"]).values():
+    if isinstance(_class, type) and issubclass(_class, BaseException):
+        models(*methods("__init__", _class))(lambda m, error, *args, **named: m.heap.write(error, "args", args))
+
+
+@models(vars)
+def _vars(m: Machine, owner: Any) -> Any:
+    return attributes.get(m, owner, "__dict__")
+
+
+@models(globals)
+def _globals(m: Machine) -> Any:
+    return m.frame.globals
+
+
+@models(super)
+def _super(m: Machine, *given: Any) -> Super:
+    if given:
+        return Super(*map(m.concrete, given))
+    cell = m.heap.read(m.frame, "__class__")
+    if cell is MISSING:
+        m.throw(RuntimeError, "super(): __class__ cell not found")
+    return Super(m.heap.read(cell, CONTENTS), m.concrete(variables.load(m, m.frame.code.parameters[0])))
+
+
+for _class in (property, staticmethod, classmethod):
+    models(_class)(lambda m, function, kind=_class: kind(function))
+models(property.setter)(lambda m, found, function: property(found.fget, function))
+models(types.MethodType)(lambda m, function, owner: Method(function, owner))
+
+
+@models(dataclasses.dataclass)
+def _dataclass(m: Machine, cls: Any = None, /, **options: Any) -> Any:
+    if cls is None:
+        return calls.call(m, functools.partial, (dataclasses.dataclass,), options)
+    if not m.heap.is_fresh(cls) or options.get("slots"):
+        raise Refusal("this use of `dataclass` inside compiled code is not supported", "define the class outside")
+    m.heap.fields[id(cls)] = dict(vars(dataclasses.dataclass(cls, **options)))
+    return cls
+
+
+# Iteration
+
+
+@models(iter)
+def _iter(m: Machine, iterable: Any, *sentinel: Any) -> Any:
+    return DECLINED if sentinel else iteration.iterator(m, iterable)
+
+
+def _stop_if_done(m: Machine, item: Any, default: Any = MISSING) -> Any:
+    done = [guard for guard, option in options_of(m.refine(item)) if option is DONE]
+    otherwise = (lambda: m.throw(StopIteration)) if default is MISSING else lambda: default
+    return m.fork(done[0], otherwise, lambda: m.refine(item)) if done else item
+
+
+@models(next, types.GeneratorType.__next__, iteration.Cursor.stands_for.__next__)  # type: ignore[attr-defined]
+def _next(m: Machine, it: Any, default: Any = MISSING) -> Any:
+    return _stop_if_done(m, iteration.next_item(m, it), default)
+
+
+models(types.GeneratorType.send)(lambda m, it, value: _stop_if_done(m, generators.resume(m, it, normal(value))))
+models(types.GeneratorType.close)(generators.close)
+
+
+@models(types.GeneratorType.throw)
+def _throw(m: Machine, it: Any, error: Any, value: Any = None, traceback: Any = None) -> Any:
+    error = value if value is not None else calls.call(m, error) if isinstance(error, type) else error
+    return _stop_if_done(m, generators.resume(m, it, Status(error, label="raise")))
+
+
+@models(zip)
+def _zip(m: Machine, *iterables: Any, strict: Any = False) -> Any:
+    sources, iterators = zip(*(iteration.private_source(m, iterable) for iterable in iterables), strict=True) if iterables else ((), ())
+    fit = sources and all(source is not None for source in sources)
+    if fit and strict:
+        lengths = [iteration.length(m, source) for source in sources]
+        fit = all(m.decide(ops.apply("eq", lengths[0], other)) for other in lengths[1:])
+    return iteration.over(m, iteration.Zipped(*sources)) if fit else calls.call(m, prelude.iterables.zip_iterators, (iterators, strict))
+
+
+@models(enumerate)
+def _enumerate(m: Machine, iterable: Any, start: Any = 0) -> Any:
+    source, it = iteration.private_source(m, iterable)
+    if source is None:
+        return calls.call(m, prelude.iterables.count_items, (it, start))
+    return iteration.over(m, iteration.Counted(source, numbers.index(m, start)))
+
+
+@models(reversed)
+def _reversed(m: Machine, sequence: Any) -> Any:
+    sequence = m.concrete(sequence)
+    if is_tensor(sequence) or isinstance(attributes.lookup(m, class_of(sequence), "__reversed__"), (types.FunctionType, Closure)):
+        return operators.special(m, sequence, "__reversed__")
+    if iteration.is_iterator(sequence) or isinstance(sequence, set):
+        m.throw(TypeError, f"'{class_of(sequence).__name__}' object is not reversible")
+    source, it = iteration.private_source(m, sequence)
+    source = calls.call(m, list, (it,)) if source is None else source
+    return iteration.over(m, iteration.Reversed(source, iteration.length(m, source)))
+
+
+# The `operator` module
+
+
+for _op, _name in operators.BINARY.items():
+    models(getattr(operator, f"__{_name}__"))(lambda m, a, b, op=_op: operators.binary(m, op, a, b))
+    models(getattr(operator, f"__i{_name}__"))(lambda m, a, b, op=_op: operators.binary(m, op, a, b, True))
+for _op, _name in {**{op: names[0] for op, names in operators.COMPARISONS.items()}, ast.Is: "is_", ast.IsNot: "is_not"}.items():
+    models(getattr(operator, _name))(lambda m, a, b, op=_op: operators.compare(m, op, a, b))
+for _op, _name in operators.UNARY.items():
+    models(getattr(operator, _name))(lambda m, a, op=_op: operators.unary(m, op, a))
+models(operator.getitem)(operators.get_item)
+models(operator.setitem)(operators.set_item)
+
+
+# Copies
+
+
+@models(copy.copy)
+def _copy(m: Machine, value: Any) -> Any:
+    value = m.concrete(value)
+    if is_tensor(value):
+        return ops.detach(value)
+    if prelude.library.is_atomic(value) or isinstance(value, (Value, Record, Entity, tuple)):
+        return value
+    if attributes.lookup(m, type(value), "__copy__") is not MISSING and not isinstance(value, tuple(BASES.values())[1:]):
+        return operators.special(m, value, "__copy__")
+    made = calls.allocate(m, type(value))
+    for name, part in dicts.entries(m, Attributes(value)).items():
+        dicts.store(m, Attributes(made), name, part)
+    if isinstance(value, dict):
+        for key, part in dicts.entries(m, value).items():
+            dicts.store(m, made, key, part)
+    elif isinstance(value, (list, set, collections.deque)):
+        calls.call(m, list.extend, (made, m.heap.new(list, {lists.ITEMS: lists.contents(m, value)}) if type(value) is not list else value))
+    for name in {collections.deque: ["maxlen"], collections.defaultdict: ["default_factory"]}.get(type(value), []):
+        m.heap.write(made, name, attributes.get(m, value, name))
+    return made
+
+
+models(*methods("copy", list, dict, set, collections.OrderedDict, collections.deque, collections.defaultdict))(_copy)
+
+
+@models(prelude.library.is_atomic)
+def _is_atomic(m: Machine, value: Any) -> bool:
+    value = m.concrete(value)
+    return not is_tensor(value) and (isinstance(value, (Value, Record, Closure)) or prelude.library.is_atomic(value))

@@ -1,0 +1,154 @@
+"""`ab.eager`: functions that the graph calls as Python, in program order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch import torchlib
+from anabranch.capture import packing, patterns, private, shapes
+from anabranch.capture.models import dicts
+from anabranch.capture.models.registry import models
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import ITEMS, ORDER, Order, class_of
+from anabranch.errors import Error
+from anabranch.ir import Value, matching, ops, sizes, types
+from anabranch.ir import patterns as p
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+# Set during a compiled call: gives a summary of all that the graph has read from outside.
+OBSERVER: ContextVar[Callable[[], Any] | None] = ContextVar("observer", default=None)
+
+
+class ResultUnknown(BaseException):
+    """The graph needs the type of a result, and the function has never been called."""
+
+
+def _shape_of(value: Any) -> shapes.Shape:
+    if isinstance(value, torch.Tensor):
+        return shapes.Leaf(types.erase(torchlib.type_of(value)))
+    if type_ := shapes.number_type(value):
+        return shapes.Leaf(type_)
+    if isinstance(value, tuple):
+        return shapes.Parts(class_of(value), tuple(map(_shape_of, value)))
+    if type(value) is list:
+        contents = shapes.Many(shapes.Unifier().item(*map(_shape_of, value)))
+        return shapes.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
+    if type(value) is dict:
+        keys = (ORDER, *((key,) for key in value))
+        return shapes.Parts((dict, None, keys), (shapes.Same(Order(tuple(value))), *map(_shape_of, value.values())), {}, keys)
+    return shapes.Same(value)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+class Marked:
+    """A function, and what its calls have shown of it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, getattr(function, "__qualname__", type(function).__name__)
+        self.result: shapes.Shape = None
+        self.writes = False  # To a tensor among its arguments.
+        self.revision = 0
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = list(_tensors((args, kwargs)))
+        versions = list(map(private.version, given))
+        result = self.function(*args, **kwargs)
+        shape = shapes.Unifier(0)(self.result, _shape_of(result)) if len(shapes.alternatives(self.result)) < 16 else self.result
+        writes = self.writes or versions != list(map(private.version, given))
+        self.revision += shapes.outline(shape) != shapes.outline(self.result) or writes != self.writes
+        self.result, self.writes = shape, writes
+        return result
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark `function` to be called as Python when the graph runs, in program order."""
+    marked = Marked(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return marked.call(*args, **kwargs)
+
+    return wrapper
+
+
+def _example(m: Machine, leaf: Value) -> Any:
+    if leaf.is_list:
+        return []
+    if leaf.is_scalar:
+        return m.example(leaf) or leaf.type.kind(1)
+    shape = [sizes.substitute(dim, m.outside.examples) for dim in leaf.type.shape]
+    return torch.ones([dim if isinstance(dim, int) else 2 for dim in shape], dtype=torchlib.to_torch_dtype(leaf.dtype), device=leaf.device)
+
+
+def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[int]) -> Callable[..., Any]:
+    leaves = packing.leaf_types(shape, True)
+    match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
+
+    def run(*operands: Any) -> list[Any]:
+        row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
+        args, kwargs = p.build(call, row)
+        lengths = [(x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer]
+        observer = OBSERVER.get()
+        before, revision = observer and observer(), marked.writes
+        result = marked.call(*args, **kwargs)
+        if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
+            raise Error(f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead")
+        found: list[Any] = [None] * len(leaves)
+        try:
+            if marked.writes and not written and revision is False:
+                raise matching.Mismatch("is fine, but it wrote to an argument")
+            match and match(result, found)
+        except matching.Mismatch as mismatch:
+            raise Error(f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it") from None
+        return [x.clone() if isinstance(x, torch.Tensor) else x for x in found] + [row[place] for place in written]
+
+    outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
+    return run
+
+
+@models(Marked.call)
+def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
+    def others(value: Any) -> p.Pattern:
+        m.outside.identify(value)
+        return p.Const(value)
+
+    call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh, others=others)
+    discarded = m.activations[-1].discarded
+    if marked.result is None and not discarded:
+        if not m.plan.portable:
+            raise ResultUnknown(marked.name)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+                given, named = p.build(call, [_example(m, leaf) for leaf in leaves])
+                marked.call(*given, **named)
+        except Exception as error:
+            raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
+    shape = None if discarded else marked.result
+    if not discarded:
+        m.heap.read(marked, "revision")
+    written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
+    results = (*packing.leaf_types(shape, True), *(types.loosen(leaves[place].type) for place in written))
+    function = _runner(marked, call, shape, written)
+    found = m.emit(lambda: ops.opaque(*leaves, name=marked.name, function=function, results=results, effect=True))
+    m.calls_python = True
+    m.work += 1
+    for place, value in zip(written, found[len(found) - len(written) :], strict=True):
+        ops.write(leaves[place], value, tracked=True)
+    return None if shape is None else packing.realise(m.heap, packing.fill(shape, iter(found), True))

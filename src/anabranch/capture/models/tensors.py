@@ -1,0 +1,276 @@
+"""Hands calls on tensors to torchlib, and answers what torchlib cannot know: identity, gradients and Python's protocols."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch import torchlib
+from anabranch.capture import calls, constants, iteration, shapes
+from anabranch.capture.models import ambient, dicts, lists, numbers, text
+from anabranch.capture.models.registry import models
+from anabranch.capture.outside import Source
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import (
+    CONTENTS,
+    ITEMS,
+    MISSING,
+    Cell,
+    Entity,
+    Method,
+    Range,
+    Record,
+    Rows,
+    class_of,
+    is_tensor,
+    put_together,
+)
+from anabranch.ir import CertainFailure, ListType, Module, Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+# These take a list of run-time length as it is. For the others its length must be known.
+_TAKES_LISTS = {"stack", "cat", "concat", "concatenate", "vstack", "hstack", "tensor", "as_tensor", "new_tensor"}
+_TAKES_LISTS |= {"__getitem__", "__setitem__"}
+
+
+def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
+    """An argument as torchlib takes it."""
+    if type(value) is Value or value is None:
+        return value
+    value = m.concrete(value)
+    if isinstance(value, tuple):
+        parts = [_lower(m, part, whole_lists) for part in value]
+        return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
+    if type(value) is slice:
+        return slice(*(_lower(m, part, False) for part in (value.start, value.stop, value.step)))
+    if type(value) is Range or iteration.is_iterator(value):
+        value = calls.call(m, list, (value,)) if type(value) is Range else m.throw(TypeError, "expected a sequence, not an iterator")
+    if isinstance(value, (list, collections.deque)):
+        found = lists.contents(m, value)
+        if whole_lists and type(found) is Rows and isinstance(found.item, shapes.Leaf):
+            return found.columns[0]
+        return [_lower(m, item, whole_lists) for item in lists.static_items(m, value)]
+    if type(value) is dict:
+        return {key: _lower(m, item, False) for key, item in dicts.entries(m, value).items()}
+    if isinstance(value, (Record, Entity)):
+        raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
+    return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
+
+
+def _raise(m: Machine, value: Any) -> Any:
+    """A result of torchlib as the interpreter holds it."""
+    if type(value) is Value:
+        if not value.is_list:
+            return ops.known(value)
+        return m.heap.new(list, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
+    if type(value) is list:
+        return lists.new(m, [_raise(m, item) for item in value])
+    return put_together(class_of(value), [_raise(m, item) for item in value]) if isinstance(value, tuple) else value
+
+
+def _item_shape(type_: Any) -> shapes.Shape:
+    if not isinstance(type_, ListType):
+        return shapes.Leaf(type_)
+    return shapes.Parts((list, None, (ITEMS,)), (shapes.Many(_item_shape(type_.item)),), [], (ITEMS,))
+
+
+def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any], operands: Sequence[Any] = ()) -> Any:
+    def run() -> Any:
+        try:
+            return emit()
+        except CertainFailure:
+            raise
+        except torchlib.Unsupported as error:
+            raise Refusal(str(error)) from error
+        except Exception as error:
+            if isinstance(error, (TypeError, AttributeError)) and any(x is None for x in operands):
+                raise CertainFailure(TypeError, f"{name}() received None where it needs a value") from error
+            raise Refusal(f"this call of `{name}` cannot be captured: {type(error).__name__}: {error}") from error
+
+    return _raise(m, m.emit(run))
+
+
+def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+
+    def prepare() -> Any:
+        whole = name in _TAKES_LISTS
+        given = [_lower(m, arg, whole) for arg in args]
+        named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
+        tracked = named.pop("requires_grad", False)
+        result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode), given)
+        return _variable(m, result) if tracked else result
+
+    return m.operation(prepare)
+
+
+def row(m: Machine, x: Value, position: Any) -> Any:
+    """A row that is known to exist."""
+    return ops.select(x if ambient.mode(m).grad or not x.dtype.is_float else ops.detach(x), position, axis=0)
+
+
+def outside_tensor(m: Machine, tensor: torch.Tensor) -> Value:
+    return m.outside.adopt(tensor, Source(m.outside.constant(tensor), "a cached tensor"))
+
+
+def python_class(m: Machine, value: Any) -> type:
+    """`type(value)`, which for a tensor may be `Parameter`."""
+    found = m.outside.by_value.get(value) if type(value) is Value else None
+    if found is None or not isinstance(found.example, torch.Tensor):
+        return class_of(value)
+    if found.source.argument and not m.plan.portable:
+        m.outside.ask(value, "type({})", type, "has another type")
+    return type(found.example)
+
+
+def requires_grad(m: Machine, x: Value) -> bool:
+    pending, seen = [x], set()
+    while pending:
+        value = pending.pop()
+        if value in m.variables:
+            return True
+        node = value.node
+        if value in seen or value.is_scalar or (value.is_tensor and not value.dtype.is_float):
+            continue
+        seen.add(value)
+        if value in m.outside.by_value and isinstance(m.outside.by_value[value].example, torch.Tensor):
+            if (value is x or m.plan.tracks_gradients) and m.outside.ask(
+                value, "{}.requires_grad", lambda t: t.requires_grad, "has another `requires_grad`"
+            ):
+                return True
+        elif node is None and value not in m.outside.by_value and m.plan.tracks_gradients:
+            raise Refusal("whether a tensor that a loop carries requires a gradient is not known")
+        elif node is not None and node.op is not ops.detach:
+            pending += node.inputs()
+    return False
+
+
+def _variable(m: Machine, x: Value) -> Value:
+    ambient.track_gradients(m)
+    made = ops.watch(x)
+    m.variables |= {x, made}
+    return made
+
+
+@models(torch.Tensor.requires_grad_)
+def _requires_grad_(m: Machine, x: Value, requires_grad: Any = True) -> Value:
+    """The graph has a new value for the new variable, so the names that the current function has for it follow."""
+    if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
+        raise Refusal("`requires_grad` of an outside tensor is changed", "set it before the call, or `detach()` first")
+    made = _variable(m, x) if m.decide(requires_grad) else ops.detach(x)
+    for name, value in list(m.heap.fields[id(m.frame)].items()):
+        owner, key = (value, CONTENTS) if type(value) is Cell else (m.frame, name)
+        if m.heap.read(owner, key) is x:
+            m.heap.write(owner, key, made)
+    return made
+
+
+def attribute(m: Machine, x: Value, name: str) -> Any:
+    if name == "data":
+        return ops.detach(x)
+    if name == "requires_grad":
+        return requires_grad(m, x)
+    if name == "__class__":
+        return python_class(m, x)
+    if name in ("grad", "grad_fn", "is_leaf", "backward", "register_hook", "retain_grad"):
+        raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad` or `ab.grad`, or do this outside")
+    found = getattr(torch.Tensor, name, MISSING)
+    if callable(found):
+        return Method(found, x)
+    if found is not MISSING:
+        return m.operation(lambda: _through_torchlib(m, name, lambda: torchlib.attribute(x, name, ambient.mode(m))))
+    given = m.outside.by_value.get(x)
+    if given is None or not isinstance(given.example, torch.Tensor):
+        return MISSING
+    source = given.source.step(f"getattr({{}}, {m.outside.constant(name)}, MISSING)", f".{name}")
+    return m.outside.adopt(getattr(given.example, name, MISSING), source._replace(argument=False))
+
+
+def assign(m: Machine, x: Value, name: str, value: Any) -> None:
+    if name == "requires_grad":
+        m.operation(lambda: _requires_grad_(m, x, value))
+    elif not (name == "data" and is_tensor(value) and value.node and value.node.op is ops.detach and value.node.operands[0] is x):
+        raise Refusal(f"the attribute `{name}` of a tensor is set", "write with `copy_`, or rebind the variable")
+
+
+def identical(m: Machine, a: Value, b: Value) -> bool:
+    """`a is b` for two values. That they never meet at a join is checked when the graph is whole."""
+    first, second = m.outside.by_value.get(a), m.outside.by_value.get(b)
+    if first is None or second is None:
+        m.distinct.append((a, b, m.location))
+        return False
+    same = first.example is second.example
+    test = f"{first.source.code} {'is' if same else 'is not'} {second.source.code}"
+    m.outside.guard(test, first.source.label, f"is {'no longer' if same else 'now'} {second.source.label}")
+    return same
+
+
+def check_identities(m: Machine, module: Module) -> None:
+    flows: dict[Value, list[Value]] = collections.defaultdict(list)
+    for node in module.walk() if m.distinct else ():
+        if node.op is ops.if_:
+            pairs = [pair for region in node.regions for pair in zip(node.results, region.results, strict=True)]
+        elif node.op is ops.loop:
+            body = node.regions[0]
+            sides = [(ends, starts) for ends in (node.results, body.params) for starts in (node.operands, body.results)]
+            pairs = [pair for ends, starts in sides for pair in zip(ends, starts[1:], strict=True)]
+        else:
+            carries = node.op.name.startswith("list_") and node.op not in (ops.list_stack, ops.list_cat) or "callee" in node.attrs
+            pairs = [(result, operand) for result in node.results for operand in node.operands if carries]
+            if "callee" in node.attrs:
+                pairs += zip(module.functions[node.attrs["callee"]].params, node.operands, strict=False)
+        for end, start in pairs:
+            flows[end].append(start)
+
+    def origins(value: Value) -> set[Value]:
+        found = [value]
+        for known in found:
+            found += [start for start in flows[known] if start not in found]
+        return {value for value in found if value.is_tensor}
+
+    for a, b, location in m.distinct:
+        if origins(a) & origins(b):
+            m.location = location
+            raise Refusal("whether these two tensors are one object is known only at run time", "keep a flag instead of `is`")
+
+
+@models(torch.Tensor.__len__)
+def _length(m: Machine, x: Value) -> Any:
+    return x.size(0) if x.rank else m.throw(TypeError, "len() of a 0-d tensor")
+
+
+models(torch.Tensor.__iter__)(lambda m, x: iteration.iterator(m, x))
+models(torch.Tensor.__format__)(lambda m, x, spec: text.formatted(m, x, "", spec))
+models(torch.Tensor.__repr__)(lambda m, x: text.formatted(m, x, "r"))
+models(torch.is_tensor)(lambda m, value: is_tensor(m.concrete(value)))
+
+
+@models(torch.from_numpy)
+def _from_numpy(m: Machine, array: Any) -> Value:
+    return torchlib.constant(torch.from_numpy(constants.known(m, array, "a NumPy array").copy()))
+
+
+@models(torch.Tensor.numpy, torch.Tensor.__array__)
+def _numpy(m: Machine, *args: Any, **kwargs: Any) -> Any:
+    raise Refusal("a tensor is turned into a NumPy array, and the graph holds no NumPy code")
+
+
+def _legacy_constructor(dtype: torch.dtype | None) -> Any:
+    def construct(m: Machine, *args: Any) -> Any:
+        sizes = args and all(class_of(m.concrete(arg)) in (int, torch.Size) for arg in args)
+        kind = dtype or ambient.mode(m).default_dtype
+        return dispatch(m, torch.empty if sizes else torch.tensor, args or ((),), {"dtype": kind})
+
+    return construct
+
+
+for _class, _dtype in {"Tensor": None, "FloatTensor": torch.float32, "DoubleTensor": torch.float64, "LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}.items():
+    models(getattr(torch, _class))(_legacy_constructor(_dtype))
+

@@ -1,0 +1,221 @@
+"""Turns described values into rows of IR values, and rows back into values.
+
+In a row, None stands for an undefined value. Guards, tags and lists are never undefined, since the code that takes a
+row apart reads them for every alternative. A `tagged` row has one int for each choice instead of a bool per option.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from anabranch.capture.heap import Heap
+from anabranch.capture.shapes import (
+    ANY_STAMP,
+    Leaf,
+    Many,
+    OneOf,
+    Parts,
+    Picture,
+    Same,
+    Shape,
+    Shared,
+    kind,
+    outline,
+)
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import COPIED, DEAD, Rows, Stamp, choose, put_together
+from anabranch.ir import BOOL, INT, ListType, Region, Type, Value, as_value, ops, structure
+
+Row = list[Any]
+
+
+def leaf_types(shape: Shape, tagged: bool = False) -> list[Type]:
+    match shape:
+        case Leaf(type_):
+            return [type_]
+        case Parts(_, parts):
+            return [type_ for part in parts for type_ in leaf_types(part, tagged)]
+        case OneOf(options):
+            own: list[Type] = [INT] if tagged else [BOOL] * len(options)
+            return own + [type_ for option in options for type_ in leaf_types(option, tagged)]
+        case Many(item):
+            return [ListType(type_) for type_ in leaf_types(item, True) or [INT]]
+    return []
+
+
+def defined(row: Row, types: Sequence[Type]) -> list[Value]:
+    return [ops.undefined(type=t) if leaf is None else as_value(leaf) for leaf, t in zip(row, types, strict=True)]
+
+
+def item_row(item: Shape, value: Shape) -> list[Value]:
+    """One entry for each column of a graph list. Items with no leaves have a column of zeros, for their count."""
+    return defined(flatten(item, value, True), leaf_types(item, True)) or [as_value(0)]
+
+
+def flatten(shape: Shape, value: Any, tagged: bool = False) -> Row:
+    """The leaves of the described `value`, laid out for `shape`, which holds it."""
+    if shape is None or isinstance(shape, (Same, Shared)):
+        return []
+    if isinstance(shape, OneOf):
+        return _flatten_choice(shape, value, tagged)
+    if isinstance(value, OneOf):
+        return _flatten_any(shape, list(zip(value.guards, value.options, strict=True)), tagged)
+    if isinstance(value, Shared):
+        raise Refusal("an object that is also held elsewhere goes into a list of run-time length", "append a copy")
+    if isinstance(shape, Leaf):
+        return [None if value is None else value.value]
+    if isinstance(shape, Parts):
+        parts = [None] * len(shape.parts) if value is None else value.parts
+        return [leaf for pair in zip(shape.parts, parts, strict=True) for leaf in flatten(*pair, tagged)]
+    return _columns(shape, value)
+
+
+def _columns(shape: Many, value: Any) -> Row:
+    if isinstance(value, Many) and outline(value.item) == outline(shape.item):
+        return list(value.columns)
+    rows = [item_row(shape.item, item) for item in value.parts] if isinstance(value, Parts) else []
+    columns = []
+    for place, type_ in enumerate(leaf_types(shape)):
+        entries = [row[place] for row in rows]
+        columns.append(ops.list_new(*entries, item=entries[0].type if entries else type_.item))  # type: ignore[union-attr]
+    if not isinstance(value, Many):
+        return columns
+
+    def convert(position: Value, *made: Value) -> list[Value]:
+        item = fill(value.item, (ops.list_get(column, position) for column in value.columns), True)
+        return [ops.list_append(*pair) for pair in zip(made, item_row(shape.item, item), strict=True)]
+
+    return structure.count_up(ops.list_len(value.columns[0]), columns, convert)
+
+
+def _guarded(value: Shape, guard: Any = True) -> Iterator[tuple[Any, Shape]]:
+    if isinstance(value, OneOf):
+        for inner, option in zip(value.guards, value.options, strict=True):
+            yield from _guarded(option, ops.apply("and", guard, inner))
+    elif value is not None:
+        yield guard, value
+
+
+def _flatten_choice(shape: OneOf, value: Shape, tagged: bool) -> Row:
+    groups: dict[Any, list[tuple[Any, Shape]]] = {kind(option): [] for option in shape.options}
+    for guard, option in _guarded(value):
+        if kind(option) not in groups and isinstance(option, Shared):
+            flatten(Leaf(INT), option)
+        groups[kind(option) if kind(option) in groups else Many].append((guard, option))
+    guards, row, tag = [], [], 0
+    for place, (option, group) in enumerate(zip(shape.options, groups.values(), strict=True)):
+        guards.append(any_of([guard for guard, _ in group]))
+        tag = ops.apply("where", guards[-1], place, tag) if tagged and place else tag
+        row += _flatten_any(option, group, tagged)
+    return ([tag] if tagged else guards) + row
+
+
+def any_of(guards: Sequence[Any]) -> Any:
+    found = False
+    for guard in guards:
+        found = ops.apply("or", found, guard)
+    return found
+
+
+def _flatten_any(shape: Shape, group: list[tuple[Any, Shape]], tagged: bool) -> Row:
+    """The leaves of whichever of some values of one kind has a true guard."""
+    row = flatten(shape, group[-1][1] if group else None, tagged)
+    for guard, option in group[:-1]:
+        row = merge(guard, [Region(), Region()], flatten(shape, option, tagged), row)
+    return row
+
+
+def merge(condition: Any, regions: Sequence[Region], first: Row, second: Row) -> Row:
+    """Close an `if` over two rows. Leaves that need no result of it get none."""
+    inner = {result for region in regions for node in region.nodes for result in node.results}
+    merged: Row = []
+    phis: dict[Any, tuple[Any, Any]] = {}
+    for a, b in zip(first, second, strict=True):
+        a, b = ops.known(a), ops.known(b)
+        key = tuple(x if isinstance(x, Value) else repr(x) for x in (a, b))
+        present = [x for x in (a, b) if x is not None]
+        if (len(present) < 2 or key[0] == key[1]) and not any(x in inner for x in present):
+            merged.append(present[0] if present else None)
+        elif isinstance(a, bool) and isinstance(b, bool):
+            merged.append(condition if a else ops.apply("not", condition))
+        else:
+            phis[key] = a, b
+            merged.append(key)
+    if not phis and not any(region.nodes for region in regions):
+        return merged
+    sides = [[pair[side] for pair in phis.values()] for side in (0, 1)]
+    results = dict(zip(phis, structure.close_branch(condition, regions, sides), strict=True))
+    return [ops.known(results[leaf]) if type(leaf) is tuple else leaf for leaf in merged]
+
+
+def fill(shape: Shape, row: Iterator[Any], tagged: bool = False) -> Shape:
+    """The description of the value whose leaves come next in `row`."""
+    match shape:
+        case Leaf(type_):
+            return Leaf(type_, next(row))
+        case Parts(name, parts, model, keys):
+            return Parts(name, tuple(fill(part, row, tagged) for part in parts), model, keys)
+        case OneOf(options):
+            tag = next(row) if tagged else None
+            guards = [ops.apply("eq", tag, place) if tagged else next(row) for place in range(len(options))]
+            return OneOf(tuple(fill(option, row, tagged) for option in options), tuple(guards))
+        case Many(item):
+            return Many(item, tuple(next(row) for _ in leaf_types(shape)))
+    return shape
+
+
+def realise(heap: Heap, value: Shape, shared: dict[Any, Any] | None = None, copied: bool = False) -> Any:
+    """The interpreter's value for a description. `copied` objects stand for others, and refuse to change."""
+    match value:
+        case Leaf(_, leaf):
+            return DEAD if leaf is None else ops.known(leaf)
+        case Same(constant):
+            return Stamp() if value is ANY_STAMP else constant
+        case Many(item, columns):
+            return Rows(item, columns)
+        case Shared():
+            assert shared is not None
+            return shared[value]
+        case OneOf(options, guards):
+            pairs = zip(map(ops.known, guards), options, strict=True)
+            return choose((g, realise(heap, option, shared, copied)) for g, option in pairs if g is not False)
+        case Parts(name, parts, None):
+            return put_together(name, [realise(heap, part, shared, copied) for part in parts])
+        case Parts():
+            return _populate(heap, heap.twin(value.model), value, shared, copied)
+    return DEAD
+
+
+def _populate(heap: Heap, made: Any, value: Any, shared: dict[Any, Any] | None, copied: bool) -> Any:
+    fields = heap.fields[id(made)]
+    fields.update(zip(value.keys, (realise(heap, part, shared, copied) for part in value.parts), strict=True))
+    if copied:
+        fields[COPIED] = True
+    return made
+
+
+def flatten_picture(shapes: Picture, values: Picture) -> Row:
+    return [leaf for key, shape in shapes.items() for leaf in flatten(shape, values.get(key))]
+
+
+def picture_types(shapes: Picture) -> list[Type]:
+    return [type_ for shape in shapes.values() for type_ in leaf_types(shape)]
+
+
+def install(heap: Heap, shapes: Picture, row: Sequence[Any]) -> dict[Any, Any]:
+    """Rebuild a picture's values, and put those whose key is a slot into the heap."""
+    leaves = iter(row)
+    values = {key: fill(shape, leaves) for key, shape in shapes.items()}
+    shared = {key: heap.twin(shape.model) for key, shape in shapes.items() if isinstance(key, Shared)}  # type: ignore[union-attr]
+    made = {}
+    for key, value in values.items():
+        if key in shared:
+            _populate(heap, shared[key], value, shared, False)  # type: ignore[index]
+        elif type(key) is tuple:
+            heap.put(key, realise(heap, value, shared))
+        else:
+            made[key] = realise(heap, value, shared)
+    return made
+
+

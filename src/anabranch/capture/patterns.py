@@ -1,0 +1,151 @@
+"""Turns interpreter values into IR patterns, from which a run builds the real Python value."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture import packing, shapes
+from anabranch.capture.shapes import Describer, Shape, Unifier
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import ITEMS, ORDER, Entity, Items, Range, Text, Unknown
+from anabranch.ir import Value
+from anabranch.ir import patterns as p
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+CONTAINERS = (list, dict, set, collections.deque)
+
+
+class Snapshot(Describer):
+    """Describes objects by their present contents, the outside ones that `opens` picks too."""
+
+    def __init__(self, m: Machine, opens: Callable[[Any], bool]) -> None:
+        super().__init__(m.heap, m.refine, opens)
+        self.m = m
+
+    def contents(self, owner: Any) -> dict[Any, Any]:
+        from anabranch.capture.models import dicts, lists
+
+        m = self.m
+        if isinstance(owner, Entity):
+            raise Refusal(f"a {owner.stands_for.__name__} object cannot leave the graph", "pass on the values that it gives")
+        found = {name: m.heap.read(owner, name) for name in dicts.attribute_names(m, owner)}
+        if isinstance(owner, dict):
+            keys = dicts.possible_keys(m, owner)
+            found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
+            found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else shapes.Order(tuple(keys))
+        elif isinstance(owner, CONTAINERS):
+            found[ITEMS] = lists.resolved(m, owner)
+        return {key: value for key, value in found.items() if value is not p.MISSING}
+
+
+def is_data(m: Machine, value: Any) -> bool:
+    """Whether a run needs the contents of this object, and not the object."""
+    return m.heap.is_fresh(value) or isinstance(value, CONTAINERS) or m.boundary.is_changed(value) or (
+        m.outside.is_argument(value) and dataclasses.is_dataclass(value)
+    )
+
+
+def of_value(
+    m: Machine,
+    value: Any,
+    opens: Callable[[Any], bool] | None = None,
+    errors: bool = False,
+    others: Callable[[Any], p.Pattern] = p.Const,
+) -> tuple[p.Pattern, list[Value]]:
+    """A pattern for the value as it is now, and the leaves that it reads."""
+    snapshot = Snapshot(m, opens or functools.partial(is_data, m))
+    described = snapshot(value)
+    shape = Unifier(shapes.MAX_ALTERNATIVES)(described)
+    # A graph list may name an older object by identity: its present contents become further leaves.
+    leaves = packing.defined(packing.flatten(shape, described, True), packing.leaf_types(shape, True))
+
+    def constant(value: Any) -> p.Pattern:
+        if isinstance(value, Unknown) and not errors:
+            raise Refusal(value.reason)
+        return p.Const("an operation failed at run time") if isinstance(value, Unknown) else others(value)
+
+    return of_shape(shape, itertools.count(), constant), leaves
+
+
+def of_shape(shape: Shape, numbers: Iterator[int], constant: Callable[[Any], p.Pattern] = p.Const) -> p.Pattern:
+    """The pattern of a tagged row, whose leaves have these positions."""
+    match shape:
+        case shapes.Leaf():
+            return p.Leaf(next(numbers))
+        case shapes.Same(value):
+            return constant(value)
+        case shapes.OneOf(options):
+            return p.Choice(next(numbers), tuple(of_shape(option, numbers, constant) for option in options))
+        case shapes.Many(item):
+            pattern = of_shape(item, numbers, constant)
+            return p.Repeated(pattern if p.leaves(pattern) else p.Choice(next(numbers), (pattern,)))
+        case shapes.Parts(kind, parts, model, keys):
+            inner = [of_shape(part, numbers, constant) for part in parts]
+            return _group(kind, inner) if model is None else _object(model, dict(zip(keys, inner, strict=True)))
+    return p.Const(None)
+
+
+def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
+    if type(kind) is not tuple:
+        return p.sequence(kind, parts)
+    if kind[0] is Text:
+        return substitute(kind[1], parts)
+    if kind[0] in (Items, Range):
+        return p.sequence(list if kind[0] is Items else range, parts)
+    raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")
+
+
+def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Pattern:
+    if isinstance(pattern, p.Choice):
+        return p.Choice(pattern.tag, tuple(_options(option, change) for option in pattern.options))
+    return change(pattern)
+
+
+def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
+    cls = type(model)
+    if cls is list:
+        return fields[ITEMS]
+    if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
+        raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
+    given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
+    attributes = tuple((key, value) for key, value in fields.items() if type(key) is str and key[:2] != "__")
+
+    def with_items(items: Any) -> p.Pattern:
+        if isinstance(items, p.Repeated):
+            raise Refusal(f"a `{cls.__name__}` of run-time length cannot leave the graph", "turn it into a list")
+        return p.Object(p.ClassRef.of(cls), items.items if items else (), attributes)
+
+    def with_entries(order: Any) -> p.Pattern:
+        keys = order.value.keys if order else ()
+        entries = [part for key in keys if (key,) in fields for part in (p.Const(key), fields[key,])]
+        return with_items(p.sequence(list, entries))
+
+    return _options(fields.get(ORDER), with_entries) if isinstance(model, dict) else _options(given, with_items)  # type: ignore[arg-type]
+
+
+def substitute(pattern: p.Pattern, leaves: Any) -> p.Pattern:
+    """Put `leaves[index]`, a `Leaf` or a `Const`, for each leaf."""
+    match pattern:
+        case p.Leaf(index):
+            return leaves[index]
+        case p.Choice(tag, options):
+            if isinstance(leaves[tag], p.Const):
+                return substitute(options[leaves[tag].value or 0], leaves)
+            return p.Choice(leaves[tag].index, tuple(substitute(option, leaves) for option in options))
+        case p.Object(cls, items, attributes):
+            new = tuple((name, substitute(value, leaves)) for name, value in attributes)
+            return p.Object(cls, tuple(substitute(item, leaves) for item in items), new)
+        case p.Repeated(item):
+            return p.Repeated(substitute(item, leaves))
+        case p.Formatted(value, conversion, spec):
+            return p.Formatted(substitute(value, leaves), conversion, spec)
+        case p.Text(parts):
+            return p.Text(tuple(substitute(part, leaves) for part in parts))
+    return pattern

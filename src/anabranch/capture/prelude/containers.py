@@ -1,0 +1,311 @@
+"""The methods of lists, tuples, deques, sets and dicts that are made of simpler ones.
+
+Deques and sets are lists inside the interpreter, so `list`'s own methods work on them here.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+from typing import Any
+
+from anabranch.capture import intrinsics
+from anabranch.capture.models.registry import methods, replaces
+from anabranch.capture.prelude.iterables import NOTHING, contains, equal
+
+Deque, Ordered = collections.deque, collections.OrderedDict
+_VIEW = type({}.keys())
+
+
+@replaces(list.extend, *methods("__init__", list))
+def _extend(items: Any, values: Any = ()) -> None:
+    for value in values:
+        list.append(items, value)
+
+
+@replaces(list.__iadd__)
+def _extended(items: Any, values: Any) -> Any:
+    list.extend(items, values)
+    return items
+
+
+@replaces(list.__add__)
+def _concatenated(items: Any, other: Any) -> Any:
+    return [*items, *other] if isinstance(other, list) else NotImplemented
+
+
+@replaces(list.__mul__, list.__rmul__)
+def _repeated(items: Any, count: Any) -> Any:
+    result: list[Any] = []
+    for _ in range(count):
+        result += items
+    return result
+
+
+@replaces(list.__setitem__)
+def _set_slice(items: Any, key: slice, values: Any) -> None:
+    if key.step is not None:
+        intrinsics.refuse("a slice with a step is assigned in a list of run-time length")
+    head = [] if key.start is None else items[: key.start]
+    tail = [] if key.stop is None else items[max(len(head), len(items[: key.stop])) :]
+    whole = [*head, *values, *tail]
+    list.clear(items)
+    list.extend(items, whole)
+
+
+@replaces(list.__delitem__)
+def _delete_slice(items: Any, key: slice) -> None:
+    _set_slice(items, key, ())
+
+
+@replaces(list.reverse)
+def _reverse(items: Any) -> None:
+    items[:] = items[::-1]
+
+
+@replaces(list.sort)
+def _sort(items: Any, *, key: Any = None, reverse: bool = False) -> None:
+    ordered = sorted(items, key=key, reverse=reverse)
+    list.clear(items)
+    list.extend(items, ordered)
+
+
+@replaces(*methods("index", list, tuple, Deque))
+def _index(items: Any, wanted: Any, start: int = 0) -> int:
+    for position, item in enumerate(items):
+        if position >= start and equal(item, wanted):
+            return position
+    raise ValueError("the value is not in the sequence")
+
+
+@replaces(*methods("count", list, tuple, Deque))
+def _count(items: Any, wanted: Any) -> int:
+    return sum(equal(item, wanted) for item in items)
+
+
+@replaces(*methods("remove", list, Deque))
+def _remove(items: Any, wanted: Any) -> None:
+    list.pop(items, _index(list.__iter__(items), wanted))
+
+
+def _ordering(name: str, base: type) -> None:
+    relation = getattr(operator, name)
+
+    @replaces(*methods(f"__{name}__", base))
+    def compare(first: Any, second: Any) -> Any:
+        if not isinstance(second, base):
+            return NotImplemented
+        if name in ("eq", "ne") and len(first) != len(second):
+            return name == "ne"
+        for a, b in zip(first, second):  # noqa: B905
+            if not equal(a, b):
+                return name == "ne" if name in ("eq", "ne") else relation(a, b)
+        return relation(len(first), len(second))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    for _base in (tuple, list, Deque):
+        _ordering(_name, _base)
+
+
+# Deques
+
+replaces(Deque.__contains__)(contains)
+
+
+@replaces(Deque.__init__)
+def _deque(items: Any, iterable: Any = (), maxlen: Any = None) -> None:
+    object.__setattr__(items, "maxlen", maxlen)
+    _push_all(items, iterable)
+
+
+@replaces(Deque.append)
+def _push(items: Any, value: Any) -> None:
+    list.append(items, value)
+    if items.maxlen is not None and len(items) > items.maxlen:
+        list.pop(items, 0)
+
+
+@replaces(Deque.extend)
+def _push_all(items: Any, values: Any) -> None:
+    for value in values:
+        _push(items, value)
+
+
+@replaces(Deque.appendleft)
+def _push_left(items: Any, value: Any) -> None:
+    list.insert(items, 0, value)
+    if items.maxlen is not None and len(items) > items.maxlen:
+        list.pop(items)
+
+
+@replaces(Deque.popleft)
+def _pop_left(items: Any) -> Any:
+    return list.pop(items, 0)
+
+
+# Sets
+
+
+@replaces(set.__contains__)
+def _has_member(members: Any, value: Any) -> bool:
+    return contains(list.__iter__(members), value)
+
+
+@replaces(set.add)
+def _add(members: Any, value: Any) -> None:
+    if value not in members:
+        list.append(members, value)
+
+
+@replaces(set.update, set.__init__)
+def _add_all(members: Any, *iterables: Any) -> None:
+    for values in iterables:
+        for value in list.__iter__(values) if isinstance(values, set) else values:  # type: ignore[arg-type]
+            _add(members, value)
+
+
+@replaces(set.discard)
+def _discard(members: Any, value: Any) -> None:
+    if value in members:
+        _remove(members, value)
+
+
+@replaces(set.remove)
+def _remove_member(members: Any, value: Any) -> None:
+    if value not in members:
+        raise KeyError(value)
+    _remove(members, value)
+
+
+@replaces(set.union, set.__or__, set.__ror__, _VIEW.__or__)
+def _union(*iterables: Any) -> set[Any]:
+    result: set[Any] = set()
+    _add_all(result, *iterables)
+    return result
+
+
+@replaces(set.__ior__)
+def _united(members: Any, other: Any) -> Any:
+    _add_all(members, other)
+    return members
+
+
+@replaces(set.intersection, set.__and__, set.__rand__, _VIEW.__and__)
+def _intersection(members: Any, other: Any) -> set[Any]:
+    kept = set(other)
+    return {value for value in list.__iter__(set(members)) if value in kept}  # type: ignore[arg-type, var-annotated]
+
+
+@replaces(set.difference, set.__sub__, _VIEW.__sub__)
+def _difference(members: Any, other: Any) -> set[Any]:
+    dropped = set(other)
+    return {value for value in list.__iter__(set(members)) if value not in dropped}  # type: ignore[arg-type, var-annotated]
+
+
+@replaces(set.issubset, set.__le__, _VIEW.__le__)
+def _is_subset(members: Any, other: Any) -> bool:
+    return not _difference(members, other)
+
+
+@replaces(set.issuperset, set.__ge__, _VIEW.__ge__)
+def _is_superset(members: Any, other: Any) -> bool:
+    return not _difference(other, members)
+
+
+@replaces(set.isdisjoint)
+def _is_disjoint(members: Any, other: Any) -> bool:
+    return not _intersection(members, other)
+
+
+@replaces(set.__eq__, _VIEW.__eq__)
+def _same_members(members: Any, other: Any) -> Any:
+    if not isinstance(other, (set, frozenset, _VIEW)):
+        return NotImplemented
+    return len(members) == len(other) and _is_subset(members, other)
+
+
+@replaces(*methods("__ne__", set, _VIEW, dict, Ordered))
+def _differ(first: Any, second: Any) -> Any:
+    return not first == second
+
+
+# Dicts
+
+
+@replaces(*methods("update", dict, Ordered), *methods("__init__", dict, Ordered))
+def _update(table: Any, other: Any = (), /, **named: Any) -> None:
+    store = type(table).__setitem__ if isinstance(table, Ordered) else dict.__setitem__
+    if isinstance(other, dict) and type(other).__iter__ in (dict.__iter__, Ordered.__iter__):
+        other = dict.items(other)
+    elif hasattr(other, "keys"):
+        other = [(key, other[key]) for key in other.keys()]
+    for key, value in other:
+        store(table, key, value)
+    for key, value in named.items():
+        store(table, key, value)
+
+
+@replaces(*methods("setdefault", dict, Ordered))
+def _setdefault(table: Any, key: Any, default: Any = None) -> Any:
+    if key not in table:
+        table[key] = default
+    return table[key]
+
+
+@replaces(*methods("popitem", dict, Ordered))
+def _popitem(table: Any, last: bool = True) -> Any:
+    if not table:
+        raise KeyError("dictionary is empty")
+    key = list(table)[-1 if last else 0]
+    return key, dict.pop(table, key)
+
+
+@replaces(*methods("clear", dict, Ordered))
+def _clear(table: Any) -> None:
+    for key in list(dict.keys(table)):
+        dict.pop(table, key)
+
+
+@replaces(Ordered.move_to_end)
+def _move_to_end(table: Any, key: Any, last: bool = True) -> None:
+    for moved in [key] if last else [other for other in table if other != key]:
+        dict.__setitem__(table, moved, dict.pop(table, moved))
+
+
+@replaces(*methods("__or__", dict, Ordered))
+def _merged(table: Any, other: Any) -> Any:
+    return _merge(table.copy(), other) if isinstance(other, dict) else NotImplemented
+
+
+@replaces(*methods("__ior__", dict, Ordered))
+def _merge(table: Any, other: Any) -> Any:
+    table.update(other)
+    return table
+
+
+@replaces(*methods("__eq__", dict, Ordered))
+def _same_entries(table: Any, other: Any) -> Any:
+    if not isinstance(other, dict):
+        return NotImplemented
+    if len(table) != len(other) or (isinstance(table, Ordered) and isinstance(other, Ordered) and list(table) != list(other)):
+        return False
+    return all(equal(value, other.get(key, NOTHING)) for key, value in table.items())
+
+
+def from_keys(cls: Any, keys: Any, value: Any = None) -> Any:
+    return cls([(key, value) for key in keys])
+
+
+@replaces(collections.defaultdict.__init__)
+def _defaultdict(table: Any, factory: Any = None, /, *args: Any, **named: Any) -> None:
+    table.default_factory = factory
+    _update(table, *args, **named)
+
+
+@replaces(collections.defaultdict.__missing__)
+def _missing(table: Any, key: Any) -> Any:
+    if table.default_factory is None:
+        raise KeyError(key)
+    table[key] = table.default_factory()
+    return table[key]

@@ -1,0 +1,272 @@
+"""The built-in functions over iterables, and `itertools`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from anabranch.capture.models.registry import replaces
+
+NOTHING = object()
+_VIEW = type({}.keys())
+
+
+def collect(iterator: Any) -> list[Any]:
+    items = []
+    for item in iterator:
+        items.append(item)  # noqa: PERF402
+    return items
+
+
+def equal(a: Any, b: Any) -> bool:
+    """How containers compare their items."""
+    if isinstance(a, (torch.Tensor, float)):
+        return bool(a == b)
+    return a is b or bool(a == b)
+
+
+@replaces(tuple.__contains__, list.__contains__, _VIEW.__contains__, range.__contains__)
+def contains(items: Any, wanted: Any) -> bool:
+    for item in items:
+        if equal(item, wanted):
+            return True
+    return False
+
+
+def by_index(sequence: Any) -> Iterator[Any]:
+    position = 0
+    while True:
+        try:
+            item = sequence[position]
+        except IndexError:
+            return
+        yield item
+        position += 1
+
+
+@replaces(iter)
+def _until(function: Any, sentinel: Any) -> Iterator[Any]:
+    while not equal(item := function(), sentinel):
+        yield item
+
+
+def zip_iterators(iterators: tuple[Any, ...], strict: bool) -> Iterator[Any]:
+    while iterators:
+        row: tuple[Any, ...] = ()
+        for iterator in iterators:
+            item = next(iterator, NOTHING)
+            if item is NOTHING:
+                if strict and (row or any(next(other, NOTHING) is not NOTHING for other in iterators[1:])):
+                    raise ValueError("zip() arguments have different lengths")
+                return
+            row += (item,)
+        yield row
+
+
+def count_items(iterator: Any, count: int) -> Iterator[Any]:
+    for item in iterator:
+        yield count, item
+        count += 1
+
+
+@replaces(map)
+def _map(function: Any, *iterables: Any) -> Iterator[Any]:
+    return (function(*row) for row in zip(*iterables))  # noqa: B905
+
+
+@replaces(itertools.starmap)
+def _starmap(function: Any, rows: Any) -> Iterator[Any]:
+    return (function(*row) for row in rows)
+
+
+@replaces(filter)
+def _filter(function: Any, items: Any) -> Iterator[Any]:
+    return (item for item in items if (item if function is None else function(item)))
+
+
+@replaces(sum)
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    for item in items:
+        start = start + item
+    return start
+
+
+@replaces(math.prod)
+def _prod(items: Any, /, *, start: Any = 1) -> Any:
+    for item in items:
+        start = start * item
+    return start
+
+
+@replaces(any)
+def _any(items: Any) -> bool:
+    for item in items:
+        if item:
+            return True
+    return False
+
+
+@replaces(all)
+def _all(items: Any) -> bool:
+    for item in items:
+        if not item:
+            return False
+    return True
+
+
+def _extreme(name: str, beats: Any, values: tuple[Any, ...], key: Any, default: Any) -> Any:
+    items = iter(values[0] if len(values) == 1 else values)
+    best = next(items, NOTHING)
+    if best is NOTHING:
+        if default is NOTHING:
+            raise ValueError(f"{name}() arg is an empty sequence")
+        return default
+    record = best if key is None else key(best)
+    for item in items:
+        score = item if key is None else key(item)
+        if beats(score, record):
+            best, record = item, score
+    return best
+
+
+@replaces(min)
+def _min(*values: Any, key: Any = None, default: Any = NOTHING) -> Any:
+    return _extreme("min", operator.lt, values, key, default)
+
+
+@replaces(max)
+def _max(*values: Any, key: Any = None, default: Any = NOTHING) -> Any:
+    return _extreme("max", operator.gt, values, key, default)
+
+
+@replaces(sorted)
+def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    """A stable insertion sort, by bisection."""
+    items: list[Any] = []
+    scores: list[Any] = []
+    for item in list.__iter__(values) if type(values) is set else values:  # type: ignore[arg-type]
+        score = item if key is None else key(item)
+        low, high = 0, len(items)
+        while low < high:
+            middle = (low + high) // 2
+            if scores[middle] < score if reverse else score < scores[middle]:
+                high = middle
+            else:
+                low = middle + 1
+        items.insert(low, item)
+        scores.insert(low, score)
+    return items
+
+
+@replaces(functools.reduce)
+def _reduce(function: Any, values: Any, total: Any = NOTHING) -> Any:
+    items = iter(values)
+    if total is NOTHING:
+        total = next(items, NOTHING)
+        if total is NOTHING:
+            raise TypeError("reduce() of empty iterable with no initial value")
+    for item in items:
+        total = function(total, item)
+    return total
+
+
+@replaces(itertools.chain)
+def _chain(*iterables: Any) -> Iterator[Any]:
+    return flattened(iterables)
+
+
+def flattened(iterables: Any) -> Iterator[Any]:
+    for items in iterables:
+        yield from items
+
+
+@replaces(itertools.count)
+def _count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
+    while True:
+        yield start
+        start = start + step
+
+
+@replaces(itertools.repeat)
+def _repeat(item: Any, times: Any = None) -> Iterator[Any]:
+    for _ in itertools.count() if times is None else range(times):
+        yield item
+
+
+@replaces(itertools.cycle)
+def _cycle(values: Any) -> Iterator[Any]:
+    items, position = list(values), 0
+    while items:
+        yield items[position % len(items)]
+        position += 1
+
+
+@replaces(itertools.islice)
+def _islice(values: Any, *bounds: Any) -> Iterator[Any]:
+    window, items, position = slice(*bounds), iter(values), 0
+    start, step = window.start or 0, window.step or 1
+    while window.stop is None or position < window.stop:
+        item = next(items, NOTHING)
+        if item is NOTHING:
+            return
+        if position >= start and (position - start) % step == 0:
+            yield item
+        position += 1
+
+
+@replaces(itertools.accumulate)
+def _accumulate(values: Any, func: Any = operator.add, *, initial: Any = None) -> Iterator[Any]:
+    items = iter(values)
+    total = next(items, NOTHING) if initial is None else initial
+    if total is not NOTHING:
+        yield total
+        for item in items:
+            total = func(total, item)
+            yield total
+
+
+@replaces(itertools.pairwise)
+def _pairwise(values: Any) -> Iterator[Any]:
+    items = iter(values)
+    previous = next(items, NOTHING)
+    if previous is not NOTHING:
+        for item in items:
+            yield previous, item
+            previous = item
+
+
+@replaces(itertools.takewhile)
+def _takewhile(test: Any, items: Any) -> Iterator[Any]:
+    for item in items:
+        if not test(item):
+            return
+        yield item
+
+
+@replaces(itertools.zip_longest)
+def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
+    lists = [list(items) for items in iterables]
+    count = max([0] + [len(items) for items in lists])
+    return iter([tuple([items[i] if i < len(items) else fillvalue for items in lists]) for i in range(count)])  # noqa: C409
+
+
+@replaces(itertools.product)
+def _product(*iterables: Any, repeat: int = 1) -> Any:
+    rows: list[tuple[Any, ...]] = [()]
+    for items in [list(values) for values in iterables] * repeat:
+        rows = [(*row, item) for row in rows for item in items]
+    return iter(rows)
+
+
+@replaces(itertools.combinations)
+def _combinations(values: Any, r: int) -> Any:
+    items = list(values)
+    if r == 0:
+        return iter([()])
+    return iter([(items[i], *rest) for i in range(len(items)) for rest in _combinations(items[i + 1 :], r - 1)])

@@ -1,0 +1,247 @@
+"""Parts of the standard library that are written in C, or that look too deeply into Python to be interpreted."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import copy
+import enum
+import functools
+import heapq
+import itertools
+import math
+import operator
+import types
+from typing import Any
+
+import torch
+
+from anabranch.capture import constants
+from anabranch.capture.models.registry import replaces
+from anabranch.capture.prelude import containers, iterables
+
+# Methods of classes, which are new objects at each access, by the class's own entry.
+CLASS_METHODS = {
+    vars(dict)["fromkeys"]: containers.from_keys,
+    vars(collections.OrderedDict)["fromkeys"]: containers.from_keys,
+    vars(itertools.chain)["from_iterable"]: lambda cls, values: iterables.flattened(values),
+}
+
+
+@replaces(divmod)
+def _divmod(a: Any, b: Any) -> Any:
+    return a // b, a % b
+
+
+@replaces(pow)
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return base**exp
+    result, base = 1 % mod, base % mod
+    while exp > 0:
+        result, base, exp = result * base % mod if exp % 2 else result, base * base % mod, exp // 2
+    return result
+
+
+@replaces(math.isnan)
+def _isnan(x: Any) -> bool:
+    return float(x) != float(x)
+
+
+@replaces(math.isinf)
+def _isinf(x: Any) -> bool:
+    return abs(float(x)) == math.inf
+
+
+@replaces(math.isfinite)
+def _isfinite(x: Any) -> bool:
+    return abs(float(x)) < math.inf
+
+
+@replaces(math.isclose)
+def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    a, b = float(a), float(b)
+    return a == b or (math.isfinite(a - b) and abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+
+
+@replaces(math.gcd)
+def _gcd(*numbers: Any) -> int:
+    a = 0
+    for b in numbers:
+        b = abs(operator.index(b))
+        while b:
+            a, b = b, a % b
+    return a
+
+
+@replaces(math.lcm)
+def _lcm(a: Any, b: Any) -> int:
+    return abs(a * b) // _gcd(a, b) if a and b else 0
+
+
+@replaces(math.factorial)
+def _factorial(n: Any) -> int:
+    if n < 0:
+        raise ValueError("factorial() not defined for negative values")
+    return math.prod(range(2, n + 1))
+
+
+@replaces(math.isqrt)
+def _isqrt(n: Any) -> int:
+    root = int(math.sqrt(n))
+    return root - 1 if root * root > n else root
+
+
+@replaces(math.radians)
+def _radians(x: Any) -> float:
+    return float(x) * (math.pi / 180)
+
+
+@replaces(math.degrees)
+def _degrees(x: Any) -> float:
+    return float(x) * (180 / math.pi)
+
+
+@replaces(int.bit_length)
+def _bit_length(n: int) -> int:
+    n, count = abs(n), 0
+    while n:
+        n, count = n // 2, count + 1
+    return count
+
+
+@replaces(float.is_integer)
+def _is_integer(x: float) -> bool:
+    return math.isfinite(x) and x % 1.0 == 0.0
+
+
+@replaces(operator.not_)
+def _not(x: Any) -> bool:
+    return not x
+
+
+@replaces(operator.itemgetter)
+def _itemgetter(*keys: Any) -> Any:
+    return lambda x: x[keys[0]] if len(keys) == 1 else tuple([x[key] for key in keys])  # noqa: C409
+
+
+@replaces(operator.attrgetter)
+def _attrgetter(path: str) -> Any:
+    return lambda x: functools.reduce(getattr, path.split("."), x)
+
+
+@replaces(bisect.bisect_right)
+def _bisect_right(items: Any, value: Any) -> int:
+    return _bisect(items, lambda item: value < item)
+
+
+@replaces(bisect.bisect_left)
+def _bisect_left(items: Any, value: Any) -> int:
+    return _bisect(items, lambda item: not item < value)
+
+
+def _bisect(items: Any, is_beyond: Any) -> int:
+    low, high = 0, len(items)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_beyond(items[middle]) else (middle + 1, high)
+    return low
+
+
+@replaces(bisect.insort_right)
+def _insort(items: Any, value: Any) -> None:
+    items.insert(_bisect_right(items, value), value)
+
+
+def _rise(heap: Any, position: int, item: Any) -> None:
+    while position > 0 and item < heap[(position - 1) // 2]:
+        heap[position] = heap[(position - 1) // 2]
+        position = (position - 1) // 2
+    heap[position] = item
+
+
+@replaces(heapq.heappush)
+def _heappush(heap: Any, item: Any) -> None:
+    heap.append(item)
+    _rise(heap, len(heap) - 1, item)
+
+
+@replaces(heapq.heappop)
+def _heappop(heap: Any) -> Any:
+    """The hole sinks to a leaf and the last item rises from there, so the heap ends as CPython's does."""
+    last = heap.pop()
+    if not heap:
+        return last
+    top, hole = heap[0], 0
+    while (child := 2 * hole + 1) < len(heap):
+        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+            child += 1
+        heap[hole], hole = heap[child], child
+    _rise(heap, hole, last)
+    return top
+
+
+@replaces(vars(collections)["_count_elements"])
+def _count_elements(counts: Any, values: Any) -> None:
+    for value in values:
+        counts[value] = counts.get(value, 0) + 1
+
+
+@replaces(types.SimpleNamespace.__init__)
+def _namespace(space: Any, /, **named: Any) -> None:
+    vars(space).update(named)
+
+
+@replaces(functools.partial)
+def _partial(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    made: Any = object.__new__(functools.partial)
+    made.func, made.args, made.keywords = function, args, keywords
+    return made
+
+
+@replaces(functools.partial.__call__)
+def _call_partial(partial: Any, /, *args: Any, **keywords: Any) -> Any:
+    return partial.func(*partial.args, *args, **{**partial.keywords, **keywords})
+
+
+@replaces(functools.update_wrapper)
+def _update_wrapper(wrapper: Any, wrapped: Any, assigned: Any = (), updated: Any = ()) -> Any:
+    for name in ("__name__", "__qualname__", "__doc__"):
+        if hasattr(wrapped, name):
+            setattr(wrapper, name, getattr(wrapped, name))
+    wrapper.__wrapped__ = wrapped
+    return wrapper
+
+
+def is_atomic(value: Any) -> bool:
+    """Whether copying gives the object itself."""
+    kinds = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, property)
+    return constants.is_frozen(value) or isinstance(value, kinds)
+
+
+@replaces(copy.deepcopy)
+def _deepcopy(value: Any, memo: Any = None) -> Any:
+    if is_atomic(value):
+        return value
+    memo = {} if memo is None else memo
+    if isinstance(value, tuple):
+        parts = [_deepcopy(part, memo) for part in value]
+        return tuple(parts) if type(value) is tuple else tuple.__new__(type(value), parts)
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, torch.Tensor):
+        made = value.detach().clone()
+    elif hasattr(type(value), "__deepcopy__"):
+        made = value.__deepcopy__(memo)
+    elif type(value) is list:
+        made = [_deepcopy(item, memo) for item in value]
+    else:
+        made = memo[id(value)] = copy.copy(value)
+        for table in ([made] if isinstance(made, dict) else []) + ([vars(made)] if hasattr(made, "__dict__") else []):
+            for key, item in list(dict.items(table)):
+                if not is_atomic(item):
+                    dict.__setitem__(table, key, _deepcopy(item, memo))
+    memo[id(value)] = made
+    return made
+
+

@@ -1,0 +1,182 @@
+"""Parts of PyTorch that reach into its C++ state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from anabranch.capture import intrinsics, private
+from anabranch.capture.models.registry import replaces
+
+_HOOKS = private.MODULE_GLOBALS
+
+
+@replaces(private.MODULE_CALL)
+def _call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tables = [getattr(module, name) or _HOOKS[f"_global{name}"] for name in private.HOOK_TABLES]
+    if torch.is_grad_enabled() and (tables[2] or tables[3]):
+        intrinsics.refuse("a module has a backward hook, which a compiled backward pass would not run")
+    if module._forward_hooks_always_called:
+        intrinsics.refuse("a module has a forward hook with `always_call`")
+    for key, hook in (*_HOOKS["_global_forward_pre_hooks"].items(), *module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            changed = hook(module, args, kwargs)
+            if changed is not None:
+                args, kwargs = changed
+        else:
+            changed = hook(module, args)
+            if changed is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+    result = module.forward(*args, **kwargs)
+    for key, hook in (*_HOOKS["_global_forward_hooks"].items(), *module._forward_hooks.items()):
+        with_kwargs = key in module._forward_hooks_with_kwargs or key in _HOOKS["_global_forward_hooks_with_kwargs"]
+        changed = hook(module, args, kwargs, result) if with_kwargs else hook(module, args, result)
+        if changed is not None:
+            result = changed
+    return result
+
+
+@replaces(nn.Module.__setattr__)
+def _set_attribute(module: Any, name: str, value: Any) -> None:
+    own = vars(module)
+    if isinstance(value, nn.Parameter) or name in own.get("_parameters", ()):
+        if value is not None and not isinstance(value, nn.Parameter):
+            raise TypeError(f"cannot assign '{torch.typename(value)}' as parameter '{name}'")
+        table = own["_parameters"]
+    elif isinstance(value, nn.Module) or name in own.get("_modules", ()):
+        if value is not None and not isinstance(value, nn.Module):
+            raise TypeError(f"cannot assign '{type(value).__name__}' as child module '{name}'")
+        table = own["_modules"]
+    elif name in own.get("_buffers", ()):
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise TypeError(f"cannot assign '{type(value).__name__}' as buffer '{name}'")
+        table = own["_buffers"]
+    else:
+        return object.__setattr__(module, name, value)
+    own.pop(name, None)
+    table[name] = value
+
+
+@replaces(nn.Parameter)
+def _parameter(*args: Any, **kwargs: Any) -> Any:
+    intrinsics.refuse("a new parameter is made in the compiled code, as by a module that is built in `forward`")
+
+
+@replaces(torch.manual_seed, torch.seed, torch.set_rng_state, torch.get_rng_state)
+def _seed(*args: Any) -> Any:
+    intrinsics.refuse("the random generator is seeded or saved inside the compiled code")
+
+
+@replaces(torch.inference_mode.__enter__)
+def _enter_inference(context: Any) -> None:
+    context.previous = torch.is_grad_enabled()
+    private.SET_GRAD_ENABLED(not context.mode)
+
+
+@replaces(torch.inference_mode.__exit__)
+def _exit_inference(context: Any, *error: Any) -> None:
+    private.SET_GRAD_ENABLED(context.previous)
+
+
+@replaces(torch.autocast.__init__)
+def _autocast(context: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+    usable = device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
+    context.device, context.fast_dtype = device_type, dtype or torch.get_autocast_dtype(device_type)
+    context._enabled = enabled and usable and context.fast_dtype in (torch.bfloat16, torch.float16)
+
+
+@replaces(torch.autocast.__enter__)
+def _enter_autocast(context: Any) -> Any:
+    context.previous = intrinsics.get_autocast()
+    others = [pair for pair in context.previous if pair[0] != context.device]
+    intrinsics.set_autocast((*others, (context.device, context.fast_dtype)) if context._enabled else tuple(others))
+    return context
+
+
+@replaces(torch.autocast.__exit__)
+def _exit_autocast(context: Any, *error: Any) -> None:
+    intrinsics.set_autocast(context.previous)
+
+
+@replaces(torch.profiler.record_function.__enter__, torch.profiler.record_function.__exit__, torch.profiler.record_function.__init__)
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _checker(check: Any, kind: type[Exception]) -> None:
+    @replaces(check)
+    def checker(condition: Any, message: Any = None) -> None:
+        if not condition:
+            raise kind(message() if callable(message) else message or "Expected cond to be True, but got False.")
+
+
+for _check, _kind in private.CHECKS.items():
+    _checker(_check, _kind)
+
+
+@replaces(private.CHECK_IS_SIZE)
+def _check_is_size(size: Any, message: Any = None, *, max: Any = None) -> None:
+    if size < 0 or (max is not None and size > max):
+        raise RuntimeError("Expected cond to be True, but got False.")
+
+
+@replaces(torch.cond)
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+@replaces(torch.while_loop)
+def _while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    while cond_fn(*carried_inputs):
+        carried_inputs = body_fn(*carried_inputs)
+    return carried_inputs
+
+
+@replaces(torch.sym_max)
+def _sym_max(a: Any, b: Any) -> Any:
+    return max(float(a), float(b)) if isinstance(a, float) or isinstance(b, float) else max(a, b)
+
+
+@replaces(torch.sym_min)
+def _sym_min(a: Any, b: Any) -> Any:
+    return min(float(a), float(b)) if isinstance(a, float) or isinstance(b, float) else min(a, b)
+
+
+class Context:
+    """The `ctx` of a `torch.autograd.Function`."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.fixed: list[Any] = []
+        self.needs_input_grad = tuple([isinstance(x, torch.Tensor) and x.is_floating_point() for x in args])  # noqa: C409
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.fixed += tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        pass
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        intrinsics.refuse("a `torch.autograd.Function` writes to its input")
+
+
+def run_forward(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    context = Context(args)
+    with torch.no_grad():
+        if cls.setup_context is torch.autograd.Function.setup_context:
+            return context, cls.forward(context, *args, **kwargs)
+        result = cls.forward(*args, **kwargs)
+        cls.setup_context(context, args, result)
+    return context, result
+
+
+def run_backward(cls: Any, context: Context, cotangents: Any, outputs: Any, args: Any, wanted: Any) -> Any:
+    pairs = zip(cotangents, outputs)  # noqa: B905
+    found = cls.backward(context, *[torch.zeros_like(y) if g is None and torch.is_tensor(y) else g for g, y in pairs])
+    found = found if isinstance(found, tuple) else (found,)
+    return tuple([torch.zeros_like(args[at]) if found[at] is None else found[at] for at in wanted])  # noqa: C409

@@ -1,0 +1,299 @@
+"""Shapes: the structure of interpreter values, and the least structure that holds two of them.
+
+A shape describes one value when its leaves are filled in, and a set of values when they are not. Joins, loops,
+recursive calls, graph lists and the call boundary all work by: describe, unify, flatten to leaves, and rebuild.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from anabranch.capture.heap import Heap, Slot
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import (
+    DEAD,
+    MISSING,
+    Choice,
+    Entity,
+    Items,
+    Order,
+    Rows,
+    Stamp,
+    Unknown,
+    take_apart,
+)
+from anabranch.ir import ScalarType, Type, Value, types
+
+MAX_ALTERNATIVES = 256
+MAX_LENGTHS = 4  # A list with more possible lengths than this becomes a graph list.
+MAX_DEPTH = 64
+ITEMS_KIND = (Items, None)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Same:
+    """This very constant or object."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Leaf:
+    type: Type
+    value: Any = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Parts:
+    """An immutable group or, with a `model`, a mutable object that nothing else refers to and its `keys`."""
+
+    kind: Hashable
+    parts: tuple[Any, ...]
+    model: Any = None
+    keys: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """A mutable object with several references. The picture that holds this has its `Parts` under the same key."""
+
+    kind: Hashable
+    ordinal: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Many:
+    item: Any
+    columns: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class OneOf:
+    options: tuple[Any, ...]
+    guards: tuple[Any, ...] = ()
+
+
+Shape: TypeAlias = Same | Leaf | Parts | Shared | Many | OneOf | None  # None holds no value at all.
+Picture: TypeAlias = dict[Hashable, Shape]
+
+
+def number_type(value: Any) -> Type | None:
+    if type(value) in (float, bool) or (type(value) is int and -(2**63) <= value < 2**63):
+        return ScalarType(type(value))
+    return None
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for values that the program cannot tell apart."""
+    if isinstance(value, (str, bytes, int, range, Order, Unknown)) and not isinstance(value, enum.Enum):
+        return type(value), value
+    return (type(value), repr(value)) if isinstance(value, (float, complex)) else id(value)
+
+
+def kind(shape: Shape) -> Hashable:
+    """Shapes of one kind unify part by part. Shapes of different kinds are alternatives."""
+    match shape:
+        case Leaf(type_):
+            return types.erase(type_)
+        case Same(value):
+            return number_type(value) or (Stamp if isinstance(value, Stamp) else (Same, identity(value)))
+        case Parts(name, parts):
+            return name, len(parts)
+        case Many():
+            return Many
+    return shape
+
+
+def alternatives(shape: Shape) -> tuple[Any, ...]:
+    return shape.options if isinstance(shape, OneOf) else () if shape is None else (shape,)
+
+
+def is_items(shape: Shape) -> bool:
+    return isinstance(shape, Parts) and shape.kind == ITEMS_KIND
+
+
+def walk(shape: Shape) -> Iterator[Shape]:
+    yield shape
+    match shape:
+        case Parts(_, inner) | OneOf(inner):
+            for part in inner:
+                yield from walk(part)
+        case Many(item):
+            yield from walk(item)
+
+
+def outline(shape: Shape) -> Hashable:
+    """Equal for shapes that have the same structure and the same constants. Sizes are left out."""
+    match shape:
+        case Same(value):
+            return Same, identity(value)
+        case Parts(name, parts):
+            return name, tuple(map(outline, parts))
+        case OneOf(options):
+            return OneOf, tuple(map(outline, options))
+        case Many(item):
+            return Many, outline(item)
+    return kind(shape)
+
+
+ANY_STAMP = Same(Stamp())
+
+
+class Unifier:
+    """`lengths` is how many lengths a list may have before it becomes a graph list."""
+
+    def __init__(self, lengths: int = MAX_LENGTHS, shared: Picture | None = None) -> None:
+        self.lengths, self.shared = lengths, shared or {}
+
+    def __call__(self, *shapes: Shape) -> Shape:
+        groups: dict[Hashable, list[Any]] = {}
+        pending = list(shapes)[::-1]
+        while pending:
+            shape = pending.pop()
+            if isinstance(shape, OneOf):
+                pending += shape.options[::-1]
+            elif shape is not None:
+                groups.setdefault(kind(shape), []).append(shape)
+        lists = [name for name, group in groups.items() if is_items(group[0]) or name is Many]
+        if len(lists) > (1 if Many in groups else self.lengths):
+            groups[Many] = [Many(self.item(*self._items(s for name in lists for s in groups.pop(name))))]
+        options = [self._merge(group) for group in groups.values()]
+        if len(options) > MAX_ALTERNATIVES:
+            raise Refusal(f"a value can be one of more than {MAX_ALTERNATIVES} unlike things", "give it one structure")
+        return OneOf(tuple(options)) if len(options) > 1 else options[0] if options else None
+
+    def _items(self, lists: Iterable[Any]) -> list[Shape]:
+        return [item for shape in lists for item in ([shape.item] if isinstance(shape, Many) else shape.parts)]
+
+    def item(self, *shapes: Shape) -> Shape:
+        """The shape for the items of a graph list: they are held by value, and every number is a leaf."""
+        return Unifier(0)(*(self._by_value(shape, 0) for shape in shapes))
+
+    def _by_value(self, shape: Any, depth: int) -> Shape:
+        if depth > MAX_DEPTH:
+            raise Refusal("an object that refers to itself is put in a list of run-time length")
+        match shape:
+            case Same(value) if type_ := number_type(value):
+                return Leaf(type_)
+            case Shared() if shape in self.shared:
+                return self._by_value(self.shared[shape], depth + 1)
+            case Parts(name, parts, model, keys):
+                return Parts(name, tuple(self._by_value(part, depth + 1) for part in parts), model, keys)
+            case OneOf(options):
+                return OneOf(tuple(self._by_value(option, depth + 1) for option in options))
+        return shape
+
+    def _merge(self, group: list[Any]) -> Shape:
+        first = group[0]
+        if isinstance(first, Parts):
+            parts = tuple(self(*column) for column in zip(*(shape.parts for shape in group), strict=True))
+            return Parts(first.kind, parts, first.model, first.keys)
+        if isinstance(first, Many):
+            return Many(Unifier(0)(*(shape.item for shape in group)))
+        if isinstance(first, Shared):
+            return first
+        if all(isinstance(shape, Same) and identity(shape.value) == identity(group[0].value) for shape in group):
+            return first
+        if kind(first) is Stamp:
+            return ANY_STAMP
+        found = [shape.type if isinstance(shape, Leaf) else number_type(shape.value) for shape in group]
+        for other in found[1:]:
+            found[0] = types.common(found[0], other)  # type: ignore[arg-type]
+        return Leaf(found[0])  # type: ignore[arg-type]
+
+    def pictures(self, *pictures: Picture) -> Picture:
+        self.shared = {key: shape for picture in pictures for key, shape in picture.items() if isinstance(key, Shared)}
+        keys = dict.fromkeys(key for picture in pictures for key in picture)
+        return {key: self(*(picture.get(key) for picture in pictures)) for key in keys}
+
+
+def forget_sizes(shape: Any, keep: Callable[[Any], bool]) -> Shape:
+    """The shape without the facts about sizes that `keep` rejects."""
+    match shape:
+        case Leaf(type_):
+            return Leaf(types.map_dims(type_, lambda dim: dim if keep(dim) else None))
+        case Parts(name, parts, model, keys):
+            return Parts(name, tuple(forget_sizes(part, keep) for part in parts), model, keys)
+        case OneOf(options):
+            return OneOf(tuple(forget_sizes(option, keep) for option in options))
+        case Many(item):
+            return Many(forget_sizes(item, keep))
+    return shape
+
+
+class Describer:
+    """Describes values. Objects for which `opens` holds are described by their contents, the others by identity."""
+
+    def __init__(self, heap: Heap, refine: Callable[[Any], Any], opens: Callable[[Any], bool]) -> None:
+        self.heap, self.refine, self.opens = heap, refine, opens
+        self.references: Counter[int] = Counter()
+        self.kept: dict[int, Any] = {}  # New objects that a graph list names by identity.
+        self.names: dict[int, Shared] = {}
+        self.shared: Picture = {}
+        self.opened: list[Any] = []
+
+    def contents(self, owner: Any) -> dict[Any, Any]:
+        return {key: value for key, value in self.heap.fields[id(owner)].items() if value is not MISSING}
+
+    def picture(self, roots: dict[Hashable, Any]) -> Picture:
+        """Several values at once, with the sharing among them."""
+        pending, roots = list(roots.values()), dict(roots)
+        while pending:
+            value = self.refine(pending.pop())
+            if isinstance(value, Choice):
+                pending += [option for _, option in value.options]
+            elif isinstance(value, Rows):
+                named = [s.value for s in walk(value.item) if isinstance(s, Same) and self.opens(s.value)]
+                self.kept.update((id(owner), owner) for owner in named)
+                pending += named
+            elif split := take_apart(value):
+                pending += split[1]
+            elif self.opens(value):
+                self.references[id(value)] += 1
+                if self.references[id(value)] == 1:
+                    pending += self.contents(value).values()
+        for owner in self.kept.values():
+            roots.update(((id(owner), key), value) for key, value in self.contents(owner).items())
+        return {key: self(value) for key, value in roots.items()} | self.shared
+
+    def __call__(self, value: Any, depth: int = 0) -> Shape:
+        if type(value) is Value:
+            return Leaf(value.type, value)
+        if depth > MAX_DEPTH:
+            raise Refusal(f"a value is nested more than {MAX_DEPTH} deep, or holds itself", "flatten it")
+        value = self.refine(value)
+        if value is DEAD:
+            return None
+        if isinstance(value, Choice):
+            guards, options = zip(*value.options, strict=True)
+            return OneOf(tuple(self(option, depth + 1) for option in options), guards)
+        if isinstance(value, Rows):
+            return Many(value.item, value.columns)
+        if split := take_apart(value):
+            return Parts(split[0], tuple(self(part, depth + 1) for part in split[1]))
+        if type(value) is Value:
+            return Leaf(value.type, value)
+        if not self.opens(value) or id(value) in self.kept:
+            return Same(value)
+        return self.names.get(id(value)) or self._object(value, depth)
+
+    def _object(self, value: Any, depth: int) -> Shape:
+        self.opened.append(value)
+        contents = self.contents(value)
+        name = type(value), value.label if isinstance(value, Entity) else None, tuple(contents)
+        shared = None
+        if self.references[id(value)] > 1:
+            shared = self.names[id(value)] = Shared(name, sum(other.kind == name for other in self.names.values()))
+        shape = Parts(name, tuple(self(part, depth + 1) for part in contents.values()), value, tuple(contents))
+        if shared is None:
+            return shape
+        self.shared[shared] = shape
+        return shared
+
+
+def slots_of(picture: Picture) -> list[Slot]:
+    return [key for key in picture if type(key) is tuple]

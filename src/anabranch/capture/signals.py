@@ -1,0 +1,57 @@
+"""What unwinds the interpreter. None of these is an error of the user's program: those are values, see `Status`."""
+
+from __future__ import annotations
+
+import linecache
+from typing import Any
+
+from anabranch.errors import CaptureError
+from anabranch.ir import Location, Value, current
+
+EAGER_REMEDY = "move this into a function marked with `ab.eager`, or pass `fallback=True` to `ab.jit`"
+
+
+class Refusal(BaseException):
+    """The graph cannot do this as eager does. Capture may try again in another way before the user hears of it."""
+
+    def __init__(self, cause: str, remedy: str = EAGER_REMEDY) -> None:
+        self.cause, self.remedy, self.location = cause, remedy, current().location
+
+    def error(self) -> CaptureError:
+        return CaptureError(explain(self.cause, self.remedy, self.location))
+
+
+def explain(cause: str, remedy: str, location: Location | None) -> str:
+    lines, stack = [cause], location.stack() if location else []
+    if len(stack) > 24:
+        stack = stack[:8] + stack[-16:]
+    for place in stack:
+        lines.append(f"  {place}, in {place.function}")
+        if text := linecache.getline(place.file, place.line).strip():
+            lines.append(f"    {place.line} | {text}")
+    return "\n".join([*lines, f"hint: {remedy}"])
+
+
+class Exit(BaseException):
+    """No path that is being interpreted goes on from here. `outcome` says how each one left."""
+
+    def __init__(self, outcome: Any) -> None:
+        self.outcome = outcome
+
+
+class Split(BaseException):
+    """The current operation needs the truth of `condition`: run it again on each side of a branch."""
+
+    def __init__(self, condition: Value, question: int | None = None) -> None:
+        self.condition, self.question = condition, question
+
+
+class Restart(BaseException):
+    """The plan has changed in a way that affects what is already captured."""
+
+
+class Rewind(BaseException):
+    """Go back to the loop or call that `target` stands for, which must be captured in another way."""
+
+    def __init__(self, target: object) -> None:
+        self.target = target

@@ -1,0 +1,52 @@
+"""Gives the calls of one function one form, however their arguments are spelt."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from anabranch.capture import private
+
+
+def has_hooks(target: Any) -> bool:
+    """A module's hooks see its arguments as they were passed."""
+    if not isinstance(target, torch.nn.Module):
+        return False
+    return any(getattr(target, name) or private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES)
+
+
+def _function(target: Any) -> Any:
+    return target.forward if isinstance(target, torch.nn.Module) else target
+
+
+def arity(target: Any) -> int:
+    """The number of arguments of a call that is in the one form as it stands, or -1."""
+    try:
+        parameters = inspect.signature(_function(target), follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return -1
+    return len(parameters) if all(x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) else -1
+
+
+def normalise(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """All that can be positional is, and the defaults are passed."""
+    function = _function(target)
+    bound = inspect.ismethod(function)
+    plain = function.__func__ if bound else function
+    if not inspect.isfunction(plain) or has_hooks(target):
+        return args, kwargs
+    code, defaults, named = plain.__code__, plain.__defaults__ or (), dict(kwargs)
+    given, count = list(args), code.co_argcount
+    for place in range(len(args) + bound, count):
+        name = code.co_varnames[place]
+        if name in named and place >= code.co_posonlyargcount:
+            given.append(named.pop(name))
+        elif count - place <= len(defaults):
+            given.append(defaults[place - count])
+        else:
+            return args, kwargs
+    named = {**(plain.__kwdefaults__ or {}), **named}
+    keywords = code.co_varnames[count : count + code.co_kwonlyargcount]
+    return tuple(given), {name: named.pop(name) for name in keywords if name in named} | named

@@ -1,0 +1,113 @@
+"""Finds the capture whose guards hold for a call, or makes one."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from anabranch.capture import Plan, capture_call
+from anabranch.capture.models.python_calls import ResultUnknown
+from anabranch.errors import CaptureError
+from anabranch.jit.arguments import arity, normalise
+from anabranch.jit.entry import Entry
+from anabranch.jit.progress import name_of, progress
+
+WARN_AT = 8
+MAX_CAPTURES = 64
+_all: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+class Dispatcher:
+    def __init__(self, target: Any, backend: str, fallback: bool) -> None:
+        self.target, self.backend, self.fallback = target, backend, fallback
+        self.arity = arity(target)
+        self.entries: list[Entry] = []  # The newest first.
+        self.captures = 0
+        self.recaptures: list[str] = []
+        self.varying: set[str] = set()
+        self.gave_up = False
+        self.learning = 0  # Calls that ran as Python, to see what an `ab.eager` function returns.
+        self.lock = threading.RLock()
+        _all.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dispatcher, (self.target, self.backend, self.fallback)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs or len(args) != self.arity:
+            args, kwargs = normalise(self.target, args, kwargs)
+        entries = self.entries
+        for entry in entries:
+            found = entry.enter(args, kwargs)
+            if type(found) is tuple:
+                return entry(*found, args, kwargs)
+        if self.gave_up:
+            return self.target(*args, **kwargs)
+        try:
+            with self.lock:
+                made = self._capture(args, kwargs) if self.entries is entries else None
+        except (CaptureError, ResultUnknown) as error:
+            self._run_eagerly(error)
+        else:
+            if made is None:
+                return self.call(args, kwargs)
+            found = made.enter(args, kwargs)
+            if type(found) is not tuple:
+                label, problem = made.reasons[found]
+                raise CaptureError(f"`{label}` {problem} while it was being captured\nhint: it cannot be part of a graph")
+            with progress("compiling and running", self.target):
+                return made(*found, args, kwargs)
+        return self.target(*args, **kwargs)
+
+    def _run_eagerly(self, error: BaseException) -> None:
+        if isinstance(error, ResultUnknown):
+            self.learning += 1
+            if self.learning == WARN_AT:
+                message = f"`{name_of(self.target)}` runs as Python until `{error}` has been called once, to show its result"
+                warnings.warn(message, stacklevel=4)
+        elif not self.fallback:
+            raise error.with_traceback(None)
+        else:
+            self.gave_up = True
+            warnings.warn(f"`{name_of(self.target)}` runs eagerly, because {error}", stacklevel=4)
+
+    def _reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        label, problem = self.entries[0].reasons[self.entries[0].enter(args, kwargs)]
+        if problem == "has another value":
+            self.varying.add(label)  # A number that has changed once will change again, so the graph takes it as an input.
+        return f"`{label}` {problem}"
+
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        name, reason = name_of(self.target), self._reason(args, kwargs) if self.entries else None
+        if self.captures >= MAX_CAPTURES:
+            raise CaptureError(f"`{name}` was captured {MAX_CAPTURES} times, the limit; this time {reason}\nhint: pass what varies as a tensor or a number")
+        with progress("capturing", self.target):
+            entry = self._entry(args, kwargs)
+        self.entries = [entry, *self.entries]
+        self.captures += 1
+        self.recaptures += [reason] if reason else []
+        if self.captures == WARN_AT:
+            warnings.warn(f"`{name}` has been captured {WARN_AT} times; this time {reason}", stacklevel=4)
+        return entry
+
+    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        captured = capture_call(self.target, args, kwargs, Plan(varying=self.varying))
+        try:
+            return Entry(captured, self.backend)
+        except CaptureError:
+            # Writes through the tensors of a list argument are beyond a list of run-time length.
+            if not any(param.is_list for param in captured.module.main.params):
+                raise
+            return Entry(capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)), self.backend)
+
+
+def _new_locks() -> None:
+    for dispatcher in _all:
+        dispatcher.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_locks)
