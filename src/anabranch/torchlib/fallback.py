@@ -144,7 +144,10 @@ def _trials(operands: list[Value]) -> Iterator[tuple[list[Any], bool]]:
 
 def _try(operator: Operator, trial: list[Any]) -> tuple[Any, private.Watcher]:
     devices = {x.device for x in _leaves(trial) if isinstance(x, torch.Tensor) and x.is_cuda}
-    with torch.random.fork_rng(devices=list(devices)), torch.no_grad(), warnings.catch_warnings():
+    with contextlib.ExitStack() as stack:
+        for scope in (torch.random.fork_rng(devices=list(devices)), torch.no_grad(), warnings.catch_warnings()):
+            stack.enter_context(scope)
+        map_leaves(lambda own: stack.callback(own.set_state, own.get_state()), operator.arguments, torch.Generator)
         warnings.simplefilter("ignore")
         with private.Watcher() as watcher:
             return operator.invoke(trial), watcher
@@ -166,8 +169,6 @@ def opaque(function: Any, args: Any, kwargs: Any, cause: Exception | None = None
     """Emit the call as an opaque node. `cause` is why its definition, if it has one, gave up."""
     name = name_of(function)
     args, kwargs = map_leaves(ops.known, (args, kwargs))
-    if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
-        raise Unsupported(f"{name} with a `generator` is not supported; seed the global one with torch.manual_seed")
     operands = list(dict.fromkeys(values_in((args, kwargs))))
     operator = Operator(function, map_leaves(lambda x: _Slot(operands.index(x)), (args, kwargs)), MODE.get())
     errors: list[tuple[Exception, bool]] = []
