@@ -11,7 +11,7 @@ from anabranch.capture import calls, expressions, statements, variables
 from anabranch.capture.code import Code, code_of
 from anabranch.capture.models import dicts, generated
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import CONTENTS, MISSING, Cell, Closure, Frame
+from anabranch.capture.values import CONTENTS, MISSING, Cell, Closure, Frame, class_of
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -63,19 +63,15 @@ def new_class(m: Machine, node: ast.ClassDef) -> Any:
     return _decorated(m, decorators, cls)
 
 
-def code_for(m: Machine, function: Any) -> Code:
-    if isinstance(function, Closure):
-        return function.code
-    return generated.code_for(function) or code_of(m.heap.read(function, "__code__"), function.__globals__)
-
-
 def new_frame(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Frame:
-    code, fields = code_for(m, function), {}
+    fields = {}
     if isinstance(function, Closure):
-        scope = function.globals
+        code, scope = function.code, function.globals
         fields = {key[0]: cell for key, cell in m.heap.fields[id(function)].items() if type(key) is tuple}
     else:
-        scope = generated.scope_for(function)
+        scope = function.__globals__
+        made = generated.find(function, class_of(args[0])) if args else None
+        code, scope = made or (code_of(m.heap.read(function, "__code__"), scope), scope)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             m.outside.source(cell, name)
             fields[name] = cell
@@ -129,5 +125,7 @@ def within(m: Machine, frame: Frame, function: Callable[[], Any]) -> Any:
     m.frame, m.caller = frame, m.location
     try:
         return function()
+    except Exception as error:
+        raise Refusal(f"capture failed here with {type(error).__name__}: {error}") from error
     finally:
         m.frame, m.caller, m.location = outer

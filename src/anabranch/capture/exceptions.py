@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import attributes, calls, expressions, failures, operators, statements, variables
 from anabranch.capture.paths import leave
 from anabranch.capture.signals import Exit, Refusal
-from anabranch.capture.values import DEAD, MISSING, class_of
+from anabranch.capture.values import DEAD, MISSING, class_of, without
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -139,7 +139,7 @@ def _try_except(m: Machine, node: ast.Try) -> None:
 def with_statement(m: Machine, node: ast.With) -> None:
     frame, (item,) = m.frame, node.items
     if frame.resuming:
-        return _managed(m, node, m.heap.read(frame, node), None)
+        return _managed(m, node, without(m.heap.read(frame, node), MISSING), None)
 
     def enter(manager: Any) -> None:
         if attributes.lookup(m, class_of(manager), "__exit__") is MISSING:

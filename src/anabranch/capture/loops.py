@@ -17,7 +17,7 @@ from anabranch.capture.heap import Moment, Slot
 from anabranch.capture.paths import Checkpoint, leave, normal
 from anabranch.capture.shapes import Picture, Unifier
 from anabranch.capture.signals import Refusal, Rewind
-from anabranch.capture.values import DEAD, MISSING, Cursor, Frame, Status
+from anabranch.capture.values import DEAD, MISSING, Cursor, Frame, Status, without
 from anabranch.ir import Region, Value, as_value, sizes, structure
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def while_statement(m: Machine, node: ast.While) -> None:
 def for_statement(m: Machine, node: ast.For) -> None:
     frame, before = m.frame, m.heap.now()
     if frame.resuming:
-        return m.each(m.heap.read(frame, node), lambda cursor: _for(m, node, cursor, None))
+        return m.each(without(m.heap.read(frame, node), MISSING), lambda cursor: _for(m, node, cursor, None))
     iterable = expressions.evaluate(m, node.iter)
     m.each(iterable, lambda option: _for(m, node, iteration.cursor(m, option), before))
 
@@ -174,7 +174,8 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
         bounded, prefers_constants = loop.outlook()
         unrolls = known or bounded is not None
         forced = memory.unroll or (m.plan.unroll and loop.trips is not None) or prefers_constants
-        if count == memory.peel and not (unrolls and forced):
+        due = count and not known if memory.peel is None else count >= memory.peel
+        if due and not (unrolls and forced):
             loop.can_unroll = bool(unrolls) and not memory.unroll and (loop.trips or 0) <= MAX_UNROLLED
             m.rolled |= loop.can_unroll
             m.note("graph")
@@ -190,9 +191,6 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
             memory.peel = int(keeps)
             if not keeps:
                 raise Rewind(memory)
-        elif memory.peel is not None and count > memory.peel:  # Unrolling has become impossible on the way.
-            memory.peel, memory.unroll = 0, False
-            raise Rewind(memory)
         m.flatten_guards(start.guards, m.frame.code.live_in[loop.node])
 
 

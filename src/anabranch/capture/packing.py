@@ -6,7 +6,7 @@ row apart reads them for every alternative. A `tagged` row has one int for each 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anabranch.capture.heap import Heap
@@ -72,21 +72,24 @@ def flatten(shape: Shape, value: Any, tagged: bool = False) -> Row:
 
 
 def _columns(shape: Many, value: Any) -> Row:
-    if isinstance(value, Many) and outline(value.item) == outline(shape.item):
-        return list(value.columns)
+    if isinstance(value, Many):
+        return list(value.columns) if outline(value.item) == outline(shape.item) else converted(value, shape.item)
     rows = [item_row(shape.item, item) for item in value.parts] if isinstance(value, Parts) else []
     columns = []
-    for place, type_ in enumerate(leaf_types(shape)):
+    for place, type_ in enumerate(leaf_types(shape.item, True) or [INT]):
         entries = [row[place] for row in rows]
-        columns.append(ops.list_new(*entries, item=entries[0].type if entries else type_.item))  # type: ignore[union-attr]
-    if not isinstance(value, Many):
-        return columns
+        columns.append(ops.list_new(*entries, item=entries[0].type if entries else type_))
+    return columns
+
+
+def converted(rows: Many, item: Shape, change: Callable[[Shape], Shape] = lambda entry: entry) -> Row:
+    """The columns of a graph list, for items of another shape."""
 
     def convert(position: Value, *made: Value) -> list[Value]:
-        item = fill(value.item, (ops.list_get(column, position) for column in value.columns), True)
-        return [ops.list_append(*pair) for pair in zip(made, item_row(shape.item, item), strict=True)]
+        entry = change(fill(rows.item, (ops.list_get(column, position) for column in rows.columns), True))
+        return [ops.list_append(*pair) for pair in zip(made, item_row(item, entry), strict=True)]
 
-    return structure.count_up(ops.list_len(value.columns[0]), columns, convert)
+    return structure.count_up(ops.list_len(rows.columns[0]), _columns(Many(item), None), convert)
 
 
 def _guarded(value: Shape, guard: Any = True) -> Iterator[tuple[Any, Shape]]:

@@ -29,6 +29,30 @@ class Snapshot(Describer):
         super().__init__(m.heap, m.refine, opens)
         self.m = m
 
+    def __call__(self, value: Any, depth: int = 0) -> Shape:
+        found = super().__call__(value, depth)
+        if isinstance(found, shapes.Many) and any(map(self._names_an_object, shapes.walk(found))):
+            return self._by_value(found, depth)
+        return found
+
+    def _names_an_object(self, shape: Shape) -> bool:
+        return isinstance(shape, shapes.Same) and self.opens(shape.value)
+
+    def _by_value(self, rows: shapes.Many, depth: int) -> Shape:
+        """A graph list that names older objects by identity, with their present contents in their places."""
+
+        def opened(shape: Any) -> Shape:
+            if isinstance(shape, shapes.Parts):
+                return dataclasses.replace(shape, parts=tuple(map(opened, shape.parts)))
+            if isinstance(shape, shapes.OneOf):
+                return dataclasses.replace(shape, options=tuple(map(opened, shape.options)))
+            if isinstance(shape, shapes.Many) and any(map(self._names_an_object, shapes.walk(shape))):
+                raise Refusal("an object is held two levels deep in lists of run-time length", "append a copy")
+            return self(shape.value, depth + 1) if self._names_an_object(shape) else shape
+
+        item = Unifier().item(opened(rows.item))
+        return shapes.Many(item, tuple(packing.converted(rows, item, opened)))
+
     def contents(self, owner: Any) -> dict[Any, Any]:
         from anabranch.capture.models import dicts, lists
 
@@ -63,7 +87,6 @@ def of_value(
     snapshot = Snapshot(m, opens or functools.partial(is_data, m))
     described = snapshot(value)
     shape = Unifier(shapes.MAX_ALTERNATIVES)(described)
-    # A graph list may name an older object by identity: its present contents become further leaves.
     leaves = packing.defined(packing.flatten(shape, described, True), packing.leaf_types(shape, True))
 
     def constant(value: Any) -> p.Pattern:

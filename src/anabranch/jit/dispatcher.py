@@ -69,7 +69,7 @@ class Dispatcher:
                 message = f"`{name_of(self.target)}` runs as Python until `{error}` has been called once, to show its result"
                 warnings.warn(message, stacklevel=4)
         elif not self.fallback:
-            raise error.with_traceback(None)
+            raise error
         else:
             self.gave_up = True
             warnings.warn(f"`{name_of(self.target)}` runs eagerly, because {error}", stacklevel=4)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import gc
 import types
 from typing import Any
 
@@ -15,9 +14,10 @@ _ORDERINGS = {"__eq__": "==", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__g
 _made: dict[types.FunctionType, tuple[Code, dict[str, Any]] | None] = {}
 
 
-def _dataclass_of(function: types.FunctionType) -> Any:
-    spaces = [found for found in gc.get_referrers(function) if type(found) is dict and "__dataclass_fields__" in found]
-    return next((space for space in spaces if space.get(function.__name__) is function), None)
+def _dataclass_of(function: types.FunctionType, receiver: type) -> Any:
+    """The namespace of the class that the method was made for. The method may have been wrapped since."""
+    made_for = (cls for cls in receiver.__mro__ if function.__qualname__ == f"{cls.__qualname__}.{function.__name__}")
+    return next((vars(cls) for cls in made_for if "__dataclass_fields__" in vars(cls)), None)
 
 
 def _parameters(function: types.FunctionType) -> str:
@@ -53,11 +53,11 @@ def _initialiser(function: types.FunctionType, space: Any, scope: dict[str, Any]
     return lines or ["pass"]
 
 
-def _body(function: types.FunctionType, scope: dict[str, Any]) -> list[str] | None:
+def _body(function: types.FunctionType, receiver: type, scope: dict[str, Any]) -> list[str] | None:
     name, code = function.__name__, function.__code__
     if name == "__new__" and code.co_varnames[:1] == ("_cls",):
         return [f"return _new_(_cls, ({''.join(f'{field}, ' for field in code.co_varnames[1:])}))"]
-    space = _dataclass_of(function)
+    space = _dataclass_of(function, receiver)
     if space is None:
         return None
     if name == "__init__":
@@ -73,9 +73,9 @@ def _body(function: types.FunctionType, scope: dict[str, Any]) -> list[str] | No
     return None
 
 
-def _generate(function: types.FunctionType) -> tuple[Code, dict[str, Any]] | None:
+def _generate(function: types.FunctionType, receiver: type) -> tuple[Code, dict[str, Any]] | None:
     scope = {"_set_": object.__setattr__, "_new_": tuple.__new__, "_frozen_": dataclasses.FrozenInstanceError}
-    lines = _body(function, scope)
+    lines = _body(function, receiver, scope)
     if lines is None:
         return None
     # Only identifiers that Python has already compiled go into this text.
@@ -83,20 +83,11 @@ def _generate(function: types.FunctionType) -> tuple[Code, dict[str, Any]] | Non
     return Code(desugar(tree.body[0], ""), "<anabranch>"), scope  # type: ignore[arg-type]
 
 
-def _find(function: types.FunctionType) -> tuple[Code, dict[str, Any]] | None:
+def find(function: types.FunctionType, receiver: type) -> tuple[Code, dict[str, Any]] | None:
+    """The code and the globals, if this is such a method of the class of its first argument."""
     code = function.__code__
     if code.co_filename != "<string>" or not code.co_qualname.startswith(("__create_fn__", "<lambda>")):
         return None
     if function not in _made:
-        _made[function] = _generate(function)
+        _made[function] = _generate(function, receiver)
     return _made[function]
-
-
-def code_for(function: types.FunctionType) -> Code | None:
-    found = _find(function)
-    return found[0] if found else None
-
-
-def scope_for(function: types.FunctionType) -> dict[str, Any]:
-    found = _find(function)
-    return found[1] if found else function.__globals__
