@@ -99,5 +99,7 @@ def _write(folder: Path, files: dict[str, str], weights: Weights) -> None:
             raise ExportError(f"{folder / taken[0]} exists and is not part of an earlier export: choose another folder")
     (folder / "src").mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        path, contents = folder / name, text.encode()
+        if not (path.is_file() and path.read_bytes() == contents):  # So that make rebuilds only what changed.
+            path.write_bytes(contents)
     weights.write(folder / "weights.bin")

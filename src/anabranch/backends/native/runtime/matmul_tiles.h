@@ -31,14 +31,23 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
     const real *column_bias = epilogue->column_bias, *addend = epilogue->addend;
     int activation = epilogue->activation;
     if (!scale && !row_bias && !column_bias && !addend && !activation) return;
+    int64_t whole = activation <= AB_RELU ? columns / AB_WIDTH * AB_WIDTH : 0; /* The light cases get a tight loop. */
+    vec least = splat(activation == AB_RELU ? 0 : -__builtin_inf());
     for (int64_t i = first; i < first + rows; i++) {
         vec factor = splat(scale ? scale[i] : 1), offset = splat(row_bias ? row_bias[i] : 0);
-        for (int64_t j = 0; j < columns; j += AB_WIDTH) {
+        real *row = c + i * c_row;
+        for (int64_t j = 0; j < whole; j += AB_WIDTH) {
+            vec x = multiply_add(load(row + j), factor, offset);
+            if (column_bias) x += load(column_bias + j);
+            if (addend) x += load(addend + i * c_row + j);
+            store(row + j, AB_TYPED(ab_larger)(least, x));
+        }
+        for (int64_t j = whole; j < columns; j += AB_WIDTH) {
             int count = ab_least(AB_WIDTH, columns - j);
-            vec x = multiply_add(load_part(c + i * c_row + j, count, 0), factor, offset);
+            vec x = multiply_add(load_part(row + j, count, 0), factor, offset);
             if (column_bias) x += load_part(column_bias + j, count, 0);
             if (addend) x += load_part(addend + i * c_row + j, count, 0);
-            store_part(c + i * c_row + j, activate(x, activation), count);
+            store_part(row + j, activate(x, activation), count);
         }
     }
 }
@@ -90,7 +99,7 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
     for (int64_t i = 0, rows; i < p->m; i += rows) {
         int kind = p->m - i >= AB_TILE_ROWS ? 2 : p->m - i >= 2, lines = ab_least(each, unfetched);
         rows = kind == 2 ? AB_TILE_ROWS : kind + 1;
-        for (int64_t row = i; row < i + rows && p->m > AB_TILE_ROWS; row++) {
+        for (int64_t row = i; row < i + rows && p->m > AB_TILE_ROWS && p->k >= 32; row++) {
             for (int j = 0; j < p->width; j += LINE) {
                 __builtin_prefetch((real *)p->c + row * p->c_row + j, 1);
                 if (addend) __builtin_prefetch(addend + row * p->c_row + j);

@@ -142,7 +142,7 @@ static model_status check_sizes(const char *name, const char *type, const ab_wor
     return status;
 }
 
-/* Copy every tensor that still points into the caller's memory, which may be gone after the call. */
+/* Copy every tensor that still points into an input or the old state, which may be gone after the call. */
 static int take_copies(ab_context *cx, const char *type, ab_word *row) {
     ab_block *list = *type == 'L' ? row->p : NULL;
     for (i64 i = 0; list && list->owning && i < list->length; i++)
@@ -153,16 +153,18 @@ static int take_copies(ab_context *cx, const char *type, ab_word *row) {
     return !copy;
 }
 
-/* Give the state its new values from a row of results: all of them, or those that are flagged. */
+/* Make a row of results last, and give the state its new values from it: all, or those that are flagged. */
 static int carry(ab_context *cx, model *instance, ab_word *results, const char *flags) {
-    const char *type = ab_entry.inputs;
+    const char *type = ab_entry.results;
+    for (ab_word *row = results; *type; row += ab_type_words(type), type = ab_next_type(type))
+        if (take_copies(cx, type, row)) return 1;
+    type = ab_entry.inputs;
     ab_word *state = instance->state;
     for (int place = 0; *type; place++, state += ab_type_words(type), type = ab_next_type(type)) {
         int result = D.parameters[place].carried;
         if (result < 0 || (flags && !flags[result])) continue;
         const char *same_type = ab_entry.results;
         ab_word *next = find(&same_type, results, result);
-        if (take_copies(cx, type, next)) return 1;
         if (ab_type_owns(type)) ab_retain(next->p), ab_release(cx->heap, state->p);
         memcpy(state, next, ab_type_words(type) * sizeof *state);
     }
@@ -256,7 +258,8 @@ static model_status read_inputs(ab_context *cx, const model *instance, const mod
             if (read_value(cx, type, &p->first, (uintptr_t)instance->weights, row + at)) status = out_of_memory();
         } else if (place >= MODEL_INPUTS) {
             memcpy(row + at, instance->state + at, ab_type_words(type) * sizeof *row);
-            if (ab_type_owns(type)) ab_retain(row[at].p);
+            if (*type == 'L') ab_retain(row[at].p);
+            else if (ab_type_owns(type)) row[at].p = NULL; /* Tensors are only lent. */
         } else if (!(status = check_structure(&p->port, p->port.lists, inputs + place))) {
             if (read_value(cx, type, inputs + place, 0, row + at)) status = out_of_memory();
         }
@@ -277,15 +280,12 @@ static void *new_parcel(void *owner, size_t bytes) {
 /* Take over the results. Those of the call before go only once nothing points into them. */
 static int give_outputs(ab_context *cx, model *instance, ab_word *results, model_value *outputs) {
     int failed = carry(cx, instance, results, NULL);
-    ab_word *row = results;
-    for (const char *type = ab_entry.results; *type && !failed; row += ab_type_words(type), type = ab_next_type(type))
-        failed = take_copies(cx, type, row);
     forget_outputs(instance);
     instance->results = results;
     for (int i = 0; i < MODEL_OUTPUTS && !failed; i++) {
         const output *o = &D.outputs[i];
         const char *type = ab_entry.results;
-        row = find(&type, results, o->result);
+        const ab_word *row = find(&type, results, o->result);
         if (o->tag < 0 || (outputs[o->tag].type == MODEL_INT64 && *(const i64 *)outputs[o->tag].data == o->option))
             failed = model_view(type, row, outputs + i, new_parcel, instance);
         else outputs[i] = (model_value){MODEL_NONE, 0, NULL, NULL};
