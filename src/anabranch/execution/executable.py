@@ -109,12 +109,14 @@ class Executable:
 
     def _separate(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
         for place in self._tensors:
-            row[place] = mapped(arrays.clone if place in self._constants else arrays.contiguous, row[place])
-        if self._suspects:
+            change, value = arrays.clone if place in self._constants else arrays.contiguous, row[place]
+            row[place] = change(value) if isinstance(value, arrays.Tensor) else mapped(change, value)
+        if self._suspects and (self._shared or len(self._suspects) > 1 or type(row[self._suspects[0]]) is list):
             unshare(arrays, row, self._suspects, [x for place in self._shared for x in tensors(inputs[place])])
-        stale = [at for at in self._stale if row[at] is not inputs[self.lowered.written[at - self._first_final]]]
-        if stale:
-            unshare(arrays, row, stale, [x for place in self.lowered.written for x in tensors(inputs[place])])
+        if self._stale:
+            written = self.lowered.written
+            stale = [at for at in self._stale if row[at] is not inputs[written[at - self._first_final]]]
+            unshare(arrays, row, stale, [x for place in written for x in tensors(inputs[place])])
 
     def _write(self, arrays: Any, number: int, old: Any, new: Any, tracked: bool) -> None:
         if type(old) is list:
@@ -172,9 +174,10 @@ class Executable:
         """The inputs that the module's assumptions fail for, and those of them whose memory may be written."""
         lowered, clashing = self.lowered, set[int]()
         strided = {place for place in lowered.row_major if not all(map(arrays.is_contiguous, tensors(inputs[place])))}
-        groups = []
-        if lowered.written and (len(self._inputs) > 1 or type(inputs[self._inputs[0]]) is list):
-            groups = [group for group in overlap.clusters(arrays, inputs, self._inputs) if len(group) > 1]
+        apart = not lowered.written or overlap.are_apart(arrays, inputs, self._inputs)
+        if apart and not strided:
+            return strided, clashing
+        groups = [] if apart else [group for group in overlap.clusters(arrays, inputs, self._inputs) if len(group) > 1]
         while True:  # A list joins the pool whole, and brings along what its other items overlap.
             before = len(clashing)
             for group in groups:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anabranch import passes
 from anabranch.ir import Module, ops
-from anabranch.passes.memory.origins import trace_origins
+from anabranch.passes.memory.origins import Traced, trace_origins
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class Lowered:
 
 def lower(module: Module, *, origins: bool = False) -> Lowered:
     """With `origins`, the module also says which of its results are views of inputs or of each other."""
-    traced: dict[int, int] = {}
-    if origins:
-        module, traced = trace_origins(module)
+    module, traced, row_major = trace_origins(module) if origins else Traced(module, {}, set())
     pure = passes.purify(module)
     module, used = pure.module, {node.op for node in pure.module.walk()}
     if ops.batch_call in used:
@@ -48,5 +46,11 @@ def lower(module: Module, *, origins: bool = False) -> Lowered:
     module = passes.optimise(module)
     measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced else set()
     needed = {*pure.needed, *(place for place, param in enumerate(module.main.params) if param in measured)}
-    facts = pure.written, pure.tracked, pure.certain, pure.row_major, tuple(sorted(needed))
+    facts = (
+        pure.written,
+        pure.tracked,
+        pure.certain,
+        tuple(sorted(row_major.union(pure.row_major))),
+        tuple(sorted(needed)),
+    )
     return Lowered(module, *facts, tuple(traced.items()))

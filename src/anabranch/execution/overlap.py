@@ -38,6 +38,22 @@ def _members(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[
     return [Member._make((*arrays.span(x), place, x)) for place in places for x in tensors(inputs[place])]
 
 
+def are_apart(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> bool:
+    """The quick test that nearly every call passes: no two spans of memory meet."""
+    spans = []
+    for place in places:
+        if type(value := inputs[place]) is list:
+            spans += map(arrays.span, tensors(value))
+        elif value is not None:
+            spans.append(arrays.span(value))
+    reach = 0
+    for low, high in sorted(spans):
+        if low < reach and low < high:
+            return False
+        reach = high if low < high else reach
+    return True
+
+
 def clusters(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[list[Member]]:
     """The tensors of these inputs, grouped where their spans of memory meet."""
     members = _members(arrays, inputs, places)

@@ -10,7 +10,7 @@ from typing import Any
 from anabranch.ir import Module, Value, ops
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
-from anabranch.passes.memory.origins import DETACHED, MOVED, NEEDS_ROW_MAJOR, UNSHARED
+from anabranch.passes.memory.origins import DETACHED, MOVED, UNSHARED
 
 # A back end may answer these with the memory of an operand, or of the first.
 _ANY_OPERAND = {ops.update, ops.concat, ops.list_stack, ops.list_cat, ops.custom_gradient}
@@ -74,6 +74,8 @@ def _is_constant(value: Value) -> bool:
 def unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence[Any]) -> None:
     """Copy the tensors at these places of the row, as far as they overlap each other or the `fixed` tensors."""
     mine = [x for place in places for x in tensors(row[place])]
+    if not mine:
+        return
     spans = [(*arrays.span(x), number) for number, x in enumerate(mine)] + [(*arrays.span(x), -1) for x in fixed]
     spans.sort()
     clashes, reach, holder = set(), 0, -1
@@ -135,7 +137,7 @@ class Origins:
                 if origin >= 0:
                     item, number = divmod(origin, len(inputs))
                     base = inputs[number][item] if type(inputs[number]) is list else inputs[number]
-                    if base is None or (kind & NEEDS_ROW_MAJOR and not arrays.is_contiguous(base)):
+                    if base is None:
                         continue
                     holder[at] = None if not getattr(computed, "requires_grad", False) else computed
                 found.append((place, None if holder is row else at, origin, kind, view, computed, base))

@@ -48,9 +48,8 @@ class Bundler(Rewriter):
 
     def call(self, node: Node) -> None:
         types = tuple(part for result in node.results for part in self.parts(result))
-        self.spread(
-            node.results, iter(node.op(*self.gather(node.operands), callee=node.attrs["callee"], results=types))
-        )
+        results = node.op(*self.gather(node.operands), callee=node.attrs["callee"], results=types)
+        self.spread(node.results, iter(results))
 
     def rewrite(self) -> Module:
         with Builder() as builder:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.types import loosen
@@ -22,8 +22,7 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
 UNSHARED = -1
 # The bits of a kind. Without MOVED, the result is the origin itself and has no strides.
-MOVED, DETACHED, NEEDS_ROW_MAJOR = 1, 2, 4
-_NAME = "the name of the next allocation"
+MOVED, DETACHED, UNKNOWN_STRIDES = 1, 2, 4
 
 
 def _width(value: Value) -> int:
@@ -47,24 +46,26 @@ class _Tracer(Bundler):
     def __init__(self, source: Module, aliases: Aliases, places: list[int]) -> None:
         super().__init__(source)
         self.aliases = aliases
-        self.classes = {aliases.class_of(source.main.results[place]) for place in places}
-        stores = (node for node in aliases.order if node.op is ops.store and node.attrs["result"] in places)
-        self.classes.update(aliases.class_of(node.operands[0]) for node in stores)
+        stored = (node.operands[0] for node in aliases.order if node.op is ops.store and node.attrs["result"] in places)
+        self.classes = dict.fromkeys(
+            map(aliases.class_of, [*(source.main.results[place] for place in places), *stored])
+        )
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.traces: dict[Value, Sequence[Any]] = {}
+        self.row_major: set[int] = set()
         self.slots: dict[int, int] = {}
         end = len(source.main.results)
         for place in places:
             self.slots[place], end = end, end + _width(source.main.results[place])
-        self.allocating: set[Node] = set()
+        # The state holds the name of each class's next allocation. One counter would chain independent loops.
+        self.allocating: dict[Node, set[Value]] = {}
         for node in aliases.order:
-            own = node.op is ops.watch or aliases.allocates(node)
-            inside = (each in self.allocating for region in node.regions for each in region.nodes)
-            if node.op in CALLS or (own and any(map(self.is_traced, node.results))) or any(inside):
-                self.allocating.add(node)
+            own = node.results if node.op is ops.watch or aliases.allocates(node) else []
+            inside = (self.allocating[each] for region in node.regions for each in region.nodes)
+            self.allocating[node] = set(self.classes if node.op in CALLS else map(aliases.class_of, own)).union(*inside)
 
     def threaded(self, node: Node) -> Sequence[Hashable]:
-        return [_NAME] * (node in self.allocating)
+        return [key for key in self.classes if key in self.allocating[node]]
 
     def is_traced(self, old: Value) -> bool:
         return refers(old) and self.aliases.class_of(old) in self.classes
@@ -86,26 +87,28 @@ class _Tracer(Bundler):
             self.bind([value], [ops.undefined(type=loosen(value.type))])
             self.traces[value] = trace or [UNSHARED, *[0] * _width(value)][: len(self.parts(value)) - 1]
 
-    def begin(self, old: Value, new: Any, origin: Any = None, step: int = -1) -> None:
+    def begin(self, old: Value, new: Any, origin: int | None = None, step: int = 0) -> None:
         """A storage of its own, or a list of them. Without an origin, it takes the next names."""
         self.bind([old], [new])
-        if self.is_traced(old):
-            start = self.state[_NAME] if origin is None else origin
-            *self.traces[old], following = (
-                _fresh(self.new[old], start, step) if _is_flat(old) else _fresh(self.new[old], UNSHARED, 0)
-            )
-            if origin is None and _is_flat(old):
-                self.state[_NAME] = following
+        if not self.is_traced(old):
+            return
+        if not _is_flat(old):
+            self.traces[old] = _fresh(self.new[old], UNSHARED, 0)[:-1]
+        elif origin is None:
+            key = self.aliases.class_of(old)
+            *self.traces[old], self.state[key] = _fresh(self.new[old], self.state[key], -len(self.classes))
+        else:
+            self.traces[old] = _fresh(self.new[old], origin, step)[:-1]
 
     def function(self, name: str, old: Region) -> Region:
         def called(*params: Value) -> list[Any]:
-            self.spread(old.params, iter(params))
-            self.state[_NAME] = params[-1]
+            self.state = dict(zip(self.classes, params, strict=False))
+            self.spread(old.params, iter(params[len(self.classes) :]))
             self.nodes(old)
-            return [*self.gather(old.results), self.state[_NAME]]
+            return [*(self.state[key] for key in self.classes), *self.gather(old.results)]
 
         def entered(*params: Value) -> list[Any]:
-            self.state[_NAME] = UNSHARED - 1
+            self.state = {key: UNSHARED - number for number, key in enumerate(self.classes, 1)}
             for place, (param, new) in enumerate(zip(old.params, params, strict=True)):
                 self.begin(param, new, place, len(params))
             self.nodes(old)
@@ -113,52 +116,72 @@ class _Tracer(Bundler):
             return [*(self.new[result] for result in old.results), *(part for trace in traces for part in trace)]
 
         if name in self.called:
-            return structure.function(
-                name, [*(part for param in old.params for part in self.parts(param)), INT], called
-            )
+            return structure.function(name, self.signature(old.params), called)
         return structure.function(name, [param.type for param in old.params], entered)
 
+    def signature(self, values: Sequence[Value]) -> tuple[Type, ...]:
+        return (*[INT] * len(self.classes), *(part for value in values for part in self.parts(value)))
+
     def call(self, node: Node) -> None:
-        types = (*(part for result in node.results for part in self.parts(result)), INT)
-        operands = [*self.gather(node.operands), self.state[_NAME]]
-        *results, self.state[_NAME] = node.op(*operands, callee=node.attrs["callee"], results=types)
-        self.spread(node.results, iter(results))
+        operands = [*(self.state[key] for key in self.classes), *self.gather(node.operands)]
+        results = node.op(*operands, callee=node.attrs["callee"], results=self.signature(node.results))
+        self.state = dict(zip(self.classes, results, strict=False))
+        self.spread(node.results, iter(results[len(self.classes) :]))
 
     def operation(self, node: Node) -> None:
         results = self.node(node, [self.new[operand] for operand in node.operands])
         if node.op is ops.store and node.attrs["result"] in self.slots:
-            stored = node.operands[0]
-            for slot, part in enumerate(self.traces[stored], self.slots[node.attrs["result"]]):
+            for slot, part in enumerate(self.traces[node.operands[0]], self.slots[node.attrs["result"]]):
                 ops.store(part, result=slot)
-        elif (
-            node.op.view
-            and node.op is not ops.watch
-            and self.is_traced(node.result)
-            and self.aliases.layouts.aliases(node)
-        ):
-            self.bind(node.results, results)
-            self.traces[node.result] = self.viewed(node)
+        elif node.op.view and node.op is not ops.watch and self.is_traced(node.result):
+            self.view(node, results[0])
         else:
             for old, new in zip(node.results, results, strict=True):
                 self.begin(old, new)
+                self.lay_out(old)
 
-    def viewed(self, node: Node) -> list[Any]:
+    def lay_out(self, old: Value) -> None:
+        """An allocation that is not row-major counts as a view of one that is."""
+        layout = self.aliases.layouts.get(old)
+        if old.is_tensor and self.is_traced(old) and layout and not layout.in_order:
+            strides = Strided.dense(self.new[old].shape, layout.order).strides
+            self.traces[old] = [self.traces[old][0], MOVED if layout.order else UNKNOWN_STRIDES, 0, *strides]
+
+    def view(self, node: Node, new: Value) -> None:
+        certain = self.aliases.layouts.aliases(node)
+        self.row_major |= self.aliases.layouts.assumes(node)
+        if certain:
+            self.bind(node.results, [new])
+        else:
+            self.begin(node.result, new)
+        if certain is False:
+            return
         x, *operands = (self.new[operand] for operand in node.operands)
-        origin, kind, offset, *strides = self.traces[node.operands[0]]
-        kind = kind | NEEDS_ROW_MAJOR if self.aliases.layouts.assumes(node) else kind
-        if node.op in (ops.detach, ops.contiguous):
-            return [origin, kind | DETACHED if node.op is ops.detach else kind, offset, *strides]
-        whole, shape = equal(kind & MOVED, 0), self.new[node.result].shape
+        origin, kind, offset, *strides = trace = self.traces[node.operands[0]]
+        if node.op is ops.detach:
+            self.traces[node.result] = [origin, kind | DETACHED, offset, *strides]
+            return
+        whole = equal(kind & MOVED, 0)
         strides = [pick(whole, *pair) for pair in zip(Strided.dense(x.shape).strides, strides, strict=True)]
-        view = Strided(pick(whole, 0, offset), x.shape, strides)
-        if node.op in (ops.reshape, ops.view):
-            origin = pick(view.can_view(shape), origin, UNSHARED)
-        view = view.viewed(node.op, operands, node.attrs, shape)
-        return [origin, kind | MOVED, view.offset, *view.strides]
+        before = Strided(offset, x.shape, strides)
+        if node.op is not ops.contiguous:
+            after = before.viewed(node.op, operands, node.attrs, new.shape)
+            origin = pick(before.can_view(new.shape), origin, UNSHARED) if node.op is ops.view else origin
+            trace = [origin, kind | MOVED, after.offset, *after.strides]
+        if not certain:
+            fits = before.can_view(new.shape) if node.op is ops.reshape else before.is_row_major()
+            fits = fits & equal(kind & UNKNOWN_STRIDES, 0)
+            trace = [pick(fits, *pair) for pair in zip(trace, self.traces[node.result], strict=True)]
+        self.traces[node.result] = trace
 
 
-def trace_origins(module: Module) -> tuple[Module, dict[int, int]]:
-    """The module with the further results, and where they begin for each result that has them."""
+class Traced(NamedTuple):
+    module: Module
+    starts: dict[int, int]  # For each result that has an origin, the first of its further results.
+    row_major: set[int]  # The inputs whose strides decide between a view and a copy.
+
+
+def trace_origins(module: Module) -> Traced:
     module = separate_entries(module)
     aliases, main = Aliases(module), module.main
     roots = {place: aliases.root(result) for place, result in enumerate(main.results) if _is_flat(result)}
@@ -176,6 +199,6 @@ def trace_origins(module: Module) -> tuple[Module, dict[int, int]]:
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
     if not places:
-        return module, {}
+        return Traced(module, {}, set())
     tracer = _Tracer(module, aliases, places)
-    return tracer.rewrite(), tracer.slots
+    return Traced(tracer.rewrite(), tracer.slots, tracer.row_major)
