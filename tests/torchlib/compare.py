@@ -153,6 +153,8 @@ def compare(function: Any, args: Any, kwargs: Any, options: Options, twin: Any =
             return Outcome(Status.refused, str(error))
         except Exception as error:
             got = error
+    if opaque.called and isinstance(want, dict):
+        del want["aliasing"]  # The result of an opaque node is never a view: see docs/operators.md.
     outcome = judge(got, want, options)
     if outcome.status is Status.graph and opaque.called and not isinstance(want, Exception):
         return Outcome(Status.opaque, f"{opaque.call_args.args[0]} {opaque.call_args.args[3:]}")

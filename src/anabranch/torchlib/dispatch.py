@@ -89,7 +89,7 @@ def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, An
     if definition.view:
         return result
     made = set(nodes[start:])
-    return map_leaves(lambda x: storage.fresh(x, made) if x.is_tensor else x, result)
+    return map_leaves(lambda x: storage.fresh(x, made), result)
 
 
 def _computed(definition: Definition, args: Any, kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ _NAMESPACES = {
     "special": torch.special,
     "linalg": torch.linalg,
     "fft": torch.fft,
+    "aten": torch.ops.aten,
 }
 
 
@@ -87,7 +88,7 @@ def _aten_definition(function: Any) -> Definition | None:
     namespace, _, name = (private.library_name(function) or "").partition("::")
     if namespace != "aten" or not private.gives_one_tensor(function):
         return None
-    bindings = (getattr(space, name, None) for space in private.BINDINGS)
+    bindings = (getattr(space, name, None) for space in (*private.BINDINGS, torch.ops.aten))
     return _find(DEFINITIONS, next((each for each in bindings if each is not None), None))
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container
+from collections.abc import Collection
 
-from anabranch.ir import Node, Value, ops
+from anabranch.ir import Node, TensorType, Value, ops
+from anabranch.torchlib.blocks import build_list
 from anabranch.torchlib.context import MODE, Unsupported
 
 # Tensors that share memory in eager but not in the graph, with the operator that made it so. Reading them is exact.
@@ -47,8 +48,14 @@ def copy(x: Value) -> Value:
     return ops.clone(ops.contiguous(x))
 
 
-def fresh(x: Value, made: Container[Node]) -> Value:
+def fresh(x: Value, made: Collection[Node]) -> Value:
     """`x` if one of the nodes just `made` allocated it whole, else a copy. So definitions may use views freely."""
+    if x.is_list and isinstance(x.type.item, TensorType):
+        return build_list(ops.list_len(x), lambda place: copy(ops.list_get(x, place)))
+    if not x.is_tensor:
+        return x
+    if x.rank > 1 and any(node.op is ops.permute for node in made):  # Its strides may follow those of the workings.
+        return copy(x)
     node = x.node
     while node is not None and node.op in _ROW_MAJOR:
         node = node.operands[0].node

@@ -261,7 +261,7 @@ def type_(x: Value, dtype: Any = None, non_blocking: bool = False) -> Any:
     return to(x, sample.device, sample.dtype)
 
 
-@define("conj real resolve_conj resolve_neg positive", view=True)
+@define("conj conj_physical real resolve_conj resolve_neg positive", view=True)
 def unchanged(x: Value) -> Value:
     only(not x.dtype.is_complex and x.dtype is not DType.bool)
     return x

@@ -177,7 +177,6 @@ def neg(x: Value) -> Value:
 
 
 define("abs absolute Tensor.__abs__")(lambda x: ops.abs_(x))
-define("conj_physical")(lambda x: x)
 for _name in "sin cos tan sinh cosh tanh exp log log2 sqrt rsqrt sigmoid lgamma".split():
     define(_name)(floating(getattr(ops, _name)))
 for _name in "asin acos atan asinh acosh atanh atan2".split():

@@ -9,6 +9,7 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import (
     alike,
     axes_of,
@@ -201,7 +202,8 @@ def einsum(equation: str, *operands: Any) -> Value:
         )
     if len(labelled) == 1 and len(set(used)) < len(used) and set(output) == set(used):  # A diagonal, which is a view.
         return ops.gather_view(tensors[0], _arranged(*_only((views.places_of(tensors[0]), used), set(output)), output))
-    return _arranged(*_only(result, set(output)), output)
+    x = _arranged(*_only(result, set(output)), output)
+    return x if storage.root(x) is storage.root(tensors[0]) else storage.copy(x)
 
 
 @define("torch.tensordot")

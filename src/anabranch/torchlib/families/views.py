@@ -243,6 +243,13 @@ def sliced(x: Value, axis: int, start: Any, stop: Any, step: Any = None) -> Valu
     return b.narrow(x, axis, *window(x.size(axis), start, stop, step))
 
 
+@view("aten.slice", "torch.slice_copy")
+def slice_(x: Value, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+    only(x.rank)
+    require(integer(step) > 0, "slice step must be positive")
+    return sliced(x, axis_of(dim, x.rank), start, end, step)
+
+
 @view("unbind", "torch.unbind_copy")
 def unbind(x: Value, dim: Any = 0) -> Any:
     require(x.rank > 0, "Dimension specified as 0 but tensor has no dimensions", kind=IndexError)
