@@ -15,8 +15,8 @@ sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / 
 
 import numpy as np  # noqa: E402
 from c_export.exported import SANITIZED, build, plain, run  # noqa: E402
-from check import load_cases, observe_all  # noqa: E402
-from observe import is_explicit, leaves  # noqa: E402
+from check import load_cases  # noqa: E402
+from observe import is_explicit, leaves, observe  # noqa: E402
 
 import anabranch as ab  # noqa: E402
 from anabranch.ir import matching, patterns  # noqa: E402
@@ -40,9 +40,11 @@ def check(case, folder):
     with warnings.catch_warnings(record=True) as inexact:
         warnings.simplefilter("always")
         build(program, folder, SANITIZED)
-    done = run(folder, *(flat_inputs(program, arguments) for arguments in case.arguments()))
+    # Nested lists cannot give the sizes that follow a 0.
+    calls = [call for call in case.arguments() if not any(0 in np.shape(x)[:-1] for x in leaves(call))]
+    done = run(folder, *(flat_inputs(program, arguments) for arguments in calls))
     assert done.stderr == "", done.stderr
-    wanted = observe_all(case, reference, reference)
+    wanted = [observe(reference, arguments) for arguments in calls]
     errors = re.findall(r"^error \d+: (.*)$", done.stdout, re.MULTILINE)
     for found, error in zip(errors, [seen.error for seen in wanted if seen.error], strict=True):
         assert found.startswith(type(error).__name__), found

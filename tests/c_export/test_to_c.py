@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -160,8 +162,10 @@ def test_specified_sizes_are_checked_and_draws_differ(tmp_path):
 
 
 def test_what_c_cannot_hold_is_refused_or_announced(tmp_path):
+    negate = ab.eager(torch.neg)
+
     def calls_python(x):
-        return ab.eager(torch.neg)(x).half(), f"{x.sum()}"
+        return negate(x).half(), f"{x.sum()}"
 
     def shows(x):
         print(x)
@@ -183,6 +187,19 @@ def test_only_an_earlier_export_is_overwritten_and_tied_weights_are_stored_once(
     with pytest.raises(ab.ExportError, match="not part of an earlier export"):
         program.to_c(tmp_path)
     assert (tmp_path / "Makefile").read_text() == "mine"
+
+
+def test_the_manual_builds_and_prints_what_it_shows(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "c-export.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    Path("export.py").write_text(blocks["python"])
+    Path("main.c").write_text(blocks["c"])
+    runpy.run_path("export.py")
+    lines = blocks["console"].splitlines()
+    commands = [line[2:] for line in lines if line.startswith("$ ")] + re.findall(r"`(cc .*?)`", manual) + ["./a.out"]
+    done = subprocess.run(" && ".join(commands), shell=True, capture_output=True, text=True, timeout=600)
+    assert (done.stdout.splitlines(), done.stderr) == ([*(line for line in lines if line[0] != "$"), "3 steps"], "")
 
 
 @pytest.mark.slow
