@@ -45,12 +45,18 @@ def test_inputs_are_named_after_the_parameters(export):
     assert total.tolist() == [4, -2] and count == 1
 
 
+def test_a_default_that_the_example_left_out_is_built_in(export):
+    session = export(ab.capture(lambda x, gain=2.0, shift=1: x * gain + shift, X, shift=1))
+    assert [slot.name for slot in session.get_inputs()] == ["x", "shift"]
+    assert run(session, x=X, shift=0)[0].tolist() == [2, -4, 8]
+
+
 def test_named_sizes_are_dynamic_axes_and_must_agree(export):
     specs = ab.Spec(("batch", 3), torch.float32), ab.Spec(("batch", None), torch.float32)
     session = export(ab.capture(lambda x, y: x * y.sum(1, keepdim=True), *specs))
     assert [slot.shape for slot in session.get_inputs()] == [["batch", 3], ["batch", "y_dim1"]]
     assert session.get_outputs()[0].shape == ["batch", 3]
-    with pytest.raises(Exception, match="a size of y does not match x"):
+    with pytest.raises(Exception, match="a size of y does not match"):
         run(session, x=torch.ones(2, 3), y=torch.ones(1, 5))
 
 

@@ -44,6 +44,10 @@ def test_arguments_bind_as_in_python(capture):
         torch.testing.assert_close(program(*args, **kwargs), scaled(*args, **kwargs))
 
 
+def test_a_default_may_precede_star_arguments(capture):
+    torch.testing.assert_close(capture(scaled, X, 3.0, 1, shift=1)(X, 0.5, 7, shift=2), scaled(X, 0.5, 7, shift=2))
+
+
 def test_a_wrong_argument_is_named(capture):
     program = capture(scaled, X, 3.0, shift=1)
     for args, kwargs, message in [
@@ -51,9 +55,9 @@ def test_a_wrong_argument_is_named(capture):
         ((X.double(),), {"shift": 1}, "argument x has dtype float64, not float32"),
         (([1.0],), {"shift": 1}, "argument x is of type list, not a tensor"),
         ((X, 3), {"shift": 1}, r"argument scale is the int 3, not a float \(write 3.0\)"),
-        ((X, 3.0, 1), {"shift": 1}, "argument rest has 1 items, not 0"),
+        ((X, 3.0, 1), {"shift": 1}, "too many positional arguments"),
         ((X,), {"shift": 1, "mode": "prod"}, "argument mode is the str 'prod', not 'sum'"),
-        ((X,), {"shift": True}, r"argument named\['shift'\] is the bool True"),
+        ((X,), {"shift": True}, "argument shift is the bool True"),
         ((), {}, "missing a required argument: 'x'"),
     ]:
         with pytest.raises(ab.InputError, match=message):

@@ -37,6 +37,7 @@ class Contents:
     state: list[Any]  # Of arrays, numbers, lists, and None for undefined.
     lines: dict[tuple[str, int], str]  # Of source, by file and number.
     axis_names: dict[tuple[int, int], str]  # By input and axis.
+    omitted: tuple[str, ...]  # The parameters that the example left to their defaults.
 
     def source(self, location: Location) -> str:
         """The line that the program came from. A file's paths are never opened."""
@@ -119,17 +120,10 @@ def _is_portable(value: Any) -> bool:
 def _encode(contents: Contents, printer: Printer) -> dict[str, Any]:
     signature = contents.signature
 
-    # A default with no portable form, such as a tensor, is left for the caller to pass. Python then wants the
-    # positional arguments before it as well.
-    required: set[str] = set()
-    for place, item in enumerate(signature.parameters):
-        if item.has_default and not _is_portable(item.default):
-            before = () if item.kind == "KEYWORD_ONLY" else signature.parameters[:place]
-            required.update(other.name for other in (*before, item))
-
     def parameter(item: Parameter) -> dict[str, str]:
         entry = {"name": item.name, "kind": item.kind, "pattern": printer.pattern(item.pattern)}
-        if item.has_default and item.name not in required:
+        # A default with no portable form, such as a tensor, is left for the caller to pass.
+        if item.has_default and _is_portable(item.default):
             entry["default"] = printer.literal(item.default)
         return entry
 
@@ -146,6 +140,7 @@ def _encode(contents: Contents, printer: Printer) -> dict[str, Any]:
         "carries": [[carry.input, carry.result] for carry in signature.carries],
         "state": [_encode_state(value, printer) for value in contents.state],
         "axis_names": [[*key, name] for key, name in contents.axis_names.items()],
+        "omitted": contents.omitted,
         "source": [[*key, line[:SOURCE_WIDTH]] for key, line in contents.lines.items() if line],
     }
 
@@ -211,7 +206,7 @@ def _decode(manifest: dict[str, Any], arrays: list[np.ndarray]) -> Contents:
     lines = {(file, line): str(text) for file, line, text in manifest["source"]}
     names = {(place, axis): str(name) for place, axis, name in manifest["axis_names"]}
     expect(all(0 <= axis < module.main.params[place].rank for place, axis in names), "a name belongs to no axis")
-    return Contents(module, signature, state, lines, names)
+    return Contents(module, signature, state, lines, names, tuple(map(str, manifest["omitted"])))
 
 
 def _verify_signature(signature: Signature, module: Module) -> None:
@@ -240,9 +235,10 @@ def _verify_signature(signature: Signature, module: Module) -> None:
 def python_signature(signature: Signature) -> inspect.Signature:
     """The signature as Python binds it. Raises ValueError for names and kinds that no function could have."""
     kinds, empty = type(inspect.Parameter.KEYWORD_ONLY).__members__, inspect.Parameter.empty
-    return inspect.Signature(
-        [
-            inspect.Parameter(item.name, kinds[item.kind], default=item.default if item.has_default else empty)
-            for item in signature.parameters
-        ]
-    )
+    parameters, required = [], False
+    for item in reversed(signature.parameters):
+        # A default is of no use before a positional argument that has none.
+        required = required or (item.kind.startswith("POSITIONAL") and not item.has_default)
+        default = item.default if item.has_default and not required else empty
+        parameters.append(inspect.Parameter(item.name, kinds[item.kind], default=default))
+    return inspect.Signature(parameters[::-1])

@@ -53,12 +53,17 @@ class Program:
         backend: str = "auto",
         *,
         axis_names: Mapping[tuple[int, int], str] | None = None,
+        omitted: Sequence[str] = (),
     ) -> None:
-        """From the parts of a capture. `axis_names` name sizes of the arguments, by input and axis."""
+        """From the parts of a capture.
+
+        `axis_names` name sizes of the arguments, by input and axis. `omitted` are the parameters that the example left
+        to their defaults.
+        """
         check_backend(backend)
         module, signature, state = snapshot(module, signature, outside, changing_inputs(module, signature))
         lines = {(at.file, at.line): source_line(at) for node in module.walk() if (at := node.location)}
-        self._start(archive.Contents(module, signature, state, lines, dict(axis_names or {})), backend)
+        self._start(archive.Contents(module, signature, state, lines, dict(axis_names or {}), tuple(omitted)), backend)
 
     def _start(self, contents: archive.Contents, backend: str) -> None:
         self.signature, self.backend = contents.signature, backend
@@ -235,6 +240,7 @@ class Program:
             self.signature,
             self._lowered.written,
             axis_names=self._contents.axis_names,
+            omitted=self._contents.omitted,
             source=self._contents.source,
             external_data=external_data,
         )

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,10 +33,14 @@ def export(
     written: Sequence[int] = (),
     *,
     axis_names: Mapping[tuple[int, int], str] | None = None,
+    omitted: Collection[str] = (),
     source: Callable[[Location], str] = source_line,
     external_data: bool | None = None,
 ) -> None:
-    """Write a pure module with no gradient marks. Its last results are the final values of the `written` inputs."""
+    """Write a pure module with no gradient marks. Its last results are the final values of the `written` inputs.
+
+    The numbers in the defaults of the `omitted` parameters are built in.
+    """
     if not find_spec("onnx_ir"):
         raise ExportError("export to ONNX needs the onnx-ir package\nhint: pip install 'anabranch[onnx]'")
     if found := blockers(module, signature):
@@ -47,6 +51,6 @@ def export(
     from anabranch.backends.onnx.emit import emit_model
     from anabranch.backends.onnx.graph import save
 
-    module, interface = flatten_interface(module, signature, written, axis_names or {})
+    module, interface = flatten_interface(module, signature, written, axis_names or {}, omitted)
     module = legalise(hoist_appends(passes.optimise(module)))
     save(emit_model(module, interface), Path(path), external_data)

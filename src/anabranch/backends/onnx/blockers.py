@@ -31,7 +31,7 @@ def blockers(module: Module, signature: Signature) -> list[Blocker]:
     for what, pattern in named:
         found += (Blocker(None, f"{what} holds {reason}") for reason in _pattern_reasons(pattern, False))
     for parameter in signature.parameters:
-        if any(isinstance(part, Choice) for part in _parts(parameter.pattern)):
+        if any(isinstance(part, Choice) and len(part.options) > 1 for part in _parts(parameter.pattern)):
             found.append(Blocker(None, f"the argument {parameter.name!r} has several forms"))
     return list(dict.fromkeys(found))
 
@@ -69,7 +69,7 @@ def _pattern_reasons(pattern: Pattern, in_list: bool) -> Iterator[str]:
         yield "a string that is made at run time"
     elif in_list and isinstance(pattern, Repeated):
         yield "a list of lists, and sequences do not nest"
-    elif in_list and isinstance(pattern, Choice):
+    elif in_list and isinstance(pattern, Choice) and len(pattern.options) > 1:
         yield "a list whose items differ in type"
     elif isinstance(pattern, Const) and hasattr(pattern.value, "__array__") and not isinstance(pattern.value, float):
         yield f"a constant of type {type(pattern.value).__name__}"

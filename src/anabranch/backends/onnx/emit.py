@@ -86,7 +86,11 @@ class _Emitter:
 
     def node(self, node: Node) -> None:
         if node.op is ops.check:
-            index = self.write("Cast", self.write("Not", self.get(node.operands[0])), to=ir.DataType.INT64)
+            if node.operands[0].constant is False:  # Not a constant, or a runtime would fold it and fail at load.
+                failed = self.write("Squeeze", self.write("RandomUniform", shape=[1], low=1.0, high=2.0))
+            else:
+                failed = self.write("Not", self.get(node.operands[0]))
+            index = self.write("Cast", failed, to=ir.DataType.INT64)
             self.note(self.write("Gather", [True], index, label=_describe(node.attrs["error"])))
         elif node.op is ops.undefined or (node.op not in _PASSING and not self.undefined.isdisjoint(node.operands)):
             self.undefined.update(node.results)
@@ -137,6 +141,8 @@ class _Emitter:
             return outputs + self.typed([append.operands[1] for append in scans.values()])
 
         graph = write.graph(inputs, iteration)
+        for output, append in zip(reversed(graph.outputs), reversed(scans.values()), strict=False):
+            declare(output, append.operands[1].type)
         token, *outputs = write.many("Loop", 1 + len(node.results), initial, body=graph)
         self.token = outer
         self.note(token)

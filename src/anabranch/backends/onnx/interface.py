@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anabranch.errors import InputError
-from anabranch.ir import Builder, DType, ListType, Module, Node, ScalarType, TensorType, Type, Value, ops, structure
+from anabranch.ir import (
+    Builder,
+    DType,
+    ListType,
+    Module,
+    Node,
+    ScalarType,
+    TensorType,
+    Type,
+    Value,
+    as_value,
+    ops,
+    structure,
+)
 from anabranch.ir import patterns as pat
 from anabranch.ir import sizes as sz
-from anabranch.ir.matching import same
+from anabranch.ir.matching import flatten, same
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.signature import Signature
 from anabranch.ir.types import dims, erase, loosen
@@ -132,14 +147,22 @@ class _Inliner(Rewriter):
         return [] if node.op in (ops.emit, ops.store) else super().node(node, operands)
 
 
-def _inputs(module: Module, signature: Signature) -> list[tuple[str, Type, Any]]:
+def _defaults(module: Module, signature: Signature, omitted: Collection[str]) -> dict[str, dict[int, Any]]:
+    """For each omitted parameter whose default holds no tensor, the numbers that it gives to inputs."""
+    found, types = {}, [param.type for param in module.main.params]
+    for parameter in signature.parameters:
+        numbers = all(isinstance(types[place], ScalarType) for place in pat.leaves(parameter.pattern))
+        if parameter.name in omitted and parameter.has_default and numbers:
+            found[parameter.name] = row = {}  # type: dict[int, Any]
+            flatten(parameter.pattern, parameter.default, types, row)
+    return found
+
+
+def _inputs(module: Module, signature: Signature, skipped: Collection[str]) -> list[tuple[str, Type, Any]]:
     """Each input's name and type, and its position among the parameters of "main" or the constant that it must be."""
     params, found = module.main.params, []  # type: list[Value], list[tuple[str, Type, Any]]
     for parameter in signature.parameters:
-        pattern = parameter.pattern
-        if isinstance(pattern, pat.Const) and parameter.has_default and same(pattern.value, parameter.default):
-            continue
-        for name, leaf in _leaves(pattern, parameter.name):
+        for name, leaf in () if parameter.name in skipped else _leaves(parameter.pattern, parameter.name):
             if isinstance(leaf, pat.Leaf):
                 found.append((name, params[leaf.index].type, leaf.index))
             elif type(number := _number(leaf)) is not bool:
@@ -166,6 +189,27 @@ def _require_captured_sizes(inputs: list[tuple[str, Type, Any]], values: Sequenc
                 structure.require(size >= int(sz.lower(dim)), InputError, f"{name} is too small")
 
 
+def _with_shared_sizes(inputs: list[tuple[str, Type, Any]], values: Sequence[Value]) -> list[Value]:
+    """The inputs, with one symbol for each size that the checks found equal, so that outputs get its name."""
+    first: dict[Any, Any] = {}
+    found = []
+    for (name, type_, _), value in zip(inputs, values, strict=True):
+        if isinstance(type_, TensorType) and None not in type_.shape:
+            shape = [first.setdefault(dim, value.size(axis)) for axis, dim in enumerate(type_.shape)]
+            value = value if all(map(same, shape, value.shape)) else _resized(name, value, shape)
+        found.append(value)
+    return found
+
+
+def _resized(name: str, value: Value, shape: Sequence[Any]) -> Value:
+    def refuse() -> list[None]:
+        structure.require(False, InputError, f"a size of {name} does not match another input")
+        return [None]
+
+    agree = functools.reduce(operator.and_, (ops.apply("eq", *pair) for pair in zip(shape, value.shape, strict=True)))
+    return structure.branch(agree, lambda: [ops.reshape(value, *shape)], refuse)[0]
+
+
 def _unique(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
@@ -174,14 +218,21 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 def flatten_interface(
-    module: Module, signature: Signature, written: Sequence[int], axis_names: Mapping[tuple[int, int], str]
+    module: Module,
+    signature: Signature,
+    written: Sequence[int],
+    axis_names: Mapping[tuple[int, int], str],
+    omitted: Collection[str],
 ) -> tuple[Module, Interface]:
-    inputs, slots = _inputs(module, signature), []  # type: list[tuple[str, Type, Any]], list[_Slot]
+    defaults = _defaults(module, signature, omitted)
+    inputs, slots = _inputs(module, signature, defaults), []  # type: list[tuple[str, Type, Any]], list[_Slot]
     names = {source: name for name, _, source in inputs}
 
     def main(*values: Value) -> list[Any]:
         _require_captured_sizes(inputs, values)
+        values = _with_shared_sizes(inputs, values)
         given = {source: value for (_, _, source), value in zip(inputs, values, strict=True)}
+        given.update((place, as_value(number)) for row in defaults.values() for place, number in row.items())
         row = _Inliner(module).region(module.main, [given[place] for place in range(len(module.main.params))])
         slots.extend(_slots(signature.result, "output", row))
         for update in signature.updates:
