@@ -22,6 +22,7 @@ class AdaptiveDepth(nn.Module):
         self.think = nn.Linear(BITS + WIDTH, WIDTH)
         self.halt = nn.Linear(WIDTH, 1)
         self.answer = nn.Linear(WIDTH, 1)
+        nn.init.normal_(self.think.weight[:, :BITS])
         nn.init.constant_(self.halt.bias, -1.0)
 
     def forward(self, bits):
@@ -48,7 +49,7 @@ def train(model, updates):
         bits = torch.randint(2, (64, BITS), generator=data).float()
         parity = bits.sum(1) % 2
         logits, cost, steps = model(2 * bits - 1)
-        loss = F.binary_cross_entropy_with_logits(logits, parity) + 0.01 * cost
+        loss = F.binary_cross_entropy_with_logits(logits, parity) + 0.03 * cost
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

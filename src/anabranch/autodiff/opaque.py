@@ -69,7 +69,8 @@ class _Graph:
     def pull(self, layout: Layout, seeds: Sequence[Any], nested: bool) -> list[Any]:
         import torch
 
-        values, pairs = iter(seeds), []
+        values = iter(seeds)
+        pairs: list[tuple[Any, Any]] = []
         for place, depth in layout.results.items():
             pairs += paired(self.outputs[place], decode([next(values) for _ in range(depth + 2)]))
         pairs = [(y, g) for y, g in pairs if g is not None and y.requires_grad]

@@ -194,7 +194,8 @@ class Residuals:
         base, narrowed = value, False
         while base.node is not None and base.node.op.view:
             base, narrowed = base.node.operands[0], narrowed or base.node.op in _WINDOWS
-        if not narrowed or (_is_defined(base) and base.node and base.node.op not in (ops.update, ops.index_put)):
+        is_updated = base.node is not None and base.node.op in (ops.update, ops.index_put)
+        if not narrowed or (_is_defined(base) and not is_updated):
             return value
         region = self.home[value]
         assert value.node is not None
