@@ -178,7 +178,11 @@ class Assembler:
         expr = Reader()(x, [0] * len(x.shape))
         if expr.kind in ("const", "scalar") or (expr.kind == "index" and not expressions.indirect(expr.address)):
             return expr
-        return expressions.scalar(self.let(NAMES[expr.dtype], self.element(expr)), expr.dtype)
+        return expressions.scalar(self._named(expr), expr.dtype)
+
+    def _named(self, expr: Expr) -> str:
+        text = self.element(expr)
+        return text if text in self.types else self.let(NAMES[expr.dtype], text)
 
     def fold(self, x: Tensor, *functions: str) -> list[Expr]:
         """Reduce all elements, in several ways at once."""

@@ -27,7 +27,7 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": 
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ORDER = {"maximum": "max", "minimum": "min"}
 _VECTOR_FUNCTIONS = {
-    **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign")},
+    **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }
@@ -83,6 +83,8 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         return f"{a} {_OPERATORS.get(fn) or _TESTS[fn]} {b}"
     if fn == "where":
         return f"{a} ? {operands[1]} : {b}"
+    if fn == "larger":
+        return f"{a} > {b} ? {a} : {b}"
     if fn in _ORDER:
         nan = f" || {a} != {a}" if dtype.is_float else ""
         return f"{a} {'>' if fn == 'maximum' else '<'} {b}{nan} ? {a} : {b}"

@@ -20,9 +20,18 @@ from anabranch.ir import DType
 Axes = tuple[tuple[str, Size], ...]  # Loop variables and their extents, outermost first.
 SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sigmoid"})
 FAST = frozenset(
-    "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum floor ceil trunc round copysign".split()
+    "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger floor ceil trunc round copysign".split()
 )
-COMBINATIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "any": "or", "all": "and"}
+# "peak" is a maximum that may miss a NaN, for results that a NaN spoils in any case.
+COMBINATIONS = {
+    "peak": "larger",
+    "sum": "add",
+    "prod": "mul",
+    "max": "maximum",
+    "min": "minimum",
+    "any": "or",
+    "all": "and",
+}
 
 
 class Expr:
@@ -175,5 +184,5 @@ def identity(fn: str, dtype: DType) -> Expr:
     if fn in ("max", "min") and not dtype.is_float:
         limits = np.iinfo(dtype.numpy)
         return const(limits.min if fn == "max" else limits.max, dtype)
-    values: Mapping[str, float] = {"max": -math.inf, "min": math.inf, "prod": 1, "all": 1}
+    values: Mapping[str, float] = {"max": -math.inf, "peak": -math.inf, "min": math.inf, "prod": 1, "all": 1}
     return const(values.get(fn, 0), dtype)

@@ -14,6 +14,9 @@ from anabranch.backends.native.steps import TOKEN, Block, Buffer, Code, Nested, 
 from anabranch.ir import Location
 
 _UNSAFE_IN_COMMENT = re.compile(r"[^\w.<>+\- ]", re.ASCII)
+_INLINE_FORMS = {"AB_DROP": "HOT_DROP", **{f"ab_{name}": f"hot_{name}" for name in ("new", "writable", "list_insert")}}
+_HAS_INLINE_FORM = re.compile(rf"\b({'|'.join(_INLINE_FORMS)})\b")
+_SHORT_LOOP = 300  # Steps. In a longer one, calls cost less time than compiling them away would.
 _LEAST_FUEL = 1 << 16  # For a trip of unknown cost: it looks up often enough even if each takes milliseconds.
 
 
@@ -35,13 +38,14 @@ class FunctionWriter:
         self.variables: dict[str, None] = {}
         self.slots: dict[int, int] = {}
         self.place = ""
+        self.is_hot = False
 
     def function(self, name: str, body: Block) -> None:
         enter, leave = [], ""
         if name != "run_main":
             too_deep = 'ab_raise(cx, AB_RECURSION_ERROR, "maximum recursion depth exceeded")'
             enter = [f"if (AB_TOO_DEEP()) {{ {too_deep}; goto fail; }}", f"if (AB_STOPPED({_fuel(body)})) goto fail;"]
-            leave = "cx->depth--, "
+            leave, self.is_hot = "cx->depth--, ", len(list(body.walk())) < _SHORT_LOOP
         lines = [*self.step(body.steps[0]), *enter, *self.block(Block(body.steps[1:])), f"return {leave}0;"]
         arrays = []
         for buffer in (buffer for step in body.walk() for buffer in step.allocates if buffer.stack):
@@ -84,6 +88,7 @@ class FunctionWriter:
                 else f"AB_{'MOVE' if number in moved else 'SHARE'}({self.slot(number)})"
             )
 
+        text = _HAS_INLINE_FORM.sub(lambda match: _INLINE_FORMS[match[0]], text) if self.is_hot else text
         return TOKEN.sub(spell, text)
 
     def block(self, block: Block) -> list[str]:
@@ -117,8 +122,10 @@ class FunctionWriter:
         ]
 
     def nested(self, step: Nested) -> list[str]:
+        was_hot = self.is_hot
+        self.is_hot |= step.kind == "loop" and len(list(step.walk())) < _SHORT_LOOP
         subject, bodies = self.render(step.subject), [indent(self.block(body)) for body in step.bodies]
-        self.place = ""
+        self.place, self.is_hot = "", was_hot
         if step.kind == "if":
             return [f"if ({subject}) {{", *bodies[0], *(["} else {", *bodies[1]] if bodies[1] else []), "}"]
         if step.kind == "loop":
@@ -218,6 +225,6 @@ static int stage_{number}(ab_context *cx, void *frame, int task) {{
 
 def _fuel(body: Block) -> int:
     steps = list(body.walk())
-    if not any(step.timed or step.makes for step in steps):
-        return len(steps) + 1
+    if not any(step.timed or step.allocates or step.name in ("call", "list_insert", "list_delete") for step in steps):
+        return 16 * len(steps) + 1
     return int(min(max(_LEAST_FUEL, sum(step.cost for step in steps)), 2**30))

@@ -7,24 +7,26 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from anabranch.backends.native import expressions, routines
+from anabranch.backends.native import expressions, poly, routines
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.kernel_writer import KernelWriter
 from anabranch.backends.native.kernels import Fold, Output, Plan, Store, roots
-from anabranch.backends.native.steps import Block, Code, Kernel, Step, buffer_number
+from anabranch.backends.native.lowering import Lowering
+from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Step, buffer_number
 
 _LOOK_BACK, _MOST_OUTPUTS, _MOST_NODES = 24, 12, 120
 
 
-def finish_kernels(function: Block, library: dict[str, str]) -> None:
+def finish_kernels(function: Block, low: Lowering) -> None:
     """Fuse the kernels of a function, add their C to the library, and leave calls in their places."""
     blocks = [function, *(block for step in function.walk() for block in step.blocks)]
     for block in blocks:
         _fuse(block)
     mentions = Counter(number for step in function.walk() for number in set(map(buffer_number, step.tokens())))
     for block in blocks:
-        finished = (_call(step, mentions, library) if isinstance(step, Kernel) else step for step in block.steps)
-        block.steps = list(finished)
+        with low.inside(block):
+            finished = [_calls(step, mentions, low) if isinstance(step, Kernel) else [step] for step in block.steps]
+        block.steps = [step for steps in finished for step in steps]
 
 
 def _written(kernel: Kernel) -> set[str]:
@@ -47,28 +49,39 @@ def _fuse(block: Block) -> None:
 
 
 def _fuse_backwards(steps: list[Step], place: int) -> int | None:
-    """Join a kernel with an earlier one, if either can pass the steps between them. Gives the place of the result."""
+    """Join a kernel with an earlier one, where that can sink to and this can rise to. Gives the place of the result."""
     kernel = steps[place]
     assert isinstance(kernel, Kernel)
-    passed: set[str] = set()
-    disturbed: set[str] = set()
-    is_held_back = bool(kernel.changes)
     for other in reversed(range(max(0, place - _LOOK_BACK), place)):
         earlier = steps[other]
         if earlier.blocks and earlier.name != "check":
             break
-        if isinstance(earlier, Kernel) and earlier.axes == kernel.axes:
-            sinks = not _written(earlier) & passed and not _names(earlier) & disturbed
-            rises = not is_held_back and not _names(kernel) & (disturbed | (passed - _names(earlier)))
-            if (sinks or rises) and (both := _joined(earlier, kernel)):
-                steps[place if sinks else other] = both
-                del steps[other if sinks else place]
-                return place - 1 if sinks else other
-        is_held_back |= earlier in kernel.guards
-        for inner in earlier.walk():
-            passed |= _names(inner)
-            disturbed |= {"$d" + token[2:] for token in inner.tokens() if token[1] == "t"} | set(inner.changes)
+        if not isinstance(earlier, Kernel) or earlier.axes != kernel.axes:
+            continue
+        meeting = next((at for at in range(other + 1, place) if _holds_up(steps[at], earlier)), place)
+        if not any(_holds_down(step, kernel, earlier) for step in steps[meeting:place]) and (
+            both := _joined(earlier, kernel)
+        ):
+            steps[other : place + 1] = [*steps[other + 1 : meeting], both, *steps[meeting:place]]
+            return meeting - 1
     return None
+
+
+def _disturbs(step: Step, kernel: Kernel) -> bool:
+    """Whether it changes, or takes in order to change, something that the kernel uses."""
+    taken = {"$d" + token[2:] for token in step.tokens() if token[1] == "t"}
+    return not _names(kernel).isdisjoint([*taken, *step.changes])
+
+
+def _holds_up(step: Step, kernel: Kernel) -> bool:
+    return any(_written(kernel) & _names(inner) or _disturbs(inner, kernel) for inner in step.walk())
+
+
+def _holds_down(step: Step, kernel: Kernel, partner: Kernel) -> bool:
+    """Whatever the partner does not use too might be made by this step."""
+    if kernel.changes or step in kernel.guards:
+        return True
+    return any(_names(kernel) & _names(inner) - _names(partner) or _disturbs(inner, kernel) for inner in step.walk())
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:
@@ -104,20 +117,37 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     )
 
 
-def _call(kernel: Kernel, mentions: Counter[int | None], library: dict[str, str]) -> Code:
+def _calls(kernel: Kernel, mentions: Counter[int | None], low: Lowering) -> list[Step]:
+    """The kernel without the outputs that nothing else reads, after any copies that it would rather read."""
     unread = {buffer.data for buffer in kernel.allocates if mentions[buffer.number] == 1}
     outputs = [out for out in kernel.outputs if not (isinstance(out, Store) and out.pointer in unread)]
     if not outputs:
-        return Code([], guards=kernel.guards)
-    plan = Plan(kernel.axes, outputs)
+        return []
+    plan, steps = Plan(kernel.axes, outputs), []
+    loads: dict[Expr, Expr] = {}
+    for load, axes in plan.copies().items():
+        copy = low.empty(load.dtype, [size for _, size in axes])
+        address, pointer = copy.address(tuple(poly.variable(name) for name, _ in axes)), copy.buffer.data
+        # A variable that the plan has joined with the next stays 0 in the copy's own kernel.
+        source = poly.linear(load.address, plan.joined.__contains__)[0]
+        store = Store(pointer, address, Expr("load", load.dtype, detail=load.detail, address=source))
+        steps.append(_call(kernel, Plan(axes, [store]), [copy.buffer], [], low))
+        loads[load] = Expr("load", load.dtype, detail=pointer, address=plan.unjoined(address))
+    if loads:
+        plan = Plan(kernel.axes, [replace(out, value=expressions.substitute(out.value, loads)) for out in outputs])
+    allocates = [buffer for buffer in kernel.allocates if buffer.data not in unread]
+    return [*steps, _call(kernel, plan, allocates, kernel.changes, low)]
+
+
+def _call(kernel: Kernel, plan: Plan, allocates: list[Buffer], changes: list[str], low: Lowering) -> Step:
     writer = KernelWriter(plan)
-    name = routines.add(library, writer.write())
+    name = routines.add(low.routines, writer.write())
     return Code(
         [f"{name}((ab_word[]){{{', '.join(writer.arguments)}}});"],
         name=kernel.name,
         locations=kernel.locations,
-        allocates=[buffer for buffer in kernel.allocates if buffer.data not in unread],
-        changes=kernel.changes,
+        allocates=allocates,
+        changes=changes,
         guards=kernel.guards,
         cost=plan.cost(),
         shares=not plan.scattered,

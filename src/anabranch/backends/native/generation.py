@@ -24,6 +24,7 @@ _ONE_UNIT, _KERNEL_UNIT, _OPTIMISED_CONTROL = 350, 500, 1500
 _HEADERS = {
     "wide.h": r"\bv_|V_LANES",
     "matmul.h": r"ab_(small_)?matmul|ab_conv_",
+    "panels.h": r"ab_panel_matmul",
     "kernels.h": r"ab_(conv|max_pool|attention|random)_|ab_argsort",
     "team.h": r"ab_task_graph",
 }
@@ -48,7 +49,7 @@ class Generated:
     @property
     def units(self) -> list[Unit]:
         """The same in files that can be compiled side by side."""
-        lengths = {name: text.count("\n") + 60 * ("ab_small_" in text) for name, text in self.kernels.items()}
+        lengths = {name: text.count("\n") + 60 * ("_matmul_" in text) for name, text in self.kernels.items()}
         control, total = self.control.count("\n"), sum(lengths.values())
         if control + total < _ONE_UNIT:
             return [Unit(self.source)]
@@ -105,7 +106,7 @@ def generate(module: Module, timed: bool = False) -> Generated:
     listing.definitions += [f"static int {name}(ab_context *, ab_word *, ab_word *);" for name in names.values()]
     for name, c_name in names.items():
         body = low.function(name)
-        fusion.finish_kernels(body, low.routines)
+        fusion.finish_kernels(body, low)
         liveness.plan_buffers(body, low.buffers, _MAIN_STACK if name == "main" else _CALLED_STACK)
         # A called function may run very often on very little, which the cost model cannot see.
         overlaps = (name == "main" or hands_off_everything()) and tasks.has_choices(body)

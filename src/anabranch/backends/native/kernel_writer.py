@@ -61,7 +61,7 @@ class KernelWriter:
                 else:
                     totals[out] = self._value(out.value, scope)
 
-        self._nest(plan.axes, plan.vector, top, body, ("low", "high") if splits else None, not plan.inner)
+        self._nest(plan.axes, plan.vector, top, body, ("low", "high") if splits else None, not (plan.inner and splits))
         results = [self._across(f.fn, f.value.dtype, totals[f], top) if plan.vector else totals[f] for f in folds]
         targets = ["*" + self._parameter(f"{NAMES[f.value.dtype]} *", f"&{f.variable}") for f in folds]
         # Nothing is read unless every loop runs, since what was moved out of a loop is valid only then.
@@ -281,20 +281,14 @@ class KernelWriter:
 
     def _across(self, fn: str, dtype: DType, lanes: str, scope: _Scope) -> str:
         """Fold the lanes of a vector."""
-        name = NAMES[dtype]
-        if dtype is DType.float32:
-            return self._let(dtype, f"ab_fold_{fn}_f32({lanes})", scope, False)
-        if dtype is DType.float64:
-            halves = [self._let(dtype, f"ab_fold_{fn}_f64({lanes}.{half})", scope, False) for half in ("low", "high")]
-            return self._apply(COMBINATIONS[fn], dtype, dtype, halves, scope, False)
         if dtype is DType.bool:
-            return self._let(
-                dtype, f"{'!!' if fn == 'any' else '!'}ab_mask_bits_f32({'~' * (fn == 'all')}{lanes})", scope, False
-            )
-        copy, total = self._let(dtype, lanes, scope, True), self._start(fn, dtype, scope, False)
-        step = ctext.scalar(COMBINATIONS[fn], dtype, dtype, [f"V_LANE({name}, {copy}, lane)", total])
-        scope.lines.append(f"for (int lane = 0; lane < V_LANES; lane++) {total} = {step};")
-        return total
+            text = f"!!ab_mask_bits_f32({lanes})" if fn == "any" else f"!ab_mask_bits_f32(~{lanes})"
+            return self._let(dtype, text, scope, False)
+        function = f"{'ab' if dtype.is_float else 'v'}_fold_{'max' if fn == 'peak' else fn}_{NAMES[dtype]}"
+        if dtype.itemsize == 8:
+            both = self._apply(COMBINATIONS[fn], dtype, dtype, [lanes, f"V_SWAP({NAMES[dtype]}, {lanes})"], scope, True)
+            lanes = f"{both}.low"
+        return self._let(dtype, f"{function}({lanes})", scope, False)
 
     def _reduce(self, expr: Expr, scope: _Scope, in_lanes: bool) -> str:
         fn, dtype, (value,), axes = expr.detail[0], expr.dtype, expr.operands, self.plan.inner[expr]
@@ -304,14 +298,19 @@ class KernelWriter:
         inner = _Scope(scope, scope.bound, scope.vector if in_lanes else None, scope.count)
         total = self._start(fn, dtype, inner, vector)
         place = self._let(DType.int32, "{0}" if vector else "0", inner, vector) if located else ""
+        nan = self._start("min", DType.int32, inner, True) if located and vector and dtype is DType.float32 else ""
 
         def body(at: _Scope) -> None:
             if not located:
                 return self._accumulate(fn, total, value, at, bool(own))
             new = self._let(dtype, self._in_use(fn, value, at, bool(own)), at, vector)
-            self._improve(fn, dtype, (total, place), (new, self._loops[axes[0][0]]), at)
+            if nan:
+                at.lines.append(f"v_search_{fn}(&{total}, &{place}, &{nan}, {new}, {self._loops[axes[0][0]]});")
+            else:
+                self._improve(fn, dtype, (total, place), (new, self._loops[axes[0][0]]), at)
 
         self._nest(axes, own, inner, body)
+        inner.lines += [f"v_end_search(&{total}, &{place}, {nan});"] if nan else []
         best = self._across(fn, dtype, total, inner) if own else total
         if located:
             where = self._first_lane(dtype, total, best, place, inner) if own else place

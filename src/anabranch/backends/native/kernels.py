@@ -11,6 +11,7 @@ from anabranch.backends.native.ctext import VECTOR_DTYPES
 from anabranch.backends.native.expressions import FAST, SLOW, Axes, Expr
 from anabranch.backends.native.poly import Size
 
+_GATHER, _REPEATS = 30, 4
 LANES = 16  # For estimates only: the C is written for any width.
 UNITS_PER_NANOSECOND = 2  # A unit is about one simple instruction.
 
@@ -60,6 +61,7 @@ class Plan:
         self.stores = [out for out in outputs if isinstance(out, Store)]
         self.addresses = [node.address for node in self.nodes if node.address != 0] + [s.address for s in self.stores]
         self.joined: set[str] = set()  # Variables that stay 0, because the next one runs over their range too.
+        self._joins: list[tuple[str, str, Size]] = []
         self.axes = self._join(axes)
         self.inner = {node: self._join(node.detail[1]) for node in self.nodes if node.kind == "reduce"}
         self.extents = {name: size for loops in (self.axes, *self.inner.values()) for name, size in loops}
@@ -80,9 +82,16 @@ class Plan:
             outer, outer_size = kept[-1]
             if all(_step(address, outer) == _step(address, name) * size for address in self.addresses):
                 self.joined.add(outer)
+                self._joins.append((outer, name, size))
                 size = kept.pop()[1] * size
             kept.append((name, size))
         return tuple(kept)
+
+    def unjoined(self, address: Size) -> Size:
+        """An address over the joined loops, as one over the loops that were given."""
+        for outer, inner, size in reversed(dict.fromkeys(self._joins)):
+            address = address + poly.variable(outer) * size * _step(address, inner)
+        return address
 
     def _candidates(self) -> list[str]:
         names = [name for name, _ in reversed(self.axes)] if self.has_vectors else []
@@ -104,7 +113,7 @@ class Plan:
             return 1
         step = _step(address, vector)
         gathers = any(vector in place.free for place in expressions.indirect(address))
-        return 2 if not gathers and (step == 1 or is_flag(step)) else 20
+        return 2 if not gathers and (step == 1 or is_flag(step)) else _GATHER
 
     def _weight(self, node: Expr, vector: str | None) -> int:
         in_lanes = vector in node.free
@@ -124,21 +133,56 @@ class Plan:
             count = count * (-(-size // LANES) * LANES if name == vector and isinstance(size, int) else size)
         return count
 
+    def _node_work(self, node: Expr, loops: frozenset[str], vector: str | None, guessed: bool) -> Size:
+        if self._is_worth_copying(node, loops, vector):
+            return self._trips(node.free, vector, guessed) * _GATHER + self._trips(loops, vector, guessed) * 2
+        return self._trips(loops, vector, guessed) * self._weight(node, vector)
+
+    def _is_worth_copying(self, node: Expr, loops: frozenset[str], vector: str | None) -> bool:
+        """Whether a load gathers the same lanes so often that a copy which has them side by side pays."""
+        if node.kind != "load" or self._access(node.address, vector) < _GATHER or node.children():
+            return False
+        repeats = poly.product(poly.guess(self.extents[name]) for name in loops - node.free - self.joined)
+        is_certain = all(isinstance(self.extents[name], int) for name in node.free - self.joined)
+        return is_certain and poly.guess(repeats) >= _REPEATS and node.detail not in {s.pointer for s in self.stores}
+
+    def _loops_around(self, node: Expr) -> frozenset[str]:
+        names = [name for name, _ in self.axes]
+        return frozenset(names[: max((at + 1 for at, name in enumerate(names) if name in node.free), default=0)])
+
     def _reduction_work(self, reduction: Expr, vector: str | None, guessed: bool) -> Size:
         own = frozenset(name for name, _ in self.inner[reduction])
         work = self._trips(reduction.free | own, vector, guessed) * 3
         for node in self._bodies[reduction]:
-            work = work + self._trips(node.free | reduction.free, vector, guessed) * self._weight(node, vector)
-        return work + (self._trips(reduction.free, None, guessed) * 12 if vector in own else 0)
+            work = work + self._node_work(node, node.free | reduction.free, vector, guessed)
+        across = 40 if expressions.position(reduction) in self.nodes else 16
+        return work + (self._trips(reduction.free, None, guessed) * across if vector in own else 0)
 
     def _work(self, vector: str | None, guessed: bool) -> Size:
         everywhere = self._trips(frozenset(name for name, _ in self.axes), vector, guessed)
         work = everywhere * sum(self._access(o.address, vector) if isinstance(o, Store) else 3 for o in self.outputs)
         for node in self._outside:
-            work = work + self._trips(node.free, vector, guessed) * self._weight(node, vector)
+            work = work + self._node_work(
+                node, self._loops_around(node), vector if vector in node.free else None, guessed
+            )
         for node in self.inner:
-            work = work + self._reduction_work(node, vector if vector in node.free else self._own_axes[node], guessed)
+            work = work + self._reduction_work(node, self._axis_of(node, vector), guessed)
         return work
+
+    def _axis_of(self, reduction: Expr, vector: str | None) -> str | None:
+        return vector if vector in reduction.free else self._own_axes[reduction]
+
+    def copies(self) -> dict[Expr, Axes]:
+        """The loads that should read a copy, with the axes of that copy."""
+        places = [(node, self._loops_around(node), self.vector) for node in self._outside]
+        for reduction, body in self._bodies.items():
+            places += [(node, node.free | reduction.free, self._axis_of(reduction, self.vector)) for node in body]
+        return {
+            node: tuple((name, self.extents[name]) for name in self.extents if name in node.free and name != vector)
+            + ((vector, self.extents[vector]),)
+            for node, loops, vector in places
+            if vector and self._is_worth_copying(node, loops, vector)
+        }
 
     def work(self) -> tuple[Size, int]:
         """Nanoseconds of one core, as a numerator and a denominator."""

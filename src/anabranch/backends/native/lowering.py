@@ -15,6 +15,7 @@ from anabranch.backends.native.poly import Size
 from anabranch.backends.native.steps import Block, Buffer, Step
 from anabranch.backends.native.tensors import Lazy, Stored, Tensor, current
 from anabranch.ir import DType, ListType, Module, Node, Region, ScalarType, Type, Value, ops
+from anabranch.ir.types import erase
 
 # A rule takes the lowering, the node and its lowered operands, and gives its lowered result, or a list of them.
 # An int is a `Size`, another number an `Expr` that is a constant or a variable, and a list a `Buffer`.
@@ -134,8 +135,10 @@ class Lowering(Assembler):
         for value in inputs if node.regions else ():
             if isinstance(self.values[value], Lazy) and value not in node.operands:
                 self.at_most(self.values[value], tensors.CHEAP - 1)
-        if any(inner.op in (ops.update, ops.index_put, ops.call) for inner in node.walk()):
-            for value in inputs:
+        inside = self.module.walk() if node.op is ops.call else node.walk()
+        written = {erase(inner.result.type) for inner in inside if inner.op in (ops.update, ops.index_put)}
+        for value in inputs:
+            if written and erase(value.type) in written:
                 self.free_for_writing(value, node.op is not ops.call)
 
     def free_for_writing(self, value: Value, including_this_node: bool = False) -> None:

@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch import passes, settings
+from anabranch import settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
-from anabranch.backends.native import loading, toolchain
+from anabranch.backends.native import loading, specialising, toolchain
 from anabranch.backends.native.loading import Version
 from anabranch.errors import BackendError, InputError
 from anabranch.ir import Module, sizes
@@ -86,7 +86,7 @@ class Runner:
         # Lists and ints whose types speak of the same sizes learn them too.
         types = [map_dims(type_, lambda dim: sizes.substitute(dim, seen)) for type_ in types]
         began = time.perf_counter()
-        module = passes.specialise(self.module, types)
+        module = specialising.specialise(self.module, types)
         defined = {place for place in self._open if inputs[place] is not None}
         self._special += (Version(module, self.arrays, defined).pair,)
         self._modules[module] = defined

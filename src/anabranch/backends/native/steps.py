@@ -31,7 +31,7 @@ class Buffer:
     block: Block  # Where it comes to be.
     size: str | int | None = None  # In bytes, if a step allocates it.
     stack: bool = False
-    constant: bool = False
+    constant: object = None  # The array, if it is one of the module's.
 
     @property
     def data(self) -> str:

@@ -78,7 +78,7 @@ def _constant(low: Lowering, node: Node) -> Tensor:
     if array.size == 1:
         return tensors.filled(expressions.const(array.item(), dtype), array.shape)
     buffer = low.buffer(dtype, owned=False)
-    buffer.constant = True
+    buffer.constant = array
     low.code(f"{buffer.data} = cx->run->constants[{len(low.constants)}];")
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     if array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous:

@@ -74,8 +74,9 @@ def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> 
         if node.fallible and (start, count, step) != (0, shape[axis], 1):
             a, n, s, length = map(text, (start, count, step, shape[axis]))
             inside = f"{n} > 0 && {a} >= 0 && {a} + (__int128)({n} - 1) * {s} < {length}"
+            fits = f"(uint64_t){a} < {length}" if count == step == 1 else f"{s} > 0 && ({n} == 0 || ({inside}))"
             message = "{} elements from {} in steps of {} do not fit in {}"
-            low.require(f"{s} > 0 && ({n} == 0 || ({inside}))", RuntimeError, message, count, start, step, shape[axis])
+            low.require(fits, RuntimeError, message, count, start, step, shape[axis])
     return lambda x: tensors.view(x, counts, lambda at: [a + i * s for a, i, s in zip(starts, at, steps, strict=True)])
 
 

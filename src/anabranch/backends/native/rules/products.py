@@ -19,7 +19,7 @@ from anabranch.ir import DType, Node, ops
 MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
-_SHALLOW, _FEW_ROWS = 4, 32
+_SHALLOW, _NARROW, _FEW_ROWS = 4, 8, 32
 _ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
 
 
@@ -92,8 +92,7 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
     cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
-    if _is_small(m, n, k, left, right):
-        _small(low, (m, n, k), left, right, made, offsets, cost)
+    if _small(low, (m, n, k), left, right, made, offsets, cost):
         return made
     activation = activation_after(low, node.result, made)
     product = fields_of(
@@ -119,61 +118,74 @@ def _is_fixed(x: Stored) -> bool:
     return all(isinstance(size, int) for size in (*x.shape, *x.strides, x.offset))
 
 
-def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
-    """A constant is packed by the first run that needs it. A few rows read a large one as fast as it lies."""
-    if not b.buffer.constant or not _is_fixed(b):
-        return None
-    if poly.guess(poly.product(b.shape)) > _SMALL_MATRIX and not (isinstance(m, int) and m > _FEW_ROWS):
-        return None
-    place = low.facts.setdefault(("packed", b.buffer, b.shape, b.strides, b.offset), low.caches)
+def _cached(low: Lowering, b: Stored, form: object, making: str) -> str:
+    """A variable with what the first run that needed it made of a constant. It is null if that failed."""
+    place = low.facts.setdefault(("cache", form, id(b.buffer.constant), b.shape, b.strides, b.offset), low.caches)
     low.caches = max(low.caches, place + 1)
     name, cache = low.variable("void *"), f"cx->run->caches + {place}"
-    pack = f"ab_pack_{NAMES[b.dtype]}({b.pointer}, {', '.join(map(text, (*b.shape, *b.strides)))})"
-    low.code(f"if (!({name} = ab_cached({cache}, 0))) {name} = ab_cached({cache}, {pack});")
+    low.code(f"if (!({name} = __atomic_load_n({cache}, __ATOMIC_ACQUIRE))) {name} = ab_cached({cache}, {making});")
     return name
 
 
-def _is_small(m: Size, n: Size, k: Size, a: Stored, b: Stored) -> bool:
-    if not (isinstance(m, int) and isinstance(n, int) and isinstance(k, int)) or 0 in (m, n, k):
-        return False
-    if not all(isinstance(stride, int) for stride in (*a.strides[-2:], *b.strides[-2:])):
-        return False
-    fast = b.strides[-1] == 1 or a.strides[-1] == b.strides[-2] == 1
-    return fast and m * n * k <= _SMALL_WORK and n * k <= _SMALL_MATRIX
+def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
+    """A few rows read a large constant as fast as it lies, so that one is not stored twice."""
+    if b.buffer.constant is None or not _is_fixed(b):
+        return None
+    if poly.guess(poly.product(b.shape)) > _SMALL_MATRIX and not (isinstance(m, int) and m > _FEW_ROWS):
+        return None
+    return _cached(
+        low, b, "packed", f"ab_pack_{NAMES[b.dtype]}({b.pointer}, {', '.join(map(text, (*b.shape, *b.strides)))})"
+    )
 
 
-def _with_dense_rows(low: Lowering, m: Size, b: Stored) -> Stored:
-    """Rows of `b` need no sums across lanes. A copy that has them is made once for all trips of the loops around."""
+def _panels(low: Lowering, m: Size, b: Stored) -> str | None:
+    """A variable with a copy of `b` in panels, if one copy serves many products: of a constant, or in a loop."""
+    if not _is_fixed(b) or poly.guess(b.shape[1]) < _NARROW <= poly.guess(b.shape[0]):
+        return None
+    arguments = f"{b.pointer}, {', '.join(map(text, (b.dtype.itemsize, m, *b.shape, *b.strides)))}"
+    if b.buffer.constant is not None:
+        name = _cached(low, b, min(poly.guess(m), 3), f"ab_panels(cx, 0, {arguments})")
+        low.fail_if(f"!{name}", "")
+        return name
     blocks = low.blocks[low.blocks.index(b.buffer.block) :] if b.buffer.block in low.blocks else []
     outside = next((outer for outer, inner in zip(blocks, blocks[1:], strict=False) if inner.repeats), None)
-    if outside is None or b.strides[1] == 1 or not _is_fixed(b) or poly.guess(b.shape[1]) < 16:
-        return b
-    key = ("rows", outside, b.buffer, b.shape, b.strides, b.offset)
+    if outside is None:
+        return None
+    key = ("panels", outside, m, b.buffer, b.shape, b.strides, b.offset)
     if key not in low.facts:
         low.facts[key] = low.buffer(None)
         outside.steps.append(Code([f"{low.facts[key].slot} = 0;"], name="reserve", makes=[low.facts[key]]))
-    holder, copy = low.facts[key], low.buffer(b.dtype, owned=False)
-    sizes = ", ".join(map(text, (b.dtype.itemsize, *b.shape, *b.strides)))
-    call = f"{holder.slot} ? (void *){holder.slot}->words : ab_matrix_copy(cx, &{holder.slot}, {b.pointer}, {sizes})"
-    low.code(f"if (!({copy.data} = {call})) goto fail;", changes=[holder.slot])
-    return Stored.dense(b.dtype, b.shape, copy)
+    slot = low.facts[key].slot
+    low.code(f"if (!{slot} && !ab_panels(cx, &{slot}, {arguments})) goto fail;", changes=[slot])
+    return f"(void *){slot}->words"
 
 
 _SMALL = """void KERNEL(const {T} *a, const {T} *b, {T} *c, const {T} *bias) {{
     if ({biased}) __builtin_unreachable();
-    ab_small_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, {b_row}, {b_column}, c, {n}, {bias});
+    {call};
 }}"""
+_FROM_PANELS = "ab_panel_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, c, {bias})"
+_AS_IT_LIES = "ab_small_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, {b_row}, {b_column}, c, {n}, {bias})"
 
 
 def _small(
     low: Lowering, sizes: Sequence[Size], a: Stored, b: Stored, c: Stored, bias: str | None, cost: float
-) -> None:
-    b = _with_dense_rows(low, sizes[0], b)
-    biased = {"biased": "!bias" if bias else 0, "bias": "bias" if bias else 0}
-    name = routines.add(low.routines, _SMALL.format(**_operands(sizes, a, b, c), **biased, T=NAMES[a.dtype]))
-    low.code(
-        f"{name}({a.pointer}, {b.pointer}, {c.pointer}, {bias or 0});", allocates=[c.buffer], cost=cost, timed=True
-    )
+) -> bool:
+    """Compute a small product of known size with code of its own, where that is fast."""
+    m, n, k = sizes
+    if not all(isinstance(size, int) for size in (*sizes, *a.strides, *b.strides)) or 0 in sizes:
+        return False
+    if poly.guess(m * n * k) > _SMALL_WORK or poly.guess(n * k) > _SMALL_MATRIX:
+        return False
+    panels = _panels(low, m, b)
+    if not (panels or b.strides[1] == 1 or a.strides[1] == b.strides[0] == 1):
+        return False
+    fields = {**_operands(sizes, a, b, c), "T": NAMES[a.dtype], "bias": "bias" if bias else 0}
+    call = (_FROM_PANELS if panels else _AS_IT_LIES).format(**fields)
+    name = routines.add(low.routines, _SMALL.format(T=fields["T"], biased="!bias" if bias else 0, call=call))
+    line = f"{name}({a.pointer}, {panels or b.pointer}, {c.pointer}, {bias or 0});"
+    low.code(line, allocates=[c.buffer], cost=cost, timed=True)
+    return True
 
 
 def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:

@@ -148,7 +148,7 @@ def _sum_of_powers(low: Lowering, x: Tensor, peak: Tensor, axis: int) -> tuple[T
 @rule("softmax")
 def _softmax(low: Lowering, node: Node, x: Tensor) -> Tensor:
     axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
-    shifted, total = _sum_of_powers(low, x, reduced(low, x, "max", [axis], True), axis)
+    shifted, total = _sum_of_powers(low, x, reduced(low, x, "peak", [axis], True), axis)
     if node.attrs["log"]:
         return _zip(low, "sub", shifted, tensors.mapped(x.dtype, lambda a: apply("log", a), [total]))
     share = tensors.mapped(x.dtype, lambda a: apply("div", 1, a), [total])
@@ -161,7 +161,7 @@ def _softmax(low: Lowering, node: Node, x: Tensor) -> Tensor:
 def _logsumexp(low: Lowering, node: Node, x: Tensor) -> Tensor:
     axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
     finite = lambda a: apply("where", apply("eq", apply("abs", a), math.inf), 0, a)  # noqa: E731
-    peak = tensors.mapped(x.dtype, finite, [reduced(low, x, "max", [axis], True)])
+    peak = tensors.mapped(x.dtype, finite, [reduced(low, x, "peak", [axis], True)])
     total = _sum_of_powers(low, x, peak, axis)[1]
     return low.combined(x.dtype, lambda a, b: apply("add", apply("log", a), b), [total, peak])
 

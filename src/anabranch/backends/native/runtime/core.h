@@ -70,7 +70,33 @@ typedef struct {
 } ab_error;
 
 typedef struct ab_context ab_context;
+
+/* The small blocks that one thread has freed, by size. */
+#define AB_SMALL_CLASSES 36
+#define AB_THREAD_SPARE ((i64)16 << 20)
 typedef struct ab_heap ab_heap;
+struct ab_heap {
+    ab_block *free[AB_SMALL_CLASSES];
+    i64 spare, live;
+    ab_heap *next;
+};
+
+/* Capacities are 64, 128, 192, 256, and then four to each doubling. */
+static inline int ab_class_of(i64 bytes) {
+    i64 lines = bytes ? (bytes - 1) >> 6 : 0;
+    if (lines < 4) return lines;
+    int shift = 61 - __builtin_clzll(lines);
+    return 4 * shift + (lines >> shift);
+}
+
+/* Under AddressSanitizer nothing is reused or rounded up, so that it sees every stray access. */
+#if defined(__SANITIZE_ADDRESS__)
+#define AB_EXACT 1
+#else
+#define AB_EXACT 0
+#endif
+
+static inline int ab_alone(const ab_block *block) { return __atomic_load_n(&block->owners, __ATOMIC_ACQUIRE) == 1; }
 
 /* What a generated library exports, under the name `ab_entry`. */
 typedef struct {
@@ -189,9 +215,9 @@ void ab_record(ab_context *cx, int timer, i64 began);
 
 /* The places of the true elements, as a row that holds an int64 matrix. */
 int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_word *result);
-/* A dense, aligned copy of a matrix of floats. */
-void *ab_matrix_copy(ab_context *cx, ab_block **slot, const void *from, int itemsize, i64 rows, i64 columns, i64 row_step,
-                     i64 column_step);
+/* b[k, n] as the panels of panels.h, for products of m rows. Without a slot, the caller releases it with `free`. */
+void *ab_panels(ab_context *cx, ab_block **slot, const void *b, int itemsize, i64 m, i64 k, i64 n, i64 row_step,
+                i64 column_step);
 
 /* Python's arithmetic, where it can fail. */
 int ab_int_pow(ab_context *cx, i64 a, i64 b, i64 *result);

@@ -12,6 +12,36 @@
 
 #define S_INLINE static inline __attribute__((unused))
 
+/* The usual cases of the functions of core.h, without a call. Loops and called functions use these. */
+S_INLINE void *hot_new(ab_context *cx, ab_block **slot, i64 bytes) {
+    ab_heap *heap = cx->heap;
+    int size = __builtin_constant_p(bytes) ? ab_class_of(bytes) : AB_SMALL_CLASSES;
+    ab_block *block = size < AB_SMALL_CLASSES ? heap->free[size] : NULL;
+    if (!block) return ab_new(cx, slot, bytes);
+    heap->free[size] = block->next, heap->spare -= block->capacity, heap->live++;
+    block->owners = 1, block->owning = 0;
+    return (*slot = block)->words;
+}
+
+S_INLINE void hot_release(ab_heap *heap, ab_block *block) {
+    int size = block->size_class;
+    if (AB_EXACT || !ab_alone(block) || block->owning || size >= AB_SMALL_CLASSES || heap->spare >= AB_THREAD_SPARE)
+        return ab_release(heap, block);
+    block->next = heap->free[size], heap->free[size] = block, heap->spare += block->capacity, heap->live--;
+}
+#define HOT_DROP(slot) (slot ? hot_release(cx->heap, slot), slot = 0 : 0)
+
+S_INLINE void *hot_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
+    return *slot && ab_alone(*slot) ? data : ab_writable(cx, slot, data, bytes);
+}
+
+S_INLINE ab_word *hot_list_insert(ab_context *cx, ab_block **slot, i64 position) {
+    ab_block *list = *slot;
+    if (position != list->length || !ab_alone(list) || (position + 1) * list->width * 8 > list->capacity)
+        return ab_list_insert(cx, slot, position);
+    return list->words + list->length++ * list->width;
+}
+
 S_INLINE i64 s_fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 
 S_INLINE i64 s_mod(i64 a, i64 b) {

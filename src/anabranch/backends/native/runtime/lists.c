@@ -13,7 +13,7 @@ int ab_list_new(ab_context *cx, ab_block **slot, int width, int owning, i64 room
 static int prepare(ab_context *cx, ab_block **slot, i64 more) {
     ab_block *old = *slot;
     i64 item = old->width * sizeof(ab_word), length = old->length;
-    int alone = __atomic_load_n(&old->owners, __ATOMIC_ACQUIRE) == 1;
+    int alone = ab_alone(old);
     if (alone && (length + more) * item <= old->capacity) return 0;
     if (ab_list_new(cx, slot, old->width, old->owning, more ? 2 * length + more : length)) return 1;
     memcpy((*slot)->words, old->words, length * item);
@@ -43,7 +43,7 @@ ab_word *ab_list_replace(ab_context *cx, ab_block **slot, i64 position) {
 }
 
 void ab_list_vacate(ab_context *cx, ab_block *list, i64 position) {
-    if (__atomic_load_n(&list->owners, __ATOMIC_ACQUIRE) == 1) AB_DROP(list->words[position * list->width].p);
+    if (ab_alone(list)) AB_DROP(list->words[position * list->width].p);
 }
 
 int ab_list_delete(ab_context *cx, ab_block **slot, i64 position) {

@@ -9,16 +9,9 @@
 
 #include "core.h"
 
-enum { SMALL_CLASSES = 36, CLASSES = 232, REUSE_SPAN = 4 };
-#define THREAD_SPARE ((i64)16 << 20)
+enum { CLASSES = 232, REUSE_SPAN = 4 };
 #define POOL_SPARE ((i64)256 << 20)
 #define TOO_LARGE ((i64)1 << 60)
-
-struct ab_heap {
-    ab_block *free[SMALL_CLASSES];
-    i64 spare, live;
-    ab_heap *next;
-};
 
 static struct {
     pthread_mutex_t lock;
@@ -35,7 +28,7 @@ static void unlock(void) { pthread_mutex_unlock(&pool.lock); }
 
 static void end_heap(void *ended) {
     ab_heap *heap = ended, **link = &pool.heaps;
-    for (int size = 0; size < SMALL_CLASSES; size++)
+    for (int size = 0; size < AB_SMALL_CLASSES; size++)
         for (ab_block *block = heap->free[size], *next; block; block = next) next = block->next, free(block);
     lock();
     while (*link != heap) link = &(*link)->next;
@@ -70,14 +63,6 @@ i64 ab_live_blocks(void) {
 
 i64 ab_system_allocations(void) { return __atomic_load_n(&pool.allocations, __ATOMIC_RELAXED); }
 
-/* Capacities are 64, 128, 192, 256, and then four to each doubling. */
-static int class_of(i64 bytes) {
-    i64 lines = bytes ? (bytes - 1) >> 6 : 0;
-    if (lines < 4) return lines;
-    int shift = 61 - __builtin_clzll(lines);
-    return 4 * shift + (lines >> shift);
-}
-
 static i64 capacity_of(int size) { return size < 4 ? 64 * (size + 1) : (i64)(5 + size % 4) << (size / 4 + 5); }
 
 static ab_block *from_system(int size, i64 capacity) {
@@ -90,7 +75,7 @@ static ab_block *from_system(int size, i64 capacity) {
 }
 
 static void shrink_pool(i64 spare) {
-    for (int size = SMALL_CLASSES; size < CLASSES && pool.spare > spare; size++)
+    for (int size = AB_SMALL_CLASSES; size < CLASSES && pool.spare > spare; size++)
         for (ab_block *block; pool.spare > spare && (block = pool.free[size]); free(block))
             pool.free[size] = block->next, pool.spare -= block->capacity;
 }
@@ -116,20 +101,13 @@ void ab_trim(void) {
     unlock();
 }
 
-/* Under AddressSanitizer nothing is reused or rounded up, so that it sees every stray access. */
-#if defined(__SANITIZE_ADDRESS__)
-#define EXACT 1
-#else
-#define EXACT 0
-#endif
-
 void *ab_new(ab_context *cx, ab_block **slot, i64 bytes) {
     ab_heap *heap = cx->heap;
     ab_block *block = NULL;
     if (!AB_RARE((uint64_t)bytes >= TOO_LARGE)) {
-        int size = class_of(bytes);
-        if (EXACT) block = from_system(size, bytes);
-        else if (size >= SMALL_CLASSES) block = from_pool(size);
+        int size = ab_class_of(bytes);
+        if (AB_EXACT) block = from_system(size, bytes);
+        else if (size >= AB_SMALL_CLASSES) block = from_pool(size);
         else if ((block = heap->free[size])) heap->free[size] = block->next, heap->spare -= block->capacity;
         else block = from_system(size, capacity_of(size));
     }
@@ -145,25 +123,23 @@ void *ab_new(ab_context *cx, ab_block **slot, i64 bytes) {
     return block->words;
 }
 
-static int alone(const ab_block *block) { return __atomic_load_n(&block->owners, __ATOMIC_ACQUIRE) == 1; }
-
 ab_block *ab_retain(ab_block *block) {
     if (block) __atomic_fetch_add(&block->owners, 1, __ATOMIC_RELAXED);
     return block;
 }
 
 void ab_release(ab_heap *heap, ab_block *block) {
-    if (!block || (!alone(block) && __atomic_sub_fetch(&block->owners, 1, __ATOMIC_ACQ_REL))) return;
+    if (!block || (!ab_alone(block) && __atomic_sub_fetch(&block->owners, 1, __ATOMIC_ACQ_REL))) return;
     if (block->owning)
         for (i64 item = block->length; item--;) ab_release(heap, block->words[item * block->width].p);
     int size = block->size_class;
     heap->live--;
-    if (!EXACT && size >= SMALL_CLASSES) {
+    if (!AB_EXACT && size >= AB_SMALL_CLASSES) {
         lock();
         block->next = pool.free[size], pool.free[size] = block;
         pool.used -= block->capacity, pool.spare += block->capacity;
         unlock();
-    } else if (!EXACT && heap->spare < THREAD_SPARE) {
+    } else if (!AB_EXACT && heap->spare < AB_THREAD_SPARE) {
         block->next = heap->free[size], heap->free[size] = block;
         heap->spare += block->capacity;
     } else {
@@ -196,7 +172,7 @@ static void *copied(ab_context *cx, ab_block **slot, const void *data, i64 bytes
 }
 
 void *ab_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
-    return *slot && alone(*slot) ? data : copied(cx, slot, data, bytes, bytes);
+    return *slot && ab_alone(*slot) ? data : copied(cx, slot, data, bytes, bytes);
 }
 
 static void *respaced(ab_context *cx, ab_block **slot, const char *data, i64 rows, i64 bytes, i64 from, i64 to) {
@@ -210,7 +186,7 @@ static void *respaced(ab_context *cx, ab_block **slot, const char *data, i64 row
 
 void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 wanted, i64 *room) {
     ab_block *block = *slot;
-    if (block && alone(block)) {
+    if (block && ab_alone(block)) {
         i64 bytes = (char *)block->words + block->capacity - (char *)data;
         if (rows == 1 ? ab_times(wanted, item) <= bytes : wanted <= *room) return data;
     }

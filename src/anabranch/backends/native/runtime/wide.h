@@ -12,7 +12,6 @@
 #define V_LANES AB_LANES_f32
 #define V_HALF AB_LANES_f64
 #define V_LANE(T, v, lane) ((T *)&v)[lane]
-#define V_FULL(n) (__builtin_constant_p(n) && n == V_LANES)
 
 typedef ab_vec_f32 v_f32;
 typedef ab_mask_f32 v_i32, v_b8;
@@ -59,6 +58,7 @@ V_ACROSS(f32, f64) V_ACROSS(f32, i64) V_ACROSS(i32, f64) V_ACROSS(i32, i64)
 #define N_TEST(op, a, b) ((a) op (b))
 #define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
 #define W_TEST(op, a, b) v_i32_i64(W_OP(i64, op, a, b))
+#define V_SWAP(T, a) ((v_##T){(a).high, (a).low})
 #define W_MAP(T, f, a) ((v_##T){f((a).low), f((a).high)})
 #define W_ZIP(T, f, a, b) ((v_##T){f((a).low, (b).low), f((a).high, (b).high)})
 
@@ -86,6 +86,45 @@ V_WHERE(f64) V_WHERE(i64)
     AB_INLINE V v_abs_##suffix(V a) { return v_max_##suffix(a, -a); }
 V_ORDER(i32, v_i32) V_ORDER(i64, half_i64)
 
+/* Folds of integers across the lanes, by way of the shuffles that floats have. */
+#define V_FOLD(name, T, V, F, step)                                                                                  \
+    AB_INLINE T v_fold_##name##_##T(V a) {                                                                           \
+        AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_LANES_##F); round++) {                                \
+            V b = (V)ab_odds_##F((ab_vec_##F)a, (ab_vec_##F)a);                                                      \
+            a = (V)ab_evens_##F((ab_vec_##F)a, (ab_vec_##F)a), a = step;                                             \
+        }                                                                                                            \
+        return a[0];                                                                                                 \
+    }
+#define V_FOLDS(T, V, F)                                                                                             \
+    V_FOLD(sum, T, V, F, a + b) V_FOLD(prod, T, V, F, a * b) V_FOLD(max, T, V, F, v_max_##T(a, b))                   \
+    V_FOLD(min, T, V, F, v_min_##T(a, b))
+V_FOLDS(i32, v_i32, f32) V_FOLDS(i64, half_i64, f64)
+
+/* One step of a search for an extreme and its place. The first NaN of each lane is noted aside, and wins in the end. */
+#if V_LANES == 16
+#define V_SEARCH(name, better, beats, predicate)                                                                     \
+    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_i32 *nan, v_f32 x, i32 at) {                         \
+        uint16_t won = __builtin_ia32_cmpps512_mask(x, *best, predicate, -1, 4);                                     \
+        uint16_t odd = __builtin_ia32_cmpps512_mask(x, x, 3, -1, 4);                                                 \
+        __asm__("vmovdqa32 %2, %0%{%1%}" : "+v"(*place) : "Yk"(won), "v"(v_splat_i32(at)));                          \
+        __asm__("vpminsd %2, %0, %0%{%1%}" : "+v"(*nan) : "Yk"(odd), "v"(v_splat_i32(at)));                          \
+        *best = better(x, *best);                                                                                    \
+    }
+#else
+#define V_SEARCH(name, better, beats, predicate)                                                                     \
+    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_i32 *nan, v_f32 x, i32 at) {                         \
+        *place = v_where_i32(x beats *best, v_splat_i32(at), *place);                                                \
+        *nan = v_min_i32(*nan, v_where_i32(x != x, v_splat_i32(at), v_splat_i32(INT32_MAX)));                        \
+        *best = better(x, *best);                                                                                    \
+    }
+#endif
+V_SEARCH(max, ab_larger_f32, >, 30) V_SEARCH(min, ab_smaller_f32, <, 17)
+
+AB_INLINE void v_end_search(v_f32 *best, v_i32 *place, v_i32 nan) {
+    *best = (v_f32)((v_i32)*best | (nan != INT32_MAX));
+    *place = v_where_i32(nan != INT32_MAX, nan, *place);
+}
+
 /* Adding and taking away a large power of two rounds to even. */
 #define V_ROUND(T, V, large)                                                                                         \
     AB_INLINE V v_round_##T(V x) {                                                                                   \
@@ -98,10 +137,14 @@ V_ORDER(i32, v_i32) V_ORDER(i64, half_i64)
     AB_INLINE V v_rsqrt_##T(V x) { return 1 / ab_sqrt_##T(x); }
 V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
 
-/* Dense loads and stores. */
+/* Dense loads and stores. A masked store is avoided where possible, because a load that follows must wait for it. */
 #define V_NARROW(T)                                                                                                  \
     AB_INLINE v_##T v_load_##T(const T *p, int n) { return (v_##T)ab_load_part_f32((const f32 *)p, n, 0); }          \
-    AB_INLINE void v_store_##T(T *p, v_##T x, int n) { ab_store_part_f32((f32 *)p, (v_f32)x, n); }
+    AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                               \
+        union { v_##T whole; half_##T parts[2]; } u = {x};                                                           \
+        if (__builtin_constant_p(n) && n == V_HALF) __builtin_memcpy(p, u.parts, sizeof *u.parts);                   \
+        else ab_store_part_f32((f32 *)p, (v_f32)x, n);                                                               \
+    }
 #define V_WIDE(T)                                                                                                    \
     AB_INLINE v_##T v_load_##T(const T *p, int n) {                                                                  \
         return (v_##T){(half_##T)ab_load_part_f64((const f64 *)p, v_low(n), 0),                                      \
@@ -109,7 +152,7 @@ V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
     }                                                                                                                \
     AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                               \
         ab_store_part_f64((f64 *)p, (half_f64)x.low, v_low(n));                                                      \
-        ab_store_part_f64((f64 *)p + V_HALF, (half_f64)x.high, v_high(n));                                           \
+        if (n > V_HALF) ab_store_part_f64((f64 *)p + V_HALF, (half_f64)x.high, v_high(n));                                           \
     }
 V_NARROW(f32) V_NARROW(i32) V_WIDE(f64) V_WIDE(i64)
 
