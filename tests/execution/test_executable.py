@@ -1,5 +1,7 @@
 """What a call does around the graph: writes to inputs, overlapping arguments, and the aliasing of results."""
 
+import gc
+import sys
 import warnings
 
 import numpy as np
@@ -10,6 +12,8 @@ from fuzz.compare import compare
 import anabranch as ab
 from anabranch.capture import capture_call
 from anabranch.execution import Executable, choice, lower
+from anabranch.ir import INT, Builder, DType, TensorType, structure
+from anabranch.ir.room import room
 
 
 def add_then_read(target, source):
@@ -109,3 +113,14 @@ def test_auto_says_once_that_the_compiler_is_missing(monkeypatch, tmp_path):
         warnings.simplefilter("always")
         assert [ab.jit(lambda x: x * 17 + k)(torch.ones(())).item() for k in (1, 2)] == [18, 19]
     assert len(seen) == 1 and "compiler" in str(seen[0].message)
+
+
+def test_nesting_deeper_than_the_recursion_limit_allows():
+    def nest(depth, x, n):
+        return structure.branch(n > depth, lambda: nest(depth + 1, x + 1, n), lambda: [x]) if depth < 300 else [x]
+
+    with room(), Builder() as builder:
+        structure.function("main", [TensorType(DType.float32, ()), INT], lambda x, n: nest(0, x, n))
+    limit = sys.getrecursionlimit()
+    assert Executable(builder.module, "torch")([torch.zeros(()), 299])[0] == 299
+    assert sys.getrecursionlimit() == limit and gc.isenabled()

@@ -7,7 +7,9 @@ python tests/fuzz/compare.py --count 300 --backend native --sanitize
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import io
 import os
 import subprocess
 import sys
@@ -77,15 +79,48 @@ def compare(make, backend: str, reference_calls, calls) -> Fault | None:
     return None
 
 
-def check(block: programs.Block, seed: int, backend: str, folder: Path) -> Fault | None:
-    return compare(load(programs.source(block), folder), backend, programs.calls(seed), programs.calls(seed))
+def gradients(run, arguments):
+    """Of a weighted sum of the results and the arguments."""
+    sources = [x.clone().requires_grad_() for x in arguments[:3]]
+    given = [x * 1 for x in sources]
+    with contextlib.redirect_stdout(io.StringIO()):
+        outputs = [y for y in leaves([run(*given, arguments[3]), given]) if isinstance(y, torch.Tensor)]
+    loss = sum((y * torch.arange(k, k + y.numel()).view(y.shape)).sum() for k, y in enumerate(outputs, 1))
+    return torch.autograd.grad(loss, sources, materialize_grads=True, retain_graph=True)
 
 
-def shrink(block: programs.Block, fault: Fault, seed: int, backend: str, folder: Path) -> tuple[programs.Block, Fault]:
+def compare_gradients(make, backend: str, calls) -> Fault | None:
+    """Each call starts from new state, and those that eager cannot differentiate are left out."""
+    target = make()
+    compiled = ab.jit(target, backend=backend)
+    for number, arguments in enumerate(calls):
+        try:
+            want = gradients(make(), arguments)
+        except Exception:
+            continue
+        new = make()
+        target.total, target.count, target.last, target.history = new.total, new.count, new.last, new.history
+        try:
+            require_same(gradients(compiled, arguments), want, 1e-9, f"call {number} gradient")
+        except ab.CaptureError as error:
+            return Fault("refused", str(error))
+        except Exception as error:
+            return Fault(f"gradient {type(error).__name__}", "".join(traceback.format_exception(error)[-3:]))
+    return None
+
+
+def check(block: programs.Block, seed: int, backend: str, folder: Path, grad: bool = False) -> Fault | None:
+    make = load(programs.source(block), folder)
+    if grad:
+        return compare_gradients(make, backend, programs.calls(seed))
+    return compare(make, backend, programs.calls(seed), programs.calls(seed))
+
+
+def shrink(block: programs.Block, fault: Fault, *how) -> tuple[programs.Block, Fault]:
     while True:
         for candidate in programs.smaller(block):
             try:
-                found = check(candidate, seed, backend, folder)
+                found = check(candidate, *how)
             except SyntaxError:  # A `break` that has lost its loop.
                 continue
             if found and found.kind == fault.kind:
@@ -101,6 +136,8 @@ def main() -> int:
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--shrink", type=int, default=2, help="how many faults of each kind to shrink and show")
+    parser.add_argument("--refusals", action="store_true", help="shrink the programs that are refused, too")
+    parser.add_argument("--grad", action="store_true", help="compare gradients")
     parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan (GCC)")
     options = parser.parse_args()
     if options.sanitize and os.environ.get("ANABRANCH_CFLAGS") != SANITIZERS:
@@ -116,15 +153,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         for seed in range(options.start, options.start + options.count):
             block = programs.generate(seed)
-            fault = check(block, seed, options.backend, Path(name))
+            fault = check(block, seed, options.backend, Path(name), options.grad)
             counts[fault.kind if fault else "same"] += 1
-            if fault and counts[fault.kind] <= options.shrink:
-                block, fault = shrink(block, fault, seed, options.backend, Path(name))
+            if fault and counts[fault.kind] <= options.shrink and (fault.kind != "refused" or options.refusals):
+                block, fault = shrink(block, fault, seed, options.backend, Path(name), options.grad)
                 print(
                     f"seed {seed}: {fault.kind}: {fault.detail}", *programs.lines(block, "    "), sep="\n", flush=True
                 )
             elif fault:
-                print(f"seed {seed}: {fault.kind}", flush=True)
+                print(f"seed {seed}: {fault.kind}: {fault.detail.splitlines()[0]}", flush=True)
             if counts.total() % 50 == 0:
                 print(dict(counts), flush=True)
     print(f"{options.count} programs on {options.backend}: {dict(counts)}")

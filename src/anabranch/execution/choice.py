@@ -11,6 +11,7 @@ from anabranch import passes
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError
 from anabranch.ir import Module
+from anabranch.ir.room import room
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
 _warned = False
@@ -21,6 +22,7 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"the back end is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
+@room()
 def for_backend(module: Module) -> Module:
     """An optimised module without its gradient marks, which may have hidden common subexpressions."""
     stripped = passes.strip_marks(module)

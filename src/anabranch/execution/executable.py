@@ -17,6 +17,7 @@ from anabranch.execution import choice, overlap
 from anabranch.execution.lowering import Lowered, lower
 from anabranch.execution.results import Origins, Sharing, mapped, tensors, unshare
 from anabranch.ir import Module, ops, sizes
+from anabranch.ir.room import room
 from anabranch.passes.memory.flow import refers
 
 
@@ -34,6 +35,7 @@ class Executable:
     those that overlap a written one, and strided ones whose layout matters.
     """
 
+    @room()
     def __init__(self, source: Module | Lowered, backend: str = "auto", *, arrays: str | None = None) -> None:
         """`arrays` is "torch" or "numpy". Without it, each call goes by its inputs."""
         choice.check_backend(backend)
@@ -63,6 +65,7 @@ class Executable:
         """What the back end runs when no gradient is needed."""
         return choice.for_backend(self.lowered.module)
 
+    @room()
     def runner(self, arrays: str = "torch", wanted: tuple[bool, ...] | None = None) -> Runner:
         key = wanted or arrays
         if key not in self._runners:
@@ -74,6 +77,7 @@ class Executable:
                 self._runners[key], self.chosen = choice.compile_module(self.module, self.backend, arrays)
         return self._runners[key]
 
+    @room()
     def _compile(self, module: Module) -> Runner:
         runner, self.chosen = choice.compile_module(passes.optimise(passes.strip_marks(module)), self.backend, "torch")
         return runner

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from anabranch import passes
 from anabranch.ir import Module, ops
+from anabranch.ir.room import room
 from anabranch.passes.memory.origins import Traced, trace_origins
 
 
@@ -30,6 +31,7 @@ class Lowered:
         return self.origins[0][1] if self.origins else len(self.module.main.results) - len(self.written)
 
 
+@room()
 def lower(module: Module, *, origins: bool = False) -> Lowered:
     """With `origins`, the module also says which of its results are views of inputs or of each other."""
     module, traced, row_major = trace_origins(module) if origins else Traced(module, {}, set())

@@ -15,6 +15,7 @@ from anabranch.errors import InputError
 from anabranch.execution.results import tensors
 from anabranch.ir import INT, Builder, ListType, Module, TensorType, Value, ops, structure
 from anabranch.ir.rewrite import Rewriter
+from anabranch.ir.room import room
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.flow import tensor_in
@@ -123,6 +124,7 @@ def _view(pool: Value, ints: Value, start: Any, tensor: TensorType, order: Seque
     return ops.permute(x, dims=tuple(map(order.index, range(tensor.rank))))
 
 
+@room()
 def pooled_module(module: Module, variant: Sequence[Pooled]) -> Module:
     module = separate_entries(module)
     main, rewriter = module.main, Rewriter(module)

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
+from anabranch import settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
 from anabranch.backends.torch.generate import Generator
 from anabranch.backends.torch.kernels import Stores
 from anabranch.ir import Module
+from anabranch.ir.room import room
 
 
+@room()
 def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
     source = generator.source()
     exec(compile(source, "<anabranch graph>", "exec"), generator.namespace)
@@ -23,6 +26,7 @@ def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
 
 
 class TorchRunner:
+    @room()
     def __init__(self, module: Module, compile_regions: bool = False) -> None:
         self._module, self._compile_regions = module, compile_regions
         generator = Generator(module, compile_regions)
@@ -43,8 +47,11 @@ class TorchRunner:
                 return self(inputs, commit)
         stores, grad = Stores(), torch.is_grad_enabled()
         stores.commit = commit
+        threads, allowed = torch.get_num_threads(), settings.get_num_threads()
         if grad:
             torch.set_grad_enabled(False)
+        if allowed < threads:
+            torch.set_num_threads(allowed)
         try:
             return (self._main if timeline.spans is None else self._timed)(list(inputs), stores)
         except BaseException:
@@ -53,6 +60,8 @@ class TorchRunner:
         finally:
             if grad:
                 torch.set_grad_enabled(True)
+            if allowed < threads:
+                torch.set_num_threads(threads)
 
 
 def compile_module(module: Module, *, compile_regions: bool = False) -> TorchRunner:

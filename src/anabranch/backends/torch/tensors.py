@@ -91,12 +91,16 @@ def check_writable(x: Tensor, tracked: bool) -> None:
         )
 
 
+def _bits(x: Tensor) -> Tensor:
+    return clone(x).view(-1).view(torch.uint8)
+
+
 def write(old: Tensor, new: Tensor, tracked: bool, certain: bool) -> None:
     """`old.copy_(new)`. Equal elements after a write that is not certain are taken to mean that there was none."""
     leaf = old.requires_grad and (old.is_leaf or _root(old).is_leaf)
     if not certain and old.is_cpu and (leaf or not (tracked and new.requires_grad)):
-        bits = [clone(x).view(-1).view(torch.uint8) if x.is_floating_point() else x for x in (old, new)]
-        if torch.equal(*bits):
+        # `equal` is quick to find a difference, but blind to the sign of zero and wary of NaN.
+        if (leaf or torch.equal(old, new)) and torch.equal(_bits(old), _bits(new)):
             return
     if tracked or not (old.requires_grad or new.requires_grad):
         old.copy_(new)
