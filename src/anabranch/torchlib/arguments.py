@@ -123,11 +123,16 @@ def fixed(x: Any) -> int:
     return operator.index(integer(x))
 
 
+def length_of(sequence: Value) -> Value:
+    known = current().recall(("length", sequence))
+    return ops.list_len(sequence) if known is None else known
+
+
 def items(sequence: Any) -> list[Any]:
     """The items of a sequence whose length shapes the graph."""
     if isinstance(sequence, Value):
         only(sequence.is_list)
-        return [ops.list_get(sequence, place) for place in range(operator.index(ops.list_len(sequence)))]
+        return [ops.list_get(sequence, place) for place in range(operator.index(length_of(sequence)))]
     only(isinstance(sequence, (tuple, list, range)))
     return list(sequence)
 

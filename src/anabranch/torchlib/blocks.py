@@ -212,4 +212,6 @@ def build_list(length: Number, make: Callable[[Number], Any]) -> Any:
         since = sizes.newest(trial.params[0].type.value)
         found = as_value(make(trial.params[0])).type
     item = types.map_dims(found, lambda dim: dim if sizes.newest(dim) < since else None)
-    return structure.count_up(length, [ops.list_new(item=item)], lambda i, rest: [ops.list_append(rest, make(i))])[0]
+    (made,) = structure.count_up(length, [ops.list_new(item=item)], lambda i, rest: [ops.list_append(rest, make(i))])
+    builder.remember(("length", made), ops.scalar(length, 0, fn="maximum"))  # `list_len` would lose what is known.
+    return made

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Collection
 
 from anabranch.ir import Node, TensorType, Value, ops
+from anabranch.torchlib.arguments import length_of
 from anabranch.torchlib.blocks import build_list
 from anabranch.torchlib.context import MODE, Unsupported
 
@@ -51,7 +52,7 @@ def copy(x: Value) -> Value:
 def fresh(x: Value, made: Collection[Node]) -> Value:
     """`x` if one of the nodes just `made` allocated it whole, else a copy. So definitions may use views freely."""
     if x.is_list and isinstance(x.type.item, TensorType):
-        return build_list(ops.list_len(x), lambda place: copy(ops.list_get(x, place)))
+        return build_list(length_of(x), lambda place: copy(ops.list_get(x, place)))
     if not x.is_tensor:
         return x
     if x.rank > 1 and any(node.op is ops.permute for node in made):  # Its strides may follow those of the workings.

@@ -20,6 +20,7 @@ from anabranch.torchlib.arguments import (
     is_number,
     is_sequence,
     is_tensor,
+    length_of,
     number,
     real,
     require,
@@ -216,7 +217,7 @@ def _assemble(data: Any, dtype: DType, device: str) -> Value:
         return b.stack(rows, 0)
     if isinstance(data.type.item, ScalarType):
         return ops.list_tensor(data, dtype=dtype, device=device)
-    length = ops.list_len(data)
+    length = length_of(data)
 
     def stacked() -> Value:
         return ops.list_stack(b.build_list(length, lambda place: _assemble(ops.list_get(data, place), dtype, device)))
@@ -231,7 +232,7 @@ def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None =
     if dtype is None:
         dtype, empty = _dtype_of_data(data), empty or default_float()
         # The dtype of a list depends on whether it has items, so this splits the program.
-        if isinstance(data, Value) and data.is_list and dtype is not empty and not ops.list_len(data) > 0:
+        if isinstance(data, Value) and data.is_list and dtype is not empty and not length_of(data) > 0:
             return ops.full(0, 0, dtype=empty, device=device)
     return _assemble(data, dtype or empty or default_float(), device)
 

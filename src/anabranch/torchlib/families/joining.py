@@ -18,6 +18,7 @@ from anabranch.torchlib.arguments import (
     integers,
     is_tensor,
     items,
+    length_of,
     listed,
     require,
     same,
@@ -42,7 +43,7 @@ def _common(tensors: Any) -> list[Value]:
 def _each(tensors: Any, change: Callable[[Value], Value]) -> Any:
     if not isinstance(tensors, Value):
         return [change(x) for x in items(tensors)]
-    return b.build_list(ops.list_len(tensors), lambda place: change(ops.list_get(tensors, place)))
+    return b.build_list(length_of(tensors), lambda place: change(ops.list_get(tensors, place)))
 
 
 def _rank(tensors: Any) -> int:
