@@ -27,6 +27,7 @@ from anabranch.ir import (
 from anabranch.ir.rewrite import Rewriter
 
 _PICKS = (ops.select, ops.index, ops.size)
+_EFFECTS = {ops.emit: "printing", ops.random: "a random draw", ops.bernoulli: "a random draw"}
 _CALLS = (ops.call, ops.checkpoint, ops.batch_call)
 
 
@@ -54,15 +55,10 @@ class Batcher:
         return self._carried.setdefault(key, loops.Carried())
 
     def refuse_effects(self) -> None:
-        pending, seen = [self.function], set()
-        while pending:
-            for node in pending.pop().walk():
-                if node.op not in _CALLS and node.op.has_effect(node):
-                    what = node.attrs["name"] if node.op is ops.opaque else node.op.name
-                    raise _refusal(node, f"batch cannot keep the order of an effect ({what}) among the rows")
-                if "callee" in node.attrs and node.attrs["callee"] not in seen:
-                    seen.add(node.attrs["callee"])
-                    pending.append(self.source.functions[node.attrs["callee"]])
+        for node in shapes.with_callees(self.source, self.function.nodes):
+            if node.op not in _CALLS and node.op.has_effect(node):
+                what = node.attrs["name"] if node.op is ops.opaque else _EFFECTS.get(node.op, "a write to state")
+                raise _refusal(node, f"batch cannot keep the order of an effect among the rows: {what}")
 
     def call(self, count: Any, device: str, arguments: Sequence[Slot]) -> list[Value]:
         """The stacked results for `count` rows, which may be none."""
@@ -78,7 +74,9 @@ class Batcher:
 
         def none() -> list[Value]:
             made = []
-            for result, shape in zip(function.results, shapes.empty_shapes(function, arguments), strict=True):
+            for result, shape in zip(
+                function.results, shapes.empty_shapes(self.source, function, arguments), strict=True
+            ):
                 type_: Any = rows.type_for(Slot(result))
                 made.append(ops.full(0, count, *shape, dtype=type_.dtype, device=type_.device))
             return made

@@ -25,24 +25,9 @@ class Unstackable(NoBatchedForm):
 
 def maybe_undefined(module: Module, nodes: Sequence[Node], found: set[Value]) -> set[Value]:
     """Add to `found` every value of these nodes that may be undefined at run time."""
-    flows: list[tuple[Value, Value]] = []
-    pending, called = [inner for node in nodes for inner in node.walk()], set()
-    for node in pending:
-        if node.op is ops.undefined:
-            found.add(node.result)
-        elif node.op is ops.if_:
-            flows += [pair for side in node.regions for pair in zip(side.results, node.results, strict=True)]
-        elif node.op is ops.loop:
-            for sources in node.operands[1:], node.regions[0].results[1:]:
-                flows += [*zip(sources, node.regions[0].params, strict=True), *zip(sources, node.results, strict=True)]
-        elif node.op in (ops.call, ops.checkpoint):
-            callee = module.functions[node.attrs["callee"]]
-            flows += [*zip(node.operands, callee.params, strict=True), *zip(callee.results, node.results, strict=True)]
-            pending += [] if callee in called else callee.walk()
-            called.add(callee)
-        elif node.op.name.startswith("list_") and node.op is not ops.list_len:
-            flows += [(x, node.result) for x in node.operands if node.result.is_list or node.op is ops.list_get]
-    while reached := {target for source, target in flows if source in found} - found:
+    found |= {node.result for node in shapes.with_callees(module, nodes) if node.op is ops.undefined}
+    edges = list(shapes.flows(module, nodes))
+    while reached := {target for source, target in edges if source in found} - found:
         found |= reached
     return found
 

@@ -6,18 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anabranch.batching.slots import Slot
-from anabranch.ir import Node, Region, Type, Value, ops, sizes, structure, types
+from anabranch.ir import Module, Node, Region, Type, Value, ops, sizes, structure, types
 from anabranch.ir.sizes import Expr
 
 _COUNTING = (ops.nonzero, ops.list_stack, ops.list_tensor)
+# List operations that pass items on, with how many positions follow their first operand.
+_KEEPS_ITEMS = {ops.list_new: 0, ops.list_append: 0, ops.list_concat: 0, ops.list_slice: 3}
+_KEEPS_ITEMS |= dict.fromkeys((ops.list_get, ops.list_set, ops.list_insert, ops.list_delete), 1)
 
 
 def symbols_of(type_: Type) -> set[Expr]:
     return {symbol for dim in types.dims(type_) if dim is not None for symbol in sizes.symbols(dim)}
 
 
-def _meetings(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
-    """The values where paths meet in an `if` or a loop, each with its defined sources."""
+def _meetings(node: Node) -> list[tuple[Value, Sequence[Value]]]:
+    """The values where paths meet in an `if` or a loop, each with its sources."""
     found: list[tuple[Value, Sequence[Value]]] = []
     if node.op is ops.if_:
         found = [(joined, [side.results[at] for side in node.regions]) for at, joined in enumerate(node.results)]
@@ -25,7 +28,29 @@ def _meetings(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
         body = node.regions[0]
         for at, sources in enumerate(zip(node.operands[1:], body.results[1:], strict=True)):
             found += [(body.params[at], sources), (node.results[at], sources)]
-    return ((joined, [x for x in sources if not structure.is_undefined(x)]) for joined, sources in found)
+    return found
+
+
+def with_callees(module: Module, nodes: Sequence[Node]) -> list[Node]:
+    """These nodes, those inside them, and those of the functions that they call."""
+    found, called = [inner for node in nodes for inner in node.walk()], set()
+    for node in found:
+        if "callee" in node.attrs and node.attrs["callee"] not in called:
+            called.add(node.attrs["callee"])
+            found += module.functions[node.attrs["callee"]].walk()
+    return found
+
+
+def flows(module: Module, nodes: Sequence[Node]) -> Iterator[tuple[Value, Value]]:
+    """Each (source, target) where a value passes on unchanged: through a region, a call, or in and out of a list."""
+    for node in with_callees(module, nodes):
+        yield from ((source, joined) for joined, sources in _meetings(node) for source in sources)
+        if node.op in (ops.call, ops.checkpoint):
+            callee = module.functions[node.attrs["callee"]]
+            yield from zip([*node.operands, *callee.results], [*callee.params, *node.results], strict=True)
+        elif node.op in _KEEPS_ITEMS:
+            positions = _KEEPS_ITEMS[node.op]
+            yield from ((x, node.result) for x in (*node.operands[:1], *node.operands[1 + positions :]))
 
 
 def _grows(before: Any, after: Any) -> bool:
@@ -76,7 +101,7 @@ class Raggedness:
         return any(not self.ragged.isdisjoint(sizes.symbols(dim)) for dim in dims if dim is not None)
 
 
-def empty_shapes(function: Region, arguments: Sequence[Slot]) -> list[list[Any]]:
+def empty_shapes(module: Module, function: Region, arguments: Sequence[Slot]) -> list[list[Any]]:
     """The shape of a row of each result, when there is no row to run. A size that only a run could tell is 0."""
     known: dict[Any, Any] = {}
     for param, slot in zip(function.params, arguments, strict=True):
@@ -84,11 +109,21 @@ def empty_shapes(function: Region, arguments: Sequence[Slot]) -> list[list[Any]]
             known.update(zip(param.type.shape, slot.value.shape[slot.per_row :], strict=True))
         elif param.is_scalar and not slot.per_row:
             known.update(dict.fromkeys(types.dims(param.type), slot.value))
+
+    def sizes_of(x: Value) -> list[Any]:
+        """A size that a list's type leaves open goes by its value and axis."""
+        return [(x, axis) if dim is None else dim for axis, dim in enumerate(types.dims(x.type))]
+
+    joins = (ops.list_stack, ops.list_cat)
+    joined = [(node.operands[0], node.result) for node in with_callees(module, function.nodes) if node.op in joins]
     likely: dict[Any, list[Any]] = {}
-    for node in function.walk():
-        for joined, sources in _meetings(node):
-            for at, dim in enumerate(types.dims(joined.type)):
-                likely.setdefault(dim, []).extend(types.dims(x.type)[at] for x in sources)
+    for source, target in [*flows(module, function.nodes), *joined]:
+        if not structure.is_undefined(source):
+            pairs = list(zip(sizes_of(source)[::-1], sizes_of(target)[::-1], strict=False))[::-1]
+            if target.node is not None and target.node.op is ops.list_cat:
+                del pairs[target.node.attrs["axis"]]
+            for option, dim in pairs:
+                likely.setdefault(dim, []).append(option)
 
     def evaluate(dim: Any) -> Any:
         if isinstance(dim, int):
@@ -96,9 +131,8 @@ def empty_shapes(function: Region, arguments: Sequence[Slot]) -> list[list[Any]]
         if dim not in known:
             known[dim] = None  # A loop's size may refer to itself.
             options = sorted(likely.get(dim, []), key=lambda option: not isinstance(option, int))
-            found = (evaluate(option) for option in options if option is not None)
-            known[dim] = next((x for x in found if x is not None), None)
-            known[dim] = polynomial(dim) if known[dim] is None else known[dim]
+            found = next((x for x in map(evaluate, options) if x is not None), None)
+            known[dim] = polynomial(dim) if found is None and isinstance(dim, Expr) else found
         return known[dim]
 
     def polynomial(dim: Expr) -> Any:

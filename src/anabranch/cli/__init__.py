@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 
+from anabranch import __version__
 from anabranch.cli import commands
 from anabranch.cli.inputs import UsageError
 from anabranch.errors import Error
@@ -30,7 +30,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     parser = argparse.ArgumentParser(
         "anabranch", description="Run, export and inspect PyTorch code compiled to one graph.", epilog=_EXIT_CODES
     )
-    parser.add_argument("--version", action="version", version=f"anabranch {importlib.metadata.version('anabranch')}")
+    parser.add_argument("--version", action="version", version=f"anabranch {__version__}")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:

@@ -13,7 +13,7 @@ from anabranch.execution.choice import for_backend
 from anabranch.ir import Location, Module, ops
 from anabranch.ir.printer import source_line
 from anabranch.program import Program
-from anabranch.tools.text import is_internal, is_library, name_of, plural, short, unwrapped, users_line
+from anabranch.tools.text import is_internal, is_library, plural, short, users_line
 
 _EXPORTS = {"save": "save", "onnx": "to_onnx", "c": "to_c"}
 _DECISIONS = {"graph": "graph", "static": "decided at capture time", "unrolled": "unrolled at capture time"}
@@ -132,10 +132,13 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         made.decisions = {users_line(place): {"graph"} for place in places if place}
         return _describe(made, target, target.module)
     from anabranch.capture import capture_call
+    from anabranch.jit.arguments import normalise
+    from anabranch.jit.compiled import original
+    from anabranch.jit.progress import name_of
 
-    made = Explanation(name_of(target), recaptures=list(map(str, getattr(target, "recaptures", ()))))
+    made = Explanation(name_of(original(target)), recaptures=list(map(str, getattr(target, "recaptures", ()))))
     try:
-        captured = capture_call(unwrapped(target), args, kwargs)
+        captured = capture_call(original(target), *normalise(original(target), args, kwargs))
         program = Program(captured.module, captured.signature, captured.outside)
     except CaptureError as error:
         made.error = error

@@ -20,7 +20,7 @@ from anabranch.execution.choice import for_backend
 from anabranch.ir import Location
 from anabranch.program import Program
 from anabranch.tools.boxes import Drawing, place_of
-from anabranch.tools.text import is_library, name_of
+from anabranch.tools.text import is_library
 
 _CONTEXT = 8  # Lines of source around each one that made a node.
 _PLACE = re.compile(r"(?:/\*|#) (?:.*?[/\\])?([^/\\]+?:\d+)\b")
@@ -47,12 +47,14 @@ def visualize(target: Any, /, *args: Any, **kwargs: Any) -> Picture:
             raise TypeError("a Program needs no example arguments")
         # The paths in a file from elsewhere say nothing about the files here, so only its own lines are shown.
         return _draw(target, "graph", target.source, 0)
-    import anabranch
+    from anabranch.jit.compiled import original
+    from anabranch.jit.programs import capture
+    from anabranch.jit.progress import name_of
 
     def read(location: Location) -> str:
         return linecache.getline(location.file, location.line).rstrip()
 
-    return _draw(anabranch.capture(target, *args, **kwargs), name_of(target), read, _CONTEXT)
+    return _draw(capture(target, *args, **kwargs), name_of(original(target)), read, _CONTEXT)
 
 
 def _sources(used: Iterable[Location], read: Callable[[Location], str], context: int) -> list[dict[str, Any]]:

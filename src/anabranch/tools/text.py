@@ -7,7 +7,6 @@ import importlib.util
 import os
 import sysconfig
 from collections.abc import Sequence
-from typing import Any
 
 from anabranch.ir import Location
 
@@ -50,13 +49,3 @@ def table(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
-def name_of(target: Any) -> str:
-    """What to call a function, a module, or the compiled form of one."""
-    return getattr(target, "__name__", None) or type(getattr(target, "__wrapped__", target)).__name__
-
-
-def unwrapped(target: Any) -> Any:
-    """What `jit` was given, if `target` is compiled. Other decorators stay on."""
-    return target.__wrapped__ if hasattr(target, "recaptures") else target

@@ -15,13 +15,14 @@ from anabranch.capture import Captured, capture_call
 from anabranch.errors import BackendError, CaptureError
 from anabranch.ir import Location, ops
 from anabranch.ir.printer import source_line
-from anabranch.jit import jit
+from anabranch.jit.arguments import normalise
+from anabranch.jit.compiled import jit, original
 from anabranch.program import Program
 from anabranch.tools.comparison import Tolerance
 from anabranch.tools.coverage import Coverage
 from anabranch.tools.divergence import Comparer, Taps
 from anabranch.tools.snapshot import Snapshot, frozen
-from anabranch.tools.text import is_internal, plural, short, unwrapped
+from anabranch.tools.text import is_internal, plural, short
 
 _SHOWN = 5  # Differences of one call.
 
@@ -120,7 +121,7 @@ def _raised_at(error: Exception | None) -> Location | None:
 def _locate(target: Any, args: tuple[Any, ...], before: Snapshot, backend: str, tolerance: Tolerance) -> Comparer:
     """Run both again from the state `before`, comparing line by line."""
     before.restore()
-    captured = capture_call(target, args, {})
+    captured = capture_call(target, *normalise(target, args, {}))
     taps = Taps(captured.module)
     with torch.no_grad():
         _observe(Program(taps.run(), captured.signature, captured.outside, backend), args)
@@ -150,8 +151,8 @@ def verify(
     calls, tolerance = list(calls), Tolerance(rtol, atol)
     if not calls or not all(isinstance(args, (tuple, list)) for args in calls):
         raise TypeError("verify needs a list of argument tuples, such as [(x,), (y,)], with at least one")
-    chosen: str = backend or (getattr(target, "backend", "auto") if unwrapped(target) is not target else "auto")
-    target, report, coverage = unwrapped(target), Verification(len(calls)), Coverage()
+    chosen: str = backend or (target._dispatcher.backend if original(target) is not target else "auto")
+    target, report, coverage = original(target), Verification(len(calls)), Coverage()
     compiled, first = jit(target, backend=chosen), Snapshot({"self": target, "calls": calls})
     try:
         for number, args in enumerate(map(tuple, calls)):
@@ -161,7 +162,7 @@ def verify(
             got.state = Snapshot(roots).values
             before.restore()
             if getattr(compiled, "captures", 0) > captures:
-                captured = capture_call(target, args, {})
+                captured = capture_call(target, *normalise(target, args, {}))
                 decisions = captured.report.decisions.items()
                 coverage.watch(place for place, how in decisions if "graph" in how and not is_internal(place.file))
                 if _draws(captured) and chosen in ("auto", "native"):
