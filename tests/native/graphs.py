@@ -45,7 +45,7 @@ def agree(body, *calls, specialised=True):
     module = build(body, *calls[0])
     runner, expected = native.compile_module(module), reference.compile_module(module)
     before = counter("ab_live_blocks")
-    runner.specialise, specialise = lambda inputs: None, runner.specialise
+    runner.specialise, specialise = lambda *_: None, runner.specialise
     for inputs in calls:
         assert_same(outcome(runner, inputs), outcome(expected, inputs))
     if specialised:

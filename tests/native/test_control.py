@@ -14,6 +14,7 @@ from native.graphs import agree, assert_same, build, counter, outcome
 
 from anabranch import settings
 from anabranch.backends import native, timeline
+from anabranch.backends.native import specialising
 from anabranch.backends.native.runner import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
 from anabranch.ir import INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
@@ -163,7 +164,7 @@ def parallel_towers():
     with Builder() as builder:
         structure.function("main", [TensorType(DType.float32, (None, 2000)), INT, INT, INT], towers)
     runner = native.compile_module(builder.module)
-    runner.specialise = lambda inputs: None
+    runner.specialise = lambda *_: None
     return runner
 
 
@@ -309,3 +310,47 @@ def test_an_item_of_a_list_is_updated_in_place():
 
     runner = agree(body, [torch.rand(6), 9], [torch.rand(4), 9], specialised=False)
     assert runner([torch.zeros(2_000_000), 1_000_000])[0][1][4] == 999_999  # Many minutes, with a copy for each trip.
+
+
+def test_an_int_that_becomes_a_size_is_specialised_and_guarded():
+    runner = native.compile_module(build(lambda n, k: [ops.iota(n, device="cpu") * k], 1, 1))
+    for n, k in [*((3, k) for k in range(CALLS_BEFORE_SPECIALISING + 1)), (4, 2)]:
+        assert runner([n, k])[0].tolist() == [k * i for i in range(n)]
+    assert runner.versions == 1 and outcome(runner, [-3, 1]) is RuntimeError
+
+
+def test_sizes_reach_into_recursion_unless_they_change():
+    def descend(x, y, weight, n):
+        def deeper():
+            grown = ops.concat(y, x, axis=0)
+            same, longer = ops.call(ops.linear(x, weight), grown, weight, n - 1, callee="down", results=(VECTOR,) * 2)
+            return [ops.tanh(same), ops.concat(longer, same, axis=0)]
+
+        return structure.branch(n > 0, deeper, lambda: [x, ops.slice_(y, 0, 2, 1, axes=(0,))])
+
+    def main(x, n):
+        weight = ops.constant(value=fixed, dtype=x.dtype, device="cpu")
+        return ops.call(x, x, weight, n, callee="down", results=(VECTOR,) * 2)
+
+    fixed, x = (torch.randn(20, 20) / 5).numpy(), torch.randn(20)
+    with Builder() as builder:
+        structure.function("down", [VECTOR, VECTOR, TensorType(DType.float32, (20, 20)), INT], descend)
+        structure.function("main", [VECTOR, INT], main)
+    runner = native.compile_module(builder.module)
+    general = runner([x, 3])
+    runner.specialise([x, 3])
+    assert_same(runner([x, 3]), general)
+    down = specialising.specialise(builder.module, [TensorType(DType.float32, (20,)), INT]).functions["down"]
+    assert [value.type.shape == (20,) for value in (*down.params[:2], *down.results)] == [True, False, True, False]
+
+
+def test_a_large_result_is_handed_over_once():
+    runner = native.compile_module(build(lambda x: [x + 1, twice := x * 2, twice], torch.ones(1)))
+    before, x = counter("ab_live_blocks"), torch.ones(1 << 19)
+    once, first, second = runner([x])
+    assert counter("ab_live_blocks") == before + 1
+    runner([x * 5])
+    first += 1
+    assert once.eq(2).all() and second.eq(2).all()
+    del once
+    assert counter("ab_live_blocks") == before

@@ -20,7 +20,8 @@ from anabranch.ir import DType
 Axes = tuple[tuple[str, Size], ...]  # Loop variables and their extents, outermost first.
 SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sigmoid"})
 FAST = frozenset(
-    "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger floor ceil trunc round copysign".split()
+    "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
+    + "floor ceil trunc round copysign".split()
 )
 # "peak" is a maximum that may miss a NaN, for results that a NaN spoils in any case.
 COMBINATIONS = {

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import sys
+import types
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -55,7 +56,9 @@ class Version:
         for place, param in enumerate(module.main.params):
             shape = param.type.shape if isinstance(param.type, TensorType) else ()
             known = [size if isinstance(size, int) else -1 for size in shape]
-            sizes += [-1, 1 if place in defined else -1, *known] if shape else [-1]
+            sizes += (
+                [-1, 1 if place in defined else -1, *known] if shape else [param.constant if place in defined else -1]
+            )
         constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
         caches, expected = (ctypes.c_void_p * generated.caches)(), np.array(sizes, np.int64)
         instance = _Instance(
@@ -94,14 +97,21 @@ def entry() -> Callable[..., Any]:
 
 @functools.cache
 def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
-    """What python.c calls to put an array in row-major order, to get a seed, and to make an array of each dtype."""
+    """What python.c calls to put an array in row-major order, get a seed, adopt a block, and make each dtype."""
     if arrays == "numpy":
-        return np.ascontiguousarray, _seed, *(functools.partial(np.empty, dtype=dtype.numpy) for dtype in ctext.NAMES)
+        makers = (functools.partial(np.empty, dtype=dtype.numpy) for dtype in ctext.NAMES)
+        return np.ascontiguousarray, _seed, _adopt, *makers
     import torch
 
     with torch.inference_mode(False):
         models = [torch.empty(0, dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
-    return (lambda x: x.detach().contiguous()), _seed, *(model.new_empty for model in models)
+    makers = (model.new_empty for model in models)
+    return (lambda x: x.detach().contiguous()), _seed, (lambda *block: torch.from_numpy(_adopt(*block))), *makers
+
+
+def _adopt(owner: object, address: int, dtype: int, shape: tuple[int, ...]) -> np.ndarray:
+    interface = {"data": (address, False), "typestr": list(ctext.NAMES)[dtype].numpy.str, "shape": shape, "version": 3}
+    return np.asarray(types.SimpleNamespace(owner=owner, __array_interface__=interface))
 
 
 def _seed() -> int:
@@ -135,7 +145,7 @@ def _as_torch(operands: list[Any], arrays: str) -> list[Any]:
 
 def _site(node: Node, arrays: str) -> Callable[[list[Any]], tuple[Any, ...]]:
     attrs, op = node.attrs, node.op
-    types = [result.type for result in node.results]
+    expected = [result.type for result in node.results]
 
     def visit(operands: list[Any]) -> tuple[Any, ...]:
         operands = _as_torch(operands, arrays)
@@ -144,7 +154,7 @@ def _site(node: Node, arrays: str) -> Callable[[list[Any]], tuple[Any, ...]]:
         if op is ops.emit:
             host.deliver(attrs["channel"], patterns.build(attrs["message"], operands))
             return ()
-        results = zip(attrs["function"](*operands), types, strict=True)
+        results = zip(attrs["function"](*operands), expected, strict=True)
         return tuple(_checked(attrs["name"], result, type_) for result, type_ in results)
 
     return visit

@@ -54,6 +54,7 @@ class Runner:
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
         params = enumerate(module.main.params)
         self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
+        self._ints = specialising.ints_that_are_sizes(module)
 
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
@@ -74,46 +75,55 @@ class Runner:
         """How many specialised versions there are."""
         return len(self._special)
 
-    def specialise(self, inputs: Sequence[Any]) -> None:
-        """Compile a version for the sizes of these inputs."""
+    def specialise(self, inputs: Sequence[Any], with_ints: bool = True) -> None:
+        """Compile a version for the sizes of these inputs, and for the ints among them that become sizes."""
+        began = time.perf_counter()
         types = [param.type for param in self.module.main.params]
         seen: dict[Any, int] = {}
-        for place in self._open:
-            if inputs[place] is not None:
-                shape = tuple(inputs[place].shape)
-                seen.update(zip(types[place].shape, shape, strict=True))
-                types[place] = types[place].with_shape(shape)
-        # Lists and ints whose types speak of the same sizes learn them too.
-        types = [map_dims(type_, lambda dim: sizes.substitute(dim, seen)) for type_ in types]
-        began = time.perf_counter()
+        taken = {place for place in self._open if inputs[place] is not None}
+        for place in taken:
+            seen.update(zip(types[place].shape, inputs[place].shape, strict=True))
+        ints = [place for place in self._ints if with_ints and inputs[place] is not None and inputs[place] >= 0]
+        seen.update((types[place].value, inputs[place]) for place in ints)
+        taken.update(ints)
+        # Lists whose types speak of the same sizes learn them too.
+        types = [map_dims(type_, lambda dim: seen.get(dim, sizes.substitute(dim, seen))) for type_ in types]
         module = specialising.specialise(self.module, types)
-        defined = {place for place in self._open if inputs[place] is not None}
-        self._special += (Version(module, self.arrays, defined).pair,)
-        self._modules[module] = defined
+        self._special += (Version(module, self.arrays, taken).pair,)
+        self._modules[module] = taken
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
         shapes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
+        ints = tuple(inputs[place] for place in self._ints)
         began = time.perf_counter()
         results = self._run(self._general, self._functions, first_held, None, inputs, commit)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")
-        if shapes and len(self._special) < MOST_VERSIONS:
-            if len(self._heat) > _MOST_SIZES:
-                self._heat.clear()
-            heat = self._heat.setdefault(shapes, [0, 0.0])
-            heat[0] += 1
-            heat[1] += time.perf_counter() - began
-            paid = (self._is_small and not self._special) or heat[1] > self._build_time
-            if heat[0] >= CALLS_BEFORE_SPECIALISING and paid and self._lock.acquire(blocking=False):
-                try:
-                    self.specialise(inputs)
-                except BackendError:
-                    self._open = []  # The general code still works, say on a full disk.
-                finally:
-                    self._heat.pop(shapes, None)
-                    self._lock.release()
+        if (shapes or ints) and len(self._special) < MOST_VERSIONS:
+            seconds = time.perf_counter() - began
+            if self._is_hot((shapes, ints), seconds, CALLS_BEFORE_SPECIALISING):
+                self._try_to_specialise(inputs, True)
+            elif shapes and ints and self._is_hot(shapes, seconds, 4 * CALLS_BEFORE_SPECIALISING):
+                self._try_to_specialise(inputs, False)
         return results
+
+    def _is_hot(self, key: Any, seconds: float, calls: int) -> bool:
+        if len(self._heat) > _MOST_SIZES:
+            self._heat.clear()
+        heat = self._heat.setdefault(key, [0, 0.0])
+        heat[:] = heat[0] + 1, heat[1] + seconds
+        return heat[0] >= calls and ((self._is_small and not self._special) or heat[1] > self._build_time)
+
+    def _try_to_specialise(self, inputs: Sequence[Any], with_ints: bool) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self.specialise(inputs, with_ints)
+            except BackendError:
+                self._open = self._ints = []  # The general code still works, say on a full disk.
+            finally:
+                self._heat.clear()
+                self._lock.release()
 
     def _profile(
         self, inputs: Sequence[Any], commit: Commit | None, first_held: int, spans: list[timeline.Span]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch import passes
-from anabranch.ir import Builder, Module, Node, TensorType, Type, Value, ops, structure
+from anabranch.ir import Builder, Module, Node, TensorType, Type, Value, ops, sizes, structure
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import reachable
 from anabranch.passes.simplify import Simplifier
@@ -27,6 +27,13 @@ def specialise(module: Module, types: Sequence[Type]) -> Module:
         if attempt.is_settled:
             return passes.optimise(built)
     return passes.specialise(module, types)
+
+
+def ints_that_are_sizes(module: Module) -> list[int]:
+    """The int inputs that the size of some tensor depends on."""
+    shapes = {size for node in module.main.walk() for result in node.results for size in _sizes(result.type)}
+    used = {symbol for size in shapes for symbol in sizes.symbols(size)}
+    return [place for place, param in enumerate(module.main.params) if param.is_scalar and param.type.value in used]
 
 
 def _sizes(type_: Type) -> tuple[Any, ...]:
@@ -112,8 +119,8 @@ class _Attempt(Simplifier):
         for axis, size in enumerate(_sizes(result.type)):
             key = ("result", name, place, axis)
             if key not in self.guesses:
-                sizes = {origin.type.shape[axis] for origin in _origins(result)}
-                known = [size for size in sizes if isinstance(size, int)]
+                found = {origin.type.shape[axis] for origin in _origins(result)}
+                known = [size for size in found if isinstance(size, int)]
                 self.guesses[key] = known[0] if len(known) == 1 else None
                 self.is_settled &= self.guesses[key] is None
             elif self.guesses[key] not in (None, size):

@@ -45,13 +45,15 @@ API int PyList_SetItem(PyObject *, ssize, PyObject *), PyTuple_SetItem(PyObject 
     PyObject_CheckBuffer(PyObject *), PyObject_GetBuffer(PyObject *, Py_buffer *, int), PyErr_CheckSignals(void),
     PyErr_GivenExceptionMatches(PyObject *, PyObject *), Py_GetRecursionLimit(void),
     PyCapsule_IsValid(PyObject *, const char *), PyCapsule_SetContext(PyObject *, void *);
+API PyObject *PyLong_FromVoidPtr(void *);
+API const char *PyCapsule_GetName(PyObject *);
 API ssize PyTuple_Size(PyObject *);
 API long long PyLong_AsLongLong(PyObject *);
 API double PyFloat_AsDouble(PyObject *);
 #define NONE (&_Py_NoneStruct)
 #define HELD "anabranch list"
 
-/* A loaded program. `sizes` has, for each word of the inputs, the size that it must hold, or -1.
+/* A loaded program. `sizes` has, for each word of the inputs, the size or int that it must hold, or -1.
  * In the place of a tensor's data, 1 says that the tensor must be defined. */
 typedef struct {
     const ab_program *program;
@@ -62,7 +64,10 @@ typedef struct {
 } instance;
 
 /* The items of the tuple that describes a kind of array. A maker of empty arrays for each dtype follows them. */
-enum { ROW_MAJOR, SEED, MAKERS };
+enum { ROW_MAJOR, SEED, ADOPT, MAKERS };
+
+/* A result of this size is handed over instead of copied. */
+#define LARGE_RESULT (1 << 20)
 
 typedef struct {
     ab_context *cx;
@@ -183,43 +188,56 @@ static PyObject *same_input(call *c, const char *type, const ab_word *row) {
     return NULL;
 }
 
-static PyObject *make_tensor(call *c, const char *type, const ab_word *row) {
-    int rank = type[1] - '0';
+static void release_held(PyObject *held) {
+    ab_heap *heap = ab_own_heap();
+    if (heap) ab_release(heap, PyCapsule_GetPointer(held, PyCapsule_GetName(held)));
+    Py_DecRef(PyCapsule_GetContext(held));
+}
+
+/* An array over the memory of a block, which it keeps alive. */
+static PyObject *adopted(call *c, const ab_word *row, int dtype, PyObject *sizes) {
+    PyObject *owner = PyCapsule_New(row->p, "anabranch tensor", release_held), *array = NULL;
+    PyObject *address = PyLong_FromVoidPtr(row[1].p), *place = PyLong_FromLongLong(dtype);
+    if (owner) ab_retain(row->p);
+    if (owner && address && place)
+        array = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ADOPT), owner, address, place, sizes, NULL);
+    Py_DecRef(owner), Py_DecRef(address), Py_DecRef(place);
+    return array;
+}
+
+/* With `last`, the run has no further use for the tensor. */
+static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int last) {
+    int rank = type[1] - '0', dtype = strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES;
     i64 bytes = bytes_of(type, row);
     if (rank && !row[1].p) return another(NONE);
     PyObject *array = rank && !row->p && bytes > 4096 ? same_input(c, type, row) : NULL, *sizes;
     if (array) return another(array);
     if (!(sizes = PyTuple_New(rank))) return NULL;
     for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
-    PyObject *maker = PyTuple_GetItem(c->arrays, MAKERS + (strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES));
-    array = PyObject_CallFunctionObjArgs(maker, sizes, NULL);
+    int adopts = last && bytes >= LARGE_RESULT && row->p && ab_alone(row->p);
+    array = adopts ? adopted(c, row, dtype, sizes)
+                   : PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, MAKERS + dtype), sizes, NULL);
     Py_DecRef(sizes);
     void *data = NULL;
-    if (!array || !bytes) return array;
+    if (!array || !bytes || adopts) return array;
     if (!inspect(array, rank, &data, NULL) && data) return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
     if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
     return Py_DecRef(array), NULL;
 }
 
-static PyObject *make_value(call *c, const char *type, const ab_word *row) {
+static PyObject *make_value(call *c, const char *type, const ab_word *row, int last) {
     if (*type == 'I') return PyLong_FromLongLong(row->i64);
     if (*type == 'F') return PyFloat_FromDouble(row->f64);
     if (*type == 'B') return PyBool_FromLong(row->b8);
-    if (*type != 'L') return make_tensor(c, type, row);
+    if (*type != 'L') return make_tensor(c, type, row, last);
     const ab_block *list = row->p;
     PyObject *made = list ? PyList_New(list->length) : another(NONE);
     for (i64 place = 0; made && list && place < list->length; place++) {
-        PyObject *item = make_value(c, type + 1, list->words + place * list->width);
+        PyObject *item = make_value(c, type + 1, list->words + place * list->width, 0);
         if (!item) return Py_DecRef(made), NULL;
         PyList_SetItem(made, place, item);
     }
     return made;
-}
-
-static void release_held(PyObject *held) {
-    ab_heap *heap = ab_own_heap();
-    if (heap) ab_release(heap, PyCapsule_GetPointer(held, HELD));
-    Py_DecRef(PyCapsule_GetContext(held));
 }
 
 /* A list that stays native. Its items may point into the inputs and the constants, so it keeps those alive. */
@@ -229,12 +247,12 @@ static PyObject *make_held(call *c, ab_block *list) {
     return held;
 }
 
-static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held) {
+static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held, int last) {
     ssize count = 0;
     for (const char *type = types; *type; type = ab_next_type(type)) count++;
     PyObject *made = PyList_New(count);
     for (ssize place = 0; made && *types; place++, row += ab_type_words(types), types = ab_next_type(types)) {
-        PyObject *item = place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row);
+        PyObject *item = place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row, last);
         if (!item) return Py_DecRef(made), NULL;
         PyList_SetItem(made, place, item);
     }
@@ -250,7 +268,7 @@ static int commit(call *c) {
     const char *type = c->code->program->results;
     for (ssize place = 0; *type && !failed && c->commit != NONE; place++, row += ab_type_words(type), type = ab_next_type(type)) {
         if (!run->stored[place]) continue;
-        PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row);
+        PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row, 0);
         failed = !key || !value || (!values && !(values = PyDict_New())) || PyDict_SetItem(values, key, value);
         Py_DecRef(key), Py_DecRef(value);
         run->stored[place] = 0;
@@ -290,7 +308,7 @@ static int leave_python(ab_context *cx, call *c, int failed) {
 }
 
 static PyObject *visit(call *c, int site, const char *types, const ab_word *row) {
-    PyObject *operands = make_row(c, types, row, INT64_MAX);
+    PyObject *operands = make_row(c, types, row, INT64_MAX, 0);
     PyObject *answer = operands ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->sites, site), operands, NULL) : NULL;
     return Py_DecRef(operands), answer;
 }
@@ -337,6 +355,7 @@ static int fits(const instance *code, const ab_word *row) {
     const char *type = code->program->inputs;
     for (int at = 0, words; *type; at += words, type = ab_next_type(type)) {
         words = ab_type_words(type);
+        if (*type == 'I' && code->sizes[at] >= 0 && code->sizes[at] != row[at].i64) return 0;
         if (words > 1 && code->sizes[at + 1] == 1 && !row[at + 1].p) return 0;
         for (int word = at + 2; word < at + words && row[at + 1].p; word++)
             if (code->sizes[word] >= 0 && code->sizes[word] != row[word].i64) return 0;
@@ -383,9 +402,9 @@ static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize c
         failed = c.code->program->main(&context, inputs, results);
         PyEval_RestoreThread(c.thread);
         if (failed) raise_failure(&c);
-        else answer = make_row(&c, program->results, results, PyLong_AsLongLong(arguments[2]));
-        ab_release_row(context.heap, program->results, results);
         ab_release_row(context.heap, program->results, run.stores);
+        if (!failed) answer = make_row(&c, program->results, results, PyLong_AsLongLong(arguments[2]), 1);
+        ab_release_row(context.heap, program->results, results);
         forget_failure(&c);
     }
     ab_release(context.heap, room);
