@@ -5,7 +5,9 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+import threading
 import types
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import calls, constants, failures, prelude, variables
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 _HEAP_TYPE = 1 << 9
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (types.FunctionType, Closure, types.MethodDescriptorType, types.WrapperDescriptorType, type(functools.cache(len)))
+_FOREIGN = (threading.local, *weakref.ProxyTypes)  # Their attributes are not where they seem to be.
 _NO_INSTANCE = MISSING
 
 
@@ -117,6 +120,9 @@ def _of_instance(m: Machine, owner: Any, name: str) -> Any:
     def first() -> Any:
         return calls.call(m, getter, (owner, name)) if overridden else generic(m, owner, name)
 
+    if isinstance(owner, _FOREIGN) and lookup(m, cls, name) is MISSING:
+        source = m.outside.source(owner).step(f"getattr({{}}, {m.outside.constant(name)}, MISSING)", f".{name}")
+        return m.outside.adopt(getattr(owner, name, MISSING), source)
     if fallback is MISSING:
         return first()
     runs_code = overridden or _is_data_descriptor(lookup(m, cls, name))
@@ -227,8 +233,8 @@ def assign(m: Machine, owner: Any, name: str, value: Any) -> None:
 def generic_assign(m: Machine, owner: Any, name: str, value: Any = MISSING) -> None:
     cls = class_of(owner)
     found, given = lookup(m, cls, name), (owner,) if value is MISSING else (owner, value)
-    if name in ("__class__", "__dict__"):
-        raise Refusal(f"`{name}` of an object is replaced")
+    if name in ("__class__", "__dict__") or isinstance(owner, _FOREIGN):
+        raise Refusal(f"`{name}` of a `{cls.__name__}` is set")
     if isinstance(found, property):
         if (function := found.fdel if value is MISSING else found.fset) is None:
             m.throw(AttributeError, f"property '{name}' of '{cls.__name__}' object has no setter")

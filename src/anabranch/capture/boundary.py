@@ -15,7 +15,7 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import packing, patterns, shapes
-from anabranch.capture.heap import Slot
+from anabranch.capture.heap import Moment, Slot
 from anabranch.capture.outside import Source, read_slot
 from anabranch.capture.shapes import Shape, Unifier
 from anabranch.capture.signals import Refusal
@@ -80,7 +80,6 @@ class Boundary:
         self.prologue = Region()  # Takes the inputs apart, however late they are first read.
         self.writes = 0
         self.widened = False
-        self.holders: dict[int, Slot] = {}  # The state that each watched object is part of.
         self.first: dict[Slot, Any] = {}
         self.state: dict[Slot, State] = {}
         self.count = 0
@@ -104,6 +103,7 @@ class Boundary:
         value = m.outside.load(owner, key) if shape is None else self._read(owner, key, shape, state)
         if state:
             state.first = value
+            m.heap.watching |= any(getattr(part, "model", None) is not None for part in shapes.walk(state.shape))
         self.first[slot] = value
         return value
 
@@ -133,32 +133,33 @@ class Boundary:
         elif state:
             state.inputs = inputs
         with m.inside(self.prologue, closed=True), m.heap.before_the_call():
-            births = m.heap.births
-            value = packing.realise(m.heap, packing.fill(shape, iter(inputs), True))
-            self._watch([key for key, born in m.heap.born.items() if born > births], (id(owner), key))
-        return value
-
-    def _watch(self, identities: list[int], slot: Slot) -> None:
-        for identity in identities:
-            self.m.heap.watched.add(identity)
-            self.holders[identity] = slot
+            return packing.realise(m.heap, packing.fill(shape, iter(inputs), True))
 
     def changed(self, owner: Any, key: Any) -> None:
         m = self.m
-        slot = self.holders.get(id(owner), (id(owner), key))
-        self.writes += 1
-        row = self.leaves(slot)
-        for result, leaf in zip(self.state[slot].results, row, strict=True) if row is not None else ():
-            ops.store(leaf, result=result)
-        m.work += 1
+        for slot in self._holders(owner) if m.heap.is_fresh(owner) else [(id(owner), key)]:
+            self.writes += 1
+            m.work += 1
+            row = self.leaves(slot)
+            for result, leaf in zip(self.state[slot].results, row, strict=True) if row is not None else ():
+                ops.store(leaf, result=result)
+
+    def _holders(self, made: Any) -> list[Slot]:
+        """The state that holds an object that the program made."""
+        found = []
+        for slot in self.state.keys() & self.first.keys():
+            describer = self.m.describer(Moment(0, -1))
+            describer.count([self.m.heap.get(slot)])
+            found += [slot] * (id(made) in describer.references)
+        if len(found) > 1:
+            raise Refusal("one new object is kept in two places outside the call, and then changed", "keep it in one")
+        return found
 
     def leaves(self, slot: Slot) -> list[Value] | None:
         """The results for what a slot holds now, or None if its shape has to widen."""
         m, state = self.m, self.state.get(slot)
         owner, value = m.heap.objects[slot[0]], m.heap.get(slot)
-        snapshot = patterns.Snapshot(m, m.heap.is_fresh)
-        described = snapshot(value)
-        self._watch([id(opened) for opened in snapshot.opened], slot)
+        described = patterns.Snapshot(m, m.heap.is_fresh)(value)
         old = m.plan.state[slot][1] if slot in m.plan.state else self._first_shape(self.first[slot])
         shape = _general(Unifier(1)(old, _general(described)))
         if state is None or _signature(shape) != _signature(state.shape):

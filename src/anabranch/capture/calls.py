@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import types
@@ -14,7 +15,7 @@ from anabranch.capture.heap import blank
 from anabranch.capture.models import ambient, numbers, registry, tensors
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import MISSING, Choice, Closure, Frame, Method, Status, Unknown, class_of
+from anabranch.capture.values import ITEMS, ORDER, Items, Order, MISSING, Choice, Closure, Frame, Method, Status, Unknown, class_of
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -113,6 +114,10 @@ def allocate(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     made = m.heap.add(blank(cls))
     if issubclass(cls, BaseException):
         m.heap.write(made, "args", args)
+    elif issubclass(cls, (list, set, collections.deque)):
+        m.heap.write(made, ITEMS, Items())
+    elif issubclass(cls, dict):
+        m.heap.write(made, ORDER, Order(()))
     return made
 
 

@@ -118,7 +118,7 @@ class _Attempt:
             values.append(outside.adopt(example, Source(code, parameter.name, argument=True)))
             pattern: p.Pattern = p.Const(None)
             if m.plan.portable:
-                pattern, leaves = patterns.of_value(m, values[-1], _is_structure)
+                pattern, leaves = patterns.of_value(m, values[-1], lambda x: outside.is_argument(x) and _is_structure(x))
                 places = {found.value: place for place, found in enumerate(outside.inputs)}
                 pattern = patterns.substitute(pattern, [p.Leaf(places[x]) if x in places else p.Const(0) for x in leaves])
             has_default = parameter.default is not parameter.empty

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import COPIED, MISSING, Entity
-from anabranch.ir import Builder
+from anabranch.capture.values import COPIED, MISSING, Entity, Frame, options_of
+from anabranch.errors import CaptureError
+from anabranch.ir import Builder, ops, structure
 from anabranch.ir.patterns import BASES
 
 Slot = tuple[int, Any]  # The id of an object, and a key.
@@ -38,25 +39,22 @@ class Heap:
     def __init__(self, builder: Builder, load: Callable[[Any, Any], Any], changed: Callable[[Any, Any], None]) -> None:
         self.builder = builder
         self.load = load  # Gives the value that a slot of an outside object has when the call begins.
-        self.changed = changed  # Hears of each write to an outside or a watched object.
+        self.changed = changed  # Hears of each write that may change the state.
         self.fields: dict[int, dict[Any, Any]] = {}
         self.objects: dict[int, Any] = {}
         self.born: dict[int, int] = {}  # Only for objects that the program made.
         self.births = 0
-        self.watched: set[int] = set()
+        self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
-        # Where each object was made, and the latest from each place: these match objects across passes of a loop.
-        self.sites: dict[int, Hashable] = {}
-        self.latest: dict[Hashable, int] = {}
+        self.sites: dict[int, Hashable] = {}  # Where each object was made: this matches objects across loop passes.
 
     def add(self, made: Any, label: Hashable = None) -> Any:
         """Take in an object that the program has just made."""
         key = id(made)
         self.births += 1
         self.objects[key], self.born[key], self.fields[key] = made, self.births, {}
-        site = self.sites[key] = id(self.builder.location), type(made), label
-        self.latest[site] = key
+        self.sites[key] = id(self.builder.location), type(made), label
         return made
 
     def new(self, cls: type, fields: dict[Any, Any], label: Hashable = None) -> Any:
@@ -100,14 +98,20 @@ class Heap:
         outside = identity not in self.born
         if outside and self.read(owner, key) is value:
             return
-        if self.fields[identity].get(COPIED, MISSING) is not MISSING:
-            raise Refusal(
-                f"this `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it",
-                "make a new object instead of changing this one",
-            )
+        if COPIED in self.fields[identity]:
+            cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
+            self.forbid((identity, COPIED), cause, "make a new object instead of changing this one")
         self.put((identity, key), value)
-        if outside or identity in self.watched:
+        if outside or (self.watching and type(owner) is not Frame):
             self.changed(owner, key)
+
+    def forbid(self, mark: Slot, cause: str, remedy: str) -> None:
+        """Refuse if the slot is set. Where only a run can tell, it is the run that refuses."""
+        for guard, option in options_of(self.get(mark)):
+            if option is not MISSING and guard is True:
+                raise Refusal(cause, remedy)
+            if option is not MISSING:
+                structure.require(ops.apply("not", guard), CaptureError, f"{cause}\nhint: {remedy}")
 
     def now(self) -> Moment:
         return Moment(len(self.journal), self.births)

@@ -166,7 +166,8 @@ def item(m: Machine, source: Any, position: Any) -> Any:
             return tuple(item(m, part, position) for part in source.parts)
         case Entries():
             kind, keys = source.label
-            key = keys[m.pin(position) if not isinstance(position, int) else position]
+            places = [position] if isinstance(position, int) else range(len(keys))
+            key = keys[next((at for at in places[:-1] if m.decide(position.eq(at))), places[-1])]
             value = None if kind == "keys" else without(dicts.fetch(m, source.parts[0], key), MISSING)
             return key if kind == "keys" else value if kind == "values" else (key, value)
     return tensors.row(m, source, position) if is_tensor(source) else lists.get(m, source, position)

@@ -17,7 +17,7 @@ from anabranch.capture.heap import Moment, Slot
 from anabranch.capture.paths import Checkpoint, leave, normal
 from anabranch.capture.shapes import Picture, Unifier
 from anabranch.capture.signals import Refusal, Rewind
-from anabranch.capture.values import DEAD, MISSING, Cursor, Frame, Status, without
+from anabranch.capture.values import DEAD, MISSING, Choice, Cursor, Frame, Status, without
 from anabranch.ir import Region, Value, as_value, sizes, structure
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Loop:
     # The trip count, where it is bounded at capture time, and whether the items are better known than carried.
     outlook: Callable[[], tuple[int | None, bool]]
     is_iterator: bool = False
+    cursor: Cursor | None = None
     memory: Memory = field(default_factory=Memory)
     can_unroll: bool = False
     trips: int | None = None
@@ -74,11 +75,13 @@ def for_statement(m: Machine, node: ast.For) -> None:
     if frame.resuming:
         return m.each(without(m.heap.read(frame, node), MISSING), lambda cursor: _for(m, node, cursor, None))
     iterable = expressions.evaluate(m, node.iter)
-    m.each(iterable, lambda option: _for(m, node, iteration.cursor(m, option), before))
+    m.each(iterable, lambda option: m.each(iteration.cursor(m, option), lambda cursor: _for(m, node, cursor, before)))
 
 
 def _for(m: Machine, node: ast.For, cursor: Cursor, before: Moment | None) -> None:
-    frame, source = m.frame, m.heap.read(cursor, "source")
+    frame, source = m.frame, m.refine(m.heap.read(cursor, "source"))
+    if type(source) is Choice:
+        return m.each(source, lambda option: _for(m, node, cursor, before))
     if frame.code.is_generator:
         m.heap.write(frame, node, cursor)
 
@@ -92,7 +95,7 @@ def _for(m: Machine, node: ast.For, cursor: Cursor, before: Moment | None) -> No
             statements.assign(m, node.target, iteration.take(m, cursor))
         statements.block(m, node.body)
 
-    loop = Loop(node, test, body, lambda: iteration.outlook(m, cursor), isinstance(source, iteration.Pulled))
+    loop = Loop(node, test, body, lambda: iteration.outlook(m, cursor), isinstance(source, iteration.Pulled), cursor)
     generator = source.parts[0] if loop.is_iterator else None
     if before and isinstance(generator, Frame) and m.heap.is_newer(generator, before) and isinstance(node.iter, ast.Call):
         outcome = m.run(lambda: _statement(m, loop))
@@ -247,12 +250,17 @@ def _site(m: Machine, slot: Slot) -> Hashable:
     return m.heap.sites.get(slot[0], slot[0]), slot[1]
 
 
-def _remembered(m: Machine, memory: Memory) -> Picture:
+def _remembered(m: Machine, loop: Loop) -> Picture:
+    """The shapes from the last time, for the objects that the loop can reach now."""
+    if not loop.memory.carried:
+        return {}
+    describer = m.describer(Moment(0, 0))
+    describer.count([m.frame, loop.cursor])
+    owners = {m.heap.sites[identity]: identity for identity in describer.references}
     found: Picture = {}
-    for (site, key), shape in memory.carried.items():  # type: ignore[misc]
-        owner = site if type(site) is int else m.heap.latest.get(site)
-        if owner is not None and (key in m.heap.fields[owner] or owner in m.heap.born):
-            found[owner, key] = shape
+    for (site, key), shape in loop.memory.carried.items():  # type: ignore[misc]
+        if type(site) is int or site in owners:
+            found[owners.get(site, site), key] = shape
     return found
 
 
@@ -266,7 +274,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
     head = frame.code.live_in[loop.node]
-    carried: Picture = {"outcome": None, **_remembered(m, memory)}
+    carried: Picture = {"outcome": None, **_remembered(m, loop)}
 
     def initial() -> Picture:
         certain = m.known(condition)

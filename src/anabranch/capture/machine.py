@@ -38,6 +38,7 @@ class Machine(Paths):
         self.calls_python = False
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.caller: Location | None = None
+        self.last_place: Location | None = None  # In the user's code.
         self.discarded: Any = None  # The expression whose value the current statement drops.
         self.calling: Any = None  # The call expression that was evaluated last.
         self.temporaries: set[int] = set()  # Iterators that were made as arguments of the call under way.
@@ -67,7 +68,7 @@ class Machine(Paths):
         key = id(self.caller), code, line
         if key not in self._places:
             self._places[key] = Location(code.file, line, code.name, self.caller)
-        self.location = self._places[key]
+        self.location = self.last_place = self._places[key]
 
     def note(self, decision: str) -> None:
         if self.location is not None and not self.frame.code.is_internal:

@@ -319,8 +319,11 @@ class Outside:
         return result
 
     def compile(self, results: str) -> Callable[..., Any]:
-        """The function of (args, kwargs): the number of a failed guard, or else the value of `results`."""
+        """The function of (args, kwargs): the number of a failed guard, or else the value of `results`.
+
+        `midway` is for a look during a run, when the modes of PyTorch are the executor's.
+        """
         body = "\n    ".join([*self.lines, f"return {results}"])
         names = {**self.names, "tensors": (torch.Tensor, torch.nn.Parameter)}
-        exec(compile(f"def enter(args, kwargs):\n    {body}", "<guards>", "exec"), names)
+        exec(compile(f"def enter(args, kwargs, midway=False):\n    {body}", "<guards>", "exec"), names)
         return names["enter"]

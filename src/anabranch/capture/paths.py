@@ -16,7 +16,7 @@ from anabranch.capture.code import EVERYTHING
 from anabranch.capture.heap import Heap, Moment, Slot
 from anabranch.capture.shapes import Describer, Picture, Unifier
 from anabranch.capture.signals import Exit, Refusal
-from anabranch.capture.values import DEAD, MISSING, Choice, Frame, Status, choose, options_of
+from anabranch.capture.values import DEAD, MISSING, Choice, Frame, Order, Status, choose, options_of
 from anabranch.ir import Builder, Region, Value, ops
 
 MAX_NESTING = 64
@@ -134,7 +134,9 @@ class Paths(Builder):
         if answer is not None:
             return then() if answer else otherwise()
         start, location, sides = self.checkpoint(), self.location, []
+        resuming = self.frame.resuming
         for truth, function in ((True, then), (False, otherwise)):
+            self.frame.resuming = resuming
             self.enter(Region())
             self.assume(condition, truth)
             try:
@@ -297,4 +299,8 @@ class Paths(Builder):
     def flatten_guards(self, depth: int, live: int) -> None:
         """To be called between statements, where no value is held outside the heap."""
         if len(self.guards) - depth > MAX_OPEN_GUARDS:
+            written = {slot: self.heap.get(slot) for slot in self.heap.changes(self.guards[depth].start.heap)}
             self.resume(self.close(depth, normal(), live))
+            for slot, value in written.items():  # The join hid what is known on the paths that go on.
+                if type(value) in (int, float, bool, str, Order):
+                    self.heap.put(slot, value)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import packing, shapes
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import ITEMS, ORDER, Entity, Items, Range, Text, Unknown
+from anabranch.capture.values import ITEMS, ORDER, Entity, Items, OpenTuple, Range, Text, Unknown
 from anabranch.ir import Value
 from anabranch.ir import patterns as p
 
@@ -30,6 +30,10 @@ class Snapshot(Describer):
         self.m = m
 
     def __call__(self, value: Any, depth: int = 0) -> Shape:
+        from anabranch.capture.models import lists
+
+        if type(value) is OpenTuple:  # A pattern has no such tuple, so its length is pinned.
+            value = self.m.operation(functools.partial(lists.static_items, self.m, value))
         found = super().__call__(value, depth)
         if isinstance(found, shapes.Many) and any(map(self._names_an_object, shapes.walk(found))):
             return self._by_value(found, depth)

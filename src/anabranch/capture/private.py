@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._higher_order_ops import map as _map
 from torch.nn.modules import module as _module
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -32,7 +33,7 @@ ANSWERS: dict[Any, Any] = {
 }
 CHECKS = {torch._check: RuntimeError, torch._check_index: IndexError, torch._check_value: ValueError, torch._assert: AssertionError}
 CHECK_IS_SIZE = torch._check_is_size
-PARSERS = (torch._C._nn._parse_to,)
+MAP = _map
 
 
 def is_setting(function: Any) -> bool:

@@ -54,7 +54,7 @@ def _skeleton(m: Machine, value: Any, born: Moment) -> Hashable:
     if is_tensor(value) or is_number(value) or value is None or type(value) is Choice or m.heap.is_newer(value, born):
         return None
     if split := take_apart(value):
-        return tuple(filter(None, (_skeleton(m, part, born) for part in split[1]))) or None
+        return tuple(_skeleton(m, part, born) for part in split[1])
     return None if type(value) is list and m.heap.is_fresh(value) else shapes.identity(value)
 
 

@@ -62,6 +62,7 @@ class Shared:
     """A mutable object with several references. The picture that holds this has its `Parts` under the same key."""
 
     kind: Hashable
+    root: Hashable  # Where it is first found, so that like objects in like places meet.
     ordinal: int
 
 
@@ -235,13 +236,13 @@ class Describer:
         self.names: dict[int, Shared] = {}
         self.shared: Picture = {}
         self.opened: list[Any] = []
+        self.root: Hashable = None
 
     def contents(self, owner: Any) -> dict[Any, Any]:
         return {key: value for key, value in self.heap.fields[id(owner)].items() if value is not MISSING}
 
-    def picture(self, roots: dict[Hashable, Any]) -> Picture:
-        """Several values at once, with the sharing among them."""
-        pending, roots = list(roots.values()), dict(roots)
+    def count(self, pending: list[Any]) -> None:
+        """Count the references to each object that these values reach."""
         while pending:
             value = self.refine(pending.pop())
             if isinstance(value, Choice):
@@ -256,9 +257,17 @@ class Describer:
                 self.references[id(value)] += 1
                 if self.references[id(value)] == 1:
                     pending += self.contents(value).values()
+
+    def picture(self, roots: dict[Hashable, Any]) -> Picture:
+        """Several values at once, with the sharing among them."""
+        self.count(list(roots.values()))
+        roots = dict(roots)
         for owner in self.kept.values():
             roots.update(((id(owner), key), value) for key, value in self.contents(owner).items())
-        return {key: self(value) for key, value in roots.items()} | self.shared
+        found: Picture = dict.fromkeys(roots)
+        for self.root in sorted(roots, key=lambda key: type(key) is not tuple):  # noqa: B020
+            found[self.root] = self(roots[self.root])
+        return found | self.shared
 
     def __call__(self, value: Any, depth: int = 0) -> Shape:
         if type(value) is Value:
@@ -287,7 +296,8 @@ class Describer:
         name = type(value), value.label if isinstance(value, Entity) else None, tuple(contents)
         shared = None
         if self.references[id(value)] > 1:
-            shared = self.names[id(value)] = Shared(name, sum(other.kind == name for other in self.names.values()))
+            ordinal = sum((other.kind, other.root) == (name, self.root) for other in self.names.values())
+            shared = self.names[id(value)] = Shared(name, self.root, ordinal)
         shape = Parts(name, tuple(self(part, depth + 1) for part in contents.values()), value, tuple(contents))
         if shared is None:
             return shape

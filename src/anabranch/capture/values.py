@@ -141,6 +141,10 @@ class Rows:
     columns: tuple[Value, ...]
 
 
+class OpenTuple(list[Any]):
+    """A tuple of run-time length. It is held as a list, and only its class tells them apart."""
+
+
 class Entity:
     """A mutable object of the interpreter's own. What can differ between paths is in the heap."""
 

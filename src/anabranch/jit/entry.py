@@ -57,7 +57,7 @@ class Entry:
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         if self.is_plain:
             return self.build(self.executable(inputs), objects)
-        token = OBSERVER.set(lambda: _summary(self.enter(args, kwargs)))
+        token = OBSERVER.set(lambda: _summary(self.enter(args, kwargs, True)))
         try:
             row = self.executable(inputs, functools.partial(self._commit, objects))
         finally:

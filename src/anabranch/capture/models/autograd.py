@@ -49,6 +49,16 @@ def _reaches(outputs: list[Value], x: Value) -> bool:
     return False
 
 
+def _require_whole_history(m: Machine, xs: list[Value]) -> None:
+    """The graph cannot see that one of its inputs was computed from another."""
+    if any(x in m.outside.by_value for x in xs):
+        for found in m.outside.inputs:
+            if isinstance(found.example, torch.Tensor) and [found.value] != xs:
+                if not m.outside.ask(found.value, "{}.is_leaf", lambda t: t.is_leaf, "has a history now"):
+                    cause = f"`{found.source.label}` was computed outside, perhaps from an input of this gradient"
+                    raise Refusal(cause, "detach it, or compute it inside the compiled function")
+
+
 @models(torch.autograd.grad)
 def _grad(
     m: Machine,
@@ -72,6 +82,7 @@ def _grad(
             message = "grad can be implicitly created only for scalar outputs"
             m.emit(lambda y=y, message=message: structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message))  # type: ignore[misc]
             seeds[place] = ops.full(1.0, *y.shape, dtype=y.dtype, device=y.device)
+    _require_whole_history(m, xs)
     writes = any(node.op is ops.write for region, _ in m.scopes for node in region.walk())
     used = [materialize_grads or writes or _reaches(ys, x) for x in xs]
     if not all(used) and not allow_unused:
@@ -87,11 +98,19 @@ def _define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recu
         recursion.define(m, graph, arguments, body)
     finally:
         m.handlers = handlers
+    outer, m.location = m.location, m.last_place or m.location
     if any(slot[0] != id(m.ambient) for slot in graph.slots):
         raise Refusal(f"{what} changes an object or a variable that was made outside it", "return the new value instead")
     if any(isinstance(s, (shapes.OneOf, shapes.Many)) for shape in graph.outputs.values() for s in shapes.walk(shape)):
         raise Refusal(f"the result of {what} has a structure, a rank or a dtype that varies", "return the same on every path")
+    m.location = outer
     return graph
+
+
+def _gradient_for(m: Machine, x: Value, gradient: Any) -> Any:
+    if m.refine(gradient) is None:
+        return ops.undefined(type=x.type)
+    return m.each(gradient, lambda g: ops.full(0.0, *x.shape, dtype=x.dtype, device=x.device) if g is None else g)
 
 
 @models(vars(torch.autograd.Function)["apply"].__func__)
@@ -110,7 +129,8 @@ def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     def backward(cotangents: Any) -> Any:
         given = dict(zip(places, cotangents, strict=True))
         row = tuple(given.get(place) for place in range(len(outputs)))
-        return calls.call(m, prelude.pytorch.run_backward, (cls, context, row, tuple(outputs), args, tuple(inputs)))
+        found = calls.call(m, prelude.pytorch.run_backward, (cls, context, row, tuple(outputs)))
+        return m.each(found, lambda grads: tuple(_gradient_for(m, args[place], grads[place]) for place in inputs))
 
     graph = _define(m, "backward", tuple(outputs[place] for place in places), backward, f"`{cls.__name__}.backward`")
     operands = [*(outputs[place] for place in places), *(args[place] for place in inputs)]

@@ -78,8 +78,7 @@ def fetch(m: Machine, owner: Any, key: Any) -> Any:
 
 
 def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
-    order = m.concrete(m.heap.read(owner, ORDER))
-    return () if order is MISSING else order.keys
+    return m.concrete(m.heap.read(owner, ORDER)).keys
 
 
 def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
@@ -156,6 +155,8 @@ class _Named(Record):
 
 @models(dict.__getitem__)
 def _get_item(m: Machine, owner: Any, key: Any) -> Any:
+    key = m.concrete(key)
+
     def missing() -> Any:
         if attributes.lookup(m, class_of(owner), "__missing__") is MISSING:
             m.throw(KeyError, key)

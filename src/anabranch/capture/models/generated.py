@@ -46,7 +46,7 @@ def _initialiser(function: types.FunctionType, space: Any, scope: dict[str, Any]
             if "__slots__" not in space or field.default is dataclasses.MISSING:
                 continue
             scope[value := f"_default_{place}_"] = field.default
-        frozen = space["__dataclass_params__"].frozen
+        frozen = "__setattr__" in code.co_names
         lines.append(f"_set_({owner}, {name!r}, {value})" if frozen else f"{owner}.{name} = {value}")
     if "__post_init__" in code.co_names:
         lines.append(f"{owner}.__post_init__({', '.join(passed)})")

@@ -26,6 +26,7 @@ from anabranch.capture.values import (
     Items,
     Marker,
     Member,
+    OpenTuple,
     Rows,
     Stamp,
     choose,
@@ -47,8 +48,12 @@ def new(m: Machine, items: Iterable[Any], label: Any = None) -> Any:
 
 
 def _own(m: Machine, owner: Any) -> Any:
-    found = m.heap.read(owner, ITEMS)
-    return Items() if found is MISSING else found
+    return m.heap.read(owner, ITEMS)
+
+
+def _one_object(m: Machine, value: Any) -> Any:
+    """A value that goes into rows. If it may be a mutable object, it must be clear which."""
+    return m.concrete(value) if any(m.heap.is_fresh(option) for _, option in options_of(m.refine(value))) else value
 
 
 def _parent(m: Machine, member: Member) -> tuple[Any, Any]:
@@ -82,8 +87,8 @@ def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None
     old = m.concrete(_own(m, owner))
     if type(old) is Member:
         parent, position = _parent(m, old)
-        if m.heap.get((id(parent), SHARES)) is not MISSING:
-            raise Refusal("an inner list changes while two lists of run-time length hold it", "copy the inner lists")
+        cause = "an inner list changes while two lists of run-time length hold it"
+        m.heap.forbid((id(parent), SHARES), cause, "copy the inner lists")
         copy = m.heap.new(list, {ITEMS: new})
         return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
     if moves and _holds_lists(old):
@@ -240,7 +245,7 @@ def _sliced(m: Machine, owner: Any, key: slice) -> Any:
     start, step, count = _span(m, key, length(m, owner)).parts
     rows = _rows(m, found)
     columns = tuple(ops.list_slice(column, ops.apply("maximum", start, 0), count, step) for column in rows.columns)
-    made = m.heap.new(list, {ITEMS: Rows(rows.item, columns)})
+    made = m.heap.new(OpenTuple if type(owner) is OpenTuple else list, {ITEMS: Rows(rows.item, columns)})
     _share(m, made, owner)
     return made
 
@@ -296,6 +301,7 @@ def _set(m: Machine, owner: Any, key: Any, value: Any) -> Any:
     if _is_fixed(m, found, position):
         at = _place(m, found, position, "list assignment index out of range")
         return store(m, owner, Items(*found.parts[:at], value, *found.parts[at + 1 :]))
+    value = _one_object(m, value)
     store(m, owner, _put(m, found, value, lambda column, leaf: ops.list_set(column, position, leaf)))
     return _adopt(m, owner, value, position)
 
@@ -305,6 +311,7 @@ def append(m: Machine, owner: Any, value: Any) -> None:
     found = contents(m, owner)
     if isinstance(found, Items):
         return store(m, owner, Items(*found.parts, value))
+    value = _one_object(m, value)
     store(m, owner, _put(m, found, value, ops.list_append), moves=False)
     _adopt(m, owner, value, -1)
 
@@ -315,6 +322,7 @@ def _insert(m: Machine, owner: Any, key: Any, value: Any) -> None:
     position = numbers.index(m, m.concrete(key))
     if _is_fixed(m, found, position):
         return store(m, owner, Items(*found.parts[:position], value, *found.parts[position:]))
+    value = _one_object(m, value)
     store(m, owner, _put(m, found, value, lambda column, leaf: ops.list_insert(column, position, leaf)))
     _freeze(m, [value] if m.is_transient(value) else [])
 
@@ -342,9 +350,9 @@ def _delete(m: Machine, owner: Any, key: Any) -> Any:
 @models(list.extend)
 def _extend(m: Machine, owner: Any, values: Any) -> Any:
     values = m.concrete(values)
-    if type(values) is not list and type(values) not in (tuple, torchlib.Size):
+    if type(values) not in (list, OpenTuple, tuple, torchlib.Size):
         return DECLINED
-    found, more = contents(m, owner), contents(m, values) if type(values) is list else Items(*values)
+    found, more = contents(m, owner), contents(m, values) if isinstance(values, list) else Items(*values)
     if isinstance(more, Items):
         if isinstance(found, Items):
             return store(m, owner, Items(*found.parts, *more.parts))
@@ -397,8 +405,24 @@ def _tuple_get(m: Machine, owner: Any, key: Any) -> Any:
     return pick(m, owner, numbers.index(m, key))
 
 
+@models(list.__add__, list.__iadd__)
+def _add(m: Machine, owner: Any, other: Any) -> Any:
+    if type(owner) is not OpenTuple:
+        return DECLINED
+    other = m.concrete(other)
+    return _joined(m, owner, other) if isinstance(other, (tuple, OpenTuple)) else NotImplemented
+
+
+def _joined(m: Machine, first: Any, second: Any) -> Any:
+    made = _list(m, first)
+    calls.call(m, list.extend, (made, second))
+    return _tuple(m, made)
+
+
 @models(*methods("__add__", tuple, torch.Size))
 def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
+    if type(other) is OpenTuple:
+        return _joined(m, owner, other)
     if not isinstance(other, tuple):
         return NotImplemented
     return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
@@ -415,5 +439,21 @@ def _new_tuple(m: Machine, cls: type, values: Any = ()) -> Any:
     return put_together(cls, [numbers.index(m, m.concrete(x)) for x in items] if cls is torch.Size else items)
 
 
-models(tuple)(lambda m, values=(): iteration.as_tuple(m, values))
+@models(tuple)
+def _tuple(m: Machine, values: Any = ()) -> Any:
+    values = m.concrete(values)
+    if type(values) is tuple:
+        return values
+    found = contents(m, values if type(values) is list else m.concrete(_list(m, values)))
+    if isinstance(found, Items):
+        return found.parts
+    return _open(m, found)
+
+
+def _open(m: Machine, rows: Any) -> Any:
+    if _holds_lists(rows):
+        raise Refusal("a tuple of run-time length holds lists", "keep them in a list")
+    return m.heap.new(OpenTuple, {ITEMS: rows})
+
+
 models(torch.Size)(lambda m, values=(): _new_tuple(m, torch.Size, values))

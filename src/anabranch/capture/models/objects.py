@@ -15,6 +15,7 @@ import os.path
 import sys
 import types
 import typing
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +61,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
             return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (value.device != "cpu")
         return issubclass(torch.Tensor, classes) or (issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes))
     if isinstance(value, (Value, Record, Entity, tuple)) or m.heap.is_fresh(value):
-        return issubclass(class_of(value), classes)
+        return issubclass(tensors.python_class(m, value), classes)
     return isinstance(value, classes)
 
 
@@ -136,6 +137,11 @@ for _class in vars(sys.modules["builtins"]).values():
 @models(vars)
 def _vars(m: Machine, owner: Any) -> Any:
     return attributes.get(m, owner, "__dict__")
+
+
+@models(weakref.ref.__call__)
+def _referent(m: Machine, reference: Any) -> Any:
+    return m.outside.adopt(reference(), m.outside.source(reference).step("{}()", "()"))
 
 
 @models(globals)

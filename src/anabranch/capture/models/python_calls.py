@@ -6,7 +6,7 @@ import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture import packing, patterns, private, shapes
 from anabranch.capture.models import dicts
-from anabranch.capture.models.registry import models
+from anabranch.capture.models.registry import inspects, models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import ITEMS, ORDER, Order, class_of
 from anabranch.errors import Error
@@ -77,15 +77,21 @@ class Marked:
         return result
 
 
+_marked = functools.lru_cache(256)(Marked)  # Marking a function again keeps what is known of it.
+
+
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark `function` to be called as Python when the graph runs, in program order."""
-    marked = Marked(function)
+    marked = _marked(function) if isinstance(function, Hashable) else Marked(function)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return marked.call(*args, **kwargs)
 
     return wrapper
+
+
+inspects(eager)
 
 
 def _example(m: Machine, leaf: Value) -> Any:

@@ -23,6 +23,7 @@ from anabranch.capture.values import (
     Cell,
     Entity,
     Method,
+    OpenTuple,
     Range,
     Record,
     Rows,
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
 
 # These take a list of run-time length as it is. For the others its length must be known.
 _TAKES_LISTS = {"stack", "cat", "concat", "concatenate", "vstack", "hstack", "tensor", "as_tensor", "new_tensor"}
-_TAKES_LISTS |= {"__getitem__", "__setitem__"}
+_TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes", "pad_sequence", "asarray"}
+_TAKES_LISTS |= {"dstack", "column_stack", "row_stack"}
 
 
 def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
@@ -54,7 +56,7 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
         value = calls.call(m, list, (value,)) if type(value) is Range else m.throw(TypeError, "expected a sequence, not an iterator")
     if isinstance(value, (list, collections.deque)):
         found = lists.contents(m, value)
-        if whole_lists and type(found) is Rows and isinstance(found.item, shapes.Leaf):
+        if whole_lists and type(found) is Rows and _is_plain(found.item):
             return found.columns[0]
         return [_lower(m, item, whole_lists) for item in lists.static_items(m, value)]
     if type(value) is dict:
@@ -64,15 +66,22 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
 
 
-def _raise(m: Machine, value: Any) -> Any:
+def _raise(m: Machine, value: Any, kind: type = OpenTuple) -> Any:
     """A result of torchlib as the interpreter holds it."""
     if type(value) is Value:
         if not value.is_list:
             return ops.known(value)
-        return m.heap.new(list, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
+        return m.heap.new(kind, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
     if type(value) is list:
         return lists.new(m, [_raise(m, item) for item in value])
     return put_together(class_of(value), [_raise(m, item) for item in value]) if isinstance(value, tuple) else value
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether one IR list holds these items just as they are."""
+    if type(getattr(item, "model", None)) is list and item.keys == (ITEMS,) and isinstance(item.parts[0], shapes.Many):
+        return _is_plain(item.parts[0].item)
+    return isinstance(item, shapes.Leaf)
 
 
 def _item_shape(type_: Any) -> shapes.Shape:
@@ -94,7 +103,7 @@ def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any], operands: 
                 raise CertainFailure(TypeError, f"{name}() received None where it needs a value") from error
             raise Refusal(f"this call of `{name}` cannot be captured: {type(error).__name__}: {error}") from error
 
-    return _raise(m, m.emit(run))
+    return _raise(m, m.emit(run), list if name == "tolist" else OpenTuple)
 
 
 def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -122,6 +131,8 @@ def outside_tensor(m: Machine, tensor: torch.Tensor) -> Value:
 
 def python_class(m: Machine, value: Any) -> type:
     """`type(value)`, which for a tensor may be `Parameter`."""
+    if type(value) is OpenTuple:
+        return tuple
     found = m.outside.by_value.get(value) if type(value) is Value else None
     if found is None or not isinstance(found.example, torch.Tensor):
         return class_of(value)
@@ -252,25 +263,6 @@ models(torch.Tensor.__repr__)(lambda m, x: text.formatted(m, x, "r"))
 models(torch.is_tensor)(lambda m, value: is_tensor(m.concrete(value)))
 
 
-@models(torch.from_numpy)
-def _from_numpy(m: Machine, array: Any) -> Value:
-    return torchlib.constant(torch.from_numpy(constants.known(m, array, "a NumPy array").copy()))
-
-
 @models(torch.Tensor.numpy, torch.Tensor.__array__)
 def _numpy(m: Machine, *args: Any, **kwargs: Any) -> Any:
     raise Refusal("a tensor is turned into a NumPy array, and the graph holds no NumPy code")
-
-
-def _legacy_constructor(dtype: torch.dtype | None) -> Any:
-    def construct(m: Machine, *args: Any) -> Any:
-        sizes = args and all(class_of(m.concrete(arg)) in (int, torch.Size) for arg in args)
-        kind = dtype or ambient.mode(m).default_dtype
-        return dispatch(m, torch.empty if sizes else torch.tensor, args or ((),), {"dtype": kind})
-
-    return construct
-
-
-for _class, _dtype in {"Tensor": None, "FloatTensor": torch.float32, "DoubleTensor": torch.float64, "LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}.items():
-    models(getattr(torch, _class))(_legacy_constructor(_dtype))
-

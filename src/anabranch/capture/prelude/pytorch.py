@@ -134,6 +134,13 @@ def _while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     return carried_inputs
 
 
+@replaces(private.MAP)
+def _map(f: Any, xs: Any, *args: Any) -> Any:
+    if not isinstance(xs, torch.Tensor):
+        intrinsics.refuse("`map` is given several tensors to walk")
+    return torch.stack([f(row, *args) for row in xs])
+
+
 @replaces(torch.sym_max)
 def _sym_max(a: Any, b: Any) -> Any:
     return max(float(a), float(b)) if isinstance(a, float) or isinstance(b, float) else max(a, b)
@@ -175,8 +182,7 @@ def run_forward(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return context, result
 
 
-def run_backward(cls: Any, context: Context, cotangents: Any, outputs: Any, args: Any, wanted: Any) -> Any:
+def run_backward(cls: Any, context: Context, cotangents: Any, outputs: Any) -> Any:
     pairs = zip(cotangents, outputs)  # noqa: B905
     found = cls.backward(context, *[torch.zeros_like(y) if g is None and torch.is_tensor(y) else g for g, y in pairs])
-    found = found if isinstance(found, tuple) else (found,)
-    return tuple([torch.zeros_like(args[at]) if found[at] is None else found[at] for at in wanted])  # noqa: C409
+    return found if isinstance(found, tuple) else (found,)

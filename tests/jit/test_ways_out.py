@@ -1,0 +1,200 @@
+"""Refusals, `ab.eager`, `fallback` and `ANABRANCH_DISABLE`; logging and warnings."""
+
+import io
+import logging
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import anabranch as ab
+from anabranch.jit import progress
+
+X = torch.tensor([3.0, -1.0, 2.0])
+STREAM = iter(range(5))
+ARRAY = np.zeros(2)
+
+
+def draws(x):
+    return x * random.random()
+
+
+def write_array(x):
+    ARRAY[0] = 1
+    return x
+
+
+def growing_tuple(x):
+    found = ()
+    for value in x:
+        found = (found, value)
+    return found
+
+
+def leaves_grad_off(x):
+    torch.set_grad_enabled(False)
+    return x
+
+
+def same_tensor_by_path(x):
+    return (x if x.sum() > 0 else x * 2) is x
+
+
+REFUSED = {
+    "random": draws,
+    "time": lambda x: x * time.time(),
+    "randn": lambda x: x * np.random.randn(),
+    "open": lambda x: open("no such file"),
+    "NumPy array": lambda x: x.numpy(),
+    "__setitem__": write_array,
+    "made outside": lambda x: x * next(STREAM),
+    "nested more than|keeps growing": growing_tuple,
+    "depends on the data": lambda x: x.sum(int(x[0])),
+    "grad mode": leaves_grad_off,
+    "one object": same_tensor_by_path,
+    "cannot leave the graph": lambda x: lambda: x,
+    "backward": lambda x: x.sum().backward(),
+    "seeded": lambda x: torch.manual_seed(0),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_cannot_be_kept_is_refused(cause):
+    with pytest.raises(ab.CaptureError, match=cause):
+        ab.jit(REFUSED[cause], backend="torch")(X)
+    assert torch.is_grad_enabled() and ARRAY[0] == 0
+
+
+def test_a_refusal_shows_the_stack_the_line_and_a_remedy():
+    def outer(x):
+        return draws(x) + 1
+
+    with pytest.raises(ab.CaptureError) as caught:
+        ab.jit(outer)(X)
+    text = str(caught.value)
+    assert text.index("return draws(x) + 1") < text.index("return x * random.random()") < text.index("hint: ")
+    assert f"{__file__}:{draws.__code__.co_firstlineno + 1}, in draws" in text
+
+
+def test_fallback_warns_once_and_runs_eagerly(recwarn):
+    compiled = ab.jit(draws, fallback=True)
+    assert not torch.equal(compiled(X), compiled(X))
+    assert [str(found.message)[:20] for found in recwarn] == ["`draws` runs eagerly"]
+
+
+def test_disable_gives_the_target(monkeypatch):
+    monkeypatch.setenv("ANABRANCH_DISABLE", "1")
+    assert ab.jit(draws) is draws and ab.jit(backend="native")(draws) is draws
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_eager_functions_run_in_program_order(backend, capsys):
+    seen = []
+
+    @ab.eager
+    def note(step, x):
+        seen.append((step, x.tolist()))
+
+    @ab.eager
+    def by_numpy(x):
+        print("sorting")
+        return torch.from_numpy(np.sort(x.numpy())), len(seen)
+
+    def halve(x):
+        step = 0
+        while x.abs().max() > 1:
+            note(step, x)
+            print(step)
+            x, step = x / 2, step + 1
+        return by_numpy(x)
+
+    def observed(function):
+        seen.clear()
+        results = [function(x) for x in (X, X[:2] * 4, X[:1] / 9)]
+        return [(y.tolist(), count) for y, count in results], list(seen), capsys.readouterr().out
+
+    compiled = ab.jit(halve, backend=backend)
+    assert observed(compiled) == observed(halve)
+    assert compiled.captures == 1
+    assert sorted(name.rpartition(".")[2] for name in ab.capture(halve, X).opaque_ops) == ["by_numpy", "note"]
+
+
+def test_an_eager_function_may_not_change_what_the_graph_read():
+    settings = {"scale": 1}
+
+    @ab.eager
+    def bump():
+        settings["scale"] += 1
+
+    def run(x):
+        bump()
+        return x * settings["scale"]
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(run, backend="torch")(X)
+
+
+def test_an_eager_function_writes_to_its_argument():
+    @ab.eager
+    def clear(x):
+        x.zero_()
+        return 1
+
+    def run(x):
+        y = x + 1
+        return clear(y) + y
+
+    compiled = ab.jit(run, backend="torch")
+    assert [compiled(X).tolist() for _ in range(3)] == [[1, 1, 1]] * 3
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_logging_and_warnings_carry_run_time_values(backend, caplog):
+    import warnings
+
+    logger = logging.getLogger("solver")
+
+    def run(x):
+        logger.debug("hidden %s", x)
+        for i in range(len(x)):
+            if x[i] < 0:
+                warnings.warn(f"item {i} is negative", RuntimeWarning)
+            logger.info("item %d is %.1f", i, x[i].item())
+        return x
+
+    with caplog.at_level(logging.INFO, "solver"), pytest.warns(RuntimeWarning, match="item 1 is negative"):
+        ab.jit(run, backend=backend)(X)
+    assert caplog.messages == ["item 0 is 3.0", "item 1 is -1.0", "item 2 is 2.0"]
+
+
+def test_capture_has_no_side_effect_and_takes_specs(capsys):
+    calls = []
+
+    def run(x, y):
+        print("running")
+        calls.append(1)
+        x.add_(1)
+        return x + y
+
+    example = X.clone()
+    program = ab.capture(run, example, ab.Spec(("n",), torch.float32))
+    assert (capsys.readouterr().out, calls, example.tolist()) == ("", [], X.tolist())
+    assert program(torch.ones(2), torch.ones(2)).tolist() == [3, 3]
+    with pytest.raises(ab.InputError, match="y"):
+        ab.capture(lambda x, y: x + y, *[ab.Spec(("n", 2), torch.float32)] * 2)(torch.ones(1, 2), torch.ones(3, 2))
+
+
+def test_progress_is_shown_on_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(progress, "DELAY", 0.0)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    with progress.progress("capturing", draws):
+        while not sys.stderr.getvalue():
+            time.sleep(0.01)
+    assert "anabranch: capturing draws" in sys.stderr.getvalue()
