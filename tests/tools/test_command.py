@@ -114,7 +114,8 @@ def test_saved_programs_need_no_pytorch(folder):
 import sys
 sys.modules["torch"] = None
 from anabranch.cli import main
-for line in "run halve.abp x.npy 1", "show halve.abp --html g.html", "explain halve.abp", "explain model.py:net", "--version":
+saved = "run halve.abp x.npy 1", "show halve.abp --html g.html", "explain halve.abp"
+for line in *saved, "explain model.py:net", "--version":
     print("exit", main(line.split()))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True, timeout=120)

@@ -57,7 +57,7 @@ def test_regions_calls_edges_and_links(picture):
     assert {"loop", "if", "frame"} <= {box["kind"] for box in found}
     assert {why for box in found for *_, why in box.get("edges", ())} == {"data", "effect order"}
     place = next(box["place"] for box in found if box["label"] == "tanh")
-    assert any(link == place and ".tanh()" in text for file in data["sources"] for _, text, link in file["lines"])
+    assert any(place in link and ".tanh()" in text for file in data["sources"] for _, text, link in file["lines"])
     assert any(link for *_, link in next(text for text in data["generated"] if text["name"] == "C")["lines"])
 
 

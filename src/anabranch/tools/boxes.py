@@ -46,6 +46,11 @@ class Box:
         return made
 
 
+def _is_drawn(node: Node) -> bool:
+    is_literal = node.op is ops.full and len(node.operands) == 1 and node.operands[0].constant is not None
+    return node.op not in _UNDRAWN and not is_literal
+
+
 def _clipped(text: str) -> str:
     return text if len(text) <= _LABEL_WIDTH else text[: _LABEL_WIDTH - 1] + "…"
 
@@ -93,7 +98,7 @@ class Drawing:
         return Box(kind, label, note, **common)
 
     def region(self, kind: str, label: str, region: Region, inputs: Sequence[Value], depth: int) -> Box:
-        nodes = [node for node in region.nodes if node.op not in _UNDRAWN]
+        nodes = [node for node in region.nodes if _is_drawn(node)]
         drawn = [self.node(node) for node in nodes]
         if kind == "function":
             ports = {x: self.port(x.name or "input", [x]) for x in inputs}

@@ -6,6 +6,7 @@ result of a PyTorch call must turn up among the taps of its line, in order.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from anabranch.tools.text import is_internal
 
 MAX_BYTES = 1 << 29  # Of tapped tensors. A difference that comes later is not located.
 _TAP_BYTES = 1024  # What a tap costs besides its elements.
+_LINE_TAPS = 64  # More than one run of a line is likely to have.
 _UNTAPPED = (ops.if_, ops.loop, ops.undefined, ops.call, ops.checkpoint, ops.list_get)
 Line = tuple[str, int]
 
@@ -28,7 +30,7 @@ Line = tuple[str, int]
 class Taps(Rewriter):
     def __init__(self, source: Module) -> None:
         super().__init__(source)
-        self.seen: dict[Line, list[torch.Tensor]] = {}
+        self.seen: dict[Line, list[tuple[int, torch.Tensor]]] = {}  # Each with its time, which only grows.
         self.room = MAX_BYTES
         # Functions that are batched or differentiated as a whole must stay free of effects.
         self.spared: set[Node] = set()
@@ -52,7 +54,7 @@ class Taps(Rewriter):
         if self.room > 0:
             x = x.detach().clone()
             for line in lines:
-                self.seen.setdefault(line, []).append(x)
+                self.seen.setdefault(line, []).append((MAX_BYTES - self.room, x))
         return ()
 
 
@@ -70,7 +72,8 @@ class Comparer(TorchFunctionMode):
     def __init__(self, taps: Taps, tolerance: Tolerance) -> None:
         super().__init__()
         self.taps, self.tolerance = taps, tolerance
-        self.cursors: dict[Line, int] = {}
+        self.line: Line | None = None
+        self.earliest = self.latest = 0  # Times of taps: of the last match before this line, and of the last of all.
         self.found: tuple[Location, str] | None = None
         self.done = False
 
@@ -89,14 +92,17 @@ class Comparer(TorchFunctionMode):
         return result
 
     def _look_up(self, place: Location, name: str, want: torch.Tensor) -> None:
-        line = place.file, place.line
-        seen, start = self.taps.seen.get(line), self.cursors.get(line, 0)
-        if seen is None or self.done:
+        """Capture may emit the nodes of one line in any order, but not before those of the lines that ran earlier."""
+        if (line := (place.file, place.line)) != self.line:
+            self.line, self.earliest = line, self.latest
+        seen = self.taps.seen.get(line, [])
+        start = bisect.bisect_left(seen, self.earliest, key=lambda tap: tap[0])
+        if self.done or start == len(seen):
             return
-        for at in (*range(start, len(seen)), *reversed(range(start))):  # Capture may emit a line's nodes in any order.
-            if self.tolerance.same(seen[at], want):
-                self.cursors[line] = at
+        for at in range(start, len(seen)):
+            if self.tolerance.same(seen[at][1], want):
+                self.latest = max(self.latest, seen[at][0])
                 return
         self.done = True
-        if self.taps.room > 0 or start + 1 < len(seen):
+        if self.taps.room > 0 or len(seen) - start > _LINE_TAPS:  # Else the taps may just have run out.
             self.found = place, name

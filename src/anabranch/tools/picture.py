@@ -23,7 +23,8 @@ from anabranch.tools.boxes import Drawing, place_of
 from anabranch.tools.text import is_library
 
 _CONTEXT = 8  # Lines of source around each one that made a node.
-_PLACE = re.compile(r"(?:/\*|#) (?:.*?[/\\])?([^/\\]+?:\d+)\b")
+_PLACE = re.compile(r"[^\s/\\]+:\d+\b")
+_KERNEL = re.compile(r"\bkernel_\w+")
 
 
 @dataclass(frozen=True)
@@ -68,24 +69,34 @@ def _sources(used: Iterable[Location], read: Callable[[Location], str], context:
         lines: list[Any] = []
         for number in sorted(near):
             location = Location(file, number)
-            lines += [["⋮", "", None]] if lines and number - 1 not in near else []
-            lines.append([number, read(location), place_of(location) if number in files[file] else None])
+            lines += [["⋮", "", []]] if lines and number - 1 not in near else []
+            lines.append([number, read(location), [place_of(location)] if number in files[file] else []])
         while not lines[-1][1] and not lines[-1][2]:
             lines.pop()
         made.append({"name": os.path.basename(file), "lines": lines})
     return made or [{"name": "none", "lines": []}]
 
 
-def _listing(name: str, text: str, places: set[str | None]) -> dict[str, Any]:
-    """A comment that names a source line links the lines from there to the end of its block."""
-    lines, place, depth = [], None, 0
+def _listing(name: str, text: str, known: set[str | None]) -> dict[str, Any]:
+    """A comment that names source lines links them to the rest of its block, and to the kernels called there."""
+    lines: list[Any] = []
+    kernels: dict[str, list[str]] = {}
+    places, depth = [], 0
     for number, line in enumerate(text.splitlines(), 1):
         indent = len(line) - len(line.lstrip())
-        if match := _PLACE.search(line):
-            place, depth = match[1] if match[1] in places else None, indent
+        if line.lstrip().startswith(("/*", "#")) and (named := _PLACE.findall(line)):
+            places, depth = [place for place in named if place in known], indent
         elif indent < depth or not line:
-            place = None
-        lines.append([number, line, place])
+            places = []
+        for kernel in _KERNEL.findall(line):
+            kernels.setdefault(kernel, []).extend(places)
+        lines.append([number, line, places])
+    places = []
+    for entry in lines:
+        if entry[1][:1].isalpha() and entry[1].endswith("{") and (kernel := _KERNEL.search(entry[1])):
+            places = list(dict.fromkeys(kernels[kernel[0]]))
+        entry[2] = entry[2] or places
+        places = [] if entry[1] == "}" else places
     return {"name": name, "lines": lines}
 
 

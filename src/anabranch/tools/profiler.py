@@ -47,10 +47,10 @@ class Profile:
 
     @property
     def kernels(self) -> dict[tuple[str, Location | None], Total]:
-        """Time by kernel name and the last source line that it computes, dearest first."""
+        """Time by kernel name and the source line of its main operation, dearest first."""
         totals: dict[tuple[str, Location | None], Total] = {}
         for span, lines in self._kernels():
-            _add(totals.setdefault((span.name, lines[-1] if lines else None), Total()), span, 1)
+            _add(totals.setdefault((span.name, lines[0] if lines else None), Total()), span, 1)
         return _dearest_first(totals)
 
     def table(self, rows: int = 15) -> str:

@@ -144,19 +144,19 @@ class Listing {
   render() {
     const lines = this.texts[this.menu.selectedIndex].lines, first = Math.floor(this.pane.scrollTop / LINE);
     this.rows.style.height = `${lines.length * LINE}px`;
-    this.rows.replaceChildren(...lines.slice(first, first + this.pane.clientHeight / LINE + 2).map(([number, text, place], at) => {
+    this.rows.replaceChildren(...lines.slice(first, first + this.pane.clientHeight / LINE + 2).map(([number, text, places], at) => {
       const row = Object.assign(document.createElement("div"), { textContent: text });
-      row.className = `line${place ? " linked" : ""}${place && place === this.place ? " lit" : ""}`;
+      row.className = `line${places.length ? " linked" : ""}${places.includes(this.place) ? " lit" : ""}`;
       row.dataset.number = number;
       row.style.top = `${(first + at) * LINE}px`;
-      if (place) row.onclick = () => pickPlace(place, this);
+      if (places.length) row.onclick = () => pickPlace(places[0], this);
       return row;
     }));
   }
 
   show(place, scroll) {
     this.place = place;
-    const position = (text) => text.lines.findIndex((line) => line[2] === place);
+    const position = (text) => text.lines.findIndex((line) => line[2].includes(place));
     const text = place && [this.texts[this.menu.selectedIndex], ...this.texts].find((t) => position(t) >= 0);
     if (text && scroll) {
       this.menu.selectedIndex = this.texts.indexOf(text);
