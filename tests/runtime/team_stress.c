@@ -40,7 +40,8 @@ static uint64_t run_program(uint64_t seed, int depth, int serial) {
         tasks[task].first = edges;
         tasks[task].priority = (seed = mix(seed)) >> 60;
         for (int later = task + 1; later < TASKS; later++)
-            if ((p.before[task][later] = (seed = mix(seed)) >> 62 == 0)) successors[edges++] = later, tasks[later].waits++;
+            if ((p.before[task][later] = (seed = mix(seed)) >> 62 == 0))
+                successors[edges++] = later, tasks[later].waits++;
         tasks[task].last = edges;
     }
     int failed = -1;

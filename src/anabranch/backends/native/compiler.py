@@ -16,8 +16,7 @@ from pathlib import Path
 from anabranch.errors import BackendError
 
 # Contraction stays off so that each operation rounds as it does in eager PyTorch; kernels fuse where they mean to.
-LANGUAGE_FLAGS = ("-std=gnu11", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
-LANGUAGE_FLAGS += ("-ffp-contract=off",)
+LANGUAGE_FLAGS = "-std=gnu11 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off".split()
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa")
 
 

@@ -125,7 +125,8 @@ def _build(cc: Compiler, libraries: list[_Library], work: Path) -> None:
     unlinked = [library for library in libraries if not _fetch(library.key, work / f"{library.key}.so")]
     if not unlinked:
         return
-    units = {key: unit for library in unlinked for key, unit in library.units.items()}
+    # The program's own units take longest, so they start first.
+    units = {key: unit for library in reversed(unlinked) for key, unit in library.units.items()}
     commands = {}
     for key, unit in units.items():
         if not _fetch(key, work / f"{key}.o"):

@@ -59,7 +59,8 @@ static void soften(const ab_attention *a, float *row, int64_t seen, int64_t keys
 static void attend(void *context, int64_t chunk) {
     plan *p = context;
     const ab_attention *a = &p->a;
-    int64_t first = chunk % p->blocks * BLOCK, head = chunk / p->blocks % a->heads, batch = chunk / p->blocks / a->heads;
+    int64_t first = chunk % p->blocks * BLOCK, head = chunk / p->blocks % a->heads,
+            batch = chunk / p->blocks / a->heads;
     int64_t rows = ab_least(BLOCK, a->queries - first), keys = a->causal ? ab_least(a->keys, first + rows) : a->keys;
     int64_t width = ab_parts(keys, LANES) * LANES;
     float *scores = ab_scratch(AB_CHUNK_SCRATCH, rows * width * sizeof(float));

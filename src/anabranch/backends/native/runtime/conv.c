@@ -1,4 +1,4 @@
-/* Convolution as a matrix product: the weights as they lie, times panels of input windows that are packed on the way. */
+/* Convolution as a matrix product: the weights as they lie, times panels of input windows packed on the way. */
 #include <stdatomic.h>
 
 #include "kernels.h"
@@ -109,9 +109,11 @@ static void run_chunk(void *context, int64_t chunk) {
     do {
         int64_t channels = ab_least(p->channels, p->inputs - done);
         pack_windows(room, p, pieces, end, (matrix * p->inputs + done) * plane, channels);
-        ab_multiply_panel_f32(&(ab_panel){ab_least(p->rows, p->outputs - row), channels * taps, width,
-                                          c->weight + output * depth + done * taps, depth, 1, room, PANEL, c->y + y_at,
-                                          p->pixels, done > 0, done + channels == p->inputs ? &epilogue : NULL, NULL, 0});
+        ab_panel panel = {.m = ab_least(p->rows, p->outputs - row), .k = channels * taps, .width = width,
+                          .a = c->weight + output * depth + done * taps, .a_row = depth, .a_column = 1,
+                          .b = room, .b_row = PANEL, .c = c->y + y_at, .c_row = p->pixels, .accumulate = done > 0,
+                          .epilogue = done + channels == p->inputs ? &epilogue : NULL};
+        ab_multiply_panel_f32(&panel);
         done += channels;
     } while (done < p->inputs);
 }
@@ -125,6 +127,7 @@ int ab_conv_f32(const ab_convolution *c) {
     p.rows = ab_chunk_rows(p.outputs, matrices * p.panels);
     p.row_parts = ab_parts(p.outputs, p.rows);
     p.channels = depth ? ab_parts(p.inputs, ab_parts(depth, 2 * AB_PANEL_DEPTH)) : p.inputs;
-    ab_parallel(run_chunk, &p, matrices * p.row_parts * p.panels, matrices * ab_product_work(p.outputs, p.pixels, depth));
+    ab_parallel(run_chunk, &p, matrices * p.row_parts * p.panels,
+                matrices * ab_product_work(p.outputs, p.pixels, depth));
     return -p.out_of_memory;
 }

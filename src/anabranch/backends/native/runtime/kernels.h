@@ -12,7 +12,8 @@ typedef struct {
     int64_t input[2], output[2], kernel[2], stride[2], padding[2], dilation[2];
 } ab_windows;
 
-/* y = activation(conv(x, weight) * scale[output] + bias[output] + addend). All are dense, in PyTorch's order of axes. */
+/* y = activation(conv(x, weight) * scale[output] + bias[output] + addend). All are dense, with PyTorch's axes.
+ */
 typedef struct {
     int64_t batch, inputs, outputs, groups; /* The channels of all groups together. */
     ab_windows windows;

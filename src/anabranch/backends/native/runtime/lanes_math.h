@@ -81,7 +81,8 @@ AB_INLINE AB_VEC AB_TYPED(ab_log)(AB_VEC x) {
     n -= (AB_VEC)(subnormal & (AB_MASK)AB_ALL(AB_FRACTION_BITS));
 #if AB_WIDE
     AB_VEC s = f / (2 + f), z = s * s;
-    AB_VEC rest = AB_POLYNOMIAL(z, 2 / 21., 2 / 19., 2 / 17., 2 / 15., 2 / 13., 2 / 11., 2 / 9., 2 / 7., 2 / 5., 2 / 3.);
+    AB_VEC rest =
+        AB_POLYNOMIAL(z, 2 / 21., 2 / 19., 2 / 17., 2 / 15., 2 / 13., 2 / 11., 2 / 9., 2 / 7., 2 / 5., 2 / 3.);
     AB_VEC result = AB_FMA(s, AB_FMA(rest, z, -f), f);
 #else
     AB_VEC rest = AB_POLYNOMIAL(f, 0.0696975398f, -0.114791881f, 0.116857959f, -0.124257767f, 0.142490327f,

@@ -82,7 +82,8 @@ AB_INLINE void AB_TYPED(ab_small_matmul)(int64_t m, int64_t n, int64_t k, const 
         int64_t whole = n / group * group;
         for (int64_t i = 0; i < m; i++, a += a_row, c += c_row) {
             for (int64_t j = 0; j < whole; j += group)
-                AB_TYPED(ab_store_biased)(c, j, AB_TYPED(ab_dots)(group, k, a, b + j * b_column, b_column), group, bias);
+                AB_TYPED(ab_store_biased)(c, j, AB_TYPED(ab_dots)(group, k, a, b + j * b_column, b_column), group,
+                                          bias);
             if (whole < n) {
                 AB_VEC rest = AB_TYPED(ab_dots)(n - whole, k, a, b + whole * b_column, b_column);
                 AB_TYPED(ab_store_biased)(c, whole, rest, n - whole, bias);
@@ -92,7 +93,9 @@ AB_INLINE void AB_TYPED(ab_small_matmul)(int64_t m, int64_t n, int64_t k, const 
     }
     int64_t i = 0;
     for (; i + 4 <= m; i += 4)
-        AB_TYPED(ab_small_rows)(4, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row, bias);
+        AB_TYPED(ab_small_rows)(4, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row,
+                                bias);
     for (; i < m; i++)
-        AB_TYPED(ab_small_rows)(1, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row, bias);
+        AB_TYPED(ab_small_rows)(1, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row,
+                                bias);
 }

@@ -69,7 +69,8 @@ static void put_draw(plan *p, int64_t at, uint64_t word, double normal) {
         if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
     }
     if (p->kind >= AB_BERNOULLI) {
-        put_integer(p->element, p->y, at, p->kind == INTEGER ? (int64_t)(p->low + below(word, p->range)) : value < chance);
+        put_integer(p->element, p->y, at,
+                    p->kind == INTEGER ? (int64_t)(p->low + below(word, p->range)) : value < chance);
         return;
     }
     if (p->kind == AB_UNIFORM) {
@@ -119,7 +120,8 @@ int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int el
     static const int64_t most[] = {UINT8_MAX, INT8_MAX, INT16_MAX, INT32_MAX, INT64_MAX, INT64_MAX, INT64_MAX};
     if (low >= high || high - 1 > most[element] || low < (element == AB_ELEMENT_U8 ? 0 : -most[element] - 1)) return 1;
     uint64_t range = (uint64_t)high - (uint64_t)low;
-    return fill(generator, &(plan){.kind = INTEGER, .element = element, .low = low, .range = range, .y = y, .count = count});
+    return fill(generator,
+                &(plan){.kind = INTEGER, .element = element, .low = low, .range = range, .y = y, .count = count});
 }
 
 int ab_random_bernoulli(ab_generator *generator, int element, const void *chances, void *y, int64_t count) {

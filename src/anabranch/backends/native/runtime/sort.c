@@ -61,7 +61,8 @@ static item *radix_sort(item *items, item *spare, int64_t count) {
 
 /* Few positions are kept in order as the elements go by; most elements then cost one comparison. */
 static void sort_line(const plan *p, int64_t line, item *items) {
-    int64_t inner = p->inner, length = p->length, count = p->count, first = line / inner * length * inner + line % inner;
+    int64_t inner = p->inner, length = p->length, count = p->count,
+            first = line / inner * length * inner + line % inner;
     uint64_t flip = p->descending ? UINT64_MAX : 0;
     for (int64_t i = 0, kept = 0; i < length; i++) {
         item next = {key_of(p->element, p->x, first + i * inner) ^ flip, i};

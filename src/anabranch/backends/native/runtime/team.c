@@ -1,8 +1,8 @@
 /* The thread team. One copy per process.
  *
- * All sharing goes through offers. A thread opens an offer, works on it, closes it, and waits for its visitors to leave;
- * so nobody ever waits for a thread that has not turned up. The outermost loop or graph of a caller is offered to the
- * team. Loops and graphs inside its tasks are offered to the members that find no task to run.
+ * All sharing goes through offers. A thread opens an offer, works on it, closes it, and waits for its visitors to
+ * leave; so nobody ever waits for a thread that has not turned up. The outermost loop or graph of a caller is offered
+ * to the team. Loops and graphs inside its tasks are offered to the members that find no task to run.
  */
 #define _GNU_SOURCE
 #include "team.h"
@@ -301,7 +301,8 @@ static void finish(graph_run *run, int task, int failed) {
     const ab_task *ended = &run->graph->tasks[task];
     run->states[task] = ENDED;
     if (failed && task < run->failed) run->failed = task;
-    for (int edge = ended->first; edge < ended->last; edge++) run->ready += !--run->states[run->graph->successors[edge]];
+    for (int edge = ended->first; edge < ended->last; edge++)
+        run->ready += !--run->states[run->graph->successors[edge]];
     while (run->earliest < run->failed && run->states[run->earliest] == ENDED) run->earliest++;
     run->running--;
 }
@@ -355,7 +356,8 @@ int ab_run_tasks(const ab_task_graph *graph, ab_task_body *body, void *context, 
     if ((members == 1 && !seed) || graph->count == 0) return run_in_order(graph, body, context);
 
     int32_t states[graph->count];
-    graph_run run = {graph, body, context, self.current, PTHREAD_MUTEX_INITIALIZER, states, seed, .failed = graph->count};
+    graph_run run = {
+        graph, body, context, self.current, PTHREAD_MUTEX_INITIALIZER, states, seed, .failed = graph->count};
     int ready = 0;
     for (int task = 0; task < graph->count; task++) ready += !(states[task] = graph->tasks[task].waits);
     run.ready = ready;

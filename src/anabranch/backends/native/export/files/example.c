@@ -86,7 +86,8 @@ static model_value read_input(char *argument, const model_port *port) {
 }
 
 static void free_value(const model_value *value) {
-    for (int64_t i = 0; value->type == MODEL_LIST && i < value->sizes[0]; i++) free_value((const model_value *)value->data + i);
+    for (int64_t i = 0; value->type == MODEL_LIST && i < value->sizes[0]; i++)
+        free_value((const model_value *)value->data + i);
     free((void *)value->sizes);
     free((void *)value->data);
 }

@@ -31,8 +31,9 @@ struct model {
 };
 
 static _Thread_local char message[1024];
-static const char *const status_names[] = {"", "IndexError", "ZeroDivisionError", "OverflowError", "ValueError", "TypeError",
-                                           "RuntimeError", "Exception", "RecursionError", "InputError", "LoadError"};
+static const char *const status_names[] = {
+    "",          "IndexError",     "ZeroDivisionError", "OverflowError", "ValueError", "TypeError", "RuntimeError",
+    "Exception", "RecursionError", "InputError",        "LoadError"};
 static const char *const type_names[] = {"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"};
 
 static __attribute__((format(printf, 2, 3))) model_status fail(model_status status, const char *format, ...) {
@@ -47,8 +48,12 @@ static __attribute__((format(printf, 2, 3))) model_status fail(model_status stat
 static model_status out_of_memory(void) { return fail(MODEL_RUNTIME_ERROR, "can't allocate memory"); }
 
 const char *model_message(void) { return message; }
-const model_port *model_input(int index) { return index >= 0 && index < MODEL_INPUTS ? &D.parameters[index].port : NULL; }
-const model_port *model_output(int index) { return index >= 0 && index < MODEL_OUTPUTS ? &D.outputs[index].port : NULL; }
+const model_port *model_input(int index) {
+    return index >= 0 && index < MODEL_INPUTS ? &D.parameters[index].port : NULL;
+}
+const model_port *model_output(int index) {
+    return index >= 0 && index < MODEL_OUTPUTS ? &D.outputs[index].port : NULL;
+}
 void model_seed(model *instance, uint64_t seed) { instance->seed = seed; }
 void model_set_threads(int count) { ab_set_threads(count); }
 
@@ -78,7 +83,8 @@ static model_status check_structure(const model_port *port, int lists, const mod
     i64 bytes = lists ? (i64)sizeof *value : ab_itemsize(AB_DTYPES[port->type]), alignment = lists ? 8 : bytes;
     if (value->type != (lists ? MODEL_LIST : port->type))
         return fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name, lists ? "list" : type_names[port->type]);
-    if (value->rank != rank) return fail(MODEL_INPUT_ERROR, "%s has rank %d, not rank %d", port->name, value->rank, rank);
+    if (value->rank != rank)
+        return fail(MODEL_INPUT_ERROR, "%s has rank %d, not rank %d", port->name, value->rank, rank);
     for (int axis = 0; axis < rank; axis++)
         if (!value->sizes || value->sizes[axis] < 0 || (bytes = ab_times(bytes, value->sizes[axis])) == INT64_MAX)
             return fail(MODEL_INPUT_ERROR, "%s has no valid size in dimension %d", port->name, axis);
@@ -127,7 +133,8 @@ static model_status check_limit(const char *name, const char *what, i64 found, c
     return MODEL_OK;
 }
 
-static model_status check_sizes(const char *name, const char *type, const ab_word *row, const limit *l, symbol *symbols) {
+static model_status check_sizes(const char *name, const char *type, const ab_word *row, const limit *l,
+                                symbol *symbols) {
     model_status status = MODEL_OK;
     if (*type == 'I') return check_limit(name, "value", row->i64, l, symbols);
     if (*type == 'L' && row->p) {
@@ -181,7 +188,8 @@ static model_status map_weights(model *instance, const char *path) {
     int cause = errno;
     if (file >= 0) close(file);
     if (readable && !whole)
-        return fail(MODEL_LOAD_ERROR, "%s has %lld bytes, not %lld", path, (long long)status.st_size, (long long)D.weight_bytes);
+        return fail(MODEL_LOAD_ERROR, "%s has %lld bytes, not %lld", path, (long long)status.st_size,
+                    (long long)D.weight_bytes);
     if (mapped == MAP_FAILED) return fail(MODEL_LOAD_ERROR, "cannot read %s: %s", path, strerror(cause));
     instance->weights = mapped;
     if (memcmp(mapped, D.heading, strlen(D.heading)))
@@ -204,7 +212,8 @@ model_status model_open(const char *weights, model **made) {
     for (int place = MODEL_INPUTS; !status && place < D.parameter_count; place++) {
         const char *type = ab_entry.inputs;
         ab_word *row = find(&type, instance->state, place);
-        if (read_value(&cx, type, &D.parameters[place].first, (uintptr_t)instance->weights, row)) status = out_of_memory();
+        if (read_value(&cx, type, &D.parameters[place].first, (uintptr_t)instance->weights, row))
+            status = out_of_memory();
     }
     if (status) model_close(instance), *made = NULL;
     return status;
@@ -227,7 +236,8 @@ void model_close(model *instance) {
 
 /* ---- Calls ---- */
 
-static int print_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives, ab_word *results) {
+static int print_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives,
+                      ab_word *results) {
     (void)cx, (void)gives, (void)results;
     return model_visit_site(site, NULL, types, row);
 }

@@ -6,11 +6,13 @@
 #include "interface.h"
 
 static model_type element_type(const char *type) {
-    if (*type == 'I' || *type == 'F' || *type == 'B') return *type == 'I' ? MODEL_INT64 : *type == 'F' ? MODEL_FLOAT64 : MODEL_BOOL;
+    if (*type == 'I' || *type == 'F' || *type == 'B')
+        return *type == 'I' ? MODEL_INT64 : *type == 'F' ? MODEL_FLOAT64 : MODEL_BOOL;
     return (model_type)(strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES);
 }
 
-int model_view(const char *type, const ab_word *row, model_value *value, void *(*allocate)(void *, size_t), void *pool) {
+int model_view(const char *type, const ab_word *row, model_value *value, void *(*allocate)(void *, size_t),
+               void *pool) {
     *value = (model_value){MODEL_NONE, 0, NULL, NULL};
     if (*type != 'L') {
         if (!ab_type_owns(type)) *value = (model_value){element_type(type), 0, NULL, row};
@@ -60,7 +62,8 @@ static void put_real(FILE *file, double x, int narrow) {
 static void put_elements(FILE *file, const model_value *value, int axis, i64 *at) {
     if (axis < value->rank) {
         fputc('[', file);
-        for (i64 i = 0; i < value->sizes[axis]; i++) fputs(i ? ", " : "", file), put_elements(file, value, axis + 1, at);
+        for (i64 i = 0; i < value->sizes[axis]; i++)
+            fputs(i ? ", " : "", file), put_elements(file, value, axis + 1, at);
         fputc(']', file);
         return;
     }
