@@ -50,6 +50,7 @@ def test_a_default_may_precede_star_arguments(capture):
 
 def test_a_wrong_argument_is_named(capture):
     program = capture(scaled, X, 3.0, shift=1)
+    program(X, shift=1)  # From the second call on, generated code checks the arguments first.
     for args, kwargs, message in [
         ((X[None],), {"shift": 1}, "argument x has rank 2"),
         ((X.double(),), {"shift": 1}, "argument x has dtype float64, not float32"),
@@ -62,6 +63,13 @@ def test_a_wrong_argument_is_named(capture):
     ]:
         with pytest.raises(ab.InputError, match=message):
             program(*args, **kwargs)
+
+
+@pytest.mark.parametrize("first", [X, X.numpy()])
+def test_tensors_and_arrays_may_alternate(first):
+    program = ab.capture(lambda x, n=1: (x * n, None) if n > 0 else n, X)
+    for x in (first, first, X, X.numpy()):
+        assert type(program(x, 2)[0]) is type(x) and program(x)[0].tolist() == X.tolist() and program(x, -3) == -3
 
 
 def test_a_pinned_value_is_named(capture):

@@ -20,11 +20,12 @@ class Caller:
         self.check_sizes = size_check(types, names)
         plain = all(parameter.kind.startswith("POSITIONAL") for parameter in signature.parameters)
         self.plain_count = len(self.names) if plain else -1  # A call with this many arguments needs no binding.
+        self.defaults = [item.default for item in self.python.parameters.values() if item.default is not item.empty]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """A value for each parameter."""
-        if len(args) == self.plain_count and not kwargs:
-            return args
+        if not kwargs and 0 < self.plain_count - len(args) <= len(self.defaults):
+            return (*args, *self.defaults[len(args) - self.plain_count :])
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:

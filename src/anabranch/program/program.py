@@ -33,6 +33,7 @@ from anabranch.program.arrays import (
     to_tensor,
 )
 from anabranch.program.calling import Caller
+from anabranch.program.shortcut import Call, shortcut
 from anabranch.program.snapshot import changing_inputs, copy_state, snapshot
 
 Reasons = list[tuple[Location | None, str]]
@@ -77,14 +78,22 @@ class Program:
         self._tensor_arguments = [place for place in range(count) if holds_tensors(self.input_types[place])]
         self._state, self._lock = contents.state, threading.RLock()
         self._state_flavour: Flavour | None = None
+        self._call: Call = self._run_alone if self._state else self._run
+        self._may_take_shortcut = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the program. Tensors in give tensors out, and NumPy arrays give arrays."""
-        values = self._caller.bind(args, kwargs)
-        if not self._state:
-            return self._run(values)
+        return self._call(self._caller.bind(args, kwargs) if kwargs or len(args) != self._caller.plain_count else args)
+
+    def _run_alone(self, values: Sequence[Any]) -> Any:
         with self._lock:
             return self._run(values)
+
+    def _take_shortcut(self, flavour: Flavour) -> None:
+        """Later calls most likely bring the same kind of tensor as the first."""
+        self._may_take_shortcut, torch = False, optional_torch() if flavour is to_tensor else None
+        if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
+            self._call = shortcut(self.signature, self.input_types, torch, self._executable, self._run)
 
     def _run(self, values: Sequence[Any]) -> Any:
         row = self._caller.flatten(values, self._state)
@@ -100,6 +109,8 @@ class Program:
             self._state, self._state_flavour = row[count:], flavour
         converts = gives_arrays and (flavour is to_tensor or not classes)
         if not (converts or self._state or self.signature.updates or not classes):
+            if self._may_take_shortcut:
+                self._take_shortcut(flavour)
             return patterns.build(self.signature.result, self._executable(row))
 
         targets, latest = self._caller.targets(values), {}  # type: list[Any], dict[int, Any]
