@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from anabranch import settings
 from anabranch.backends.torch import compile_module
 from anabranch.ir import FLOAT, INT, Builder, DType, Region, TensorType, current, ops, structure
 from anabranch.ir.rewrite import expand_composites
@@ -187,3 +188,14 @@ def test_straight_lines_go_to_torch_compile(monkeypatch):
     with pytest.raises(RuntimeError, match="must match") as caught:
         run([torch.rand(2), torch.rand(3), 0.5, 1])
     assert type(caught.value) is RuntimeError
+
+
+def test_the_thread_count_caps_pytorchs(monkeypatch):
+    monkeypatch.setattr(settings, "_threads", 1)
+    ask = {"name": "threads", "function": lambda: [torch.get_num_threads()], "results": (INT,), "effect": True}
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert compile_module(build([], lambda: ops.opaque(**ask)))([]) == [1] and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

@@ -147,7 +147,7 @@ def main() -> int:
             for name in ("libasan.so", "libstdc++.so")
         ]
         settings = {"LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0", "ANABRANCH_CFLAGS": SANITIZERS}
-        return subprocess.call([sys.executable, *sys.argv], env={**os.environ, **settings})
+        os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **settings})
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as name:
@@ -162,7 +162,7 @@ def main() -> int:
                 )
             elif fault:
                 print(f"seed {seed}: {fault.kind}: {fault.detail.splitlines()[0]}", flush=True)
-            if counts.total() % 50 == 0:
+            if counts.total() % (50 if options.backend == "torch" else 5) == 0:
                 print(dict(counts), flush=True)
     print(f"{options.count} programs on {options.backend}: {dict(counts)}")
     return int(bool(counts.keys() - {"same", "refused"}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from anabranch.execution import arrays as numpy_arrays
 from anabranch.execution import choice, overlap
 from anabranch.execution.lowering import Lowered, lower
 from anabranch.execution.results import Origins, Sharing, mapped, tensors, unshare
-from anabranch.ir import Module, ops, sizes
+from anabranch.ir import ListType, Module, TensorType, Value, ops, sizes
 from anabranch.ir.room import room
+from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers
 
 
@@ -26,6 +27,26 @@ def _torch_tensors() -> Any:
     from anabranch.backends.torch import tensors
 
     return tensors
+
+
+def _known_sizes(params: Sequence[Value], inputs: Sequence[Any]) -> dict[Any, int]:
+    """What the defined inputs make of the symbols in their types."""
+    known: dict[Any, int] = {}
+    for param, value in zip(params, inputs, strict=True):
+        if value is not None and not param.is_list:
+            known.update(zip(dims(param.type), value.shape if param.is_tensor else [value], strict=False))
+    return known
+
+
+def _filled(arrays: Any, value: Any, type_: Any, known: Callable[[], dict[Any, int]]) -> Any:
+    """The input with an empty list or zeros for what is undefined, in sizes that keep what the types promise."""
+    if isinstance(type_, ListType):
+        return [_filled(arrays, item, type_.item, known) for item in value or ()]
+    if value is not None or not isinstance(type_, TensorType):
+        return value
+    found = known()
+    shape = [0 if dim is None else found.get(dim, int(max(sizes.lower(dim), 0))) for dim in type_.shape]
+    return arrays.zeros(type_.with_shape(shape))
 
 
 class Executable:
@@ -148,60 +169,22 @@ class Executable:
             for place in self.lowered.written:
                 given[place] = mapped(arrays.clone, given[place])
         for place in self.lowered.needed:
-            given[place] = (
-                []
-                if given[place] is None and params[place].is_list
-                else self._filled(arrays, inputs, given[place], params[place].type)
-            )
+            given[place] = _filled(arrays, given[place], params[place].type, lambda: _known_sizes(params, inputs))
         return given
-
-    def _filled(self, arrays: Any, inputs: Sequence[Any], value: Any, type_: Any) -> Any:
-        """Zeros in place of an undefined tensor, with sizes that keep what the inputs' types promise."""
-        if type(value) is list:
-            return [self._filled(arrays, inputs, item, type_.item) for item in value]
-        if value is not None or not hasattr(type_, "shape"):
-            return [] if value is None else value
-        known: dict[Any, int] = {}
-        for param, other in zip(self.lowered.module.main.params, inputs, strict=True):
-            if other is not None and not param.is_list:
-                known.update(
-                    zip(param.type.shape, other.shape, strict=True)
-                    if param.is_tensor
-                    else [(param.type.value or 0, other)]
-                )
-        shape = [
-            dim if isinstance(dim, int) else known.get(dim) or int(max(sizes.lower(dim or 0), 0)) for dim in type_.shape
-        ]
-        return arrays.zeros(type_.with_shape(shape))
 
     def _irregular(self, arrays: Any, inputs: Sequence[Any]) -> tuple[set[int], set[int]]:
         """The inputs that the module's assumptions fail for, and those of them whose memory may be written."""
-        lowered, clashing = self.lowered, set[int]()
+        lowered, final = self.lowered, self.source is None
         strided = {place for place in lowered.row_major if not all(map(arrays.is_contiguous, tensors(inputs[place])))}
-        apart = not lowered.written or overlap.are_apart(arrays, inputs, self._inputs)
-        if apart and not strided:
-            return strided, clashing
-        groups = [] if apart else [group for group in overlap.clusters(arrays, inputs, self._inputs) if len(group) > 1]
-        while True:  # A list joins the pool whole, and brings along what its other items overlap.
-            before = len(clashing)
-            for group in groups:
-                places = {member.place for member in group}
-                reached = not places.isdisjoint([*lowered.written, *clashing])
-                if reached and (self.source is not None or overlap.really_overlap(arrays, group)):
-                    clashing |= places
-            if len(clashing) == before:
-                break
-        if self.source is None and (clashing or (strided and arrays is not numpy_arrays)):
-            names = ", ".join(
-                self.lowered.module.main.params[place].name or str(place) for place in sorted(clashing or strided)
-            )
+        clashing = overlap.clashing(arrays, inputs, self._inputs, lowered.written, exactly=final)
+        if not final:
+            return clashing | strided, clashing | strided.intersection(lowered.written)
+        if clashing or (strided and arrays is not numpy_arrays):
+            params = lowered.module.main.params
+            names = ", ".join(params[place].name or str(place) for place in sorted(clashing or strided))
             problem = "overlap in memory while one is written" if clashing else "must be contiguous for this program"
             raise InputError(f"the inputs {names} {problem}: pass copies")
-        return (
-            (set(), set())
-            if self.source is None
-            else (clashing | strided, clashing | strided.intersection(lowered.written))
-        )
+        return set(), set()
 
     def _call_pooled(
         self, arrays: Any, kind: str, inputs: Sequence[Any], commit: Commit | None, places: set[int], written: set[int]
@@ -212,11 +195,8 @@ class Executable:
             self._variants[variant] = Executable(overlap.pooled_module(self.source, variant), self.backend, arrays=kind)
 
         def key(x: Any) -> Any:
-            return (
-                arrays.address(x),
-                x.shape,
-                tuple(s for s, size in zip(arrays.strides(x), x.shape, strict=True) if size > 1),
-            )
+            steps = tuple(step for step, size in zip(arrays.strides(x), x.shape, strict=True) if size > 1)
+            return arrays.address(x), x.shape, steps, getattr(x, "requires_grad", False)
 
         originals = {key(x): x for place in places for x in tensors(inputs[place]) if 0 not in x.shape}
 

@@ -39,7 +39,7 @@ def _members(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[
     return [Member._make((*arrays.span(x), place, x)) for place in places for x in tensors(inputs[place])]
 
 
-def are_apart(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> bool:
+def _are_apart(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> bool:
     """The quick test that nearly every call passes: no two spans of memory meet."""
     spans = []
     for place in places:
@@ -71,7 +71,7 @@ def clusters(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[
     return groups
 
 
-def really_overlap(arrays: Any, group: Sequence[Member]) -> bool:
+def _really_overlap(arrays: Any, group: Sequence[Member]) -> bool:
     """Whether two of them share an element, and do not just interleave."""
     if len({member.tensor.itemsize for member in group}) > 1:
         return True
@@ -82,6 +82,24 @@ def really_overlap(arrays: Any, group: Sequence[Member]) -> bool:
             addresses = addresses[..., None] + np.arange(size) * stride * x.itemsize
         found.append(np.unique(addresses))
     return len(np.unique(np.concatenate(found))) < sum(map(len, found))
+
+
+def clashing(
+    arrays: Any, inputs: Sequence[Any], places: Sequence[int], written: Sequence[int], exactly: bool
+) -> set[int]:
+    """The inputs whose spans of memory meet a written one's. `exactly`, they must share an element."""
+    found: set[int] = set()
+    if not written or _are_apart(arrays, inputs, places):
+        return found
+    groups = [group for group in clusters(arrays, inputs, places) if len(group) > 1]
+    while True:  # A list joins the pool whole, and brings along what its other items overlap.
+        before = len(found)
+        for group in groups:
+            own = {member.place for member in group}
+            if not own.isdisjoint([*written, *found]) and (not exactly or _really_overlap(arrays, group)):
+                found |= own
+        if len(found) == before:
+            return found
 
 
 def pool_inputs(
