@@ -83,6 +83,8 @@ def measure(name: str, backend: str) -> list[tuple[float, float, float]]:
     torch.testing.assert_close(
         *(torch.autograd.grad(f(*small), small) for f in (compiled, eager)), rtol=1e-3, atol=1e-3
     )
+    for _ in range(8):  # Native code is compiled again for the first sizes that recur, which takes memory too.
+        torch.autograd.grad(compiled(*small), small)
     inputs = [arguments(steps) for steps in STEPS]
     start, rows = peak_kilobytes(), []
     for steps, each in zip(STEPS, inputs, strict=True):

@@ -13,17 +13,17 @@ from typing import Any
 from anabranch.errors import CaptureError
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
     """The items of nested lists."""
-    if isinstance(value, list):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
+    if type(value) is not list:
+        return [value]
+    return [leaf for item in value for leaf in leaves(item)] if list in map(type, value) else value
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    return [mapped(change, item) for item in value] if isinstance(value, list) else change(value)
+    if type(value) is not list:
+        return change(value)
+    return [mapped(change, item) if type(item) is list else change(item) for item in value]
 
 
 def encode(gradient: Any, depth: int) -> list[Any]:

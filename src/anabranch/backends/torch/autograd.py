@@ -32,7 +32,9 @@ def differentiable(module: Module, wanted: Sequence[bool], compile: Compile, wri
 
 
 def _fresh(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return (value.detach() if value.requires_grad else value).clone()
 
 
 def _requires_grad(value: Any) -> bool:
@@ -69,7 +71,10 @@ class _Differentiable:
         # Native code can keep its lists to itself, where the backward pass is native too.
         if any(x.is_list for x in residuals) and hasattr(self.forward, "hold") and hasattr(self.backward, "hold"):
             self.forward = self.forward.hold(self.first_residual)
-        self.has_constants = any(node.op is ops.constant for node in parts.backward.walk())
+        used = {node.op for node in module.walk()}
+        self.calls_python = ops.opaque in used
+        self.has_custom = ops.custom_gradient in used  # Such a backward function may give a constant or a saved tensor.
+        self.flat_inputs = not any(parts.inputs.values())
         self.pullbacks: dict[tuple[bool, ...], Runner] = {}
 
     @functools.cached_property
@@ -81,14 +86,17 @@ class _Differentiable:
         return autodiff.pullback(self.module, self.wanted)
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        inputs = mapped(lambda x: x, list(inputs))  # The caller's lists may change before the backward pass.
+        # The caller's lists may change before the backward pass.
+        inputs = [mapped(lambda item: item, x) if type(x) is list else x for x in inputs]
         for place in self.written:
             inputs[place] = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs[place])
         run = _Run(self, inputs, commit)
         tensors = iter(CompiledGraph.apply(run, *leaves([inputs[place] for place in self.parts.inputs])))
         results, run.results, run.commit = run.results, [], None
         for place, shape in zip(self.parts.outputs, run.outputs, strict=True):
-            if shape is not False:
+            if shape is True:
+                results[place] = next(tensors)
+            elif shape is not False:
                 results[place] = mapped(lambda present: next(tensors) if present else None, shape)
         return results
 
@@ -102,20 +110,23 @@ class _Differentiable:
         ]
         again = torch.is_grad_enabled()
         if again:
-            found = iter(self.run_with_graph(run, seeds))
+            found = self.run_with_graph(run, seeds)
         else:
             rest = iter(saved)
             residuals = [next(rest) if tensor else x for x, tensor in zip(run.residuals, self.is_tensor, strict=True)]
-            with owning(run.graphs):
-                found = iter(self.backward([*residuals, *seeds]))
-        gradients = [
-            gradient
-            for place, depth in self.parts.inputs.items()
-            for _, gradient in paired(run.inputs[place], decode([next(found) for _ in range(depth + 2)]))
-        ]
+            found = self.backward([*residuals, *seeds])
+        if self.flat_inputs:
+            gradients = [g if live else None for g, live in zip(found[::2], found[1::2], strict=True)]
+        else:
+            rest = iter(found)
+            gradients = [
+                gradient
+                for place, depth in self.parts.inputs.items()
+                for _, gradient in paired(run.inputs[place], decode([next(rest) for _ in range(depth + 2)]))
+            ]
         if again:
             return gradients
-        return mapped(_fresh, gradients) if self.has_constants else _unshared(gradients, [*saved, *cotangents])
+        return mapped(_fresh, gradients) if self.has_custom else _unshared(gradients, cotangents)
 
     def run_with_graph(self, run: _Run, seeds: list[Any]) -> Sequence[Any]:
         """For `create_graph=True`. The residuals have no history, so this starts again from the inputs."""
@@ -137,7 +148,8 @@ def _unshared(gradients: list[Any], others: Sequence[Any]) -> list[Any]:
     for place, tensor in enumerate([*gradients, *others]):
         if tensor is not None and tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
-            spans.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes(), place))
+            start = storage.data_ptr()
+            spans.append((start, start + storage.nbytes(), place))
     spans.sort()
     reach = 0
     for at, (start, end, place) in enumerate(spans):
@@ -153,7 +165,10 @@ class CompiledGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         program, parts = run.program, run.program.parts
-        with owning(run.graphs):
+        if program.calls_python:
+            with owning(run.graphs):
+                found = program.forward(run.inputs, run.commit)
+        else:
             found = program.forward(run.inputs, run.commit)
         # Copies, so that the caller may change a result in place without harm to a residual.
         run.results = mapped(_fresh, list(found[: parts.results]))
