@@ -21,9 +21,30 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    *("BackendError", "CaptureError", "Error", "ExportError", "InputError", "LoadError", "Program", "Spec"),
-    *("batch", "capture", "cond_rows", "eager", "explain", "get_num_threads", "grad", "jit", "load", "profile"),
-    *("register_op", "set_num_threads", "switch_rows", "value_and_grad", "verify", "visualize"),
+    "BackendError",
+    "CaptureError",
+    "Error",
+    "ExportError",
+    "InputError",
+    "LoadError",
+    "Program",
+    "Spec",
+    "batch",
+    "capture",
+    "cond_rows",
+    "eager",
+    "explain",
+    "get_num_threads",
+    "grad",
+    "jit",
+    "load",
+    "profile",
+    "register_op",
+    "set_num_threads",
+    "switch_rows",
+    "value_and_grad",
+    "verify",
+    "visualize",
 ]
 # Imported on first use, so that a saved program runs without PyTorch.
 _HOMES = {

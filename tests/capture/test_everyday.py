@@ -152,7 +152,7 @@ def dict_keys_differ_by_path(x):
 @program
 def formats(x):
     n, peak = len(x), x.max().item()
-    print("%d items, peak %.2f, %s%%" % (n, peak, x), "{} and {name:>5}".format(n, name=peak), f"{n=} {x.sum():.3f} {x!r}")
+    print("%d items, peak %.2f, %s%%" % (n, peak, x), f"{n} and {peak:>5}", f"{n=} {x.sum():.3f} {x!r}")
     print(", ".join(str(k * n) for k in (1, 2)), [n, x], {"a": peak}, file=sys.stdout)
     return f"{n:03d}" + "!"
 
@@ -405,7 +405,19 @@ def starred_targets_and_slice_assignment(x):
 @program
 def numbers(x):
     n, v = len(x), x[0].item()
-    return n**-1, 2**n, -n >> 1, ~n, n & 1, v // 0.5, v % 1, math.hypot(v, n), math.log(n, 2), pow(3, n, 5), n.bit_length()
+    return (
+        n**-1,
+        2**n,
+        -n >> 1,
+        ~n,
+        n & 1,
+        v // 0.5,
+        v % 1,
+        math.hypot(v, n),
+        math.log(n, 2),
+        pow(3, n, 5),
+        n.bit_length(),
+    )
 
 
 @program

@@ -59,21 +59,42 @@ def llama():
 
 
 def whisper():
-    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 2)]}
+    sizes = {
+        f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("attention_heads", 2)]
+    }
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
     config = tf.WhisperConfig(vocab_size=20, d_model=16, num_mel_bins=4, max_source_positions=6, **sizes, **tokens)
     return tf.WhisperForConditionalGeneration(config)
 
 
 def wav2vec2():
-    convolutions = {"conv_dim": (8, 8), "conv_stride": (3, 2), "conv_kernel": (4, 2), "num_conv_pos_embedding_groups": 2}
+    convolutions = {
+        "conv_dim": (8, 8),
+        "conv_stride": (3, 2),
+        "conv_kernel": (4, 2),
+        "num_conv_pos_embedding_groups": 2,
+    }
     return tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(num_conv_pos_embeddings=4, **convolutions, **SMALL))
+
+
+def bert_with_hooks():
+    model = tf.BertModel(tf.BertConfig(vocab_size=20, **SMALL))
+    model(torch.ones(1, 1, dtype=torch.long), output_hidden_states=True)  # The first such call installs hooks.
+    return model
 
 
 FAMILIES = {
     "llama": (llama, greedy, prompts),
-    "qwen2": (lambda: tf.Qwen2ForCausalLM(tf.Qwen2Config(vocab_size=20, num_key_value_heads=2, **SMALL)), greedy, prompts),
-    "beam search": (lambda: tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=20, n_embd=16, n_layer=2, n_head=2)), beams, prompts),
+    "qwen2": (
+        lambda: tf.Qwen2ForCausalLM(tf.Qwen2Config(vocab_size=20, num_key_value_heads=2, **SMALL)),
+        greedy,
+        prompts,
+    ),
+    "beam search": (
+        lambda: tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=20, n_embd=16, n_layer=2, n_head=2)),
+        beams,
+        prompts,
+    ),
     "whisper": (whisper, transcribe, lambda: [(torch.randn(n, 4, 12), limit) for n, limit in [(1, 3), (2, 5)]]),
     "vit": (
         lambda: tf.ViTModel(tf.ViTConfig(image_size=8, patch_size=4, **SMALL)),
@@ -82,7 +103,7 @@ FAMILIES = {
     ),
     "wav2vec2": (wav2vec2, lambda model, x: model(x).logits, lambda: [(torch.randn(1, 50),), (torch.randn(2, 71),)]),
     "hidden states": (
-        lambda: tf.BertModel(tf.BertConfig(vocab_size=20, **SMALL)),
+        bert_with_hooks,
         lambda model, ids, _: model(ids, output_hidden_states=True),
         prompts,
     ),

@@ -35,8 +35,14 @@ if TYPE_CHECKING:
 
 _HEAP_TYPE = 1 << 9
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_METHODS = (types.FunctionType, Closure, types.MethodDescriptorType, types.WrapperDescriptorType, type(functools.cache(len)))
-_FOREIGN = (threading.local, *weakref.ProxyTypes)  # Their attributes are not where they seem to be.
+_METHODS = (
+    types.FunctionType,
+    Closure,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    type(functools.cache(len)),
+)
+_FOREIGN: Any = (threading.local, *weakref.ProxyTypes)  # Their attributes are not where they seem to be.
 _NO_INSTANCE = MISSING
 
 
@@ -154,7 +160,11 @@ def _of_module(m: Machine, module: types.ModuleType, name: str) -> Any:
 def _of_closure(m: Machine, function: Closure, name: str) -> Any:
     if name == "__dict__":
         return Attributes(function)
-    own = {"__name__": function.code.name, "__qualname__": function.code.name, "__module__": function.globals.get("__name__")}
+    own = {
+        "__name__": function.code.name,
+        "__qualname__": function.code.name,
+        "__module__": function.globals.get("__name__"),
+    }
     default = own.get(name, None if name in ("__doc__", "__defaults__", "__kwdefaults__") else MISSING)
     if name in ("__code__", "__closure__", "__globals__", "__annotations__"):
         raise Refusal(f"`{name}` of a function that the captured code defines is not available")
@@ -186,7 +196,9 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return _of_super(m, owner, name)
     if kind is Closure:
         return _of_closure(m, owner, name)
-    if kind in (Method, Range) and name in (fields := ("__func__", "__self__") if kind is Method else ("start", "stop", "step")):
+    if kind in (Method, Range) and name in (
+        fields := ("__func__", "__self__") if kind is Method else ("start", "stop", "step")
+    ):
         return owner.parts[fields.index(name)]
     if kind is Method and name != "__class__":
         return _attribute(m, owner.parts[0], name)
@@ -200,7 +212,9 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
 
 
 def absent(m: Machine, owner: Any, name: str) -> Any:
-    what = f"module '{owner.__name__}'" if isinstance(owner, types.ModuleType) else f"'{class_of(owner).__name__}' object"
+    what = (
+        f"module '{owner.__name__}'" if isinstance(owner, types.ModuleType) else f"'{class_of(owner).__name__}' object"
+    )
     m.throw(AttributeError, f"{what} has no attribute '{name}'")
 
 
@@ -210,7 +224,9 @@ def get(m: Machine, owner: Any, name: str) -> Any:
 
 def find(m: Machine, owner: Any, name: str) -> Any:
     """The attribute, which is MISSING on the paths where there is none."""
-    return m.each(owner, lambda o: failures.recover(m, lambda: _attribute(m, o, name), AttributeError, lambda e: MISSING))
+    return m.each(
+        owner, lambda o: failures.recover(m, lambda: _attribute(m, o, name), AttributeError, lambda e: MISSING)
+    )
 
 
 def assign(m: Machine, owner: Any, name: str, value: Any) -> None:

@@ -15,7 +15,20 @@ from anabranch.capture.heap import blank
 from anabranch.capture.models import ambient, numbers, registry, tensors
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import ITEMS, ORDER, Items, Order, MISSING, Choice, Closure, Frame, Method, Status, Unknown, class_of
+from anabranch.capture.values import (
+    ITEMS,
+    MISSING,
+    ORDER,
+    Choice,
+    Closure,
+    Frame,
+    Items,
+    Method,
+    Order,
+    Status,
+    Unknown,
+    class_of,
+)
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine

@@ -70,7 +70,9 @@ class Code:
         used |= {"__class__"} if "super" in used else set()
         visible = {"__class__"} if isinstance(node, ast.ClassDef) else bound  # To the functions defined here.
         self.cells = sorted(inner & visible)
-        self.outer = sorted(((used - bound) | (inner - visible)) - self.globals)  # Free variables and globals.
+        self.outer: list[str] = sorted(
+            ((used - bound) | (inner - visible)) - self.globals
+        )  # Free variables and globals.
         self.bits = {name: 1 << place for place, name in enumerate(sorted(bound - set(self.cells)))}
         self.is_generator = any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in nodes)
         self.reads_locals = "locals" in used or "vars" in used
@@ -126,7 +128,9 @@ class Code:
     def _statement(self, node: ast.stmt, live: int, loop: tuple[int, int], always: int) -> int:
         match node:
             case ast.If(test, body, orelse):
-                return self._reads(test) | self._block(body, live, loop, always) | self._block(orelse, live, loop, always)
+                return (
+                    self._reads(test) | self._block(body, live, loop, always) | self._block(orelse, live, loop, always)
+                )
             case ast.While() | ast.For():
                 return self._loop(node, live, loop, always)
             case ast.Try(body, handlers, orelse, final):

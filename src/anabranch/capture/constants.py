@@ -45,11 +45,30 @@ _PLAIN = (int, float, bool, str, bytes, complex, type(None), range, type(...), t
 _FROZEN = (
     *_PLAIN,
     *(frozenset, re.Pattern, re.Match, fractions.Fraction, decimal.Decimal, pathlib.PurePath, dataclasses.Field),
-    *(inspect.Signature, inspect.Parameter, types.CodeType, types.MappingProxyType, types.GenericAlias, types.UnionType),
+    *(
+        inspect.Signature,
+        inspect.Parameter,
+        types.CodeType,
+        types.MappingProxyType,
+        types.GenericAlias,
+        types.UnionType,
+    ),
     *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
     *(np.generic, np.dtype, np.ndarray, np.finfo, np.iinfo, *private.NAMESPACES),
 )
-_PURE_MODULES = ("math", "cmath", "re", "string", "textwrap", "keyword", "unicodedata", "typing", "enum", "platform", "numpy")
+_PURE_MODULES: tuple[str, ...] = (
+    "math",
+    "cmath",
+    "re",
+    "string",
+    "textwrap",
+    "keyword",
+    "unicodedata",
+    "typing",
+    "enum",
+    "platform",
+    "numpy",
+)
 _PURE_MODULES += ("fractions", "decimal", "statistics", "packaging", "json", "_abc", "abc")
 # What in those modules, or among the methods of frozen classes, has an effect or reads one.
 _IMPURE = re.compile(
@@ -70,14 +89,20 @@ def is_frozen(value: Any) -> bool:
         return True
     if isinstance(value, enum.Enum) or cls is Value:
         return False
-    return isinstance(value, _FROZEN) or (cls.__module__.partition(".")[0] in ("typing", "packaging") and cls is not type)
+    return isinstance(value, _FROZEN) or (
+        cls.__module__.partition(".")[0] in ("typing", "packaging") and cls is not type
+    )
 
 
 def is_pure(function: Any) -> bool:
     cls = type(function)
     if id(function) in registry.INSPECTORS or cls is _CACHED or cls is enum.EnumMeta or cls is np.ufunc:
         return True
-    name = getattr(function, "__name__", None) if cls is types.FunctionType or not cls.__dictoffset__ or cls is type else None
+    name = (
+        getattr(function, "__name__", None)
+        if cls is types.FunctionType or not cls.__dictoffset__ or cls is type
+        else None
+    )
     if cls.__module__ == "numpy":
         name = getattr(function, "__name__", None)
     if not isinstance(name, str):
@@ -87,12 +112,16 @@ def is_pure(function: Any) -> bool:
         return is_frozen(owner)
     module = getattr(function, "__module__", None) or ""
     if owner is not None and not isinstance(owner, types.ModuleType):
-        home = owner if isinstance(owner, type) else type(owner)
+        home: Any = owner if isinstance(owner, type) else type(owner)
     else:
         home = function if isinstance(function, type) else getattr(function, "__objclass__", None)
     if home is not None and issubclass(home, _FROZEN) and not issubclass(home, private.NAMESPACES):
         return not issubclass(home, np.ndarray) or not _IMPURE.search(name)
-    if module.partition(".")[0] not in _PURE_MODULES or ".random" in module or (home is not None and home is not function):
+    if (
+        module.partition(".")[0] not in _PURE_MODULES
+        or ".random" in module
+        or (home is not None and home is not function)
+    ):
         return False
     return not _IMPURE.search(name) or (module.startswith("numpy") and name in ("sort", "partition", "argpartition"))
 
@@ -140,7 +169,7 @@ class _Converter:
             if not self.insist:
                 raise NotConstant
             return type(value)((key, self.real(item)) for key, item in dicts.entries(m, value).items())
-        items = lists.static_items(m, value) if self.insist else m.refine(m.heap.read(value, ITEMS))
+        items: Any = lists.static_items(m, value) if self.insist else m.refine(m.heap.read(value, ITEMS))
         if not self.insist and type(items) is not Items:
             raise NotConstant
         return type(value)(map(self.real, items if self.insist else items.parts))
@@ -162,7 +191,7 @@ class _Converter:
         if isinstance(value, collections.abc.Iterator):
             return iteration.iterator(m, tuple(map(self.adopt, value)))
         if isinstance(value, (collections.abc.MappingView, array.array)):
-            return tuple(map(self.adopt, value))  # type: ignore[call-overload]
+            return tuple(map(self.adopt, value))  # type: ignore[arg-type]
         return value
 
 
@@ -195,7 +224,9 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
             return calls.call(m, function.__wrapped__, args, kwargs)
         name = getattr(function, "__qualname__", getattr(function, "__name__", "this function"))
-        raise Refusal(f"`{name}` can only be computed at capture time, and an argument is known only at run time") from None
+        raise Refusal(
+            f"`{name}` can only be computed at capture time, and an argument is known only at run time"
+        ) from None
     if "out" in named:
         raise Refusal("a NumPy array is written in place", "use a tensor")
     try:

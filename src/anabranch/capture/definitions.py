@@ -78,7 +78,9 @@ def new_frame(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, 
     if code.parameters or args or kwargs:
         fields |= _bind(m, function, code, args, kwargs)
     for name in code.cells:
-        fields[name] = m.heap.new(Cell, {CONTENTS: fields.get(name, MISSING) if name in code.parameters else MISSING}, name)
+        fields[name] = m.heap.new(
+            Cell, {CONTENTS: fields.get(name, MISSING) if name in code.parameters else MISSING}, name
+        )
     frame = m.heap.add(Frame(code, scope), code)
     m.heap.fields[id(frame)] = fields
     return frame
@@ -86,7 +88,8 @@ def new_frame(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, 
 
 def _bind(m: Machine, function: Any, code: Code, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     given, names = code.node.args, code.parameters
-    bound, extra = dict(zip(names[: code.positional], args, strict=False)), {}
+    bound = dict(zip(names[: code.positional], args, strict=False))
+    extra: dict[str, Any] = {}
     if len(args) > code.positional and not given.vararg:
         m.throw(TypeError, f"{code.name}() takes {code.positional} positional arguments but {len(args)} were given")
     named = names[len(given.posonlyargs) : code.positional + len(given.kwonlyargs)]

@@ -41,7 +41,7 @@ def _all(m: Machine, tests: Sequence[Test]) -> Any:
 
 
 def _each_matches(m: Machine, patterns: Sequence[ast.pattern], values: Sequence[Any]) -> Any:
-    return _all(m, [lambda p=p, v=v: _matches(m, p, v) for p, v in zip(patterns, values, strict=True)])  # type: ignore[misc]
+    return _all(m, [lambda p=p, v=v: _matches(m, p, v) for p, v in zip(patterns, values, strict=True)])
 
 
 def _matches(m: Machine, pattern: Any, value: Any) -> Any:
@@ -85,7 +85,7 @@ def _mapping(m: Machine, pattern: ast.MatchMapping, value: Any) -> Any:
             variables.store(m, pattern.rest, rest)
         return _each_matches(m, pattern.patterns, [operators.get_item(m, value, key) for key in keys])
 
-    return _all(m, [*(lambda key=key: operators.compare(m, ast.In, key, value) for key in keys), contents])  # type: ignore[misc]
+    return _all(m, [*(lambda key=key: operators.compare(m, ast.In, key, value) for key in keys), contents])
 
 
 def _class(m: Machine, pattern: ast.MatchClass, value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 ITERABLE, RESULT = ".iterable", ".result"
 
@@ -16,19 +16,27 @@ class Comprehension(ast.expr):
     function: ast.FunctionDef
     iterable: ast.expr
 
+    if TYPE_CHECKING:
+
+        def __init__(self, function: ast.FunctionDef, iterable: ast.expr) -> None: ...
+
 
 def _name(name: str, store: bool = False) -> ast.Name:
     return ast.Name(name, ast.Store() if store else ast.Load())
 
 
 def _function(name: str, arguments: ast.arguments, body: list[Any], origin: ast.AST) -> ast.FunctionDef:
-    made = ast.FunctionDef(name=name, args=arguments, body=body, decorator_list=[])  # type: ignore[call-overload]
+    made = ast.FunctionDef(name=name, args=arguments, body=body, decorator_list=[])
     return ast.fix_missing_locations(ast.copy_location(made, origin))
 
 
 class Lambda(ast.expr):
     _fields = ("function",)
     function: ast.FunctionDef
+
+    if TYPE_CHECKING:
+
+        def __init__(self, function: ast.FunctionDef) -> None: ...
 
 
 class _Desugarer(ast.NodeTransformer):
@@ -81,6 +89,7 @@ class _Desugarer(ast.NodeTransformer):
 
     def comprehension(self, node: Any) -> ast.AST:
         result = _name(RESULT)
+        start: Any
         inner: Any
         if isinstance(node, ast.GeneratorExp):
             start, inner = None, ast.Expr(ast.Yield(node.elt))
@@ -88,12 +97,16 @@ class _Desugarer(ast.NodeTransformer):
             setter = ast.Attribute(result, "__setitem__", ast.Load())
             start, inner = ast.Dict([], []), ast.Expr(ast.Call(setter, [node.key, node.value], []))
         else:
-            start, adder = (ast.List([], ast.Load()), "append") if isinstance(node, ast.ListComp) else (ast.Set([]), "add")  # type: ignore[assignment]
+            start, adder = (
+                (ast.List([], ast.Load()), "append") if isinstance(node, ast.ListComp) else (ast.Set([]), "add")
+            )
             inner = ast.Expr(ast.Call(ast.Attribute(result, adder, ast.Load()), [node.elt], []))
         for clause in reversed(node.generators):
             for test in reversed(clause.ifs):
                 inner = ast.If(test, [inner], [])
-            inner = ast.For(clause.target, _name(ITERABLE) if clause is node.generators[0] else clause.iter, [inner], [])
+            inner = ast.For(
+                clause.target, _name(ITERABLE) if clause is node.generators[0] else clause.iter, [inner], []
+            )
         body = [ast.Assign([_name(RESULT, True)], start), inner, ast.Return(result)] if start else [inner]
         if shared := [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]:
             body.insert(0, ast.Nonlocal(shared))

@@ -60,7 +60,9 @@ def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     """A parameter for each argument that is passed."""
     kinds = inspect.Parameter
     try:
-        declared = list(inspect.signature(target.forward if isinstance(target, torch.nn.Module) else target).parameters.values())
+        declared = list(
+            inspect.signature(target.forward if isinstance(target, torch.nn.Module) else target).parameters.values()
+        )
     except (TypeError, ValueError):
         declared = []
     leading = [x for x in declared if x.kind in (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)]
@@ -68,7 +70,11 @@ def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     extra = [kinds(f"{rest}_{place}", kinds.POSITIONAL_OR_KEYWORD) for place in range(len(args) - len(leading))]
     named, given = {x.name: x for x in declared}, [*leading[: len(args)], *extra]
     for name in kwargs:
-        in_turn = len(given) < len(leading) and leading[len(given)].name == name and given[-1:] == leading[len(given) - 1 : len(given)]
+        in_turn = (
+            len(given) < len(leading)
+            and leading[len(given)].name == name
+            and given[-1:] == leading[len(given) - 1 : len(given)]
+        )
         known = named.get(name) or kinds(name if name.isidentifier() else "keyword", kinds.KEYWORD_ONLY)
         given.append(known if in_turn else known.replace(kind=kinds.KEYWORD_ONLY))
     return given
@@ -111,18 +117,32 @@ class _Attempt:
         m, outside = self.m, self.m.outside
         keys = f"tuple(kwargs) == {outside.constant(tuple(self.kwargs))}" if self.kwargs else "not kwargs"
         outside.guard(f"len(args) == {len(self.args)} and {keys}", "the call", "has other arguments")
-        codes = [f"args[{place}]" for place in range(len(self.args))] + [f"kwargs[{outside.constant(k)}]" for k in self.kwargs]
+        codes = [f"args[{place}]" for place in range(len(self.args))] + [
+            f"kwargs[{outside.constant(k)}]" for k in self.kwargs
+        ]
         values, parameters = [], []
         declared = _parameters(self.target, self.args, self.kwargs)
         for code, example, parameter in zip(codes, [*self.args, *self.kwargs.values()], declared, strict=True):
             values.append(outside.adopt(example, Source(code, parameter.name, argument=True)))
             pattern: p.Pattern = p.Const(None)
             if m.plan.portable:
-                pattern, leaves = patterns.of_value(m, values[-1], lambda x: outside.is_argument(x) and _is_structure(x))
+                pattern, leaves = patterns.of_value(
+                    m, values[-1], lambda x: outside.is_argument(x) and _is_structure(x)
+                )
                 places = {found.value: place for place, found in enumerate(outside.inputs)}
-                pattern = patterns.substitute(pattern, [p.Leaf(places[x]) if x in places else p.Const(0) for x in leaves])
+                pattern = patterns.substitute(
+                    pattern, [p.Leaf(places[x]) if x in places else p.Const(0) for x in leaves]
+                )
             has_default = parameter.default is not parameter.empty
-            parameters.append(Parameter(parameter.name, parameter.kind.name, pattern, has_default, parameter.default if has_default else None))
+            parameters.append(
+                Parameter(
+                    parameter.name,
+                    parameter.kind.name,
+                    pattern,
+                    has_default,
+                    parameter.default if has_default else None,
+                )
+            )
         return values, tuple(parameters)
 
     def pattern(self, value: Any) -> p.Pattern:
@@ -135,7 +155,9 @@ class _Attempt:
             self.objects.append(found)
             return p.Const(Fetched(len(self.objects) - 1))
 
-        pattern, leaves = patterns.of_value(m, value, None if m.plan.portable else m.heap.is_fresh, others=outside_object)
+        pattern, leaves = patterns.of_value(
+            m, value, None if m.plan.portable else m.heap.is_fresh, others=outside_object
+        )
         places = {result: place for place, result in reversed(list(enumerate(self.results)))}
         for leaf in leaves:
             if leaf not in places:
@@ -161,7 +183,10 @@ class _Attempt:
         places = {found.value: place for place, found in enumerate(m.outside.inputs)}
         for state in m.boundary.state.values():
             if m.plan.portable and m.outside.is_argument(state.owner) and not _is_structure(state.owner):
-                raise Refusal(f"the program changes `{m.outside.source(state.owner).label}`, an argument that is no list, dict or dataclass", "use `ab.jit`, or return the new value")
+                raise Refusal(
+                    f"the program changes `{m.outside.source(state.owner).label}`, which is no list, dict or dataclass",
+                    "use `ab.jit`, or return the new value",
+                )
         pairs = (zip(state.inputs or (), state.results, strict=False) for state in m.boundary.state.values())
         return tuple(Carry(places[value], result) for pair in pairs for value, result in pair)
 
@@ -177,7 +202,9 @@ class _Attempt:
                     outside.tell_apart(state.owner, other)
         inputs = "".join(f"{found.source.code}, " for found in outside.inputs)
         fetched = "".join(f"{outside.source(found).code}, " for found in self.objects)
-        specs = [(place, found.example) for place, found in enumerate(outside.inputs) if isinstance(found.example, Spec)]
+        specs = [
+            (place, found.example) for place, found in enumerate(outside.inputs) if isinstance(found.example, Spec)
+        ]
         return Captured(
             m.module,
             signature,
@@ -199,7 +226,11 @@ class Fetched:
 
 
 def _name(target: Any) -> str:
-    return "self" if isinstance(target, torch.nn.Module) or inspect.ismethod(target) else getattr(target, "__name__", "target")
+    return (
+        "self"
+        if isinstance(target, torch.nn.Module) or inspect.ismethod(target)
+        else getattr(target, "__name__", "target")
+    )
 
 
 @contextmanager
@@ -236,7 +267,9 @@ def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan:
                 except Exception as error:
                     cause = f"capture failed here with {type(error).__name__}: {error}"
                     raise (first or Refusal(cause)).error() from error
-    raise CaptureError("the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers")
+    raise CaptureError(
+        "the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers"
+    )
 
 
 def _relax(m: Machine, plan: Plan) -> bool:

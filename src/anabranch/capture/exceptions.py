@@ -147,7 +147,8 @@ def with_statement(m: Machine, node: ast.With) -> None:
         value = operators.special(m, manager, "__enter__")
         if frame.code.is_generator:
             m.heap.write(frame, node, manager)
-        _managed(m, node, manager, lambda: item.optional_vars and statements.assign(m, item.optional_vars, value))
+        target = item.optional_vars
+        _managed(m, node, manager, (lambda: statements.assign(m, target, value)) if target else None)
 
     m.each(expressions.evaluate(m, item.context_expr), enter)
 

@@ -43,7 +43,8 @@ def _chain(m: Machine, conjunction: bool, steps: Sequence[Callable[[], Any]], te
     if len(steps) == 1:
         return value
     sides = [lambda: _chain(m, conjunction, steps[1:], test), lambda: (not conjunction) if test else m.refine(value)]
-    return m.fork(value if test else operators.truth(m, value), *(sides if conjunction else sides[::-1]))
+    then, otherwise = sides if conjunction else sides[::-1]
+    return m.fork(value if test else operators.truth(m, value), then, otherwise)
 
 
 def _compare(m: Machine, node: ast.Compare, test: bool = False) -> Any:
@@ -98,11 +99,11 @@ def _call(m: Machine, node: ast.Call) -> Any:
     named = [(keyword.arg, evaluate(m, keyword.value)) for keyword in node.keywords]
 
     def finish(args: list[Any], place: int, kwargs: dict[str, Any]) -> Any:
-        for name, value in named[place:]:
-            place += 1
-            if name is None:
-                return dicts.with_entries(m, value, lambda more, at=place: finish(args, at, merged(kwargs, more)))
-            kwargs = merged(kwargs, {name: value})
+        if place < len(named):
+            name, value = named[place]
+            if name is not None:
+                return finish(args, place + 1, merged(kwargs, {name: value}))
+            return dicts.with_entries(m, value, lambda more: finish(args, place + 1, merged(kwargs, more)))
         m.locate(getattr(node.func, "end_lineno", None) or node.lineno)
         m.calling = node
         m.temporaries = temporaries

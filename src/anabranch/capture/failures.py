@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 Kind = type[BaseException]
 _KINDS: dict[Any, tuple[Kind, ...]] = {
-    **dict.fromkeys((ops.select, ops.reduce, ops.arg_reduce, ops.list_get, ops.list_set, ops.list_delete), (IndexError,)),
+    **dict.fromkeys(
+        (ops.select, ops.reduce, ops.arg_reduce, ops.list_get, ops.list_set, ops.list_delete), (IndexError,)
+    ),
     ops.scalar: (ZeroDivisionError, OverflowError, ValueError),
     ops.list_cat: (ValueError, RuntimeError),
     ops.index: (IndexError, RuntimeError),
@@ -120,7 +122,9 @@ def intercepted(m: Machine, nodes: Sequence[Node]) -> list[Kind]:
             continue
         own = [k for handler in m.handlers for k in getattr(handler, "kinds", ()) if k.__module__.startswith("torch")]
         if own or (node.attrs["effect"] and is_intercepted(m, Exception)):
-            raise Refusal(f"`{node.attrs['name']}` runs outside the graph, which cannot handle its errors", "move the `try`")
+            raise Refusal(
+                f"`{node.attrs['name']}` runs outside the graph, which cannot handle its errors", "move the `try`"
+            )
     return kinds
 
 

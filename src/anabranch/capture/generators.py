@@ -64,7 +64,9 @@ def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
             return ended(sent)
         frame.resuming, frame.incoming = frozenset() if position is BEGINNING else frame.code.around[position], sent
         outcome = m.simplified(definitions.within(m, frame, lambda: m.run(body)))
-        return m.each(outcome, ended) if isinstance(outcome, Status) or hasattr(outcome, "options") else m.resume(outcome)
+        return (
+            m.each(outcome, ended) if isinstance(outcome, Status) or hasattr(outcome, "options") else m.resume(outcome)
+        )
 
     return m.each(m.heap.read(frame, POSITION), go)
 

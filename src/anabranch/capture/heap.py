@@ -47,7 +47,7 @@ class Heap:
         self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
-        self.sites: dict[int, Hashable] = {}  # Where each object was made: this matches objects across loop passes.
+        self.sites: dict[int, Any] = {}  # Where each object was made: this matches objects across loop passes.
 
     def add(self, made: Any, label: Hashable = None) -> Any:
         """Take in an object that the program has just made."""

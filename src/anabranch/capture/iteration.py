@@ -1,4 +1,4 @@
-"""Iteration. What has a length and can be indexed is walked by one counter; anything else is asked for its next item."""
+"""Iteration. What has a length and can be indexed is walked by a counter; the rest is asked for its next item."""
 
 from __future__ import annotations
 

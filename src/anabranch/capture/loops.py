@@ -36,7 +36,7 @@ class Memory:
 
     unroll: bool = False
     peel: int | None = None
-    carried: dict[Hashable, shapes.Shape] = field(default_factory=dict)  # By where the slot's owner was made.
+    carried: Picture = field(default_factory=dict)  # By where the slot's owner was made.
     varying: dict[Hashable, structure.Varying] = field(default_factory=dict)
 
 
@@ -97,7 +97,12 @@ def _for(m: Machine, node: ast.For, cursor: Cursor, before: Moment | None) -> No
 
     loop = Loop(node, test, body, lambda: iteration.outlook(m, cursor), isinstance(source, iteration.Pulled), cursor)
     generator = source.parts[0] if loop.is_iterator else None
-    if before and isinstance(generator, Frame) and m.heap.is_newer(generator, before) and isinstance(node.iter, ast.Call):
+    if (
+        before
+        and isinstance(generator, Frame)
+        and m.heap.is_newer(generator, before)
+        and isinstance(node.iter, ast.Call)
+    ):
         outcome = m.run(lambda: _statement(m, loop))
         if outcome is not DEAD and m.partition(outcome, "yield")[1] is DEAD:
             generators.close(m, generator)
@@ -212,7 +217,9 @@ def _is_cheap(m: Machine, loop: Loop, start: Checkpoint, count: int, busy: int, 
         return count < MAX_COMPUTED and (loop.trips or 0) <= MAX_COMPUTED
     if loop.is_iterator:
         return len(m.guards) == start.guards and busy < shapes.MAX_ALTERNATIVES
-    return loop.trips is not None and loop.trips <= SHORT_TRIPS and (loop.trips == 1 or loop.trips * nodes <= SHORT_NODES)
+    return (
+        loop.trips is not None and loop.trips <= SHORT_TRIPS and (loop.trips == 1 or loop.trips * nodes <= SHORT_NODES)
+    )
 
 
 def _changed_structure(m: Machine, loop: Loop, before: Moment) -> bool:
@@ -258,7 +265,7 @@ def _remembered(m: Machine, loop: Loop) -> Picture:
     describer.count([m.frame, loop.cursor])
     owners = {m.heap.sites[identity]: identity for identity in describer.references}
     found: Picture = {}
-    for (site, key), shape in loop.memory.carried.items():  # type: ignore[misc]
+    for (site, key), shape in loop.memory.carried.items():
         if type(site) is int or site in owners:
             found[owners.get(site, site), key] = shape
     return found
@@ -267,7 +274,9 @@ def _remembered(m: Machine, loop: Loop) -> Picture:
 def _is_timeless(m: Machine, shape: shapes.Shape) -> bool:
     """Whether a shape means the same in a later pass, in which the program's objects are others."""
     parts = list(shapes.walk(shape))
-    return not any(isinstance(s, shapes.Shared) or (isinstance(s, shapes.Same) and m.heap.is_fresh(s.value)) for s in parts)
+    return not any(
+        isinstance(s, shapes.Shared) or (isinstance(s, shapes.Same) and m.heap.is_fresh(s.value)) for s in parts
+    )
 
 
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
@@ -309,10 +318,14 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             roots = {"outcome": outcome, **{slot: m.heap.get(slot) for slot in slots if outcome is not DEAD}}
             last = m.describer(start.heap).picture(roots)
             following = widened(last)
-            settled = [(k, shapes.outline(s)) for k, s in following.items()] == [(k, shapes.outline(s)) for k, s in carried.items()]
+            settled = [(k, shapes.outline(s)) for k, s in following.items()] == [
+                (k, shapes.outline(s)) for k, s in carried.items()
+            ]
             if settled:
                 row = packing.flatten_picture(carried, last)
-                results = [param if leaf is None else as_value(leaf) for leaf, param in zip(row, body.params, strict=True)]
+                results = [
+                    param if leaf is None else as_value(leaf) for leaf, param in zip(row, body.params, strict=True)
+                ]
                 body.results = [as_value(outcome is not DEAD and m.partition(m.refine(outcome), "normal")[0]), *results]
                 settled = varying.settle([param.type for param in body.params], [result.type for result in results])
             carried = following
@@ -330,5 +343,3 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     memory.carried = {_site(m, s): carried[s] for s in shapes.slots_of(carried) if _is_timeless(m, carried[s])}
     outcome = packing.install(m.heap, carried, structure.close_loop(condition, values, body, varying))["outcome"]
     m.resume(m.partition(outcome, "normal")[2])
-
-

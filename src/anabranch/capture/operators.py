@@ -20,17 +20,17 @@ from anabranch.ir import Value, ops
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
-BINARY = {
+BINARY: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
 }
 # Each with the method that is tried on the right operand.
-COMPARISONS = {
+COMPARISONS: dict[type, tuple[str, str]] = {
     **{ast.Eq: ("eq", "eq"), ast.NotEq: ("ne", "ne")},
     **{ast.Lt: ("lt", "gt"), ast.Gt: ("gt", "lt"), ast.LtE: ("le", "ge"), ast.GtE: ("ge", "le")},
 }
-UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+UNARY: dict[type, str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 
 
 def _both(m: Machine, left: Any, right: Any, function: Callable[[Any, Any], Any]) -> Any:
@@ -72,7 +72,9 @@ def _first_answer(m: Machine, attempts: list[tuple[Any, str, Any]], otherwise: C
     owner, name, other = attempts[0]
     method = _method(m, owner, name)
     # Numbers and strings know nothing of the other kinds of operand that reach this point.
-    inert = is_number(owner) or (_is_plain(owner) and type(method) is types.WrapperDescriptorType and not isinstance(owner, str))
+    inert = is_number(owner) or (
+        _is_plain(owner) and type(method) is types.WrapperDescriptorType and not isinstance(owner, str)
+    )
     if method is MISSING or inert or getattr(method, "__objclass__", None) in (object, str):
         return _first_answer(m, attempts[1:], otherwise)
     result = calls.call(m, method, (owner, other))
@@ -84,13 +86,19 @@ def _first_answer(m: Machine, attempts: list[tuple[Any, str, Any]], otherwise: C
 def _attempts(left: Any, right: Any, name: str, reflected: str) -> list[tuple[Any, str, Any]]:
     attempts = [(left, f"__{name}__", right), (right, f"__{reflected}__", left)]
     first, second = class_of(left), class_of(right)
-    return attempts[::-1] if second is not first and issubclass(second, first) and second is not torch.Size else attempts
+    return (
+        attempts[::-1] if second is not first and issubclass(second, first) and second is not torch.Size else attempts
+    )
 
 
 def _unsupported(m: Machine, name: str, left: Any, right: Any) -> Any:
     if any(isinstance(x, (np.ndarray, Text)) for x in (left, right)):
-        raise Refusal(f"`{name}` of a `{class_of(left).__name__}` and a `{class_of(right).__name__}` needs their values")
-    m.throw(TypeError, f"unsupported operand types for {name}: '{class_of(left).__name__}' and '{class_of(right).__name__}'")
+        raise Refusal(
+            f"`{name}` of a `{class_of(left).__name__}` and a `{class_of(right).__name__}` needs their values"
+        )
+    m.throw(
+        TypeError, f"unsupported operand types for {name}: '{class_of(left).__name__}' and '{class_of(right).__name__}'"
+    )
 
 
 def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) -> Any:
@@ -143,7 +151,11 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
 
 def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
     if op in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
-        found = identical(m, left, right) if op in (ast.Is, ast.IsNot) else _both(m, right, left, lambda a, b: _contains(m, a, b))
+        found = (
+            identical(m, left, right)
+            if op in (ast.Is, ast.IsNot)
+            else _both(m, right, left, lambda a, b: _contains(m, a, b))
+        )
         return found if op in (ast.Is, ast.In) else ops.apply("not", found)
     name, reflected = COMPARISONS[op]
 
@@ -162,7 +174,11 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
         left, right = numbers.plain(left), numbers.plain(right)
         if is_number(left) and is_number(right):
             return numbers.compare(name, left, right)
-        if name in ("eq", "ne") and any(is_tensor(x) for x in (left, right)) and any(x is None or type(x) is str for x in (left, right)):
+        if (
+            name in ("eq", "ne")
+            and any(is_tensor(x) for x in (left, right))
+            and any(x is None or type(x) is str for x in (left, right))
+        ):
             return name == "ne"
         return _first_answer(m, _attempts(left, right, name, reflected), lambda: otherwise(left, right))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import enum
-import math
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -168,7 +167,9 @@ class Outside:
         if type(key) is tuple:
             getter = "{}.get(" if type(owner) in _CONTAINERS else "dict.get({}, "
             if source.label.endswith(("._parameters", "._buffers", "._modules")):
-                return source._replace(label=source.label.rpartition(".")[0]).step(f"{getter}{name}, MISSING)", f".{key[0]}")
+                return source._replace(label=source.label.rpartition(".")[0]).step(
+                    f"{getter}{name}, MISSING)", f".{key[0]}"
+                )
             return source.step(f"{getter}{name}, MISSING)", f"[{key[0]!r}]" if source.label else str(key[0]))
         if type(key) is not str:
             return source.step(f"read({{}}, {name})", "")
@@ -212,7 +213,9 @@ class Outside:
         return [self.adopt(item, source.step(f"{{}}[{place}]", f"[{place}]")) for place, item in enumerate(items)]
 
     def add_input(self, type_: Type, source: Source, example: Any) -> Value:
-        value = Value(instantiate(type_), name=getattr(example, "name", None) if type(example) is Spec else source.label)
+        value = Value(
+            instantiate(type_), name=getattr(example, "name", None) if type(example) is Spec else source.label
+        )
         value.name = value.name or source.label
         self.inputs.append(self.by_value.setdefault(value, Input(value, source, example)))
         return value
@@ -228,7 +231,9 @@ class Outside:
         if isinstance(value, (torch.Tensor, Spec)):
             return self._tensor(value, source)
         by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
-        if not (by_contents or source.argument or cls in _CONTAINERS) or (cls is types.FunctionType and not source.argument):
+        if not (by_contents or source.argument or cls in _CONTAINERS) or (
+            cls is types.FunctionType and not source.argument
+        ):
             self.guard(f"{name} is {self.constant(value)}", label, "is another object")
             self.source(value, label)
             return value
@@ -239,7 +244,7 @@ class Outside:
             self.pinnable[key], self.examples[key] = (label, None), value
             return made
         if isinstance(value, _BY_VALUE):
-            plain = cls in (int, str) or (cls is float and value and not math.isnan(value))
+            plain = cls in (int, str) or (cls is float and value != 0 and value == value)
             test = f"{name} == {self.constant(value)}" if plain else f"same({name}, {self.constant(value)})"
             self.guard(test, label, "has another value")
             return value
@@ -257,7 +262,11 @@ class Outside:
 
     def _is_variable(self, value: Any, source: Source) -> bool:
         fits = type(value) is float or -(2**63) <= value < 2**63
-        return fits and (source.argument or source.label in self.plan.varying) and (source.label, None) not in self.plan.pinned
+        return (
+            fits
+            and (source.argument or source.label in self.plan.varying)
+            and (source.label, None) not in self.plan.pinned
+        )
 
     def _object(self, value: Any, source: Source) -> Any:
         """An object that a later call may replace by another like it."""
@@ -282,9 +291,15 @@ class Outside:
             return first.value
         if type(value) is Spec:
             named = self._named_sizes
-            shape = [named.setdefault(size, sizes.symbol()) if type(size) is str else size for size in value.shape]
+            shape: list[Any] = [
+                named.setdefault(size, sizes.symbol()) if type(size) is str else size for size in value.shape
+            ]
             return self.add_input(torchlib.type_of(torch.empty(0, dtype=value.dtype)).with_shape(shape), source, value)
-        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_nested:
+        if (
+            type(value) not in (torch.Tensor, torch.nn.Parameter)
+            or value.layout is not torch.strided
+            or value.is_nested
+        ):
             raise Refusal(f"`{label}` is not a plain dense tensor ({type(value).__name__}, {value.layout})")
         type_ = torchlib.type_of(value)
         is_weight = not source.argument and (isinstance(value, torch.nn.Parameter) or id(value) in self.buffers)
@@ -304,12 +319,12 @@ class Outside:
         else:
             self.guard(f"{name}.ndim == {value.dim()}", label, "has another rank")
             for axis in fixed:
-                self.guard(f"{name}.shape[{axis}] == {value.shape[axis]}", label, f"has another size in pinned axis {axis}")
+                self.guard(
+                    f"{name}.shape[{axis}] == {value.shape[axis]}", label, f"has another size in pinned axis {axis}"
+                )
         if not source.argument:
             self._tensors[id(value)] = self.inputs[-1]
         return made
-
-
 
     def ask(self, value: Value, template: str, answer: Callable[[Any], Any], what: str) -> Any:
         """A further fact about an input, guarded from here on."""

@@ -214,11 +214,9 @@ def install(heap: Heap, shapes: Picture, row: Sequence[Any]) -> dict[Any, Any]:
     made = {}
     for key, value in values.items():
         if key in shared:
-            _populate(heap, shared[key], value, shared, False)  # type: ignore[index]
+            _populate(heap, shared[key], value, shared, False)
         elif type(key) is tuple:
             heap.put(key, realise(heap, value, shared))
         else:
             made[key] = realise(heap, value, shared)
     return made
-
-

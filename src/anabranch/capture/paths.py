@@ -128,7 +128,9 @@ class Paths(Builder):
 
     # Branches
 
-    def fork(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], live: int = EVERYTHING) -> Any:
+    def fork(
+        self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], live: int = EVERYTHING
+    ) -> Any:
         """The value of `then()` or `otherwise()`. `live` is the variables that are read afterwards."""
         answer = self.known(condition)
         if answer is not None:

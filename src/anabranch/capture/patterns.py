@@ -62,8 +62,10 @@ class Snapshot(Describer):
 
         m = self.m
         if isinstance(owner, Entity):
-            raise Refusal(f"a {owner.stands_for.__name__} object cannot leave the graph", "pass on the values that it gives")
-        found = {name: m.heap.read(owner, name) for name in dicts.attribute_names(m, owner)}
+            raise Refusal(
+                f"a {owner.stands_for.__name__} object cannot leave the graph", "pass on the values that it gives"
+            )
+        found: dict[Any, Any] = {name: m.heap.read(owner, name) for name in dicts.attribute_names(m, owner)}
         if isinstance(owner, dict):
             keys = dicts.possible_keys(m, owner)
             found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
@@ -75,8 +77,11 @@ class Snapshot(Describer):
 
 def is_data(m: Machine, value: Any) -> bool:
     """Whether a run needs the contents of this object, and not the object."""
-    return m.heap.is_fresh(value) or isinstance(value, CONTAINERS) or m.boundary.is_changed(value) or (
-        m.outside.is_argument(value) and dataclasses.is_dataclass(value)
+    return (
+        m.heap.is_fresh(value)
+        or isinstance(value, CONTAINERS)
+        or m.boundary.is_changed(value)
+        or (m.outside.is_argument(value) and dataclasses.is_dataclass(value))
     )
 
 

@@ -16,7 +16,13 @@ MODULE_GLOBALS: dict[str, Any] = vars(_module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Objects whose attributes are found by name and never change.
-NAMESPACES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, type(torch.ops), type(torch._VF))
+NAMESPACES = (
+    torch._ops.OpOverload,
+    torch._ops.OpOverloadPacket,
+    torch._ops._OpNamespace,
+    type(torch.ops),
+    type(torch._VF),
+)
 # Probes that eager answers in one way, and calls that only keep statistics.
 ANSWERS: dict[Any, Any] = {
     torch._C._log_api_usage_once: None,
@@ -31,7 +37,12 @@ ANSWERS: dict[Any, Any] = {
     torch._is_functional_tensor: False,
     torch._C._len_torch_dispatch_stack: 0,
 }
-CHECKS = {torch._check: RuntimeError, torch._check_index: IndexError, torch._check_value: ValueError, torch._assert: AssertionError}
+CHECKS = {
+    torch._check: RuntimeError,
+    torch._check_index: IndexError,
+    torch._check_value: ValueError,
+    torch._assert: AssertionError,
+}
 CHECK_IS_SIZE = torch._check_is_size
 MAP = _map
 
@@ -39,7 +50,9 @@ MAP = _map
 def is_setting(function: Any) -> bool:
     """Whether a built-in function only reports how PyTorch is configured."""
     name = getattr(function, "__name__", "")
-    return getattr(torch._C, name, None) is function and name.startswith(("_get_", "_has_", "_is_", "_cuda_getDeviceCount"))
+    return getattr(torch._C, name, None) is function and name.startswith(
+        ("_get_", "_has_", "_is_", "_cuda_getDeviceCount")
+    )
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -7,6 +7,7 @@ a fixed point, as the carried values of a loop do. The values that it reads from
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -70,7 +71,9 @@ def invoke(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any
                 raise Rewind(outer)
             return _emit_call(m, outer.graph, (tuple(args), tuple(kwargs.items())))
     if len(m.activations) > MAX_CALL_DEPTH:
-        raise Refusal(f"calls are nested more than {MAX_CALL_DEPTH} deep at capture time", "make the depth a run-time value")
+        raise Refusal(
+            f"calls are nested more than {MAX_CALL_DEPTH} deep at capture time", "make the depth a run-time value"
+        )
     start = m.checkpoint()
     activation = Activation(function, args, kwargs, len(m.scopes), start.heap, m.calling is m.discarded is not None)
     m.activations.append(activation)
@@ -128,14 +131,16 @@ def define(m: Machine, graph: Function, arguments: Any, body: Callable[[Any], An
             given = packing.install(m.heap, graph.inputs, region.params)["arguments"]
             _forbid_writes(m, given, start.heap)
             graph.entered = m.heap.now()
-            outcome = m.unhandled(m.run(lambda given=given: body(given)))
+            outcome = m.unhandled(m.run(functools.partial(body, given)))
         finally:
             m.handlers = handlers
         _note_writes(m, graph)
         seen = _picture(m, graph, "outcome", outcome) if outcome is not DEAD else {}
         graph.outputs, graph.entered = _widen(graph, graph.outputs, seen), None
         if not graph.widened:
-            region.results = packing.defined(packing.flatten_picture(graph.outputs, seen), packing.picture_types(graph.outputs))
+            region.results = packing.defined(
+                packing.flatten_picture(graph.outputs, seen), packing.picture_types(graph.outputs)
+            )
         m.restore(start)
         if not graph.widened:
             m.module.functions[graph.name] = region

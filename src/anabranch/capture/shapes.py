@@ -79,7 +79,7 @@ class OneOf:
 
 
 Shape: TypeAlias = Same | Leaf | Parts | Shared | Many | OneOf | None  # None holds no value at all.
-Picture: TypeAlias = dict[Hashable, Shape]
+Picture: TypeAlias = dict[Any, Shape]
 
 
 def number_type(value: Any) -> Type | None:
@@ -88,7 +88,7 @@ def number_type(value: Any) -> Type | None:
     return None
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal for values that the program cannot tell apart."""
     if isinstance(value, (str, bytes, int, range, Order, Unknown)) and not isinstance(value, enum.Enum):
         return type(value), value
@@ -258,14 +258,14 @@ class Describer:
                 if self.references[id(value)] == 1:
                     pending += self.contents(value).values()
 
-    def picture(self, roots: dict[Hashable, Any]) -> Picture:
+    def picture(self, roots: dict[Any, Any]) -> Picture:
         """Several values at once, with the sharing among them."""
         self.count(list(roots.values()))
         roots = dict(roots)
         for owner in self.kept.values():
             roots.update(((id(owner), key), value) for key, value in self.contents(owner).items())
         found: Picture = dict.fromkeys(roots)
-        for self.root in sorted(roots, key=lambda key: type(key) is not tuple):  # noqa: B020
+        for self.root in sorted(roots, key=lambda key: type(key) is not tuple):
             found[self.root] = self(roots[self.root])
         return found | self.shared
 
@@ -293,7 +293,7 @@ class Describer:
     def _object(self, value: Any, depth: int) -> Shape:
         self.opened.append(value)
         contents = self.contents(value)
-        name = type(value), value.label if isinstance(value, Entity) else None, tuple(contents)
+        name: Any = type(value), value.label if isinstance(value, Entity) else None, tuple(contents)
         shared = None
         if self.references[id(value)] > 1:
             ordinal = sum((other.kind, other.root) == (name, self.root) for other in self.names.values())

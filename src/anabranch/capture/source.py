@@ -51,7 +51,7 @@ class _File:
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.Lambda if self.has_lambdas else ast.FunctionDef):
                 name = getattr(child, "name", "<lambda>")
-                self.nodes.setdefault((name, _first_line(child)), []).append((child, owner))  # type: ignore[arg-type]
+                self.nodes.setdefault((name, _first_line(child)), []).append((child, owner))
             if self.has_lambdas or not isinstance(child, ast.expr):
                 self._index(child, child.name if isinstance(child, ast.ClassDef) else owner)
 

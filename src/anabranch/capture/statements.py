@@ -8,7 +8,18 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, definitions, destructuring, expressions, exceptions, generators, iteration, loops, operators, variables
+from anabranch.capture import (
+    attributes,
+    definitions,
+    destructuring,
+    exceptions,
+    expressions,
+    generators,
+    iteration,
+    loops,
+    operators,
+    variables,
+)
 from anabranch.capture.paths import leave
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import MISSING
@@ -50,7 +61,9 @@ def assign(m: Machine, target: ast.expr, value: Any) -> None:
 
 
 def _assign(m: Machine, node: ast.Assign) -> None:
-    value = generators.yield_value(m, node) if isinstance(node.value, ast.Yield) else expressions.evaluate(m, node.value)
+    value = (
+        generators.yield_value(m, node) if isinstance(node.value, ast.Yield) else expressions.evaluate(m, node.value)
+    )
     for target in node.targets:
         assign(m, target, value)
 

@@ -127,10 +127,13 @@ class Attributes(Record):
     stands_for = dict
 
 
+DictView: Any = type(vars().keys())
+
+
 class View(Record):
     """The "keys", "values" or "items" of a dict."""
 
-    stands_for = type({}.keys())
+    stands_for = DictView
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +209,7 @@ def class_of(value: Any) -> type:
     return torch.Size if cls is torchlib.Size else cls
 
 
-def take_apart(value: Any) -> tuple[Hashable, tuple[Any, ...]] | None:
+def take_apart(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """The kind and the parts of an immutable group, or None for any other value."""
     if isinstance(value, tuple):
         return class_of(value), tuple(value)
@@ -223,5 +226,3 @@ def put_together(kind: Any, parts: Iterable[Any]) -> Any:
     if kind is torch.Size:
         return torchlib.Size(parts)
     return tuple.__new__(kind, parts) if hasattr(kind, "_fields") or kind.__dictoffset__ else kind(tuple(parts))
-
-

@@ -51,7 +51,11 @@ class CompiledFunction(_Compiled):
         found: Any = getattr(self.__wrapped__, "__globals__", {})
         for name in getattr(self, "__qualname__", "").split("."):
             found = found.get(name) if isinstance(found, dict) else getattr(found, name, None)
-        return self.__qualname__ if found is self else (CompiledFunction, (self.__wrapped__, dispatcher.backend, dispatcher.fallback))
+        return (
+            self.__qualname__
+            if found is self
+            else (CompiledFunction, (self.__wrapped__, dispatcher.backend, dispatcher.fallback))
+        )
 
 
 class CompiledModule(_Compiled, nn.Module):
@@ -93,7 +97,9 @@ class CompiledModule(_Compiled, nn.Module):
         return CompiledModule, (self.__wrapped__, self._dispatcher.backend, self._dispatcher.fallback)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
-        return CompiledModule(copy.deepcopy(self.__wrapped__, memo), self._dispatcher.backend, self._dispatcher.fallback)
+        return CompiledModule(
+            copy.deepcopy(self.__wrapped__, memo), self._dispatcher.backend, self._dispatcher.fallback
+        )
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"

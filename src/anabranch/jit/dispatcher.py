@@ -43,7 +43,7 @@ class Dispatcher:
         for entry in entries:
             found = entry.enter(args, kwargs)
             if type(found) is tuple:
-                return entry(*found, args, kwargs)
+                return entry(found[0], found[1], args, kwargs)
         if self.gave_up:
             return self.target(*args, **kwargs)
         try:
@@ -57,16 +57,20 @@ class Dispatcher:
             found = made.enter(args, kwargs)
             if type(found) is not tuple:
                 label, problem = made.reasons[found]
-                raise CaptureError(f"`{label}` {problem} while it was being captured\nhint: it cannot be part of a graph")
+                raise CaptureError(
+                    f"`{label}` {problem} while it was being captured\nhint: it cannot be part of a graph"
+                )
             with progress("compiling and running", self.target):
-                return made(*found, args, kwargs)
+                return made(found[0], found[1], args, kwargs)
         return self.target(*args, **kwargs)
 
     def _run_eagerly(self, error: BaseException) -> None:
         if isinstance(error, ResultUnknown):
             self.learning += 1
             if self.learning == WARN_AT:
-                message = f"`{name_of(self.target)}` runs as Python until `{error}` has been called once, to show its result"
+                message = (
+                    f"`{name_of(self.target)}` runs as Python until `{error}` has been called once, to show its result"
+                )
                 warnings.warn(message, stacklevel=4)
         elif not self.fallback:
             raise error
@@ -77,13 +81,18 @@ class Dispatcher:
     def _reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         label, problem = self.entries[0].reasons[self.entries[0].enter(args, kwargs)]
         if problem == "has another value":
-            self.varying.add(label)  # A number that has changed once will change again, so the graph takes it as an input.
+            self.varying.add(
+                label
+            )  # A number that has changed once will change again, so the graph takes it as an input.
         return f"`{label}` {problem}"
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         name, reason = name_of(self.target), self._reason(args, kwargs) if self.entries else None
         if self.captures >= MAX_CAPTURES:
-            raise CaptureError(f"`{name}` was captured {MAX_CAPTURES} times, the limit; this time {reason}\nhint: pass what varies as a tensor or a number")
+            raise CaptureError(
+                f"`{name}` was captured {MAX_CAPTURES} times, the limit; this time {reason}\n"
+                "hint: pass what varies as a tensor or a number"
+            )
         with progress("capturing", self.target):
             entry = self._entry(args, kwargs)
         self.entries = [entry, *self.entries]
@@ -101,7 +110,9 @@ class Dispatcher:
             # Writes through the tensors of a list argument are beyond a list of run-time length.
             if not any(param.is_list for param in captured.module.main.params):
                 raise
-            return Entry(capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)), self.backend)
+            return Entry(
+                capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)), self.backend
+            )
 
 
 def _new_locks() -> None:

@@ -24,7 +24,7 @@ def _builder(pattern: patterns.Pattern) -> Build:
             return lambda row, objects: row[index]
         case patterns.Object(cls, items, ()) if cls.real is tuple:
             parts = [_builder(item) for item in items]
-            return lambda row, objects: tuple([part(row, objects) for part in parts])  # noqa: C409
+            return lambda row, objects: tuple([part(row, objects) for part in parts])
     if any(isinstance(part, patterns.Const) and type(part.value) is Fetched for part in patterns.walk(pattern)):
         return lambda row, objects: patterns.build(_with_objects(pattern, objects), row)
     return lambda row, objects: patterns.build(pattern, row)
@@ -43,7 +43,13 @@ def _with_objects(pattern: Any, objects: Sequence[Any]) -> Any:
 def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return id(value), private.version(value)
-    return [_summary(item) for item in value] if isinstance(value, (list, tuple)) else value if isinstance(value, (int, float)) else id(value)
+    return (
+        [_summary(item) for item in value]
+        if isinstance(value, (list, tuple))
+        else value
+        if isinstance(value, (int, float))
+        else id(value)
+    )
 
 
 class Entry:

@@ -26,4 +26,6 @@ def capture(target: Any, /, *args: Any, **kwargs: Any) -> Program:
     with progress("capturing", target):
         captured = capture_call(target, *normalise(target, args, kwargs))
         omitted = [x.name for x in captured.signature.parameters[len(args) :] if x.name not in kwargs]
-        return Program(captured.module, captured.signature, captured.outside, axis_names=captured.axis_names, omitted=omitted)
+        return Program(
+            captured.module, captured.signature, captured.outside, axis_names=captured.axis_names, omitted=omitted
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,7 +41,9 @@ def end(m: Machine, start: Any) -> None:
     for (owner, key), first in m.heap.changes(start).items():
         if owner == id(m.ambient) and m.refine(m.heap.get((owner, key))) != first:
             what = f"PyTorch's {key} mode" if isinstance(key, str) else f"the context variable {key.name}"
-            raise Refusal(f"the call leaves {what} changed", "change it in a `with` block, or outside the compiled code")
+            raise Refusal(
+                f"the call leaves {what} changed", "change it in a `with` block, or outside the compiled code"
+            )
 
 
 @functools.cache
@@ -84,7 +87,12 @@ models(intrinsics.capturing)(lambda m: True)
 
 for _function, _answer in private.ANSWERS.items():
     models(_function)(lambda m, *args, _answer=_answer, **kwargs: _answer)
-for _function in (torch.compiler.is_compiling, torch.compiler.is_exporting, torch.jit.is_tracing, torch.jit.is_scripting):
+for _function in (
+    torch.compiler.is_compiling,
+    torch.compiler.is_exporting,
+    torch.jit.is_tracing,
+    torch.jit.is_scripting,
+):
     models(_function)(lambda m: False)
 
 # Facts about the machine and the build.
@@ -107,6 +115,13 @@ for _function in (torch.get_num_threads, torch.is_inference_mode_enabled, torch.
 @models(intrinsics.refuse)
 def _refuse(m: Machine, cause: str) -> None:
     raise Refusal(cause)
+
+
+@models(
+    *(getattr(type(make()), name) for make in (threading.Lock, threading.RLock) for name in ("__enter__", "acquire"))
+)
+def _lock(m: Machine, *args: Any, **kwargs: Any) -> None:
+    raise Refusal("a lock is taken", "if this code only sets something up, call it once eagerly before it is compiled")
 
 
 class Token(Record):

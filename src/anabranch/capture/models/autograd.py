@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,7 +27,11 @@ def _records(m: Machine) -> bool:
 
 def _several(m: Machine, values: Any) -> list[Any]:
     values = m.concrete(values)
-    return [values] if values is None or is_tensor(values) else list(map(m.concrete, m.concrete(iteration.as_tuple(m, values))))
+    return (
+        [values]
+        if values is None or is_tensor(values)
+        else list(map(m.concrete, m.concrete(iteration.as_tuple(m, values))))
+    )
 
 
 @models(intrinsics.watch)
@@ -47,6 +52,11 @@ def _reaches(outputs: list[Value], x: Value) -> bool:
             seen.update(fresh)
             pending += fresh
     return False
+
+
+def _require_one_element(y: Value) -> None:
+    message = "grad can be implicitly created only for scalar outputs"
+    structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message)
 
 
 def _require_whole_history(m: Machine, xs: list[Value]) -> None:
@@ -79,8 +89,7 @@ def _grad(
     seeds = [None] * len(ys) if grad_outputs is None else _several(m, grad_outputs)
     for place, y in enumerate(ys):
         if seeds[place] is None:
-            message = "grad can be implicitly created only for scalar outputs"
-            m.emit(lambda y=y, message=message: structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message))  # type: ignore[misc]
+            m.emit(functools.partial(_require_one_element, y))
             seeds[place] = ops.full(1.0, *y.shape, dtype=y.dtype, device=y.device)
     _require_whole_history(m, xs)
     writes = any(node.op is ops.write for region, _ in m.scopes for node in region.walk())
@@ -100,9 +109,13 @@ def _define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recu
         m.handlers = handlers
     outer, m.location = m.location, m.last_place or m.location
     if any(slot[0] != id(m.ambient) for slot in graph.slots):
-        raise Refusal(f"{what} changes an object or a variable that was made outside it", "return the new value instead")
+        raise Refusal(
+            f"{what} changes an object or a variable that was made outside it", "return the new value instead"
+        )
     if any(isinstance(s, (shapes.OneOf, shapes.Many)) for shape in graph.outputs.values() for s in shapes.walk(shape)):
-        raise Refusal(f"the result of {what} has a structure, a rank or a dtype that varies", "return the same on every path")
+        raise Refusal(
+            f"the result of {what} has a structure, a rank or a dtype that varies", "return the same on every path"
+        )
     m.location = outer
     return graph
 
@@ -134,7 +147,9 @@ def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     graph = _define(m, "backward", tuple(outputs[place] for place in places), backward, f"`{cls.__name__}.backward`")
     operands = [*(outputs[place] for place in places), *(args[place] for place in inputs)]
-    for place, y in zip(places, ops.custom_gradient(*operands, outputs=len(places), inputs=len(inputs), callee=graph.name), strict=True):
+    for place, y in zip(
+        places, ops.custom_gradient(*operands, outputs=len(places), inputs=len(inputs), callee=graph.name), strict=True
+    ):
         outputs[place] = y
     return put_together(class_of(result), outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -179,7 +194,9 @@ def _map_rows(m: Machine, function: Any, args: Any, batched: Any) -> Any:
 
     def body(given: Any) -> Any:
         own = iter(given)
-        result = calls.call(m, function, [next(own) if is_batched else x for x, is_batched in zip(args, batched, strict=True)])
+        result = calls.call(
+            m, function, [next(own) if is_batched else x for x, is_batched in zip(args, batched, strict=True)]
+        )
         return _as_leaves(m, result)
 
     graph = _define(m, "one_row", rows, body, "a batched function")
@@ -188,7 +205,7 @@ def _map_rows(m: Machine, function: Any, args: Any, batched: Any) -> Any:
         t.with_shape((count, *t.shape)) if isinstance(t, TensorType) else TensorType(_DTYPES[t.kind], (count,), device)  # type: ignore[union-attr]
         for t in packing.picture_types(graph.outputs)
     )
-    found = ops.batch_call(*stacked, callee=graph.name, batched=(True,) * len(stacked), results=tuple(map(types.loosen, results)))
+    found = ops.batch_call(
+        *stacked, callee=graph.name, batched=(True,) * len(stacked), results=tuple(map(types.loosen, results))
+    )
     return m.resume(packing.install(m.heap, graph.outputs, found)["outcome"])
-
-

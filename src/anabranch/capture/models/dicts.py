@@ -15,6 +15,7 @@ from anabranch.capture.values import (
     MISSING,
     ORDER,
     Attributes,
+    DictView,
     Order,
     Record,
     View,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 BOTH = (dict, collections.OrderedDict)
-_VIEW = type({}.keys())
 _NO_KEY = object()
 
 
@@ -87,7 +87,9 @@ def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
     if type(owner) is not Attributes and m.heap.is_fresh(owner):
         order = _order(m, owner)
         if (key in order) == (value is MISSING):
-            m.heap.write(owner, ORDER, Order(tuple(k for k in order if k != key) if value is MISSING else (*order, key)))
+            m.heap.write(
+                owner, ORDER, Order(tuple(k for k in order if k != key) if value is MISSING else (*order, key))
+            )
     elif not m.heap.is_fresh(target):
         m.key_order.setdefault(id(target), {})[key] = None
         if type(owner) is not Attributes and dict.__contains__(owner, key) and m.heap.read(owner, name) is MISSING:
@@ -198,10 +200,10 @@ def _delete(m: Machine, owner: Any, key: Any) -> None:
 models(dict.__len__)(lambda m, owner: len(keys(m, owner)))
 for _kind in ("keys", "values", "items"):
     models(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
-models(_VIEW.__len__)(lambda m, view: len(keys(m, view.parts[0])))
+models(DictView.__len__)(lambda m, view: len(keys(m, view.parts[0])))
 
 
-@models(_VIEW.__contains__)
+@models(DictView.__contains__)
 def _view_contains(m: Machine, view: View, value: Any) -> Any:
     return _contains(m, view.parts[0], value) if view.label == "keys" else DECLINED
 
@@ -230,4 +232,3 @@ def _proxy(m: Machine, mapping: Any) -> Any:
 
 for _base in (tuple, list, collections.deque, set, *BOTH):
     models(_base.__iter__)(lambda m, owner, base=_base: iteration.over(m, iteration.builtin_source(m, owner, base)))
-

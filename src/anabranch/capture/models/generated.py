@@ -23,7 +23,9 @@ def _dataclass_of(function: types.FunctionType, receiver: type) -> Any:
 def _parameters(function: types.FunctionType) -> str:
     code = function.__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return ", ".join([*names[: code.co_argcount], *(["*"] if code.co_kwonlyargcount else []), *names[code.co_argcount :]])
+    return ", ".join(
+        [*names[: code.co_argcount], *(["*"] if code.co_kwonlyargcount else []), *names[code.co_argcount :]]
+    )
 
 
 def _initialiser(function: types.FunctionType, space: Any, scope: dict[str, Any]) -> list[str]:

@@ -59,7 +59,9 @@ def _one_object(m: Machine, value: Any) -> Any:
 def _parent(m: Machine, member: Member) -> tuple[Any, Any]:
     parent, position, stamp = map(m.concrete, member.parts)
     if stamp is not m.heap.get((id(parent), STAMP)):
-        raise Refusal("an inner list is used after the list of run-time length around it was rearranged", "read it again")
+        raise Refusal(
+            "an inner list is used after the list of run-time length around it was rearranged", "read it again"
+        )
     return parent, position
 
 
@@ -332,7 +334,9 @@ def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
     found: Any = contents(m, owner)
     position = numbers.index(m, m.concrete(key))
     if _is_fixed(m, found, position) or (isinstance(found, Items) and not found.parts):
-        at = _place(m, found, position if found.parts else 0, "pop index out of range" if found.parts else "pop from empty list")
+        at = _place(
+            m, found, position if found.parts else 0, "pop index out of range" if found.parts else "pop from empty list"
+        )
         store(m, owner, Items(*found.parts[:at], *found.parts[at + 1 :]))
         return found.parts[at]
     rows = _rows(m, found)
@@ -384,7 +388,14 @@ def _list(m: Machine, values: Any = ()) -> Any:
     return made
 
 
-@models(list.__mul__, list.__rmul__, tuple.__mul__, tuple.__rmul__, *methods("__mul__", torch.Size), *methods("__rmul__", torch.Size))
+@models(
+    list.__mul__,
+    list.__rmul__,
+    tuple.__mul__,
+    tuple.__rmul__,
+    *methods("__mul__", torch.Size),
+    *methods("__rmul__", torch.Size),
+)
 def _repeat(m: Machine, owner: Any, count: Any) -> Any:
     count = numbers.index(m, m.concrete(count))
     if isinstance(owner, tuple):
@@ -428,7 +439,9 @@ def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
     return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
 
 
-models(*methods("__radd__", torch.Size))(lambda m, owner, other: _tuple_add(m, other, owner) if isinstance(other, tuple) else NotImplemented)
+models(*methods("__radd__", torch.Size))(
+    lambda m, owner, other: _tuple_add(m, other, owner) if isinstance(other, tuple) else NotImplemented
+)
 models(tuple.__len__)(lambda m, owner: len(owner))
 models(torch.Size.numel)(lambda m, owner: ops.product(owner))
 

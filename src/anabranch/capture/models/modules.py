@@ -57,11 +57,17 @@ def _child(m: Machine, module: nn.Module, key: Any) -> Any:
     key = m.concrete(key)
     if not isinstance(key, (int, Value)):
         return DECLINED
-    children = m.concrete(iteration.as_tuple(m, View(attributes.get(m, module, private.MODULE_TABLES[2]), label="values")))
+    children = m.concrete(
+        iteration.as_tuple(m, View(attributes.get(m, module, private.MODULE_TABLES[2]), label="values"))
+    )
     return lists.pick(m, children, numbers.index(m, key), "module")
 
 
 @models(nn.ParameterList.__getitem__)
 def _parameter(m: Machine, module: nn.Module, key: Any) -> Any:
     key = m.concrete(key)
-    return lists.pick(m, m.concrete(iteration.as_tuple(m, module)), numbers.index(m, key)) if isinstance(key, Value) else DECLINED
+    return (
+        lists.pick(m, m.concrete(iteration.as_tuple(m, module)), numbers.index(m, key))
+        if isinstance(key, Value)
+        else DECLINED
+    )

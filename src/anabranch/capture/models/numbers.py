@@ -40,7 +40,15 @@ def binary(m: Machine, name: str, left: Any, right: Any) -> Any:
 
 
 def unary(name: str, operand: Any) -> Any:
-    return -operand if name == "neg" else -operand - 1 if name == "invert" else operand + 0 if ops.kind_of(operand) is bool else operand
+    return (
+        -operand
+        if name == "neg"
+        else -operand - 1
+        if name == "invert"
+        else operand + 0
+        if ops.kind_of(operand) is bool
+        else operand
+    )
 
 
 def compare(name: str, left: Any, right: Any) -> Any:
@@ -96,7 +104,12 @@ def _round(m: Machine, value: Any, ndigits: Any = None) -> Any:
 def _extreme(name: str) -> Any:
     def model(m: Machine, *values: Any, **options: Any) -> Any:
         values = tuple(map(m.refine, values))
-        if options or len(values) != 2 or not all(map(is_number, values)) or {*map(ops.kind_of, values)} not in ({int}, {float}):
+        if (
+            options
+            or len(values) != 2
+            or not all(map(is_number, values))
+            or {*map(ops.kind_of, values)} not in ({int}, {float})
+        ):
             return DECLINED
         return ops.apply(name, *values)
 

@@ -58,8 +58,12 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
         return any(_is_instance(m, value, cls) for cls in (classes if isinstance(classes, tuple) else classes.__args__))
     if is_tensor(value):
         if type(classes) is type(torch.FloatTensor):
-            return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (value.device != "cpu")
-        return issubclass(torch.Tensor, classes) or (issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes))
+            return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (
+                value.device != "cpu"
+            )
+        return issubclass(torch.Tensor, classes) or (
+            issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes)
+        )
     if isinstance(value, (Value, Record, Entity, tuple)) or m.heap.is_fresh(value):
         return issubclass(tensors.python_class(m, value), classes)
     return isinstance(value, classes)
@@ -126,8 +130,12 @@ models(type.__dict__["__call__"])(calls.construct)
 models(object.__init__)(lambda m, owner, *args, **kwargs: None)
 models(object.__eq__)(lambda m, a, b: operators.identical(m, a, b) or NotImplemented)
 models(BaseException.with_traceback)(lambda m, error, traceback: error)
-models(dataclasses.fields)(lambda m, x: constants.compute(m, dataclasses.fields, (x if isinstance(x, type) else class_of(m.concrete(x)),), {}))
-models(dataclasses.is_dataclass)(lambda m, x: dataclasses.is_dataclass(x if isinstance(x, type) else class_of(m.concrete(x))))
+models(dataclasses.fields)(
+    lambda m, x: constants.compute(m, dataclasses.fields, (x if isinstance(x, type) else class_of(m.concrete(x)),), {})
+)
+models(dataclasses.is_dataclass)(
+    lambda m, x: dataclasses.is_dataclass(x if isinstance(x, type) else class_of(m.concrete(x)))
+)
 
 for _class in vars(sys.modules["builtins"]).values():
     if isinstance(_class, type) and issubclass(_class, BaseException):
@@ -189,7 +197,7 @@ def _stop_if_done(m: Machine, item: Any, default: Any = MISSING) -> Any:
     return m.fork(done[0], otherwise, lambda: m.refine(item)) if done else item
 
 
-@models(next, types.GeneratorType.__next__, iteration.Cursor.stands_for.__next__)  # type: ignore[attr-defined]
+@models(next, types.GeneratorType.__next__, iteration.Cursor.stands_for.__next__)
 def _next(m: Machine, it: Any, default: Any = MISSING) -> Any:
     return _stop_if_done(m, iteration.next_item(m, it), default)
 
@@ -206,12 +214,18 @@ def _throw(m: Machine, it: Any, error: Any, value: Any = None, traceback: Any = 
 
 @models(zip)
 def _zip(m: Machine, *iterables: Any, strict: Any = False) -> Any:
-    sources, iterators = zip(*(iteration.private_source(m, iterable) for iterable in iterables), strict=True) if iterables else ((), ())
+    sources, iterators = (
+        zip(*(iteration.private_source(m, iterable) for iterable in iterables), strict=True) if iterables else ((), ())
+    )
     fit = sources and all(source is not None for source in sources)
     if fit and strict:
         lengths = [iteration.length(m, source) for source in sources]
         fit = all(m.decide(ops.apply("eq", lengths[0], other)) for other in lengths[1:])
-    return iteration.over(m, iteration.Zipped(*sources)) if fit else calls.call(m, prelude.iterables.zip_iterators, (iterators, strict))
+    return (
+        iteration.over(m, iteration.Zipped(*sources))
+        if fit
+        else calls.call(m, prelude.iterables.zip_iterators, (iterators, strict))
+    )
 
 
 @models(enumerate)
@@ -225,7 +239,9 @@ def _enumerate(m: Machine, iterable: Any, start: Any = 0) -> Any:
 @models(reversed)
 def _reversed(m: Machine, sequence: Any) -> Any:
     sequence = m.concrete(sequence)
-    if is_tensor(sequence) or isinstance(attributes.lookup(m, class_of(sequence), "__reversed__"), (types.FunctionType, Closure)):
+    if is_tensor(sequence) or isinstance(
+        attributes.lookup(m, class_of(sequence), "__reversed__"), (types.FunctionType, Closure)
+    ):
         return operators.special(m, sequence, "__reversed__")
     if iteration.is_iterator(sequence) or isinstance(sequence, set):
         m.throw(TypeError, f"'{class_of(sequence).__name__}' object is not reversible")
@@ -240,7 +256,11 @@ def _reversed(m: Machine, sequence: Any) -> Any:
 for _op, _name in operators.BINARY.items():
     models(getattr(operator, f"__{_name}__"))(lambda m, a, b, op=_op: operators.binary(m, op, a, b))
     models(getattr(operator, f"__i{_name}__"))(lambda m, a, b, op=_op: operators.binary(m, op, a, b, True))
-for _op, _name in {**{op: names[0] for op, names in operators.COMPARISONS.items()}, ast.Is: "is_", ast.IsNot: "is_not"}.items():
+for _op, _name in {
+    **{op: names[0] for op, names in operators.COMPARISONS.items()},
+    ast.Is: "is_",
+    ast.IsNot: "is_not",
+}.items():
     models(getattr(operator, _name))(lambda m, a, b, op=_op: operators.compare(m, op, a, b))
 for _op, _name in operators.UNARY.items():
     models(getattr(operator, _name))(lambda m, a, op=_op: operators.unary(m, op, a))
@@ -258,7 +278,9 @@ def _copy(m: Machine, value: Any) -> Any:
         return ops.detach(value)
     if prelude.library.is_atomic(value) or isinstance(value, (Value, Record, Entity, tuple)):
         return value
-    if attributes.lookup(m, type(value), "__copy__") is not MISSING and not isinstance(value, tuple(BASES.values())[1:]):
+    if attributes.lookup(m, type(value), "__copy__") is not MISSING and not isinstance(
+        value, tuple(BASES.values())[1:]
+    ):
         return operators.special(m, value, "__copy__")
     made = calls.allocate(m, type(value))
     for name, part in dicts.entries(m, Attributes(value)).items():
@@ -267,8 +289,13 @@ def _copy(m: Machine, value: Any) -> Any:
         for key, part in dicts.entries(m, value).items():
             dicts.store(m, made, key, part)
     elif isinstance(value, (list, set, collections.deque)):
-        calls.call(m, list.extend, (made, m.heap.new(list, {lists.ITEMS: lists.contents(m, value)}) if type(value) is not list else value))
-    for name in {collections.deque: ["maxlen"], collections.defaultdict: ["default_factory"]}.get(type(value), []):
+        calls.call(
+            m,
+            list.extend,
+            (made, m.heap.new(list, {lists.ITEMS: lists.contents(m, value)}) if type(value) is not list else value),
+        )
+    if isinstance(value, (collections.deque, collections.defaultdict)):
+        name = "default_factory" if isinstance(value, dict) else "maxlen"
         m.heap.write(made, name, attributes.get(m, value, name))
     return made
 

@@ -45,7 +45,9 @@ def _shape_of(value: Any) -> shapes.Shape:
         return shapes.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
     if type(value) is dict:
         keys = (ORDER, *((key,) for key in value))
-        return shapes.Parts((dict, None, keys), (shapes.Same(Order(tuple(value))), *map(_shape_of, value.values())), {}, keys)
+        return shapes.Parts(
+            (dict, None, keys), (shapes.Same(Order(tuple(value))), *map(_shape_of, value.values())), {}, keys
+        )
     return shapes.Same(value)
 
 
@@ -70,7 +72,11 @@ class Marked:
         given = list(_tensors((args, kwargs)))
         versions = list(map(private.version, given))
         result = self.function(*args, **kwargs)
-        shape = shapes.Unifier(0)(self.result, _shape_of(result)) if len(shapes.alternatives(self.result)) < 16 else self.result
+        shape = (
+            shapes.Unifier(0)(self.result, _shape_of(result))
+            if len(shapes.alternatives(self.result)) < 16
+            else self.result
+        )
         writes = self.writes or versions != list(map(private.version, given))
         self.revision += shapes.outline(shape) != shapes.outline(self.result) or writes != self.writes
         self.result, self.writes = shape, writes
@@ -100,7 +106,11 @@ def _example(m: Machine, leaf: Value) -> Any:
     if leaf.is_scalar:
         return m.example(leaf) or leaf.type.kind(1)
     shape = [sizes.substitute(dim, m.outside.examples) for dim in leaf.type.shape]
-    return torch.ones([dim if isinstance(dim, int) else 2 for dim in shape], dtype=torchlib.to_torch_dtype(leaf.dtype), device=leaf.device)
+    return torch.ones(
+        [dim if isinstance(dim, int) else 2 for dim in shape],
+        dtype=torchlib.to_torch_dtype(leaf.dtype),
+        device=leaf.device,
+    )
 
 
 def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[int]) -> Callable[..., Any]:
@@ -110,19 +120,25 @@ def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[
     def run(*operands: Any) -> list[Any]:
         row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
         args, kwargs = p.build(call, row)
-        lengths = [(x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer]
+        lengths = [
+            (x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer
+        ]
         observer = OBSERVER.get()
         before, revision = observer and observer(), marked.writes
         result = marked.call(*args, **kwargs)
         if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
-            raise Error(f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead")
+            raise Error(
+                f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
+            )
         found: list[Any] = [None] * len(leaves)
         try:
             if marked.writes and not written and revision is False:
                 raise matching.Mismatch("is fine, but it wrote to an argument")
             match and match(result, found)
         except matching.Mismatch as mismatch:
-            raise Error(f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it") from None
+            raise Error(
+                f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
+            ) from None
         return [x.clone() if isinstance(x, torch.Tensor) else x for x in found] + [row[place] for place in written]
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}

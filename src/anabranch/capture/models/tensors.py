@@ -1,4 +1,4 @@
-"""Hands calls on tensors to torchlib, and answers what torchlib cannot know: identity, gradients and Python's protocols."""
+"""Hands calls on tensors to torchlib, and answers what it cannot know: identity, gradients, Python's protocols."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import calls, constants, iteration, shapes
+from anabranch.capture import calls, iteration, shapes
 from anabranch.capture.models import ambient, dicts, lists, numbers, text
 from anabranch.capture.models.registry import models
 from anabranch.capture.outside import Source
@@ -53,7 +53,11 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     if type(value) is slice:
         return slice(*(_lower(m, part, False) for part in (value.start, value.stop, value.step)))
     if type(value) is Range or iteration.is_iterator(value):
-        value = calls.call(m, list, (value,)) if type(value) is Range else m.throw(TypeError, "expected a sequence, not an iterator")
+        value = (
+            calls.call(m, list, (value,))
+            if type(value) is Range
+            else m.throw(TypeError, "expected a sequence, not an iterator")
+        )
     if isinstance(value, (list, collections.deque)):
         found = lists.contents(m, value)
         if whole_lists and type(found) is Rows and _is_plain(found.item):
@@ -191,7 +195,9 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
     if name == "__class__":
         return python_class(m, x)
     if name in ("grad", "grad_fn", "is_leaf", "backward", "register_hook", "retain_grad"):
-        raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad` or `ab.grad`, or do this outside")
+        raise Refusal(
+            f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad` or `ab.grad`, or do this outside"
+        )
     found = getattr(torch.Tensor, name, MISSING)
     if callable(found):
         return Method(found, x)
@@ -207,7 +213,13 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
 def assign(m: Machine, x: Value, name: str, value: Any) -> None:
     if name == "requires_grad":
         m.operation(lambda: _requires_grad_(m, x, value))
-    elif not (name == "data" and is_tensor(value) and value.node and value.node.op is ops.detach and value.node.operands[0] is x):
+    elif not (
+        name == "data"
+        and is_tensor(value)
+        and value.node
+        and value.node.op is ops.detach
+        and value.node.operands[0] is x
+    ):
         raise Refusal(f"the attribute `{name}` of a tensor is set", "write with `copy_`, or rebind the variable")
 
 
@@ -233,7 +245,11 @@ def check_identities(m: Machine, module: Module) -> None:
             sides = [(ends, starts) for ends in (node.results, body.params) for starts in (node.operands, body.results)]
             pairs = [pair for ends, starts in sides for pair in zip(ends, starts[1:], strict=True)]
         else:
-            carries = node.op.name.startswith("list_") and node.op not in (ops.list_stack, ops.list_cat) or "callee" in node.attrs
+            carries = (
+                node.op.name.startswith("list_")
+                and node.op not in (ops.list_stack, ops.list_cat)
+                or "callee" in node.attrs
+            )
             pairs = [(result, operand) for result in node.results for operand in node.operands if carries]
             if "callee" in node.attrs:
                 pairs += zip(module.functions[node.attrs["callee"]].params, node.operands, strict=False)
@@ -249,7 +265,9 @@ def check_identities(m: Machine, module: Module) -> None:
     for a, b, location in m.distinct:
         if origins(a) & origins(b):
             m.location = location
-            raise Refusal("whether these two tensors are one object is known only at run time", "keep a flag instead of `is`")
+            raise Refusal(
+                "whether these two tensors are one object is known only at run time", "keep a flag instead of `is`"
+            )
 
 
 @models(torch.Tensor.__len__)

@@ -27,13 +27,20 @@ _PERCENT = re.compile(r"%(?:\((\w+)\))?([-+0 #]*)(\d*)(\.\d+)?([sdirafFeEgGx%])"
 def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any, ...] | None:
     """The user's own method that makes this text, and its arguments."""
     cls = class_of(value)
-    if isinstance(value, (Value, type)) or cls.__module__.partition(".")[0] in ("builtins", "torch", "collections", "enum"):
+    if isinstance(value, (Value, type)) or cls.__module__.partition(".")[0] in (
+        "builtins",
+        "torch",
+        "collections",
+        "enum",
+    ):
         return None
     names = ["__format__", "__str__", "__repr__"][{"": 0, "s": 1}.get(conversion, 2) :]
     for name in names:
         method = attributes.lookup(m, cls, name)
         if isinstance(method, (types.FunctionType, Closure)):
-            generated = name == "__repr__" and (dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__") or isinstance(value, tuple))
+            generated = name == "__repr__" and (
+                dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__") or isinstance(value, tuple)
+            )
             return None if generated else (method, value, spec) if name == "__format__" else (method, value)
         if getattr(method, "__objclass__", None) is not object:
             return None
@@ -49,7 +56,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return m.each(value, lambda option: formatted(m, option, conversion, spec))
     if class_of(value) is str and conversion in ("", "s") and not spec:
         return value
-    found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})  # type: ignore[operator]
+    found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
     if found is not p.MISSING:
         return found
     if own := _own_method(m, value, conversion, spec):
@@ -57,7 +64,10 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return made if len(own) == 3 else formatted(m, made, "", spec)
     pattern, leaves = patterns.of_value(m, value)
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
-    return Text(*(ops.clone(leaf) if is_tensor(leaf) and leaf is value else leaf for leaf in leaves), label=p.Formatted(pattern, conversion, spec))
+    return Text(
+        *(ops.clone(leaf) if is_tensor(leaf) and leaf is value else leaf for leaf in leaves),
+        label=p.Formatted(pattern, conversion, spec),
+    )
 
 
 def joined(m: Machine, pieces: Sequence[Any]) -> Any:
@@ -68,7 +78,9 @@ def joined(m: Machine, pieces: Sequence[Any]) -> Any:
 
 
 def truth(value: Text) -> bool:
-    if not isinstance(value.label, p.Formatted) and not any(isinstance(x, p.Const) and x.value for x in p.children(value.label)):
+    if not isinstance(value.label, p.Formatted) and not any(
+        isinstance(x, p.Const) and x.value for x in p.children(value.label)
+    ):
         raise Refusal("whether a string that is made at run time is empty is not known")
     return True
 

@@ -12,9 +12,9 @@ from typing import Any
 from anabranch.capture import intrinsics
 from anabranch.capture.models.registry import methods, replaces
 from anabranch.capture.prelude.iterables import NOTHING, contains, equal
+from anabranch.capture.values import DictView
 
 Deque, Ordered = collections.deque, collections.OrderedDict
-_VIEW = type({}.keys())
 
 
 @replaces(list.extend, *methods("__init__", list))
@@ -88,7 +88,7 @@ def _remove(items: Any, wanted: Any) -> None:
     list.pop(items, _index(list.__iter__(items), wanted))
 
 
-def _ordering(name: str, base: type) -> None:
+def _ordering(name: str, base: Any) -> None:
     relation = getattr(operator, name)
 
     @replaces(*methods(f"__{name}__", base))
@@ -178,7 +178,7 @@ def _remove_member(members: Any, value: Any) -> None:
     _remove(members, value)
 
 
-@replaces(set.union, set.__or__, set.__ror__, _VIEW.__or__)
+@replaces(set.union, set.__or__, set.__ror__, DictView.__or__)
 def _union(*iterables: Any) -> set[Any]:
     result: set[Any] = set()
     _add_all(result, *iterables)
@@ -191,24 +191,24 @@ def _united(members: Any, other: Any) -> Any:
     return members
 
 
-@replaces(set.intersection, set.__and__, set.__rand__, _VIEW.__and__)
+@replaces(set.intersection, set.__and__, set.__rand__, DictView.__and__)
 def _intersection(members: Any, other: Any) -> set[Any]:
     kept = set(other)
     return {value for value in list.__iter__(set(members)) if value in kept}  # type: ignore[arg-type, var-annotated]
 
 
-@replaces(set.difference, set.__sub__, _VIEW.__sub__)
+@replaces(set.difference, set.__sub__, DictView.__sub__)
 def _difference(members: Any, other: Any) -> set[Any]:
     dropped = set(other)
     return {value for value in list.__iter__(set(members)) if value not in dropped}  # type: ignore[arg-type, var-annotated]
 
 
-@replaces(set.issubset, set.__le__, _VIEW.__le__)
+@replaces(set.issubset, set.__le__, DictView.__le__)
 def _is_subset(members: Any, other: Any) -> bool:
     return not _difference(members, other)
 
 
-@replaces(set.issuperset, set.__ge__, _VIEW.__ge__)
+@replaces(set.issuperset, set.__ge__, DictView.__ge__)
 def _is_superset(members: Any, other: Any) -> bool:
     return not _difference(other, members)
 
@@ -218,14 +218,14 @@ def _is_disjoint(members: Any, other: Any) -> bool:
     return not _intersection(members, other)
 
 
-@replaces(set.__eq__, _VIEW.__eq__)
+@replaces(set.__eq__, DictView.__eq__)
 def _same_members(members: Any, other: Any) -> Any:
-    if not isinstance(other, (set, frozenset, _VIEW)):
+    if not isinstance(other, (set, frozenset, DictView)):
         return NotImplemented
     return len(members) == len(other) and _is_subset(members, other)
 
 
-@replaces(*methods("__ne__", set, _VIEW, dict, Ordered))
+@replaces(*methods("__ne__", set, DictView, dict, Ordered))
 def _differ(first: Any, second: Any) -> Any:
     return not first == second
 
@@ -288,7 +288,9 @@ def _merge(table: Any, other: Any) -> Any:
 def _same_entries(table: Any, other: Any) -> Any:
     if not isinstance(other, dict):
         return NotImplemented
-    if len(table) != len(other) or (isinstance(table, Ordered) and isinstance(other, Ordered) and list(table) != list(other)):
+    if len(table) != len(other) or (
+        isinstance(table, Ordered) and isinstance(other, Ordered) and list(table) != list(other)
+    ):
         return False
     return all(equal(value, other.get(key, NOTHING)) for key, value in table.items())
 

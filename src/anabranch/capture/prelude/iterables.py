@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from anabranch.capture.models.registry import replaces
+from anabranch.capture.values import DictView
 
 NOTHING = object()
-_VIEW = type({}.keys())
 
 
 def collect(iterator: Any) -> list[Any]:
     items = []
     for item in iterator:
-        items.append(item)  # noqa: PERF402
+        items.append(item)
     return items
 
 
@@ -31,7 +31,7 @@ def equal(a: Any, b: Any) -> bool:
     return a is b or bool(a == b)
 
 
-@replaces(tuple.__contains__, list.__contains__, _VIEW.__contains__, range.__contains__)
+@replaces(tuple.__contains__, list.__contains__, DictView.__contains__, range.__contains__)
 def contains(items: Any, wanted: Any) -> bool:
     for item in items:
         if equal(item, wanted):
@@ -253,7 +253,7 @@ def _takewhile(test: Any, items: Any) -> Iterator[Any]:
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
     lists = [list(items) for items in iterables]
     count = max([0] + [len(items) for items in lists])
-    return iter([tuple([items[i] if i < len(items) else fillvalue for items in lists]) for i in range(count)])  # noqa: C409
+    return iter([tuple([items[i] if i < len(items) else fillvalue for items in lists]) for i in range(count)])
 
 
 @replaces(itertools.product)

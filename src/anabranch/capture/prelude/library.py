@@ -122,7 +122,7 @@ def _not(x: Any) -> bool:
 
 @replaces(operator.itemgetter)
 def _itemgetter(*keys: Any) -> Any:
-    return lambda x: x[keys[0]] if len(keys) == 1 else tuple([x[key] for key in keys])  # noqa: C409
+    return lambda x: x[keys[0]] if len(keys) == 1 else tuple([x[key] for key in keys])
 
 
 @replaces(operator.attrgetter)
@@ -230,7 +230,7 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
-        made = value.detach().clone()
+        made: Any = value.detach().clone()
     elif hasattr(type(value), "__deepcopy__"):
         made = value.__deepcopy__(memo)
     elif type(value) is list:
@@ -243,5 +243,3 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
                     dict.__setitem__(table, key, _deepcopy(item, memo))
     memo[id(value)] = made
     return made
-
-

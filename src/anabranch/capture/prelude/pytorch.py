@@ -81,7 +81,9 @@ def _exit_inference(context: Any, *error: Any) -> None:
 
 
 @replaces(torch.autocast.__init__)
-def _autocast(context: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+def _autocast(
+    context: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+) -> None:
     usable = device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
     context.device, context.fast_dtype = device_type, dtype or torch.get_autocast_dtype(device_type)
     context._enabled = enabled and usable and context.fast_dtype in (torch.bfloat16, torch.float16)
@@ -100,7 +102,11 @@ def _exit_autocast(context: Any, *error: Any) -> None:
     intrinsics.set_autocast(context.previous)
 
 
-@replaces(torch.profiler.record_function.__enter__, torch.profiler.record_function.__exit__, torch.profiler.record_function.__init__)
+@replaces(
+    torch.profiler.record_function.__enter__,
+    torch.profiler.record_function.__exit__,
+    torch.profiler.record_function.__init__,
+)
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
@@ -157,7 +163,7 @@ class Context:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.saved_tensors: tuple[Any, ...] = ()
         self.fixed: list[Any] = []
-        self.needs_input_grad = tuple([isinstance(x, torch.Tensor) and x.is_floating_point() for x in args])  # noqa: C409
+        self.needs_input_grad = tuple([isinstance(x, torch.Tensor) and x.is_floating_point() for x in args])
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors

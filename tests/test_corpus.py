@@ -1,0 +1,54 @@
+"""The conformance corpus, through `check.py`'s own checks."""
+
+import contextlib
+import functools
+import io
+from pathlib import Path
+
+import check
+import pytest
+from subjects import SUBJECTS
+
+CORPUS = Path(check.__file__).parent
+CASES = {case.name: case for case in check.load_cases(CORPUS / "cases", ["*"])}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def run(checker, case, subject):
+    with contextlib.redirect_stdout(io.StringIO()):
+        checker(case, SUBJECTS[subject])
+
+
+@pytest.mark.parametrize("subject", ["torch", "native", "saved"])
+@pytest.mark.parametrize("name", CASES)
+def test_values(name, subject):
+    run(check.check_values, CASES[name], subject)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.grad])
+def test_gradients_on_torch(name):
+    run(check.check_gradients, CASES[name], "torch")
+
+
+# Each costs two compilations. `check.py native --grad` runs them all.
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.grad][::4])
+def test_gradients_on_native(name):
+    run(check.check_gradients, CASES[name], "native")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("recursion.")])
+def test_onnx(name):
+    if not check.is_pure(CASES[name]):
+        pytest.skip("ONNX has no form for this case's effects or arguments")
+    run(check.check_values, CASES[name], "onnx")
+
+
+@functools.cache
+def model(file):
+    return check.load_cases(CORPUS / "models", [file])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["bert", "gpt2"])
+def test_pretrained_model(file):
+    run(check.check_values, model(file), "native")
