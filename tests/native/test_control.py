@@ -1,6 +1,7 @@
 """Control flow, effects, failures, memory and threads."""
 
 import _thread
+import ctypes
 import math
 import os
 import sys
@@ -14,10 +15,11 @@ from native.graphs import agree, assert_same, build, counter, outcome
 
 from anabranch import settings
 from anabranch.backends import native, timeline
-from anabranch.backends.native import specialising
+from anabranch.backends.native import specialising, toolchain
 from anabranch.backends.native.runner import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
-from anabranch.ir import INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
+from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
+from anabranch.schedule import hands_off_everything
 
 VECTOR = TensorType(DType.float32, (None,))
 
@@ -253,8 +255,8 @@ def test_what_fuses():
     assert kernels(lambda x, y: [z := ops.exp(x + y), z * z, total(z)], matrix, matrix) == (1, 1)
 
     def layers(x):
-        for _ in range(30):
-            x = ops.layer_norm(ops.flip(x, axes=(0,)), eps=1e-5)
+        for depth in range(30):
+            x = ops.layer_norm(ops.flip(x, axes=(0,)) * (depth + 0.5), eps=1e-5)
             ops.store(x, result=0)
         return [x]
 
@@ -354,3 +356,22 @@ def test_a_large_result_is_handed_over_once():
     assert once.eq(2).all() and second.eq(2).all()
     del once
     assert counter("ab_live_blocks") == before
+
+
+def test_no_task_passes_the_check_that_keeps_it_from_an_undefined_value(monkeypatch):
+    def body(x, flag):
+        (maybe,) = structure.branch(flag, lambda: [x + 1], lambda: [None])
+        structure.require(flag, UnboundLocalError, "maybe")
+        return [ops.exp(maybe), ops.tanh(x)]
+
+    monkeypatch.setenv("ANABRANCH_HAND_OFF", "1")
+    with Builder() as builder:
+        structure.function("main", [TensorType(DType.float32, (99,)), BOOL], body)
+    runner, team = native.compile_module(builder.module), toolchain.load_shared("team.c")
+    try:
+        for seed in range(1, 30):
+            team.ab_set_test_mode(1, ctypes.c_uint64(seed))
+            assert outcome(runner, [torch.ones(99), False]) is UnboundLocalError
+    finally:
+        monkeypatch.undo()
+        team.ab_set_test_mode(hands_off_everything(), ctypes.c_uint64(0))

@@ -256,3 +256,10 @@ def test_a_convolution_takes_over_what_follows_it():
 
     inputs = [torch.randn(2, 4, 5, 6), torch.randn(4, 4, 3, 3) / 6, torch.randn(4), torch.randn(4)]
     agree(body, inputs)
+
+
+def test_long_columns_are_reduced_in_blocks():
+    def body(x):
+        return [ops.reduce(x, fn="sum", axes=(1,)), ops.reduce(x > 8, fn="any", axes=(1,)), ops.logsumexp(x, axis=1)]
+
+    agree(body, [torch.randint(-9, 10, (2, 1003, 150)).float()])

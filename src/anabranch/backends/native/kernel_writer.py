@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -15,10 +16,19 @@ from anabranch.ir import DType
 SPLIT_COST = 10_000  # Nanoseconds above which a kernel is offered to the team.
 _REPEATED_NODES = 16  # A loop with no more than this gets a second body for its last, partial vector.
 _WIDEST = 16
+_ANY_NUMBER = frozenset({"add", "sub", "eq", "ne", "lt", "le", "where", "minimum", "maximum"})
 
 
 def indent(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines]
+
+
+def _as_argument(x: Expr, reader: str) -> Expr:
+    """Kernels that differ only in a number are one kernel, unless the compiler could make use of that number."""
+    if x.kind != "const" or x.dtype is DType.bool or not math.isfinite(x.detail) or x.detail == 0:
+        return x
+    helps = (reader == "div" and abs(math.frexp(x.detail)[0]) == 0.5) if x.dtype.is_float else reader not in _ANY_NUMBER
+    return x if helps else Expr("scalar", x.dtype, detail=ctext.literal(x.detail, x.dtype))
 
 
 @dataclass
@@ -188,7 +198,8 @@ class KernelWriter:
             offset, step, places = self._offsets(scales, scope)
             text = " + ".join([self._size(rest), *offset])
             return self._spread(text, step, places, scope) if vector else self._let(expr.dtype, text, scope, False)
-        operands = [self._lanes(x, scope) if vector else self._value(x, scope) for x in expr.operands]
+        given = [_as_argument(x, expr.kind) for x in expr.operands]
+        operands = [self._lanes(x, scope) if vector else self._value(x, scope) for x in given]
         return self._apply(expr.kind, expr.dtype, expr.operands[-1].dtype, operands, scope, vector)
 
     def _apply(

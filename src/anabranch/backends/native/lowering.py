@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +74,8 @@ class Lowering(Assembler):
         self.constants: list[np.ndarray] = []
         self.sites: list[Node] = []
         self.caches = 0
+        self._written_anywhere = _written(module.walk())
+        self.result_words = [0, *itertools.accumulate(ctext.words(result.type) for result in module.main.results)]
         self.facts: dict[Any, Any] = {}  # What rules keep for the whole module.
         self.routines: dict[str, str] = {}  # Functions of C that rules have written, by name.
 
@@ -105,12 +108,15 @@ class Lowering(Assembler):
     def node(self, node: Node, inputs: list[Value]) -> None:
         self.name, self.location, self.guards = node.op.name, node.location, frozenset()
         self.depend_on(frozenset().union(*(self.guards_of.get(value, ()) for value in inputs)))
+        self.depend_on(self.known.get("gate", frozenset()))
         if node.regions or node.op is ops.call:
             self._prepare_for_regions(node, inputs)
         passing = node.op.name in _PASSING
         results = RULES[node.op.name](self, node, *(self.values[v] if passing else self.use(v) for v in node.operands))
         for value, result in zip(node.results, (results or []) if node.op.many else [results], strict=True):
             self.define(value, result)
+        if node.op in (ops.check, ops.if_) and any(map(_is_gate, node.walk())):
+            self.known["gate"] = frozenset(self.blocks[-1].steps[-1:])
 
     def define(self, value: Value, result: Any) -> None:
         if isinstance(result, Lazy) and self.location and not result.locations:
@@ -135,8 +141,7 @@ class Lowering(Assembler):
         for value in inputs if node.regions else ():
             if isinstance(self.values[value], Lazy) and value not in node.operands:
                 self.at_most(self.values[value], tensors.CHEAP - 1)
-        inside = self.module.walk() if node.op is ops.call else node.walk()
-        written = {erase(inner.result.type) for inner in inside if inner.op in (ops.update, ops.index_put)}
+        written = self._written_anywhere if node.op is ops.call else _written(node.walk())
         for value in inputs:
             if written and erase(value.type) in written:
                 self.free_for_writing(value, node.op is not ops.call)
@@ -279,15 +284,32 @@ class Lowering(Assembler):
             later = nodes[position]
             if later.op is ops.store and later.operands[0] in following:
                 place = later.attrs["result"]
-                forget = f"cx->run->stored[{place}] = 0, AB_DROP(cx->run->stores[{self.result_word(place)}].p);"
+                forget = f"cx->run->stored[{place}] = 0, AB_DROP(cx->run->stores[{self.result_words[place]}].p);"
                 self.code(forget, effect=True)
             elif later.op.view and later.operands[0] in following and not later.fallible:
                 following.add(later.result)
             elif later.op not in (ops.store, ops.list_delete) and (later.fallible or later.regions or later.has_effect):
                 return
 
-    def result_word(self, place: int) -> int:
-        return sum(ctext.words(result.type) for result in self.module.main.results[:place])
+
+def _written(nodes: Iterable[Node]) -> set[Type]:
+    return {erase(node.result.type) for node in nodes if node.op in (ops.update, ops.index_put)}
+
+
+def _is_gate(node: Node) -> bool:
+    """Whether this check may be all that keeps later code from an undefined value, which then cannot begin early.
+
+    One that compares sizes is not: operations check for themselves what they need of those.
+    """
+    waiting, seen = node.operands[:1] if node.op is ops.check else [], set()
+    while waiting:
+        source = waiting.pop().node
+        if source is not None and source.op is ops.size:
+            return False
+        if source is not None and source.op is ops.scalar and source not in seen and source.attrs["fn"] != "and":
+            seen.add(source)
+            waiting += source.operands
+    return node.op is ops.check
 
 
 def owned(values: Sequence[Any]) -> list[Buffer]:

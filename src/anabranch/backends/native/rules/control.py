@@ -167,7 +167,7 @@ def _check(low: Lowering, node: Node, condition: Expr, *operands: Any) -> None:
 @rule("store")
 def _store(low: Lowering, node: Node, value: Any) -> None:
     place, type_ = node.attrs["result"], node.operands[0].type
-    words, first = low.pack([type_], [value], True), low.result_word(place)
+    words, first = low.pack([type_], [value], True), low.result_words[place]
     lines = [f"AB_DROP(cx->run->stores[{first}].p);"] * ctext.owns(type_)
     lines += [f"cx->run->stores[{first + at}].{member} = {text};" for at, (member, text) in enumerate(words)]
     low.code(*lines, f"cx->run->stored[{place}] = 1;", effect=True)

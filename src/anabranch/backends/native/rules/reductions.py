@@ -12,11 +12,12 @@ from anabranch.backends.native.kernels import Fold
 from anabranch.backends.native.lowering import Lowering, rule
 from anabranch.backends.native.poly import Size, text
 from anabranch.backends.native.rules.elementwise import element_code
-from anabranch.backends.native.tensors import Index, Lazy, Reader, Tensor
+from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor
 from anabranch.ir import DType, Node
 from anabranch.ir.ops.movement import replaced
 
 _SHORT_SUM = 4096  # Longer sums of float32, and those of unknown length, are added up in float64.
+_BEYOND_CACHE, _BLOCK = 1 << 18, 16
 _WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
 
 
@@ -46,6 +47,8 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
         made = tensors.filled(expressions.identity(fn, x.dtype), shape)
     elif isinstance(count, int) and count <= _WRITTEN_OUT and x.cost * count < tensors.REDUCTION:
         made = _written_out(x, fn, axes, shape)
+    elif _runs_across_memory(x, axes):
+        made = _in_blocks(low, x, fn, axes[0])
     else:
         short = isinstance(count, int) and count <= _SHORT_SUM
         wide = _cast(x, DType.float64) if fn == "sum" and x.dtype is DType.float32 and not short else x
@@ -54,6 +57,27 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
     for axis in axes if keep else ():
         made = tensors.unsqueezed(made, axis)
     return made
+
+
+def _runs_across_memory(x: Tensor, axes: Sequence[int]) -> bool:
+    """Whether following one column at a time down a large tensor would miss the caches on every step."""
+    total, axis = poly.product(x.shape), axes[0] if axes else 0
+    if len(axes) != 1 or not isinstance(total, int) or total < _BEYOND_CACHE or x.cost >= tensors.REDUCTION:
+        return False
+    is_dense = isinstance(x, Stored) and x.strides[axis] == 1
+    return not is_dense and poly.guess(x.shape[axis]) >= 4 * _BLOCK and poly.product(x.shape[axis + 1 :]) != 1
+
+
+def _in_blocks(low: Lowering, x: Tensor, fn: str, axis: int) -> Tensor:
+    """Reduce a few rows at a time, and then what that gives."""
+    blocks, rest = divmod(poly.guess(x.shape[axis]), _BLOCK)
+    shape = replaced(x.shape, axis, blocks, _BLOCK)
+    whole = tensors.view(x, shape, lambda at: (*at[:axis], at[axis] * _BLOCK + at[axis + 1], *at[axis + 2 :]))
+    made = reduced(low, low.stored(reduced(low, whole, fn, [axis + 1])), fn, [axis])
+    if not rest:
+        return made
+    last = tensors.view(x, replaced(x.shape, axis, rest), lambda at: replaced(at, axis, at[axis] + blocks * _BLOCK))
+    return _zip(low, expressions.COMBINATIONS[fn], made, reduced(low, last, fn, [axis]))
 
 
 def _written_out(x: Tensor, fn: str, axes: Sequence[int], shape: Index) -> Lazy:
