@@ -124,3 +124,9 @@ def test_nesting_deeper_than_the_recursion_limit_allows():
     limit = sys.getrecursionlimit()
     assert Executable(builder.module, "torch")([torch.zeros(()), 299])[0] == 299
     assert sys.getrecursionlimit() == limit and gc.isenabled()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_contiguous_result_can_be_viewed(grad):
+    x = torch.rand(2, 3, requires_grad=grad)
+    assert ab.jit(lambda x: (x * 2).t().contiguous(), backend="torch")(x).view(-1).equal((x * 2).t().flatten())

@@ -123,7 +123,10 @@ class Executable:
         given = self._prepared(arrays, inputs) if lowered.needed or self._interrupted else inputs
         row = list(runner(given, functools.partial(self._commit, arrays, inputs, commit) if self._offers else None))
         aliases = self._origins.take(arrays, row, inputs) if self._origins else None
-        if not wanted:  # The differentiable runner makes copies itself.
+        if wanted:  # The differentiable runner makes copies itself.
+            for place in self._tensors:
+                row[place] = mapped(arrays.contiguous, row[place])
+        else:
             self._separate(arrays, row, inputs)
         for place, number in self._finals:
             self._write(arrays, number, inputs[number], row[place], number in lowered.tracked)

@@ -19,7 +19,8 @@ class _Finder:
 
     def key(self, value: Value) -> Hashable:
         value = self.resolve(value)
-        return repr(value.constant) if value.constant is not None else value
+        # Not `value.constant`: an int that is known where it is defined may yet be undefined.
+        return repr(value.node.attrs["value"]) if value.node and value.node.op is ops.const else value
 
     def region(self, region: Region) -> None:
         for node in region.nodes:
