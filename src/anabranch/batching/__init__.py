@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch import passes
 from anabranch.batching.batcher import Batcher, common_count
 from anabranch.batching.slots import Slot
 from anabranch.ir import Module, Node, Value, ops
@@ -47,6 +48,9 @@ def _called(module: Module) -> Module:
 
 def expand_batches(module: Module) -> Module:
     """Replace every `batch_call` of a pure module. Raises `CaptureError` for what cannot be batched."""
-    if not any(node.op is ops.batch_call for node in module.walk()):
+    used = {node.op for node in module.walk()}
+    if ops.batch_call not in used:
         return module
+    if ops.gradient not in used:  # That refers to the very values that the program made.
+        module = passes.optimise(module)  # Once a dead value is moved between rows, no pass can remove it.
     return _Expander(_called(module), module).run()

@@ -54,7 +54,8 @@ def _on_all_rows(frame: Frame, side: Region, mask: Value) -> list[Slot]:
 
 def _on_own_rows(frame: Frame, side: Region, positions: Value, wanted: list[int]) -> tuple[list[Slot], list[bool]]:
     """The wanted results of a side, and whether its rows always fill each."""
-    part, filled = frame.rows.among(positions), []
+    part = frame.rows.among(positions)
+    filled: list[bool] = []
 
     def run() -> list[Slot]:
         free = frame.read_by(side)

@@ -64,7 +64,7 @@ def parse(words: Sequence[str], names: Sequence[str], spec: Spec | None = None) 
     for word in words:
         key, equals, text = word.partition("=")
         key, text = (key, text) if equals and key.isidentifier() and not os.path.isfile(word) else ("", word)
-        value = _read(text) if text.endswith(ARRAY_FILES) else _value(text, spec)
+        value: Any = _read(text) if text.endswith(ARRAY_FILES) else _value(text, spec)
         several = isinstance(value, dict) and text.endswith(ARRAY_FILES)
         if several and list(value) == [f"arr_{at}" for at in range(len(value))]:  # From `np.savez(file, a, b)`.
             name(key, list(value.values())) if key else args.extend(value.values())
@@ -102,7 +102,7 @@ def write(path: str, result: Any) -> list[str]:
     if path.endswith(".npy"):
         if len(arrays) != 1:
             raise UsageError(f"the result has {len(arrays)} arrays, and an .npy file holds one: use .npz")
-        np.save(path, *arrays.values())
+        np.save(path, next(iter(arrays.values())))
     elif path.endswith(".npz"):
         np.savez(path, **arrays)  # type: ignore[arg-type]
     else:

@@ -178,6 +178,7 @@ class _Flat(NamedTuple):
 def _flatten(tree: Any) -> _Flat:
     if isinstance(tree, (torch.Tensor, int, float)):
         return _Flat((tree,), None, _HOLE)
+    keys: tuple[Any, ...]
     if tree is None or isinstance(tree, (tuple, list)):
         keys, children = (), [] if tree is None else list(tree)
     elif isinstance(tree, dict):
@@ -204,7 +205,7 @@ def _build(plan: Any, leaves: list[Any]) -> Any:
         return None if cls is type(None) else cls(*children) if hasattr(cls, "_fields") else cls(children)
     order = sorted(keys, key=repr)
     named = {key: children[order.index(key)] for key in keys}
-    return named if cls is dict else cls(**named) if dataclasses.is_dataclass(cls) else cls(named)
+    return named if cls is dict else cls(**named) if hasattr(cls, "__dataclass_fields__") else cls(named)
 
 
 def _describe(x: Any, first: str = "") -> str:

@@ -6,8 +6,8 @@ Besides the graph's own regions, the nodes that one inlined call made form a box
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,15 +15,17 @@ from anabranch import schedule
 from anabranch.ir import Location, Module, Node, Region, Value, ops
 from anabranch.ir.printer import Printer
 from anabranch.ir.uses import Reads
+from anabranch.tools.text import short
 
 _UNDRAWN = (ops.const, ops.constant, ops.undefined, ops.size)
 _SMALLEST_FRAME = 4  # A call that made fewer nodes gets no box of its own.
 _LABEL_WIDTH = 36
+_CALLEE = re.compile(r"([A-Za-z_][\w.]*)\(")
 
 
 def place_of(location: Location | None) -> str | None:
     """The key that links a box to lines of source and of generated code."""
-    return location and f"{os.path.basename(location.file)}:{location.line}"
+    return short(location) if location else None
 
 
 @dataclass(eq=False)
@@ -66,7 +68,8 @@ Edges = dict[tuple[Box, Box], str]
 class Drawing:
     """`arguments` is how many inputs of "main" are drawn. The rest are weights, which would hide the structure."""
 
-    def __init__(self, module: Module, arguments: int) -> None:
+    def __init__(self, module: Module, arguments: int, read: Callable[[Location], str]) -> None:
+        self.read = read
         self.printer, self.reads = Printer(source=lambda location: ""), Reads()
         self.text = self.printer.module(module)
         functions = [
@@ -81,7 +84,7 @@ class Drawing:
         return Box("port", label, note, detail, weight=0)
 
     def node(self, node: Node) -> Box:
-        common: Any = {"detail": f"{self.printer.shown[node]}\n{node.location or ''}", "location": node.location}
+        common: Any = {"detail": f"{self.printer.shown[node]}\n{place_of(node.location) or ''}", "location": node.location}
         depth = len(node.location.stack()) if node.location else 0
         if node.op is ops.if_:
             names = zip(("then", "else"), node.regions, strict=True)
@@ -120,27 +123,31 @@ class Drawing:
         for box, before in zip(drawn, plan.predecessors, strict=True):
             for earlier, reasons in before.items():
                 edges.setdefault((drawn[earlier], box), reasons[0].hazard.value)
-        made = _holding(kind, label, [*dict.fromkeys(ports.values()), *_frames(drawn, max(depth, 1)), *ends])
+        made = _holding(kind, label, [*dict.fromkeys(ports.values()), *self.frames(drawn, max(depth, 1)), *ends])
         _attach(made, edges, {*ports.values(), *drawn, *ends})
         return made
 
+    def frames(self, drawn: list[Box], depth: int) -> list[Box]:
+        """Put each run of boxes that come from one call, `depth` calls below the outermost function, into a box."""
 
-def _frames(drawn: list[Box], depth: int) -> list[Box]:
-    """Put each run of boxes that come from one call, `depth` calls below the outermost function, into a box."""
+        def call_of(box: Box) -> Any:
+            stack = box.location.stack() if box.location else []
+            return (stack[depth].caller, stack[depth].function) if len(stack) > depth else None
 
-    def call_of(box: Box) -> Any:
-        stack = box.location.stack() if box.location else []
-        return (stack[depth].caller, stack[depth].function) if len(stack) > depth else None
-
-    made = []
-    for call, group in itertools.groupby(drawn, call_of):
-        run = list(group)
-        inner = run if call is None or len(run) < _SMALLEST_FRAME else _frames(run, depth + 1)
-        if inner is run or len(inner) == 1:  # A wrapper that only passes the call on gets no box.
-            made += inner
-        else:
-            made.append(_holding("frame", call[1], inner, detail=f"{call[1]}, called at {call[0]}", location=call[0]))
-    return made
+        made = []
+        for call, group in itertools.groupby(drawn, call_of):
+            run = list(group)
+            inner = run if call is None or len(run) < _SMALLEST_FRAME else self.frames(run, depth + 1)
+            if inner is run:
+                made += run
+                continue
+            if len(inner) == 1:  # A wrapper that only passes the call on shares the box of what it calls.
+                inner = inner[0].children or []
+            # Every module's function is "forward", so the line of the call has the better name.
+            line = self.read(call[0]).strip()
+            label = named[1] if (named := _CALLEE.search(line)) else call[1]
+            made.append(_holding("frame", label, inner, detail=f"{line}\n{place_of(call[0])}", location=call[0]))
+        return made
 
 
 def _attach(region: Box, edges: Edges, own: set[Box]) -> None:

@@ -78,7 +78,7 @@ class Coverage:
 
     def untaken(self) -> list[tuple[Location, str]]:
         found = [(file, b.whole[0], b.gap) for file in self.files for b in self._watched(file) if b.gap]
-        return [(self.wanted[file, start[0]], gap) for file, start, gap in sorted(found)]  # type: ignore[misc]
+        return [(self.wanted[file, start[0]], gap) for file, start, gap in sorted(found)]
 
     def _roles_in(self, code: CodeType) -> list[dict[_Branch, str]]:
         """For each instruction, the part that it is of each branch around it."""

@@ -42,9 +42,7 @@ class Explanation:
                 yield place, " or ".join(text for key, text in _DECISIONS.items() if key in how)
         yield from ((place, f"pins {what}") for place, what, _ in self.pins if place)
         yield from ((place, f"opaque: {name}") for place, name in self.opaque if place)
-        for (place, _), blocked in self._blocked().items():
-            if place:
-                yield place, f"blocks {', '.join(blocked)}"
+        yield from ((place, f"blocks {', '.join(what)}") for (place, _), what in self._blocked().items() if place)
 
     def _blocked(self) -> dict[tuple[Location | None, str], list[str]]:
         found: dict[tuple[Location | None, str], list[str]] = {}

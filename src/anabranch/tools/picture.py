@@ -24,7 +24,7 @@ from anabranch.tools.text import is_library
 
 _CONTEXT = 8  # Lines of source around each one that made a node.
 _PLACE = re.compile(r"[^\s/\\]+:\d+\b")
-_KERNEL = re.compile(r"\bkernel_\w+")
+_KERNEL = re.compile(r"\bkernel_[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _listing(name: str, text: str, known: set[str | None]) -> dict[str, Any]:
 
 def _draw(program: Program, title: str, read: Callable[[Location], str], context: int) -> Picture:
     module = for_backend(program.module)
-    drawing = Drawing(module, program.signature.arguments)
+    drawing = Drawing(module, program.signature.arguments, read)
     locations = dict.fromkeys(node.location for node in module.walk() if node.location)
     used = [place for location in locations for place in location.stack()]
     try:
