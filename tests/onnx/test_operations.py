@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from anabranch.backends import onnx as backend
+from anabranch.backends.onnx.graph import MAX_NESTING
 from anabranch.backends.onnx.legalise import RULES
 from anabranch.backends.onnx.operators import _ELEMENTWISE, TRANSLATIONS
 from anabranch.backends.torch import compile_module
+from anabranch.errors import ExportError
 from anabranch.ir import BOOL, FLOAT, INT, OPS, Builder, DType, ListType, TensorType, ops, patterns, structure
 from anabranch.ir.ops.scalars import FUNCTIONS
 from anabranch.ir.signature import Parameter, Signature
@@ -358,6 +360,20 @@ def test_a_check_fails_the_run_before_the_loop_that_it_guards(export):
     for n, message in [(-1, "ValueError: n is {}"), (51, "KeyError: far too big")]:
         with pytest.raises(Exception, match=message):
             model(n)
+
+
+def test_nesting_is_limited_to_what_protobuf_reads(export):
+    def nest(depth):
+        def body(n, items, level=0):
+            if level == depth:
+                return [ops.list_append(items, n)]
+            return structure.branch(n > level, lambda: body(n, items, level + 1), lambda: [items])
+
+        return body
+
+    assert export(nest(MAX_NESTING), [1, [1]])[1](99, [1]) == [[1, 99]]
+    with pytest.raises(ExportError, match=f"more than {MAX_NESTING} deep"):
+        export(nest(MAX_NESTING + 1), [1, [1]])
 
 
 def test_random_numbers_have_their_distributions(export):

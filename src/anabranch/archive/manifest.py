@@ -20,6 +20,7 @@ from anabranch.ir import Location, Module, ops, patterns, types
 from anabranch.ir.op import expect
 from anabranch.ir.parser import Parser, parse_module, parse_pattern
 from anabranch.ir.printer import SOURCE_WIDTH, Printer, list_reasons
+from anabranch.ir.room import room
 from anabranch.ir.signature import Carry, Parameter, Signature, Update
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type
 from anabranch.ir.verify import check_pattern, verify
@@ -64,6 +65,7 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
     return list(dict.fromkeys(found))
 
 
+@room()
 def encode(contents: Contents) -> tuple[str, list[np.ndarray]]:
     """The manifest, and the arrays that it refers to."""
     if found := blockers(contents.module, contents.signature):
@@ -81,6 +83,7 @@ def encode(contents: Contents) -> tuple[str, list[np.ndarray]]:
     return json.dumps(manifest), printer.objects
 
 
+@room()
 def decode(manifest: str, arrays: list[np.ndarray]) -> Contents:
     """The contents, verified, with all facts about sizes and failures inferred again."""
     found = _decode(json.loads(manifest), arrays)

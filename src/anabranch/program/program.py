@@ -21,6 +21,7 @@ from anabranch.execution.choice import check_backend, for_backend
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
 from anabranch.ir.constants import optional_torch
 from anabranch.ir.printer import Printer, list_reasons, source_line
+from anabranch.ir.room import room
 from anabranch.ir.signature import Signature
 from anabranch.program.arrays import (
     Flavour,
@@ -46,6 +47,7 @@ class Program:
     Threads may share a program. If it has state, their calls take turns.
     """
 
+    @room()
     def __init__(
         self,
         module: Module,
@@ -187,6 +189,7 @@ class Program:
         """The line of source at a location of the graph, as it was at capture, or "" if the program lacks it."""
         return self._contents.source(location)
 
+    @room()
     def __str__(self) -> str:
         return Printer(source=self._contents.source).module(self.module)
 
@@ -221,6 +224,7 @@ class Program:
         if reasons:
             raise ExportError(f"{target} cannot hold this program:{list_reasons(reasons, self._contents.source)}")
 
+    @room()
     def obstacles(self) -> dict[str, Reasons]:
         """All that would stop `save`, `to_onnx` and `to_c`, under the keys "save", "onnx" and "c"."""
         from anabranch.backends.native import export

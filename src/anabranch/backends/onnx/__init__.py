@@ -21,11 +21,13 @@ from anabranch.backends.onnx.legalise import legalise
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module
 from anabranch.ir.printer import list_reasons, source_line
+from anabranch.ir.room import room
 from anabranch.ir.signature import Signature
 
 __all__ = ["Blocker", "blockers", "export"]
 
 
+@room()
 def export(
     path: str | os.PathLike[str],
     module: Module,
@@ -46,7 +48,7 @@ def export(
     if found := blockers(module, signature):
         raise ExportError(f"ONNX cannot hold this program:{list_reasons(found, source)}")
     for loss in losses(module, signature):
-        warnings.warn(loss, stacklevel=3)
+        warnings.warn(loss, stacklevel=4)
 
     from anabranch.backends.onnx.emit import emit_model
     from anabranch.backends.onnx.graph import save

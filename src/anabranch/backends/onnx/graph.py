@@ -19,6 +19,7 @@ from anabranch.ir import DType, ListType, TensorType, Type
 # Pinned: a newer default would not load in the runtimes that people have.
 OPSET, IR_VERSION = 21, 10
 MAX_INLINE_BYTES = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
+MAX_NESTING = 30  # Protobuf reads 100 levels of messages, and a subgraph takes three.
 _SMALL_BYTES = 256
 _RENAMED = {DType.float32: "FLOAT", DType.float64: "DOUBLE"}
 
@@ -54,6 +55,7 @@ class Writer:
 
     def __init__(self, taken: Sequence[str]) -> None:
         self.nodes: list[ir.Node] = []
+        self.depth = 0
         self.initializers: dict[Hashable, ir.Value] = {}
         self.place = ""  # In the source, for the names of nodes, which runtimes quote in errors and profiles.
         self._serials = itertools.count()
@@ -86,14 +88,18 @@ class Writer:
 
     def graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[tuple[ir.Value, Any]]]) -> ir.Graph:
         """A subgraph. `build` writes its nodes, and gives each output with its ONNX type."""
-        outer, self.nodes = self.nodes, []
+        if self.depth == MAX_NESTING:
+            raise ExportError(
+                f"ONNX cannot hold this program: its branches and loops nest more than {MAX_NESTING} deep {self.place}"
+            )
+        outer, self.nodes, self.depth = self.nodes, [], self.depth + 1
         results, outputs = build(), []  # type: Sequence[tuple[ir.Value, Any]], list[ir.Value]
         made = {value for node in self.nodes for value in node.outputs}
         for value, type_ in results:
             # An output is made by a node of its own graph, and serves once.
             outputs.append(value if value in made and value not in outputs else self("Identity", value))
             outputs[-1].type = type_
-        nodes, self.nodes = self.nodes, outer
+        nodes, self.nodes, self.depth = self.nodes, outer, self.depth - 1
         return ir.Graph(inputs, outputs, nodes=nodes, name=f"region{next(self._serials)}")
 
     def branch(
