@@ -130,3 +130,9 @@ def test_nesting_deeper_than_the_recursion_limit_allows():
 def test_a_contiguous_result_can_be_viewed(grad):
     x = torch.rand(2, 3, requires_grad=grad)
     assert ab.jit(lambda x: (x * 2).t().contiguous(), backend="torch")(x).view(-1).equal((x * 2).t().flatten())
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_large_copy_of_an_input_is_a_copy(backend):
+    calls = lambda: [(torch.ones(2000), [torch.ones(2000)])]
+    assert compare(lambda: lambda x, items: (x.clone(), x, [y * 1 for y in items]), backend, calls(), calls()) is None

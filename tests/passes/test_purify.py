@@ -197,3 +197,12 @@ class StoredThenWritten(torch.nn.Module):
 
 def test_a_failure_commits_what_a_stored_tensor_holds_by_then():
     assert compare(StoredThenWritten, "torch", matrices(), matrices()) is None
+
+
+def test_a_write_to_a_row_is_refused_at_its_line():
+    def function(x):
+        x += 1
+        return x
+
+    with pytest.raises(ab.CaptureError, match=f"test_purify.py:{function.__code__.co_firstlineno + 1}"):
+        ab.batch(function)(torch.ones(2, 2))

@@ -49,6 +49,14 @@ def _filled(arrays: Any, value: Any, type_: Any, known: Callable[[], dict[Any, i
     return arrays.zeros(type_.with_shape(shape))
 
 
+def _unless_given(arrays: Any, result: Any, inputs: list[Any]) -> Any:
+    """The result, with a copy in place of each tensor that is one of the inputs."""
+    given = set(map(id, tensors(inputs) if list in map(type, inputs) else inputs))
+    if type(result) is list:
+        return mapped(lambda x: arrays.clone(x) if id(x) in given else x, result)
+    return arrays.clone(result) if id(result) in given else result
+
+
 class Executable:
     """It compiles on the first call, and may be called from several threads.
 
@@ -79,6 +87,8 @@ class Executable:
         # Python code that runs midway sees the writes so far, while the graph may still need what they replace.
         self._interrupted = any(node.op is ops.opaque and node.attrs["effect"] for node in module.walk())
         self._runners: dict[Any, Runner] = {}
+        self._native: dict[Any, bool] = {}
+        self._passed = [(place, sharing.inputs[place]) for place in self._tensors if sharing.inputs[place]]
         self._variants: dict[tuple[overlap.Pooled, ...], Executable] = {}
 
     @functools.cached_property
@@ -95,7 +105,8 @@ class Executable:
 
                 self._runners[key] = differentiable(self.lowered.module, wanted, self._compile, self.lowered.written)
             else:
-                self._runners[key], self.chosen = choice.compile_module(self.module, self.backend, arrays)
+                runner, chosen = choice.compile_module(self.module, self.backend, arrays)
+                self._runners[key], self._native[key], self.chosen = runner, chosen == "native", chosen
         return self._runners[key]
 
     @room()
@@ -126,8 +137,15 @@ class Executable:
         if wanted:  # The differentiable runner makes copies itself.
             for place in self._tensors:
                 row[place] = mapped(arrays.contiguous, row[place])
+        elif self._native.get(kind):  # A result of native code is new and contiguous, unless it is an input itself.
+            for place, numbers in self._passed:
+                if row[place] is not None:
+                    row[place] = _unless_given(arrays, row[place], [inputs[number] for number in numbers])
         else:
             self._separate(arrays, row, inputs)
+        if self._stale and not wanted:
+            stale = [at for at in self._stale if row[at] is not inputs[lowered.written[at - self._first_final]]]
+            unshare(arrays, row, stale, [x for place in lowered.written for x in tensors(inputs[place])])
         for place, number in self._finals:
             self._write(arrays, number, inputs[number], row[place], number in lowered.tracked)
         if self._origins and aliases:
@@ -141,10 +159,6 @@ class Executable:
             row[place] = change(value) if isinstance(value, arrays.Tensor) else mapped(change, value)
         if self._suspects and (self._shared or len(self._suspects) > 1 or type(row[self._suspects[0]]) is list):
             unshare(arrays, row, self._suspects, [x for place in self._shared for x in tensors(inputs[place])])
-        if self._stale:
-            written = self.lowered.written
-            stale = [at for at in self._stale if row[at] is not inputs[written[at - self._first_final]]]
-            unshare(arrays, row, stale, [x for place in written for x in tensors(inputs[place])])
 
     def _write(self, arrays: Any, number: int, old: Any, new: Any, tracked: bool) -> None:
         if type(old) is list:

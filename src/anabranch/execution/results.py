@@ -132,6 +132,8 @@ class Origins:
                 entries = [(row, place, tuple(row[start:end]))]
             for holder, at, (origin, kind, *view) in entries:
                 computed, base = holder[at], None
+                if origin < 0 and len(self.traced) == len(entries) == 1:
+                    continue
                 if computed is None or origin == UNSHARED or (kind & MOVED and 0 in computed.shape):
                     continue
                 if origin >= 0:

@@ -88,8 +88,12 @@ class _Purifier(Bundler):
                 if writes.heap(x) and x in self.layouts and (node.op is ops.view or aliases.is_uncertain(node)):
                     self.row_major |= self.layouts[x].inputs
                     exact.update({x: node} if aliases.is_uncertain(node) else {})
-            elif node.op is ops.batch_call and not writes.variables.isdisjoint(self.callee(node).params):
-                raise _refuse(node, "a function that runs on each row writes to its argument", "clone it first")
+            elif node.op is ops.batch_call:
+                params = set(self.callee(node).params)
+                for each in self.callee(node).walk():
+                    roots = [aliases.root(target) for target, _ in writes.targets(each)]
+                    if roots and not params.isdisjoint(aliases.upstream(roots)):
+                        raise _refuse(each, "a function that runs on each row writes to its argument", "clone it first")
         for root in aliases.upstream(map(aliases.root, exact)) if exact else ():
             made = root.node
             if made and aliases.allocates(made) and not made.op.view and self.layouts[root].order is None:
