@@ -23,7 +23,9 @@ from anabranch.passes.memory.flow import refers
 
 
 @functools.cache
-def _torch_tensors() -> Any:
+def _arrays(kind: str) -> Any:
+    if kind == "numpy":
+        return numpy_arrays
     from anabranch.backends.torch import tensors
 
     return tensors
@@ -89,6 +91,9 @@ class Executable:
         self._runners: dict[Any, Runner] = {}
         self._native: dict[Any, bool] = {}
         self._passed = [(place, sharing.inputs[place]) for place in self._tensors if sharing.inputs[place]]
+        duties = lowered.written, lowered.row_major, lowered.needed, lowered.origins, self._offers, self._passed
+        self._is_plain = not any(duties)
+        self._lean: dict[Any, tuple[Runner, Callable[..., Any]]] = {}  # For calls that leave nothing to do here.
         self._variants: dict[tuple[overlap.Pooled, ...], Executable] = {}
 
     @functools.cached_property
@@ -107,6 +112,8 @@ class Executable:
             else:
                 runner, chosen = choice.compile_module(self.module, self.backend, arrays)
                 self._runners[key], self._native[key], self.chosen = runner, chosen == "native", chosen
+                if chosen == "native" and self._is_plain:
+                    self._lean[key] = runner, _arrays(arrays).needs_gradient
         return self._runners[key]
 
     @room()
@@ -116,13 +123,18 @@ class Executable:
 
     def _kind(self, inputs: Sequence[Any]) -> str:
         for place in self._inputs:
-            for x in tensors(inputs[place]):
+            x = inputs[place]
+            if (x := next(tensors(x), None) if type(x) is list else x) is not None:
                 return "numpy" if isinstance(x, np.ndarray) else "torch"
         return "torch" if sys.modules.get("torch") else "numpy"
 
-    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> list[Any]:
-        lowered, kind = self.lowered, self.arrays or self._kind(inputs)
-        arrays = numpy_arrays if kind == "numpy" else _torch_tensors()
+    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        kind = self.arrays or self._kind(inputs)
+        if kind in self._lean:
+            runner, needs_gradient = self._lean[kind]
+            if not needs_gradient(inputs):
+                return runner(inputs)
+        lowered, arrays = self.lowered, _arrays(kind)
         if lowered.written or lowered.row_major:
             places, written = self._irregular(arrays, inputs)
             if places:

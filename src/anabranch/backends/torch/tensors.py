@@ -76,7 +76,9 @@ def _requires_grad(value: Any) -> bool:
 
 def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
     """For each input, whether autograd is to reach it. None if there is no such input."""
-    wanted = tuple(map(_requires_grad, inputs)) if torch.is_grad_enabled() else ()
+    if not torch.is_grad_enabled():
+        return None
+    wanted = tuple(map(_requires_grad, inputs))
     return wanted if True in wanted else None
 
 

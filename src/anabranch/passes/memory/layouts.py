@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anabranch.ir import Module, Node, Value, ops, sizes
-from anabranch.passes.memory.flow import LIST_OPS, refers, tensor_in, transfers
+from anabranch.ir import Module, Node, Region, Value, ops, sizes
+from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
 
 _ALWAYS_ROW_MAJOR = {ops.constant, ops.full, ops.iota, ops.random, ops.matmul, ops.linear, ops.list_stack}
 _ALWAYS_ROW_MAJOR |= {ops.list_tensor, ops.layer_norm, ops.softmax, ops.batch_call}
@@ -48,18 +48,29 @@ def only_splits(old: Sequence[Any], new: Sequence[Any]) -> bool:
     return len(old) <= 1
 
 
+def _steps(region: Region, module: Module) -> Iterator[tuple[Node, list[tuple[Value, Value]]]]:
+    """Nodes with what they hand on, in the order of the flow, so that only a back edge needs another sweep."""
+    for node in region.nodes:
+        step = node, list(transfers(node, module))
+        if node.op is ops.loop:
+            yield step
+        for inner in node.regions:
+            yield from _steps(inner, module)
+        yield step
+
+
 class Layouts(dict[Value, Layout]):
     """The layout of each tensor, and of the tensors in each list. One that is never defined has no entry."""
 
     def __init__(self, module: Module) -> None:
-        called = {node.attrs["callee"] for node in module.walk() if node.op in (ops.call, ops.checkpoint)}
+        called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
                 if name not in called and (tensor := tensor_in(param.type)):
                     inputs = frozenset([place] if name == "main" and tensor.rank else ())
                     self[param] = Layout(tuple(range(tensor.rank)), True, inputs)
-        steps = [(node, list(transfers(node, module))) for node in module.walk()]
-        repeats = any(node.regions or "callee" in node.attrs for node, _ in steps)
+        steps = [step for function in module.functions.values() for step in _steps(function, module)]
+        repeats = any(node.op is ops.loop or node.op in CALLS for node, _ in steps)
         while any([self.visit(*step) for step in steps]) and repeats:  # noqa: C419
             pass
 
@@ -67,7 +78,7 @@ class Layouts(dict[Value, Layout]):
         changed = False
         for target, source in passed:
             changed |= source in self and self.meet(target, self[source])
-        if passed or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
+        if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
         known = [operand for operand in node.operands if operand in self]
         for result in filter(refers, node.results):
