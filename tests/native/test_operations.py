@@ -263,3 +263,22 @@ def test_long_columns_are_reduced_in_blocks():
         return [ops.reduce(x, fn="sum", axes=(1,)), ops.reduce(x > 8, fn="any", axes=(1,)), ops.logsumexp(x, axis=1)]
 
     agree(body, [torch.randint(-9, 10, (2, 1003, 150)).float()])
+
+
+def test_sizes_that_overflow_are_errors():
+    def body(n):
+        part = ops.full(1.0, n, dtype=DType.float32, device="cpu")
+        return [ops.concat(part, part, part, part, axis=0), ops.full(0, n, n, dtype=DType.int64, device="cpu")]
+
+    run = native.compile_module(build(body, 1))
+    assert run([2])[0].tolist() == [1.0] * 8
+    assert outcome(run, [2**62]) is outcome(run, [2**62 + 1]) is outcome(run, [2**58]) is RuntimeError
+
+
+def test_a_product_of_positions_can_be_gathered():
+    def body(one, n):
+        steps = ops.iota(n, device="cpu")
+        table = ops.unsqueeze(steps, axis=1) * steps
+        return [ops.index(table, ops.expand(one, n), steps, wrap=False, error="IndexError")]
+
+    agree(body, [torch.tensor([3]), 20])

@@ -154,7 +154,8 @@ def apply(fn: str, *operands: Any) -> Expr:
         return power
     if fn in ("add", "sub", "mul") and dtype is DType.int64 and all(x.kind in ("const", "index") for x in made):
         a, b = map(as_size, made)
-        if (fn != "mul" or not (made[0].free and made[1].free)) and len(poly.variables(a) + poly.variables(b)) < 8:
+        is_linear = fn != "mul" or not all(any(map(is_inner, poly.variables(x))) for x in (a, b))
+        if is_linear and len(poly.variables(a) + poly.variables(b)) < 8:
             return from_size(a * b if fn == "mul" else a + b if fn == "add" else a - b)
     return Expr(fn, DType.bool if fn in ("eq", "ne", "lt", "le") else dtype, made)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -9,7 +10,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -76,12 +77,13 @@ class Version:
         sites = (_site(node, arrays) for node in generated.sites)
         self.pair = ctypes.addressof(instance), (*sites, (instance, constants, expected, caches, generated.constants))
 
-    def profiled(self, run: Callable[[int], Any], spans: list[timeline.Span]) -> Any:
-        """Run a timed version, given the address of its `ab_profile`, and report what it recorded."""
+    @contextlib.contextmanager
+    def recording(self, spans: list[timeline.Span]) -> Iterator[int]:
+        """Gives the address of an `ab_profile` for a run of a timed version, and reports what that recorded."""
         events, totals = np.empty((_MOST_EVENTS, 4), np.int64), np.zeros((len(self.timers), 2), np.int64)
         profile = _Profile(_MOST_EVENTS, 0, events.ctypes.data, totals.ctypes.data)
         try:
-            return run(ctypes.addressof(profile))
+            yield ctypes.addressof(profile)
         finally:
             rows = events[: profile.count].tolist()
             spans += (timeline.Span(*self.timers[timer], *rest) for timer, *rest in rows)

@@ -132,8 +132,8 @@ class Runner:
         for module in (*self._modules, self.module):
             if module not in self._timed:
                 self._timed[module] = Version(module, self.arrays, self._modules.get(module, ()), timed=True)
-            run = functools.partial(self._run, (self._timed[module].pair,), self._functions, first_held)
-            results = self._timed[module].profiled(lambda profile, run=run: run(profile, inputs, commit), spans)  # type: ignore[misc]
+            with self._timed[module].recording(spans) as profile:
+                results = self._run((self._timed[module].pair,), self._functions, first_held, profile, inputs, commit)
             if results is not None:
                 return results
         return self._run_general(inputs, commit, first_held)

@@ -23,7 +23,11 @@ def _concat(low: Lowering, node: Node, *parts: Tensor) -> Tensor:
             if place != axis and node.fallible:
                 low.require_equal(shape[place], size, message)
             shape[place] = shape[place] + size if place == axis else size if isinstance(size, int) else shape[place]
-    first, start = tensors.current(parts[0]), 0  # type: Tensor, Size
+    lengths = [part.shape[axis] for part in parts]
+    if len(parts) > 2 and sum(size if isinstance(size, int) else 2**62 for size in lengths) >= 2**63:
+        low.require(f"(__int128){' + '.join(map(text, lengths))} <= INT64_MAX", RuntimeError, "the sizes overflow")
+    first = tensors.current(parts[0])
+    start: Size = 0
     if isinstance(first, Stored) and (("room", node) in low.facts or _may_grow(first, shape, axis)):
         parts = tuple(low.copies(part)[0] if tensors.reads(part, first.buffer) else part for part in parts[1:])
         made, start = _grown(low, node, first, shape), first.shape[axis]

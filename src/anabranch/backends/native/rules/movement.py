@@ -68,7 +68,9 @@ def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
 
 def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Callable[[Tensor], Tensor]:
     """Check a window of tensors of some shape, and give the function that takes it."""
-    starts, counts, steps = [0] * len(shape), list(shape), [1] * len(shape)  # type: list[Size], list[Size], list[Size]
+    starts: list[Size] = [0] * len(shape)
+    steps: list[Size] = [1] * len(shape)
+    counts = list(shape)
     for place, axis in enumerate(node.attrs["axes"]):
         start, count, step = starts[axis], counts[axis], steps[axis] = bounds[3 * place : 3 * place + 3]
         if node.fallible and (start, count, step) != (0, shape[axis], 1):

@@ -17,6 +17,7 @@ from anabranch.ir import DType, Node
 from anabranch.ir.ops.movement import replaced
 
 _SHORT_SUM = 4096  # Longer sums of float32, and those of unknown length, are added up in float64.
+_LONGEST_SEARCH = 2**31 - 64  # Places are held in 32 bits.
 _BEYOND_CACHE, _BLOCK = 1 << 18, 16
 _WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
 
@@ -113,50 +114,38 @@ def _reduce(low: Lowering, node: Node, x: Tensor) -> Tensor:
 def _arg_reduce(low: Lowering, node: Node, x: Tensor) -> list[Tensor]:
     axis = node.attrs["axis"]
     _require_elements(low, node, x, [axis])
-    if not isinstance(length := x.shape[axis], int) or length > 2**31 - 64:
-        low.require(
-            f"{length} <= INT32_MAX - 64", RuntimeError, "native code cannot search an axis of {} elements", length
-        )
+    if not isinstance(length := x.shape[axis], int) or length > _LONGEST_SEARCH:
+        message = "native code cannot search an axis of {} elements"
+        low.require(f"{length} <= {_LONGEST_SEARCH}", RuntimeError, message, length)
     best = _along(low, x, node.attrs["fn"], [axis])
-    place = Lazy(
-        DType.int64, best.shape, lambda read, at: expressions.position(best.element(read, at)), [x], tensors.REDUCTION
-    )
-    if not all(map(low.uses.count, node.results)):
-        return (
-            [best, place]
-            if poly.product(best.shape) != 1
-            else [
-                one if low.uses.count(value) else tensors.filled(expressions.const(0, one.dtype), one.shape)
-                for one, value in zip((best, place), node.results, strict=True)
-            ]
-        )
+
+    def position(read: Reader, at: Index) -> Expr:
+        return expressions.position(best.element(read, at))
+
+    both: list[Tensor] = [best, Lazy(DType.int64, best.shape, position, [x], tensors.REDUCTION)]
     if poly.product(best.shape) != 1:
-        return [*low.copies(best, place)]
-    names = {low.variable(NAMES[one.dtype]): one for one in (best, place)}
+        return [*low.copies(*both)] if all(map(low.uses.count, node.results)) else both
+    names = {low.variable(NAMES[one.dtype]): one for one in both}
     low.launch(best.shape, lambda read, at: [Fold(name, "set", read(one, at)) for name, one in names.items()])
     return [tensors.filled(expressions.scalar(name, one.dtype), one.shape) for name, one in names.items()]
 
 
 @rule("sum_to")
 def _sum_to(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    """An axis that may have been broadcast gets a partner to sum over, which has size 1 if it was not."""
     low.stretched(tensors.filled(expressions.const(0, x.dtype), low.shape(node, shape)), x.shape, node.fallible)
-    # Each axis becomes two: the one that stays, and one to be summed, which has size 1 where nothing was broadcast.
-    summed = [
-        1
-        if want == have or (isinstance(want, int) and want != 1)
-        else have
-        if want == 1
-        else low.integer(f"{want} == 1 ? {text(have)} : 1")
-        for want, have in zip(shape, x.shape, strict=True)
-    ]
-    rank, axes = len(shape), [axis for axis, size in enumerate(summed) if size != 1]
-    split = tensors.view(x, (*shape, *summed), lambda at: [a + b for a, b in zip(at[:rank], at[rank:], strict=True)])
-    split = tensors.view(
-        split,
-        (*shape, *(summed[axis] for axis in axes)),
-        lambda at: [*at[:rank], *(at[rank + axes.index(axis)] if axis in axes else 0 for axis in range(rank))],
-    )
-    return reduced(low, split, "sum", range(rank, rank + len(axes))) if axes else split
+    partners: dict[int, Size] = {}
+    for axis, (want, have) in enumerate(zip(shape, x.shape, strict=True)):
+        if want != have and (want == 1 or not isinstance(want, int)):
+            partners[axis] = have if want == 1 else low.integer(f"{want} == 1 ? {text(have)} : 1")
+    rank = len(shape)
+
+    def source(at: Index) -> list[Size]:
+        extra = dict(zip(partners, at[rank:], strict=True))
+        return [place + extra.get(axis, 0) for axis, place in enumerate(at[:rank])]
+
+    split = tensors.view(x, (*shape, *partners.values()), source)
+    return reduced(low, split, "sum", range(rank, rank + len(partners))) if partners else split
 
 
 def _zip(low: Lowering, fn: str, a: Tensor, b: Tensor) -> Lazy:
@@ -181,11 +170,14 @@ def _softmax(low: Lowering, node: Node, x: Tensor) -> Tensor:
     )
 
 
+def _finite_or_zero(x: Expr) -> Expr:
+    return apply("where", apply("eq", apply("abs", x), math.inf), 0, x)
+
+
 @rule("logsumexp")
 def _logsumexp(low: Lowering, node: Node, x: Tensor) -> Tensor:
     axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
-    finite = lambda a: apply("where", apply("eq", apply("abs", a), math.inf), 0, a)  # noqa: E731
-    peak = tensors.mapped(x.dtype, finite, [reduced(low, x, "peak", [axis], True)])
+    peak = tensors.mapped(x.dtype, _finite_or_zero, [reduced(low, x, "peak", [axis], True)])
     total = _sum_of_powers(low, x, peak, axis)[1]
     return low.combined(x.dtype, lambda a, b: apply("add", apply("log", a), b), [total, peak])
 

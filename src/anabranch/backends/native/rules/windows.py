@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from anabranch.backends.native import expressions, poly, routines, tensors
@@ -104,7 +105,7 @@ def _epilogue(
         zero, one = (tensors.filled(expressions.const(number, made.dtype), channels) for number in (0, 1))
         for name, start in {"bias": zero, "scale": one}.items():
             if (name == "scale") == (follower.op is ops.mul) or (name == "bias" and name in terms):
-                step = lambda a, b, fn=follower.op.name: apply(fn, a, b)  # noqa: E731
+                step = functools.partial(apply, follower.op.name)
                 terms[name] = tensors.mapped(made.dtype, step, [terms.get(name, start), other])
     dense = low.copies(*terms.values()) if chain and terms else map(low.dense, terms.values())
     return fields | {name: x.pointer for name, x in zip(terms, dense, strict=True)}

@@ -8,7 +8,8 @@
 int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_word *result) {
     i64 total = 1, count = 0, at = 0;
     for (int axis = 0; axis < rank; axis++) total *= sizes[axis];
-    for (; at < total; at += V_LANES) count += __builtin_popcount(ab_mask_bits_f32(v_load_b8(mask + at, v_count(total - at))));
+    for (; at < total; at += V_LANES)
+        count += __builtin_popcount(ab_mask_bits_f32(v_load_b8(mask + at, v_count(total - at))));
     i64 *places = result[1].p = ab_new(cx, (ab_block **)&result->p, ab_times(count, rank * sizeof *places));
     if (!places) return 1;
     result[2].i64 = count, result[3].i64 = rank;

@@ -1,4 +1,6 @@
-/* Contexts, errors, interruption, work for the team, and Python's arithmetic where it can fail. One copy per process. */
+/* Contexts, errors, interruption, work for the team, and Python's arithmetic where it can fail.
+ * One copy per process.
+ */
 #define _GNU_SOURCE
 #include <math.h>
 #include <pthread.h>
@@ -155,7 +157,8 @@ int ab_run_stage(ab_context *cx, const void *graph, ab_stage_body *body, void *f
     if (outermost) ab_set_poll(look_up_waiting, cx->run);
     int failed = ab_run_tasks(graph, run_task, &s, saving) >= 0;
     if (outermost) ab_set_poll(NULL, NULL);
-    if (!failed && __atomic_load_n(&cx->run->interrupted, __ATOMIC_RELAXED)) return ab_raise(cx, AB_HOST_ERROR, "interrupted");
+    if (!failed && __atomic_load_n(&cx->run->interrupted, __ATOMIC_RELAXED))
+        return ab_raise(cx, AB_HOST_ERROR, "interrupted");
     return failed;
 }
 
@@ -173,7 +176,8 @@ static void run_chunk(void *shared, int64_t chunk) {
     s->body(s->arguments, low, high, s->partial + chunk * s->folds);
 }
 
-int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 grain, i64 work, ab_word *partial, int folds) {
+int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 grain, i64 work, ab_word *partial,
+             int folds) {
     i64 chunks = work / CHUNK_NANOSECONDS < AB_MAX_CHUNKS ? work / CHUNK_NANOSECONDS : AB_MAX_CHUNKS;
     if (chunks < 2 || extent <= grain) return body(arguments, 0, extent, partial), 1;
     split s = {body, arguments, extent, ((extent - 1) / chunks / grain + 1) * grain, partial, folds};
@@ -185,8 +189,8 @@ int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 gra
 int ab_int_pow(ab_context *cx, i64 a, i64 b, i64 *result) {
     if (b < 0 && !a) return ab_raise(cx, AB_ZERO_DIVISION_ERROR, "0.0 cannot be raised to a negative power");
     if (b < 0)
-        return ab_raise(cx, AB_VALUE_ERROR, "%lld ** %lld is not of type int, as the graph needs it to be", (long long)a,
-                        (long long)b);
+        return ab_raise(cx, AB_VALUE_ERROR, "%lld ** %lld is not of type int, as the graph needs it to be",
+                        (long long)a, (long long)b);
     for (*result = 1; b; b >>= 1)
         if (((b & 1) && __builtin_mul_overflow(*result, a, result)) || (b > 1 && __builtin_mul_overflow(a, a, &a)))
             return ab_int_overflow(cx);

@@ -173,7 +173,8 @@ void ab_release_row(ab_heap *heap, const char *types, ab_word *row);
 int ab_list_new(ab_context *cx, ab_block **slot, int width, int owning, i64 room);
 ab_word *ab_list_insert(ab_context *cx, ab_block **slot, i64 position); /* Gives the new item, to be filled. */
 ab_word *ab_list_replace(ab_context *cx, ab_block **slot, i64 position);
-void ab_list_vacate(ab_context *cx, ab_block *list, i64 position); /* Release an item early, if the list is not shared. */
+/* Release an item that is about to be replaced, if the list has no other owner. */
+void ab_list_vacate(ab_context *cx, ab_block *list, i64 position);
 int ab_list_delete(ab_context *cx, ab_block **slot, i64 position);
 int ab_list_extend(ab_context *cx, ab_block **slot, const ab_block *from, i64 start, i64 count, i64 step);
 /* Stack (axis -1) or concatenate a list of tensors into a row. */
@@ -200,7 +201,8 @@ int ab_run_stage(ab_context *cx, const void *graph, ab_stage_body *body, void *f
  * `partial`. Gives the number of pieces. */
 enum { AB_MAX_CHUNKS = 32 };
 typedef void ab_kernel_body(const ab_word *arguments, i64 low, i64 high, ab_word *partial);
-int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 grain, i64 work, ab_word *partial, int folds);
+int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 grain, i64 work, ab_word *partial,
+             int folds);
 
 /* What the cache holds, after it has been offered `made` unless that is null. It frees an offer that comes too late. */
 void *ab_cached(void **cache, void *made);

@@ -59,7 +59,8 @@ int ab_list_extend(ab_context *cx, ab_block **slot, const ab_block *from, i64 st
     ab_block *list = *slot;
     for (i64 i = 0; i < count; i++) {
         ab_word *item = list->words + list->length++ * list->width;
-        for (int word = 0; word < list->width; word++) item[word] = from->words[(start + i * step) * list->width + word];
+        for (int word = 0; word < list->width; word++)
+            item[word] = from->words[(start + i * step) * list->width + word];
         if (list->owning) ab_retain(item->p);
     }
     return 0;
@@ -85,7 +86,8 @@ int ab_list_join(ab_context *cx, const ab_block *list, int itemsize, int rank, i
         const ab_word *sizes = first + i * list->width;
         for (int at = 0; at < rank; at++)
             if (at != axis && sizes[at].i64 != first[at].i64)
-                return ab_raise(cx, AB_RUNTIME_ERROR, "%s, but got %lld at entry 0 and %lld at entry %lld in dimension %d",
+                return ab_raise(cx, AB_RUNTIME_ERROR,
+                                "%s, but got %lld at entry 0 and %lld at entry %lld in dimension %d",
                                 axis < 0 ? "stack expects each tensor to be equal size" : "Sizes of tensors must match",
                                 (long long)first[at].i64, (long long)sizes[at].i64, (long long)i, at);
         total += axis < 0 ? 1 : sizes[axis].i64;

@@ -196,7 +196,8 @@ void *ab_extend(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item,
 }
 
 void *ab_close_up(ab_context *cx, ab_block **slot, void *data, i64 rows, i64 item, i64 length, i64 room) {
-    return room == length || rows == 1 ? data : respaced(cx, slot, data, rows, length * item, room * item, length * item);
+    return room == length || rows == 1 ? data
+                                       : respaced(cx, slot, data, rows, length * item, room * item, length * item);
 }
 
 void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
@@ -205,7 +206,9 @@ void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
 
 /* What a row holds, as core.h describes it. */
 
-int ab_itemsize(char dtype) { return dtype == 'l' || dtype == 'd' ? 8 : dtype == 'i' || dtype == 'f' ? 4 : dtype == 's' ? 2 : 1; }
+int ab_itemsize(char dtype) {
+    return dtype == 'l' || dtype == 'd' ? 8 : dtype == 'i' || dtype == 'f' ? 4 : dtype == 's' ? 2 : 1;
+}
 
 static int is_number(const char *type) { return *type == 'I' || *type == 'F' || *type == 'B'; }
 

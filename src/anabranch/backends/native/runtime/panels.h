@@ -9,43 +9,44 @@
 #define AB_PANEL_ROWS(m) ((m) < 4 ? (m) : 4)
 #define AB_PANEL(T, m) (AB_LANES_##T * ((m) == 1 ? 8 : (m) == 2 || AB_VECTOR_REGISTERS == 32 ? 4 : 3))
 
-#define AB_PANEL_PRODUCT(T)                                                                                          \
-    AB_INLINE void ab_panel_tile_##T(int rows, int columns, int k, const T *a, int64_t a_row, int64_t a_column,      \
-                                     const T *panel, T *c, int c_row, const T *bias) {                               \
-        enum { W = AB_LANES_##T };                                                                                   \
-        int vectors = (columns + W - 1) / W, count = rows * vectors;                                                 \
-        int ways = count <= 2 && k % 4 == 0 ? 4 : count <= 4 && k % 2 == 0 ? 2 : 1;                                  \
-        ab_vec_##T sums[16] = {{0}};                                                                                 \
-        for (int at = 0; at < k; at += ways)                                                                         \
-            AB_UNROLL for (int s = 0; s < ways * count; s++) {                                                       \
-                int step = at + s / count, i = s % count / vectors, j = s % vectors;                                 \
-                ab_vec_##T y = ab_load_##T(panel + (step * vectors + j) * W);                                        \
-                sums[s] = ab_fma_##T(ab_splat_##T(a[i * a_row + step * a_column]), y, sums[s]);                      \
-            }                                                                                                        \
-        AB_UNROLL for (int s = 0; s < count; s++) {                                                                  \
-            int i = s / vectors, j = s % vectors, used = j + 1 < vectors ? W : columns - j * W;                      \
-            if (ways > 1) sums[s] += sums[count + s];                                                                \
-            if (ways > 2) sums[s] += sums[2 * count + s] + sums[3 * count + s];                                      \
-            if (bias) sums[s] += ab_load_part_##T(bias + j * W, used, 0);                                            \
-            ab_store_part_##T(c + i * c_row + j * W, sums[s], used);                                                 \
-        }                                                                                                            \
-    }                                                                                                                \
-    AB_INLINE void ab_panel_rows_##T(int m, int columns, int k, const T *a, int64_t a_row, int64_t a_column,         \
-                                     const T *panel, T *c, int n, const T *bias) {                                   \
-        int rows = AB_PANEL_ROWS(m), whole = m / rows * rows;                                                        \
-        for (int i = 0; i < whole; i += rows)                                                                        \
-            ab_panel_tile_##T(rows, columns, k, a + i * a_row, a_row, a_column, panel, c + i * n, n, bias);          \
-        if (whole < m)                                                                                               \
-            ab_panel_tile_##T(m - whole, columns, k, a + whole * a_row, a_row, a_column, panel, c + whole * n, n, bias); \
-    }                                                                                                                \
-    /* c[m, n] = a[m, k] @ b + bias. The bias may be null. */                                                        \
-    AB_INLINE void ab_panel_matmul_##T(int m, int n, int k, const T *a, int64_t a_row, int64_t a_column, const T *b, \
-                                       T *c, const T *bias) {                                                        \
-        int width = AB_PANEL(T, m), whole = n / width * width;                                                       \
-        for (int j = 0; j < whole; j += width)                                                                       \
-            ab_panel_rows_##T(m, width, k, a, a_row, a_column, b + j * k, c + j, n, bias ? bias + j : bias);         \
-        if (whole < n)                                                                                               \
-            ab_panel_rows_##T(m, n - whole, k, a, a_row, a_column, b + whole * k, c + whole, n, bias ? bias + whole : bias); \
+#define AB_PANEL_PRODUCT(T)                                                                                            \
+    AB_INLINE void ab_panel_tile_##T(int rows, int columns, int k, const T *a, int64_t a_row, int64_t a_column,        \
+                                     const T *panel, T *c, int c_row, const T *bias) {                                 \
+        enum { W = AB_LANES_##T };                                                                                     \
+        int vectors = (columns + W - 1) / W, count = rows * vectors;                                                   \
+        int ways = count <= 2 && k % 4 == 0 ? 4 : count <= 4 && k % 2 == 0 ? 2 : 1;                                    \
+        ab_vec_##T sums[16] = {{0}};                                                                                   \
+        for (int at = 0; at < k; at += ways) AB_UNROLL for (int s = 0; s < ways * count; s++) {                        \
+                int step = at + s / count, i = s % count / vectors, j = s % vectors;                                   \
+                ab_vec_##T y = ab_load_##T(panel + (step * vectors + j) * W);                                          \
+                sums[s] = ab_fma_##T(ab_splat_##T(a[i * a_row + step * a_column]), y, sums[s]);                        \
+            }                                                                                                          \
+        AB_UNROLL for (int s = 0; s < count; s++) {                                                                    \
+            int i = s / vectors, j = s % vectors, used = j + 1 < vectors ? W : columns - j * W;                        \
+            if (ways > 1) sums[s] += sums[count + s];                                                                  \
+            if (ways > 2) sums[s] += sums[2 * count + s] + sums[3 * count + s];                                        \
+            if (bias) sums[s] += ab_load_part_##T(bias + j * W, used, 0);                                              \
+            ab_store_part_##T(c + i * c_row + j * W, sums[s], used);                                                   \
+        }                                                                                                              \
+    }                                                                                                                  \
+    AB_INLINE void ab_panel_rows_##T(int m, int columns, int k, const T *a, int64_t a_row, int64_t a_column,           \
+                                     const T *panel, T *c, int n, const T *bias) {                                     \
+        int rows = AB_PANEL_ROWS(m), whole = m / rows * rows;                                                          \
+        for (int i = 0; i < whole; i += rows)                                                                          \
+            ab_panel_tile_##T(rows, columns, k, a + i * a_row, a_row, a_column, panel, c + i * n, n, bias);            \
+        if (whole < m)                                                                                                 \
+            ab_panel_tile_##T(m - whole, columns, k, a + whole * a_row, a_row, a_column, panel, c + whole * n, n,      \
+                              bias);                                                                                   \
+    }                                                                                                                  \
+    /* c[m, n] = a[m, k] @ b + bias. The bias may be null. */                                                          \
+    AB_INLINE void ab_panel_matmul_##T(int m, int n, int k, const T *a, int64_t a_row, int64_t a_column, const T *b,   \
+                                       T *c, const T *bias) {                                                          \
+        int width = AB_PANEL(T, m), whole = n / width * width;                                                         \
+        for (int j = 0; j < whole; j += width)                                                                         \
+            ab_panel_rows_##T(m, width, k, a, a_row, a_column, b + j * k, c + j, n, bias ? bias + j : bias);           \
+        if (whole < n)                                                                                                 \
+            ab_panel_rows_##T(m, n - whole, k, a, a_row, a_column, b + whole * k, c + whole, n,                        \
+                              bias ? bias + whole : bias);                                                             \
     }
 AB_PANEL_PRODUCT(f32)
 AB_PANEL_PRODUCT(f64)

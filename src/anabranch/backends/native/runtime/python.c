@@ -35,15 +35,17 @@ API void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyErr_
     PyErr_Restore(PyObject *, PyObject *, PyObject *), PyBuffer_Release(Py_buffer *), PyEval_RestoreThread(void *),
     *PyEval_SaveThread(void), *PyLong_AsVoidPtr(PyObject *), *PyCapsule_GetPointer(PyObject *, const char *),
     *PyCapsule_GetContext(PyObject *);
-API PyObject *PyErr_Occurred(void), *PyLong_FromLongLong(long long), *PyFloat_FromDouble(double), *PyBool_FromLong(long),
-    *PyList_New(ssize), *PyTuple_New(ssize), *PyTuple_GetItem(PyObject *, ssize), *PySequence_Tuple(PyObject *),
-    *PyObject_GetAttr(PyObject *, PyObject *), *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyDict_New(void),
+API PyObject *PyErr_Occurred(void), *PyLong_FromLongLong(long long), *PyFloat_FromDouble(double),
+    *PyBool_FromLong(long), *PyList_New(ssize), *PyTuple_New(ssize), *PyTuple_GetItem(PyObject *, ssize),
+    *PySequence_Tuple(PyObject *), *PyObject_GetAttr(PyObject *, PyObject *),
+    *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyDict_New(void),
     *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...), *PyUnicode_InternFromString(const char *),
-    *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *), *PyCapsule_New(void *, const char *, void (*)(PyObject *));
+    *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *),
+    *PyCapsule_New(void *, const char *, void (*)(PyObject *));
 API int PyList_SetItem(PyObject *, ssize, PyObject *), PyTuple_SetItem(PyObject *, ssize, PyObject *),
-    PyList_Append(PyObject *, PyObject *), PyDict_SetItem(PyObject *, PyObject *, PyObject *), PyObject_IsTrue(PyObject *),
-    PyObject_CheckBuffer(PyObject *), PyObject_GetBuffer(PyObject *, Py_buffer *, int), PyErr_CheckSignals(void),
-    PyErr_GivenExceptionMatches(PyObject *, PyObject *), Py_GetRecursionLimit(void),
+    PyList_Append(PyObject *, PyObject *), PyDict_SetItem(PyObject *, PyObject *, PyObject *),
+    PyObject_IsTrue(PyObject *), PyObject_CheckBuffer(PyObject *), PyObject_GetBuffer(PyObject *, Py_buffer *, int),
+    PyErr_CheckSignals(void), PyErr_GivenExceptionMatches(PyObject *, PyObject *), Py_GetRecursionLimit(void),
     PyCapsule_IsValid(PyObject *, const char *), PyCapsule_SetContext(PyObject *, void *);
 API PyObject *PyLong_FromVoidPtr(void *);
 API const char *PyCapsule_GetName(PyObject *);
@@ -91,7 +93,9 @@ static int refuse(PyObject *kind, const char *message) { return PyErr_SetString(
 static int out_of_memory(call *c) { return refuse(PyExc_RuntimeError, c->cx->error.message); }
 
 /* Keep an object alive until the call ends. */
-static int keep(call *c, PyObject *object) { return (!c->kept && !(c->kept = PyList_New(0))) || PyList_Append(c->kept, object); }
+static int keep(call *c, PyObject *object) {
+    return (!c->kept && !(c->kept = PyList_New(0))) || PyList_Append(c->kept, object);
+}
 
 /* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
 static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
@@ -112,7 +116,8 @@ static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
         if (!row_major) return 2;
         if (!(answer = PyObject_GetAttr(array, shape))) return 1;
         int wrong = PyTuple_Size(answer) != rank;
-        for (int axis = 0; axis < rank && !wrong; axis++) sizes[axis].i64 = PyLong_AsLongLong(PyTuple_GetItem(answer, axis));
+        for (int axis = 0; axis < rank && !wrong; axis++)
+            sizes[axis].i64 = PyLong_AsLongLong(PyTuple_GetItem(answer, axis));
         Py_DecRef(answer);
         if (wrong) return refuse(PyExc_TypeError, "a tensor has the wrong rank for this program");
     }
@@ -159,7 +164,8 @@ static int read_value(call *c, const char *type, PyObject *object, ab_word *row,
     if (!items) return 1;
     int width = ab_type_words(++type), failed = !copy && keep(c, items);
     ssize length = PyTuple_Size(items);
-    if (!failed && ab_list_new(c->cx, (ab_block **)&row->p, width, ab_type_owns(type), length)) failed = out_of_memory(c);
+    if (!failed && ab_list_new(c->cx, (ab_block **)&row->p, width, ab_type_owns(type), length))
+        failed = out_of_memory(c);
     for (ab_block *list = row->p; !failed && list->length < length;) {
         ab_word *item = memset(list->words + list->length * width, 0, width * sizeof *item);
         failed = read_value(c, type, PyTuple_GetItem(items, list->length++), item, copy);
@@ -220,7 +226,8 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int 
     Py_DecRef(sizes);
     void *data = NULL;
     if (!array || !bytes || adopts) return array;
-    if (!inspect(array, rank, &data, NULL) && data) return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
+    if (!inspect(array, rank, &data, NULL) && data)
+        return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
     if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
     return Py_DecRef(array), NULL;
 }
@@ -252,7 +259,8 @@ static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 fi
     for (const char *type = types; *type; type = ab_next_type(type)) count++;
     PyObject *made = PyList_New(count);
     for (ssize place = 0; made && *types; place++, row += ab_type_words(types), types = ab_next_type(types)) {
-        PyObject *item = place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row, last);
+        PyObject *item =
+            place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row, last);
         if (!item) return Py_DecRef(made), NULL;
         PyList_SetItem(made, place, item);
     }
@@ -266,7 +274,8 @@ static int commit(call *c) {
     PyObject *values = NULL;
     int failed = 0;
     const char *type = c->code->program->results;
-    for (ssize place = 0; *type && !failed && c->commit != NONE; place++, row += ab_type_words(type), type = ab_next_type(type)) {
+    for (ssize place = 0; *type && !failed && c->commit != NONE;
+         place++, row += ab_type_words(type), type = ab_next_type(type)) {
         if (!run->stored[place]) continue;
         PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row, 0);
         failed = !key || !value || (!values && !(values = PyDict_New())) || PyDict_SetItem(values, key, value);
@@ -314,7 +323,8 @@ static PyObject *visit(call *c, int site, const char *types, const ab_word *row)
 }
 
 /* `gives` begins with '!' where the node has an effect that may look at the program's state. */
-static int call_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives, ab_word *results) {
+static int call_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives,
+                     ab_word *results) {
     call *c = enter_python(cx);
     int looks = *gives == '!';
     gives += looks;
@@ -342,7 +352,8 @@ static int seed_hook(ab_context *cx, uint64_t *seed) {
 static void raise_failure(call *c) {
     ab_error *error = &c->cx->error;
     if (error->kind == AB_HOST_ERROR || c->cx->run->interrupted) {
-        if (!commit(c)) PyErr_Restore(c->failure[0], c->failure[1], c->failure[2]), memset(c->failure, 0, sizeof c->failure);
+        if (!commit(c))
+            PyErr_Restore(c->failure[0], c->failure[1], c->failure[2]), memset(c->failure, 0, sizeof c->failure);
     } else if (error->kind == AB_SITE_ERROR) {
         if (!commit(c)) visit(c, error->site, error->types, error->row->words); /* A check's site always raises. */
     } else if (!commit(c)) {

@@ -34,14 +34,19 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
     AB_INLINE v_##to v_##to##_##from(v_##from x) {                                                                   \
         return (v_##to){__builtin_convertvector(x.low, half_##to), __builtin_convertvector(x.high, half_##to)};      \
     }
-#define V_ACROSS(narrow, wide)                                                                                       \
-    AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                           \
-        union { v_##narrow whole; half_##narrow parts[2]; } u = {x};                                                 \
-        return (v_##wide){__builtin_convertvector(u.parts[0], half_##wide), __builtin_convertvector(u.parts[1], half_##wide)}; \
-    }                                                                                                                \
-    AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                           \
-        half_##narrow low = __builtin_convertvector(x.low, half_##narrow), high = __builtin_convertvector(x.high, half_##narrow); \
-        return V_JOIN(narrow, low, high);                                                                            \
+#define V_ACROSS(narrow, wide)                                                                                         \
+    AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                             \
+        union {                                                                                                        \
+            v_##narrow whole;                                                                                          \
+            half_##narrow parts[2];                                                                                    \
+        } u = {x};                                                                                                     \
+        return (v_##wide){__builtin_convertvector(u.parts[0], half_##wide),                                            \
+                          __builtin_convertvector(u.parts[1], half_##wide)};                                           \
+    }                                                                                                                  \
+    AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                             \
+        half_##narrow low = __builtin_convertvector(x.low, half_##narrow),                                             \
+                      high = __builtin_convertvector(x.high, half_##narrow);                                           \
+        return V_JOIN(narrow, low, high);                                                                              \
     }
 #if AB_HAS_BUILTIN(__builtin_shufflevector) && V_LANES == 16
 #define V_JOIN(T, low, high) __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
@@ -67,7 +72,9 @@ AB_INLINE v_i32 v_splat_i32(i32 x) { return x + (v_i32){0}; }
 AB_INLINE v_b8 v_splat_b8(b8 x) { return v_splat_i32(-(x != 0)); }
 AB_INLINE v_f64 v_splat_f64(f64 x) { return (v_f64){ab_splat_f64(x), ab_splat_f64(x)}; }
 AB_INLINE v_i64 v_splat_i64(i64 x) { return (v_i64){x + (half_i64){0}, x + (half_i64){0}}; }
-AB_INLINE v_i64 v_steps(i64 step) { return (v_i64){ab_lane_numbers_f64() * step, (ab_lane_numbers_f64() + V_HALF) * step}; }
+AB_INLINE v_i64 v_steps(i64 step) {
+    return (v_i64){ab_lane_numbers_f64() * step, (ab_lane_numbers_f64() + V_HALF) * step};
+}
 
 AB_INLINE v_f32 v_where_f32(v_b8 c, v_f32 a, v_f32 b) { return ab_select_f32(c, a, b); }
 AB_INLINE v_i32 v_where_i32(v_b8 c, v_i32 a, v_i32 b) { return (c & a) | (~c & b); }
@@ -145,14 +152,14 @@ V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
         if (__builtin_constant_p(n) && n == V_HALF) __builtin_memcpy(p, u.parts, sizeof *u.parts);                   \
         else ab_store_part_f32((f32 *)p, (v_f32)x, n);                                                               \
     }
-#define V_WIDE(T)                                                                                                    \
-    AB_INLINE v_##T v_load_##T(const T *p, int n) {                                                                  \
-        return (v_##T){(half_##T)ab_load_part_f64((const f64 *)p, v_low(n), 0),                                      \
-                       (half_##T)ab_load_part_f64((const f64 *)p + V_HALF, v_high(n), 0)};                           \
-    }                                                                                                                \
-    AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                               \
-        ab_store_part_f64((f64 *)p, (half_f64)x.low, v_low(n));                                                      \
-        if (n > V_HALF) ab_store_part_f64((f64 *)p + V_HALF, (half_f64)x.high, v_high(n));                                           \
+#define V_WIDE(T)                                                                                                      \
+    AB_INLINE v_##T v_load_##T(const T *p, int n) {                                                                    \
+        return (v_##T){(half_##T)ab_load_part_f64((const f64 *)p, v_low(n), 0),                                        \
+                       (half_##T)ab_load_part_f64((const f64 *)p + V_HALF, v_high(n), 0)};                             \
+    }                                                                                                                  \
+    AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                                 \
+        ab_store_part_f64((f64 *)p, (half_f64)x.low, v_low(n));                                                        \
+        if (n > V_HALF) ab_store_part_f64((f64 *)p + V_HALF, (half_f64)x.high, v_high(n));                             \
     }
 V_NARROW(f32) V_NARROW(i32) V_WIDE(f64) V_WIDE(i64)
 
