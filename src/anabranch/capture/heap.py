@@ -29,7 +29,7 @@ def blank(cls: Any) -> Any:
     if issubclass(cls, functools.partial):
         return functools.partial.__new__(cls, blank)
     base = next(c for c in cls.__mro__ if not c.__flags__ & 1 << 9 or c in BASES.values())  # Not a heap type.
-    if base not in (*BASES.values(), collections.defaultdict) and not issubclass(base, BaseException):
+    if base not in (*BASES.values(), collections.defaultdict, property) and not issubclass(base, BaseException):
         if base.__name__ != "SimpleNamespace":
             raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")
     return base.__new__(cls)

@@ -155,6 +155,7 @@ def _iterate(m: Machine, loop: Loop) -> None:
         _iteration(m, loop)
     start, memory, first_refusal = m.checkpoint(), loop.memory, None
     while True:
+        m.locate(loop.node.lineno)
         try:
             return _attempt(m, loop, start)
         except Rewind as rewind:

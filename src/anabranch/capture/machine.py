@@ -110,13 +110,11 @@ class Machine(Paths):
         """The one alternative of a value, inside an `operation`."""
         value = self.refine(value)
         while type(value) is Choice:
-            half = len(value.options) // 2
-            first = Choice(value.options[:half]) if half > 1 else value.options[0][1]
-            condition = False
-            for guard, _ in value.options[:half]:
-                condition = guard | condition
-            rest = Choice(value.options[half:]) if len(value.options) - half > 1 else value.options[-1][1]
-            value = self.refine(first if self.decide(condition) else rest)
+            assert self._operation is not None
+            if not any(self._is_since(self._operation[0], guard) for guard, _ in value.options):
+                raise Split(value)
+            options = value.options
+            value = self.refine(next((option for guard, option in options[:-1] if self.decide(guard)), options[-1][1]))
         if type(value) is Unknown:
             raise Refusal(value.reason)
         return value
@@ -134,9 +132,9 @@ class Machine(Paths):
         self._operation = start, list(answers)
         try:
             result = function()
-            if not (leaf and self.handlers):
-                return result
-            caught = failures.intercepted(self, self.region.nodes[start.nodes :])
+            if self._operation[1]:
+                raise Refusal("this call asks about run-time values in an order that capture cannot repeat")
+            caught = failures.intercepted(self, self.region.nodes[start.nodes :]) if leaf and self.handlers else []
             if not caught:
                 return result
         except CertainFailure as failure:
@@ -144,27 +142,31 @@ class Machine(Paths):
                 self.restore(start)
             self.throw(failure.kind, str(failure))
         except Split as split:
-            caught, condition = [], split.condition
+            caught, question = [], split.question
         finally:
             self._operation = outer
         if caught:
-            return failures.probe(self, start, caught, lambda: self._unprobed(function, answers))
-        own = self._is_since(start, condition)
-        kept = self.region.nodes[start.nodes :] if own else []
-        if own and (len(self.guards) > start.guards or any(node.has_effect for node in kept)):
+            return failures.probe(self, start, caught, lambda: self.operation(function, False, answers))
+
+        def again(*answer: bool) -> Any:
+            return self.operation(function, leaf, (*answers, *answer))
+
+        if type(question) is Choice or not self._is_since(start, question):
+            self.restore(start)
+            return (
+                self.each(question, lambda _: again())
+                if type(question) is Choice
+                else self.fork(question, again, again)
+            )
+        # The step computed the condition itself, and will compute another like it: that one is given the answer.
+        kept = self.region.nodes[start.nodes :]
+        if len(self.guards) > start.guards or any(node.has_effect for node in kept):
             raise Refusal("this call has effects, and then needs a value that is known only at run time")
         self.restore(start)
         self.region.nodes += kept
         if leaf and self.handlers and failures.intercepted(self, kept):
             raise Refusal("the structure of this result is known only at run time, and so is its failure under `try`")
-        return self.fork(
-            condition,
-            lambda: self.operation(function, leaf, (*answers, True) if own else answers),
-            lambda: self.operation(function, leaf, (*answers, False) if own else answers),
-        )
-
-    def _unprobed(self, function: Callable[[], Any], answers: tuple[bool, ...]) -> Any:
-        return self.operation(function, False, answers)
+        return self.fork(question, lambda: again(True), lambda: again(False), learn=False)
 
     def emit(self, function: Callable[[], Any]) -> Any:
         return self.operation(function, leaf=True)

@@ -216,7 +216,7 @@ def truth(m: Machine, value: Any) -> Any:
 def get_item(m: Machine, owner: Any, key: Any) -> Any:
     if type(owner) is Choice:
         return m.each(owner, lambda option: get_item(m, option, key))
-    if constants.is_frozen(owner) or isinstance(owner, type):
+    if isinstance(owner, type) or (constants.is_frozen(owner) and hasattr(owner, "__getitem__")):
         return m.operation(lambda: numbers.constant_item(m, owner, key))
     return special(m, owner, "__getitem__", key)
 

@@ -17,7 +17,7 @@ from anabranch.capture.heap import Heap, Moment, Slot
 from anabranch.capture.shapes import Describer, Picture, Unifier
 from anabranch.capture.signals import Exit, Refusal
 from anabranch.capture.values import DEAD, MISSING, Choice, Frame, Order, Status, choose, options_of
-from anabranch.ir import Builder, Region, Value, ops
+from anabranch.ir import Builder, Location, Region, Value, ops
 
 MAX_NESTING = 64
 MAX_OPEN_GUARDS = 4  # More are closed and opened again as one, so that early exits are siblings and do not nest.
@@ -59,6 +59,7 @@ class Guard(NamedTuple):
     truth: bool  # The side that is open.
     other: Side
     start: Checkpoint
+    location: Location | None
 
 
 class Paths(Builder):
@@ -129,7 +130,12 @@ class Paths(Builder):
     # Branches
 
     def fork(
-        self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], live: int = EVERYTHING
+        self,
+        condition: Any,
+        then: Callable[[], Any],
+        otherwise: Callable[[], Any],
+        live: int = EVERYTHING,
+        learn: bool = True,
     ) -> Any:
         """The value of `then()` or `otherwise()`. `live` is the variables that are read afterwards."""
         answer = self.known(condition)
@@ -140,7 +146,8 @@ class Paths(Builder):
         for truth, function in ((True, then), (False, otherwise)):
             self.frame.resuming = resuming
             self.enter(Region())
-            self.assume(condition, truth)
+            if learn:
+                self.assume(condition, truth)
             try:
                 sides.append(self._finish(self.unhandled(self.run(function, live)), start))
             except Refusal as refusal:
@@ -152,7 +159,7 @@ class Paths(Builder):
             if other.outcome is DEAD:
                 return self.resume(self._splice(condition, truth, side, other))
             if labels(side.outcome) == {"normal"} and "normal" not in labels(other.outcome):
-                self.guards.append(Guard(condition, truth, other, start))
+                self.guards.append(Guard(condition, truth, other, start, location))
                 self.enter(side.region)
                 return self.resume(self._redo(side))
         return self.resume(self._join(condition, sides, start, live))
@@ -255,8 +262,9 @@ class Paths(Builder):
 
         outcome = converted(outcome)
         while len(self.guards) > depth:
-            condition, truth, other, start = self.guards[-1]
+            condition, truth, other, start, location = self.guards[-1]
             side = self._finish(self.unhandled(outcome), start)
+            self.location = location
             with self.inside(other.region):
                 other.outcome = self.unhandled(converted(other.outcome))
             outcome = self._join(condition, [side, other] if truth else [other, side], start, live)
@@ -271,7 +279,7 @@ class Paths(Builder):
             raise Exit(leaving)
         if leaving is not DEAD:
             other = Side(Region(), leaving, facts=[(condition, False)])
-            self.guards.append(Guard(condition, True, other, self.checkpoint()))
+            self.guards.append(Guard(condition, True, other, self.checkpoint(), self.location))
             self.enter(Region())
             self.assume(condition, True)
             for guard, _ in options_of(leaving):

@@ -61,7 +61,7 @@ def _skeleton(m: Machine, value: Any, born: Moment) -> Hashable:
 
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
-    return _skeleton(m, first, outer.born) == _skeleton(m, second, outer.born)
+    return list(outer.kwargs) == list(kwargs) and _skeleton(m, first, outer.born) == _skeleton(m, second, outer.born)
 
 
 def invoke(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ import linecache
 from typing import Any
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Location, Value, current
+from anabranch.ir import Location, current
 
 EAGER_REMEDY = "move this into a function marked with `ab.eager`, or pass `fallback=True` to `ab.jit`"
 
@@ -40,10 +40,10 @@ class Exit(BaseException):
 
 
 class Split(BaseException):
-    """The current operation needs the truth of `condition`: run it again on each side of a branch."""
+    """The current operation needs to know a bool, or which alternative a choice has: run it again for each answer."""
 
-    def __init__(self, condition: Value, question: int | None = None) -> None:
-        self.condition, self.question = condition, question
+    def __init__(self, question: Any) -> None:
+        self.question = question
 
 
 class Restart(BaseException):

@@ -169,6 +169,7 @@ def _super(m: Machine, *given: Any) -> Super:
 
 for _class in (property, staticmethod, classmethod):
     models(_class)(lambda m, function, kind=_class: kind(function))
+models(property.__init__)(lambda m, made, *args: property.__init__(made, *args))
 models(property.setter)(lambda m, found, function: property(found.fget, function))
 models(types.MethodType)(lambda m, function, owner: Method(function, owner))
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import constants
+from anabranch.capture import constants, intrinsics
 from anabranch.capture.models.registry import replaces
 from anabranch.capture.prelude import containers, iterables
 
@@ -41,6 +41,29 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     while exp > 0:
         result, base, exp = result * base % mod if exp % 2 else result, base * base % mod, exp // 2
     return result
+
+
+def _halves(x: float) -> tuple[float, float]:
+    """Two floats that sum to `x`, short enough for their products to be exact."""
+    spread = x * 134217729.0
+    high = spread - (spread - x)
+    return high, x - high
+
+
+@replaces(round)
+def _round(number: Any, ndigits: int) -> Any:
+    """Python rounds the exact decimal value, so the error of the scaling decides what looks like a tie."""
+    if ndigits not in range(16):
+        intrinsics.refuse("`round` of a run-time number takes 0 to 15 digits")
+    scale = 10.0**ndigits
+    scaled = number * scale
+    if not isinstance(number, float) or not abs(scaled) < 2.0**52:
+        return number
+    (a, b), (c, d) = _halves(number), _halves(scale)
+    error, whole = a * c - scaled + a * d + b * c + b * d, float(round(scaled))
+    if abs(scaled - whole) == 0.5 and error != 0:
+        whole = scaled + math.copysign(0.5, error)
+    return math.copysign(whole / scale, number)
 
 
 @replaces(math.isnan)
