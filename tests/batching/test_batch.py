@@ -66,6 +66,15 @@ def cheap_sides(x, n, w):
     return first * first, 2
 
 
+def unused_nans(x, n, w):
+    root, ratio = x[0].sqrt() * 2, (x @ w / n).sum()
+    if x[0] > 0:
+        return root
+    if n == 0:
+        return x[1]
+    return ratio
+
+
 def early_returns(x, n, w):
     for _ in range(3):
         x = torch.tanh(F.linear(x, w)) + x
@@ -222,7 +231,19 @@ def own_gradients(x, n, w):
 
 
 CONTROL = [branch, cheap_sides, early_returns, halving, counted, break_and_continue, nested_loops, shared_conditions]
-OPERATIONS = [sequence, collatz, numbers, indexing, axes, layers, lists, ragged_inside, recursive, own_gradients]
+OPERATIONS = [
+    unused_nans,
+    sequence,
+    collatz,
+    numbers,
+    indexing,
+    axes,
+    layers,
+    lists,
+    ragged_inside,
+    recursive,
+    own_gradients,
+]
 
 
 @pytest.mark.parametrize("fn", CONTROL + OPERATIONS)

@@ -12,6 +12,7 @@ from typing import Any
 
 from anabranch import passes
 from anabranch.batching.batcher import Batcher, common_count
+from anabranch.batching.sinking import sink_singularities
 from anabranch.batching.slots import Slot
 from anabranch.ir import Module, Node, Value, ops
 from anabranch.ir.rewrite import Rewriter
@@ -52,5 +53,8 @@ def expand_batches(module: Module) -> Module:
     if ops.batch_call not in used:
         return module
     if ops.gradient not in used:  # That refers to the very values that the program made.
-        module = passes.optimise(module)  # Once a dead value is moved between rows, no pass can remove it.
+        # Once a dead value is moved between rows, no pass can remove it. The rewriter makes a copy to change.
+        module = Rewriter(passes.optimise(module)).run()
+        for callee in dict.fromkeys(node.attrs["callee"] for node in module.walk() if node.op is ops.batch_call):
+            sink_singularities(module.functions[callee])
     return _Expander(_called(module), module).run()
