@@ -120,6 +120,20 @@ def test_prints_and_strings_are_dropped_with_a_warning_and_a_raise_fails_the_run
         run(session, x=-X)
 
 
+def test_a_failure_that_can_be_foreseen_can_be_handled(export):
+    def pick(x, i, n):
+        try:
+            return x[i] * (7 // n)
+        except IndexError:
+            return x.sum()
+        except ZeroDivisionError:
+            return x.min()
+
+    session = export(ab.capture(pick, X, 1, 1))
+    for i, n in [(1, 2), (-3, -2), (3, 0), (-4, 1), (0, 0)]:
+        assert run(session, x=X, i=i, n=n)[0] == pick(X, i, n).item()
+
+
 def halve(x):
     return x if x.abs().max() < 1 else halve(x / 2) + 1
 
@@ -129,11 +143,15 @@ def test_every_blocker_is_reported_with_its_line(tmp_path):
         runs = [[]]
         for value in x:
             runs.append([value])
+        try:
+            x = x.view(2, -1).flatten()
+        except RuntimeError:
+            pass
         return torch.special.bessel_j0(halve(x)), runs
 
     with pytest.raises(ab.ExportError) as caught:
         ab.capture(blocked, X).to_onnx(tmp_path / "m.onnx")
-    for part in ("recursive", "halve(x / 2) + 1", "bessel_j0", "list of lists", "test_models.py:"):
+    for part in ("recursive", "halve(x / 2) + 1", "bessel_j0", "list of lists", "`except`", "test_models.py:"):
         assert part in str(caught.value)
     assert not list(tmp_path.iterdir())
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from anabranch.backends.onnx.probes import foresee
 from anabranch.errors import InputError
 from anabranch.ir import (
     Builder,
@@ -144,6 +145,8 @@ class _Inliner(Rewriter):
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
         if node.op is ops.call:
             return self.region(self.source.functions[node.attrs["callee"]], operands)
+        if node.op is ops.probe:
+            return [foresee(self, node.regions[0].nodes)]
         return [] if node.op in (ops.emit, ops.store) else super().node(node, operands)
 
 
