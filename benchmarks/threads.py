@@ -6,6 +6,8 @@ python benchmarks/threads.py [threads] [iterations] [flat] [kernels] [peak]
 from __future__ import annotations
 
 import argparse
+import ctypes
+import gc
 import statistics
 import subprocess
 import sys
@@ -93,7 +95,9 @@ def kilobytes(field: str) -> int:
 
 
 def peak_growth(call: Call) -> float:
-    """Megabytes by which the process's peak during a call exceeds its size before. Linux only."""
+    """Megabytes by which the process's peak during a call exceeds its size before. Linux with glibc only."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed earlier would hide the growth.
     Path("/proc/self/clear_refs").write_text("5")
     before = kilobytes("VmRSS")
     call()
