@@ -141,8 +141,11 @@ def applies(entry: Any, dtype: torch.dtype, grad: bool) -> bool:
     return dtype in entry.supported_dtypes("cpu") and (not grad or entry.supports_autograd)
 
 
-def table(results: dict[str, dict[str, Status]]) -> str:
-    lines = []
+def table(results: dict[str, dict[str, Status]], limit: int | None) -> str:
+    lines = [
+        "From every sample." if limit is None else f"From at most {limit} samples of each entry (`--samples`).",
+        "",
+    ]
     for group, statuses in results.items():
         lines += [f"### {group}", "", "| Outcome | Count | Entries |", "|---|---|---|"]
         for status in sorted(set(statuses.values())):
@@ -193,7 +196,7 @@ def main() -> int:
         counts = collections.Counter(statuses.values())
         print(f"{group}: {', '.join(f'{counts[status]} {status.name}' for status in Status)}, of {len(statuses)}")
     if given.table:
-        given.table.write_text(TABLE.sub(lambda _: table(results), given.table.read_text()))
+        given.table.write_text(TABLE.sub(lambda _: table(results, given.samples), given.table.read_text()))
     return any(status > Status.refused for statuses in results.values() for status in statuses.values())
 
 

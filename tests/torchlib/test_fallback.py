@@ -93,6 +93,15 @@ def test_gradients_pass_through_opaque_nodes():
     torch.testing.assert_close(*(torch.autograd.grad(f(a), a) for f in (ab.jit(run, backend="torch"), run)))
 
 
+def test_statistics_that_an_opaque_node_updates_get_no_history():
+    def run(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.5, 1e-5)[0]
+
+    x, mean = square(3).requires_grad_(), torch.zeros(3)
+    ab.jit(run, backend="torch")(x, mean, torch.ones(3))
+    assert not mean.requires_grad and torch.allclose(mean, x.mean(0) / 2)
+
+
 def test_an_opaque_node_raises_eagers_error():
     compiled = ab.jit(lambda a: torch.linalg.cholesky(a), backend="torch")
     compiled(torch.eye(2))

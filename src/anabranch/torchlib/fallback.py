@@ -218,7 +218,7 @@ def _emit(
     effect = watcher.has_effect or not results
     values = ops.opaque(*operands, name=name, function=operator, results=tuple(results), effect=effect)
     for place, value in zip(operator.written, values[len(operator.kept) :], strict=True):
-        storage.write(operands[place], value)
+        storage.write(operands[place], value, tracked=not any(place in sharing(x) for x in watcher.untracked))
     made = dict(zip(operator.kept, values, strict=False))
     for at, value in made.items():
         for place in sharing(leaves[at]):

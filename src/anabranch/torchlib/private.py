@@ -66,6 +66,7 @@ class Watcher(TorchDispatchMode):
         super().__init__()
         self.has_effect = False
         self.written: list[torch.Tensor] = []
+        self.untracked: list[torch.Tensor] = []  # Those of the written tensors that get no gradient history.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,10 +80,13 @@ class Watcher(TorchDispatchMode):
         for argument in schema.arguments:
             declared = argument.alias_info is not None and argument.alias_info.is_write
             # The batch norm kernels update their statistics without saying so.
-            if declared or (argument.name in ("running_mean", "running_var") and given.get("training")):
+            statistic = argument.name in ("running_mean", "running_var")
+            if declared or (statistic and given.get("training")):
                 value = given.get(argument.name)
                 values = value if isinstance(value, (list, tuple)) else [value]
-                self.written += [item for item in values if isinstance(item, torch.Tensor)]
+                tensors = [item for item in values if isinstance(item, torch.Tensor)]
+                self.written += tensors
+                self.untracked += tensors if statistic else []
         return func(*args, **kwargs)
 
 

@@ -82,7 +82,7 @@ def nanmean(x: Value, dim: Any = None, keepdim: Any = False, *, dtype: Any = Non
 def sum_to_size(x: Value, *sizes: Any, size: Any = None) -> Value:
     shape = spread(sizes, size)
     require(len(shape) <= x.rank, "the size is not expandable to the size of the tensor")
-    if len(shape) == x.rank and same_shape(shape, x.shape):
+    if 0 < len(shape) == x.rank and same_shape(shape, x.shape):
         return x
     return ops.sum_to(b.fold(_accumulated(x, None), "sum", range(x.rank - len(shape))), *shape)
 
