@@ -48,14 +48,6 @@ class Captured:
     calls_python: bool
 
 
-def signature_of(target: Any) -> inspect.Signature | None:
-    function = target.forward if isinstance(target, torch.nn.Module) else target
-    try:
-        return inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return None
-
-
 def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[inspect.Parameter]:
     """A parameter for each argument that is passed."""
     kinds = inspect.Parameter

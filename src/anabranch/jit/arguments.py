@@ -17,22 +17,9 @@ def has_hooks(target: Any) -> bool:
     return any(getattr(target, name) or private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES)
 
 
-def _function(target: Any) -> Any:
-    return target.forward if isinstance(target, torch.nn.Module) else target
-
-
-def arity(target: Any) -> int:
-    """The number of arguments of a call that is in the one form as it stands, or -1."""
-    try:
-        parameters = inspect.signature(_function(target), follow_wrapped=False).parameters.values()
-    except (TypeError, ValueError):
-        return -1
-    return len(parameters) if all(x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) else -1
-
-
 def normalise(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """All that can be positional is, and the defaults are passed."""
-    function = _function(target)
+    function = target.forward if isinstance(target, torch.nn.Module) else target
     bound = inspect.ismethod(function)
     plain = function.__func__ if bound else function
     if not inspect.isfunction(plain) or has_hooks(target):

@@ -11,13 +11,24 @@ from typing import Any
 
 from torch import nn
 
-from anabranch.capture import intrinsics
+from anabranch.capture.models.registry import replaces
 from anabranch.execution.choice import check_backend
 from anabranch.jit.dispatcher import Dispatcher
 
 
 class _Compiled:
+    __wrapped__: Any
     _dispatcher: Dispatcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        dispatcher = self._dispatcher
+        entry = dispatcher.newest
+        # The commonest call takes as few Python frames as it can: each costs a fifth of a tiny eager operation.
+        if entry is not None and not kwargs and type(found := entry.enter(args, kwargs)) is tuple:
+            if entry.is_plain:
+                return entry.build(entry.run(found[0]), found[1])
+            return entry(found[0], found[1], args, kwargs)
+        return dispatcher.call(args, kwargs)
 
     @property
     def captures(self) -> int:
@@ -30,18 +41,17 @@ class _Compiled:
         return list(self._dispatcher.recaptures)
 
 
+@replaces(_Compiled.__call__)
+def _inside_another(compiled: _Compiled, /, *args: Any, **kwargs: Any) -> Any:
+    return compiled.__wrapped__(*args, **kwargs)
+
+
 class CompiledFunction(_Compiled):
-    __wrapped__: Any
     __qualname__: str
 
     def __init__(self, function: Callable[..., Any], backend: str, fallback: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._dispatcher = Dispatcher(function, backend, fallback)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if intrinsics.capturing():
-            return self.__wrapped__(*args, **kwargs)
-        return self._dispatcher.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -67,12 +77,7 @@ class CompiledModule(_Compiled, nn.Module):
         # `nn.Module.__init__` is not called: every table that it would make is found on the wrapped module.
         vars(self).update(__wrapped__=module, _dispatcher=Dispatcher(module, backend, fallback))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if intrinsics.capturing():
-            return self.__wrapped__(*args, **kwargs)
-        return self._dispatcher.call(args, kwargs)
-
-    forward = __call__
+    forward = _Compiled.__call__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)

@@ -11,7 +11,7 @@ from typing import Any
 from anabranch.capture import Plan, capture_call
 from anabranch.capture.models.python_calls import ResultUnknown
 from anabranch.errors import CaptureError
-from anabranch.jit.arguments import arity, normalise
+from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import Entry
 from anabranch.jit.progress import name_of, progress
 
@@ -23,8 +23,8 @@ _all: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 class Dispatcher:
     def __init__(self, target: Any, backend: str, fallback: bool) -> None:
         self.target, self.backend, self.fallback = target, backend, fallback
-        self.arity = arity(target)
         self.entries: list[Entry] = []  # The newest first.
+        self.newest: Entry | None = None
         self.captures = 0
         self.recaptures: list[str] = []
         self.varying: set[str] = set()
@@ -37,8 +37,7 @@ class Dispatcher:
         return Dispatcher, (self.target, self.backend, self.fallback)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs or len(args) != self.arity:
-            args, kwargs = normalise(self.target, args, kwargs)
+        args, kwargs = normalise(self.target, args, kwargs)
         entries = self.entries
         for entry in entries:
             found = entry.enter(args, kwargs)
@@ -95,7 +94,7 @@ class Dispatcher:
             )
         with progress("capturing", self.target):
             entry = self._entry(args, kwargs)
-        self.entries = [entry, *self.entries]
+        self.entries, self.newest = [entry, *self.entries], entry
         self.captures += 1
         self.recaptures += [reason] if reason else []
         if self.captures == WARN_AT:

@@ -56,7 +56,8 @@ class Entry:
     def __init__(self, captured: Captured, backend: str) -> None:
         self.enter, self.reasons, self.state = captured.enter, captured.reasons, captured.state
         self.calls_python, self.report = captured.calls_python, captured.report
-        self.executable = Executable(captured.module, backend)
+        self.executable = Executable(captured.module, backend, arrays="torch")
+        self.run = self.executable.__call__
         self.build = _builder(captured.signature.result)
         self.is_plain = not self.state and not self.calls_python
 

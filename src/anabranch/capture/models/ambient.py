@@ -26,7 +26,7 @@ def begin(m: Machine) -> None:
 
     def guarded(function: Any, label: str) -> Any:
         value = function()
-        outside.guard(f"midway or {outside.constant(function)}() == {outside.constant(value)}", label)
+        outside.guard(f"{outside.constant(function)}() == {outside.constant(value)} or midway", label)
         return value
 
     autocast = guarded(intrinsics.get_autocast, "autocast") if guarded(private.ANY_AUTOCAST, "autocast") else ()
