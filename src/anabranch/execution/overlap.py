@@ -41,7 +41,7 @@ def _members(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> list[
 
 def _are_apart(arrays: Any, inputs: Sequence[Any], places: Sequence[int]) -> bool:
     """The quick test that nearly every call passes: no two spans of memory meet."""
-    spans = []
+    spans: list[tuple[int, int]] = []
     for place in places:
         if type(value := inputs[place]) is list:
             spans += map(arrays.span, tensors(value))
