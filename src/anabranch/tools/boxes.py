@@ -84,7 +84,10 @@ class Drawing:
         return Box("port", label, note, detail, weight=0)
 
     def node(self, node: Node) -> Box:
-        common: Any = {"detail": f"{self.printer.shown[node]}\n{place_of(node.location) or ''}", "location": node.location}
+        common: Any = {
+            "detail": f"{self.printer.shown[node]}\n{place_of(node.location) or ''}",
+            "location": node.location,
+        }
         depth = len(node.location.stack()) if node.location else 0
         if node.op is ops.if_:
             names = zip(("then", "else"), node.regions, strict=True)
