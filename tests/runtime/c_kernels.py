@@ -56,8 +56,6 @@ def prepare_matmul(a, b, bias=None, addend=None, activation=0, packed=0):
     operands = (a, *a.stride()[-2:], b, *b.stride()[-2:], c, n)
     product = words(m, n, k, *operands, bias, addend, activation, packed, len(batch), ctypes.addressof(axes))
     product.keep = axes, a, b, bias, addend
-    if not a.is_floating_point():
-        return functools.partial(function("ab_matmul_integer", "matmul.h"), product, a.element_size()), c
     return functools.partial(function(f"ab_matmul_f{8 * a.element_size()}", "matmul.h"), product), c
 
 

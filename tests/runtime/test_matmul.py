@@ -21,10 +21,10 @@ def strided(rng, dtype, *shape):
     step, margin = 2 if layout == "gaps" else 1, rng.choice([0, 0, 3])
     batch = [rng.choice([size, size, 1]) for size in batch]
     whole = torch.full(
-        (*batch, rows, columns * step + margin), torch.nan if dtype.is_floating_point else 99, dtype=dtype
+        (*batch, rows, columns * step + margin), torch.nan, dtype=dtype
     )
     x = whole[..., margin::step]
-    x.copy_(torch.randn(x.shape) if dtype.is_floating_point else torch.randint(-100, 100, x.shape))
+    x.copy_(torch.randn(x.shape))
     x = x.mT if layout == "columns" else x[..., :1, :] if layout == "broadcast" else x
     return x.expand(shape)
 
@@ -55,13 +55,6 @@ def test_floats_at_every_shape_and_stride_on_any_number_of_threads(dtype, thread
         assert_product(alone, a, b, bias, addend, activation)
         threads(3)
         assert torch.equal(matmul(a, b, bias, addend, activation, packed), alone)
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
-def test_integers_wrap_around(dtype):
-    for a, b, bias, addend, _ in cases(dtype, 40):
-        expected = a.double() @ b.double() + sum(x.double() for x in (bias, addend) if x is not None)
-        assert torch.equal(matmul(a, b, bias, addend), expected.long().to(dtype))
 
 
 @pytest.mark.parametrize("m", [1, 4, 40])

@@ -31,8 +31,6 @@ typedef struct {
 /* These use the thread team, with results that do not depend on it. They give 0, or -1 when memory runs out. */
 int ab_matmul_f32(const ab_product *product);
 int ab_matmul_f64(const ab_product *product);
-/* Integers of 1, 2, 4 or 8 bytes, which wrap around. There is no activation and no packed form. */
-int ab_matmul_integer(const ab_product *product, int bytes);
 
 /* A copy of b[k, n] in the order in which products read it, to be released with `free`. NULL if memory runs out. */
 void *ab_pack_f32(const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
