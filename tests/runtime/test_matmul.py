@@ -20,9 +20,7 @@ def strided(rng, dtype, *shape):
         rows, columns = columns, rows
     step, margin = 2 if layout == "gaps" else 1, rng.choice([0, 0, 3])
     batch = [rng.choice([size, size, 1]) for size in batch]
-    whole = torch.full(
-        (*batch, rows, columns * step + margin), torch.nan, dtype=dtype
-    )
+    whole = torch.full((*batch, rows, columns * step + margin), torch.nan, dtype=dtype)
     x = whole[..., margin::step]
     x.copy_(torch.randn(x.shape))
     x = x.mT if layout == "columns" else x[..., :1, :] if layout == "broadcast" else x
