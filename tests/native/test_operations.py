@@ -282,3 +282,16 @@ def test_a_product_of_positions_can_be_gathered():
         return [ops.index(table, ops.expand(one, n), steps, wrap=False, error="IndexError")]
 
     agree(body, [torch.tensor([3]), 20])
+
+
+def test_an_operand_that_would_be_gathered_often_is_copied():
+    def body(points, centres):
+        gaps = ops.unsqueeze(points, axis=1) - centres
+        distances = ops.reduce(gaps * gaps, fn="sum", axes=(2, 3))
+        return [
+            ops.arg_reduce(distances, fn="min", axis=1)[1],
+            ops.permute(centres, dims=(2, 1, 0))
+            * ops.unsqueeze(ops.unsqueeze(ops.permute(points, dims=(0, 2, 1)), axis=3), axis=0),
+        ]
+
+    agree(body, [torch.randint(-9, 9, (70, 2, 3)).float(), torch.randint(-9, 9, (19, 2, 3)).float()])

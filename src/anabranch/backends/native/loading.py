@@ -107,8 +107,8 @@ def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
 
     with torch.inference_mode(False):
         models = [torch.empty(0, dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
-    makers = (model.new_empty for model in models)
-    return (lambda x: x.detach().contiguous()), _seed, (lambda *block: torch.from_numpy(_adopt(*block))), *makers
+    helpers = (lambda x: x.detach().contiguous()), _seed, (lambda *block: torch.from_numpy(_adopt(*block)))
+    return *helpers, *(model.new_empty for model in models)
 
 
 def _adopt(owner: object, address: int, dtype: int, shape: tuple[int, ...]) -> np.ndarray:
