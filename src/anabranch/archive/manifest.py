@@ -25,6 +25,10 @@ from anabranch.ir.signature import Carry, Parameter, Signature, Update
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type
 from anabranch.ir.verify import check_pattern, verify
 
+_KINDS = {
+    name: getattr(inspect.Parameter, name)
+    for name in ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD")
+}
 # What reading data of the wrong shape raises.
 _MALFORMED = (Error, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
 
@@ -237,11 +241,10 @@ def _verify_signature(signature: Signature, module: Module) -> None:
 
 def python_signature(signature: Signature) -> inspect.Signature:
     """The signature as Python binds it. Raises ValueError for names and kinds that no function could have."""
-    kinds, empty = type(inspect.Parameter.KEYWORD_ONLY).__members__, inspect.Parameter.empty
     parameters, required = [], False
     for item in reversed(signature.parameters):
         # A default is of no use before a positional argument that has none.
         required = required or (item.kind.startswith("POSITIONAL") and not item.has_default)
-        default = item.default if item.has_default and not required else empty
-        parameters.append(inspect.Parameter(item.name, kinds[item.kind], default=default))
+        default = item.default if item.has_default and not required else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(item.name, _KINDS[item.kind], default=default))
     return inspect.Signature(parameters[::-1])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.backends.onnx.interface import NUMBER_DTYPES, as_tensor
-from anabranch.ir import DType, Module, Node, Region, TensorType, Value, ops, sizes, structure
+from anabranch.ir import DType, Module, Node, Region, TensorType, Value, as_value, ops, sizes, structure
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import dims, erase, loosen
 from anabranch.passes import optimise
@@ -140,7 +140,7 @@ class _Hoister(Rewriter):
             start = initial[appended.place]
             items = known_items(start) or []
             last = items[-1] if items else ops.undefined(type=erase(start.type.item))
-            initial += [ops.list_new(item=TensorType(DType.bool, (None,))), len(items), last]
+            initial += [ops.list_new(item=TensorType(DType.bool, (None,))), as_value(len(items)), last]
             if not appended.once:
                 initial[appended.place] = ops.list_new(item=erase(ops.unsqueeze(paddings[appended.place], axis=0).type))
 

@@ -152,12 +152,12 @@ class _Inliner(Rewriter):
 
 def _defaults(module: Module, signature: Signature, omitted: Collection[str]) -> dict[str, dict[int, Any]]:
     """For each omitted parameter whose default holds no tensor, the numbers that it gives to inputs."""
-    found, types = {}, [param.type for param in module.main.params]
+    found: dict[str, dict[int, Any]] = {}
+    types = [param.type for param in module.main.params]
     for parameter in signature.parameters:
         numbers = all(isinstance(types[place], ScalarType) for place in pat.leaves(parameter.pattern))
         if parameter.name in omitted and parameter.has_default and numbers:
-            found[parameter.name] = row = {}  # type: dict[int, Any]
-            flatten(parameter.pattern, parameter.default, types, row)
+            flatten(parameter.pattern, parameter.default, types, found.setdefault(parameter.name, {}))
     return found
 
 
@@ -233,8 +233,7 @@ def flatten_interface(
 
     def main(*values: Value) -> list[Any]:
         _require_captured_sizes(inputs, values)
-        values = _with_shared_sizes(inputs, values)
-        given = {source: value for (_, _, source), value in zip(inputs, values, strict=True)}
+        given = dict(zip((source for _, _, source in inputs), _with_shared_sizes(inputs, values), strict=True))
         given.update((place, as_value(number)) for row in defaults.values() for place, number in row.items())
         row = _Inliner(module).region(module.main, [given[place] for place in range(len(module.main.params))])
         slots.extend(_slots(signature.result, "output", row))

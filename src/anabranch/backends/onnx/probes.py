@@ -13,7 +13,7 @@ def _failure(node: Node) -> type[BaseException] | None:
     """What a fallible node raises, if `_succeeds` can tell when it does."""
     if node.op is ops.check:
         error = node.attrs["error"]
-        kind = error.cls.base_class if isinstance(error, patterns.Object) else object
+        kind: Any = error.cls.base_class if isinstance(error, patterns.Object) else object
         return kind if issubclass(kind, Exception) else None
     if node.op in (ops.select, ops.list_get, ops.list_set, ops.list_delete):
         return IndexError
