@@ -141,6 +141,14 @@ def test_a_saved_input_that_changes_is_an_error_and_others_may_change(backend):
         y.sum().backward()
 
 
+def test_native_code_never_reads_the_replaced_memory_of_an_input():
+    x, w = (tensor(row, dtype=torch.float64, requires_grad=True) for row in ([2.0, -1.0], [0.5, 0.7]))
+    y = jit(iterate, "native")(x, w)
+    x.data = torch.zeros_like(x)
+    with pytest.raises(RuntimeError, match="was replaced"):
+        y.sum().backward()
+
+
 @both
 def test_gradients_share_no_memory(backend):
     compiled, a, b = jit(lambda a, b: (a + b).sin(), backend), leaf(0.0, 0.0), leaf(0.0, 0.0)
@@ -253,7 +261,7 @@ def test_a_function_with_its_own_backward(backend):
             x = Clipped.apply(x * 0.3, limit) + x * 0.1
         return x
 
-    agree(f, (leaf(9.0, 2.0), tensor(2.0)), (leaf(0.1, 0.2), tensor(2.0)), backend=backend)
+    agree(f, (leaf(9.0, 2.0), leaf(2.0)), (leaf(0.1, 0.2), leaf(2.0)), backend=backend)
 
 
 @both

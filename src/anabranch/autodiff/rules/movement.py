@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.autodiff.adjoints import zeros_like
 from anabranch.autodiff.rules.table import tensor_rule, unbroadcast, where
 from anabranch.autodiff.state import Gradients
-from anabranch.ir import DType, Node, Value, ops
+from anabranch.ir import Node, Value, ops
 
 Window = dict[int, tuple[Any, Any, Any]]  # By axis: start, count and step.
 _FOLLOWED = (ops.select, ops.slice_, ops.permute, ops.unsqueeze)
@@ -140,6 +140,5 @@ def positions(x: Value, axis: int) -> Value:
 
 def add_along(d: Gradients, x: Value, g: Value, places: Value, axis: int) -> None:
     """Add `g` to the adjoint of `x`, at `places` along an axis: the reverse of `gather`."""
-    assert places.dtype is DType.int64
     indices = [places if at == axis else positions(g, at) for at in range(g.rank)]
     _index(d, g, g, x, *indices, wrap=False, error="IndexError")

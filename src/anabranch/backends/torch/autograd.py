@@ -53,6 +53,7 @@ class _Run:
     logs: Sequence[Any] = ()
     residuals: Sequence[Any] = ()
     versions: list[int] = field(default_factory=list)
+    borrowed: Sequence[tuple[Tensor, int]] = ()  # The inputs that native lists may point into, with their addresses.
     graphs: list[Any] = field(default_factory=list)  # Of the opaque calls that have effects.
 
     def current_versions(self) -> list[int]:
@@ -69,7 +70,9 @@ class _Differentiable:
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
         # Native code can keep its lists to itself, where the backward pass is native too.
-        if any(x.is_list for x in residuals) and hasattr(self.forward, "hold") and hasattr(self.backward, "hold"):
+        has_lists = any(x.is_list for x in residuals)
+        self.holds = has_lists and hasattr(self.forward, "hold") and hasattr(self.backward, "hold")
+        if self.holds:
             self.forward = self.forward.hold(self.first_residual)
         used = {node.op for node in module.walk()}
         self.calls_python = ops.opaque in used
@@ -179,9 +182,10 @@ class CompiledGraph(torch.autograd.Function):
         outputs = [run.results[place] if flag else None for place, flag in zip(parts.outputs, tracked, strict=True)]
         run.outputs = mapped(lambda y: y is not None, outputs)
         # The inputs are saved too, for autograd to notice a change to the memory that a residual shares with one.
-        watched = leaves([run.inputs[place] for place in parts.shared])
+        watched = [x for x in leaves([run.inputs[place] for place in parts.shared]) if isinstance(x, Tensor)]
+        run.borrowed = [(x, x.data_ptr()) for x in watched] if program.holds else ()
         saved = [x for x, tensor in zip(residuals, program.is_tensor, strict=True) if tensor]
-        ctx.save_for_backward(*saved, *(x for x in watched if isinstance(x, Tensor)))
+        ctx.save_for_backward(*saved, *watched)
         ctx.set_materialize_grads(False)
         ctx.run = run
         return tuple(y for y in leaves(outputs) if y is not None)
@@ -194,6 +198,8 @@ class CompiledGraph(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Its saved values were freed by the first "
                 "backward pass: specify retain_graph=True to keep them."
             )
+        if any(x.data_ptr() != address for x, address in run.borrowed):
+            raise RuntimeError("the memory of a tensor needed for gradient computation was replaced after the call")
         if all(g is None for g in cotangents):
             return (None,) * len(ctx.needs_input_grad)
         gradients = run.program.gradients(run, saved, cotangents)
