@@ -192,8 +192,8 @@ class Residuals:
     def unpinned(self, value: Value) -> Value:
         """A copy, of a window that would otherwise keep a whole tensor from being updated in place."""
         base, narrowed = value, False
-        while base.node is not None and base.node.op.view:
-            base, narrowed = base.node.operands[0], narrowed or base.node.op in _WINDOWS
+        while (view := base.node) is not None and view.op.view:
+            base, narrowed = view.operands[0], narrowed or view.op in _WINDOWS
         is_updated = base.node is not None and base.node.op in (ops.update, ops.index_put)
         if not narrowed or (_is_defined(base) and not is_updated):
             return value

@@ -65,15 +65,14 @@ class _Differentiable:
         self, module: Module, wanted: Sequence[bool], compile: Compile, written: Sequence[int], parts: autodiff.Split
     ) -> None:
         self.module, self.wanted, self.compile, self.written, self.parts = module, wanted, compile, written, parts
-        self.forward: Any = compile(parts.forward)
+        forward: Any = compile(parts.forward)
         self.first_residual = parts.results + parts.logs + len(parts.outputs)
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
         # Native code can keep its lists to itself, where the backward pass is native too.
         has_lists = any(x.is_list for x in residuals)
-        self.holds = has_lists and hasattr(self.forward, "hold") and hasattr(self.backward, "hold")
-        if self.holds:
-            self.forward = self.forward.hold(self.first_residual)
+        self.holds = has_lists and hasattr(forward, "hold") and hasattr(self.backward, "hold")
+        self.forward: Runner = forward.hold(self.first_residual) if self.holds else forward
         used = {node.op for node in module.walk()}
         self.calls_python = ops.opaque in used
         self.has_custom = ops.custom_gradient in used  # Such a backward function may give a constant or a saved tensor.
