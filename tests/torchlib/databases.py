@@ -156,6 +156,18 @@ def table(results: dict[str, dict[str, Status]], limit: int | None) -> str:
     return "\n".join(lines)
 
 
+def read_table(text: str) -> dict[str, dict[str, Status]]:
+    results: dict[str, dict[str, Status]] = {}
+    for section in TABLE.findall(text)[0].split("### ")[1:]:
+        rows = re.findall(r"^\| (\w+) \| \d+ \| (.*) \|$", section, re.MULTILINE)
+        results[section.splitlines()[0]] = {
+            re.sub(r"^F\.", "nn.functional.", name): Status[status]
+            for status, names in rows
+            for name in re.findall("`(.+?)`", names)
+        }
+    return results
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="regular expressions for the entries to run; all by default")
@@ -169,7 +181,7 @@ def main() -> int:
     parser.add_argument("--resize", action="store_true", help="change a size of each sample at random")
     parser.add_argument("--samples", type=int, help="at most this many for each entry")
     parser.add_argument("--show", default="error_type", choices=[status.name for status in Status])
-    parser.add_argument("--table", type=Path, help="the Markdown file whose table to write again")
+    parser.add_argument("--table", type=Path, help="the Markdown file whose table to update with the entries that ran")
     given = parser.parse_args()
     dtype, options = getattr(torch, given.dtype), Options(given.backend, given.grad, given.numbers, given.autocast)
     operators, modules = load_databases()
@@ -196,7 +208,10 @@ def main() -> int:
         counts = collections.Counter(statuses.values())
         print(f"{group}: {', '.join(f'{counts[status]} {status.name}' for status in Status)}, of {len(statuses)}")
     if given.table:
-        given.table.write_text(TABLE.sub(lambda _: table(results, given.samples), given.table.read_text()))
+        text = given.table.read_text()
+        kept = read_table(text) if given.names or given.only else {}
+        merged = {group: kept.get(group, {}) | results.get(group, {}) for group in groups}
+        given.table.write_text(TABLE.sub(lambda _: table(merged, given.samples), text))
     return any(status > Status.refused for statuses in results.values() for status in statuses.values())
 
 

@@ -1,7 +1,6 @@
 """A seeded sample of `op_db` and `module_db`. `databases.py` runs all of them."""
 
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -35,8 +34,8 @@ def entries():
 )
 def test_a_sample_matches_eager(entries, request, group, count, dtype, options, errors):
     """None is wrong, and what the table of operators lists as graph still is."""
-    rows = re.findall(r"^\| graph \|.*", DOCS.read_text(), re.MULTILINE)
-    listed = {name.replace("F.", "nn.functional.") for name in re.findall(r"`(.+?)`", " ".join(rows))}
+    tables = databases.read_table(DOCS.read_text()).values()
+    listed = {name for statuses in tables for name in statuses if statuses[name] is Status.graph}
     pool = [entry for entry in entries[group] if databases.applies(entry, dtype, options.grad)]
     plain, faults, ran = dtype is torch.float32 and options == Options() and not errors, [], 0
     for entry in random.Random(request.node.callspec.id).sample(pool, count):
