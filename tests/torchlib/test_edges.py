@@ -129,6 +129,7 @@ def test_every_size(source, tmp_path):
     y = F.avg_pool1d(x, 2); y.view(-1).relu_(); z = F.conv_transpose1d(x, x[:, :, :2].transpose(0, 1), x[0, 0, :2]); z.reshape(-1).neg_(); y, z
     y = F.interpolate(x, 7, mode="linear"); y.flatten().zero_(); z = torch.einsum("bjk,bik->bij", x, x[:, :2]); y, z.view(-1)
     i.to(torch.int8) < 1000, i.to(torch.uint8) == 258, i.to(torch.uint8) > -1, i + 2**40, i.int() * 2**33
+    y = torch.zeros_like(x[0].t()); y.reshape(-1).add_(1); z = torch.rand_like(x[0].t()); z.reshape(-1).zero_(); y, z
     y = x.float(); y += 1; z = x.contiguous(); z *= 2; F.dropout(x, training=False).sub_(1); x.expand_as(x)
     x.sum(axis=0, keepdims=True), torch.cat([x, x], axis=1), torch.mean(input=x, dim=(0, 2)), x.max(dim=1).indices
     x.view(4, 6), x.view((4, 6)), x.view(size=(i[0], -1)), torch.zeros(i[0], 3), torch.ones(size=x.shape), x.new(2, 0)

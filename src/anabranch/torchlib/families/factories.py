@@ -58,6 +58,18 @@ def placement(
     return {"dtype": found, "device": home if device is None and home else to_device(device)}
 
 
+def like(emit: Callable[..., Value]) -> Callable[..., Value]:
+    """A `*_like` factory. Its result has the strides of `x`, which decide whether a later `reshape` copies."""
+
+    def make(x: Value, *args: Any, **options: Any) -> Value:
+        made = emit(x, *args, **options)
+        if x.rank < 2 or made.device != x.device or options.get("memory_format") is torch.contiguous_format:
+            return made
+        return ops.update(cast(ops.detach(x), made.dtype), made, axes=(), combine="set")
+
+    return make
+
+
 def _constant_factories(name: str, value: int) -> None:
     def make(*sizes: Any, size: Any = None, **options: Any) -> Value:
         return ops.full(value, *spread(sizes, size), **placement(default_float(), **options))
@@ -67,7 +79,7 @@ def _constant_factories(name: str, value: int) -> None:
 
     define(f"torch.{name}")(make)
     define(f"Tensor.new_{name}")(new)
-    define(f"torch.{name}_like")(lambda x, **options: new(x, x.shape, **options))
+    define(f"torch.{name}_like")(like(lambda x, **options: new(x, x.shape, **options)))
 
 
 _constant_factories("zeros", 0)
@@ -91,7 +103,7 @@ def new_full(x: Value, size: Any, fill_value: Any, **options: Any) -> Value:
     return _full(size, fill_value, placement(x.dtype, x.device, **options))
 
 
-define("torch.full_like")(lambda x, fill_value, **options: new_full(x, x.shape, fill_value, **options))
+define("torch.full_like")(like(lambda x, fill_value, **options: new_full(x, x.shape, fill_value, **options)))
 define("torch.scalar_tensor")(lambda s, **options: _full((), s, placement(default_float(), **options)))
 
 

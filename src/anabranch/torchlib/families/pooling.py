@@ -153,7 +153,8 @@ def _define(space: int) -> None:
 
     @define(f"{home}.max_pool{space}d_with_indices")
     def max_pool_with_indices(*args: Any, **kwargs: Any) -> Any:
-        return max_pool(*args, **(kwargs | {"return_indices": True}))
+        kwargs["return_indices"] = True
+        return max_pool(*args, **kwargs)
 
     @define(f"{home}.avg_pool{space}d", widen=True)
     def avg_pool(

@@ -25,7 +25,7 @@ from anabranch.torchlib.arguments import (
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import default_float
-from anabranch.torchlib.families.factories import placement
+from anabranch.torchlib.families.factories import like, placement
 from anabranch.torchlib.families.sorting import order_of, search
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
@@ -54,8 +54,9 @@ def _standard(name: str, kind: str) -> None:
         only(generator is None)
         return _draw(kind, 0.0, 1.0, spread(sizes, size), **placement(default_float(), **options))
 
-    @define(f"torch.{name}_like")
-    def like(x: Value, *, generator: None = None, **options: Any) -> Value:
+    @define(f"torch.{name}_like", view=True)
+    @like
+    def make_like(x: Value, *, generator: None = None, **options: Any) -> Value:
         only(generator is None)
         return _as_laid_out(x, lambda shape: _draw(kind, 0.0, 1.0, shape, **placement(x.dtype, x.device, **options)))
 
@@ -81,7 +82,8 @@ def randint(
     return _integers(low, high, integers(size), **placement(DType.int64, **options))
 
 
-@define("torch.randint_like")
+@define("torch.randint_like", view=True)
+@like
 def randint_like(x: Value, *bounds: Any, low: Any = 0, high: Any = None, **options: Any) -> Value:
     given = bounds if high is None else (*bounds, high)
     low, high = given if len(given) == 2 else (low, *given)
