@@ -329,6 +329,73 @@ def counts_by_a_run_time_key(x):
 
 
 @program
+def tuple_grows_in_a_run_time_loop(x):
+    states = ()
+    for _ in range(len(x)):
+        x = x.sin()
+        states += (x,)
+    return torch.stack(states), x in [x], len(states)
+
+
+@program
+def squeezes_and_sizes_under_try(x):
+    try:
+        return x.view(-1, 2).squeeze(0).shape
+    except RuntimeError:
+        return x.item() if len(x) == 1 else int(x)
+
+
+@program
+def flags_and_strings_as_state_of_a_loop(x):
+    mode, seen, label = "idle", False, None
+    for value in x:
+        if mode == "idle" and value > 0:
+            mode, label = "run", f"from {float(value)}"
+        elif mode == "run" and value < 0:
+            mode, seen = "stop", True
+    return mode.upper(), seen is True, label
+
+
+@program
+def nested_function_state_and_while_else(x):
+    def counter():
+        count = 0
+
+        def step(by):
+            nonlocal count
+            count += by
+            return count
+
+        return step
+
+    first, second, i = counter(), counter(), 0
+    while i < len(x):
+        if (first if x[i] > 0 else second)(i + 1) > 4:
+            break
+        i += 1
+    else:
+        return -first(0)
+    return first(0), second(0)
+
+
+@program
+class modes_change_inside(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(1, momentum=None)
+        self.blocks = nn.ModuleList(nn.Linear(1, 1) for _ in range(12))
+
+    def forward(self, x):
+        y = torch.cat([x, x * 2])[:, None]
+        self.norm.train(bool(x.sum() > 0))
+        for i in range(len(self.blocks)):
+            y = getattr(self.blocks, str(i))(y)
+        for block in reversed(self.blocks[:3]):
+            y = block(y)
+        return self.norm(y + x.repeat(2)[:, None])
+
+
+@program
 class ring_buffer(nn.Module):
     def __init__(self):
         super().__init__()

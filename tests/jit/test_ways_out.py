@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pathlib
 import random
 import sys
 import time
@@ -15,6 +16,7 @@ from anabranch.jit import progress
 
 X = torch.tensor([3.0, -1.0, 2.0])
 STREAM = iter(range(5))
+HERE = pathlib.Path(__file__)
 ARRAY = np.zeros(2)
 
 
@@ -47,6 +49,7 @@ REFUSED = {
     "random": draws,
     "time": lambda x: x * time.time(),
     "randn": lambda x: x * np.random.randn(),
+    "stat": lambda x: x * HERE.exists(),
     "open": lambda x: open("no such file"),
     "NumPy array": lambda x: x.numpy(),
     "__setitem__": write_array,

@@ -10,7 +10,6 @@ import enum
 import fractions
 import functools
 import inspect
-import pathlib
 import re
 import types
 from collections.abc import Sequence
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
 _PLAIN = (int, float, bool, str, bytes, complex, type(None), range, type(...), type(NotImplemented))
 _FROZEN = (
     *_PLAIN,
-    *(frozenset, re.Pattern, re.Match, fractions.Fraction, decimal.Decimal, pathlib.PurePath, dataclasses.Field),
+    *(frozenset, re.Pattern, re.Match, fractions.Fraction, decimal.Decimal, dataclasses.Field),
     *(
         inspect.Signature,
         inspect.Parameter,

@@ -23,6 +23,11 @@ def watch(x: torch.Tensor) -> torch.Tensor:
     raise RuntimeError("`watch` has a meaning only under capture")
 
 
+def certainly_same(a: Any, b: Any) -> bool:
+    """`a is b`, which under capture is also false where only a run could tell."""
+    return a is b
+
+
 def refuse(cause: str) -> Any:
     """Stop the capture."""
     raise RuntimeError(cause)

@@ -36,6 +36,7 @@ class Machine(Paths):
         self.rolled = False  # Whether a loop with a known count became a graph loop.
         self.peeling = 0  # How many peeled iterations are open.
         self.calls_python = False
+        self.grows_tuples = False
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.

@@ -28,4 +28,5 @@ class Plan:
     state: dict[Slot, tuple[Any, Shape]] = field(default_factory=dict)  # Written outside slots, with their owners.
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.
+    open_tuples: bool = False  # A tuple that is added to in a graph loop has a run-time length.
     tracks_gradients: bool = False

@@ -44,9 +44,11 @@ def load(m: Machine, name: str) -> Any:
             local = key is not CONTENTS or name in m.frame.code.cells
             kind, what = (UnboundLocalError, "local") if local else (NameError, "free")
             m.throw(kind, f"cannot access {what} variable '{name}' where it is not associated with a value")
-        if not hasattr(builtins, name):
-            m.throw(NameError, f"name '{name}' is not defined")
-        return getattr(builtins, name)
+        if m.frame.code.is_internal:
+            return getattr(builtins, name)
+        m.outside.source(vars(builtins), "")
+        found = m.heap.read(vars(builtins), key)
+        return m.throw(NameError, f"name '{name}' is not defined") if found is MISSING else found
 
     return present(m, m.heap.read(owner, key), missing)
 

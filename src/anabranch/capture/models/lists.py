@@ -31,6 +31,7 @@ from anabranch.capture.values import (
     Stamp,
     choose,
     class_of,
+    is_tensor,
     options_of,
     put_together,
 )
@@ -436,6 +437,10 @@ def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
         return _joined(m, owner, other)
     if not isinstance(other, tuple):
         return NotImplemented
+    if m.loops and type(owner) is tuple and are_alike([*owner, *other]) and is_tensor([*owner, *other][0]):
+        m.grows_tuples = True
+        if m.plan.open_tuples:
+            return _open(m, _rows(m, Items(*owner, *other)))
     return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
 
 

@@ -20,7 +20,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture import attributes, calls, constants, generators, iteration, operators, prelude, variables
+from anabranch.capture import (
+    attributes,
+    calls,
+    constants,
+    generators,
+    intrinsics,
+    iteration,
+    operators,
+    prelude,
+    variables,
+)
 from anabranch.capture.models import dicts, lists, numbers, tensors
 from anabranch.capture.models.registry import DECLINED, inspects, methods, models, pure
 from anabranch.capture.paths import normal
@@ -47,7 +57,7 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 inspects(inspect.signature, inspect.getfullargspec, inspect.unwrap, issubclass, dir, collections.namedtuple)
-inspects(importlib.import_module, importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit)
+inspects(importlib.import_module, importlib.util.find_spec, importlib.metadata.version)
 inspects(os.path.join, os.path.basename, os.path.dirname, os.path.splitext, os.fsencode, os.fsdecode, sys.intern)
 inspects(dataclasses.field, type.mro, type.__subclasses__)
 pure(hash, len, sorted)
@@ -71,6 +81,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
 
 models(isinstance)(lambda m, value, classes: _is_instance(m, m.concrete(value), m.concrete(classes)))
 models(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
+models(intrinsics.certainly_same)(lambda m, a, b: m.refine(a) is m.refine(b))
 models(typing.cast)(lambda m, hint, value: value)
 
 

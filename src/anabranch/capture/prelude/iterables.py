@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from anabranch.capture import intrinsics
 from anabranch.capture.models.registry import replaces
 from anabranch.capture.values import DictView
 
@@ -27,7 +28,7 @@ def collect(iterator: Any) -> list[Any]:
 def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
     if isinstance(a, (torch.Tensor, float)):
-        return bool(a == b)
+        return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)
 
 
