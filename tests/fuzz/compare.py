@@ -63,9 +63,9 @@ def compare(make, backend: str, reference_calls, calls) -> Fault | None:
         (want, want_after), (got, got_after) = run_once(reference, reference, theirs), run_once(compiled, target, ours)
         if isinstance(got.error, ab.CaptureError):
             return Fault("refused", str(got.error))
-        if type(got.error) is not type(want.error) or (
-            want.error and is_explicit(want.error) and got.error.args != want.error.args
-        ):
+        # The test of an `assert` may itself index out of range, with a message that is PyTorch's.
+        own = want.error and is_explicit(want.error) and not isinstance(want.error, IndexError)
+        if type(got.error) is not type(want.error) or (own and got.error.args != want.error.args):
             frames = traceback.format_exception(got.error)[-3:] if got.error else []
             return Fault(f"raised {type(got.error).__name__}", f"call {number}: not {want.error!r}\n{''.join(frames)}")
         parts = {

@@ -78,7 +78,9 @@ def results_keep_their_operands_order(x, n: int):
     y = x.t() * 2
     y.reshape(-1).zero_()
     y.t().view(-1)[0] = 5
-    return y
+    like = torch.zeros_like(y)
+    like.reshape(-1).add_(1)
+    return y, like
 
 
 def impossible_view(x, n: int):
