@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import gc
 import inspect
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +23,11 @@ from anabranch.capture.values import DEAD, Frame
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Region, Value
 from anabranch.ir import patterns as p
+from anabranch.ir.room import room
 from anabranch.ir.signature import Carry, Parameter, Signature, Update
 
 MAX_ATTEMPTS = 64
 _TOP = Code(ast.parse("def call(): pass").body[0], "<anabranch>")  # type: ignore[arg-type]
-_one_at_a_time = threading.RLock()
 
 
 @dataclass
@@ -225,25 +221,10 @@ def _name(target: Any) -> str:
     )
 
 
-@contextmanager
-def _room() -> Iterator[None]:
-    """The interpreter nests deeply, and makes many objects that all stay alive until it ends."""
-    with _one_at_a_time:
-        limit, collecting = sys.getrecursionlimit(), gc.isenabled()
-        sys.setrecursionlimit(max(limit, 20_000))
-        gc.disable()
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
-            if collecting:
-                gc.enable()
-
-
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
     plan, first = plan or Plan(portable=True), None
-    with _room():
+    with room():
         for _ in range(MAX_ATTEMPTS):
             with Machine(plan) as m:
                 assert isinstance(m, Machine)
