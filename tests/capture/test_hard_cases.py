@@ -396,6 +396,15 @@ class modes_change_inside(nn.Module):
 
 
 @program
+def one_of_two_lists_is_spread_zipped_and_unpacked(x):
+    pair = [x, x * 2]
+    for _ in range(len(x) - 1):
+        first, second = pair
+        pair = [a + b for a, b in zip(pair, reversed([second, torch.add(*pair) - first]))]
+    return pair, [i for i, _ in enumerate(pair if x.sum() > 0 else [1])], dict(zip("ab", pair))
+
+
+@program
 class ring_buffer(nn.Module):
     def __init__(self):
         super().__init__()

@@ -120,10 +120,10 @@ def iterator(m: Machine, iterable: Any) -> Any:
 def private_source(m: Machine, iterable: Any) -> tuple[Any, Any]:
     """A source for an iterable whose position nobody else can see, or None and an iterator."""
     before = m.heap.now()
-    found = m.concrete(iterator(m, iterable))
+    found = m.concrete(iterator(m, m.concrete(iterable)))
     unshared = type(found) is Cursor and (m.heap.is_newer(found, before) or id(found) in m.temporaries)
     if unshared and m.heap.read(found, "index") == 0:
-        return m.heap.read(found, "source"), found
+        return m.concrete(m.heap.read(found, "source")), found
     return None, found
 
 
@@ -133,7 +133,7 @@ def cursor(m: Machine, iterable: Any) -> Any:
 
 
 def length(m: Machine, source: Any) -> Any:
-    match source:
+    match source := m.concrete(source):
         case tuple():
             return len(source)
         case Steps():
@@ -153,7 +153,7 @@ def length(m: Machine, source: Any) -> Any:
 
 
 def item(m: Machine, source: Any, position: Any) -> Any:
-    match source:
+    match source := m.concrete(source):
         case tuple():
             return lists.pick(m, source, position)
         case Steps():

@@ -316,7 +316,10 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             m.location = location
             live = m.live_after(outcome, head)
             slots = [slot for slot in (*shapes.slots_of(carried), *m.heap.changes(start.heap)) if m.is_live(slot, live)]
-            roots = {"outcome": outcome, **{slot: m.heap.get(slot) for slot in slots if outcome is not DEAD}}
+            roots: dict[Any, Any] = {
+                "outcome": outcome,
+                **{slot: m.heap.get(slot) for slot in slots if outcome is not DEAD},
+            }
             last = m.describer(start.heap).picture(roots)
             following = widened(last)
             settled = [(k, shapes.outline(s)) for k, s in following.items()] == [

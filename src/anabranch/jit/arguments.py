@@ -19,7 +19,7 @@ def has_hooks(target: Any) -> bool:
 
 def normalise(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """All that can be positional is, and the defaults are passed."""
-    function = target.forward if isinstance(target, torch.nn.Module) else target
+    function: Any = target.forward if isinstance(target, torch.nn.Module) else target
     bound = inspect.ismethod(function)
     plain = function.__func__ if bound else function
     if not inspect.isfunction(plain) or has_hooks(target):
