@@ -8,7 +8,7 @@ from anabranch.ir.graph import Location
 
 
 class Span(NamedTuple):
-    """One run of a kernel or a task, or `count` runs added up. Times are those of `time.monotonic_ns`."""
+    """One run of a kernel or a task, or `runs` runs added up. Times are those of `time.monotonic_ns`."""
 
     name: str
     kind: str  # "kernel" for work, which holds no other kernel of its thread; "task" for what holds kernels.
@@ -16,7 +16,7 @@ class Span(NamedTuple):
     thread: int
     start: int
     duration: int
-    count: int = 1
+    runs: int = 1
 
 
 # None unless a profile is being taken. A runner that finds a list here runs its timed form, and adds its spans.

@@ -125,10 +125,12 @@ def _statement(m: Machine, loop: Loop) -> None:
         ends_here = status.label in ("normal", "done", "break")
         return normal(status.label == "break" and bool(node.orelse)) if ends_here else status
 
+    m.cursors.append(loop.cursor)
     try:
         outcome = m.run(lambda: _iterate(m, loop), frame.loop_live if node.orelse else frame.code.live_out[node], ended)
     finally:
         frame.loop_live = outer
+        m.cursors.pop()
     broke = m.resume(outcome)
     if node.orelse:
         m.fork(broke, lambda: None, lambda: statements.block(m, node.orelse), frame.code.live_out[node])
@@ -280,16 +282,30 @@ def _is_timeless(m: Machine, shape: shapes.Shape) -> bool:
     )
 
 
+def _held_once(m: Machine) -> set[int]:
+    """The containers that this call made and that have one reference. A loop that replaces one carries it by value."""
+    if m.frame.code.is_generator or not m.activations:
+        return set()
+    since = m.activations[-1].born
+    describer = m.describer(since)
+    describer.count([m.frame, *m.cursors, *map(m.heap.get, m.heap.changes(since))])
+    once = (
+        m.heap.objects[key] for key, count in describer.references.items() if count == 1 and key not in describer.kept
+    )
+    return {id(made) for made in once if type(made) in (list, dict)}
+
+
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
-    head = frame.code.live_in[loop.node]
+    head, alone = frame.code.live_in[loop.node], _held_once(m)
     carried: Picture = {"outcome": None, **_remembered(m, loop)}
 
     def initial() -> Picture:
         certain = m.known(condition)
         roots = {s: m.heap.get(s) if m.is_live(s, head) or not certain else DEAD for s in shapes.slots_of(carried)}
-        return m.describer(start.heap).picture({"outcome": Status(None, label="done"), **roots})
+        describer = shapes.Describer(m.heap, m.refine, lambda value: id(value) in alone)
+        return describer.picture({"outcome": Status(None, label="done"), **roots})
 
     def step() -> None:
         _iteration(m, loop)

@@ -28,6 +28,7 @@ class Machine(Paths):
         self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
         self.activations: list[Any] = []
         self.loops: list[Any] = []  # The graph loops that are being built.
+        self.cursors: list[Any] = []  # Of the loops that are open.
         self.memory: dict[Hashable, Any] = {}  # What is known of each loop and function, by place and call path.
         self.key_order: dict[int, dict[Any, None]] = {}  # Keys written to dicts whose order is not tracked by path.
         self.distinct: list[tuple[Value, Value, Location | None]] = []  # Tensors that `is` told apart.

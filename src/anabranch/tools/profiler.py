@@ -83,7 +83,7 @@ class Profile:
             for thread, at in threads.items()
         ]
         for span in self.spans:
-            if span.count == 1:  # A sum of runs has no place on the time axis.
+            if span.runs == 1:  # A sum of runs has no place on the time axis.
                 times = {"ts": (span.start - self.start) / 1e3, "dur": span.duration / 1e3}
                 row = {"ph": "X", "pid": 0, "tid": threads[span.thread]}
                 lines = list(dict.fromkeys(map(str, span.locations)))
@@ -100,7 +100,7 @@ class Profile:
 
 def _add(total: Total, span: timeline.Span, sharers: int) -> None:
     total.seconds += span.duration / sharers / 1e9
-    total.calls += span.count
+    total.calls += span.runs
 
 
 def _dearest_first(totals: dict[Any, Total]) -> dict[Any, Total]:
