@@ -481,6 +481,11 @@ def distributions(x):
     return normal.log_prob(x * 2), torch.distributions.Categorical(logits=x).entropy()
 
 
+def test_modules_are_built_after_torch_compile_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    agree(lambda x: nn.Softmax(0)(x))
+
+
 @pytest.mark.parametrize("source", PROGRAMS, ids=lambda source: source.__name__)
 def test_matches_eager(source):
     agree(source() if isinstance(source, type) else source)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch import torchlib
-from anabranch.capture import attributes, constants, definitions, generators, private, recursion, statements
+from anabranch.capture import attributes, constants, definitions, generators, recursion, statements
 from anabranch.capture.heap import blank
 from anabranch.capture.models import ambient, numbers, registry, tensors
 from anabranch.capture.paths import normal
@@ -29,6 +29,7 @@ from anabranch.capture.values import (
     Unknown,
     class_of,
 )
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -65,7 +66,7 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
     if id(function) in registry.PURE or constants.is_pure(function):
         return m.operation(lambda: constants.compute(m, function, args, kwargs, insist=True))
     if cls is types.FunctionType:
-        return recursion.invoke(m, function, args, kwargs)
+        return recursion.invoke(m, private.without_tracking(function), args, kwargs)
     if isinstance(function, type):
         return _instantiate(m, function, args, kwargs)
     if private.is_setting(function):

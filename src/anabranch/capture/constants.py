@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import iteration, private
+from anabranch.capture import iteration
 from anabranch.capture.models import dicts, lists, registry, sets, tensors
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -36,6 +36,7 @@ from anabranch.capture.values import (
     take_apart,
 )
 from anabranch.ir import Value
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine

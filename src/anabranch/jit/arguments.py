@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import private
+from anabranch.torchlib import private
 
 
 def has_hooks(target: Any) -> bool:

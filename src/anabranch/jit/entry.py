@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import Captured, private
+from anabranch.capture import Captured
 from anabranch.capture.driver import Fetched
 from anabranch.capture.models.python_calls import OBSERVER
 from anabranch.capture.outside import read_slot, write_slot
 from anabranch.execution import Executable
 from anabranch.ir import matching, patterns
+from anabranch.torchlib import private
 
 Build = Callable[[Sequence[Any], Sequence[Any]], Any]  # From the results and the outside objects.
 

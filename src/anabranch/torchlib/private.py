@@ -1,13 +1,16 @@
-"""Every use that torchlib makes of PyTorch's private APIs."""
+"""Every use that Anabranch makes of PyTorch's private APIs."""
 
 from __future__ import annotations
 
+import inspect
 import types
 from typing import Any
 
 import torch
+from torch._higher_order_ops import map as _map
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 NN: Any = torch._C._nn
@@ -15,6 +18,44 @@ FUNCTIONS: Any = torch._C._VariableFunctions
 WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
 BINDINGS = (FUNCTIONS, NN, torch._C.TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ANY_AUTOCAST = torch._C._is_any_autocast_enabled
+FUNCTION_MODES = torch._C._len_torch_function_stack
+MODULE_CALL = torch.nn.Module._wrapped_call_impl
+MODULE_GLOBALS: dict[str, Any] = vars(_module)
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Objects whose attributes are found by name and never change.
+NAMESPACES = (
+    torch._ops.OpOverload,
+    torch._ops.OpOverloadPacket,
+    torch._ops._OpNamespace,
+    type(torch.ops),
+    type(torch._VF),
+)
+# Probes that eager answers in one way, and calls that only keep statistics.
+ANSWERS: dict[Any, Any] = {
+    torch._C._log_api_usage_once: None,
+    torch._C._get_tracing_state: None,
+    torch._C._is_tracing: False,
+    torch._C._has_torch_function: False,
+    torch._C._has_torch_function_unary: False,
+    torch._C._has_torch_function_variadic: False,
+    torch._C._are_functorch_transforms_active: False,
+    torch._C._is_torch_function_mode_enabled: False,
+    torch._C._functorch.is_batchedtensor: False,
+    torch._is_functional_tensor: False,
+    torch._C._len_torch_dispatch_stack: 0,
+}
+CHECKS = {
+    torch._check: RuntimeError,
+    torch._check_index: IndexError,
+    torch._check_value: ValueError,
+    torch._assert: AssertionError,
+}
+CHECK_IS_SIZE = torch._check_is_size
+MAP = _map
+BASE = "_base"  # The attribute of a view that holds the tensor that it is a view of.
 
 
 def is_builtin_operator(function: Any) -> bool:
@@ -98,3 +139,22 @@ def version(tensor: torch.Tensor) -> int:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running was started with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_setting(function: Any) -> bool:
+    """Whether a built-in function only reports how PyTorch is configured."""
+    name = getattr(function, "__name__", "")
+    return getattr(torch._C, name, None) is function and name.startswith(
+        ("_get_", "_has_", "_is_", "_cuda_getDeviceCount")
+    )
+
+
+def without_tracking(function: types.FunctionType) -> Any:
+    """Once `torch.compile` has run, `Module.__init__` is wrapped in bookkeeping that no program can see."""
+    if function.__module__ == "torch._dynamo.mutation_guard" and function.__name__ == "patched_init":
+        return inspect.getclosurevars(function).nonlocals["init"]
+    return function
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return getattr(tensor, BASE)

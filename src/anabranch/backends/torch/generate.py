@@ -23,6 +23,7 @@ from anabranch.backends.torch.regions import compile_region, straight_runs
 from anabranch.backends.torch.tensors import from_numpy
 from anabranch.ir import Module, Node, Region, Value, ops, patterns
 from anabranch.ir.uses import Reads
+from anabranch.torchlib.private import BASE
 
 # Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
 MAX_DEPTH = 12
@@ -207,8 +208,8 @@ class Generator:
                 if after.op is ops.store and after.operands[0] is node.result:
                     holders += f" + (stores.get({after.attrs['result']:d}) is {old})"
             if base.is_tensor and value in dead and value not in self.fixed and (not value.node or value.node.op.view):
-                self.line(f"if {rest[0]}._base is {old}: {rest[0]} = {rest[0]}.clone()")
-            alone = f"count({old}) <= {holders}" + ("" if base.is_list else f" and {old}._base is None")
+                self.line(f"if {rest[0]}.{BASE} is {old}: {rest[0]} = {rest[0]}.clone()")
+            alone = f"count({old}) <= {holders}" + ("" if base.is_list else f" and {old}.{BASE} is None")
             copy = f"{old} if {alone} else {copy}"
         self.line(f"{result} = {copy}")
         if node.op is ops.update:
@@ -226,7 +227,7 @@ class Generator:
     def hand_over(self, node: Node) -> None:
         """A view of all of a tensor that nothing else holds becomes its owner, so that updates stay in place."""
         old, result = self.name(node.operands[0]), self.name(node.result)
-        self.line(f"alone = count({old}) <= {kernels.ALONE} and {old}._base is None")
+        self.line(f"alone = count({old}) <= {kernels.ALONE} and {old}.{BASE} is None")
         self.statement(node)
         self.line(f"if alone: {result} = {result}.detach()")
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
 from anabranch.ir.ops import PROBED_ERRORS
+from anabranch.torchlib import private
 
 # PyTorch applies fewer writes than this in order, on one thread.
 SERIAL_ELEMENTS = 3000
@@ -28,7 +29,7 @@ def _count_of_a_lone_tensor() -> int:
         tensor = torch.empty(2, device="cpu")
         alone = sys.getrefcount(tensor)
         view = tensor[0]
-        return alone if sys.getrefcount(tensor) > alone and view._base is tensor else -1
+        return alone if sys.getrefcount(tensor) > alone and private.base_of(view) is tensor else -1
 
 
 # The generated code drops each variable after its last use. So a list, or a tensor that is no view, with this count

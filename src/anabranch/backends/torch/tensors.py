@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anabranch.errors import InputError
 from anabranch.ir import DType, TensorType
+from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
 
@@ -83,7 +84,8 @@ def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
 
 
 def _root(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
+    base = private.base_of(x)
+    return x if base is None else base
 
 
 def check_writable(x: Tensor, tracked: bool) -> None:

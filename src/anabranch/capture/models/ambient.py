@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import constants, intrinsics, private, variables
+from anabranch.capture import constants, intrinsics, variables
 from anabranch.capture.models.registry import inspects, models
 from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal, Restart
 from anabranch.capture.values import CONTENTS, MISSING, Record
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from anabranch.capture import attributes, calls, iteration, operators, private, variables
+from anabranch.capture import attributes, calls, iteration, operators, variables
 from anabranch.capture.models import dicts, lists, numbers
 from anabranch.capture.models.registry import DECLINED, models
 from anabranch.capture.values import MISSING, View
 from anabranch.ir import Value
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine

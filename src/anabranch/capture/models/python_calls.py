@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import packing, patterns, private, shapes
+from anabranch.capture import packing, patterns, shapes
 from anabranch.capture.models import dicts
 from anabranch.capture.models.registry import inspects, models
 from anabranch.capture.signals import Refusal
@@ -21,6 +21,7 @@ from anabranch.capture.values import ITEMS, ORDER, Order, class_of
 from anabranch.errors import Error
 from anabranch.ir import Value, matching, ops, sizes, types
 from anabranch.ir import patterns as p
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from anabranch.capture import intrinsics, private
+from anabranch.capture import intrinsics
 from anabranch.capture.models.registry import replaces
+from anabranch.torchlib import private
 
 _HOOKS = private.MODULE_GLOBALS
 
