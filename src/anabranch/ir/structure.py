@@ -76,7 +76,9 @@ class Varying:
             if isinstance(type_, ListType):
                 return None
             low = _lowest(low, floor(dim))
-            return symbols.setdefault((group, dim), sizes.symbol(low or 0 if isinstance(type_, TensorType) else low))
+            low = low or 0 if isinstance(type_, TensorType) else low
+            # An int that may be negative shares no symbol with a size, whose bound it could never meet.
+            return symbols.setdefault((group, dim, low), sizes.symbol(low))
 
         found = []
         for place, type_ in enumerate(initial):

@@ -17,10 +17,6 @@ def equal(a: Any, b: Any) -> Any:
     return ops.apply("eq", a, b)
 
 
-def negation(flag: Any) -> Any:
-    return ops.apply("not", flag)
-
-
 def from_the_start(position: Any, length: Any) -> Any:
     return pick(position < 0, position + length, position)
 
