@@ -47,6 +47,12 @@ def is_random(entry: Any) -> bool:
     return seeded and "attention" not in entry.name
 
 
+def has_dropout(entry: Any, args: Any, kwargs: Any) -> bool:
+    """Attention draws only in some samples, and native code then draws other numbers than eager."""
+    is_multi_head = entry.name.endswith("multi_head_attention_forward")
+    return bool(args[10] and kwargs.get("training", True)) if is_multi_head else bool(kwargs.get("dropout_p"))
+
+
 def name_of(entry: Any) -> str:
     return entry.full_name if hasattr(entry, "full_name") else entry.name
 
@@ -130,7 +136,10 @@ def check_entry(
         options = dataclasses.replace(options, tolerance=TOLERANCES[entry.name])
     outcomes = []
     for function, args, kwargs in calls:
-        outcome = compare(function, args, kwargs, options, copy.deepcopy(function) if is_module else None)
+        own = options
+        if options.backend != "torch" and not is_module and has_dropout(entry, args, kwargs):
+            own = dataclasses.replace(options, values=False)
+        outcome = compare(function, args, kwargs, own, copy.deepcopy(function) if is_module else None)
         outcomes.append(Outcome(outcome.status, f"{outcome.detail[:400]} <- {describe(args, kwargs)[:300]}"))
     return outcomes
 
