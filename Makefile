@@ -1,6 +1,8 @@
 # Each target does its own set-up, in a virtual environment inside the project.
 PYTHON ?= python3
 VENV ?= .venv
+# CI clears this, and so tests the wheel.
+EDITABLE ?= -e
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench
@@ -18,10 +20,10 @@ lint: $(VENV)/dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/dev
-	$(BIN)/pip install -q -e '.[bench]'
+	$(BIN)/pip install -q $(EDITABLE) '.[bench]'
 	$(BIN)/python benchmarks/report.py
 
 $(VENV)/dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q $(EDITABLE) '.[dev]'
 	touch $@
