@@ -78,7 +78,9 @@ class _Graph:
         found: Sequence[Any] = [None] * len(inputs)
         if pairs and inputs:
             outputs, cotangents = zip(*pairs, strict=True)
-            found = torch.autograd.grad(outputs, inputs, cotangents, True, nested, allow_unused=True)
+            found = torch.autograd.grad(
+                outputs, inputs, cotangents, retain_graph=True, create_graph=nested, allow_unused=True
+            )
         gradients = (g if g is None or g.layout is torch.strided else g.to_dense() for g in found)
         gradients = (g if g is None else g.resolve_conj().clone() for g in gradients)
         return [

@@ -84,7 +84,8 @@ class Residuals:
         if mirror := self.sweep.mirrors.get(region):
             self.note(mirror.forward)
             repeated |= mirror.branch is None
-            self.repeated.update([mirror.forward] * repeated)
+            if repeated:
+                self.repeated.add(mirror.forward)
         for node in region.nodes:
             for inner in node.regions:
                 self.survey(inner, repeated)
@@ -98,7 +99,8 @@ class Residuals:
                 self.measure(inner, mirror)
             if node.op in _MEASURES and node.operands[0] in self.home:
                 found = self.measurement(node, mirror)
-                moved.update({} if found is None else {node.result: found})
+                if found is not None:
+                    moved[node.result] = found
         if moved:
             region.nodes[:] = [node for node in region.nodes if not (node.results and node.results[0] in moved)]
             region.substitute(moved)

@@ -24,9 +24,7 @@ _MAY_SHARE = {ops.to_device, ops.sum_to, ops.keep_history, ops.custom_gradient, 
 class Split:
     """The bools say whether a result requires grad on this path. An adjoint crosses as its parts and then its flag."""
 
-    forward: (
-        Module  # Gives the program's results, logs of its random draws, a bool for each of `outputs`, and residuals.
-    )
+    forward: Module  # Gives the program's results, logs of its draws, a bool for each of `outputs`, and residuals.
     backward: Module  # Takes the residuals and an adjoint for each of `outputs`. Gives one for each of `inputs`.
     inputs: dict[int, int]  # The places of the inputs that get a gradient, each with its depth in lists.
     outputs: dict[int, int]  # Likewise, the results that depend on them.
@@ -114,10 +112,11 @@ def pullback(module: Module, wanted: Sequence[bool]) -> Module:
     module = _with_main(module, replay.replaying(module, "main"))
     found = _reverse(module, results, wanted)
     assert found is not None
-    module.main.params += found[0].params
-    module.main.nodes += found[0].nodes
-    module.main.results = found[0].results
-    return promote(module, "main", [x.type if x not in found[0].params else loosen(x.type) for x in module.main.params])
+    main, backward = module.main, found[0]
+    main.params += backward.params
+    main.nodes += backward.nodes
+    main.results = backward.results
+    return promote(module, "main", [loosen(x.type) if x in backward.params else x.type for x in main.params])
 
 
 def _redo_cheap_values(backward: Region) -> None:

@@ -257,7 +257,8 @@ class Sweep(Gradients):
         outputs, inputs = ([x for x in values if self.wants(x)] for values in (function.results, function.params))
         self.number_runs(function)
         self.backward_functions[name] = backward = current().module.unused_name(f"{name}_backward")
-        outer, self.state, self.invariants = (self.state, self.invariants), {}, []
+        outer = self.state, self.invariants
+        self.state, self.invariants = {}, []
 
         def body(frame: Value, *params: Value) -> list[Any]:
             self.mirrors[current().region] = Mirror(function, frame=frame)
@@ -281,11 +282,11 @@ class Sweep(Gradients):
     def _checkpoint(self, node: Node, given: list[Adjoint | None]) -> None:
         module = current().module
         if node not in self.extras:
-            self.extras[node] = name, count = node.attrs["callee"], len(node.results)
+            name = node.attrs["callee"]
             if replay.calls_python(module, name):
                 node.op = ops.call
-                del self.extras[node]
                 return self._call(node, given)
+            self.extras[node] = name, len(node.results)
             recorder, logs = replay.recording(module, name)
             node.attrs = {"callee": recorder, "results": (*node.attrs["results"], *logs)}
             node.results += [Value(type_, node) for type_ in logs]

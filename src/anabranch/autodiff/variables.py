@@ -34,9 +34,9 @@ def inserting(region: Region, place: int | None = None) -> Iterator[None]:
     region.nodes[place:place] = new.nodes
 
 
-def copy_function(module: Module, name: str, rewriter: Rewriter | None = None) -> str:
+def copy_function(module: Module, name: str) -> str:
     """Add a copy of a function under a new name. It calls what the original calls."""
-    old, rewriter, new = module.functions[name], rewriter or Rewriter(module), module.unused_name(name)
+    old, rewriter, new = module.functions[name], Rewriter(module), module.unused_name(name)
     with Builder(module):
         structure.function(new, [param.type for param in old.params], lambda *params: rewriter.region(old, params))
     return new

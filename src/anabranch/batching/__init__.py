@@ -41,9 +41,11 @@ def _called(module: Module) -> Module:
     while pending:
         for node in module.functions[pending.pop()].walk():
             if (callee := node.attrs.get("callee")) is not None:
-                needed.update([] if node.op is ops.batch_call else [callee])
-                pending += [] if callee in seen else [callee]
-                seen.add(callee)
+                if node.op is not ops.batch_call:
+                    needed.add(callee)
+                if callee not in seen:
+                    seen.add(callee)
+                    pending.append(callee)
     return Module({name: function for name, function in module.functions.items() if name in needed})
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from anabranch.batching.slots import NUMBER_DTYPES, NoBatchedForm, Rows, Slot, with_rank
+from anabranch.batching.slots import NUMBER_DTYPES, NoBatchedForm, Rows, Slot, on_device, with_rank
 from anabranch.ir import OPS, Node, Op, Value, ops, types
 
 Rule = Callable[..., Any]
@@ -42,10 +42,6 @@ def _shifted(attrs: dict[str, Any]) -> dict[str, Any]:
     if "axes" in attrs:
         moved["axes"] = tuple(axis + 1 for axis in attrs["axes"])
     return moved
-
-
-def _on(device: str, x: Value) -> Value:
-    return x if x.device == device else ops.to_device(x, device=device)
 
 
 def _row_numbers(rows: Rows, rank: int, device: str) -> Value:
@@ -90,14 +86,14 @@ def permute(rows: Rows, node: Node, x: Slot) -> Value:
 @rule(ops.full)
 def full(rows: Rows, node: Node, number: Slot, *shape: Slot) -> Value:
     sizes = _shared(shape)
-    filling = _on(node.attrs["device"], ops.cast(number.value, dtype=node.attrs["dtype"]))
+    filling = on_device(node.attrs["device"], ops.cast(number.value, dtype=node.attrs["dtype"]))
     return ops.expand(with_rank(filling, len(sizes)), rows.count, *sizes) if sizes else filling
 
 
 @rule(ops.item)
 def item(rows: Rows, node: Node, x: Slot) -> Value:
     value, dtype = ops.detach(x.value), NUMBER_DTYPES[node.result.type.kind]
-    return _on(rows.device, value if value.dtype is dtype else ops.cast(value, dtype=dtype))
+    return on_device(rows.device, value if value.dtype is dtype else ops.cast(value, dtype=dtype))
 
 
 @rule(ops.size)
@@ -184,7 +180,7 @@ def _leading(axes: Sequence[int], rank: int) -> tuple[list[int], list[int]]:
 def select(rows: Rows, node: Node, x: Slot, position: Slot) -> Value:
     if not position.per_row and x.table is None:
         return along_axes(rows, node, x, position)
-    at = _on(x.value.device, rows.spread(position).value)
+    at = on_device(x.value.device, rows.spread(position).value)
     order, _ = _leading([node.attrs["axis"]], x.rank)
     return _gather(rows, _reordered(x, order), [at], 0, wrap=True, error="IndexError")
 
@@ -196,7 +192,7 @@ def _window(bounds: Sequence[Slot], device: str) -> list[Value]:
         start, count, step = bounds[3 * axis : 3 * axis + 3]
         steps = ops.iota(count.shared, device=device) * step.shared
         steps = ops.reshape(steps, *(count.shared if at == axis else 1 for at in range(rank)))
-        indices.append(steps + (with_rank(_on(device, start.value), rank) if start.per_row else start.value))
+        indices.append(steps + (with_rank(on_device(device, start.value), rank) if start.per_row else start.value))
     return indices
 
 

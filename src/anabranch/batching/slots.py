@@ -57,6 +57,10 @@ def with_rank(x: Value, rank: int) -> Value:
     return x
 
 
+def on_device(device: str, x: Value) -> Value:
+    return x if x.device == device else ops.to_device(x, device=device)
+
+
 def anywhere(mask: Value) -> Value:
     return ops.item(ops.reduce(mask, fn="any", axes=(0,)))
 
@@ -143,7 +147,7 @@ class Rows:
         return Slot(_if_defined(slot, self.type_for(slot), lambda: repeat(slot.value)), True, slot.defined)
 
     def positions(self, mask: Value) -> Value:
-        found = ops.nonzero(mask if mask.device == self.device else ops.to_device(mask, device=self.device))
+        found = ops.nonzero(on_device(self.device, mask))
         return ops.select(found, 0, axis=1)
 
     def among(self, positions: Value) -> Rows:
@@ -160,7 +164,7 @@ class Rows:
             return [_if_defined(s, part.type_for(s), lambda s=s: changed(s.value)) for s in slots if s.per_row]  # type: ignore[misc]
 
         def gather(x: Value) -> Value:
-            return ops.index(x, _beside(x, positions), wrap=False, error="IndexError")
+            return ops.index(x, on_device(x.device, positions), wrap=False, error="IndexError")
 
         if not any(slot.per_row for slot in slots):
             return list(slots)
@@ -181,7 +185,8 @@ class Rows:
 
         def put(whole: Slot, part: Value) -> list[Slot]:
             (base,) = structure.branch(whole.defined, lambda: [checked(whole.value, part)], lambda: [blank(part)])
-            made = ops.index_put(base, part, _beside(base, positions), combine="set", wrap=False, error="IndexError")
+            places = on_device(base.device, positions)
+            made = ops.index_put(base, part, places, combine="set", wrap=False, error="IndexError")
             return [Slot(made, True)]
 
         def some(whole: Slot, part: Slot) -> Slot:
@@ -219,7 +224,3 @@ class Rows:
             Slot(as_value(value), wide, next(flags) if varies else slot.defined)
             for value, wide, varies, slot in zip(joined, per_row, differ, sides[0], strict=False)
         ]
-
-
-def _beside(x: Value, other: Value) -> Value:
-    return other if other.device == x.device else ops.to_device(other, device=x.device)

@@ -165,7 +165,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None
 
 def max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
     if any(2 * pad > size for pad, size in zip(padding, kernel, strict=True)):
-        x, padding = F.pad(x, [pad for pad in reversed(padding) for _ in "lr"], value=-math.inf), 0
+        x, padding = F.pad(x, [pad for pad in reversed(padding) for _ in range(2)], value=-math.inf), 0
     pools: list[Any] = [F.max_pool1d, F.max_pool2d, F.max_pool3d]
     return pools[len(kernel) - 1](x, kernel, stride, padding, dilation)
 
