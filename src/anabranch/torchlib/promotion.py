@@ -16,6 +16,7 @@ HALVES = (DType.float16, DType.bfloat16)
 
 
 def category(dtype: DType) -> int:
+    """Its rank in promotion: 0 for bool, 1 for integers, 2 for floats, 3 for complex numbers."""
     return 2 if dtype.is_float else 1 if dtype.is_integer else 3 if dtype.is_complex else 0
 
 
@@ -86,3 +87,8 @@ def checked(value: Any, dtype: DType) -> Any:
         size = abs(ops.apply("float", value))
         require(ops.apply("not", (size > torch.finfo(to_torch_dtype(dtype)).max) & (size < math.inf)), message)
     return value
+
+
+def as_filling(value: Any, dtype: DType, device: str) -> Value:
+    """What to fill a tensor with, as a tensor. A number must fit the dtype; a tensor is cast."""
+    return as_tensor(value if is_tensor(value) else checked(value, dtype), dtype, device)

@@ -25,7 +25,7 @@ from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import constant
 from anabranch.torchlib.families.factories import from_data
 from anabranch.torchlib.families.views import sliced
-from anabranch.torchlib.promotion import as_tensor, cast, checked
+from anabranch.torchlib.promotion import as_filling, as_tensor, cast
 from anabranch.torchlib.registry import define
 
 Indices = dict[int, Value]  # By axis.
@@ -155,7 +155,9 @@ def _place(x: Value, indices: Indices, value: Value, accumulate: bool = False) -
 @define("Tensor.__getitem__", view=True)
 def getitem(x: Value, key: Any) -> Value:
     part, indices = _basic(x, key)
-    return _pick(part, indices) if indices else ops.permute(x, dims=tuple(range(x.rank))) if part is x else part
+    if indices:
+        return _pick(part, indices)
+    return ops.permute(x, dims=tuple(range(x.rank))) if part is x else part  # `x[:]` is a view of `x`, not `x` itself.
 
 
 @define("Tensor.__setitem__", view=True)
@@ -165,7 +167,7 @@ def setitem(x: Value, key: Any, value: Any) -> None:
     part, indices = _basic(x, key)
     if is_tensor(value) and indices and not surely(same(b.numel(value), 1)):
         require(value.dtype is x.dtype, "Index put requires the source and destination dtypes match")
-    value = as_tensor(value if is_tensor(value) else checked(value, x.dtype), x.dtype, x.device)
+    value = as_filling(value, x.dtype, x.device)
     storage.write(part, _place(part, indices, value) if indices else _without_leading_ones(value, part.rank))
 
 

@@ -1,4 +1,4 @@
-"""Loss functions, at the level of the kernels that `torch.nn.functional` calls. A reduction is 0 (none), 1 or 2."""
+"""Loss functions, at the level of the kernels that `torch.nn.functional` calls. They take a reduction as an int."""
 
 from __future__ import annotations
 

@@ -17,9 +17,9 @@ from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, Unsupported, only
 from anabranch.torchlib.convert import to_torch_dtype
 from anabranch.torchlib.promotion import (
+    as_filling,
     as_tensor,
     cast,
-    checked,
     device_of,
     float_type,
     promoted,
@@ -228,7 +228,7 @@ def _test(on_floats: Formula, otherwise: bool) -> Formula:
 
 isnan = define("isnan")(_test(lambda x: x.ne(x), False))
 define("isinf")(_test(lambda x: abs(x).eq(math.inf), False))
-isfinite = define("isfinite")(_test(lambda x: abs(x) < math.inf, True))
+define("isfinite")(_test(lambda x: abs(x) < math.inf, True))
 define("isposinf")(_test(lambda x: x.eq(math.inf), False))
 define("isneginf")(_test(lambda x: x.eq(-math.inf), False))
 define("isreal")(lambda x: b.filled(x, True, dtype=DType.bool))
@@ -269,7 +269,7 @@ def where_(condition: Value, x: Any = None, other: Any = None) -> Any:
         return tuple(b.true_places(b.with_axis(cast(condition, DType.bool))))
     require(condition.dtype in (DType.bool, DType.uint8), "where expected condition to be a boolean tensor")
     dtype, device = result_type(x, other), device_of(condition, x, other)
-    sides = (as_tensor(side if is_tensor(side) else checked(side, dtype), dtype, device) for side in (x, other))
+    sides = (as_filling(side, dtype, device) for side in (x, other))
     return ops.where(as_tensor(condition, DType.bool, device), *sides)
 
 
@@ -280,7 +280,7 @@ define("Tensor.where")(lambda x, condition, other: where_(condition, x, other))
 def masked_fill(x: Value, mask: Value, value: Any) -> Value:
     require(mask.dtype is DType.bool, f"masked_fill only supports boolean masks, but got mask with dtype {mask.dtype}")
     require(not is_tensor(value) or value.rank == 0, "masked_fill only supports a 0-dimensional value tensor")
-    return ops.where(mask, as_tensor(value if is_tensor(value) else checked(value, x.dtype), x.dtype, x.device), x)
+    return ops.where(mask, as_filling(value, x.dtype, x.device), x)
 
 
 @define("clamp clip")
@@ -294,7 +294,7 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
         min = where(eq(min, max), ops.detach(min), min)
     for bound, is_low in ((min, True), (max, False)):
         if bound is not None:
-            limit = as_tensor(bound if is_tensor(bound) else checked(bound, dtype), dtype, x.device)
+            limit = as_filling(bound, dtype, x.device)
             beyond = x < limit if is_low else x > limit
             if dtype.is_float and (is_tensor(bound) or not surely(same(number(bound), number(bound)))):
                 beyond = beyond | limit.ne(limit)

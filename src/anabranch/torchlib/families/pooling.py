@@ -116,9 +116,8 @@ def adaptive_average(x: Value, output_size: Any) -> Value:
     for axis, count in enumerate(counts, 2):
         require(x.size(axis) > 0, "Expected the input to have non-zero size for non-batch dimensions")
         places, valid = _adaptive(x, axis, count)
-        x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1]) / b.along(
-            cast(b.count(valid, [1]), x.dtype), axis, x.rank
-        )
+        total = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1])
+        x = total / b.along(cast(b.count(valid, [1]), x.dtype), axis, x.rank)
     return x
 
 

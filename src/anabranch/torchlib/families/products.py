@@ -161,9 +161,8 @@ def _contract(left: Labelled, right: Labelled, wanted: set[Hashable]) -> Labelle
     split, lead = len(batch) + len(rows), len(batch)
     height, width = x.shape[lead:split], y.shape[lead + len(inner) :]
     if not inner:
-        return b.unsqueeze(x, *range(split, split + len(width))) * b.unsqueeze(
-            y, *range(lead, split)
-        ), batch + rows + columns
+        product = b.unsqueeze(x, *range(split, split + len(width))) * b.unsqueeze(y, *range(lead, split))
+        return product, batch + rows + columns
     depth = b.broadcast_shape(x.shape[split:], y.shape[lead : lead + len(inner)])
     x = b.reshape(b.expand(x, [*x.shape[:split], *depth]), [*x.shape[:lead], ops.product(height), ops.product(depth)])
     y = b.reshape(
@@ -334,10 +333,8 @@ def scaled_dot_product_attention(
 
     def attend_with_dropout() -> Value:
         scores = ops.matmul(q, b.swap(k)) * factor
-        for mask in [
-            *masks,
-            (b.positions(scores, q.rank - 1) <= b.positions(scores, q.rank - 2)) | ops.apply("not", is_causal),
-        ]:
+        visible = (b.positions(scores, q.rank - 1) <= b.positions(scores, q.rank - 2)) | ops.apply("not", is_causal)
+        for mask in [*masks, visible]:
             scores = where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask
         blind = b.fold(scores.eq(-math.inf), "all", [q.rank - 1], True)
         weights = where(blind, 0, ops.softmax(where(blind, 0, scores), axis=q.rank - 1, log=False))

@@ -37,9 +37,13 @@ Axes = tuple[int, ...]
 RESULTS: Any = torch.return_types
 
 
-def reduced_axes(x: Value, dim: Any) -> Axes:
+def _means_all(dim: Any) -> bool:
     """No dim, or an empty list of them, means all."""
-    return tuple(range(x.rank)) if dim is None or (is_sequence(dim) and not listed(dim)) else axes_of(dim, x.rank)
+    return dim is None or (is_sequence(dim) and not listed(dim))
+
+
+def reduced_axes(x: Value, dim: Any) -> Axes:
+    return tuple(range(x.rank)) if _means_all(dim) else axes_of(dim, x.rank)
 
 
 def _accumulated(x: Value, dtype: Any) -> Value:
@@ -105,7 +109,7 @@ def _ordered(x: Value) -> Value:
 
 
 def extreme(x: Value, fn: str, dim: Any = None, keepdim: Any = False) -> Value:
-    if dim is None or (is_sequence(dim) and not listed(dim)):
+    if _means_all(dim):
         for size in x.shape:
             require(size > 0, f"{fn}(): Expected reduction dim to be specified for input.numel() == 0.")
     return cast(b.fold(_ordered(x), fn, reduced_axes(x, dim), keepdim), x.dtype)

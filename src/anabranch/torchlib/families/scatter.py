@@ -30,7 +30,7 @@ from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.convert import to_torch_dtype
 from anabranch.torchlib.families import views
 from anabranch.torchlib.families.reductions import p_norm
-from anabranch.torchlib.promotion import as_tensor, cast, checked
+from anabranch.torchlib.promotion import as_filling, cast, checked
 from anabranch.torchlib.registry import define
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -41,13 +41,12 @@ def _index(index: Value, narrow: bool = True) -> Value:
     return cast(index, DType.int64)
 
 
-def _require_within(index: Value, x: Value, skipped: int | None) -> None:
+def _require_within(index: Value, x: Value) -> None:
     """Eager checks nothing of an empty index."""
     empty = same(b.numel(index), 0)
     only(index.rank == x.rank)
     for axis in range(x.rank):
-        if axis != skipped:
-            require((index.size(axis) <= x.size(axis)) | empty, f"the index is too large at dimension {axis}")
+        require((index.size(axis) <= x.size(axis)) | empty, f"the index is too large at dimension {axis}")
 
 
 @define("gather")
@@ -132,7 +131,7 @@ def _scatter(x: Value, dim: Any, index: Value, src: Any, apply: Callable[..., Va
     if is_tensor(src):
         alike(x, src)
         values = b.with_axis(src)
-        _require_within(places, values, None)
+        _require_within(places, values)
         for at in range(base.rank):
             if values.type.shape[at] != places.type.shape[at]:
                 values = b.narrow(values, at, 0, b.minimum(places.size(at), values.size(at)))
@@ -201,10 +200,7 @@ def index_reduce(x: Value, dim: Any, index: Value, source: Value, reduce: str, *
 @define("index_fill")
 def index_fill(x: Value, dim: Any, index: Value, value: Any) -> Value:
     only(index.rank <= 1 and not (is_tensor(value) and value.rank))
-    axis, value = (
-        axis_of(dim, x.rank),
-        as_tensor(value if is_tensor(value) else checked(value, x.dtype), x.dtype, x.device),
-    )
+    axis, value = axis_of(dim, x.rank), as_filling(value, x.dtype, x.device)
     base = b.with_axis(x)
     chosen = b.filled(base, False, [base.size(axis)], DType.bool)
     chosen = b.put(chosen, ops.like(chosen, True), _index(index, False), wrap=True)
