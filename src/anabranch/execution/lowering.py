@@ -48,11 +48,12 @@ def lower(module: Module, *, origins: bool = False) -> Lowered:
     module = passes.optimise(module)
     measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced else set()
     needed = {*pure.needed, *(place for place, param in enumerate(module.main.params) if param in measured)}
-    facts = (
-        pure.written,
-        pure.tracked,
-        pure.certain,
-        tuple(sorted(row_major.union(pure.row_major))),
-        tuple(sorted(needed)),
+    return Lowered(
+        module,
+        written=pure.written,
+        tracked=pure.tracked,
+        certain=pure.certain,
+        row_major=tuple(sorted(row_major.union(pure.row_major))),
+        needed=tuple(sorted(needed)),
+        origins=tuple(traced.items()),
     )
-    return Lowered(module, *facts, tuple(traced.items()))

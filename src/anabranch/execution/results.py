@@ -86,7 +86,10 @@ def unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence[
             reach, holder = high, number
     # Empty tensors overlap nothing, yet one object is still not two.
     seen = set(map(id, fixed))
-    clashes.update(number for number, x in enumerate(mine) if id(x) in seen or seen.add(id(x)))  # type: ignore[func-returns-value]
+    for number, x in enumerate(mine):
+        if id(x) in seen:
+            clashes.add(number)
+        seen.add(id(x))
     if clashes - {-1}:
         new = iter([arrays.clone(x) if number in clashes else x for number, x in enumerate(mine)])
         for place in places:

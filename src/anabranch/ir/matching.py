@@ -67,7 +67,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether no program can tell two constants apart, other than by identity."""
     if a is b:
         return True
-    if type(a) is not type(b) or hasattr(a, "__array__") and hasattr(a, "__len__"):
+    if type(a) is not type(b) or (hasattr(a, "__array__") and hasattr(a, "__len__")):
         return False
     if isinstance(a, float):
         return (a == b and math.copysign(1, a) == math.copysign(1, b)) or (a != a and b != b)
@@ -84,7 +84,8 @@ def same(a: Any, b: Any) -> bool:
 def _tensor_check(type_: TensorType, numpy: bool) -> Check:
     rank, device, name = type_.rank, type_.device, type_.dtype.value
     fixed = [(axis, dim) for axis, dim in enumerate(type_.shape) if type(dim) is int]
-    on_cpu, accepted = device == "cpu", {}  # type: bool, dict[Any, Any]
+    on_cpu = device == "cpu"
+    accepted: set[Any] = set()
 
     def check(value: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -103,7 +104,7 @@ def _tensor_check(type_: TensorType, numpy: bool) -> Check:
         if dtype not in accepted:
             if (found := str(dtype).removeprefix("torch.")) != name:
                 raise Mismatch(f"has dtype {found}, not {name}")
-            accepted[dtype] = True
+            accepted.add(dtype)
         if len(shape) != rank:
             raise Mismatch(f"has rank {len(shape)} (shape {list(shape)}), not rank {rank}")
         for axis, size in fixed:
@@ -154,9 +155,8 @@ def _is_instance(value: Any, ref: ClassRef) -> bool:
         return cls is ref.real
     # The class itself is not at hand, and may not be for the caller either: its plain base stands for it.
     base = ref.base_class
-    return (cls.__name__ == ref.name and isinstance(value, base)) or cls is (
-        SimpleNamespace if base is object else base
-    )
+    plain = SimpleNamespace if base is object else base
+    return (cls.__name__ == ref.name and isinstance(value, base)) or cls is plain
 
 
 def _attribute(value: Any, name: str) -> Any:

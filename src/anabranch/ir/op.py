@@ -90,9 +90,9 @@ class Op:
         return self.name
 
 
-def primitive(name: str | None = None, **traits: Any) -> Callable[[Callable[..., Any]], Op]:
+def primitive(**traits: Any) -> Callable[[Callable[..., Any]], Op]:
     """Declare an operation by its type rule, which takes a `Checks`, the operand types and the attributes."""
-    return lambda rule: Op(name or rule.__name__.rstrip("_"), rule, **traits)
+    return lambda rule: Op(rule.__name__.rstrip("_"), rule, **traits)
 
 
 @primitive()

@@ -357,6 +357,6 @@ def parse_module(text: str, objects: Sequence[Any] = ()) -> Module:
     return parser.whole(parser.module)
 
 
-def parse_pattern(text: str, objects: Sequence[Any] = ()) -> Pattern:
-    parser = Parser(text, objects)
+def parse_pattern(text: str) -> Pattern:
+    parser = Parser(text)
     return parser.whole(parser.pattern)

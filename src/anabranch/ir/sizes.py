@@ -105,7 +105,9 @@ def _apply(kind: str, arguments: tuple[Dim, ...], low: float, high: float) -> Di
     atom = _applied.get((kind, arguments))
     if atom is None:
         atom = Atom(kind, arguments, low, high)
-        _applied[kind, arguments] = atom = atom if atom.depth <= MAX_DEPTH else Atom("symbol", (), low, high)
+        if atom.depth > MAX_DEPTH:
+            atom = Atom("symbol", (), low, high)
+        _applied[kind, arguments] = atom
     return _of(atom)
 
 

@@ -76,7 +76,7 @@ class Varying:
             if isinstance(type_, ListType):
                 return None
             low = _lowest(low, floor(dim))
-            low = low or 0 if isinstance(type_, TensorType) else low
+            low = (low or 0) if isinstance(type_, TensorType) else low
             # An int that may be negative shares no symbol with a size, whose bound it could never meet.
             return symbols.setdefault((group, dim, low), sizes.symbol(low))
 
@@ -91,14 +91,15 @@ class Varying:
 
     def settle(self, params: Sequence[Type], following: Sequence[Type]) -> bool:
         """Widen for what one pass of the body gave. True if the parameters' types already held it."""
-        settled, partners = True, {}  # type: bool, dict[Hashable, Hashable]
+        settled = True
+        partners: dict[Hashable, Hashable] = {}
         for place, (param, after) in enumerate(zip(params, following, strict=True)):
             for axis, (old, new) in enumerate(zip(dims(param), dims(after), strict=True)):
                 was_varying = (place, axis) in self.groups
                 if old is None or (old == new and not was_varying):
                     continue
                 low = None if new is None else floor(old, new)
-                low = low or 0 if isinstance(param, TensorType) else low
+                low = (low or 0) if isinstance(param, TensorType) else low
                 settled &= was_varying and partners.setdefault(old, new) == new and low == floor(old)
                 self.groups[place, axis] = (old, new), low
         return settled

@@ -115,7 +115,7 @@ def join(first: Sequence[Type], second: Sequence[Type]) -> list[Type]:
 
     def meet(a: Dim, b: Dim, is_size: bool) -> Dim:
         if a != b and (a, b) not in shared:
-            shared[a, b] = sizes.symbol(floor(a, b) or 0 if is_size else floor(a, b))
+            shared[a, b] = sizes.symbol((floor(a, b) or 0) if is_size else floor(a, b))
         return a if a == b else shared[a, b]
 
     joined = []

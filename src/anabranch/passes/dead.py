@@ -92,7 +92,7 @@ def _drop_stores(region: Region, unseen: frozenset[int]) -> frozenset[int]:
 
 
 def remove_dead_code(module: Module, stores: bool = True) -> None:
-    """In place."""
+    """In place. With `stores`, the offers that nothing can observe go too."""
     nodes = [node for node in module.walk() if node.op is ops.store or "callee" in node.attrs]
     if stores and any(node.op is ops.store for node in nodes):
         last = not any(node.attrs.get("callee") == "main" for node in nodes)

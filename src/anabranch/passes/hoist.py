@@ -31,9 +31,8 @@ def _invariants(body: Region) -> list[Node]:
     varying, found = set(body.params), []
     observed = guarded = False
     for node in body.nodes:
-        fixed = not (node.regions or node.op in _STAYS or node.op.has_effect(node)) and varying.isdisjoint(
-            node.operands
-        )
+        stays = node.regions or node.op in _STAYS or node.op.has_effect(node)
+        fixed = not stays and varying.isdisjoint(node.operands)
         if fixed and not (node.fallible and observed) and (not guarded or all(map(_is_defined, node.operands))):
             found.append(node)
         else:

@@ -13,7 +13,7 @@ ASSUMED_SIZE = 64  # For a size that only a run can tell.
 ASSUMED_TRIPS = 64
 # Nanoseconds of one core.
 _NODE, _ELEMENT, _MULTIPLY_ADD, _SORTED_ELEMENT, _UNKNOWN_CALL = 2.0, 0.1, 0.03, 20.0, 20_000.0
-_FREE = frozenset({"constant", "size", "item", "undefined", "reshape", "select", "slice", "expand", "permute"})
+_FREE = frozenset({"constant", "size", "item", "undefined"})
 
 
 def _count(shape: Sequence[Any]) -> int:

@@ -116,8 +116,9 @@ def _conflicts(tasks: Sequence[Task]) -> Iterator[tuple[int, int, Reason]]:
             if buffer in writer:
                 yield writer[buffer], place, Reason(Hazard.WRITE_AFTER_WRITE, buffer)
             writer[buffer] = place
-        for earlier in last_effect + fallible_since if task.effect else last_effect if task.fallible else ():
-            yield earlier, place, Reason(Hazard.EFFECT_ORDER)
+        if task.effect or task.fallible:
+            for earlier in (last_effect + fallible_since) if task.effect else last_effect:
+                yield earlier, place, Reason(Hazard.EFFECT_ORDER)
         if task.effect:
             last_effect, fallible_since = [place], []
         elif task.fallible:

@@ -45,11 +45,11 @@ def merge(tasks: Sequence[Task]) -> Task:
 def plan_stages(tasks: Sequence[Task]) -> list[Stage]:
     """Cover the tasks with stages. Nothing is reordered, so the first group that fails holds the first failure."""
     everything = hands_off_everything()
-    whole = analyse(tasks)
-    groups = _groups(whole, -1.0 if everything else LIGHT_COST)
+    light = -1.0 if everything else LIGHT_COST
+    groups = _groups(analyse(tasks), light)
     merged = [merge(tasks[group.start : group.stop]) for group in groups]
     stages: list[Stage] = []
-    for part in _series(analyse(merged)):
+    for part in _series(analyse(merged), light):
         schedule = analyse(merged[part.start : part.stop])
         if len(part) > 1 and (everything or schedule.work - schedule.span >= WORTHWHILE_SAVING):
             stages.append(Stage(tuple(groups[part.start : part.stop]), schedule))
@@ -90,11 +90,10 @@ def _groups(schedule: Schedule, light: float) -> list[range]:
     return groups
 
 
-def _series(schedule: Schedule) -> list[range]:
+def _series(schedule: Schedule, light: float) -> list[range]:
     """Cut wherever all that comes later waits for all that comes earlier and costs anything worth overlapping."""
     count = len(schedule.tasks)
-    floor = -1.0 if hands_off_everything() else LIGHT_COST
-    heavy = sum(1 << place for place, task in enumerate(schedule.tasks) if task.cost > floor)
+    heavy = sum(1 << place for place, task in enumerate(schedule.tasks) if task.cost > light)
     cuts, awaited = [count], -1
     for place in reversed(range(count)):
         if heavy >> place & 1:

@@ -53,8 +53,8 @@ class Purified:
 class _View(NamedTuple):
     root: Value
     chain: tuple[Step, ...]
-    contents: Value | None  # Of the root when the view was made, and
-    value: Value  # what the view held then.
+    contents: Value | None  # Of the root when the view was made.
+    value: Value  # What the view held then.
 
 
 def _refuse(node: Node, cause: str, remedy: str) -> CaptureError:
@@ -288,14 +288,14 @@ class _Purifier(Bundler):
     def check_strides(self, node: Node, value: Value) -> None:
         """Refuse a `view` as eager does, where the chain of views starts at a tensor whose layout is beyond doubt."""
         source = node.operands[0]
-        root, layout = self.aliases.root(source), self.layouts.get(self.aliases.root(source))
         if (
             source not in self.layouts
             or self.layouts[source].row_major
             or only_splits(source.type.shape, node.result.type.shape)
         ):
             return
-        made = root.node
+        root = self.aliases.root(source)
+        made, layout = root.node, self.layouts.get(root)
         plain = root in self.source.main.params if made is None else made.op in _PLAIN or made.op.elementwise
         if plain and layout and layout.row_major:
             view = Strided.dense(self.read(root).shape)
