@@ -106,7 +106,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
 @contextmanager
 def loading(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn whatever a bad file causes, in reading it or in preparing its graph, into a `LoadError`."""
-    os.fspath(path)
+    os.fspath(path)  # A path of the wrong type is the caller's TypeError, not a malformed file.
     try:
         yield
     except LoadError as error:

@@ -68,9 +68,8 @@ def run(options: Namespace) -> None:
             return float(value) if type_ and type_.kind is float and type(value) is int else value
         if hasattr(type_, "dtype") and isinstance(value, (list, int, float)):
             array = np.asarray(value)
-            fits = (
-                np.can_cast(array.dtype, type_.dtype.numpy, "same_kind") and type_.dtype.name == type_.dtype.numpy.name
-            )
+            in_numpy = type_.dtype.name == type_.dtype.numpy.name  # Not bfloat16, which is held as its bits.
+            fits = in_numpy and np.can_cast(array.dtype, type_.dtype.numpy, "same_kind")
             return np.array(value, type_.dtype.numpy) if fits else array
         return value
 

@@ -67,13 +67,19 @@ def parse(words: Sequence[str], names: Sequence[str], spec: Spec | None = None) 
         value: Any = _read(text) if text.endswith(ARRAY_FILES) else _value(text, spec)
         several = isinstance(value, dict) and text.endswith(ARRAY_FILES)
         if several and list(value) == [f"arr_{at}" for at in range(len(value))]:  # From `np.savez(file, a, b)`.
-            name(key, list(value.values())) if key else args.extend(value.values())
+            if key:
+                name(key, list(value.values()))
+            else:
+                args.extend(value.values())
         elif several and not key and (len(value) != 1 or set(value) <= set(names)):
             for pair in value.items():
                 name(*pair)
         else:
             value = next(iter(value.values())) if several and len(value) == 1 else value
-            name(key, value) if key else args.append(value)
+            if key:
+                name(key, value)
+            else:
+                args.append(value)
     return args, kwargs
 
 

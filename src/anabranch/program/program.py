@@ -93,7 +93,8 @@ class Program:
 
     def _take_shortcut(self, flavour: Flavour) -> None:
         """Later calls most likely bring the same kind of tensor as the first."""
-        self._may_take_shortcut, torch = False, optional_torch() if flavour is to_tensor else None
+        self._may_take_shortcut = False
+        torch = optional_torch() if flavour is to_tensor else None
         if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
             self._call = shortcut(self.signature, self.input_types, torch, self._executable, self._run)
 
@@ -101,7 +102,7 @@ class Program:
         row = self._caller.flatten(values, self._state)
         classes = {type(tensor) for place in self._tensor_arguments for tensor in tensors(row[place])}
         has_arrays = np.ndarray in classes
-        gives_arrays = len(classes) == has_arrays and (has_arrays or sys.modules.get("torch") is None)
+        gives_arrays = classes == {np.ndarray} if classes else sys.modules.get("torch") is None
         flavour = to_array if gives_arrays and not self._wants_torch else to_tensor
         count, given = self.signature.arguments, row
         if has_arrays:
@@ -110,12 +111,13 @@ class Program:
             row = _convert(flavour, row, self.input_types)
             self._state, self._state_flavour = row[count:], flavour
         converts = gives_arrays and (flavour is to_tensor or not classes)
-        if not (converts or self._state or self.signature.updates or not classes):
+        if classes and not (converts or self._state or self.signature.updates):
             if self._may_take_shortcut:
                 self._take_shortcut(flavour)
             return patterns.build(self.signature.result, self._executable(row))
 
-        targets, latest = self._caller.targets(values), {}  # type: list[Any], dict[int, Any]
+        targets = self._caller.targets(values)
+        latest: dict[int, Any] = {}
         # An argument that comes back is the caller's own object again.
         own = {id(new): old for new, old in zip(tensors(row[:count]), tensors(given[:count]), strict=True)}
         outward: Flavour = to_result_array if gives_arrays else to_tensor

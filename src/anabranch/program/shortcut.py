@@ -20,7 +20,8 @@ _MOST_DEPTH = 8
 
 class _Source:
     def __init__(self, torch: Any) -> None:
-        self.torch, self.namespace = torch, {}  # type: Any, dict[str, Any]
+        self.torch = torch
+        self.namespace: dict[str, Any] = {}
 
     def name(self, value: Any) -> str:
         name = f"k{len(self.namespace)}"
@@ -59,7 +60,9 @@ def shortcut(signature: Signature, types: Sequence[Type], torch: Any, run: Call,
 
     It runs the program on plain tensors, or without `torch` on plain arrays, and leaves other calls to `otherwise`.
     """
-    source, tests, row = _Source(torch), [], {}  # type: _Source, list[str], dict[int, str]
+    source = _Source(torch)
+    tests: list[str] = []
+    row: dict[int, str] = {}
     for place, parameter in enumerate(signature.parameters):
         match parameter.pattern:
             case Leaf(index) if index not in row:

@@ -71,8 +71,9 @@ def copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
             if users[key] == 1:
                 copies[id(tensor)] = tensor.detach().clone()
             else:
-                storage = storages[key] = storages[key] if key in storages else tensor.untyped_storage().clone()
-                view = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+                if key not in storages:
+                    storages[key] = tensor.untyped_storage().clone()
+                view = storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
                 copies[id(tensor)] = tensor.detach().new_empty(0).set_(*view)
         return copies[id(tensor)]
 

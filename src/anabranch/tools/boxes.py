@@ -15,7 +15,7 @@ from anabranch import schedule
 from anabranch.ir import Location, Module, Node, Region, Value, ops
 from anabranch.ir.printer import Printer
 from anabranch.ir.uses import Reads
-from anabranch.tools.text import short
+from anabranch.tools.text import plural, short
 
 _UNDRAWN = (ops.const, ops.constant, ops.undefined, ops.size)
 _SMALLEST_FRAME = 4  # A call that made fewer nodes gets no box of its own.
@@ -59,7 +59,7 @@ def _clipped(text: str) -> str:
 
 def _holding(kind: str, label: str, children: list[Box], **rest: Any) -> Box:
     weight = sum(child.weight for child in children)
-    return Box(kind, label, f"{weight} node{'s' * (weight != 1)}", children=children, weight=weight, **rest)
+    return Box(kind, label, plural(weight, "node"), children=children, weight=weight, **rest)
 
 
 Edges = dict[tuple[Box, Box], str]

@@ -63,7 +63,8 @@ class Explanation:
             margin = min((len(text) - len(text.lstrip()) for text in texts if text), default=0)
             yield from ("", f"{file}, in {function}" if function else file)
             for number, text in zip(shown, texts, strict=True):
-                yield from ["      ..."] * (whole and 0 < last < number - 1)
+                if whole and 0 < last < number - 1:
+                    yield "      ..."
                 note = f"  <- {'; '.join(notes[number])}" if number in notes else ""
                 yield f"{number:>5} | {text[margin:]:<{_NOTE_COLUMN}}{note}".rstrip()
                 last = number

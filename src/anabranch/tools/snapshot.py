@@ -96,7 +96,8 @@ class Snapshot:
             if not isinstance(value, tuple):
                 self._undo.append(functools.partial(_restore_items, value, entries))
         if type(value).__module__.startswith("anabranch."):  # What it has compiled is no state of the program.
-            return reach([(path, getattr(value, "__wrapped__", None))])
+            reach([(path, getattr(value, "__wrapped__", None))])
+            return
         if isinstance(getattr(value, "__dict__", None), dict):
             self._undo.append(functools.partial(_restore_items, vars(value), list(vars(value).items())))
             reach((f"{path}.{name}", x) for name, x in vars(value).items())

@@ -57,7 +57,8 @@ class Verification:
         lines = [f"Compiled and eager {verdict}.", *self.notes]
         for found in self.differences:
             lines += ["", f"Call {found.call}:", *(f"  {detail}" for detail in found.details[:_SHOWN])]
-            lines += [f"  and {len(found.details) - _SHOWN} more"] * (len(found.details) > _SHOWN)
+            if len(found.details) > _SHOWN:
+                lines += [f"  and {len(found.details) - _SHOWN} more"]
             if found.location is not None:
                 what = f", in `{found.operation}`" if found.operation else ""
                 lines += [f"  The first line that differs is {found.location}{what}:"]

@@ -2,7 +2,7 @@
 
 `interface` gives the module ONNX's flat inputs and outputs, `appends` prepares lists to be scan outputs, `legalise`
 rewrites it into the operations that ONNX has with PyTorch's meaning, and `emit` translates those one by one.
-Only `graph` and `emit` need the `onnx-ir` package.
+Only `graph`, `operators` and `emit` need the `onnx-ir` package.
 """
 
 from __future__ import annotations

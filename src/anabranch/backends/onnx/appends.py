@@ -62,7 +62,8 @@ def appended_lists(main: Region) -> dict[Node, list[Appended]]:
                     uses.append(user)
                 elif user is not None and user.op is ops.if_ and position is not None:
                     branches += [region.results[position] for region in user.regions]
-                    chain += [user.results[position]] * (user.results[position] not in chain)
+                    if user.results[position] not in chain:
+                        chain.append(user.results[position])
                 elif user is not loop or position != place + 1:
                     return []
         return uses if {*branches, body.results[place + 1]} <= set(chain) else []
@@ -212,6 +213,6 @@ def _kept(start: Value, rows: Value, masks: Value) -> Value:
 
 def hoist_appends(module: Module) -> Module:
     hoister = _Hoister(module)
-    return (
-        module if all(item.is_scan for items in hoister.lists.values() for item in items) else optimise(hoister.run())
-    )
+    if all(item.is_scan for items in hoister.lists.values() for item in items):
+        return module
+    return optimise(hoister.run())

@@ -12,6 +12,8 @@ from anabranch.ir.patterns import MISSING, Choice, Const, Formatted, Pattern, Re
 from anabranch.ir.signature import Signature
 from anabranch.passes.functions import reachable
 
+_NESTED = "a list of lists, and sequences do not nest"
+
 
 class Blocker(NamedTuple):
     location: Location | None
@@ -39,11 +41,7 @@ def blockers(module: Module, signature: Signature) -> list[Blocker]:
 
 def _type_reason(type_: Type) -> str | None:
     if isinstance(type_, ListType):
-        return (
-            "a list of lists, and sequences do not nest"
-            if isinstance(type_.item, ListType)
-            else _type_reason(type_.item)
-        )
+        return _NESTED if isinstance(type_.item, ListType) else _type_reason(type_.item)
     return "complex" if isinstance(type_, TensorType) and type_.dtype.is_complex else None
 
 
@@ -69,7 +67,7 @@ def _pattern_reasons(pattern: Pattern, in_list: bool) -> Iterator[str]:
     if isinstance(pattern, (Text, Formatted)):
         yield "a string that is made at run time"
     elif in_list and isinstance(pattern, Repeated):
-        yield "a list of lists, and sequences do not nest"
+        yield _NESTED
     elif in_list and isinstance(pattern, Choice) and len(pattern.options) > 1:
         yield "a list whose items differ in type"
     elif isinstance(pattern, Const) and hasattr(pattern.value, "__array__") and not isinstance(pattern.value, float):

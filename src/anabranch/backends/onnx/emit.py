@@ -185,7 +185,8 @@ def emit_model(module: Module, interface: Interface) -> ir.Model:
                     axes[dim] = captured.setdefault(old or dim, interface.axis_names.get(old) or f"{name}_dim{axis}")
             value.shape = ir.Shape([axes.get(dim, dim) for dim in param.type.shape])
     emitter.nodes(main)
-    results, outputs = iter(main.results), []  # type: Any, list[ir.Value]
+    results: Any = iter(main.results)
+    outputs: list[ir.Value] = []
     for name, optional in interface.outputs:
         result = next(results)
         value, type_ = emitter.output(result, next(results) if optional else None, not outputs)

@@ -145,8 +145,10 @@ def _erfc_series() -> list[float]:
 @_in_double
 def _erfc(x: Value) -> Value:
     t, (first, *others) = 2 / (2 + abs(x)), _erfc_series()
-    twice, b, before = 4 * t - 2, 0.0, 0.0  # type: Value, Any, Any
-    for coefficient in reversed(others):
+    twice: Value = 4 * t - 2
+    b: Any = 0.0
+    before: Any = 0.0
+    for coefficient in reversed(others):  # Clenshaw's recurrence.
         b, before = twice * b - before + coefficient, b
     tail = t * ops.exp(0.5 * twice * b - before + first - x * x)
     return where(x < 0, 2 - tail, tail)

@@ -27,14 +27,9 @@ _RENAMED = {DType.float32: "FLOAT", DType.float64: "DOUBLE"}
 def element_type(type_: Type | DType) -> ir.DataType:
     if isinstance(type_, ListType):
         return element_type(type_.item)
-    dtype = (
-        type_
-        if isinstance(type_, DType)
-        else type_.dtype
-        if isinstance(type_, TensorType)
-        else NUMBER_DTYPES[type_.kind]
-    )
-    return ir.DataType[_RENAMED.get(dtype, dtype.value.upper())]
+    if isinstance(type_, DType):
+        return ir.DataType[_RENAMED.get(type_, type_.value.upper())]
+    return element_type(type_.dtype if isinstance(type_, TensorType) else NUMBER_DTYPES[type_.kind])
 
 
 def onnx_type(type_: Type) -> Any:
@@ -59,9 +54,9 @@ class Writer:
         self.initializers: dict[Hashable, ir.Value] = {}
         self.place = ""  # In the source, for the names of nodes, which runtimes quote in errors and profiles.
         self._serials = itertools.count()
-        self._prefix = next(
-            "v" + "_" * n for n in itertools.count() if not any(t.startswith("v" + "_" * n) for t in taken)
-        )
+        self._prefix = "v"
+        while any(name.startswith(self._prefix) for name in taken):
+            self._prefix += "_"
 
     def value(self) -> ir.Value:
         return ir.Value(name=f"{self._prefix}{next(self._serials)}")
@@ -93,7 +88,8 @@ class Writer:
                 f"ONNX cannot hold this program: its branches and loops nest more than {MAX_NESTING} deep {self.place}"
             )
         outer, self.nodes, self.depth = self.nodes, [], self.depth + 1
-        results, outputs = build(), []  # type: Sequence[tuple[ir.Value, Any]], list[ir.Value]
+        results = build()
+        outputs: list[ir.Value] = []
         made = {value for node in self.nodes for value in node.outputs}
         for value, type_ in results:
             # An output is made by a node of its own graph, and serves once.

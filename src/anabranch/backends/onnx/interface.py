@@ -163,7 +163,8 @@ def _defaults(module: Module, signature: Signature, omitted: Collection[str]) ->
 
 def _inputs(module: Module, signature: Signature, skipped: Collection[str]) -> list[tuple[str, Type, Any]]:
     """Each input's name and type, and its position among the parameters of "main" or the constant that it must be."""
-    params, found = module.main.params, []  # type: list[Value], list[tuple[str, Type, Any]]
+    params = module.main.params
+    found: list[tuple[str, Type, Any]] = []
     for parameter in signature.parameters:
         for name, leaf in () if parameter.name in skipped else _leaves(parameter.pattern, parameter.name):
             if isinstance(leaf, pat.Leaf):
@@ -228,7 +229,8 @@ def flatten_interface(
     omitted: Collection[str],
 ) -> tuple[Module, Interface]:
     defaults = _defaults(module, signature, omitted)
-    inputs, slots = _inputs(module, signature, defaults), []  # type: list[tuple[str, Type, Any]], list[_Slot]
+    inputs = _inputs(module, signature, defaults)
+    slots: list[_Slot] = []
     names = {source: name for name, _, source in inputs}
 
     def main(*values: Value) -> list[Any]:

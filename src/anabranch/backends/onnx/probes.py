@@ -46,7 +46,7 @@ def foresee(rewriter: Rewriter, nodes: Sequence[Node]) -> Any:
             run()
             continue
         kind = _failure(node) or Exception
-        code = next((at for at, cls in enumerate(ops.PROBED_ERRORS, 1) if issubclass(kind, cls)))
+        code = next(at for at, cls in enumerate(ops.PROBED_ERRORS, 1) if issubclass(kind, cls))
 
         def go_on(rest: Sequence[Node] = nodes[place + 1 :]) -> list[Any]:
             run()

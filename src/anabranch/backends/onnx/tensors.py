@@ -92,10 +92,8 @@ def _update(base: Value, value: Value, *bounds: Value, axes: tuple[int, ...], co
         after = _part(base, axis, start + count, base.size(axis) - start - count)
         return ops.reshape(ops.concat(_part(base, axis, 0, start), window, after, axis=axis), *base.shape)
     front = (axis, *(other for other in range(base.rank) if other != axis))
-    moved, rows = (
-        (ops.permute(x, dims=front) for x in (base, window)),
-        ops.iota(count, device=base.device) * step + start,
-    )
+    rows = ops.iota(count, device=base.device) * step + start
+    moved = [ops.permute(x, dims=front) for x in (base, window)]
     done = ops.index_put(*moved, rows, combine="set", wrap=False, error="IndexError")
     return ops.permute(done, dims=tuple(map(front.index, range(base.rank))))
 
