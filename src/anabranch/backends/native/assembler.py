@@ -32,7 +32,8 @@ def checked_product(sizes: Sequence[Size]) -> str | int:
     assert isinstance(known, int)
     result: str | int = min(known, 2**63 - 1)
     for size in sizes if known else ():
-        result = result if isinstance(size, int) else f"{size}" if result == 1 else f"ab_times({result}, {size})"
+        if not isinstance(size, int):
+            result = f"{size}" if result == 1 else f"ab_times({result}, {size})"
     return result
 
 

@@ -49,6 +49,7 @@ def find() -> Compiler:
 
 @functools.cache
 def _find(chosen: str, extra: str, path: str) -> Compiler:
+    """`path` is only part of the cache's key, so that another PATH gets another search."""
     try:
         command, extra_flags = shlex.split(chosen) or _default_command(), shlex.split(extra)
     except ValueError as error:

@@ -66,10 +66,9 @@ def literal(value: Any, dtype: DType) -> str:
         return f"(i64){integer(value)}" if dtype is DType.int64 else integer(int(value))
     suffix = "f" if dtype is DType.float32 else ""
     if math.isfinite(value):
-        size = repr(abs(value))
+        size = repr(abs(value)) + suffix
     else:
         size = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"__builtin_inf{suffix}()"
-    size += suffix if math.isfinite(value) else ""
     return f"(-{size})" if math.copysign(1, value) < 0 else size
 
 

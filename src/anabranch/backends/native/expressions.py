@@ -147,8 +147,8 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 def apply(fn: str, *operands: Any) -> Expr:
     """An elementwise operation. A Python number takes the dtype of the expression beside it."""
-    first = fn == "where"
-    dtype = next(x.dtype for x in operands[first:] if isinstance(x, Expr))
+    values = operands[1:] if fn == "where" else operands
+    dtype = next(x.dtype for x in values if isinstance(x, Expr))
     made = [x if isinstance(x, Expr) else const(x, dtype) for x in operands]
     if fn == "pow" and made[1].kind == "const" and (power := _power(made[0], made[1].detail)):
         return power

@@ -82,11 +82,8 @@ class FunctionWriter:
                 return token[1:]
             if not self.listing.buffers[number].owned:
                 return "0"
-            return (
-                self.slot(number)
-                if token[1] == "o"
-                else f"AB_{'MOVE' if number in moved else 'SHARE'}({self.slot(number)})"
-            )
+            slot = self.slot(number)
+            return slot if token[1] == "o" else f"AB_{'MOVE' if number in moved else 'SHARE'}({slot})"
 
         text = _HAS_INLINE_FORM.sub(lambda match: _INLINE_FORMS[match[0]], text) if self.is_hot else text
         return TOKEN.sub(spell, text)
@@ -156,13 +153,9 @@ class FunctionWriter:
         number, span = len(listing.schedules), accesses.span([*itertools.chain(*stage.groups)])
         listing.schedules.append(f"stage {number}\n{schedule}")
         at = len(listing.definitions)
-        shared = list(
-            dict.fromkeys(
-                t
-                for place, group in enumerate(stage.groups)
-                for t in self.task(number, place, group, schedule.tasks[place].name)
-            )
-        )
+        shared: dict[str, None] = {}
+        for place, group in enumerate(stage.groups):
+            shared |= dict.fromkeys(self.task(number, place, group, schedule.tasks[place].name))
         members = "".join(f"{listing.types[token]} {token[1:]}; " for token in shared)
         listing.definitions.insert(at, f"struct frame_{number} {{ ab_block **o; {members}}};")
         ends = list(itertools.accumulate(map(len, schedule.successors), initial=0))
@@ -191,17 +184,10 @@ class FunctionWriter:
         """Define a task's function, and give the variables that it shares."""
         accesses = self.accesses
         assert accesses is not None
-        inner, span, (mentioned, written) = (
-            FunctionWriter(self.listing, accesses),
-            accesses.span(steps),
-            accesses.touched(steps),
-        )
+        inner, span = FunctionWriter(self.listing, accesses), accesses.span(steps)
+        mentioned, written = accesses.touched(steps)
         given = [token for token in mentioned if token[1] in "vwd" and accesses.first[token] < span.start]
-        kept = [
-            t
-            for t in written
-            if t[1] in "vwd" and accesses.last.get(t, -1) >= span.stop and (t in mentioned or t in given)
-        ]
+        kept = [t for t in written if t[1] in "vwd" and accesses.last.get(t, -1) >= span.stop and t in mentioned]
         locations = tuple(dict.fromkeys(at for step in steps for at in step.locations[:1]))
         lines = inner.timed([line for step in steps for line in inner.step(step)], name, "task", locations)
         lines[:0] = [inner.render(f"{token} = shared->{token[1:]};") for token in given]

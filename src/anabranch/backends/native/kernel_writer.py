@@ -76,10 +76,11 @@ class KernelWriter:
         targets = ["*" + self._parameter(f"{NAMES[f.value.dtype]} *", f"&{f.variable}") for f in folds]
         # Nothing is read unless every loop runs, since what was moved out of a loop is valid only then.
         empty = [f"{self._size(size)} > 0" for _, size in plan.axes if not isinstance(size, int)]
+        leave = ""
         if empty and folds:
             nothing = [ctext.literal(expressions.identity(f.fn, f.value.dtype).detail, f.value.dtype) for f in folds]
             leave = "".join(f"{target} = {value}; " for target, value in zip(targets, nothing, strict=True))
-        guard = [f"if (!({' && '.join(empty)})) {{ {leave if folds else ''}return; }}"] if empty else []
+        guard = [f"if (!({' && '.join(empty)})) {{ {leave}return; }}"] if empty else []
         if not splits:
             ending = [f"{target} = {result};" for target, result in zip(targets, results, strict=True)]
             lines = [*self._unpacking, *guard, *top.lines, *ending]

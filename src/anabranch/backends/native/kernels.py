@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -194,7 +193,7 @@ class Plan:
 
 def is_flag(step: Size) -> bool:
     """Whether a stride is a product of the variables that are 0 for a broadcast and else 1."""
-    if isinstance(step, int):
+    if isinstance(step, int) or len(step.terms) != 1:
         return False
-    names = itertools.chain.from_iterable(names for names, _ in step.terms)
-    return len(step.terms) == 1 and step.terms[0][1] == 1 and all(name.startswith("$w") for name in names)
+    names, scale = step.terms[0]
+    return scale == 1 and all(name.startswith("$w") for name in names)

@@ -38,6 +38,8 @@ class _Instance(ctypes.Structure):
 
 
 class _Profile(ctypes.Structure):
+    """`ab_profile` of core.h."""
+
     _fields_ = [
         ("capacity", ctypes.c_int64),
         ("count", ctypes.c_int64),
@@ -57,9 +59,10 @@ class Version:
         for place, param in enumerate(module.main.params):
             shape = param.type.shape if isinstance(param.type, TensorType) else ()
             known = [size if isinstance(size, int) else -1 for size in shape]
-            sizes += (
-                [-1, 1 if place in defined else -1, *known] if shape else [param.constant if place in defined else -1]
-            )
+            if shape:
+                sizes += [-1, 1 if place in defined else -1, *known]
+            else:
+                sizes.append(param.constant if place in defined else -1)
         constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
         caches, expected = (ctypes.c_void_p * generated.caches)(), np.array(sizes, np.int64)
         instance = _Instance(
@@ -71,9 +74,8 @@ class Version:
             sum(ctext.words(result.type) for result in module.main.results),
         )
         if generated.caches:
-            weakref.finalize(
-                instance, toolchain.load_shared("memory.c").ab_free_caches, caches, generated.caches
-            ).atexit = False
+            free = toolchain.load_shared("memory.c").ab_free_caches
+            weakref.finalize(instance, free, caches, generated.caches).atexit = False
         sites = (_site(node, arrays) for node in generated.sites)
         self.pair = ctypes.addressof(instance), (*sites, (instance, constants, expected, caches, generated.constants))
 

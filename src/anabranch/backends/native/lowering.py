@@ -77,7 +77,7 @@ class Lowering(Assembler):
         self._written_anywhere = _written(module.walk())
         self.result_words = [0, *itertools.accumulate(ctext.words(result.type) for result in module.main.results)]
         self.facts: dict[Any, Any] = {}  # What rules keep for the whole module.
-        self.routines: dict[str, str] = {}  # Functions of C that rules have written, by name.
+        self.routines: dict[str, str] = {}  # The C of each kernel, by name.
 
     def function(self, name: str) -> Block:
         """A function reads the row `in`, whose blocks it takes over, and fills the row `out`."""
@@ -96,9 +96,10 @@ class Lowering(Assembler):
     def region(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
         outer, self.uses = self.uses, Uses(region)
         self.values.update(zip(region.params, arguments, strict=True))
-        for self.uses.position, node in enumerate(region.nodes):
+        for position, node in enumerate(region.nodes):
+            self.uses.position = position
             if node not in self.absorbed:
-                self.node(node, self.uses.inputs[self.uses.position])
+                self.node(node, self.uses.inputs[position])
             elif finish := self.absorbed[node]:
                 finish()
         self.uses, self.guards = outer, frozenset()
@@ -244,8 +245,7 @@ class Lowering(Assembler):
             for other in dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1):
                 if size != 1 and size != other:
                     a, b = poly.text(size), poly.text(other)
-                    message = _NO_BROADCAST
-                    self.require(f"{a} == {b} || {a} == 1 || {b} == 1", kind, message, size, other, len(result))
+                    self.require(f"{a} == {b} || {a} == 1 || {b} == 1", kind, _NO_BROADCAST, size, other, len(result))
                     fixed = [one for one in (size, other) if isinstance(one, int)]
                     other = fixed[0] if fixed else self.integer(f"{a} == 1 ? {b} : {a}")
                 size = other
@@ -259,8 +259,7 @@ class Lowering(Assembler):
         for axis, (have, want) in enumerate(zip(x.shape, shape[extra:], strict=True)):
             if check and have not in (1, want):
                 a, b = poly.text(have), poly.text(want)
-                message = _NO_EXPANSION
-                self.require(f"{a} == {b} || {a} == 1", RuntimeError, message, want, have, extra + axis)
+                self.require(f"{a} == {b} || {a} == 1", RuntimeError, _NO_EXPANSION, want, have, extra + axis)
             if have == want or isinstance(have, int):
                 scales.append(int(have != 1))
             else:

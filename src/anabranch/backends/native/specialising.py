@@ -98,15 +98,12 @@ class _Attempt(Simplifier):
         """The first call of a function proposes what its parameters are, and every other may refute that."""
         for call in (node for node in built.functions[name].walk() if node.op is ops.call):
             callee = call.attrs["callee"]
+            was_used = callee in built.functions
             for place, operand in enumerate(call.operands):
                 for axis, size in enumerate(_sizes(operand.type)):
-                    self.note(
-                        ("size", callee, place, axis),
-                        size if isinstance(size, int) else None,
-                        callee in built.functions,
-                    )
+                    self.note(("size", callee, place, axis), size if isinstance(size, int) else None, was_used)
                 attrs = operand.node.attrs if operand.node and operand.node.op is ops.constant else None
-                self.note(("constant", callee, place, 0), attrs, callee in built.functions)
+                self.note(("constant", callee, place, 0), attrs, was_used)
 
     def note(self, key: Key, seen: Any, was_used: bool) -> None:
         guess = self.guesses.setdefault(key, None if was_used else seen)

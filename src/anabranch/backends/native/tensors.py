@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from anabranch.backends.native import expressions, poly
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.poly import Size
 from anabranch.backends.native.steps import Buffer
-from anabranch.ir import DType
-
-if TYPE_CHECKING:
-    from anabranch.ir import Location
+from anabranch.ir import DType, Location
 
 Index = tuple[Size, ...]
 # The cost of a recipe counts its loads and operations.

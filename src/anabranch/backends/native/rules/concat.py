@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from anabranch.backends.native import poly, tensors
 from anabranch.backends.native.assembler import checked_product
@@ -91,7 +90,7 @@ class Growth:
         is_inner = any(size != 1 for size in shape[:axis]) and not isinstance(shape[axis], int)
         return node if is_inner and body.results.count(result) == 1 else None
 
-    def following(self, x: Stored) -> tuple[Stored, Any]:
+    def following(self, x: Stored) -> tuple[Stored, Size]:
         """What the next trip gets: the tensor, to be passed as if it were dense, and its room."""
         return Stored.dense(x.dtype, x.shape, x.buffer), self.low.facts["room", self.concat]
 

@@ -106,7 +106,8 @@ def _reaches(low: Lowering, name: str) -> list[Node]:
         found: list[Node] = []
         for callee in names:
             found += low.module.functions[callee].walk()
-            names += {n.attrs["callee"]: None for n in found if n.op is ops.call and n.attrs["callee"] not in names}
+            called = dict.fromkeys(node.attrs["callee"] for node in found if node.op is ops.call)
+            names += [other for other in called if other not in names]
         low.facts["reaches", name] = [
             node for node in found if node.op is not ops.call and (node.op is ops.opaque or node.op.has_effect(node))
         ]

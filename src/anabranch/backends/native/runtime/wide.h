@@ -58,9 +58,7 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
 V_SAME(f32, i32) V_SAME(i32, f32) V_BOTH(f64, i64) V_BOTH(i64, f64)
 V_ACROSS(f32, f64) V_ACROSS(f32, i64) V_ACROSS(i32, f64) V_ACROSS(i32, i64)
 
-/* Operators and functions, on one vector (N) or on both halves (W). `op` is a C operator, and `f` a function. */
-#define N_OP(op, a, b) ((a) op (b))
-#define N_TEST(op, a, b) ((a) op (b))
+/* Operators and functions on both halves of a type of 64 bits. `op` is a C operator, and `f` a function. */
 #define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
 #define W_TEST(op, a, b) v_i32_i64(W_OP(i64, op, a, b))
 #define V_SWAP(T, a) ((v_##T){(a).high, (a).low})
