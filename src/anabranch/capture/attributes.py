@@ -26,6 +26,7 @@ from anabranch.capture.values import (
     Super,
     Unknown,
     class_of,
+    is_heap_type,
     is_tensor,
 )
 from anabranch.ir import Value
@@ -33,7 +34,6 @@ from anabranch.ir import Value
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
-_HEAP_TYPE = 1 << 9
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (
     types.FunctionType,
@@ -51,7 +51,7 @@ def lookup(m: Machine, cls: type, name: str, after: type | None = None) -> Any:
     order = cls.__mro__
     special = name[:2] == "__"
     for base in order if after is None else order[order.index(after) + 1 :]:
-        if not base.__flags__ & _HEAP_TYPE:
+        if not is_heap_type(base):
             if name in base.__dict__:
                 return base.__dict__[name]
         elif not special or name in base.__dict__:
@@ -196,9 +196,8 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return _of_super(m, owner, name)
     if kind is Closure:
         return _of_closure(m, owner, name)
-    if kind in (Method, Range) and name in (
-        fields := ("__func__", "__self__") if kind is Method else ("start", "stop", "step")
-    ):
+    fields = ("__func__", "__self__") if kind is Method else ("start", "stop", "step")
+    if kind in (Method, Range) and name in fields:
         return owner.parts[fields.index(name)]
     if kind is Method and name != "__class__":
         return _attribute(m, owner.parts[0], name)

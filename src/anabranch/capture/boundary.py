@@ -32,7 +32,7 @@ class State:
     owner: Any
     key: Any
     shape: Shape
-    results: range  # Its leaves; with `objects`, one more says whether the slot still holds the object that it had.
+    results: range  # Its leaves; with `holds_objects`, one more says whether the slot still has its first object.
     pattern: Pattern
     holds_objects: bool
     inputs: list[Value] | None = None

@@ -70,18 +70,14 @@ class Code:
         used |= {"__class__"} if "super" in used else set()
         visible = {"__class__"} if isinstance(node, ast.ClassDef) else bound  # To the functions defined here.
         self.cells = sorted(inner & visible)
-        self.outer: list[str] = sorted(
-            ((used - bound) | (inner - visible)) - self.globals
-        )  # Free variables and globals.
+        # Free variables and globals.
+        self.outer: list[str] = sorted(((used - bound) | (inner - visible)) - self.globals)
         self.bits = {name: 1 << place for place, name in enumerate(sorted(bound - set(self.cells)))}
         self.is_generator = any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in nodes)
-        self.reads_locals = "locals" in used or "vars" in used
         self.live_in: dict[ast.AST, int] = {}  # For a loop, at its test.
         self.live_out: dict[ast.AST, int] = {}
-        self._block(node.body, EVERYTHING if isinstance(node, ast.ClassDef) else 0, (0, 0), self._always())
-
-    def _always(self) -> int:
-        return EVERYTHING if self.reads_locals else 0
+        always = EVERYTHING if "locals" in used or "vars" in used else 0
+        self._block(node.body, EVERYTHING if isinstance(node, ast.ClassDef) else 0, (0, 0), always)
 
     @functools.cached_property
     def around(self) -> dict[ast.AST, frozenset[ast.AST]]:

@@ -56,20 +56,11 @@ _FROZEN = (
     *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
     *(np.generic, np.dtype, np.ndarray, np.finfo, np.iinfo, *private.NAMESPACES),
 )
-_PURE_MODULES: tuple[str, ...] = (
-    "math",
-    "cmath",
-    "re",
-    "string",
-    "textwrap",
-    "keyword",
-    "unicodedata",
-    "typing",
-    "enum",
-    "platform",
-    "numpy",
+_PURE_MODULES = (
+    *("math", "cmath", "fractions", "decimal", "statistics", "numpy"),
+    *("re", "string", "textwrap", "keyword", "unicodedata", "json"),
+    *("typing", "enum", "abc", "_abc", "platform", "packaging"),
 )
-_PURE_MODULES += ("fractions", "decimal", "statistics", "packaging", "json", "_abc", "abc")
 # What in those modules, or among the methods of frozen classes, has an effect or reads one.
 _IMPURE = re.compile(
     r"random|load$|save|dump$|file|fromregex|fromtxt|loadtxt|memmap|^set|^put|^place|copyto|fill|resize|^sort$|partition$"

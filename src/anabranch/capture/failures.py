@@ -60,7 +60,7 @@ class Cleanup:
         return self.answers[kind][0]
 
     def _trial(self, kind: Kind) -> tuple[bool, list[Any]]:
-        m, start = self.m, self.m.checkpoint()
+        m, start, writes = self.m, self.m.checkpoint(), self.m.boundary.writes
         saved = m.handlers, m.frame, m.caller, m.location, m.heap.reads, m.boundary.writes, m.work
         m.handlers, m.frame, m.caller = [Catches((BaseException,))], self.frame, self.caller
         reads = m.heap.reads = []
@@ -69,7 +69,7 @@ class Cleanup:
             error = _failure(m, kind)
             outcome = m.run(lambda: self.respond(error))
             passed_on = type(outcome) is Status and outcome.label == "raise" and outcome.parts[0] is error
-            shows = not passed_on or m.boundary.writes != saved[5] or any(node.has_effect for node in m.region.nodes)
+            shows = not passed_on or m.boundary.writes != writes or any(node.has_effect for node in m.region.nodes)
         except Refusal:
             shows = True
         finally:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import definitions, expressions, failures, statements
 from anabranch.capture.paths import leave, normal
 from anabranch.capture.signals import Exit
-from anabranch.capture.values import DONE, MISSING, Frame, Marker, Status
+from anabranch.capture.values import DONE, MISSING, Choice, Frame, Marker, Status
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -39,10 +39,6 @@ def yield_value(m: Machine, node: Any) -> Any:
     leave("yield", value)
 
 
-def _finish(m: Machine, frame: Frame) -> None:
-    m.heap.write(frame, POSITION, DONE)
-
-
 def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
     """The next value, or DONE. `incoming` is what the pending `yield` gives or raises."""
     sent = incoming or normal()
@@ -54,7 +50,7 @@ def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
     def ended(status: Status) -> Any:
         if status.label == "yield":
             return status.parts[0]
-        _finish(m, frame)
+        m.heap.write(frame, POSITION, DONE)
         if status.label == "raise":
             raise Exit(status)
         return DONE
@@ -64,9 +60,7 @@ def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
             return ended(sent)
         frame.resuming, frame.incoming = frozenset() if position is BEGINNING else frame.code.around[position], sent
         outcome = m.simplified(definitions.within(m, frame, lambda: m.run(body)))
-        return (
-            m.each(outcome, ended) if isinstance(outcome, Status) or hasattr(outcome, "options") else m.resume(outcome)
-        )
+        return m.each(outcome, ended) if isinstance(outcome, (Status, Choice)) else m.resume(outcome)
 
     return m.each(m.heap.read(frame, POSITION), go)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import COPIED, MISSING, Entity, Frame, options_of
+from anabranch.capture.values import COPIED, MISSING, Entity, Frame, is_heap_type, options_of
 from anabranch.errors import CaptureError
 from anabranch.ir import Builder, ops, structure
 from anabranch.ir.patterns import BASES
@@ -28,7 +28,7 @@ def blank(cls: Any) -> Any:
     """An instance that no code of the class has touched."""
     if issubclass(cls, functools.partial):
         return functools.partial.__new__(cls, blank)
-    base = next(c for c in cls.__mro__ if not c.__flags__ & 1 << 9 or c in BASES.values())  # Not a heap type.
+    base = next(c for c in cls.__mro__ if not is_heap_type(c) or c in BASES.values())
     if base not in (*BASES.values(), collections.defaultdict, property) and not issubclass(base, BaseException):
         if base.__name__ != "SimpleNamespace":
             raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")

@@ -20,6 +20,7 @@ from anabranch.capture.values import (
     Record,
     View,
     class_of,
+    is_heap_type,
     is_tensor,
     options_of,
     without,
@@ -234,7 +235,7 @@ def next_item(m: Machine, it: Any) -> Any:
             return generators.resume(m, it)
         if type(it) is Cursor:
             return m.fork(has_next(m, it), lambda: take(m, it), lambda: DONE)
-        if not m.heap.is_fresh(it) and not type(it).__flags__ & 1 << 9:
+        if not m.heap.is_fresh(it) and not is_heap_type(type(it)):
             raise Refusal(f"an iterator ({type(it).__name__}) that was made outside the compiled code is advanced")
         return failures.recover(m, lambda: operators.special(m, it, "__next__"), StopIteration, lambda error: DONE)
 

@@ -213,10 +213,8 @@ class Outside:
         return [self.adopt(item, source.step(f"{{}}[{place}]", f"[{place}]")) for place, item in enumerate(items)]
 
     def add_input(self, type_: Type, source: Source, example: Any) -> Value:
-        value = Value(
-            instantiate(type_), name=getattr(example, "name", None) if type(example) is Spec else source.label
-        )
-        value.name = value.name or source.label
+        name = example.name if type(example) is Spec else None
+        value = Value(instantiate(type_), name=name or source.label)
         self.inputs.append(self.by_value.setdefault(value, Input(value, source, example)))
         return value
 

@@ -53,6 +53,10 @@ def item_row(item: Shape, value: Shape) -> list[Value]:
     return defined(flatten(item, value, True), leaf_types(item, True)) or [as_value(0)]
 
 
+def _held_elsewhere() -> Refusal:
+    return Refusal("an object that is also held elsewhere goes into a list of run-time length", "append a copy")
+
+
 def flatten(shape: Shape, value: Any, tagged: bool = False) -> Row:
     """The leaves of the described `value`, laid out for `shape`, which holds it."""
     if shape is None or isinstance(shape, (Same, Shared)):
@@ -62,7 +66,7 @@ def flatten(shape: Shape, value: Any, tagged: bool = False) -> Row:
     if isinstance(value, OneOf):
         return _flatten_any(shape, list(zip(value.guards, value.options, strict=True)), tagged)
     if isinstance(value, Shared):
-        raise Refusal("an object that is also held elsewhere goes into a list of run-time length", "append a copy")
+        raise _held_elsewhere()
     if isinstance(shape, Leaf):
         return [None if value is None else value.value]
     if isinstance(shape, Parts):
@@ -104,7 +108,7 @@ def _flatten_choice(shape: OneOf, value: Shape, tagged: bool) -> Row:
     groups: dict[Any, list[tuple[Any, Shape]]] = {kind(option): [] for option in shape.options}
     for guard, option in _guarded(value):
         if kind(option) not in groups and isinstance(option, Shared):
-            flatten(Leaf(INT), option)
+            raise _held_elsewhere()
         groups[kind(option) if kind(option) in groups else Many].append((guard, option))
     guards, row, tag = [], [], 0
     for place, (option, group) in enumerate(zip(shape.options, groups.values(), strict=True)):

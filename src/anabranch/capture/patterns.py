@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import packing, shapes
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import ITEMS, ORDER, Entity, Items, OpenTuple, Range, Text, Unknown
+from anabranch.capture.values import ITEMS, ORDER, Entity, Items, OpenTuple, Order, Range, Text, Unknown
 from anabranch.ir import Value
 from anabranch.ir import patterns as p
 
@@ -69,7 +69,7 @@ class Snapshot(Describer):
         if isinstance(owner, dict):
             keys = dicts.possible_keys(m, owner)
             found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
-            found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else shapes.Order(tuple(keys))
+            found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
         elif isinstance(owner, CONTAINERS):
             found[ITEMS] = lists.resolved(m, owner)
         return {key: value for key, value in found.items() if value is not p.MISSING}

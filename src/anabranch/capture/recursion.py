@@ -75,7 +75,8 @@ def invoke(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any
             f"calls are nested more than {MAX_CALL_DEPTH} deep at capture time", "make the depth a run-time value"
         )
     start = m.checkpoint()
-    activation = Activation(function, args, kwargs, len(m.scopes), start.heap, m.calling is m.discarded is not None)
+    discarded = m.discarded is not None and m.calling is m.discarded
+    activation = Activation(function, args, kwargs, len(m.scopes), start.heap, discarded)
     m.activations.append(activation)
     try:
         try:

@@ -6,6 +6,7 @@ import __future__
 import ast
 import dis
 import functools
+import inspect
 import linecache
 import sys
 import tokenize
@@ -19,6 +20,13 @@ from anabranch.capture.signals import Refusal
 Function = ast.FunctionDef | ast.Lambda
 # Instructions that depend on what else was compiled with the function, not on what it does.
 _INCIDENTAL = {"EXTENDED_ARG", "PUSH_NULL", "NOP", "RESUME", "CACHE", "PRECALL"}
+_KIND_FLAGS = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -100,7 +108,7 @@ def _texts(file: str, scope: dict[str, Any]) -> Iterator[str]:
 def _fingerprint(code: types.CodeType, skipped: set[int], base: int) -> list[Any]:
     """The instructions and where they stand, without the lines in `skipped`, which count from `base`."""
     count = code.co_argcount + code.co_kwonlyargcount
-    found: list[Any] = [code.co_varnames[:count], code.co_posonlyargcount, code.co_flags & 0x2AC]
+    found: list[Any] = [code.co_varnames[:count], code.co_posonlyargcount, code.co_flags & _KIND_FLAGS]
     for step in dis.get_instructions(code):
         place = step.positions
         if step.opname in _INCIDENTAL or not place or place.lineno is None or place.lineno - base in skipped:

@@ -199,6 +199,11 @@ def is_number(value: Any) -> bool:
     return value.is_scalar if type(value) is Value else type(value) in (int, float, bool)
 
 
+def is_heap_type(cls: type) -> bool:
+    """Whether the class was made at run time, as all that are written in Python are."""
+    return bool(cls.__flags__ & (1 << 9))  # `Py_TPFLAGS_HEAPTYPE`.
+
+
 def class_of(value: Any) -> type:
     """The class that the eager program would see."""
     cls = type(value)

@@ -80,9 +80,8 @@ class Dispatcher:
     def _reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         label, problem = self.entries[0].reasons[self.entries[0].enter(args, kwargs)]
         if problem == "has another value":
-            self.varying.add(
-                label
-            )  # A number that has changed once will change again, so the graph takes it as an input.
+            # A number that has changed once will change again, so the graph takes it as an input.
+            self.varying.add(label)
         return f"`{label}` {problem}"
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:

@@ -44,13 +44,9 @@ def _with_objects(pattern: Any, objects: Sequence[Any]) -> Any:
 def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return id(value), private.version(value)
-    return (
-        [_summary(item) for item in value]
-        if isinstance(value, (list, tuple))
-        else value
-        if isinstance(value, (int, float))
-        else id(value)
-    )
+    if isinstance(value, (list, tuple)):
+        return [_summary(item) for item in value]
+    return value if isinstance(value, (int, float)) else id(value)
 
 
 class Entry:

@@ -349,7 +349,10 @@ def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
 @models(*methods("__delitem__", *BOTH))
 def _delete(m: Machine, owner: Any, key: Any) -> Any:
     key = m.concrete(key)
-    return _splice(m, owner, key, None) if type(key) is slice else (_pop(m, owner, key), None)[1]
+    if type(key) is slice:
+        return _splice(m, owner, key, None)
+    _pop(m, owner, key)
+    return None
 
 
 @models(list.extend)

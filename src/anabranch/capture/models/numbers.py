@@ -40,15 +40,11 @@ def binary(m: Machine, name: str, left: Any, right: Any) -> Any:
 
 
 def unary(name: str, operand: Any) -> Any:
-    return (
-        -operand
-        if name == "neg"
-        else -operand - 1
-        if name == "invert"
-        else operand + 0
-        if ops.kind_of(operand) is bool
-        else operand
-    )
+    if name == "neg":
+        return -operand
+    if name == "invert":
+        return -operand - 1
+    return operand + 0 if ops.kind_of(operand) is bool else operand
 
 
 def compare(name: str, left: Any, right: Any) -> Any:

@@ -38,6 +38,7 @@ from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     CONTENTS,
     DONE,
+    ITEMS,
     MISSING,
     Attributes,
     Closure,
@@ -304,7 +305,7 @@ def _copy(m: Machine, value: Any) -> Any:
         calls.call(
             m,
             list.extend,
-            (made, m.heap.new(list, {lists.ITEMS: lists.contents(m, value)}) if type(value) is not list else value),
+            (made, m.heap.new(list, {ITEMS: lists.contents(m, value)}) if type(value) is not list else value),
         )
     if isinstance(value, (collections.deque, collections.defaultdict)):
         name = "default_factory" if isinstance(value, dict) else "maxlen"

@@ -125,7 +125,7 @@ def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[
             (x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer
         ]
         observer = OBSERVER.get()
-        before, revision = observer and observer(), marked.writes
+        before, wrote_before = observer and observer(), marked.writes
         result = marked.call(*args, **kwargs)
         if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
             raise Error(
@@ -133,9 +133,10 @@ def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[
             )
         found: list[Any] = [None] * len(leaves)
         try:
-            if marked.writes and not written and revision is False:
+            if marked.writes and not written and not wrote_before:
                 raise matching.Mismatch("is fine, but it wrote to an argument")
-            match and match(result, found)
+            if match:
+                match(result, found)
         except matching.Mismatch as mismatch:
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"

@@ -52,12 +52,10 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
         return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
     if type(value) is slice:
         return slice(*(_lower(m, part, False) for part in (value.start, value.stop, value.step)))
-    if type(value) is Range or iteration.is_iterator(value):
-        value = (
-            calls.call(m, list, (value,))
-            if type(value) is Range
-            else m.throw(TypeError, "expected a sequence, not an iterator")
-        )
+    if iteration.is_iterator(value):
+        m.throw(TypeError, "expected a sequence, not an iterator")
+    if type(value) is Range:
+        value = calls.call(m, list, (value,))
     if isinstance(value, (list, collections.deque)):
         found = lists.contents(m, value)
         if whole_lists and type(found) is Rows and _is_plain(found.item):

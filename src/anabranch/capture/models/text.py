@@ -13,7 +13,7 @@ from anabranch.capture import attributes, calls, constants, iteration, operators
 from anabranch.capture.models import lists
 from anabranch.capture.models.registry import DECLINED, models, pure
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import Choice, Closure, Text, class_of, is_tensor
+from anabranch.capture.values import MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
 from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
 
@@ -57,7 +57,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     if class_of(value) is str and conversion in ("", "s") and not spec:
         return value
     found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
-    if found is not p.MISSING:
+    if found is not MISSING:
         return found
     if own := _own_method(m, value, conversion, spec):
         made = calls.call(m, own[0], own[1:])
@@ -88,7 +88,7 @@ def truth(value: Text) -> bool:
 def percent(m: Machine, template: str, values: Any) -> Any:
     """`template % values`."""
     found = constants.compute(m, str.__mod__, (template, values), {})
-    if found is not p.MISSING:
+    if found is not MISSING:
         return found
     pending, pieces, end = list(values) if isinstance(values, tuple) else [values], [], 0
     for match in _PERCENT.finditer(template):
@@ -142,7 +142,7 @@ models(format)(lambda m, value, spec="": formatted(m, value, "", spec))
 def _join(m: Machine, separator: Any, values: Any) -> Any:
     collected = calls.call(m, list, (values,))
     found = lists.contents(m, collected)
-    if isinstance(found, lists.Rows):
+    if isinstance(found, Rows):
         raise Refusal("a number of strings that is known only at run time is joined", "format the list itself")
     pieces = m.concrete(iteration.as_tuple(m, collected))
     return joined(m, [part for piece in pieces for part in (separator, piece)][1:])
