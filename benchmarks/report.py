@@ -76,7 +76,7 @@ def chart(results, path):
     figure, axes = plt.subplots(figsize=(7.5, 0.26 * len(leads) + 1), layout="constrained")
     colours = ["#2a6f97" if value >= 1 else "#c1121f" for value in leads.values()]
     bars = axes.barh(list(leads), [value - 1 for value in leads.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{value:.3g}×" for value in leads.values()], padding=3, fontsize=8)
+    axes.bar_label(bars, [f"{value:.{0 if value >= 10 else 2}f}×" for value in leads.values()], padding=3, fontsize=8)
     axes.set(xscale="log", xlim=(0.4, 3 * max(leads.values())), xlabel="Speed against the fastest peer that was run")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -402,6 +403,43 @@ def one_of_two_lists_is_spread_zipped_and_unpacked(x):
         first, second = pair
         pair = [a + b for a, b in zip(pair, reversed([second, torch.add(*pair) - first]))]
     return pair, [i for i, _ in enumerate(pair if x.sum() > 0 else [1])], dict(zip("ab", pair))
+
+
+@program
+def deep_copy_of_a_deque_shares_nothing(x):
+    window = collections.deque([x * 2], maxlen=3)
+    copy.deepcopy(window)[0].zero_()
+    return window[0]
+
+
+@program
+def class_pattern_on_an_attribute_of_some_paths(x):
+    thing = Countdown(1)
+    if x.sum() > 0:
+        thing.extra = x
+    match thing:
+        case Countdown(extra=y):
+            return y
+    return None
+
+
+@program
+def moving_a_missing_key(x):
+    collections.OrderedDict(a=x).move_to_end("a" if x.sum() > 0 else "b", last=False)
+
+
+@program
+def negative_label_smoothing_is_ignored(x):
+    return nn.functional.cross_entropy(x[None], x.softmax(0)[None], label_smoothing=-0.5)
+
+
+@program
+class private_nested_function(nn.Module):
+    def forward(self, x):
+        def __double(y):
+            return y * 2
+
+        return __double(x)
 
 
 @program

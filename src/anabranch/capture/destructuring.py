@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, expressions, iteration, operators, statements, variables
-from anabranch.capture.values import MISSING, class_of
+from anabranch.capture.values import MISSING, class_of, without
 from anabranch.ir import ops
 
 if TYPE_CHECKING:
@@ -96,9 +96,9 @@ def _class(m: Machine, pattern: ast.MatchClass, value: Any) -> Any:
         return _matches(m, pattern.patterns[0], value)
     names = [*getattr(cls, "__match_args__", ())[: len(pattern.patterns)], *pattern.kwd_attrs]
     found = [attributes.find(m, value, name) for name in names]
-    if any(part is MISSING for part in found):
-        return False
-    return _each_matches(m, [*pattern.patterns, *pattern.kwd_patterns], found)
+    present = [lambda part=part: m.each(part, lambda option: option is not MISSING) for part in found]
+    parts = [*pattern.patterns, *pattern.kwd_patterns]
+    return _all(m, [*present, lambda: _each_matches(m, parts, [without(part, MISSING) for part in found])])
 
 
 _STRUCTURES: dict[type, Callable[[Machine, Any, Any], Any]] = {

@@ -269,6 +269,8 @@ def _clear(table: Any) -> None:
 
 @replaces(Ordered.move_to_end)
 def _move_to_end(table: Any, key: Any, last: bool = True) -> None:
+    if key not in table:
+        raise KeyError(key)
     for moved in [key] if last else [other for other in table if other != key]:
         dict.__setitem__(table, moved, dict.pop(table, moved))
 

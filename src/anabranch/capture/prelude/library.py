@@ -258,6 +258,10 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
         made = value.__deepcopy__(memo)
     elif type(value) is list:
         made = [_deepcopy(item, memo) for item in value]
+    elif type(value) is collections.deque:
+        made = collections.deque([_deepcopy(item, memo) for item in value], value.maxlen)
+    elif isinstance(value, (list, collections.deque)):
+        intrinsics.refuse("a subclass of `list` or `deque` is copied deeply")
     else:
         made = memo[id(value)] = copy.copy(value)
         for table in ([made] if isinstance(made, dict) else []) + ([vars(made)] if hasattr(made, "__dict__") else []):

@@ -110,6 +110,7 @@ def cross_entropy(
             require(same(x.size(0), target.size(0)), _OTHER_BATCH, kind=ValueError)
         require(same_shape(x.shape, target.shape), "the target does not match the input")
         require(integer(ignore_index) < 0, "ignore_index is not supported for floating point target")
+        smoothing = b.maximum(smoothing, 0.0)  # Eager ignores a negative one.
         return _reduce(-b.fold(weighted * (target * (1 - smoothing) + smoothing / classes), "sum", [axis]), reduction)
     losses, total, counted = _likelihood(logs, target, weight, ignore_index)
 
