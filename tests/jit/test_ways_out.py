@@ -201,3 +201,15 @@ def test_progress_is_shown_on_a_terminal(monkeypatch):
         while not sys.stderr.getvalue():
             time.sleep(0.01)
     assert "anabranch: capturing draws" in sys.stderr.getvalue()
+
+
+def test_results_that_may_or_may_not_share_memory_are_refused():
+    def turned(x, both):
+        while x.sum() > 0:
+            x = x.t() - 1
+        return (x, x.reshape(-1)) if both else x.reshape(-1)
+
+    compiled, square = ab.jit(turned, backend="torch"), torch.arange(4.0).view(2, 2)
+    torch.testing.assert_close(compiled(square, False), turned(square, False))
+    with pytest.raises(ab.CaptureError, match="share memory"):
+        compiled(square, True)

@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from anabranch.errors import CaptureError
 from anabranch.ir import Module, Value, ops
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
-from anabranch.passes.memory.origins import DETACHED, MOVED, UNSHARED
+from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED
 
 # A back end may answer these with the memory of an operand, or of the first.
 _ANY_OPERAND = {ops.update, ops.concat, ops.list_stack, ops.list_cat, ops.custom_gradient}
@@ -168,6 +169,11 @@ class Origins:
         for members in groups.values():
             if len(members) == 1:
                 continue
+            if any(kind & PERHAPS_A_COPY for _, _, kind, _ in members):
+                raise CaptureError(
+                    "a tensor and a `reshape` or `contiguous` of it are both results, and whether they share memory "
+                    "depends on strides that the graph does not know\nhint: call `.clone()` on one of them"
+                )
             members.sort(
                 key=lambda member: (member[2] & MOVED, not member[2] & DETACHED if member[2] & MOVED else member[2])
             )

@@ -22,7 +22,8 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
 UNSHARED = -1
 # The bits of a kind. Without MOVED, the result is the origin itself and has no strides.
-MOVED, DETACHED, UNKNOWN_STRIDES = 1, 2, 4
+# With PERHAPS_A_COPY it is a reshape of a tensor of unknown strides, so eager may or may not share the origin.
+MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY = 1, 2, 4, 8
 
 
 def _width(value: Value) -> int:
@@ -170,8 +171,9 @@ class _Tracer(Bundler):
             trace = [origin, kind | MOVED, after.offset, *after.strides]
         if not certain:
             fits = before.can_view(new.shape) if node.op is ops.reshape else before.is_row_major()
-            fits = fits & equal(kind & UNKNOWN_STRIDES, 0)
             trace = [pick(fits, *pair) for pair in zip(trace, self.traces[node.result], strict=True)]
+            unsure = [origin, kind | MOVED | PERHAPS_A_COPY, 0, *Strided.dense(new.shape).strides]
+            trace = [pick(equal(kind & UNKNOWN_STRIDES, 0), *pair) for pair in zip(trace, unsure, strict=True)]
         self.traces[node.result] = trace
 
 
