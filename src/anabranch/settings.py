@@ -8,21 +8,21 @@ from pathlib import Path
 from anabranch.errors import Error
 
 MAX_THREADS = 256
-_threads: int | None = None
+chosen_threads: int | None = None
 
 
 def set_num_threads(count: int) -> None:
     """Set how many threads both executors use."""
-    global _threads
+    global chosen_threads
     if type(count) is not int or not 1 <= count <= MAX_THREADS:
         raise ValueError(f"the number of threads is an int from 1 to {MAX_THREADS}, not {count!r}")
-    _threads = count
+    chosen_threads = count
 
 
 def get_num_threads() -> int:
     """What `set_num_threads` set, else `ANABRANCH_THREADS`, else the cores that this process may run on."""
-    if _threads is not None:
-        return _threads
+    if chosen_threads is not None:
+        return chosen_threads
     text = os.environ.get("ANABRANCH_THREADS")
     if not text:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

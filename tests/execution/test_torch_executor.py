@@ -191,7 +191,7 @@ def test_straight_lines_go_to_torch_compile(monkeypatch):
 
 
 def test_the_thread_count_caps_pytorchs(monkeypatch):
-    monkeypatch.setattr(settings, "_threads", 1)
+    monkeypatch.setattr(settings, "chosen_threads", 1)
     ask = {"name": "threads", "function": lambda: [torch.get_num_threads()], "results": (INT,), "effect": True}
     before = torch.get_num_threads()
     torch.set_num_threads(2)

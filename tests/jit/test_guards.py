@@ -12,6 +12,7 @@ from support import agree, vectors
 from torch import nn
 
 import anabranch as ab
+from anabranch.jit.quick_guards import QuickGuards
 
 SCALE = 2.0
 TABLE = {"shift": 1}
@@ -59,17 +60,26 @@ CHANGES = {
     "function": (lambda net, patch: patch.setitem(globals(), "helper", torch.sin), 2),
     "code of a function": (lambda net, patch: patch.setattr(helper, "__code__", (lambda x: x - 5).__code__), 2),
     "method": (lambda net, patch: patch.setattr(nn.ReLU, "forward", lambda self, x: -x), 2),
+    "namespace": (lambda net, patch: setattr(net, "__dict__", {**vars(net), "gain": 3}), 2),
+    "weight of another shape": (lambda net, patch: setattr(net.layers[0].bias, "data", torch.ones(1)), 2),
+    "order of layers": (lambda net, patch: net.layers._modules.update({"0": net.layers._modules.pop("0")}), 2),
     "shadowed builtin": (lambda net, patch: patch.setitem(globals(), "sum", max), 2),
 }
 
 
+@pytest.mark.parametrize("quick", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
 @torch.no_grad()
-def test_an_outside_change_is_seen(name, monkeypatch):
+def test_an_outside_change_is_seen(name, quick, monkeypatch):
     torch.manual_seed(0)
     net = Net().eval()
     compiled = ab.jit(net, backend="torch")
     before = compiled(X)
+    if quick:
+        entry = compiled._dispatcher.newest
+        entry.enter = QuickGuards(entry.guards).enter
+        for _ in range(3):
+            assert torch.equal(compiled(X), before)
     change, captures = CHANGES[name]
     change(net, monkeypatch)
     assert not torch.equal(net(X), before)

@@ -28,7 +28,7 @@ VECTOR = TensorType(DType.float32, (None,))
 def two_threads():
     settings.set_num_threads(2)
     yield
-    settings._threads = None
+    settings.chosen_threads = None
 
 
 def put(x, at, value):

@@ -58,7 +58,7 @@ def random_module(seed):
 
 @pytest.fixture
 def team(monkeypatch):
-    monkeypatch.setattr(settings, "_threads", settings._threads)
+    monkeypatch.setattr(settings, "chosen_threads", settings.chosen_threads)
     chosen, library = settings.get_num_threads(), toolchain.load_shared("team.c")
     yield library
     library.ab_set_threads(chosen)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from anabranch.capture.boundary import State
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
 from anabranch.capture.models import ambient, autograd, modules, objects, python_calls, tensors  # noqa: F401
-from anabranch.capture.outside import Source, Spec
+from anabranch.capture.outside import Guards, Source, Spec
 from anabranch.capture.plan import Plan, Report
 from anabranch.capture.signals import Refusal, Restart
 from anabranch.capture.values import DEAD, Frame
@@ -37,8 +37,7 @@ class Captured:
     outside: list[Any]  # The present values of the inputs that follow the arguments.
     report: Report
     axis_names: dict[tuple[int, int], str]
-    # `enter(args, kwargs)` gives the number of a failed guard, or the inputs and the outside objects of this call.
-    enter: Callable[..., Any]
+    guards: Guards
     reasons: list[tuple[str, str]]
     state: list[State]  # The owner of each is among the outside objects, at the same position.
     calls_python: bool

@@ -22,6 +22,7 @@ from anabranch.ir.types import instantiate
 MAX_GUARDED_ITEMS = 10_000
 _CONTAINERS = (list, dict, set, collections.deque, collections.OrderedDict)
 _BY_VALUE = (int, float, str, bytes, complex, range, frozenset, torch.device, np.generic)
+_FUNCTION_SLOTS = ("__code__", "__defaults__", "__kwdefaults__", "__name__")
 _BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.dtype)
 
 
@@ -55,6 +56,17 @@ class Input(NamedTuple):
     value: Value
     source: Source
     example: Any
+
+
+class Guards(NamedTuple):
+    """`enter(args, kwargs)` gives the number of a failed guard, or the inputs and the outside objects of this call.
+
+    Its third argument, `midway`, is for a look during a run, when the modes of PyTorch are the executor's.
+    """
+
+    enter: Callable[..., Any]
+    source: str
+    names: dict[str, Any]
 
 
 def dict_base(owner: Any) -> Any:
@@ -171,10 +183,12 @@ class Outside:
                     f"{getter}{name}, MISSING)", f".{key[0]}"
                 )
             return source.step(f"{getter}{name}, MISSING)", f"[{key[0]!r}]" if source.label else str(key[0]))
+        if (key is KEYS and type(owner) is dict) or (key is ITEMS and type(owner) in (list, set)):
+            return source.step("tuple({})" if key is KEYS else "list({})", "")
         if type(key) is not str:
             return source.step(f"read({{}}, {name})", "")
-        if isinstance(owner, types.FunctionType) and key == "__code__":
-            return source.step("{}.__code__", ".__code__")
+        if isinstance(owner, types.FunctionType) and key in _FUNCTION_SLOTS:
+            return source.step(f"{{}}.{key}", f".{key}")
         if isinstance(owner, type) or (type(owner).__dictoffset__ and not builtin_slot(type(owner), key)):
             return self.namespace(owner).step(f"{{}}.get({name}, MISSING)", f".{key}")
         return source.step(f"read({{}}, {name})", f".{key}")
@@ -331,12 +345,9 @@ class Outside:
         self.guard(f"{template.format(found.source.code)} is {self.constant(result)}", found.source.label, what)
         return result
 
-    def compile(self, results: str) -> Callable[..., Any]:
-        """The function of (args, kwargs): the number of a failed guard, or else the value of `results`.
-
-        `midway` is for a look during a run, when the modes of PyTorch are the executor's.
-        """
+    def compile(self, results: str) -> Guards:
         body = "\n    ".join([*self.lines, f"return {results}"])
         names = {**self.names, "tensors": (torch.Tensor, torch.nn.Parameter)}
-        exec(compile(f"def enter(args, kwargs, midway=False):\n    {body}", "<guards>", "exec"), names)
-        return names["enter"]
+        source = f"def enter(args, kwargs, midway=False):\n    {body}"
+        exec(compile(source, "<guards>", "exec"), names)
+        return Guards(names["enter"], source, names)

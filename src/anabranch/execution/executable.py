@@ -21,6 +21,8 @@ from anabranch.ir.room import room
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers
 
+Call = Callable[[Sequence[Any]], Sequence[Any]]
+
 
 @functools.cache
 def _arrays(kind: str) -> Any:
@@ -91,9 +93,7 @@ class Executable:
         self._runners: dict[Any, Runner] = {}
         self._native: dict[Any, bool] = {}
         self._passed = [(place, sharing.inputs[place]) for place in self._tensors if sharing.inputs[place]]
-        duties = lowered.written, lowered.row_major, lowered.needed, lowered.origins, self._offers, self._passed
-        self._is_plain = not any(duties)
-        self._lean: dict[Any, tuple[Runner, Callable[..., Any]]] = {}  # For calls that leave nothing to do here.
+        self._lean: dict[str, Call] = {}
         self._variants: dict[tuple[overlap.Pooled, ...], Executable] = {}
 
     @functools.cached_property
@@ -112,9 +112,41 @@ class Executable:
             else:
                 runner, chosen = choice.compile_module(self.module, self.backend, arrays)
                 self._runners[key], self._native[key], self.chosen = runner, chosen == "native", chosen
-                if chosen == "native" and self._is_plain:
-                    self._lean[key] = runner, _arrays(arrays).needs_gradient
+                if chosen == "native" and (lean := self._lean_call(runner.__call__, arrays)):
+                    self._lean[arrays] = lean
         return self._runners[key]
+
+    def _lean_call(self, run: Call, kind: str) -> Call | None:
+        """For a module that leaves nothing to do around a run, unless a result turns out to be an alias."""
+        lowered, main = self.lowered, self.lowered.module.main
+        pairs = [(place, number) for place, numbers in self._passed for number in numbers]
+        lists = [main.results[place].is_list or main.params[number].is_list for place, number in pairs]
+        lists += [main.results[place].is_list for place, _ in lowered.origins]
+        if lowered.written or lowered.row_major or lowered.needed or self._offers or any(lists):
+            return None
+        needs_gradient, starts = _arrays(kind).needs_gradient, [start for _, start in lowered.origins]
+
+        def call(inputs: Sequence[Any]) -> Sequence[Any]:
+            return self._call(kind, inputs, None) if needs_gradient(inputs) else run(inputs)
+
+        def call_and_look(inputs: Sequence[Any]) -> Sequence[Any]:
+            if needs_gradient(inputs):
+                return self._call(kind, inputs, None)
+            row, seen = run(inputs), []
+            for start in starts:
+                if row[start] >= 0 or row[start] in seen:
+                    return self._finish(kind, list(row), inputs, False)
+                seen.append(row[start])
+            for place, number in pairs:
+                if row[place] is inputs[number]:
+                    return self._finish(kind, list(row), inputs, False)
+            return row[: self._count]
+
+        return call_and_look if pairs or starts else call
+
+    def shortest(self, kind: str) -> Call:
+        """The quickest way known so far to make a call without `commit` on this kind of array."""
+        return self._lean.get(kind, self.__call__)
 
     @room()
     def _compile(self, module: Module) -> Runner:
@@ -130,10 +162,9 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         kind = self.arrays or self._kind(inputs)
-        if kind in self._lean:
-            runner, needs_gradient = self._lean[kind]
-            if not needs_gradient(inputs):
-                return runner(inputs)
+        return self._lean[kind](inputs) if kind in self._lean else self._call(kind, inputs, commit)
+
+    def _call(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         lowered, arrays = self.lowered, _arrays(kind)
         if lowered.written or lowered.row_major:
             places, written = self._irregular(arrays, inputs)
@@ -145,6 +176,10 @@ class Executable:
         runner = self._runners.get(wanted or kind) or self.runner(kind, wanted)
         given = self._prepared(arrays, inputs) if lowered.needed or self._interrupted else inputs
         row = list(runner(given, functools.partial(self._commit, arrays, inputs, commit) if self._offers else None))
+        return self._finish(kind, row, inputs, bool(wanted))
+
+    def _finish(self, kind: str, row: list[Any], inputs: Sequence[Any], wanted: bool) -> list[Any]:
+        lowered, arrays = self.lowered, _arrays(kind)
         aliases = self._origins.take(arrays, row, inputs) if self._origins else None
         if wanted:  # The differentiable runner makes copies itself.
             for place in self._tensors:

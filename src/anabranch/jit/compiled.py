@@ -25,7 +25,7 @@ class _Compiled:
         entry = dispatcher.newest
         # The commonest call takes as few Python frames as it can: each costs a fifth of a tiny eager operation.
         if entry is not None and not kwargs and type(found := entry.enter(args, kwargs)) is tuple:
-            if entry.is_plain:
+            if entry.run is not None:
                 return entry.build(entry.run(found[0]), found[1])
             return entry(found[0], found[1], args, kwargs)
         return dispatcher.call(args, kwargs)

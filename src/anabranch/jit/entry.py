@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from anabranch.capture import Captured
 from anabranch.capture.driver import Fetched
 from anabranch.capture.models.python_calls import OBSERVER
 from anabranch.capture.outside import read_slot, write_slot
+from anabranch.errors import BackendError
 from anabranch.execution import Executable
 from anabranch.ir import matching, patterns
+from anabranch.jit.quick_guards import QuickGuards
 from anabranch.torchlib import private
 
 Build = Callable[[Sequence[Any], Sequence[Any]], Any]  # From the results and the outside objects.
@@ -51,23 +54,34 @@ def _summary(value: Any) -> Any:
 
 class Entry:
     def __init__(self, captured: Captured, backend: str) -> None:
-        self.enter, self.reasons, self.state = captured.enter, captured.reasons, captured.state
+        self.guards, self.reasons, self.state = captured.guards, captured.reasons, captured.state
         self.calls_python, self.report = captured.calls_python, captured.report
         self.executable = Executable(captured.module, backend, arrays="torch")
-        self.run = self.executable.__call__
+        self.enter: Callable[[Any, Any], Any] = self.guards.enter
+        self.run: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # For warm calls with nothing to commit.
         self.build = _builder(captured.signature.result)
-        self.is_plain = not self.state and not self.calls_python
+        self._is_plain, self._calls = not self.state and not self.calls_python, 0
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        if self.is_plain:
-            return self.build(self.executable(inputs), objects)
-        token = OBSERVER.set(lambda: _summary(self.enter(args, kwargs, True)))
+        self._calls += 1
+        if self._calls == 2:
+            self._warm_up()
+        if self._is_plain:
+            return self.build((self.run or self.executable)(inputs), objects)
+        token = OBSERVER.set(lambda: _summary(self.guards.enter(args, kwargs, True)))
         try:
             row = self.executable(inputs, functools.partial(self._commit, objects))
         finally:
             OBSERVER.reset(token)
         self._commit(objects, dict(enumerate(row)))
         return self.build(row, objects)
+
+    def _warm_up(self) -> None:
+        """What is called twice will be called often, so it gets the shortest way."""
+        self.run = self.executable.shortest("torch") if self._is_plain else None
+        if self.executable.chosen == "native":
+            with contextlib.suppress(BackendError):  # The Python still works, say on a full disk.
+                self.enter = QuickGuards(self.guards).enter
 
     def _commit(self, objects: Sequence[Any], row: dict[int, Any]) -> None:
         for owner, state in zip(objects, self.state, strict=False):

@@ -96,7 +96,8 @@ class Program:
         self._may_take_shortcut = False
         torch = optional_torch() if flavour is to_tensor else None
         if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
-            self._call = shortcut(self.signature, self.input_types, torch, self._executable, self._run)
+            run = self._executable.shortest("torch" if torch else "numpy")
+            self._call = shortcut(self.signature, self.input_types, torch, run, self._run)
 
     def _run(self, values: Sequence[Any]) -> Any:
         row = self._caller.flatten(values, self._state)
@@ -112,9 +113,10 @@ class Program:
             self._state, self._state_flavour = row[count:], flavour
         converts = gives_arrays and (flavour is to_tensor or not classes)
         if classes and not (converts or self._state or self.signature.updates):
+            results = self._executable(row)
             if self._may_take_shortcut:
                 self._take_shortcut(flavour)
-            return patterns.build(self.signature.result, self._executable(row))
+            return patterns.build(self.signature.result, results)
 
         targets = self._caller.targets(values)
         latest: dict[int, Any] = {}

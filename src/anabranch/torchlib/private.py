@@ -158,3 +158,9 @@ def without_tracking(function: types.FunctionType) -> Any:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, BASE)
+
+
+def places_in_memory(tensor: torch.Tensor) -> list[int]:
+    """The cache lines that describe a tensor. They are only ever prefetched, so a wrong one does no harm."""
+    storage = tensor.untyped_storage()._cdata
+    return [*range(tensor._cdata, tensor._cdata + 256, 64), storage, storage + 64]

@@ -109,7 +109,11 @@ def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
 
     with torch.inference_mode(False):
         models = [torch.empty(0, dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
-    helpers = (lambda x: x.detach().contiguous()), _seed, (lambda *block: torch.from_numpy(_adopt(*block)))
+    helpers = (
+        (lambda x: x.detach().resolve_neg().contiguous()),
+        _seed,
+        (lambda *block: torch.from_numpy(_adopt(*block))),
+    )
     return *helpers, *(model.new_empty for model in models)
 
 

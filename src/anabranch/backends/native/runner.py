@@ -59,7 +59,7 @@ class Runner:
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
     ) -> Sequence[Any]:
-        if settings._threads is not _threads:
+        if settings.chosen_threads is not _threads:
             _resize_team()
         if timeline.spans is not None:
             return self._profile(inputs, commit, first_held, timeline.spans)
@@ -141,5 +141,5 @@ class Runner:
 
 def _resize_team() -> None:
     global _threads
-    _threads = settings._threads
+    _threads = settings.chosen_threads
     toolchain.load_shared("team.c").ab_set_threads(settings.get_num_threads())

@@ -77,10 +77,10 @@ def _requires_grad(value: Any) -> bool:
 
 def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
     """For each input, whether autograd is to reach it. None if there is no such input."""
-    if not torch.is_grad_enabled():
-        return None
-    wanted = tuple(map(_requires_grad, inputs))
-    return wanted if True in wanted else None
+    for x in inputs if torch.is_grad_enabled() else ():
+        if x.requires_grad if type(x) is Tensor else _requires_grad(x):
+            return tuple(map(_requires_grad, inputs))
+    return None
 
 
 def _root(x: Tensor) -> Tensor:

@@ -1,58 +1,10 @@
 /* The call from Python: objects to rows and back, and the hooks of a run.
- *
- * It declares the few functions of the stable ABI that it uses, so that Python's headers need not be installed.
  * One copy per process.
  */
+#include "python.h"
+
 #include <string.h>
 
-#include "core.h"
-
-typedef struct PyObject PyObject;
-typedef ptrdiff_t ssize;
-typedef struct {
-    void *buf;
-    PyObject *obj;
-    ssize len, itemsize;
-    int readonly, ndim;
-    char *format;
-    ssize *shape, *strides, *suboffsets;
-    void *internal;
-} Py_buffer;
-typedef struct {
-    const char *name;
-    PyObject *(*function)(PyObject *, PyObject *const *, ssize);
-    int flags;
-    const char *doc;
-} PyMethodDef;
-enum { METH_FASTCALL = 0x80, PyBUF_ND = 8 };
-
-/* Weak, so that the library also links and loads where there is no Python. */
-#define API __attribute__((weak)) extern
-API PyObject _Py_NoneStruct, *PyExc_IndexError, *PyExc_ZeroDivisionError, *PyExc_OverflowError, *PyExc_ValueError,
-    *PyExc_TypeError, *PyExc_RuntimeError, *PyExc_Exception, *PyExc_RecursionError;
-API void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyErr_SetString(PyObject *, const char *),
-    PyErr_SetObject(PyObject *, PyObject *), PyErr_Fetch(PyObject **, PyObject **, PyObject **),
-    PyErr_Restore(PyObject *, PyObject *, PyObject *), PyBuffer_Release(Py_buffer *), PyEval_RestoreThread(void *),
-    *PyEval_SaveThread(void), *PyLong_AsVoidPtr(PyObject *), *PyCapsule_GetPointer(PyObject *, const char *),
-    *PyCapsule_GetContext(PyObject *);
-API PyObject *PyErr_Occurred(void), *PyLong_FromLongLong(long long), *PyFloat_FromDouble(double),
-    *PyBool_FromLong(long), *PyList_New(ssize), *PyTuple_New(ssize), *PyTuple_GetItem(PyObject *, ssize),
-    *PySequence_Tuple(PyObject *), *PyObject_GetAttr(PyObject *, PyObject *),
-    *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyDict_New(void),
-    *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...), *PyUnicode_InternFromString(const char *),
-    *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *),
-    *PyCapsule_New(void *, const char *, void (*)(PyObject *));
-API int PyList_SetItem(PyObject *, ssize, PyObject *), PyTuple_SetItem(PyObject *, ssize, PyObject *),
-    PyList_Append(PyObject *, PyObject *), PyDict_SetItem(PyObject *, PyObject *, PyObject *),
-    PyObject_IsTrue(PyObject *), PyObject_CheckBuffer(PyObject *), PyObject_GetBuffer(PyObject *, Py_buffer *, int),
-    PyErr_CheckSignals(void), PyErr_GivenExceptionMatches(PyObject *, PyObject *), Py_GetRecursionLimit(void),
-    PyCapsule_IsValid(PyObject *, const char *), PyCapsule_SetContext(PyObject *, void *);
-API PyObject *PyLong_FromVoidPtr(void *);
-API const char *PyCapsule_GetName(PyObject *);
-API ssize PyTuple_Size(PyObject *);
-API long long PyLong_AsLongLong(PyObject *);
-API double PyFloat_AsDouble(PyObject *);
-#define NONE (&_Py_NoneStruct)
 #define HELD "anabranch list"
 
 /* A loaded program. `sizes` has, for each word of the inputs, the size or int that it must hold, or -1.
@@ -79,7 +31,7 @@ typedef struct {
     void *thread;
 } call;
 
-static PyObject *data_ptr, *is_contiguous, *shape;
+static PyObject *is_neg;
 static ab_word nothing;
 
 static PyObject *error_class(int kind) {
@@ -97,6 +49,32 @@ static int keep(call *c, PyObject *object) {
     return (!c->kept && !(c->kept = PyList_New(0))) || PyList_Append(c->kept, object);
 }
 
+/* The start of DLPack's `DLPackExchangeAPI`. */
+typedef struct {
+    uint32_t major, minor;
+    void *older, *allocate, *give, *take;
+    int (*describe)(PyObject *, ab_description *);
+} exchange;
+
+int ab_describe(PyObject *tensor, ab_description *description) {
+    static const exchange *found;
+    static PyObject *classes[2]; /* The last that gave `found`: as a rule `Tensor` and `Parameter`. */
+    PyObject *class = PyObject_Type(tensor);
+    if (class != classes[0] && class != classes[1]) {
+        PyObject *capsule = PyObject_GetAttrString(class, "__dlpack_c_exchange_api__");
+        const exchange *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+        Py_DecRef(capsule);
+        while (table && table->major != 1) table = table->older;
+        if (!table || !table->describe || (found && found != table))
+            return Py_DecRef(class), refuse(PyExc_TypeError, "an input is neither a tensor nor an array");
+        PyObject *oldest = classes[1];
+        found = table, classes[1] = classes[0], classes[0] = another(class);
+        Py_DecRef(oldest);
+    }
+    Py_DecRef(class);
+    return found->describe(tensor, description) != 0;
+}
+
 /* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
 static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
     if (PyObject_CheckBuffer(array)) {
@@ -108,23 +86,22 @@ static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
         PyBuffer_Release(&view);
         return found != rank && refuse(PyExc_TypeError, "an array has the wrong rank for this program");
     }
-    PyObject *answer;
-    if (sizes) {
-        if (!(answer = PyObject_CallMethodObjArgs(array, is_contiguous, NULL))) return 1;
-        int row_major = PyObject_IsTrue(answer);
-        Py_DecRef(answer);
-        if (!row_major) return 2;
-        if (!(answer = PyObject_GetAttr(array, shape))) return 1;
-        int wrong = PyTuple_Size(answer) != rank;
-        for (int axis = 0; axis < rank && !wrong; axis++)
-            sizes[axis].i64 = PyLong_AsLongLong(PyTuple_GetItem(answer, axis));
-        Py_DecRef(answer);
-        if (wrong) return refuse(PyExc_TypeError, "a tensor has the wrong rank for this program");
+    ab_description tensor;
+    if (ab_describe(array, &tensor)) return 1;
+    if (tensor.rank != rank) return refuse(PyExc_TypeError, "a tensor has the wrong rank for this program");
+    *data = tensor.data && tensor.device == AB_DLPACK_CPU ? tensor.data + tensor.offset : NULL;
+    if (!sizes) return 0;
+    i64 count = 1;
+    int scattered = 0;
+    for (int axis = rank; axis--; count *= tensor.sizes[axis]) {
+        sizes[axis].i64 = tensor.sizes[axis];
+        scattered |= tensor.sizes[axis] != 1 && tensor.strides[axis] != count;
     }
-    if (!(answer = PyObject_CallMethodObjArgs(array, data_ptr, NULL))) return 1;
-    *data = PyLong_AsVoidPtr(answer);
-    Py_DecRef(answer);
-    return 0;
+    if (count != 1) return count && scattered ? 2 : 0;
+    /* The imaginary part of a conjugate lies in memory with the other sign. Any longer one is scattered. */
+    PyObject *answer = PyObject_CallMethodObjArgs(array, is_neg, NULL);
+    int negated = answer && PyObject_IsTrue(answer);
+    return Py_DecRef(answer), answer ? 2 * negated : 1;
 }
 
 static i64 bytes_of(const char *type, const ab_word *row) {
@@ -181,8 +158,6 @@ static int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, i
     }
     return 0;
 }
-
-static PyObject *another(PyObject *object) { return Py_IncRef(object), object; }
 
 /* The input that is exactly this tensor, or null. */
 static PyObject *same_input(call *c, const char *type, const ab_word *row) {
@@ -426,8 +401,6 @@ static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize c
 
 PyObject *ab_python_function(void) {
     static PyMethodDef definition = {"run", run_program, METH_FASTCALL, NULL};
-    data_ptr = PyUnicode_InternFromString("data_ptr");
-    is_contiguous = PyUnicode_InternFromString("is_contiguous");
-    shape = PyUnicode_InternFromString("shape");
+    is_neg = PyUnicode_InternFromString("is_neg");
     return PyCFunction_NewEx(&definition, NULL, NULL);
 }
