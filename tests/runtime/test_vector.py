@@ -14,6 +14,8 @@ REFERENCES = {
     "log": np.log,
     "tanh": np.tanh,
     "sqrt": np.sqrt,
+    "sin": np.sin,
+    "cos": np.cos,
     "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
@@ -34,7 +36,7 @@ void {name}_{suffix}(ab_real_{suffix} *x, ab_real_{suffix} *y, int64_t size) {{
 
 @functools.cache
 def library(target):
-    results = {name: f"ab_{name}_$(v)" for name in REFERENCES}
+    results = {name: f"ab_{name}_$(v)" for name in [*REFERENCES, "exp_term"]}
     results |= {f"fold_{name}": f"ab_splat_$(ab_fold_{name}_$(v))" for name in ("max", "min", "sum")}
     functions = [
         TEMPLATE.format(name=name, suffix=suffix, result=result.replace("$", suffix))
@@ -59,6 +61,7 @@ def test_functions_are_within_four_units_in_the_last_place(name, dtype, target):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     edges = [0, 1, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal, np.log(limits.max)]
     spread = [rng.uniform(0, top, 8001) for top in (0.01, 2, 10, 110, 750)]
+    spread += [np.arange(5300) * (np.pi / 2)]
     x = np.concatenate([edges, *spread]).astype(dtype)
     x = np.concatenate([x, -x, np.frombuffer(rng.bytes(80_000), dtype)])
     found = apply(target, name, torch.from_numpy(x)).numpy()
@@ -72,6 +75,14 @@ def test_functions_are_within_four_units_in_the_last_place(name, dtype, target):
     # As in PyTorch, a sigmoid is 0 once the exponential in it overflows.
     underflows = (rounded < limits.tiny) & (found < limits.tiny) if name == "sigmoid" else False
     assert error[~(special | underflows)].max() <= 4
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_a_term_of_a_softmax_is_exact_beside_the_largest(target):
+    x = -torch.cat([torch.linspace(0, 120, 50_001), torch.logspace(-45, 38, 999)])
+    assert (apply(target, "exp_term", x).double() - x.double().exp()).abs().max() <= 1.5 * 2**-23
+    edges = torch.tensor([0.0, -0.0, -torch.inf, torch.inf, torch.nan, 3e38])
+    torch.testing.assert_close(apply(target, "exp_term", edges), edges.exp(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

@@ -17,6 +17,8 @@ from anabranch.errors import BackendError
 
 # Contraction stays off so that each operation rounds as it does in eager PyTorch; kernels fuse where they mean to.
 LANGUAGE_FLAGS = "-std=gnu11 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off".split()
+# Control code stores words one by one, and a load of two of them as a vector would have to wait for both.
+_TUNING_FLAGS = ["-fno-tree-slp-vectorize", "-fPIC", "-pipe", "-pthread", "-g0"]
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa")
 
 
@@ -65,7 +67,7 @@ def _find(chosen: str, extra: str, path: str) -> Compiler:
         raise NoCompilerError(f"there is no C compiler that works: {error}") from None
     host = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     chooses_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra_flags)
-    flags = (*LANGUAGE_FLAGS, "-fPIC", "-pipe", "-pthread", "-g0", *([] if chooses_target else [host]), *extra_flags)
+    flags = (*LANGUAGE_FLAGS, *_TUNING_FLAGS, *([] if chooses_target else [host]), *extra_flags)
     return Compiler(tuple(command), flags, repr((command, version, flags, _processor())))
 
 

@@ -23,11 +23,13 @@ LETTERS = dict(zip(NAMES, "?ucsilfd", strict=True))
 NUMBERS = {bool: DType.bool, int: DType.int64, float: DType.float64}
 VECTOR_DTYPES = frozenset({DType.bool, DType.int32, DType.int64, DType.float32, DType.float64})
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift": ">>"}
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ORDER = {"maximum": "max", "minimum": "min"}
+_IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp"}
 _VECTOR_FUNCTIONS = {
     **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
+    **{name: f"ab_{name}" for name in ("sin", "cos", "exp_term")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }
@@ -96,7 +98,7 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         return f"1 / __builtin_sqrt{f}({a})" if fn == "rsqrt" else f"1 / (1 + __builtin_exp{f}(-{a}))"
     if fn in ("mod", "floordiv"):
         return f"s_{fn}_{NAMES[dtype]}({a}, {b})"
-    return f"__builtin_{ {'abs': 'fabs', 'round': 'rint'}.get(fn, fn) }{f}({', '.join(operands)})"
+    return f"__builtin_{_IN_LIBM.get(fn, fn)}{f}({', '.join(operands)})"
 
 
 def vector(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str | None:

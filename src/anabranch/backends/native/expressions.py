@@ -18,10 +18,10 @@ from anabranch.backends.native.poly import Size
 from anabranch.ir import DType
 
 Axes = tuple[tuple[str, Size], ...]  # Loop variables and their extents, outermost first.
-SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sigmoid"})
+SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "exp_term", "log", "tanh", "erf", "sigmoid", "sin", "cos"})
 FAST = frozenset(
     "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
-    + "floor ceil trunc round copysign".split()
+    + "floor ceil trunc round copysign shift".split()
 )
 # "peak" is a maximum that may miss a NaN, for results that a NaN spoils in any case.
 COMBINATIONS = {
@@ -152,6 +152,8 @@ def apply(fn: str, *operands: Any) -> Expr:
     made = [x if isinstance(x, Expr) else const(x, dtype) for x in operands]
     if fn == "pow" and made[1].kind == "const" and (power := _power(made[0], made[1].detail)):
         return power
+    if dtype.is_integer and made[-1].kind == "const" and (simpler := _by_bits(fn, made[0], made[-1].detail)):
+        return simpler
     if fn in ("add", "sub", "mul") and dtype is DType.int64 and all(x.kind in ("const", "index") for x in made):
         a, b = map(as_size, made)
         is_linear = fn != "mul" or not all(any(map(is_inner, poly.variables(x))) for x in (a, b))
@@ -169,6 +171,15 @@ def _power(x: Expr, exponent: float) -> Expr | None:
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
     if x.dtype.is_float and exponent in (-1, -2):
         return apply("div", 1, apply("pow", x, -exponent))
+    return None
+
+
+def _by_bits(fn: str, x: Expr, number: int) -> Expr | None:
+    """Vectors cannot divide integers, but they can "shift" them right by less than their width."""
+    if fn in ("mod", "floordiv") and number > 0 and number.bit_count() == 1:
+        return apply("and", x, number - 1) if fn == "mod" else apply("shift", x, number.bit_length() - 1)
+    if fn in ("shl", "shr") and 0 <= number < 8 * x.dtype.itemsize - 1:
+        return apply("mul", x, 1 << number) if fn == "shl" else apply("shift", x, number)
     return None
 
 

@@ -14,7 +14,11 @@ from anabranch.backends.native.steps import TOKEN, Block, Buffer, Code, Nested, 
 from anabranch.ir import Location
 
 _UNSAFE_IN_COMMENT = re.compile(r"[^\w.<>+\- ]", re.ASCII)
-_INLINE_FORMS = {"AB_DROP": "HOT_DROP", **{f"ab_{name}": f"hot_{name}" for name in ("new", "writable", "list_insert")}}
+_INLINE_FORMS = {
+    **{f"AB_{name}": f"HOT_{name}" for name in ("DROP", "SHARE")},
+    **{f"ab_{name}": f"hot_{name}" for name in ("new", "writable")},
+    **{f"ab_list_{name}": f"hot_list_{name}" for name in ("insert", "replace", "vacate", "delete")},
+}
 _HAS_INLINE_FORM = re.compile(rf"\b({'|'.join(_INLINE_FORMS)})\b")
 _SHORT_LOOP = 300  # Steps. In a longer one, calls cost less time than compiling them away would.
 _LEAST_FUEL = 1 << 16  # For a trip of unknown cost: it looks up often enough even if each takes milliseconds.
@@ -85,8 +89,8 @@ class FunctionWriter:
             slot = self.slot(number)
             return slot if token[1] == "o" else f"AB_{'MOVE' if number in moved else 'SHARE'}({slot})"
 
-        text = _HAS_INLINE_FORM.sub(lambda match: _INLINE_FORMS[match[0]], text) if self.is_hot else text
-        return TOKEN.sub(spell, text)
+        text = TOKEN.sub(spell, text)
+        return _HAS_INLINE_FORM.sub(lambda match: _INLINE_FORMS[match[0]], text) if self.is_hot else text
 
     def block(self, block: Block) -> list[str]:
         parts = tasks.arrange(block, self.accesses) if self.accesses else block.steps

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anabranch.backends.native import ctext, fusion, liveness, routines, rules, tasks
+from anabranch.backends.native import branches, ctext, fusion, liveness, masks, routines, rules, tasks
 from anabranch.backends.native.function_writer import FunctionWriter, Listing
 from anabranch.backends.native.lowering import RULES, Lowering
 from anabranch.backends.native.toolchain import Unit
@@ -100,6 +100,7 @@ def generate(module: Module, timed: bool = False) -> Generated:
         raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
     if not all(map(rules.products.takes_whole, module.walk())):
         module = expand_composites(module, rules.products.takes_whole)
+    module = branches.with_work_apart(masks.without_place_lists(module))
     low = Lowering(module)
     listing = Listing(low.types, low.buffers, timed)
     names = {name: routines.function_name(module, name) for name in module.functions}

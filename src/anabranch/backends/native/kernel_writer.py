@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from anabranch.backends.native import ctext, expressions, poly
 from anabranch.backends.native.ctext import NAMES
 from anabranch.backends.native.expressions import COMBINATIONS, Axes, Expr, Indirect
+from anabranch.backends.native.interleaving import interleave
 from anabranch.backends.native.kernels import Fold, Plan, Store, is_flag
 from anabranch.backends.native.poly import Size
 from anabranch.ir import DType
@@ -40,7 +41,11 @@ class _Scope:
     vector: str | None = None
     count: str = "V_LANES"
     lines: list[str] = field(default_factory=list)
+    closing: list[str] = field(default_factory=list)  # What comes after all the lines.
     known: dict[Expr, str] = field(default_factory=dict)
+
+    def outermost(self, variables: frozenset[str]) -> _Scope:
+        return self.parent.outermost(variables) if self.parent and variables <= self.parent.bound else self
 
 
 class KernelWriter:
@@ -54,11 +59,14 @@ class KernelWriter:
         self._loops: dict[str, str] = {}
         self._temporaries = 0
         self._positions = {node.operands[0] for node in plan.nodes if node.kind == "position"}
+        work, unit = plan.work()
+        is_light = isinstance(work, int) and work < SPLIT_COST * unit
+        self._splits = bool(plan.axes) and not plan.scattered and not is_light
+        self._interleaved, self._together = plan.interleaved(self._splits)
 
     def write(self) -> str:
         plan, top = self.plan, _Scope(bound=frozenset(self.plan.joined))
-        work, unit = plan.work()
-        splits = bool(plan.axes) and not plan.scattered and not (isinstance(work, int) and work < SPLIT_COST * unit)
+        (work, unit), splits = plan.work(), self._splits
         folds = [out for out in plan.outputs if isinstance(out, Fold)]
         totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
 
@@ -85,7 +93,8 @@ class KernelWriter:
             ending = [f"{target} = {result};" for target, result in zip(targets, results, strict=True)]
             lines = [*self._unpacking, *guard, *top.lines, *ending]
             return "\n".join(["void KERNEL(const ab_word *a) {", *indent(lines), "}"])
-        grain = 4 * _WIDEST if plan.axes[0][0] == plan.vector else 1
+        grain = self._together if plan.axes[0][0] == self._interleaved else 4 if plan.axes[0][0] == plan.vector else 1
+        grain *= _WIDEST if plan.axes[0][0] == plan.vector else 1
         split = f"a, {self._size(plan.axes[0][1])}, {grain}, {self._size(work)} / {unit}"
         return self._split(top.lines, guard, split, folds, results, targets)
 
@@ -123,9 +132,12 @@ class KernelWriter:
     def _size(self, size: Size) -> str:
         return poly.integer(size) if isinstance(size, int) else self._parameter("i64", repr(size))
 
-    def _let(self, dtype: DType, text: str, scope: _Scope, vector: object) -> str:
-        name = f"t{self._temporaries}"
+    def _name(self) -> str:
         self._temporaries += 1
+        return f"t{self._temporaries - 1}"
+
+    def _let(self, dtype: DType, text: str, scope: _Scope, vector: object) -> str:
+        name = self._name()
         scope.lines.append(f"{'v_' if vector else ''}{NAMES[dtype]} {name} = {text};")
         return name
 
@@ -144,16 +156,21 @@ class KernelWriter:
         name = self._loops.setdefault(variable, f"j{len(self._loops)}")
         low, high = bounds or ("0", self._size(extent))
 
-        def block(head: str, count: str | None = None) -> list[str]:
+        def inside(count: str | None = None) -> list[str]:
             scope = _Scope(outer, outer.bound | {variable}, outer.vector, outer.count)
             if variable == vector:
                 scope.vector, scope.count = vector, "V_LANES" if count is None else f"n{name[1:]}"
                 scope.lines += [] if count is None else [f"int {scope.count} = {count};"]
             self._nest(rest, vector, scope, body, None, repeatable)
-            return [f"{head} {{", *indent(scope.lines), "}"]
+            return [*scope.lines, *scope.closing]
+
+        def block(head: str, count: str | None = None) -> list[str]:
+            return [f"{head} {{", *indent(inside(count)), "}"]
 
         head = f"for (i64 {name} = {low}; {name} < {high}; {name}"
-        if variable != vector:
+        if variable == self._interleaved and isinstance(extent, int):
+            lines = self._interleaved_loop(name, low, high, extent, variable == vector, inside)
+        elif variable != vector:
             lines = block(f"{head}++)")
         elif isinstance(extent, int) and extent % _WIDEST == 0:
             lines = block(f"{head} += V_LANES)")
@@ -168,6 +185,22 @@ class KernelWriter:
             lines = block(f"{head} += V_LANES)", f"v_count({high} - {name})")
         outer.lines += lines
 
+    def _interleaved_loop(
+        self, name: str, low: str, high: str, extent: int, vector: bool, inside: Callable[[str | None], list[str]]
+    ) -> list[str]:
+        """Whole groups of trips, in which only the last vector may be partial, and then any trips that are left."""
+        step, together, count = "V_LANES" if vector else "1", self._together, f"n{name[1:]}"
+        is_partial = vector and extent % _WIDEST != 0
+        body = inside(f"v_count({high} - {name})" if is_partial else None)
+        trips = [{name: f"({name} + {place} * {step})", count: "V_LANES"} for place in range(together)]
+        last = trips[-1][name]
+        trips[-1][count] = f"v_count({high} - {last})"
+        lines = [f"i64 {name} = {low};", f"for (; {last} < {high}; {name} += {together} * {step}) {{"]
+        lines += [*indent(interleave(body[is_partial:], trips)), "}"]
+        if extent % (together * (_WIDEST if vector else 1)):
+            lines += [f"for (; {name} < {high}; {name} += {step}) {{", *indent(body), "}"]
+        return ["{", *indent(lines), "}"]
+
     def _value(self, expr: Expr, scope: _Scope) -> str:
         """A name or literal for the expression: a vector if it depends on the vector axis of its scope."""
         if expr.kind == "const":
@@ -176,8 +209,7 @@ class KernelWriter:
             expr.kind == "index" and not any(map(expressions.is_inner, poly.variables(expr.address)))
         ):
             return self._parameter(NAMES[expr.dtype], expr.detail or repr(expr.address))
-        while scope.parent and expr.free <= scope.parent.bound:
-            scope = scope.parent
+        scope = scope.outermost(expr.free)
         if expr not in scope.known:
             scope.known[expr] = self._compute(expr, scope, scope.vector in expr.free)
         return scope.known[expr]
@@ -248,7 +280,25 @@ class KernelWriter:
         offset, step, places = self._offsets(scales, scope)
         return " + ".join([base, *offset]), step, places
 
+    def _column(self, verb: str, pointer: str, dtype: DType, address: Size, scope: _Scope) -> str | None:
+        """The vector for an address, among the columns of rows that are turned outside the loop along them."""
+        columns = self.plan.columns(address, dtype, scope.vector)
+        if columns is None:
+            return None
+        variable, count = columns
+        rows = Expr(verb, dtype, detail=(pointer, count), address=address - poly.variable(variable))
+        scope = scope.outermost(rows.free)
+        if rows not in scope.known:
+            first, step, _ = self._place(pointer, dtype, rows.address, scope)
+            name = scope.known[rows] = self._name()
+            scope.lines.append(f"v_f32 {name}[{-(-count // _WIDEST) * _WIDEST}];")
+            call = f"v_{verb}_columns({name}, {first}, {self._size(step)}, {scope.count}, {count});"
+            (scope.lines if verb == "load" else scope.closing).append(call)
+        return f"{scope.known[rows]}[{self._loops[variable]}]"
+
     def _load(self, pointer: str, dtype: DType, address: Size, scope: _Scope) -> str:
+        if column := self._column("load", pointer, dtype, address, scope):
+            return column
         first, step, places = self._place(pointer, dtype, address, scope)
         name = NAMES[dtype]
         if places:
@@ -265,7 +315,9 @@ class KernelWriter:
             fn = expressions.combination(store.combine, dtype)
             value = self._apply(fn, dtype, dtype, [value, old], scope, scope.vector)
         first, step, _ = self._place(store.pointer, dtype, store.address, scope)
-        if not scope.vector:
+        if column := self._column("store", store.pointer, dtype, store.address, scope):
+            scope.lines.append(f"{column} = {value};")
+        elif not scope.vector:
             scope.lines.append(f"*({first}) = {value};")
         elif step == 1:
             scope.lines.append(f"v_store_{name}({first}, {value}, {scope.count});")
@@ -288,8 +340,8 @@ class KernelWriter:
 
     def _accumulate(self, fn: str, total: str, value: Expr, scope: _Scope, masked: bool) -> None:
         operands = [self._in_use(fn, value, scope, masked), total]
-        new = self._apply(COMBINATIONS[fn], value.dtype, value.dtype, operands, scope, scope.vector)
-        scope.lines.append(f"{total} = {new};")
+        spell = ctext.vector if scope.vector else ctext.scalar
+        scope.lines.append(f"{total} = {spell(COMBINATIONS[fn], value.dtype, value.dtype, operands)};")
 
     def _across(self, fn: str, dtype: DType, lanes: str, scope: _Scope) -> str:
         """Fold the lanes of a vector."""
@@ -310,19 +362,20 @@ class KernelWriter:
         inner = _Scope(scope, scope.bound, scope.vector if in_lanes else None, scope.count)
         total = self._start(fn, dtype, inner, vector)
         place = self._let(DType.int32, "{0}" if vector else "0", inner, vector) if located else ""
-        nan = self._start("min", DType.int32, inner, True) if located and vector and dtype is DType.float32 else ""
+        lanes = self._name() if located and vector and dtype is DType.float32 else ""
+        inner.lines += [f"v_open {lanes} = V_ALL_OPEN;"] if lanes else []
 
         def body(at: _Scope) -> None:
             if not located:
                 return self._accumulate(fn, total, value, at, bool(own))
             new = self._let(dtype, self._in_use(fn, value, at, bool(own)), at, vector)
-            if nan:
-                at.lines.append(f"v_search_{fn}(&{total}, &{place}, &{nan}, {new}, {self._loops[axes[0][0]]});")
+            if lanes:
+                at.lines.append(f"v_search_{fn}(&{total}, &{place}, &{lanes}, {new}, {self._loops[axes[0][0]]});")
             else:
                 self._improve(fn, dtype, (total, place), (new, self._loops[axes[0][0]]), at)
 
         self._nest(axes, own, inner, body)
-        inner.lines += [f"v_end_search(&{total}, &{place}, {nan});"] if nan else []
+        inner.lines += [f"{total} = v_end_search({total}, {lanes});"] if lanes else []
         best = self._across(fn, dtype, total, inner) if own else total
         if located:
             where = self._first_lane(dtype, total, best, place, inner) if own else place

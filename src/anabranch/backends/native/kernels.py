@@ -9,8 +9,11 @@ from anabranch.backends.native import expressions, poly
 from anabranch.backends.native.ctext import VECTOR_DTYPES
 from anabranch.backends.native.expressions import FAST, SLOW, Axes, Expr
 from anabranch.backends.native.poly import Size
+from anabranch.ir import DType
 
-_GATHER, _REPEATS = 30, 4
+_GATHER, _TRANSPOSE, _REPEATS = 30, 80, 4
+_COLUMNS = range(3, 65)  # Rows this long may be turned, a vector's worth at a time, so that each lies in one lane.
+_INTERLEAVED_NODES = 128  # In all trips together.
 LANES = 16  # For estimates only: the C is written for any width.
 UNITS_PER_NANOSECOND = 2  # A unit is about one simple instruction.
 
@@ -107,9 +110,21 @@ class Plan:
     def own_axis(self, reduction: Expr) -> str | None:
         return self._own_axes[reduction]
 
-    def _access(self, address: Size, vector: str | None) -> int:
+    def columns(self, address: Size, dtype: DType, vector: str | None) -> tuple[str, int] | None:
+        """The variable and extent of the innermost loop of an address, if it runs along a short row in each lane."""
+        step, used = _step(address, vector or ""), expressions.loop_variables(address)
+        if dtype is not DType.float32 or step in (0, 1) or is_flag(step) or expressions.indirect(address):
+            return None
+        name = next((name for name in reversed(self.extents) if name in used), "")
+        fits = vector in dict(self.axes) and name != vector and _step(address, name) == 1
+        extent = self.extents.get(name)
+        return (name, extent) if fits and isinstance(extent, int) and extent in _COLUMNS else None
+
+    def _access(self, address: Size, dtype: DType, vector: str | None) -> int:
         if vector is None or vector not in expressions.loop_variables(address):
             return 1
+        if columns := self.columns(address, dtype, vector):
+            return 2 + _TRANSPOSE * -(-columns[1] // LANES) // columns[1]
         step = _step(address, vector)
         gathers = any(vector in place.free for place in expressions.indirect(address))
         return 2 if not gathers and (step == 1 or is_flag(step)) else _GATHER
@@ -119,7 +134,7 @@ class Plan:
         if node.kind in ("const", "scalar", "reduce", "position"):
             return 0
         if node.kind == "load":
-            return self._access(node.address, vector)
+            return self._access(node.address, node.dtype, vector)
         if node.kind in FAST or node.kind == "index":
             return 2 if in_lanes and node.dtype.itemsize == 8 else 1
         return 10 if node.kind in SLOW else 20 * (LANES if in_lanes else 1)
@@ -135,11 +150,14 @@ class Plan:
     def _node_work(self, node: Expr, loops: frozenset[str], vector: str | None, guessed: bool) -> Size:
         if self._is_worth_copying(node, loops, vector):
             return self._trips(node.free, vector, guessed) * _GATHER + self._trips(loops, vector, guessed) * 2
+        if node.kind == "load" and self.columns(node.address, node.dtype, vector):
+            turning = self._trips(node.free, vector, guessed) * (self._weight(node, vector) - 1)
+            return turning + self._trips(loops, vector, guessed)
         return self._trips(loops, vector, guessed) * self._weight(node, vector)
 
     def _is_worth_copying(self, node: Expr, loops: frozenset[str], vector: str | None) -> bool:
         """Whether a load gathers the same lanes so often that a copy which has them side by side pays."""
-        if node.kind != "load" or self._access(node.address, vector) < _GATHER or node.children():
+        if node.kind != "load" or self._access(node.address, node.dtype, vector) < _GATHER or node.children():
             return False
         repeats = poly.product(poly.guess(self.extents[name]) for name in loops - node.free - self.joined)
         is_certain = all(isinstance(self.extents[name], int) for name in node.free - self.joined)
@@ -159,7 +177,8 @@ class Plan:
 
     def _work(self, vector: str | None, guessed: bool) -> Size:
         everywhere = self._trips(frozenset(name for name, _ in self.axes), vector, guessed)
-        work = everywhere * sum(self._access(o.address, vector) if isinstance(o, Store) else 3 for o in self.outputs)
+        stores = sum(self._access(store.address, store.value.dtype, vector) for store in self.stores)
+        work = everywhere * (stores + 3 * (len(self.outputs) - len(self.stores)))
         for node in self._outside:
             work = work + self._node_work(
                 node, self._loops_around(node), vector if vector in node.free else None, guessed
@@ -182,6 +201,19 @@ class Plan:
             for node, loops, vector in places
             if vector and self._is_worth_copying(node, loops, vector)
         }
+
+    def interleaved(self, splits: bool) -> tuple[str | None, int]:
+        """The loop whose trips should run side by side, for the sake of the reductions in them, and how many."""
+        most = 0 if self.scattered else min(4, _INTERLEAVED_NODES // len(self.nodes))
+        for name, extent in reversed(self.axes):
+            if isinstance(extent, int) and any(name in reduction.free for reduction in self.inner):
+                trips = -(-extent // LANES) if name == self.vector else extent
+                # Threads share the first axis, and want an even number of pieces where there are few.
+                pieces = 2 if splits and name == self.axes[0][0] else 1
+                counts = [count for count in range(most, 1, -1) if trips % (count * pieces) == 0 or trips > 8 * count]
+                if counts:
+                    return name, counts[0]
+        return None, 1
 
     def work(self) -> tuple[Size, int]:
         """Nanoseconds of one core, as a numerator and a denominator."""

@@ -15,7 +15,7 @@ from anabranch.backends.native.ctext import NAMES, NUMBERS
 from anabranch.backends.native.poly import Size
 from anabranch.backends.native.steps import Block, Buffer, Step
 from anabranch.backends.native.tensors import Lazy, Stored, Tensor, current
-from anabranch.ir import DType, ListType, Module, Node, Region, ScalarType, Type, Value, ops
+from anabranch.ir import DType, ListType, Module, Node, Region, ScalarType, Type, Value, ops, sizes
 from anabranch.ir.types import erase
 
 # A rule takes the lowering, the node and its lowered operands, and gives its lowered result, or a list of them.
@@ -166,7 +166,10 @@ class Lowering(Assembler):
         """A value that is certainly defined. Sizes that its type knows to be equal become the same variables."""
         x = self.values[value]
         if value.is_scalar and value.type.kind is int:
-            return self.settle(value.type.value, x)
+            size = self.settle(value.type.value, x)
+            if value.type.value is not None and sizes.lower(value.type.value) >= 0:
+                self.known["natural", size] = True
+            return size
         if not value.is_tensor:
             return x
         x = current(x)
@@ -230,13 +233,13 @@ class Lowering(Assembler):
                 words += [("i64", poly.text(size)) for size in x.shape]
         return words
 
-    def shape(self, node: Node, sizes: Sequence[Size]) -> tuple[Size, ...]:
+    def shape(self, node: Node, shape: Sequence[Size]) -> tuple[Size, ...]:
         """Sizes that the program gave for a new tensor."""
-        for size in sizes if node.fallible else ():
+        for size in shape if node.fallible else ():
             if not isinstance(size, int) or size < 0:
                 message = "Trying to create tensor with negative dimension {}"
                 self.require(f"{poly.text(size)} >= 0", RuntimeError, message, size)
-        return tuple(sizes)
+        return tuple(shape)
 
     def broadcast_shape(self, shapes: Sequence[Sequence[Size]], kind: type = RuntimeError) -> tuple[Size, ...]:
         result: list[Size] = []

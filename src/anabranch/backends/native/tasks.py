@@ -12,8 +12,6 @@ from anabranch.schedule.cost import ASSUMED_TRIPS
 from anabranch.schedule.dependencies import Schedule
 from anabranch.schedule.stages import LIGHT_COST, hands_off_everything
 
-_KEEPS_TEAM_BUSY = 50_000.0  # Nanoseconds above which a kernel that splits gains nothing from running beside others.
-
 
 @dataclass
 class Parallel:
@@ -22,14 +20,14 @@ class Parallel:
 
 
 def cost(step: Step) -> float:
-    """The work that only overlap with other steps can speed up."""
     if not isinstance(step, Nested):
-        return 1.0 if step.shares and step.cost > _KEEPS_TEAM_BUSY else step.cost
+        return step.cost
     dearest = max(sum(map(cost, block.steps)) for block in step.blocks)
     return dearest * (ASSUMED_TRIPS if step.kind == "loop" else 1)
 
 
 def _own_cost(step: Step) -> float:
+    """One kernel that splits gains nothing from overlap. A branch or loop of them does: it needs fewer hand-offs."""
     return min(step.cost, LIGHT_COST / 2) if step.shares else cost(step)
 
 

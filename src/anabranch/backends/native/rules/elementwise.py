@@ -35,7 +35,8 @@ def _elementwise(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
         count = checked_product(low.broadcast_shape([x.shape for x in operands]))
         (zero,) = low.fold(tensors.mapped(DType.bool, lambda x: apply("eq", x, 0), operands[1:]), "any")
         low.require(f"!{low.element(zero)} || !{count}", RuntimeError, "ZeroDivisionError")
-    fast = name in expressions.FAST or (name == "pow" and constant in (2, 3))
+    by_bits = name in ("floordiv", "mod") and type(constant) is int and constant.bit_count() == 1
+    fast = name in expressions.FAST or by_bits or (name == "pow" and constant in (2, 3))
     return low.combined(dtype, functools.partial(apply, name), operands, 1 if fast else tensors.SLOW_OPERATION)
 
 

@@ -9,7 +9,7 @@ from anabranch.backends.native.ctext import NAMES, NUMBERS
 from anabranch.backends.native.expressions import cast
 from anabranch.backends.native.lowering import Lowering, owned, rule
 from anabranch.backends.native.poly import Size, text
-from anabranch.backends.native.rules.movement import wrapped
+from anabranch.backends.native.rules.movement import take_from_list, wrapped
 from anabranch.backends.native.steps import Buffer
 from anabranch.backends.native.tensors import Stored, Tensor
 from anabranch.ir import Node
@@ -40,6 +40,7 @@ def _new(low: Lowering, node: Node, room: Size) -> Buffer:
 
 def _take(low: Lowering, node: Node, items: Buffer) -> Buffer:
     low.release_store(node)
+    take_from_list(low, node)
     made = low.buffer(None)
     low.code(f"{made.slot} = {items.taken};", makes=[made])
     return made
@@ -68,7 +69,7 @@ def _list_get(low: Lowering, node: Node, items: Buffer, position: Size) -> Any:
     place, type_ = _position(low, items, position, "list index out of range"), node.result.type
     low.facts["place", node] = place
     lines = ["{", f"ab_word *item = {items.slot}->words + {place} * {ctext.words(type_)};"]
-    lines += ["ab_retain(item->p);"] * ctext.owns(type_)
+    lines += ["AB_SHARE(item->p);"] * ctext.owns(type_)
     (made,) = low.unpack([type_], "item", lines)
     low.code(*lines, "}", makes=owned([made]))
     return made

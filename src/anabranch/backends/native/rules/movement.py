@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from anabranch.backends.native import expressions, poly, tensors
+from anabranch.backends.native import expressions, masks, poly, tensors
 from anabranch.backends.native.assembler import checked_product
 from anabranch.backends.native.expressions import Expr, apply
 from anabranch.backends.native.kernels import Output, Store
@@ -53,6 +53,8 @@ def wrapped(low: Lowering, position: Size, length: Size) -> Size:
     """A position that may count from the end."""
     if isinstance(position, int):
         return position + length if position < 0 else position
+    if ("natural", position) in low.known:
+        return position
     return low.integer(f"{position} < 0 ? {position} + {text(length)} : {position}")
 
 
@@ -93,7 +95,7 @@ def _flip(low: Lowering, node: Node, x: Tensor) -> Tensor:
     return tensors.view(x, x.shape, lambda at: [x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)])
 
 
-def _take_from_list(low: Lowering, node: Node) -> None:
+def take_from_list(low: Lowering, node: Node) -> None:
     """Where an item is changed and put back, a list that nobody else holds lets go of it first."""
     getter = node.operands[0].node
     if getter is None or getter.op is not ops.list_get:
@@ -115,7 +117,7 @@ def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple
     low.free_for_writing(node.operands[0])
     safe = [low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others]
     low.release_store(node)
-    _take_from_list(low, node)
+    take_from_list(low, node)
     made, size = low.buffer(base.dtype), checked_product([base.dtype.itemsize, *base.shape])
     low.code(
         f"{made.slot} = {base.buffer.taken};",
@@ -171,7 +173,11 @@ def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[
     checked = []
     for axis, (index, length) in enumerate(zip(indices, shape, strict=False)):
         index, limit = low.at_most(index, tensors.CHEAP), expressions.from_size(length)
-        if poly.product(index.shape) == 1:
+        is_single, value = poly.product(index.shape) == 1, node.operands[axis - len(indices)]
+        if not is_single and masks.is_in_range(value, node.operands[0].type.shape[axis]):
+            checked.append(index)
+            continue
+        if is_single:
             bounds = [low.single(index)] * 2
         elif ("bounds", index) in low.known:
             bounds = low.known["bounds", index]
@@ -183,7 +189,7 @@ def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[
             f"{text(lowest)} >= {text(-length if wrap else 0)}{nothing}", kind, OUT_OF_BOUNDS, lowest, axis, length
         )
         low.require(f"{text(highest)} < {text(length)}{nothing}", kind, OUT_OF_BOUNDS, highest, axis, length)
-        if poly.product(index.shape) == 1:
+        if is_single:
             index = tensors.filled(expressions.from_size(wrapped(low, lowest, length) if wrap else lowest), index.shape)
         elif wrap:
             index = tensors.mapped(DType.int64, lambda i, n=limit: _from_the_end(i, n), [index])

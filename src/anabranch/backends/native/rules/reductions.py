@@ -155,7 +155,8 @@ def _zip(low: Lowering, fn: str, a: Tensor, b: Tensor) -> Lazy:
 def _sum_of_powers(low: Lowering, x: Tensor, peak: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """`x` less its peak, and the sum of the exponentials of that."""
     shifted = _zip(low, "sub", x, peak)
-    return shifted, reduced(low, tensors.mapped(x.dtype, lambda a: apply("exp", a), [shifted]), "sum", [axis], True)
+    terms = tensors.mapped(x.dtype, lambda a: apply("exp_term", a), [shifted])
+    return shifted, reduced(low, terms, "sum", [axis], True)
 
 
 @rule("softmax")

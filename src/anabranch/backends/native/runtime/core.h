@@ -132,6 +132,7 @@ struct ab_context {
     ab_heap *heap;
     char *stack_floor;
     int depth, in_task;
+    int is_private; /* No other thread can reach its blocks, so their counts need not be atomic. */
     i64 fuel; /* Work left before the next look for an interruption. */
     ab_error error;
 };

@@ -23,13 +23,20 @@ S_INLINE void *hot_new(ab_context *cx, ab_block **slot, i64 bytes) {
     return (*slot = block)->words;
 }
 
-S_INLINE void hot_release(ab_heap *heap, ab_block *block) {
+S_INLINE ab_block *hot_retain(ab_context *cx, ab_block *block) {
+    return cx->is_private ? block->owners++, block : ab_retain(block);
+}
+#define HOT_SHARE(slot) (slot ? hot_retain(cx, slot) : 0)
+
+S_INLINE void hot_release(ab_context *cx, ab_block *block) {
+    ab_heap *heap = cx->heap;
     int size = block->size_class;
+    if (cx->is_private && block->owners > 1) return (void)block->owners--;
     if (AB_EXACT || !ab_alone(block) || block->owning || size >= AB_SMALL_CLASSES || heap->spare >= AB_THREAD_SPARE)
         return ab_release(heap, block);
     block->next = heap->free[size], heap->free[size] = block, heap->spare += block->capacity, heap->live--;
 }
-#define HOT_DROP(slot) (slot ? hot_release(cx->heap, slot), slot = 0 : 0)
+#define HOT_DROP(slot) (slot ? hot_release(cx, slot), slot = 0 : 0)
 
 S_INLINE void *hot_writable(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
     return *slot && ab_alone(*slot) ? data : ab_writable(cx, slot, data, bytes);
@@ -40,6 +47,23 @@ S_INLINE ab_word *hot_list_insert(ab_context *cx, ab_block **slot, i64 position)
     if (position != list->length || !ab_alone(list) || (position + 1) * list->width * 8 > list->capacity)
         return ab_list_insert(cx, slot, position);
     return list->words + list->length++ * list->width;
+}
+
+S_INLINE ab_word *hot_list_replace(ab_context *cx, ab_block **slot, i64 position) {
+    ab_block *list = *slot;
+    if (!ab_alone(list)) return ab_list_replace(cx, slot, position);
+    ab_word *item = list->words + position * list->width;
+    if (list->owning) HOT_DROP(item->p);
+    return item;
+}
+
+S_INLINE void hot_list_vacate(ab_context *cx, ab_block *list, i64 position) {
+    if (ab_alone(list)) HOT_DROP(list->words[position * list->width].p);
+}
+
+S_INLINE int hot_list_delete(ab_context *cx, ab_block **slot, i64 position) {
+    if (position + 1 != (*slot)->length || !ab_alone(*slot)) return ab_list_delete(cx, slot, position);
+    return hot_list_replace(cx, slot, position), (*slot)->length--, 0;
 }
 
 S_INLINE i64 s_fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }

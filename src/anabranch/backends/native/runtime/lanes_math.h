@@ -1,4 +1,4 @@
-/* exp, log, tanh, sigmoid and erf of one float type. Only vector.h includes this, once for each type.
+/* exp, log, tanh, sigmoid, erf, sin and cos of one float type. Only vector.h includes this, once for each type.
  *
  * Each is within 4 units in the last place over its whole range, and treats NaN, infinities, signed zeros and
  * subnormal numbers as the C library does. The float32 polynomials are Chebyshev fits; the float64 ones are series.
@@ -61,6 +61,19 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
     return result;
 }
 
+/* exp for the terms of a sum whose largest term is 1. Its error grows with |x|, but stays within a rounding or two of 1. */
+AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
+#if AB_VECTOR_BYTES == 64 && !AB_WIDE
+    AB_VEC power = x * 1.4426950408889634f, fraction;
+    __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power)); /* power - floor(power), and 0 for infinities. */
+    x = AB_POLYNOMIAL(fraction, 0.00186713021f, 0.00901702996f, 0.0557999134f, 0.24016445f, 0.693151312f, 1);
+    __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(power));
+    return x;
+#else
+    return AB_TYPED(ab_exp)(x);
+#endif
+}
+
 AB_INLINE AB_VEC AB_TYPED(ab_sigmoid)(AB_VEC x) { return 1 / (1 + AB_TYPED(ab_exp)(-x)); }
 
 /* t / (t + 2) with t = exp(2|x|) - 1, which keeps its precision near 0. */
@@ -110,6 +123,27 @@ AB_INLINE AB_VEC AB_TYPED(ab_erf)(AB_VEC x) {
     return ab_copysign_f32(ab_select_f32(size > 1, 1 - AB_FMA(q, scale, scale), AB_FMA(near, size, size)), x);
 #endif
 }
+
+/* sin(x + turns * pi / 2) */
+AB_INLINE AB_VEC AB_TYPED(ab_wave)(AB_VEC x, int turns) {
+#if !AB_WIDE
+    if (__builtin_expect(!ab_mask_bits_f32(ab_abs_f32(x) > 8192), 1)) {
+        AB_VEC rounded = AB_FMA(x, AB_ALL(0.6366197723675814), AB_ALL(AB_ROUNDER)), n = rounded - AB_ROUNDER, r = x;
+        /* pi / 2 in parts, of which all but the last give exact products with n. */
+        const float parts[] = {0x1.92p+0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f};
+        AB_UNROLL for (int i = 0; i < 4; i++) r = AB_FMA(n, AB_ALL(-parts[i]), r);
+        AB_VEC z = r * r, odd = AB_POLYNOMIAL(z, -0.000195868828f, 0.0083327436f, -0.166666646f);
+        AB_VEC even = AB_POLYNOMIAL(z, 2.45469318e-05f, -0.00138882984f, 0.0416666646f, -0.5f, 1);
+        ab_bits_f32 quarter = (ab_bits_f32)rounded + turns;
+        AB_VEC y = ab_select_f32((quarter & 1) != 0, even, r * AB_FMA(odd, z, AB_ALL(1)));
+        return ab_select_f32((x == 0) & -!turns, x, (AB_VEC)((ab_bits_f32)y ^ quarter >> 1 << 31));
+    }
+#endif
+    for (int i = 0; i < AB_WIDTH; i++) x[i] = turns ? __builtin_cos(x[i]) : __builtin_sin(x[i]);
+    return x;
+}
+AB_INLINE AB_VEC AB_TYPED(ab_sin)(AB_VEC x) { return AB_TYPED(ab_wave)(x, 0); }
+AB_INLINE AB_VEC AB_TYPED(ab_cos)(AB_VEC x) { return AB_TYPED(ab_wave)(x, 1); }
 
 #undef AB_BY_TYPE
 #undef AB_FRACTION_BITS

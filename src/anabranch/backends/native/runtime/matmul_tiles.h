@@ -81,14 +81,16 @@ typedef void tile_function(const ab_panel *p, int64_t first, const real *next, i
     static void tile_##rows##_##vectors(const ab_panel *p, int64_t first, const real *next, int lines) {             \
         tile(rows, vectors, p, first, next, lines);                                                                  \
     }
-#define TILES(vectors) TILE(1, vectors) TILE(2, vectors) TILE(6, vectors)
-#define TILE_NAMES(vectors) {tile_1_##vectors, tile_2_##vectors, tile_6_##vectors}
-TILES(1) TILES(2)
+/* By the number of rows. A whole panel has every height; one at the edge has few, to be compiled sooner. */
+#define TILES(n) TILE(1, n) TILE(2, n) TILE(6, n)
+#define EDGE(n) {0, tile_1_##n, tile_2_##n, 0, 0, 0, tile_6_##n}
+#define WHOLE(n) {0, tile_1_##n, tile_2_##n, tile_3_##n, tile_4_##n, tile_5_##n, tile_6_##n}
 #if AB_VECTOR_REGISTERS == 32
-TILES(3) TILES(4)
-static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4)};
+TILES(1) TILES(2) TILES(3) TILES(4) TILE(3, 4) TILE(4, 4) TILE(5, 4)
+static tile_function *const tiles[][AB_TILE_ROWS + 1] = {EDGE(1), EDGE(2), EDGE(3), WHOLE(4)};
 #else
-static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2)};
+TILES(1) TILES(2) TILE(3, 2) TILE(4, 2) TILE(5, 2)
+static tile_function *const tiles[][AB_TILE_ROWS + 1] = {EDGE(1), WHOLE(2)};
 #endif
 
 __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
@@ -97,8 +99,10 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
     /* The first tiles share the fetching, so that memory is read while they compute. */
     int unfetched = p->next ? ab_parts(PANEL, LINE) : 0, each = p->m >= 18 ? 1 : p->m >= 7 ? 2 : unfetched;
     for (int64_t i = 0, rows; i < p->m; i += rows) {
-        int kind = p->m - i >= AB_TILE_ROWS ? 2 : p->m - i >= 2, lines = ab_least(each, unfetched);
-        rows = kind == 2 ? AB_TILE_ROWS : kind + 1;
+        int lines = ab_least(each, unfetched);
+        int64_t left = p->m - i; /* The last two tiles share their rows, since a low one has too few sums under way. */
+        rows = by_rows[3] && left > AB_TILE_ROWS && left < 2 * AB_TILE_ROWS ? left / 2 : ab_least(left, AB_TILE_ROWS);
+        if (!by_rows[rows]) rows = 2;
         for (int64_t row = i; row < i + rows && p->m > AB_TILE_ROWS && p->k >= 32; row++) {
             for (int j = 0; j < p->width; j += LINE) {
                 __builtin_prefetch((real *)p->c + row * p->c_row + j, 1);
@@ -106,7 +110,7 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
             }
         }
         unfetched -= lines;
-        by_rows[kind](p, i, (const real *)(p->next ? p->next : p->b) + unfetched * LINE, lines);
+        by_rows[rows](p, i, (const real *)(p->next ? p->next : p->b) + unfetched * LINE, lines);
         if (p->epilogue) finish(p->epilogue, p->c, p->c_row, i, rows, p->width);
     }
 }

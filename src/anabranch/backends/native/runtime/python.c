@@ -136,7 +136,8 @@ static int read_value(call *c, const char *type, PyObject *object, ab_word *row,
     if (*type == 'F') return (row->f64 = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred();
     if (*type == 'B') return (row->b8 = PyObject_IsTrue(object)) > 1;
     if (*type != 'L') return read_tensor(c, type, object, row, copy);
-    if (PyCapsule_IsValid(object, HELD)) return row->p = ab_retain(PyCapsule_GetPointer(object, HELD)), 0;
+    if (PyCapsule_IsValid(object, HELD))
+        return row->p = ab_retain(PyCapsule_GetPointer(object, HELD)), c->cx->is_private = 0;
     PyObject *items = PySequence_Tuple(object);
     if (!items) return 1;
     int width = ab_type_words(++type), failed = !copy && keep(c, items);
@@ -363,6 +364,7 @@ static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize c
     call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arguments[1], .commit = arguments[5]};
     ab_run run = {.call = call_hook, .poll = poll_hook, .seed = seed_hook, .host = &c};
     if (ab_enter(&context, &run, NULL)) return out_of_memory(&c), NULL;
+    context.is_private = 1;
 
     /* One zeroed block holds the inputs, the results, the stores and their flags. */
     const ab_program *program = c.code->program;

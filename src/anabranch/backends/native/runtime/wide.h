@@ -34,19 +34,20 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
     AB_INLINE v_##to v_##to##_##from(v_##from x) {                                                                   \
         return (v_##to){__builtin_convertvector(x.low, half_##to), __builtin_convertvector(x.high, half_##to)};      \
     }
-#define V_ACROSS(narrow, wide)                                                                                         \
-    AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                             \
-        union {                                                                                                        \
-            v_##narrow whole;                                                                                          \
-            half_##narrow parts[2];                                                                                    \
-        } u = {x};                                                                                                     \
-        return (v_##wide){__builtin_convertvector(u.parts[0], half_##wide),                                            \
-                          __builtin_convertvector(u.parts[1], half_##wide)};                                           \
-    }                                                                                                                  \
-    AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                             \
-        half_##narrow low = __builtin_convertvector(x.low, half_##narrow),                                             \
-                      high = __builtin_convertvector(x.high, half_##narrow);                                           \
-        return V_JOIN(narrow, low, high);                                                                              \
+#if V_LANES == 16 /* GCC would convert a quarter at a time. */
+#define V_CONVERT(instruction, x, T) ({ T to; __asm__(instruction " %1, %0" : "=v"(to) : "v"(x)); to; })
+#else
+#define V_CONVERT(instruction, x, T) __builtin_convertvector(x, T)
+#endif
+#define V_ACROSS(narrow, wide, widen, shorten)                                                                       \
+    AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                           \
+        union { v_##narrow whole; half_##narrow parts[2]; } u = {x};                                                 \
+        return (v_##wide){V_CONVERT(widen, u.parts[0], half_##wide), V_CONVERT(widen, u.parts[1], half_##wide)};     \
+    }                                                                                                                \
+    AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                           \
+        half_##narrow low = V_CONVERT(shorten, x.low, half_##narrow);                                                \
+        half_##narrow high = V_CONVERT(shorten, x.high, half_##narrow);                                              \
+        return V_JOIN(narrow, low, high);                                                                            \
     }
 #if AB_HAS_BUILTIN(__builtin_shufflevector) && V_LANES == 16
 #define V_JOIN(T, low, high) __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
@@ -56,7 +57,8 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
 #define V_JOIN(T, low, high) (union { half_##T parts[2]; v_##T whole; }){{low, high}}.whole
 #endif
 V_SAME(f32, i32) V_SAME(i32, f32) V_BOTH(f64, i64) V_BOTH(i64, f64)
-V_ACROSS(f32, f64) V_ACROSS(f32, i64) V_ACROSS(i32, f64) V_ACROSS(i32, i64)
+V_ACROSS(f32, f64, "vcvtps2pd", "vcvtpd2ps") V_ACROSS(f32, i64, "vcvttps2qq", "vcvtqq2ps")
+V_ACROSS(i32, f64, "vcvtdq2pd", "vcvttpd2dq") V_ACROSS(i32, i64, "vpmovsxdq", "vpmovqd")
 
 /* Operators and functions on both halves of a type of 64 bits. `op` is a C operator, and `f` a function. */
 #define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
@@ -105,30 +107,32 @@ V_ORDER(i32, v_i32) V_ORDER(i64, half_i64)
     V_FOLD(min, T, V, F, v_min_##T(a, b))
 V_FOLDS(i32, v_i32, f32) V_FOLDS(i64, half_i64, f64)
 
-/* One step of a search for an extreme and its place. The first NaN of each lane is noted aside, and wins in the end. */
+/* One step of a search for an extreme and its place. A NaN wins, and closes its lane to all that follows. */
 #if V_LANES == 16
-#define V_SEARCH(name, better, beats, predicate)                                                                     \
-    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_i32 *nan, v_f32 x, i32 at) {                         \
-        uint16_t won = __builtin_ia32_cmpps512_mask(x, *best, predicate, -1, 4);                                     \
-        uint16_t odd = __builtin_ia32_cmpps512_mask(x, x, 3, -1, 4);                                                 \
+typedef uint16_t v_open;
+#define V_ALL_OPEN 0xffff
+#define V_SEARCH(name, better, loses, wins)                                                                          \
+    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_open *open, v_f32 x, i32 at) {                       \
+        uint16_t won = __builtin_ia32_cmpps512_mask(x, *best, wins, *open, 4);                                       \
+        *open = __builtin_ia32_cmpps512_mask(x, x, 7, *open, 4);                                                     \
         __asm__("vmovdqa32 %2, %0%{%1%}" : "+v"(*place) : "Yk"(won), "v"(v_splat_i32(at)));                          \
-        __asm__("vpminsd %2, %0, %0%{%1%}" : "+v"(*nan) : "Yk"(odd), "v"(v_splat_i32(at)));                          \
         *best = better(x, *best);                                                                                    \
     }
-#else
-#define V_SEARCH(name, better, beats, predicate)                                                                     \
-    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_i32 *nan, v_f32 x, i32 at) {                         \
-        *place = v_where_i32(x beats *best, v_splat_i32(at), *place);                                                \
-        *nan = v_min_i32(*nan, v_where_i32(x != x, v_splat_i32(at), v_splat_i32(INT32_MAX)));                        \
-        *best = better(x, *best);                                                                                    \
-    }
-#endif
-V_SEARCH(max, ab_larger_f32, >, 30) V_SEARCH(min, ab_smaller_f32, <, 17)
-
-AB_INLINE void v_end_search(v_f32 *best, v_i32 *place, v_i32 nan) {
-    *best = (v_f32)((v_i32)*best | (nan != INT32_MAX));
-    *place = v_where_i32(nan != INT32_MAX, nan, *place);
+AB_INLINE v_f32 v_end_search(v_f32 best, v_open open) {
+    return (v_f32)((v_i32)best | ~__builtin_ia32_cvtmask2d512(open));
 }
+#else
+typedef v_b8 v_open;
+#define V_ALL_OPEN v_splat_i32(-1)
+#define V_SEARCH(name, better, loses, wins)                                                                          \
+    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_open *open, v_f32 x, i32 at) {                       \
+        *place = v_where_i32(*open & ~(x loses *best), v_splat_i32(at), *place);                                     \
+        *open &= x == x;                                                                                             \
+        *best = better(x, *best);                                                                                    \
+    }
+AB_INLINE v_f32 v_end_search(v_f32 best, v_open open) { return (v_f32)((v_i32)best | ~open); }
+#endif
+V_SEARCH(max, ab_larger_f32, <=, 22) V_SEARCH(min, ab_smaller_f32, >=, 25)
 
 /* Adding and taking away a large power of two rounds to even. */
 #define V_ROUND(T, V, large)                                                                                         \
@@ -225,5 +229,25 @@ V_GATHER(f32, f32, ) V_GATHER(i32, i32, ) V_GATHER(f64, f64, ) V_GATHER(i64, i64
         for (int lane = 0; lane < n; lane++) p[lane * step] = convert V_LANE(lane_type, x, lane);                    \
     }
 V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
+
+/* Between `n` dense rows that lie `step` apart, and a vector for each of their columns. */
+static __attribute__((unused, noinline)) void v_load_columns(v_f32 *to, const f32 *p, i64 step, int n, int columns) {
+    for (; columns > 0; columns -= V_LANES, p += V_LANES, to += V_LANES) {
+        v_f32 square[V_LANES];
+        int count = v_count(columns);
+        AB_UNROLL for (int i = 0; i < V_LANES; i++) square[i] = v_load_f32(p + (i < n ? i : 0) * step, count);
+        ab_transpose_f32(square);
+        AB_UNROLL for (int i = 0; i < V_LANES; i++) to[i] = square[i];
+    }
+}
+
+static __attribute__((unused, noinline)) void v_store_columns(const v_f32 *from, f32 *p, i64 step, int n, int columns) {
+    for (; columns > 0; columns -= V_LANES, p += V_LANES, from += V_LANES) {
+        v_f32 square[V_LANES];
+        AB_UNROLL for (int i = 0; i < V_LANES; i++) square[i] = from[i];
+        ab_transpose_f32(square);
+        AB_UNROLL for (int i = 0; i < V_LANES; i++) if (i < n) v_store_f32(p + i * step, square[i], v_count(columns));
+    }
+}
 
 #endif

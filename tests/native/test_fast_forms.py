@@ -1,0 +1,125 @@
+"""Programs that native code runs in another form than they are written in: that it does, and that nothing shows it."""
+
+import copy
+import math
+
+import pytest
+import torch
+from native.graphs import counter
+from torch import nn
+
+import anabranch as ab
+from anabranch.backends import native
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def outcome(function, arguments):
+    try:
+        return function(*copy.deepcopy(arguments))
+    except (IndexError, RuntimeError) as error:
+        return type(error).__name__
+
+
+def hot(target, *calls):
+    """Compare with eager before and after the first call's sizes get their own code, and give that code."""
+    program = ab.capture(target, *copy.deepcopy(calls[0]))
+    before = counter("ab_live_blocks")
+    for arguments in [*[calls[0]] * 5, *calls]:
+        got, want = outcome(program, arguments), outcome(target, arguments)
+        if isinstance(want, str):
+            assert got == want
+        else:
+            torch.testing.assert_close(got, want, equal_nan=True, rtol=2e-5, atol=2e-5)
+    assert counter("ab_live_blocks") == before
+    runner = program._executable.runner("torch")
+    return native.generate([runner.module, *runner._modules][-1])
+
+
+def test_masked_updates_need_no_list_of_places():
+    def step(x, y, n, mask):
+        x, n, old = x.clone(), n.clone(), x[mask]
+        x[mask] = old.sqrt() * y[mask].sin() + 1
+        x[~mask] -= 2 * y[~mask] ** 2
+        n[mask] //= 4
+        n[n % 2 == 1] = 3 * n[n % 2 == 1] % 7
+        return x, n, torch.index_put(y, (mask,), old.exp(), accumulate=True)
+
+    x, y, n = torch.randn(5, 21), torch.randn(5, 21), torch.randint(-99, 99, (5, 21))
+    masks = [x > 0, x > 99, x < 99, (x > 0)[:4]]
+    assert "ab_nonzero" not in hot(step, *((x, y, n, mask) for mask in masks)).source
+
+
+def test_a_masked_update_that_is_not_elementwise_keeps_its_meaning():
+    def step(x, n, mask, other):
+        a, b, c, d = x.clone(), x.clone(), n.clone(), x.clone()
+        a[mask] = x[mask] - x[mask].mean()
+        b[mask] = x[other]
+        c[n != 0] = 12 // n[n != 0]
+        d[mask] = x[mask].flip(0) + x[mask].cumsum(0)
+        return a, b, c, d
+
+    x, n, mask = torch.randn(6), torch.tensor([0, 1, -5, 0, 7, 3]), torch.tensor([1, 0, 1, 1, 0, 0]).bool()
+    hot(step, (x, n, mask, ~mask), (x, n, mask, x > 99), (x, n, mask, torch.arange(6) == 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8])
+def test_division_and_shifts_by_constants(dtype):
+    def by_constants(x):
+        return [y for c in (1, 2, 3, 64) for y in (x // c, x % c, x.fmod(c))] + [x >> 1, x << 2, x >> 7, x << 7]
+
+    limits = torch.iinfo(dtype)
+    hot(by_constants, (torch.cat([torch.arange(-70, 70), torch.tensor([limits.min, limits.max])]).to(dtype),))
+
+
+@pytest.mark.parametrize("shape", [(24, 24), (37, 3), (131, 10), (64, 64), (8, 70), (700, 19)], ids=str)
+def test_reductions_side_by_side_and_rows_in_lanes(shape):
+    def reduce(x, v):
+        y = x + v
+        searches = [*y.max(0), *y.min(1), *(x * 2).max(1), (x - v).argmin(0)]
+        return *searches, y.softmax(1), y.log_softmax(0), y.logsumexp(1), x.sum(1).abs().max(), x.amin(0).sum()
+
+    plain, v = torch.randint(-4, 4, shape).float(), torch.randint(-4, 4, shape[1:]).float()
+    odd = [plain.masked_fill(torch.rand(shape) < 0.15, value) for value in (math.nan, math.inf, -math.inf)]
+    source = hot(reduce, *((x, v) for x in [plain, *odd, torch.full(shape, -math.inf)])).source
+    assert "_1 = " in source or "v_load_columns" in source
+
+
+def test_a_table_of_lists_is_changed_in_place():
+    def table(x, n: int):
+        rows = [[0] * n for _ in range(n)]
+        for i in range(1, n):
+            before = list(rows[i])
+            for j in range(1, n):
+                rows[i][j] = rows[i - 1][j] + rows[i][j - 1] + before[j - 1] + int(x[j % 3])
+            rows[i].append(i)
+        return torch.tensor([rows[-1][-2], rows[1][-1], len(rows[0]), rows[1][2]])
+
+    assert "hot_list_vacate" in hot(table, (torch.tensor([1, 2, 3]), 4), (torch.tensor([5, 0, 1]), 6)).source
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(200, 200) for _ in range(3))
+
+    def forward(self, x, choice, places):
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (choice == number).nonzero()[:, 0]
+            if len(rows) == 0:
+                continue
+            out[rows] += expert(x[places[rows]]).relu() * len(rows)
+        return out
+
+
+def test_branches_overlap_although_they_update_one_tensor():
+    x, places = torch.randn(9, 200), torch.arange(9)
+    choices = [places % 3, places % 2 * 2, places * 0 + 1, places + 3]
+    calls = [(x, choice, places) for choice in choices]
+    assert "stage 0" in hot(Experts(), *calls, (x, choices[0], places + 1), (x[:5], choices[0], places)).schedule
