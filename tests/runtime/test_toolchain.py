@@ -3,6 +3,7 @@ import os
 import stat
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -40,6 +41,23 @@ def test_only_what_changed_is_compiled_again(runs, monkeypatch):
     assert answer(Unit("int other;")) == 42 and len(runs) == 4
     monkeypatch.setenv("ANABRANCH_CFLAGS", "-DSOMETHING")
     assert answer() == 42 and len(runs) == 6
+
+
+def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch):
+    for name, fresh in {"_is_ahead": threading.Event(), "_is_needed": threading.Event(), "_under_way": {}}.items():
+        monkeypatch.setattr(toolchain, name, fresh)
+    monkeypatch.setattr(toolchain.team, "cores", lambda: 2)
+    began, run = threading.Event(), compiler.Compiler.run
+    monkeypatch.setattr(compiler.Compiler, "run", lambda *arguments: began.set() or run(*arguments))
+    toolchain.build_ahead(products=False)
+    assert began.wait(60)
+    (first, *_) = sources.libraries([sources.runtime_files()["python.c"]])
+    assert answer(Unit(sources.runtime_files()[first])) == 42
+    for thread in threading.enumerate():
+        if thread.name == "anabranch build":
+            thread.join()
+    compiled = [arguments[1] for arguments in runs if arguments[0] == "-c"]
+    assert len(compiled) == len(set(compiled)) and len(toolchain._under_way) < 5
 
 
 def test_another_processor_or_header_is_another_key(runs, monkeypatch):

@@ -46,8 +46,9 @@ def _cuts(region: Region) -> dict[Node, Cut]:
     for node in region.nodes:
         waits = bool(late) and not late.isdisjoint(node.inputs())
         if node.op is ops.if_ and waits and node.operands[0] not in late:
-            found = ((side, _early_work(inner, late)) for side, inner in enumerate(node.regions))
-            cuts |= {node: cut for cut in found if cut[1]}
+            for side, inner in enumerate(node.regions):
+                if early := _early_work(inner, late):
+                    cuts[node] = side, early
         if waits or (node.op is ops.if_ and node_cost(node) > WORTHWHILE_SAVING):
             late.update(node.results)
         for inner in node.regions:

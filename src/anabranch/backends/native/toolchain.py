@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from anabranch.backends.native import cache, compiler, sources, team
 from anabranch.backends.native.compiler import Compiler, NoCompilerError
-from anabranch.errors import BackendError
+from anabranch.errors import BackendError, Error
 
-__all__ = ["NoCompilerError", "Unit", "load"]
+__all__ = ["NoCompilerError", "Unit", "build_ahead", "load"]
 
 _LINK_FLAGS = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
 
@@ -39,14 +41,44 @@ class _Library:
 _loaded: dict[str, ctypes.CDLL] = {}
 _shared: dict[str, ctypes.CDLL] = {}
 _lock = threading.RLock()
+_is_ahead = threading.Event()
+_is_needed = threading.Event()  # A program is being built, so nothing more is built ahead.
+_under_way: dict[str, threading.Event] = {}  # The objects that are being built ahead, by key.
 
 
-def _new_lock() -> None:
+def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _under_way.clear()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def build_ahead(products: bool) -> None:
+    """Capture keeps one core busy. Let another put the usual parts of the runtime into the cache meanwhile."""
+    if not (_is_ahead.is_set() or _is_needed.is_set()) and team.cores() > 1 and cache.folder() is not None:
+        _is_ahead.set()
+        with contextlib.suppress(RuntimeError):  # No thread can be started.
+            threading.Thread(target=_build_ahead, args=[products], name="anabranch build").start()
+
+
+def _build_ahead(products: bool) -> None:
+    files = sources.runtime_files()
+    with contextlib.suppress(Error, OSError):  # Whoever needs the part will meet the fault again, and report it.
+        cc = compiler.find()
+        for name in ["matmul_f32.c"] * products + sources.libraries([files["python.c"]]):
+            ((key, unit),) = _shared_library(cc, name).units.items()
+            with _lock:
+                if _is_needed.is_set() or not threading.main_thread().is_alive():
+                    return
+                _under_way[key] = done = threading.Event()
+            try:
+                if cache.get(key) is None:
+                    with tempfile.TemporaryDirectory(prefix=cache.WORK_PREFIX, dir=cache.folder()) as work:
+                        _compile(cc, key, unit, Path(work).absolute())
+            finally:
+                done.set()
 
 
 def load(units: Sequence[Unit]) -> ctypes.CDLL:
@@ -88,6 +120,8 @@ def _shared_library(cc: Compiler, name: str) -> _Library:
 
 def _install(cc: Compiler, libraries: list[_Library]) -> None:
     """Load private copies, which nothing can evict or damage. A place that is full or forbids code is passed over."""
+    with _lock:
+        _is_needed.set()
     faults = []
     for place in dict.fromkeys([cache.folder(), None]):
         try:
@@ -127,32 +161,46 @@ def _build(cc: Compiler, libraries: list[_Library], work: Path) -> None:
         return
     # The program's own units take longest, so they start first.
     units = {key: unit for library in reversed(unlinked) for key, unit in library.units.items()}
-    commands = {}
-    for key, unit in units.items():
+    early = {key: _under_way[key] for key in units if key in _under_way}
+
+    def compile_unless_cached(key: str) -> None:
+        if key in early:
+            early[key].wait()
         if not _fetch(key, work / f"{key}.o"):
-            (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
-            commands[f"{key}.o"] = ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *unit.flags]
-    _run_all(cc, commands, work)
-    links = {f"{one.key}.so": ["-shared", *(f"{key}.o" for key in one.units), *_LINK_FLAGS, "-lm"] for one in unlinked}
-    _run_all(cc, links, work)
+            _compile(cc, key, units[key], work)
+
+    def link(library: _Library) -> None:
+        _make(cc, ["-shared", *(f"{key}.o" for key in library.units), *_LINK_FLAGS, "-lm"], f"{library.key}.so", work)
+
+    _on_all_cores(compile_unless_cached, sorted(units, key=early.__contains__))
+    _on_all_cores(link, unlinked)
     cache.trim()
 
 
-def _run_all(cc: Compiler, commands: dict[str, list[str]], work: Path) -> None:
-    """Make and cache the files that are the keys, on all cores. Plain threads, because a pool refuses work at exit."""
-    waiting = iter(commands.items())
+def _compile(cc: Compiler, key: str, unit: Unit, work: Path) -> None:
+    (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
+    _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *unit.flags], f"{key}.o", work)
+
+
+def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:
+    cc.run([*arguments, "-o", name], work)
+    cache.put(Path(name).stem, (work / name).read_bytes())
+
+
+def _on_all_cores(job: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """Plain threads, because a pool refuses work at exit."""
+    waiting = iter(items)
     faults: list[Exception] = []
 
     def serve() -> None:
-        for name, arguments in waiting:
+        for item in waiting:
             try:
                 if not faults:
-                    cc.run([*arguments, "-o", name], work)
-                    cache.put(Path(name).stem, (work / name).read_bytes())
+                    job(item)
             except Exception as error:
                 faults.append(error)
 
-    helpers = [threading.Thread(target=serve) for _ in range(min(len(commands), team.cores()) - 1)]
+    helpers = [threading.Thread(target=serve) for _ in range(min(len(items), team.cores()) - 1)]
     for helper in helpers:
         helper.start()
     serve()
