@@ -103,6 +103,17 @@ def test_a_table_of_lists_is_changed_in_place():
     assert "hot_list_vacate" in hot(table, (torch.tensor([1, 2, 3]), 4), (torch.tensor([5, 0, 1]), 6)).source
 
 
+def test_versions_for_other_sizes_share_one_copy_of_a_weight():
+    layer = nn.Linear(400, 400)
+    program = ab.capture(layer, torch.ones(1, 400))
+    runner = program._executable.runner("torch")
+    for x in (torch.randn(rows, 400) for rows in (2, 12, 40)):
+        runner.specialise([x])
+        torch.testing.assert_close(program(x), layer(x))
+    general, two, twelve, forty = (version.copies() for version in runner._versions)
+    assert not general and not two and len(twelve) == 1 and forty == twelve
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Generated:
     kernels: dict[str, str]
     constants: list[np.ndarray]  # What `ab_run.constants` must point to.
     sites: list[Node]  # The emit, check and opaque nodes, by the number that the host is given.
-    caches: int
+    caches: dict[Any, tuple[int, object]]  # As `Lowering.caches`.
     timers: list[tuple[str, str, tuple[Location, ...]]]
     schedule: str
 
@@ -113,7 +114,7 @@ def generate(module: Module, timed: bool = False) -> Generated:
         overlaps = (name == "main" or hands_off_everything()) and tasks.has_choices(body)
         FunctionWriter(listing, tasks.Accesses(body, low.buffers) if overlaps else None).function(c_name, body)
     rows = (ctext.string(ctext.describe(v.type for v in row)) for row in (module.main.params, module.main.results))
-    entry = f"const ab_program ab_entry = {{run_main, {', '.join(rows)}, {low.caches}}};"
+    entry = f"const ab_program ab_entry = {{run_main, {', '.join(rows)}, {len(low.caches)}}};"
     schedule = "\n\n".join(listing.schedules) or "no work here is worth overlapping, so the steps run in program order"
     control = "\n\n".join([*listing.definitions, entry])
     return Generated(control, low.routines, low.constants, low.sites, low.caches, listing.timers, schedule)

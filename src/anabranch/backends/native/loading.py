@@ -10,7 +10,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,19 @@ class _Profile(ctypes.Structure):
 
 
 class Version:
-    """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to."""
+    """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to.
 
-    def __init__(self, module: Module, arrays: str, defined: Collection[int] = (), timed: bool = False) -> None:
+    The copies of constants that `earlier` versions have made so far serve this one too.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        arrays: str,
+        defined: Collection[int] = (),
+        earlier: Sequence[Version] = (),
+        timed: bool = False,
+    ) -> None:
         generated = generate(module, timed)
         library = toolchain.load([*generated.units, _CALLER])
         self.timers, self.schedule = generated.timers, generated.schedule
@@ -64,7 +74,9 @@ class Version:
             else:
                 sizes.append(param.constant if place in defined else -1)
         constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
-        caches, expected = (ctypes.c_void_p * generated.caches)(), np.array(sizes, np.int64)
+        made = {key: copy for version in earlier for key, copy in version.copies().items()}
+        caches = (ctypes.c_void_p * len(generated.caches))(*map(made.get, generated.caches))
+        self._keys, self._caches, expected = generated.caches, caches, np.array(sizes, np.int64)
         instance = _Instance(
             ctypes.addressof(ctypes.c_char.in_dll(library, "ab_entry")),
             constants.ctypes.data,
@@ -74,10 +86,13 @@ class Version:
             sum(ctext.words(result.type) for result in module.main.results),
         )
         if generated.caches:
-            free = toolchain.load_shared("memory.c").ab_free_caches
-            weakref.finalize(instance, free, caches, generated.caches).atexit = False
+            weakref.finalize(instance, _free_copies, caches, set(made.values())).atexit = False
         sites = (_site(node, arrays) for node in generated.sites)
-        self.pair = ctypes.addressof(instance), (*sites, (instance, constants, expected, caches, generated.constants))
+        kept = instance, constants, expected, caches, generated.constants, tuple(earlier)
+        self.pair = ctypes.addressof(instance), (*sites, kept)
+
+    def copies(self) -> dict[Any, int]:
+        return {key: address for key, address in zip(self._keys, self._caches, strict=True) if address}
 
     @contextlib.contextmanager
     def recording(self, spans: list[timeline.Span]) -> Iterator[int]:
@@ -91,6 +106,11 @@ class Version:
             spans += (timeline.Span(*self.timers[timer], *rest) for timer, *rest in rows)
             for timer, (count, duration) in zip(self.timers, totals.tolist(), strict=True):
                 spans += [timeline.Span(*timer, 0, sum(rows[-1][2:]), duration, count)] if count else []
+
+
+def _free_copies(caches: Any, borrowed: set[int]) -> None:
+    own = [address for address in caches if address not in borrowed]
+    toolchain.load_shared("memory.c").ab_free_caches((ctypes.c_void_p * len(own))(*own), len(own))
 
 
 @functools.cache

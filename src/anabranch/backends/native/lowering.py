@@ -73,7 +73,7 @@ class Lowering(Assembler):
         self.absorbed: dict[Node, Callable[[], None] | None] = {}
         self.constants: list[np.ndarray] = []
         self.sites: list[Node] = []
-        self.caches = 0
+        self.caches: dict[Any, tuple[int, object]] = {}  # By what it holds: its place, and the constant behind that.
         self._written_anywhere = _written(module.walk())
         self.result_words = [0, *itertools.accumulate(ctext.words(result.type) for result in module.main.results)]
         self.facts: dict[Any, Any] = {}  # What rules keep for the whole module.

@@ -46,6 +46,7 @@ class Runner:
         self.schedule = general.schedule
         self._general, self._build_time = (general.pair,), time.perf_counter() - began
         self._run, self._functions = loading.entry(), loading.array_functions(arrays)
+        self._versions = [general]
         self._special: tuple[Any, ...] = ()
         self._modules: dict[Module, set[int]] = {}  # Of those versions, with the inputs whose sizes they took.
         self._timed: dict[Module, Version] = {}
@@ -89,7 +90,8 @@ class Runner:
         # Lists whose types speak of the same sizes learn them too.
         types = [map_dims(type_, lambda dim: seen.get(dim, sizes.substitute(dim, seen))) for type_ in types]
         module = specialising.specialise(self.module, types)
-        self._special += (Version(module, self.arrays, taken).pair,)
+        self._versions.append(version := Version(module, self.arrays, taken, self._versions))
+        self._special += (version.pair,)
         self._modules[module] = taken
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
@@ -131,7 +133,8 @@ class Runner:
         """Run the timed form of the version that would have run."""
         for module in (*self._modules, self.module):
             if module not in self._timed:
-                self._timed[module] = Version(module, self.arrays, self._modules.get(module, ()), timed=True)
+                taken = self._modules.get(module, ())
+                self._timed[module] = Version(module, self.arrays, taken, self._versions, timed=True)
             with self._timed[module].recording(spans) as profile:
                 results = self._run((self._timed[module].pair,), self._functions, first_held, profile, inputs, commit)
             if results is not None:

@@ -19,7 +19,8 @@ from anabranch.ir import DType, Node, ops
 MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
-_SHALLOW, _NARROW, _FEW_ROWS = 4, 8, 32
+_SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
+_PACKED_FOR_FEW_ROWS = 64 << 20  # Bytes.
 _ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
 
 
@@ -118,21 +119,29 @@ def _is_fixed(x: Stored) -> bool:
     return all(isinstance(size, int) for size in (*x.shape, *x.strides, x.offset))
 
 
+def _cache_key(b: Stored, form: object) -> tuple[Any, ...]:
+    return form, id(b.buffer.constant), b.shape, b.strides, b.offset
+
+
 def _cached(low: Lowering, b: Stored, form: object, making: str) -> str:
     """A variable with what the first run that needed it made of a constant. It is null if that failed."""
-    place = low.facts.setdefault(("cache", form, id(b.buffer.constant), b.shape, b.strides, b.offset), low.caches)
-    low.caches = max(low.caches, place + 1)
+    place, _ = low.caches.setdefault(_cache_key(b, form), (len(low.caches), b.buffer.constant))
     name, cache = low.variable("void *"), f"cx->run->caches + {place}"
     low.code(f"if (!({name} = __atomic_load_n({cache}, __ATOMIC_ACQUIRE))) {name} = ab_cached({cache}, {making});")
     return name
 
 
 def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
-    """A few rows read a large constant as fast as it lies, so that one is not stored twice."""
+    """A few rows read a large constant almost as fast as it lies, so only so many of those are stored twice."""
     if b.buffer.constant is None or not _is_fixed(b):
         return None
-    if poly.guess(poly.product(b.shape)) > _SMALL_MATRIX and not (isinstance(m, int) and m > _FEW_ROWS):
-        return None
+    count, rows = poly.guess(poly.product(b.shape)), m if isinstance(m, int) else 0
+    if count > _SMALL_MATRIX and rows <= _FEW_ROWS:
+        is_new = _cache_key(b, "packed") not in low.caches
+        spent = low.facts.get("packed bytes", 0) + is_new * count * b.dtype.itemsize
+        if rows <= _VERY_FEW_ROWS or spent > _PACKED_FOR_FEW_ROWS:
+            return None
+        low.facts["packed bytes"] = spent
     return _cached(
         low, b, "packed", f"ab_pack_{NAMES[b.dtype]}({b.pointer}, {', '.join(map(text, (*b.shape, *b.strides)))})"
     )
