@@ -23,6 +23,8 @@ def _concat(low: Lowering, node: Node, *parts: Tensor) -> Tensor:
                 low.require_equal(shape[place], size, message)
             shape[place] = shape[place] + size if place == axis else size if isinstance(size, int) else shape[place]
     lengths = [part.shape[axis] for part in parts]
+    if lengths.count(0) == len(parts) - 1 and ("room", node) not in low.facts:
+        return next(part for part in parts if part.shape[axis] != 0)
     if len(parts) > 2 and sum(size if isinstance(size, int) else 2**62 for size in lengths) >= 2**63:
         low.require(f"(__int128){' + '.join(map(text, lengths))} <= INT64_MAX", RuntimeError, "the sizes overflow")
     first = tensors.current(parts[0])

@@ -20,6 +20,7 @@ MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
 _SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
+_MANY_ROWS = 16  # They pay for a copy of the other operand.
 _PACKED_FOR_FEW_ROWS = 64 << 20  # Bytes.
 _ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
 
@@ -92,6 +93,8 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
+    if _is_narrow(right) and left.strides[1] == 1 and right.strides[0] != 1 and poly.guess(m) >= _MANY_ROWS:
+        right = _transposed(low.dense(_transposed(right)))  # So that vectors run along its columns.
     cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
     if _small(low, (m, n, k), left, right, made, offsets, cost):
         return made
@@ -102,6 +105,10 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     call = routines.checked(f"ab_matmul_{NAMES[a.dtype]}(&(ab_product){product})")
     low.code(call, allocates=[made.buffer], cost=cost, shares=True, timed=True)
     return made
+
+
+def _is_narrow(b: Stored) -> bool:
+    return poly.guess(b.shape[1]) < _NARROW <= poly.guess(b.shape[0])
 
 
 def _transposed(x: Stored) -> Stored:
@@ -147,9 +154,9 @@ def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
     )
 
 
-def _panels(low: Lowering, m: Size, b: Stored) -> str | None:
-    """A variable with a copy of `b` in panels, if one copy serves many products: of a constant, or in a loop."""
-    if not _is_fixed(b) or poly.guess(b.shape[1]) < _NARROW <= poly.guess(b.shape[0]):
+def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> str | None:
+    """A variable with a copy of `b` in panels, if one copy serves many rows: of a constant, in a loop, or at once."""
+    if not _is_fixed(b) or (_is_narrow(b) and a.strides[1] == 1):
         return None
     arguments = f"{b.pointer}, {', '.join(map(text, (b.dtype.itemsize, m, *b.shape, *b.strides)))}"
     if b.buffer.constant is not None:
@@ -158,8 +165,9 @@ def _panels(low: Lowering, m: Size, b: Stored) -> str | None:
         return name
     blocks = low.blocks[low.blocks.index(b.buffer.block) :] if b.buffer.block in low.blocks else []
     outside = next((outer for outer, inner in zip(blocks, blocks[1:], strict=False) if inner.repeats), None)
-    if outside is None:
+    if outside is None and (b.strides[1] == 1 or poly.guess(m) < _MANY_ROWS):
         return None
+    outside = outside or low.blocks[-1]
     key = ("panels", outside, m, b.buffer, b.shape, b.strides, b.offset)
     if key not in low.facts:
         low.facts[key] = low.buffer(None)
@@ -186,7 +194,7 @@ def _small(
         return False
     if poly.guess(m * n * k) > _SMALL_WORK or poly.guess(n * k) > _SMALL_MATRIX:
         return False
-    panels = _panels(low, m, b)
+    panels = _panels(low, m, a, b)
     if not (panels or b.strides[1] == 1 or a.strides[1] == b.strides[0] == 1):
         return False
     fields = {**_operands(sizes, a, b, c), "T": NAMES[a.dtype], "bias": "bias" if bias else 0}

@@ -71,7 +71,7 @@ AB_INLINE void AB_TYPED(ab_small_rows)(int rows, int64_t n, int64_t k, const AB_
 
 /* c = a @ b + bias on this thread, with the fields of `ab_product`. The bias may be NULL.
  *
- * Meant for constant n, k and strides, which leave only the code of that shape. It is fast when the rows of b are
+ * Meant for constant sizes and strides, which leave only the code of that shape. It is fast when the rows of b are
  * dense, or when its columns and the rows of a are.
  */
 AB_INLINE void AB_TYPED(ab_small_matmul)(int64_t m, int64_t n, int64_t k, const AB_REAL *a, int64_t a_row,
@@ -95,7 +95,7 @@ AB_INLINE void AB_TYPED(ab_small_matmul)(int64_t m, int64_t n, int64_t k, const 
     for (; i + 4 <= m; i += 4)
         AB_TYPED(ab_small_rows)(4, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row,
                                 bias);
-    for (; i < m; i++)
-        AB_TYPED(ab_small_rows)(1, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row,
+    if (m % 4)
+        AB_TYPED(ab_small_rows)(m % 4, n, k, a + i * a_row, a_row, a_column, b, b_row, b_column, c + i * c_row, c_row,
                                 bias);
 }
