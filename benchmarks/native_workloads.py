@@ -66,3 +66,33 @@ class EditDistance(nn.Module):
 
     def example(self):
         return torch.randint(4, (60,)), torch.randint(4, (60,))
+
+
+class Kepler(nn.Module):
+    """Newton's method on each element, until that element has settled."""
+
+    def forward(self, mean: Tensor, eccentricity: Tensor) -> Tensor:
+        angle, moving = mean.clone(), torch.ones_like(mean, dtype=torch.bool)
+        while moving.any():
+            a, e = angle[moving], eccentricity[moving]
+            step = (a - e * a.sin() - mean[moving]) / (1 - e * a.cos())
+            angle[moving] = a - step
+            moving[moving.clone()] = step.abs() > 1e-4
+        return angle
+
+    def example(self):
+        return torch.rand(10_000) * 3, torch.rand(10_000) * 0.8
+
+
+class TimeWarping(nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        table = torch.full((a.shape[0] + 1, b.shape[0] + 1), float("inf"))
+        table[0, 0] = 0.0
+        for i in range(a.shape[0]):
+            for j in range(b.shape[0]):
+                best = torch.stack([table[i, j], table[i, j + 1], table[i + 1, j]]).min()
+                table[i + 1, j + 1] = (a[i] - b[j]).abs().sum() + best
+        return table[-1, -1]
+
+    def example(self):
+        return torch.randn(80, 4), torch.randn(80, 4)

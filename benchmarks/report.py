@@ -21,7 +21,7 @@ PEERS = {
 # Each file of workloads, with the subjects that it is run on.
 FILES = {
     "workloads": [*PEERS, "c_by_hand", "ours"],
-    "native_workloads": ["eager", "torchscript", "ours"],
+    "native_workloads": ["eager", "torchscript", "jax_by_hand", "c_by_hand", "ours"],
     "model_workloads": ["eager", "torch_compile", "onnxruntime", "ours"],
     "dense_workloads": ["eager", "ours"],
 }

@@ -87,8 +87,8 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
     if fn == "larger":
         return f"{a} > {b} ? {a} : {b}"
     if fn in _ORDER:
-        nan = f" || {a} != {a}" if dtype.is_float else ""
-        return f"{a} {'>' if fn == 'maximum' else '<'} {b}{nan} ? {a} : {b}"
+        nan = f"AB_RARE({a} != {a}) ? {a} : " if dtype.is_float else ""  # Apart, so that the rest needs no branch.
+        return f"{nan}{a} {'>' if fn == 'maximum' else '<'} {b} ? {a} : {b}"
     if fn in ("neg", "not"):
         return f"-{a}" if fn == "neg" else f"!{a}" if dtype is DType.bool else f"~{a}"
     if not dtype.is_float:
