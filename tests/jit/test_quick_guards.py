@@ -96,6 +96,18 @@ def test_defaults_cells_lists_and_classes_are_watched(monkeypatch):
     assert not both(X)
 
 
+def test_a_store_that_the_interpreter_has_specialised_is_seen():
+    class Options:
+        pass
+
+    options = Options()
+    options.flag = True
+    both = Both(lambda x: x if options.flag else -x, X)
+    for step in range(300):
+        options.flag = step % 3 == 0
+        assert both(X) == options.flag
+
+
 def test_what_is_replaced_is_fetched_from_then_on_and_let_go():
     layer = nn.Linear(3, 3)
     both, first = Both(layer, X), weakref.ref(layer.weight)

@@ -26,7 +26,8 @@ from anabranch.torchlib import private
 
 # As in guards.c.
 SAME, GET, SPACE, ATTRIBUTE, ITEM, TYPE, APPLY, CALL, NEW_TUPLE = range(9)
-KEEP, PUT, IS, EQUAL, IN, TRUE, FALSE, DTYPE, DEVICE, RANK, SIZE = range(11)
+KEEP, PUT, IS, EQUAL, IN, TRUE, FALSE, TENSOR = range(8)
+_DEVICE, _DTYPE, _RANK = range(3)
 
 Place = tuple[int, int, int | None]  # Of an expression in the source.
 Step = tuple[int, int, int, int, int, int]
@@ -60,9 +61,9 @@ class Table:
         self.variables, self.count = {"args": 1, "kwargs": 3}, 2
         self.constants: dict[int, Any] = {0: None}
         self.assumed: dict[Place, Any] = {}
-        self.steps: list[Step] = []
+        self.steps: dict[Step, list[int]] = {}  # Each with the addresses that it will read.
         self.watched: dict[int, dict[Step, None]] = collections.defaultdict(dict)  # Steps by the id of their dict.
-        self.hints: set[int] = set()  # Addresses that the steps will read.
+        self.facts: dict[int, list[int]] = {}  # By operand, in the order of the TENSOR steps that test them.
         for statement in function.body:
             match statement:
                 case ast.Assign([ast.Name(name)], value):
@@ -84,9 +85,10 @@ class Table:
         if not (fetch.a | fetch.b | c) & 1 and (source := self.only_dict(fetch, use)):
             self.watched[source][step] = None
         else:
-            self.steps.append(step)
             objects = [x for x in (fetch.a, c if use == IS else 0) if x and not x & 1]
-            self.hints.update(objects, [x + _FIELDS_AT.get(fetch.how, 0) for x in objects[:1]])
+            self.steps[step] = [*objects, *(x + _FIELDS_AT.get(fetch.how, 0) for x in objects[:1])]
+            if use == TENSOR and type(tensor := self.known(fetch.a)) in (torch.Tensor, torch.nn.Parameter):
+                self.steps[step] += private.places_in_memory(tensor)
 
     def only_dict(self, fetch: _Fetch, use: int) -> int | None:
         """The dict whose contents alone decide a test of constants."""
@@ -105,7 +107,7 @@ class Table:
         return self.constants.get(operand)
 
     def keep(self, fetch: _Fetch) -> int:
-        self.add(fetch, KEEP)
+        self.add(fetch, KEEP, number=self.count)
         self.count += 1
         return 2 * self.count - 1
 
@@ -195,11 +197,12 @@ class Table:
                     self.require(part, truth)
             case ast.BoolOp(ast.Or(), [first, ast.Name("midway")]):
                 self.require(first)
-            case _ if truth and (facts := self.tensor_facts(test)):
-                for name, *fact in facts:
-                    self.add(_Fetch(SAME, self.variables[name]), *fact)
-                    if type(tensor := self.known(self.variables[name])) in (torch.Tensor, torch.nn.Parameter):
-                        self.hints.update(private.places_in_memory(tensor))
+            case _ if truth and (found := self.tensor_facts(test)):
+                x = self.variables[found[0]]
+                if x not in self.facts:
+                    self.add(_Fetch(SAME, x), TENSOR)
+                facts = self.facts.setdefault(x, [-1, -1, -1])
+                facts[found[1] : found[1] + len(found[2])] = found[2]
             case ast.Compare(left, [op], [right]) if truth and type(op) in _COMPARISONS:
                 other, use = self.operand(right), _COMPARISONS[type(op)]
                 fetch = self.fetch(left)
@@ -213,19 +216,18 @@ class Table:
         a, b = self.known(first), self.known(second)
         return first == second if use == IS else use == EQUAL and type(a) in _SCALARS and type(b) in _SCALARS and a == b
 
-    def tensor_facts(self, test: ast.expr) -> list[tuple[Any, ...]]:
-        """A test that DLPack answers without making objects, as rows of a name, a use, `c` and `number`."""
+    def tensor_facts(self, test: ast.expr) -> tuple[str, int, list[int]] | None:
+        """A test that DLPack answers without making objects: the tensor's name, the first fact, and the values."""
         match test:
             case ast.Attribute(ast.Name(x), "is_cpu"):
-                return [(x, DEVICE, _DLPACK_CPU)]
+                return x, _DEVICE, [_DLPACK_CPU]
             case ast.Compare(ast.Attribute(ast.Name(x), "dtype"), [ast.Is()], [ast.Name(dtype)]):
-                return [(x, DTYPE, code)] if (code := _DLPACK_DTYPES.get(self.names[dtype])) else []
-            case ast.Compare(ast.Attribute(ast.Name(x), "ndim"), [ast.Eq()], [ast.Constant(rank)]):
-                return [(x, RANK, rank)]
+                return (x, _DTYPE, [code]) if (code := _DLPACK_DTYPES.get(self.names[dtype])) else None
+            case ast.Compare(ast.Attribute(ast.Name(x), "ndim"), [ast.Eq()], [ast.Constant(int(rank))]):
+                return x, _RANK, [rank]
             case ast.Compare(ast.Attribute(ast.Name(x), "shape"), [ast.Eq()], [ast.Tuple() as sizes]):
-                shape = ast.literal_eval(sizes)
-                return [(x, RANK, len(shape)), *((x, SIZE, size, axis) for axis, size in enumerate(shape))]
-        return []
+                return x, _RANK, [len(sizes.elts), *ast.literal_eval(sizes)]
+        return None
 
 
 _DLPACK_DTYPES = {

@@ -6,8 +6,8 @@ Their Python stays the definition. The C only ever says that all of them hold; a
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
-import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +17,26 @@ from anabranch.backends.native import toolchain
 from anabranch.capture.outside import Guards
 from anabranch.capture.values import MISSING
 from anabranch.ir.room import room
-from anabranch.jit.guard_table import Place, Step, Table
+from anabranch.jit.guard_table import TENSOR, Place, Table
 
 _STEP = np.dtype("i8,i8,i8,i4,i2,i2")
 _MOST_TABLES = 8  # The last of them assumes nothing.
-# Up to Python 3.13 each change of a dict gives it a new version (PEP 509), in the word after its length.
-_HAS_VERSIONS = sys.version_info < (3, 14) and not sysconfig.get_config_var("Py_GIL_DISABLED")
-_VERSION_AT = object.__basicsize__ + 8
+_VERSION_AT = object.__basicsize__ + 8  # The word after a dict's length.
+
+
+def _has_versions() -> bool:
+    """Whether each change of a dict gives it a new version (PEP 509). From 3.13 on, that of an attribute may not."""
+    if sys.version_info >= (3, 13):
+        return False
+    probe: Any = type("Probe", (), {})()
+    version, seen = ctypes.c_uint64.from_address(id(vars(probe)) + _VERSION_AT), set()
+    for value in range(100):  # Often enough for the interpreter to specialise the store.
+        probe.value = value
+        seen.add(version.value)
+    return len(seen) == 100
+
+
+_HAS_VERSIONS = _has_versions()
 
 
 class QuickGuards:
@@ -54,13 +67,19 @@ class QuickGuards:
         return place not in self._changing and self.tables < _MOST_TABLES
 
     def _install(self, table: Table) -> None:
-        rows: list[Step] = []
+        facts, steps = np.array([*itertools.chain(*table.facts.values())], np.int64), list(table.steps)
+        start = facts.ctypes.data
+        for place, (a, b, _, _, how, use) in enumerate(steps):
+            if use == TENSOR:
+                steps[place] = a, b, start, len(table.facts[a]) - 3, how, use
+                start += facts.itemsize * len(table.facts[a])
         watches = []
         for address, group in table.watched.items():
-            rows += group
-            watches.append((address + _VERSION_AT if _HAS_VERSIONS else 0, 0, len(rows)))
-        hints = {address for address, _, _ in watches} | table.hints
-        lines = sorted({address & -64 for address in hints})
-        arrays = np.array([*rows, *table.steps], _STEP), np.array(watches, np.int64), np.array(lines, np.int64)
-        head = np.array([*map(len, arrays), table.count, *(array.ctypes.data for array in arrays), id(MISSING)])
-        self._parts[0] = head.ctypes.data, self._in_python, (head, arrays, table.constants)
+            steps += group
+            watches.append((address + _VERSION_AT if _HAS_VERSIONS else 0, 0, len(steps)))
+        reads = itertools.chain(*table.steps.values(), (address + _VERSION_AT for address in table.watched))
+        lines = sorted({address & -64 for address in reads})
+        arrays = np.array(steps, _STEP), np.array(watches, np.int64), np.array(lines, np.int64)
+        counts = len(table.steps), len(watches), len(lines), table.count
+        head = np.array([*counts, *(array.ctypes.data for array in arrays), id(MISSING)], np.int64)
+        self._parts[0] = head.ctypes.data, self._in_python, (head, arrays, facts, table.constants)

@@ -163,4 +163,4 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def places_in_memory(tensor: torch.Tensor) -> list[int]:
     """The cache lines that describe a tensor. They are only ever prefetched, so a wrong one does no harm."""
     storage = tensor.untyped_storage()._cdata
-    return [*range(tensor._cdata, tensor._cdata + 256, 64), storage, storage + 64]
+    return [*range(tensor._cdata, tensor._cdata + 193, 64), storage + 16]

@@ -4,7 +4,7 @@
 #include "python.h"
 
 enum { SAME, GET, SPACE, ATTRIBUTE, ITEM, TYPE, APPLY, CALL, NEW_TUPLE };
-enum { KEEP, PUT, IS, EQUAL, IN, TRUE, FALSE, DTYPE, DEVICE, RANK, SIZE };
+enum { KEEP, PUT, IS, EQUAL, IN, TRUE, FALSE, TENSOR };
 enum { FEW_VARIABLES = 64 };
 
 /* A step fetches a value from `a` and `b`, and then keeps or tests it with `c` and `number`.
@@ -15,7 +15,8 @@ typedef struct {
     i16 fetch, use;
 } step;
 
-/* The steps up to `end` read one dict, so they hold while its version is the one that they last saw. */
+/* After the `step_count` steps come those of the watches. Those up to `end` read one dict, so they hold
+ * while its version is the one that they last saw. */
 typedef struct {
     const uint64_t *version; /* Null where dicts have none. */
     uint64_t seen;
@@ -31,9 +32,8 @@ typedef struct {
 } table;
 
 typedef struct {
-    PyObject **variables, *described;
+    PyObject **variables;
     i64 kept;
-    ab_description tensor;
 } state;
 
 static inline PyObject *operand(const state *s, i64 code) {
@@ -56,18 +56,19 @@ static inline PyObject *fetch(const table *t, const state *s, const step *at) {
     }
 }
 
-static int test_tensor(state *s, const step *at, PyObject *value) {
-    const ab_description *x = &s->tensor;
-    if (s->described != value && ab_describe(value, &s->tensor)) return 0;
-    s->described = value;
-    if (at->use == SIZE) return at->number < x->rank && x->sizes[at->number] == at->c;
-    return at->c == (at->use == DTYPE ? x->kind << 8 | x->bits : at->use == DEVICE ? x->device : x->rank);
+/* The facts are the device, the dtype and the rank, each -1 if it may be anything, and then `count` sizes. */
+static int is_such_a_tensor(PyObject *value, const i64 *facts, int count) {
+    ab_description x;
+    if (ab_describe(value, &x)) return 0;
+    i64 found[] = {x.device, x.kind << 8 | x.bits, x.rank};
+    for (int fact = 0; fact < 3 + count; fact++)
+        if (facts[fact] >= 0 && facts[fact] != (fact < 3 ? found[fact] : x.sizes[fact - 3])) return 0;
+    return 1;
 }
 
 static inline int use(state *s, const step *at, PyObject *value) {
-    if (at->use >= DTYPE) return test_tensor(s, at, value);
+    if (at->use == TENSOR) return is_such_a_tensor(value, (const i64 *)(intptr_t)at->c, at->number);
     PyObject *c = operand(s, at->c);
-    s->described = NULL;
     if (at->use == IS) return value == c;
     if (at->use == KEEP) return s->variables[s->kept++] = another(value), 1;
     if (at->use == PUT) return !PyTuple_SetItem(c, at->number, another(value));
@@ -92,14 +93,15 @@ static int steps_hold(const table *t, state *s, i64 first, i64 end) {
 static int all_hold(const table *t, state *s) {
     /* After a large model has run, no cache has any of this. Asked for together, it comes far sooner. */
     for (i64 hint = 0; hint < t->hint_count; hint++) __builtin_prefetch(t->hints[hint], 0, 2);
-    i64 first = 0;
+    i64 first = t->step_count;
+    if (!steps_hold(t, s, 0, first)) return 0;
     for (watch *w = t->watches; w < t->watches + t->watch_count; first = w++->end) {
         uint64_t version = w->version ? *w->version : 0;
         if (version && version == w->seen) continue;
         if (!steps_hold(t, s, first, w->end)) return 0;
         w->seen = version;
     }
-    return steps_hold(t, s, first, t->step_count);
+    return 1;
 }
 
 /* enter(args, kwargs) gives the last variable if all steps hold, and else asks the Python function.
