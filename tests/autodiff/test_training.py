@@ -264,6 +264,20 @@ def test_a_function_with_its_own_backward(backend):
     agree(f, (leaf(9.0, 2.0), leaf(2.0)), (leaf(0.1, 0.2), leaf(2.0)), backend=backend)
 
 
+def test_a_function_may_ask_for_none_in_place_of_zeros():
+    class Largest(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x * 2, x.argmax()
+
+        @staticmethod
+        def backward(ctx, g, place):
+            return g * (2 if place is None else 5)
+
+    agree(lambda x: Largest.apply(x)[0], (leaf(1.0, 2.0),))
+
+
 @both
 def test_opaque_operators_use_pytorch_autograd(backend):
     def f(m, n: int):

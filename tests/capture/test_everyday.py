@@ -483,6 +483,14 @@ def inner_gradient_steps(x):
     return x.detach()
 
 
+@program
+def containers_are_initialised_again(x):
+    items, members, queue = [1, 2], {1, 2}, collections.deque([1, 2])
+    for container in (items, members, queue):
+        container.__init__([3])
+    return x + sum(items) + 10 * sum(members) + 100 * sum(queue)
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_matches_eager(function):
     agree(function)

@@ -118,6 +118,11 @@ def test_spellings_of_one_call_share_a_capture():
         compiled()
 
 
+def test_the_sign_of_a_complex_zero_is_guarded():
+    compiled = ab.jit(lambda z: str(z.imag), backend="torch")
+    assert [compiled(complex(1, zero)) for zero in (0.0, -0.0)] == ["0.0", "-0.0"]
+
+
 def test_a_pinned_axis_captures_again():
     compiled = agree(lambda x, axis: x.sum(axis), lambda: [(X, 0), (X[:1], 0), (X, 1)], captures=2)
     assert "axis" in compiled.recaptures[0]

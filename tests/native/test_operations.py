@@ -88,6 +88,7 @@ def test_python_numbers():
             got, want = (found if isinstance(found, type) else found[place] for found in (got, want))
             close = isinstance(want, float) and got == pytest.approx(want, rel=1e-13, nan_ok=True)
             assert type(got) is type(want) and (close or got == want), (fn, operands)
+            assert want != 0 or repr(got) == repr(want), (fn, operands)
 
 
 def test_an_int_beyond_64_bits_is_an_error():

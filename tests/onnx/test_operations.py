@@ -171,6 +171,12 @@ def test_numbers(agree, name):
         agree(lambda *numbers: [ops.scalar(*numbers, fn=name)], calls)
 
 
+def test_the_signs_of_zero_remainders_and_quotients(export):
+    run = export(lambda a, b: [a % b, a // b], [1.0, 1.0])[1]
+    for a, b in itertools.product([0.0, -0.0, 4.0, -4.0], [2.0, -2.0]):
+        assert [repr(float(x)) for x in run(a, b)] == [repr(a % b), repr(a // b)]
+
+
 def test_an_int_that_overflows_fails_the_run(agree):
     for name in ("add", "sub", "mul"):
         agree(lambda a, b: [ops.apply(name, a, b)], [(2**61, 2), (2**62 + 9999, 2**62), (-(2**62) - 9999, 2**62)])

@@ -33,6 +33,8 @@ def _scalar(*operands: Value, fn: str) -> Any:
         length = apply("where", small.eq(0), large, large * ops.sqrt(1 + (small / large) * (small / large)))
         return ops.item(apply("where", abs(x).eq(math.inf) | abs(rest[0]).eq(math.inf), math.inf, length))
     result = OPS[fn](x, *rest)
+    if fn == "mod":  # Unlike a tensor's, also a zero has the sign of the divisor.
+        result = ops.copysign(result, rest[0])
     return ops.item(ops.cast(result, dtype=DType.int64) if fn in _ROUNDINGS else result)
 
 

@@ -17,10 +17,16 @@ from anabranch.capture.values import DictView
 Deque, Ordered = collections.deque, collections.OrderedDict
 
 
-@replaces(list.extend, *methods("__init__", list))
-def _extend(items: Any, values: Any = ()) -> None:
+@replaces(list.extend)
+def _extend(items: Any, values: Any) -> None:
     for value in values:
         list.append(items, value)
+
+
+@replaces(list.__init__)
+def _list(items: Any, values: Any = ()) -> None:
+    list.clear(items)
+    list.extend(items, values)
 
 
 @replaces(list.__iadd__)
@@ -116,6 +122,7 @@ replaces(Deque.__contains__)(contains)
 @replaces(Deque.__init__)
 def _deque(items: Any, iterable: Any = (), maxlen: Any = None) -> None:
     object.__setattr__(items, "maxlen", maxlen)
+    list.clear(items)
     _push_all(items, iterable)
 
 
@@ -158,11 +165,17 @@ def _add(members: Any, value: Any) -> None:
         list.append(members, value)
 
 
-@replaces(set.update, set.__init__)
+@replaces(set.update)
 def _add_all(members: Any, *iterables: Any) -> None:
     for values in iterables:
         for value in list.__iter__(values) if isinstance(values, set) else values:  # type: ignore[arg-type]
             _add(members, value)
+
+
+@replaces(set.__init__)
+def _set(members: Any, *iterables: Any) -> None:
+    list.clear(members)
+    _add_all(members, *iterables)
 
 
 @replaces(set.discard)

@@ -164,6 +164,7 @@ class Context:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.saved_tensors: tuple[Any, ...] = ()
         self.fixed: list[Any] = []
+        self.gives_zeros = True
         self.needs_input_grad = tuple([isinstance(x, torch.Tensor) and x.is_floating_point() for x in args])
 
     def save_for_backward(self, *tensors: Any) -> None:
@@ -173,7 +174,7 @@ class Context:
         self.fixed += tensors
 
     def set_materialize_grads(self, value: bool) -> None:
-        pass
+        self.gives_zeros = value
 
     def mark_dirty(self, *tensors: Any) -> None:
         intrinsics.refuse("a `torch.autograd.Function` writes to its input")
@@ -191,5 +192,7 @@ def run_forward(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def run_backward(cls: Any, context: Context, cotangents: Any, outputs: Any) -> Any:
     pairs = zip(cotangents, outputs)  # noqa: B905
-    found = cls.backward(context, *[torch.zeros_like(y) if g is None and torch.is_tensor(y) else g for g, y in pairs])
+    zeros = context.gives_zeros
+    given = [torch.zeros_like(y) if g is None and zeros and torch.is_tensor(y) else g for g, y in pairs]
+    found = cls.backward(context, *given)
     return found if isinstance(found, tuple) else (found,)

@@ -67,6 +67,8 @@ def _check_operands(low: Lowering, node: Node, fn: str, kind: type, a: str, b: s
 
 def _compute(low: Lowering, fn: str, kind: type, dtype: DType, texts: list[str]) -> str:
     a, b, ctype = texts[0], texts[-1], NAMES[dtype]
+    if fn == "mod" and kind is float:  # Unlike a tensor's, also a zero has the sign of the divisor.
+        return low.let(ctype, f"__builtin_copysign(s_mod_f64({a}, {b}), {b})")
     if fn in _PLAIN:
         return low.let(ctype, ctext.scalar(fn, dtype, NUMBERS[kind], texts))
     if fn in ("minimum", "maximum", "broadcast"):
