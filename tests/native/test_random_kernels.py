@@ -26,7 +26,15 @@ def grow(draw, pool):
     places = lambda: (ops.iota(size + 2, device="cpu") * 3 + 1) % size - draw.choice([0, size])
     kept = lambda fn: ops.unsqueeze(ops.reduce(x, fn=fn, axes=(axis,)), axis=axis)
     indexing = {"wrap": True, "error": "IndexError"}
+
+    def masked():
+        found = ops.nonzero(x < y)
+        at = [ops.select(found, column, axis=1) for column in range(x.rank)]
+        new = abs(ops.index(x + y, *at, **indexing)) - ops.index(x, *at, **indexing)
+        return ops.index_put(x, new, *at, combine=draw.choice(["set", "add"]), **indexing)
+
     choices = [
+        masked,
         lambda: x + y,
         lambda: ops.apply("where", x < y, x, y - 1),
         lambda: ops.minimum(abs(x * y), ops.like(x, 9)),
@@ -67,5 +75,5 @@ def test_random_graph(seed):
 
     draw, dtype = random.Random(seed), torch.float64 if seed % 3 == 2 else torch.float32
     torch.manual_seed(seed)
-    size = lambda: draw.choice([1, 2, 3, 4, 5, 7, 16, 17, 33])
+    size = lambda: draw.choice([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
     agree(body, *([torch.randint(-5, 6, [size() for _ in range(rank)]).to(dtype) for rank in (3, 2)] for _ in range(4)))
