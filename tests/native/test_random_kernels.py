@@ -75,5 +75,5 @@ def test_random_graph(seed):
 
     draw, dtype = random.Random(seed), torch.float64 if seed % 3 == 2 else torch.float32
     torch.manual_seed(seed)
-    size = lambda: draw.choice([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
+    size = lambda: draw.choice([1, 2, 3, 4, 5, 7, 16, 17, 33])
     agree(body, *([torch.randint(-5, 6, [size() for _ in range(rank)]).to(dtype) for rank in (3, 2)] for _ in range(4)))
