@@ -309,6 +309,12 @@ class KernelWriter:
 
     def _store(self, store: Store, scope: _Scope) -> None:
         dtype, name = store.value.dtype, NAMES[store.value.dtype]
+        if store.combine == "set" and not store.scattered:  # It need not be repeated in loops that it ignores.
+            key = Expr("store", dtype, [store.value], store.pointer, store.address)
+            outer = scope.outermost(key.free)
+            if outer is not scope and key in outer.known:
+                return
+            scope, outer.known[key] = outer, ""
         value = self._lanes(store.value, scope) if scope.vector else self._value(store.value, scope)
         if store.combine != "set":
             old = self._let(dtype, self._load(store.pointer, dtype, store.address, scope), scope, scope.vector)

@@ -15,6 +15,7 @@ from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tenso
 from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
 
+_FEW_ENDS = 4
 OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
 
 
@@ -137,18 +138,35 @@ def _is_stencil(low: Lowering, base: Tensor, value: Tensor, bounds: Sequence[Siz
     return is_plain and base.buffer in read.union(*(low.origins.get(buffer, ()) for buffer in read))
 
 
-def _with_border(low: Lowering, node: Node, base: Tensor, bounds: Sequence[Size]) -> Stored:
-    """A new tensor that so far has only the elements of `base` outside the window."""
+def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds: Sequence[Size]) -> Stored:
+    """A new tensor with `value` in the window, and the elements of `base` around it.
+
+    A few elements at the ends of each row are copied with that row, by the thread whose cache has it.
+    """
     made, shape = low.empty(base.dtype, base.shape), list(base.shape)
     starts: list[Size] = [0] * len(shape)
     low.code(allocates=[made.buffer])
-    for axis, start, count in zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True):
-        for side in ((0, start), (start + count, base.shape[axis] - start - count)):
+    ends: list[int] = []
+    for axis, start, count in sorted(zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True)):
+        if axis == len(shape) - 1 and poly.product(shape[:-1]) != 1 and poly.guess(shape[axis] - count) <= _FEW_ENDS:
+            ends = [*range(poly.guess(start)), *range(poly.guess(start + count), poly.guess(shape[axis]))]
+        for side in () if ends else ((0, start), (start + count, base.shape[axis] - start - count)):
             starts[axis], shape[axis] = side
-            shifted = functools.partial(lambda by, at: [a + b for a, b in zip(by, at, strict=True)], tuple(starts))
+            shifted = functools.partial(_shifted, tuple(starts))
             low.write(tensors.view(made, shape, shifted), tensors.view(base, shape, shifted))
         starts[axis], shape[axis] = start, count
+
+    def build(read: Reader, at: Index) -> list[Output]:
+        inside, pointer = _shifted(starts, at), made.buffer.data
+        copies = (Store(pointer, made.address(p), read(base, p)) for p in [(*inside[:-1], end) for end in ends])
+        return [*copies, Store(pointer, made.address(inside), read(value, at))]
+
+    low.launch(shape, build, changes=[made.buffer.data])
     return made
+
+
+def _shifted(by: Sequence[Size], at: Index) -> Index:
+    return tuple(a + b for a, b in zip(by, at, strict=True))
 
 
 @rule("update")
@@ -159,9 +177,8 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     if shape == base.shape and node.attrs["combine"] == "set":
         return stretched
     if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
-        made = _with_border(low, node, base, bounds)
-    else:
-        made, (value,) = _writable(low, node, base, value)
+        return _with_border(low, node, base, stretched, bounds)
+    made, (value,) = _writable(low, node, base, value)
     low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
     return made
 

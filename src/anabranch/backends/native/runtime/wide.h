@@ -115,7 +115,7 @@ typedef uint16_t v_open;
     AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_open *open, v_f32 x, i32 at) {                       \
         uint16_t won = __builtin_ia32_cmpps512_mask(x, *best, wins, *open, 4);                                       \
         *open = __builtin_ia32_cmpps512_mask(x, x, 7, *open, 4);                                                     \
-        __asm__("vmovdqa32 %2, %0%{%1%}" : "+v"(*place) : "Yk"(won), "v"(v_splat_i32(at)));                          \
+        __asm__("vpbroadcastd %2, %0%{%1%}" : "+v"(*place) : "Yk"(won), "m"(at));                                    \
         *best = better(x, *best);                                                                                    \
     }
 AB_INLINE v_f32 v_end_search(v_f32 best, v_open open) {
