@@ -90,6 +90,19 @@ def test_reductions_side_by_side_and_rows_in_lanes(shape):
     assert "_1 = " in source or "v_load_columns" in source
 
 
+@pytest.mark.parametrize("shape", [(40, 37), (300, 300), (2, 30, 18), (1, 90)], ids=str)
+def test_a_stencil_keeps_its_border(shape):
+    def smooth(x):
+        for _ in range(3):
+            x, y = x.clone(), x.clone()
+            x[..., 1:-2] = x[..., :-3] - x[..., 3:]
+            y[..., 1:, 1:] = y[..., :-1, 1:] + y[..., 1:, :-1]
+            x = x + y
+        return x
+
+    hot(smooth, (torch.randn(shape),))
+
+
 def test_a_table_of_lists_is_changed_in_place():
     def table(x, n: int):
         rows = [[0] * n for _ in range(n)]
