@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -94,6 +96,9 @@ def main():
     )
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
+    # Or `torch.compile` would find what an earlier report compiled, while our cache is empty for each workload.
+    cache = tempfile.TemporaryDirectory()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
     for file in options.only:
         flags = [
             "--workloads",
@@ -104,6 +109,7 @@ def main():
             *FILES[file],
         ]
         subprocess.run([sys.executable, HERE / "compare.py", *flags], check=True)
+    cache.cleanup()
     results = {file: json.loads((options.results / f"{file}.json").read_text()) for file in FILES}
     page, made = DOCS / "performance.md", table(results, bandwidth())
     page.write_text(

@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+import tracemalloc
 import weakref
 
 import pytest
@@ -125,6 +126,16 @@ def test_ever_new_changes_end_in_a_table_that_assumes_nothing():
         layer.weight = nn.Parameter(torch.ones(3, 3))
         assert both(X)
     assert both.asked < 10
+
+
+def test_the_table_of_a_large_model_takes_little_memory_to_make():
+    layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(150)))
+    quick = QuickGuards(capture_call(layers, (X,), {}, Plan()).guards)
+    tracemalloc.start()
+    quick.enter((X,), {})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert quick.tables == 1 and peak < 6e6
 
 
 def test_no_reference_is_lost_or_kept():

@@ -65,7 +65,7 @@ class Guards(NamedTuple):
     """
 
     enter: Callable[..., Any]
-    source: str
+    lines: list[str]  # Its body.
     names: dict[str, Any]
 
 
@@ -346,8 +346,8 @@ class Outside:
         return result
 
     def compile(self, results: str) -> Guards:
-        body = "\n    ".join([*self.lines, f"return {results}"])
+        lines = [*self.lines, f"return {results}"]
         names = {**self.names, "tensors": (torch.Tensor, torch.nn.Parameter)}
-        source = f"def enter(args, kwargs, midway=False):\n    {body}"
+        source = "\n    ".join(["def enter(args, kwargs, midway=False):", *lines])
         exec(compile(source, "<guards>", "exec"), names)
-        return Guards(names["enter"], source, names)
+        return Guards(names["enter"], lines, names)

@@ -55,8 +55,6 @@ class _Fetch(NamedTuple):
 
 class Table:
     def __init__(self, guards: Guards, may_assume: Callable[[Place, Any], bool]) -> None:
-        (function,) = ast.parse(guards.source).body
-        assert isinstance(function, ast.FunctionDef)
         self.names, self.may_assume = {**guards.names, "midway": False}, may_assume
         self.variables, self.count = {"args": 1, "kwargs": 3}, 2
         self.constants: dict[int, Any] = {0: None}
@@ -64,8 +62,10 @@ class Table:
         self.steps: dict[Step, list[int]] = {}  # Each with the addresses that it will read.
         self.watched: dict[int, dict[Step, None]] = collections.defaultdict(dict)  # Steps by the id of their dict.
         self.facts: dict[int, list[int]] = {}  # By operand, in the order of the TENSOR steps that test them.
-        for statement in function.body:
-            match statement:
+        self.line = 0
+        for line in guards.lines:  # One at a time, since the tree of a large model's takes tens of megabytes.
+            self.line += 1
+            match ast.parse(line).body[0]:
                 case ast.Assign([ast.Name(name)], value):
                     self.variables[name] = self.operand(value)
                 case ast.If(ast.UnaryOp(ast.Not(), test), [ast.Return()]):
@@ -73,12 +73,12 @@ class Table:
                 case ast.Return(ast.expr() as value):
                     self.keep(self.fetch(value))
                 case _:
-                    raise ValueError(f"not a line of guards: {ast.unparse(statement)}")
+                    raise ValueError(f"not a line of guards: {line}")
 
     @classmethod
     def empty(cls) -> Table:
         """One that never holds."""
-        return cls(Guards(print, "def enter():\n if not False: return", {}), lambda place, value: False)
+        return cls(Guards(print, ["if not False: return"], {}), lambda place, value: False)
 
     def add(self, fetch: _Fetch, use: int, c: int = 0, number: int = 0) -> None:
         step = fetch.a, fetch.b, c, number, fetch.how, use
@@ -123,7 +123,7 @@ class Table:
         owner, key, place = (
             self.known(fetch.a),
             self.known(fetch.b),
-            (node.lineno, node.col_offset, node.end_col_offset),
+            (self.line, node.col_offset, node.end_col_offset),
         )
         try:
             value, again = _LINKS[fetch.how](owner, key), _LINKS[fetch.how](owner, key)
