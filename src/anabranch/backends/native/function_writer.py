@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from anabranch.backends.native import liveness, tasks
-from anabranch.backends.native.kernel_writer import indent
+from anabranch.backends.native.statements import indent
 from anabranch.backends.native.steps import TOKEN, Block, Buffer, Code, Nested, Step
 from anabranch.ir import Location
 

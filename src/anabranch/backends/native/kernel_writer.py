@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from anabranch.backends.native import ctext, expressions, poly
+from anabranch.backends.native.addressing import Addressing
 from anabranch.backends.native.ctext import NAMES
-from anabranch.backends.native.expressions import COMBINATIONS, Axes, Expr, Indirect
+from anabranch.backends.native.expressions import COMBINATIONS, Axes, Expr
 from anabranch.backends.native.interleaving import interleave
-from anabranch.backends.native.kernels import Fold, Plan, Store, is_flag
-from anabranch.backends.native.poly import Size
+from anabranch.backends.native.kernels import Fold, Plan, Store
+from anabranch.backends.native.statements import WIDEST, Scope, indent
 from anabranch.ir import DType
 
 SPLIT_COST = 10_000  # Nanoseconds above which a kernel is offered to the team.
 _REPEATED_NODES = 16  # A loop with no more than this gets a second body for its last, partial vector.
-_WIDEST = 16
 _ANY_NUMBER = frozenset({"add", "sub", "eq", "ne", "lt", "le", "where", "minimum", "maximum"})
-
-
-def indent(lines: Iterable[str]) -> list[str]:
-    return ["    " + line for line in lines]
 
 
 def _as_argument(x: Expr, reader: str) -> Expr:
@@ -32,32 +27,11 @@ def _as_argument(x: Expr, reader: str) -> Expr:
     return x if helps else Expr("scalar", x.dtype, detail=ctext.literal(x.detail, x.dtype))
 
 
-@dataclass
-class _Scope:
-    """The body of a loop."""
-
-    parent: _Scope | None = None
-    bound: frozenset[str] = frozenset()
-    vector: str | None = None
-    count: str = "V_LANES"
-    lines: list[str] = field(default_factory=list)
-    closing: list[str] = field(default_factory=list)  # What comes after all the lines.
-    known: dict[Expr, str] = field(default_factory=dict)
-
-    def outermost(self, variables: frozenset[str]) -> _Scope:
-        return self.parent.outermost(variables) if self.parent and variables <= self.parent.bound else self
-
-
-class KernelWriter:
+class KernelWriter(Addressing):
     """After `write`, `arguments` holds the words that control code passes to the function `KERNEL` of the text."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.arguments: list[str] = []
-        self._parameters: dict[tuple[str, str], str] = {}
-        self._unpacking: list[str] = []
-        self._loops: dict[str, str] = {}
-        self._temporaries = 0
+        super().__init__(plan)
         self._positions = {node.operands[0] for node in plan.nodes if node.kind == "position"}
         work, unit = plan.work()
         is_light = isinstance(work, int) and work < SPLIT_COST * unit
@@ -65,12 +39,12 @@ class KernelWriter:
         self._interleaved, self._together = plan.interleaved(self._splits)
 
     def write(self) -> str:
-        plan, top = self.plan, _Scope(bound=frozenset(self.plan.joined))
+        plan, top = self.plan, Scope(bound=frozenset(self.plan.joined))
         (work, unit), splits = plan.work(), self._splits
         folds = [out for out in plan.outputs if isinstance(out, Fold)]
         totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
 
-        def body(scope: _Scope) -> None:
+        def body(scope: Scope) -> None:
             for out in plan.outputs:
                 if isinstance(out, Store):
                     self._store(out, scope)
@@ -94,7 +68,7 @@ class KernelWriter:
             lines = [*self._unpacking, *guard, *top.lines, *ending]
             return "\n".join(["void KERNEL(const ab_word *a) {", *indent(lines), "}"])
         grain = self._together if plan.axes[0][0] == self._interleaved else 4 if plan.axes[0][0] == plan.vector else 1
-        grain *= _WIDEST if plan.axes[0][0] == plan.vector else 1
+        grain *= WIDEST if plan.axes[0][0] == plan.vector else 1
         split = f"a, {self._size(plan.axes[0][1])}, {grain}, {self._size(work)} / {unit}"
         return self._split(top.lines, guard, split, folds, results, targets)
 
@@ -121,32 +95,12 @@ class KernelWriter:
             ]
         )
 
-    def _parameter(self, ctype: str, argument: str) -> str:
-        if (ctype, argument) not in self._parameters:
-            place, member = len(self.arguments), "p" if ctype.endswith("*") else ctype
-            self._parameters[ctype, argument] = f"p{place}"
-            self._unpacking.append(f"{ctype}{' ' * (member != 'p')}p{place} = a[{place}].{member};")
-            self.arguments.append(f"{{.{member} = {argument}}}")
-        return self._parameters[ctype, argument]
-
-    def _size(self, size: Size) -> str:
-        return poly.integer(size) if isinstance(size, int) else self._parameter("i64", repr(size))
-
-    def _name(self) -> str:
-        self._temporaries += 1
-        return f"t{self._temporaries - 1}"
-
-    def _let(self, dtype: DType, text: str, scope: _Scope, vector: object) -> str:
-        name = self._name()
-        scope.lines.append(f"{'v_' if vector else ''}{NAMES[dtype]} {name} = {text};")
-        return name
-
     def _nest(
         self,
         axes: Axes,
         vector: str | None,
-        outer: _Scope,
-        body: Callable[[_Scope], None],
+        outer: Scope,
+        body: Callable[[Scope], None],
         bounds: tuple[str, str] | None = None,
         repeatable: bool = True,
     ) -> None:
@@ -157,7 +111,7 @@ class KernelWriter:
         low, high = bounds or ("0", self._size(extent))
 
         def inside(count: str | None = None) -> list[str]:
-            scope = _Scope(outer, outer.bound | {variable}, outer.vector, outer.count)
+            scope = Scope(outer, outer.bound | {variable}, outer.vector, outer.count)
             if variable == vector:
                 scope.vector, scope.count = vector, "V_LANES" if count is None else f"n{name[1:]}"
                 scope.lines += [] if count is None else [f"int {scope.count} = {count};"]
@@ -172,9 +126,9 @@ class KernelWriter:
             lines = self._interleaved_loop(name, low, high, extent, variable == vector, inside)
         elif variable != vector:
             lines = block(f"{head}++)")
-        elif isinstance(extent, int) and extent % _WIDEST == 0:
+        elif isinstance(extent, int) and extent % WIDEST == 0:
             lines = block(f"{head} += V_LANES)")
-        elif repeatable and len(self.plan.nodes) <= _REPEATED_NODES and poly.guess(extent) > _WIDEST:
+        elif repeatable and len(self.plan.nodes) <= _REPEATED_NODES and poly.guess(extent) > WIDEST:
             whole = block(f"for (; {name} + V_LANES <= {high}; {name} += V_LANES)")
             lines = [
                 "{",
@@ -190,18 +144,18 @@ class KernelWriter:
     ) -> list[str]:
         """Whole groups of trips, in which only the last vector may be partial, and then any trips that are left."""
         step, together, count = "V_LANES" if vector else "1", self._together, f"n{name[1:]}"
-        is_partial = vector and extent % _WIDEST != 0
+        is_partial = vector and extent % WIDEST != 0
         body = inside(f"v_count({high} - {name})" if is_partial else None)
         trips = [{name: f"({name} + {place} * {step})", count: "V_LANES"} for place in range(together)]
         last = trips[-1][name]
         trips[-1][count] = f"v_count({high} - {last})"
         lines = [f"i64 {name} = {low};", f"for (; {last} < {high}; {name} += {together} * {step}) {{"]
         lines += [*indent(interleave(body[is_partial:], trips)), "}"]
-        if extent % (together * (_WIDEST if vector else 1)):
+        if extent % (together * (WIDEST if vector else 1)):
             lines += [f"for (; {name} < {high}; {name} += {step}) {{", *indent(body), "}"]
         return ["{", *indent(lines), "}"]
 
-    def _value(self, expr: Expr, scope: _Scope) -> str:
+    def _value(self, expr: Expr, scope: Scope) -> str:
         """A name or literal for the expression: a vector if it depends on the vector axis of its scope."""
         if expr.kind == "const":
             return ctext.literal(expr.detail, expr.dtype)
@@ -214,11 +168,7 @@ class KernelWriter:
             scope.known[expr] = self._compute(expr, scope, scope.vector in expr.free)
         return scope.known[expr]
 
-    def _lanes(self, expr: Expr, scope: _Scope) -> str:
-        value = self._value(expr, scope)
-        return value if scope.vector in expr.free else f"v_splat_{NAMES[expr.dtype]}({value})"
-
-    def _compute(self, expr: Expr, scope: _Scope, vector: bool) -> str:
+    def _compute(self, expr: Expr, scope: Scope, vector: bool) -> str:
         if expr.kind == "reduce":
             return self._reduce(expr, scope, vector)
         if expr.kind == "position":
@@ -235,106 +185,11 @@ class KernelWriter:
         operands = [self._lanes(x, scope) if vector else self._value(x, scope) for x in given]
         return self._apply(expr.kind, expr.dtype, expr.operands[-1].dtype, operands, scope, vector)
 
-    def _apply(
-        self, fn: str, result: DType, dtype: DType, operands: Sequence[str], scope: _Scope, vector: object
-    ) -> str:
-        text = (ctext.vector if vector else ctext.scalar)(fn, result, dtype, operands)
-        if text is not None:
-            return self._let(result, text, scope, vector)
-        lanes = [f"V_LANE({NAMES[dtype]}, {self._let(dtype, x, scope, True)}, lane)" for x in operands]
-        name = self._let(result, "{0}", scope, True)
-        each = f"V_LANE({NAMES[result]}, {name}, lane) = {ctext.scalar(fn, result, dtype, lanes)};"
-        scope.lines.append(f"for (int lane = 0; lane < {scope.count}; lane++) {each}")
-        return name
-
-    def _offsets(self, scales: dict[str, Size], scope: _Scope) -> tuple[list[str], Size, list[tuple[Expr, Size]]]:
-        """The terms of the first lane's address, the step between lanes, and the terms that are vectors themselves."""
-        terms, places = [], []
-        direct = [name for name in self._loops if name in scales]
-        for name in [*direct, *(name for name in scales if isinstance(name, Indirect))]:
-            if isinstance(name, Indirect) and scope.vector in name.expr.free:
-                places.append((name.expr, scales[name]))
-                continue
-            factor = self._value(name.expr, scope) if isinstance(name, Indirect) else self._loops[name]
-            terms.append(factor if scales[name] == 1 else f"{factor} * {self._size(scales[name])}")
-        return terms, scales.get(scope.vector or "", 0), places
-
-    def _spread(self, first: str, step: Size, places: list[tuple[Expr, Size]], scope: _Scope) -> str:
-        """The vector of a sum of terms."""
-        parts = [f"v_splat_i64({first})"] * (first != "0") + ([f"v_steps({self._size(step)})"] if step != 0 else [])
-        for place, scale in places:
-            operands = [self._value(place, scope), f"v_splat_i64({self._size(scale)})"]
-            parts.append(
-                operands[0] if scale == 1 else self._apply("mul", place.dtype, place.dtype, operands, scope, True)
-            )
-        total = self._let(DType.int64, parts[0], scope, True)
-        for part in parts[1:]:
-            total = self._apply("add", DType.int64, DType.int64, [total, part], scope, True)
-        return total
-
-    def _place(
-        self, pointer: str, dtype: DType, address: Size, scope: _Scope
-    ) -> tuple[str, Size, list[tuple[Expr, Size]]]:
-        rest, scales = poly.linear(address, expressions.is_inner)
-        base = self._parameter(f"{NAMES[dtype]} *", pointer if rest == 0 else f"{pointer} + {poly.text(rest)}")
-        offset, step, places = self._offsets(scales, scope)
-        return " + ".join([base, *offset]), step, places
-
-    def _column(self, verb: str, pointer: str, dtype: DType, address: Size, scope: _Scope) -> str | None:
-        """The vector for an address, among the columns of rows that are turned outside the loop along them."""
-        columns = self.plan.columns(address, dtype, scope.vector)
-        if columns is None:
-            return None
-        variable, count = columns
-        rows = Expr(verb, dtype, detail=(pointer, count), address=address - poly.variable(variable))
-        scope = scope.outermost(rows.free)
-        if rows not in scope.known:
-            first, step, _ = self._place(pointer, dtype, rows.address, scope)
-            name = scope.known[rows] = self._name()
-            scope.lines.append(f"v_f32 {name}[{-(-count // _WIDEST) * _WIDEST}];")
-            call = f"v_{verb}_columns({name}, {first}, {self._size(step)}, {scope.count}, {count});"
-            (scope.lines if verb == "load" else scope.closing).append(call)
-        return f"{scope.known[rows]}[{self._loops[variable]}]"
-
-    def _load(self, pointer: str, dtype: DType, address: Size, scope: _Scope) -> str:
-        if column := self._column("load", pointer, dtype, address, scope):
-            return column
-        first, step, places = self._place(pointer, dtype, address, scope)
-        name = NAMES[dtype]
-        if places:
-            return f"v_gather_{name}({first}, {self._spread('0', step, places, scope)}, {scope.count})"
-        if step in (0, 1):
-            return f"v_load_{name}({first}, {scope.count})" if step else f"*({first})"
-        return f"v_{'stretched' if is_flag(step) else 'strided'}_{name}({first}, {self._size(step)}, {scope.count})"
-
-    def _store(self, store: Store, scope: _Scope) -> None:
-        dtype, name = store.value.dtype, NAMES[store.value.dtype]
-        if store.combine == "set" and not store.scattered:  # It need not be repeated in loops that it ignores.
-            key = Expr("store", dtype, [store.value], store.pointer, store.address)
-            outer = scope.outermost(key.free)
-            if outer is not scope and key in outer.known:
-                return
-            scope, outer.known[key] = outer, ""
-        value = self._lanes(store.value, scope) if scope.vector else self._value(store.value, scope)
-        if store.combine != "set":
-            old = self._let(dtype, self._load(store.pointer, dtype, store.address, scope), scope, scope.vector)
-            fn = expressions.combination(store.combine, dtype)
-            value = self._apply(fn, dtype, dtype, [value, old], scope, scope.vector)
-        first, step, _ = self._place(store.pointer, dtype, store.address, scope)
-        if column := self._column("store", store.pointer, dtype, store.address, scope):
-            scope.lines.append(f"{column} = {value};")
-        elif not scope.vector:
-            scope.lines.append(f"*({first}) = {value};")
-        elif step == 1:
-            scope.lines.append(f"v_store_{name}({first}, {value}, {scope.count});")
-        else:
-            scope.lines.append(f"v_spread_{name}({first}, {self._size(step)}, {value}, {scope.count});")
-
-    def _start(self, fn: str, dtype: DType, scope: _Scope, vector: object) -> str:
+    def _start(self, fn: str, dtype: DType, scope: Scope, vector: object) -> str:
         nothing = ctext.literal(expressions.identity(fn, dtype).detail, dtype)
         return self._let(dtype, f"v_splat_{NAMES[dtype]}({nothing})" if vector else nothing, scope, vector)
 
-    def _in_use(self, fn: str, value: Expr, scope: _Scope, masked: bool) -> str:
+    def _in_use(self, fn: str, value: Expr, scope: Scope, masked: bool) -> str:
         """The value, with lanes past the end made harmless."""
         if not scope.vector:
             return self._value(value, scope)
@@ -344,12 +199,12 @@ class KernelWriter:
         operands = [f"v_first({scope.count})", lanes, self._lanes(expressions.identity(fn, value.dtype), scope)]
         return self._apply("where", value.dtype, value.dtype, operands, scope, True)
 
-    def _accumulate(self, fn: str, total: str, value: Expr, scope: _Scope, masked: bool) -> None:
+    def _accumulate(self, fn: str, total: str, value: Expr, scope: Scope, masked: bool) -> None:
         operands = [self._in_use(fn, value, scope, masked), total]
         spell = ctext.vector if scope.vector else ctext.scalar
         scope.lines.append(f"{total} = {spell(COMBINATIONS[fn], value.dtype, value.dtype, operands)};")
 
-    def _across(self, fn: str, dtype: DType, lanes: str, scope: _Scope) -> str:
+    def _across(self, fn: str, dtype: DType, lanes: str, scope: Scope) -> str:
         """Fold the lanes of a vector."""
         if dtype is DType.bool:
             text = f"!!ab_mask_bits_f32({lanes})" if fn == "any" else f"!ab_mask_bits_f32(~{lanes})"
@@ -360,18 +215,18 @@ class KernelWriter:
             lanes = f"{both}.low"
         return self._let(dtype, f"{function}({lanes})", scope, False)
 
-    def _reduce(self, expr: Expr, scope: _Scope, in_lanes: bool) -> str:
+    def _reduce(self, expr: Expr, scope: Scope, in_lanes: bool) -> str:
         fn, dtype, (value,), axes = expr.detail[0], expr.dtype, expr.operands, self.plan.inner[expr]
         own = None if in_lanes else self.plan.own_axis(expr)
         vector, located = bool(in_lanes or own), expr in self._positions
         # A scope of its own, so that the loops see the outer vector axis only if they depend on it.
-        inner = _Scope(scope, scope.bound, scope.vector if in_lanes else None, scope.count)
+        inner = Scope(scope, scope.bound, scope.vector if in_lanes else None, scope.count)
         total = self._start(fn, dtype, inner, vector)
         place = self._let(DType.int32, "{0}" if vector else "0", inner, vector) if located else ""
         lanes = self._name() if located and vector and dtype is DType.float32 else ""
         inner.lines += [f"v_open {lanes} = V_ALL_OPEN;"] if lanes else []
 
-        def body(at: _Scope) -> None:
+        def body(at: Scope) -> None:
             if not located:
                 return self._accumulate(fn, total, value, at, bool(own))
             new = self._let(dtype, self._in_use(fn, value, at, bool(own)), at, vector)
@@ -391,7 +246,7 @@ class KernelWriter:
         scope.lines += inner.lines
         return best
 
-    def _improve(self, fn: str, dtype: DType, best: tuple[str, str], new: tuple[str, str], scope: _Scope) -> None:
+    def _improve(self, fn: str, dtype: DType, best: tuple[str, str], new: tuple[str, str], scope: Scope) -> None:
         """Take a new element and its place if it beats the best so far. The first NaN beats everything."""
         vector, bool_ = scope.vector, DType.bool
         pair = [new[0], best[0]] if fn == "max" else [best[0], new[0]]
@@ -407,7 +262,7 @@ class KernelWriter:
             f"{best[0]} = {self._apply(COMBINATIONS[fn], dtype, dtype, [new[0], best[0]], scope, vector)};"
         )
 
-    def _first_lane(self, dtype: DType, lanes: str, best: str, starts: str, scope: _Scope) -> str:
+    def _first_lane(self, dtype: DType, lanes: str, best: str, starts: str, scope: Scope) -> str:
         """The first place of the best value, given where each lane's vector began when the lane found its own best."""
         bool_, int_ = DType.bool, DType.int32
         found = self._apply("eq", bool_, dtype, [lanes, f"v_splat_{NAMES[dtype]}({best})"], scope, True)
