@@ -15,7 +15,7 @@ _CHEAP = {ops.reduce, ops.reshape, ops.permute, ops.unsqueeze, ops.expand, ops.s
 
 
 def _is_singular(node: Node) -> bool:
-    if node.op is ops.div and (divisor := node.operands[1].node) is not None and divisor.op is ops.full:
+    if node.op is ops.div and (divisor := node.operands[1].made_by(ops.full)):
         return not divisor.operands[0].constant
     return node.op in _SINGULAR
 

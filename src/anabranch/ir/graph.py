@@ -96,6 +96,17 @@ class Value:
             return self.node.attrs["value"]
         return self.type.value if self.is_scalar and isinstance(self.type.value, int) else None
 
+    def made_by(self, *producers: Op) -> Any:
+        """Its node, if that has one of these operations, or else None."""
+        return self.node if self.node is not None and self.node.op in producers else None
+
+    @property
+    def filling(self) -> Any:
+        """The Python number that this tensor of rank 0 is known to have been filled with, or None."""
+        if self.node is not None and self.node.op.name == "full" and not self.rank:
+            return self.node.operands[0].constant
+        return None
+
     def __bool__(self) -> bool:
         from anabranch.ir.builder import current
 

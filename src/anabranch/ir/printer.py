@@ -184,6 +184,9 @@ def source_line(location: Location) -> str:
     return linecache.getline(location.file, location.line).strip()
 
 
+Reasons = list[tuple[Location | None, str]]
+
+
 def list_reasons(
     reasons: Iterable[tuple[Location | None, str]], source: Callable[[Location], str] = source_line
 ) -> str:

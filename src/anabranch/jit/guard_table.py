@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anabranch.capture.outside import Guards, read_slot
-from anabranch.capture.values import CONTENTS, MISSING
+from anabranch.capture.outside import Guards, builtin_slot, read_slot
+from anabranch.capture.values import CONTENTS, MISSING, is_heap_type
 from anabranch.ir import matching
 from anabranch.torchlib import private
 
@@ -40,7 +40,6 @@ _LINKS: dict[int, Callable[[Any, Any], Any]] = {
     ITEM: operator.getitem,
     TYPE: lambda owner, _: type(owner),
 }
-_HEAP_TYPE = 1 << 9  # Among a class's flags. Only instances of such a class can be given another.
 _FIELDS_AT = {SPACE: -24, ATTRIBUTE: 64, ITEM: 24}  # Where a fetch is likely to look, from the start of an object.
 _DLPACK_CPU = 1
 
@@ -120,11 +119,8 @@ class Table:
         fetch = self.read(node)
         if fetch.how not in _LINKS or (fetch.a | fetch.b) & 1:
             return fetch
-        owner, key, place = (
-            self.known(fetch.a),
-            self.known(fetch.b),
-            (self.line, node.col_offset, node.end_col_offset),
-        )
+        owner, key = self.known(fetch.a), self.known(fetch.b)
+        place = self.line, node.col_offset, node.end_col_offset
         try:
             value, again = _LINKS[fetch.how](owner, key), _LINKS[fetch.how](owner, key)
         except Exception:
@@ -132,7 +128,8 @@ class Table:
         if value is not again or not self.may_assume(place, value):
             return fetch
         self.assumed[place] = value
-        is_final = not type(owner).__flags__ & _HEAP_TYPE if fetch.how == TYPE else type(owner) is tuple
+        # Only instances of a heap type can be given another class.
+        is_final = not is_heap_type(type(owner)) if fetch.how == TYPE else type(owner) is tuple
         if not is_final:
             self.add(fetch, IS, self.constant(value))
         return _Fetch(SAME, self.constant(value))
@@ -149,7 +146,9 @@ class Table:
                 return _Fetch(SAME, self.tuple_of([self.operand(item) for item in items]))
             case ast.Attribute(owner, name):
                 x = self.operand(owner)
-                is_plain = name == "__dict__" and _has_plain_dict(self.known(x))
+                # The object's own dict, and not something that its class makes up.
+                cls = type(self.known(x))
+                is_plain = name == "__dict__" and builtin_slot(cls, name) and not issubclass(cls, type)
                 return _Fetch(SPACE, x) if is_plain else _Fetch(ATTRIBUTE, x, self.constant(sys.intern(name)))
             case ast.Subscript(owner, key):
                 return _Fetch(ITEM, self.operand(owner), self.operand(key))
@@ -240,9 +239,3 @@ _DLPACK_DTYPES = {
     }.items()
     for dtype in dtypes
 }
-
-
-def _has_plain_dict(owner: Any) -> bool:
-    """Whether `__dict__` is the object's own dict, and not something that its class makes up."""
-    found = next((vars(base)["__dict__"] for base in type(owner).__mro__ if "__dict__" in vars(base)), None)
-    return isinstance(found, (types.GetSetDescriptorType, types.MemberDescriptorType)) and not isinstance(owner, type)

@@ -25,15 +25,9 @@ def rule(*matched: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _from(x: Value, *producers: Op) -> Any:
-    return x.node if x.node is not None and x.node.op in producers else None
-
-
 def _number(x: Value) -> Any:
-    """The constant that a tensor of rank 0 was filled with."""
-    node = _from(x, ops.full)
-    number = node.operands[0].constant if node and not x.rank else None
-    return None if isinstance(number, float) and not x.dtype.is_float else number
+    """The constant in a tensor of rank 0. A float that filled another dtype has been changed."""
+    return None if isinstance(x.filling, float) and not x.dtype.is_float else x.filling
 
 
 def _has_shape(x: Value, shape: Sequence[Value]) -> bool:
@@ -77,17 +71,17 @@ def small_power(x: Value, exponent: Value) -> Any:
 
 @rule(ops.neg)
 def negate_twice(x: Value) -> Any:
-    return (inner := _from(x, ops.neg)) and inner.operands[0]
+    return (inner := x.made_by(ops.neg)) and inner.operands[0]
 
 
 @rule(ops.not_)
 def invert_twice(x: Value) -> Any:
-    return (inner := _from(x, ops.not_)) and inner.operands[0]
+    return (inner := x.made_by(ops.not_)) and inner.operands[0]
 
 
 @rule(ops.scalar)
 def fold_flags(*operands: Value, fn: str) -> Any:
-    inner = _from(operands[0], ops.scalar)
+    inner = operands[0].made_by(ops.scalar)
     if fn == "not" and inner and inner.attrs["fn"] == "not":
         return inner.operands[0]
     if fn in ("and", "or") and operands[0] is operands[1]:
@@ -101,7 +95,7 @@ def fold_flags(*operands: Value, fn: str) -> Any:
 def needless_cast(x: Value, *, dtype: DType) -> Any:
     if x.dtype is dtype:
         return x
-    filled = _from(x, ops.full)
+    filled = x.made_by(ops.full)
     if filled and _EXACT.get(x.dtype) is filled.operands[0].type.kind:
         return ops.full(*filled.operands, dtype=dtype, device=x.device)
     return None
@@ -109,9 +103,9 @@ def needless_cast(x: Value, *, dtype: DType) -> Any:
 
 @rule(ops.item)
 def item_of_a_known_tensor(x: Value) -> Any:
-    if filled := _from(x, ops.full):
+    if filled := x.made_by(ops.full):
         return filled.operands[0] if _EXACT.get(x.dtype) is filled.operands[0].type.kind else None
-    stored = _from(x, ops.constant)
+    stored = x.made_by(ops.constant)
     return np.asarray(stored.attrs["value"]).item() if stored and x.dtype is not DType.bfloat16 else None
 
 
@@ -124,7 +118,7 @@ def stay_on_the_device(x: Value, *, device: str) -> Any:
 def merge_reshapes(x: Value, *shape: Value) -> Any:
     source = x
     while not _has_shape(source, shape):
-        inner = _from(source, ops.reshape, ops.unsqueeze)
+        inner = source.made_by(ops.reshape, ops.unsqueeze)
         if not inner or inner.fallible:
             return None if source is x else ops.reshape(source, *shape)
         source = inner.operands[0]
@@ -138,7 +132,7 @@ def keep_the_shape(x: Value, *shape: Value) -> Any:
 
 @rule(ops.permute)
 def merge_permutes(x: Value, *, dims: tuple[int, ...]) -> Any:
-    inner = _from(x, ops.permute)
+    inner = x.made_by(ops.permute)
     if inner:
         x, dims = inner.operands[0], tuple(inner.attrs["dims"][axis] for axis in dims)
     return x if dims == tuple(range(x.rank)) else inner and ops.permute(x, dims=dims)
@@ -146,7 +140,7 @@ def merge_permutes(x: Value, *, dims: tuple[int, ...]) -> Any:
 
 @rule(ops.select)
 def select_a_new_axis(x: Value, position: Value, *, axis: int) -> Any:
-    inner = _from(x, ops.unsqueeze)
+    inner = x.made_by(ops.unsqueeze)
     return inner.operands[0] if inner and inner.attrs["axis"] == axis and position.constant in (0, -1) else None
 
 
@@ -154,7 +148,7 @@ def select_a_new_axis(x: Value, position: Value, *, axis: int) -> Any:
 def merge_slices(x: Value, *bounds: Value, axes: tuple[int, ...]) -> Any:
     if _is_whole(x, bounds, axes):
         return x
-    inner = _from(x, ops.slice_)
+    inner = x.made_by(ops.slice_)
     if not inner or inner.fallible or set(axes) & set(inner.attrs["axes"]):
         return None
     return ops.slice_(*inner.operands, *bounds, axes=(*inner.attrs["axes"], *axes))
@@ -179,18 +173,18 @@ def no_axes(x: Value, *, axes: tuple[int, ...], fn: str = "") -> Any:
 
 @rule(ops.detach)
 def detach_once(x: Value) -> Any:
-    return x if _from(x, ops.detach) or not (x.dtype.is_float or x.dtype.is_complex) else None
+    return x if x.made_by(ops.detach) or not (x.dtype.is_float or x.dtype.is_complex) else None
 
 
 @rule(ops.list_len)
 def length_of_a_literal(items: Value) -> Any:
-    return (literal := _from(items, ops.list_new)) and len(literal.operands)
+    return (literal := items.made_by(ops.list_new)) and len(literal.operands)
 
 
 @rule(ops.list_get)
 def item_of_a_known_list(items: Value, position: Value) -> Any:
-    literal, at = _from(items, ops.list_new), position.type.value
+    literal, at = items.made_by(ops.list_new), position.type.value
     if literal and isinstance(at, int) and -len(literal.operands) <= at < len(literal.operands):
         return literal.operands[at]
-    appended = _from(items, ops.list_append)
+    appended = items.made_by(ops.list_append)
     return appended.operands[1] if appended and sizes.equal(at, -1) else None

@@ -20,7 +20,7 @@ from anabranch.errors import ExportError, InputError
 from anabranch.execution.choice import check_backend, for_backend
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
 from anabranch.ir.constants import optional_torch
-from anabranch.ir.printer import Printer, list_reasons, source_line
+from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
 from anabranch.ir.room import room
 from anabranch.ir.signature import Signature
 from anabranch.program.arrays import (
@@ -37,7 +37,6 @@ from anabranch.program.calling import Caller
 from anabranch.program.shortcut import Call, shortcut
 from anabranch.program.snapshot import changing_inputs, copy_state, snapshot
 
-Reasons = list[tuple[Location | None, str]]
 Path = str | os.PathLike[str]
 
 

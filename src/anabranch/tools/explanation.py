@@ -11,7 +11,7 @@ from anabranch.backends import native
 from anabranch.errors import CaptureError
 from anabranch.execution.choice import for_backend
 from anabranch.ir import Location, Module, ops
-from anabranch.ir.printer import source_line
+from anabranch.ir.printer import Reasons, source_line
 from anabranch.program import Program
 from anabranch.tools.text import is_internal, is_library, plural, short, users_line
 
@@ -19,7 +19,6 @@ _EXPORTS = {"save": "save", "onnx": "to_onnx", "c": "to_c"}
 _DECISIONS = {"graph": "graph", "static": "decided at capture time", "unrolled": "unrolled at capture time"}
 _NOTE_COLUMN = 56
 _LONGEST_GAP = 12  # Of lines without a note. Longer stretches are left out.
-Reasons = list[tuple[Location | None, str]]
 
 
 @dataclass(repr=False)

@@ -12,11 +12,6 @@ from anabranch.autodiff.state import Gradients
 from anabranch.ir import Op, Value, ops
 
 
-def _number(x: Value) -> Any:
-    """The number that fills `x`, if it is known."""
-    return x.node.operands[0].constant if x.node is not None and x.node.op is ops.full else None
-
-
 def _sign(x: Value) -> Value:
     return ops.cast(x > 0, dtype=x.dtype) - ops.cast(x < 0, dtype=x.dtype)
 
@@ -26,7 +21,7 @@ def _zero(g: Value, *_: Value) -> Value:
 
 
 def _power_base(g: Value, y: Value, a: Value, b: Value) -> Value:
-    exponent = None if b.rank else _number(b)
+    exponent = b.filling
     if exponent is None:
         return where(b.eq(0), 0, g * (b * a ** (b - 1)))
     if exponent in (0, 1):

@@ -85,10 +85,11 @@ class Addressing(Statements):
             old = self._let(dtype, self._load(store.pointer, dtype, store.address, scope), scope, scope.vector)
             fn = expressions.combination(store.combine, dtype)
             value = self._apply(fn, dtype, dtype, [value, old], scope, scope.vector)
-        first, step, _ = self._place(store.pointer, dtype, store.address, scope)
         if column := self._column("store", store.pointer, dtype, store.address, scope):
             scope.lines.append(f"{column} = {value};")
-        elif not scope.vector:
+            return
+        first, step, _ = self._place(store.pointer, dtype, store.address, scope)
+        if not scope.vector:
             scope.lines.append(f"*({first}) = {value};")
         elif step == 1:
             scope.lines.append(f"v_store_{name}({first}, {value}, {scope.count});")

@@ -33,14 +33,14 @@ class KernelWriter(Addressing):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._positions = {node.operands[0] for node in plan.nodes if node.kind == "position"}
-        work, unit = plan.work()
+        work, unit = self._work = plan.work()
         is_light = isinstance(work, int) and work < SPLIT_COST * unit
         self._splits = bool(plan.axes) and not plan.scattered and not is_light
         self._interleaved, self._together = plan.interleaved(self._splits)
 
     def write(self) -> str:
         plan, top = self.plan, Scope(bound=frozenset(self.plan.joined))
-        (work, unit), splits = plan.work(), self._splits
+        (work, unit), splits = self._work, self._splits
         folds = [out for out in plan.outputs if isinstance(out, Fold)]
         totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
 

@@ -20,14 +20,10 @@ _DIVISIONS = ("floordiv", "mod", "fmod")
 _PLAIN_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
 
 
-def _made_by(value: Value, op: Any) -> Node | None:
-    return value.node if value.node is not None and value.node.op is op else None
-
-
 def _column(index: Value) -> tuple[Value, int] | None:
     """The mask and its axis, if this is a column of the mask's `nonzero`."""
-    column = _made_by(index, ops.select)
-    places = _made_by(column.operands[0], ops.nonzero) if column and column.attrs["axis"] == 1 else None
+    column = index.made_by(ops.select)
+    places = column.operands[0].made_by(ops.nonzero) if column and column.attrs["axis"] == 1 else None
     if column is None or places is None or column.operands[1].constant not in range(places.operands[0].rank):
         return None
     return places.operands[0], column.operands[1].constant
@@ -37,7 +33,7 @@ def is_in_range(index: Value, length: sizes.Dim) -> bool:
     """Whether each element is certainly a place, counted from the start, in an axis of this length."""
     if found := _column(index):
         limit = found[0].type.shape[found[1]]
-    elif search := _made_by(index, ops.arg_reduce):
+    elif search := index.made_by(ops.arg_reduce):
         limit = search.operands[0].type.shape[search.attrs["axis"]] if index is search.results[1] else None
     else:
         return False
@@ -54,20 +50,15 @@ def _mask_of(x: Value, indices: Sequence[Value]) -> Value | None:
     return mask if is_one_list and all(map(is_in_range, indices, x.type.shape)) else None
 
 
-def _number(x: Value) -> Any:
-    filling = _made_by(x, ops.full)
-    return filling.operands[0].constant if filling and not x.rank else None
-
-
 def _divides_by_number(node: Node) -> bool:
     """The number is one that no integer dtype turns into zero."""
-    number = _number(node.operands[1]) if node.op.name in _DIVISIONS else None
+    number = node.operands[1].filling if node.op.name in _DIVISIONS else None
     return type(number) is int and node.result.dtype.is_integer and number % 256**node.result.dtype.itemsize != 0
 
 
 def _suits_all_elements(node: Node) -> bool:
     if node.op.name == "pow":
-        return not node.fallible and node.result.dtype.is_float and _number(node.operands[1]) in _PLAIN_POWERS
+        return not node.fallible and node.result.dtype.is_float and node.operands[1].filling in _PLAIN_POWERS
     if node.op.name in ("sin", "cos", "erf"):
         return node.result.dtype is DType.float32
     return _divides_by_number(node) or (node.op.elementwise and node.op.name in _ON_VECTORS and not node.fallible)
@@ -92,7 +83,7 @@ def _everywhere(value: Value, mask: Value, known: dict[Value, Value | None]) -> 
 
 class _Densifier(Rewriter):
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
-        if _is_masked_update(node) and (mask := _mask_of(operands[0], operands[2:])) is not None:
+        if node.op is ops.index_put and (mask := _mask_of(operands[0], operands[2:])) is not None:
             base, value, places = operands[:3]
             fits = not value.rank or (value.rank == 1 and sizes.equal(value.type.shape[0], places.type.shape[0]))
             if fits and (new := _everywhere(value, mask, {})) is not None:

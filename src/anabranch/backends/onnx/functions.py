@@ -184,7 +184,7 @@ def _floordiv(a: Value, b: Value) -> Value:
     rest = ops.fmod(a, b)
     quotient = ops.round_((a - rest) / b)
     whole = where(rest.ne(0) & ((rest < 0) ^ (b < 0)), quotient - 1, quotient)
-    return _signed(abs(where(b.eq(0), a / b, whole)), a / b)  # The sign of a zero, too.
+    return ops.copysign(where(b.eq(0), a / b, whole), a / b)  # The sign of a zero, too.
 
 
 @_rule(ops.fmod, lambda dtype: dtype.is_integer)
