@@ -99,6 +99,23 @@ class Assembler:
         text = ctext.string(message.replace("{}", "%lld"))
         self.fail_if(f"!({condition})", f"ab_raise(cx, {KINDS[kind]}, {text}{arguments})")
 
+    def least(self, size: Size) -> Size:
+        """A lower bound that is free of the counters of the loops around here, as far as their spans are known."""
+        for name, (first, last) in reversed(self.known.get("spans", {}).items()):
+            rest, scales = poly.linear(size, name.__eq__)
+            if isinstance(scale := scales.get(name), int):
+                size = rest + (first if scale > 0 else last) * scale
+        return size
+
+    def is_natural(self, size: Size) -> bool:
+        """Whether it is certainly not negative."""
+        least = self.least(size)
+        return least >= 0 if isinstance(least, int) else any(("natural", x) in self.known for x in (size, least))
+
+    def require_inside(self, place: Size, length: Size, kind: type, message: str, *numbers: Size) -> None:
+        if not (self.is_natural(place) and self.is_natural(length - 1 - place)):
+            self.require(f"(uint64_t){poly.text(place)} < {poly.text(length)}", kind, message, *numbers)
+
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         if a != b:
             self.require(f"{poly.text(a)} == {poly.text(b)}", RuntimeError, message, a, b)

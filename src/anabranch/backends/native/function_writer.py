@@ -22,6 +22,7 @@ _INLINE_FORMS = {
 _HAS_INLINE_FORM = re.compile(rf"\b({'|'.join(_INLINE_FORMS)})\b")
 _SHORT_LOOP = 300  # Steps. In a longer one, calls cost less time than compiling them away would.
 _LEAST_FUEL = 1 << 16  # For a trip of unknown cost: it looks up often enough even if each takes milliseconds.
+_FUEL_AT_ONCE = 1 << 22  # A loop that cannot burn more pays before it begins.
 
 
 @dataclass
@@ -76,7 +77,8 @@ class FunctionWriter:
         )
 
     def slot(self, number: int) -> str:
-        return f"o[{self.slots.setdefault(number, len(self.slots))}]"
+        home = self.listing.buffers[number].home
+        return f"o[{self.slots.setdefault(number if home is None else home, len(self.slots))}]"
 
     def render(self, text: str, moved: Iterable[int] = ()) -> str:
         def spell(match: re.Match[str]) -> str:
@@ -130,12 +132,10 @@ class FunctionWriter:
         if step.kind == "if":
             return [f"if ({subject}) {{", *bodies[0], *(["} else {", *bodies[1]] if bodies[1] else []), "}"]
         if step.kind == "loop":
-            return [
-                f"while ({subject}) {{",
-                f"    if (AB_STOPPED({_fuel(step.bodies[0])})) goto fail;",
-                *bodies[0],
-                "}",
-            ]
+            fuel, head = _fuel(step.bodies[0]), f"while ({subject}) {{"
+            if step.trips is not None and fuel < _LEAST_FUEL and fuel * step.trips < _FUEL_AT_ONCE:
+                return [f"if (AB_STOPPED({fuel * step.trips})) goto fail;", head, *bodies[0], "}"]
+            return [head, f"    if (AB_STOPPED({fuel})) goto fail;", *bodies[0], "}"]
         releases = [f"AB_DROP({self.slot(number)});" for number in sorted(liveness.born(step.walk()))]
         caught = [*releases, f"if (!({subject} = cx->error.probed)) goto fail;", "ab_clear_error(cx);"]
         ending = [f"{subject} = 0;", f"if (0) fail: __attribute__((unused)) {subject} = 1;"]
@@ -215,6 +215,7 @@ static int stage_{number}(ab_context *cx, void *frame, int task) {{
 
 def _fuel(body: Block) -> int:
     steps = list(body.walk())
-    if not any(step.timed or step.allocates or step.name in ("call", "list_insert", "list_delete") for step in steps):
+    allocates = any(not buffer.stack for step in steps for buffer in step.allocates)
+    if not (allocates or any(step.timed or step.name in ("call", "list_insert", "list_delete") for step in steps)):
         return 16 * len(steps) + 1
     return int(min(max(_LEAST_FUEL, sum(step.cost for step in steps)), 2**30))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.backends.native import branches, ctext, fusion, liveness, masks, routines, rules, tasks
+from anabranch.backends.native import branches, ctext, fusion, liveness, masks, ownership, routines, rules, tasks
 from anabranch.backends.native.function_writer import FunctionWriter, Listing
 from anabranch.backends.native.lowering import RULES, Lowering
 from anabranch.backends.native.toolchain import Unit
@@ -112,6 +112,9 @@ def generate(module: Module, timed: bool = False) -> Generated:
         liveness.plan_buffers(body, low.buffers, _MAIN_STACK if name == "main" else _CALLED_STACK)
         # A called function may run very often on very little, which the cost model cannot see.
         overlaps = (name == "main" or hands_off_everything()) and tasks.has_choices(body)
+        ownership.grant_claims(body)
+        if not overlaps:  # Tasks tell buffers apart by their slots.
+            ownership.share_slots(body, low.buffers)
         FunctionWriter(listing, tasks.Accesses(body, low.buffers) if overlaps else None).function(c_name, body)
     rows = (ctext.string(ctext.describe(v.type for v in row)) for row in (module.main.params, module.main.results))
     entry = f"const ab_program ab_entry = {{run_main, {', '.join(rows)}, {len(low.caches)}}};"

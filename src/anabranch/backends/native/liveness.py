@@ -58,6 +58,7 @@ class _Liveness:
         holds = Counter(int(token[2:]) for token in tokens if token[1] in "ot")
         step.moved = {number for number in dying if holds[number] == 1 and f"$t{number}" in tokens}
         live |= used
+        step.beside = frozenset(live | made if made else ())
         live -= made
         return dying - step.moved
 

@@ -20,6 +20,7 @@ from anabranch.backends.native.kernels import Output, Store, roots
 from anabranch.ir import Location
 
 TOKEN = re.compile(r"\$[vwdot]\d+")
+_HANDOVER = re.compile(r"(?=\$o\d+ = \$v|\$[ov]\d+ = \$t)(\S+) = (\$\w+)[;,]")
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class Buffer:
     size: str | int | None = None  # In bytes, if a step allocates it.
     stack: bool = False
     constant: object = None  # The array, if it is one of the module's.
+    home: int | None = None  # The buffer whose slot it uses, if not its own.
 
     @property
     def data(self) -> str:
@@ -60,6 +62,7 @@ class Step:
     effect: bool = False
     pinned: bool = False  # It is never part of a task.
     moved: set[int] = field(default_factory=set)  # The buffers whose count it moves, as liveness finds them.
+    beside: frozenset[int] = frozenset()  # If it makes a buffer: all that are in use meanwhile, likewise.
 
     def texts(self) -> Iterator[str]:
         """Its own C, without that of its blocks."""
@@ -73,6 +76,10 @@ class Step:
         yield self
         for block in self.blocks:
             yield from block.walk()
+
+    def handovers(self) -> list[tuple[str, str]]:
+        """Where a line begins by putting a count into a slot, or into a variable on the way there: from, to."""
+        return [(found[2], found[1]) for text in self.texts() if (found := _HANDOVER.match(text))]
 
     def tokens(self) -> list[str]:
         found = [token for text in self.texts() for token in TOKEN.findall(text)]
@@ -102,6 +109,13 @@ class Code(Step):
 
 
 @dataclass(eq=False)
+class Claim(Code):
+    """Takes over a block, and then copies it if it has other owners. Where it cannot have, `granted` does instead."""
+
+    granted: str
+
+
+@dataclass(eq=False)
 class Kernel(Step):
     """Loops that may still be fused with others. They become `Code` afterwards."""
 
@@ -126,6 +140,7 @@ class Nested(Step):
     kind: str
     subject: str
     bodies: list[Block]
+    trips: int | None = None  # The most that a loop can make.
 
     def texts(self) -> Iterator[str]:
         yield self.subject

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.backends.native import ctext, expressions, poly, routines
+from anabranch.backends.native import counters, ctext, expressions, poly, routines
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.lowering import Lowering, owned, row, rule
 from anabranch.backends.native.rules.concat import Growth
@@ -58,10 +58,13 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
     concats = {at: Growth.find(region, param, region.results[at]) for at, param in enumerate(region.params, 1)}
     growing = {at: Growth(low, concat, made[at]) for at, concat in concats.items() if concat}
     places += [("i64", growth.room) for growth in growing.values()]
+    fixed, counting = set(low.types) - {name for _, name in places}, counters.find(low, node, made[1:])
     with low.inside(Block(repeats=True)) as body:
+        counters.declare(low, counting)
         for buffer in owned(made):
             buffer.block = body
         results = low.region(region, [growing[at].inside if at in growing else x for at, x in enumerate(made)][1:])
+        before = counters.forward_stores(low, body, counting, list(zip(made, results, strict=True)), fixed)
         rooms = []
         for at, growth in growing.items():
             results[at], room = growth.following(results[at])
@@ -72,7 +75,11 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
         low.code(*_assignments(places, spare), makes=owned(made), pinned=True)
     for buffer in owned(made):
         buffer.block = low.blocks[-1]
-    _nest(low, Nested("loop", made[0].detail, [body], changes=[name for _, name in places if name]), [])
+    if before:
+        low.code(*before)
+    changes = [*(name for _, name in places if name), *(line.split()[0] for line in before)]
+    trips = min((each.trips for each in counting if each.trips is not None), default=None)
+    _nest(low, Nested("loop", made[0].detail, [body], trips, changes=changes), [])
     wanted = [at for at in growing if low.uses.count(node.results[at - 1])]
     return [growing[at].closed() if at in wanted else x for at, x in enumerate(made)][1:]
 

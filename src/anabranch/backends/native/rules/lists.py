@@ -21,9 +21,9 @@ def _length(low: Lowering, items: Buffer) -> Size:
 
 def _position(low: Lowering, items: Buffer, position: Size, message: str) -> str:
     length = _length(low, items)
-    place = text(wrapped(low, position, length))
-    low.require(f"(uint64_t){place} < {text(length)}", IndexError, message)
-    return place
+    place = wrapped(low, position, length)
+    low.require_inside(place, length, IndexError, message)
+    return text(place)
 
 
 def _fill(call: str, words: list[tuple[str, str]]) -> list[str]:

@@ -11,6 +11,7 @@ from anabranch.backends.native.expressions import Expr, apply
 from anabranch.backends.native.kernels import Output, Store
 from anabranch.backends.native.lowering import Lowering, owned, rule
 from anabranch.backends.native.poly import Size, text
+from anabranch.backends.native.steps import Claim
 from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor
 from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
@@ -54,7 +55,7 @@ def wrapped(low: Lowering, position: Size, length: Size) -> Size:
     """A position that may count from the end."""
     if isinstance(position, int):
         return position + length if position < 0 else position
-    if ("natural", position) in low.known:
+    if low.is_natural(position):
         return position
     return low.integer(f"{position} < 0 ? {position} + {text(length)} : {position}")
 
@@ -65,7 +66,7 @@ def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
     length = x.shape[axis]
     place = wrapped(low, position, length)
     if node.fallible:
-        low.require(f"(uint64_t){text(place)} < {text(length)}", IndexError, OUT_OF_BOUNDS, position, axis, length)
+        low.require_inside(place, length, IndexError, OUT_OF_BOUNDS, position, axis, length)
     return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
 
 
@@ -79,9 +80,11 @@ def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> 
         if node.fallible and (start, count, step) != (0, shape[axis], 1):
             a, n, s, length = map(text, (start, count, step, shape[axis]))
             inside = f"{n} > 0 && {a} >= 0 && {a} + (__int128)({n} - 1) * {s} < {length}"
-            fits = f"(uint64_t){a} < {length}" if count == step == 1 else f"{s} > 0 && ({n} == 0 || ({inside}))"
-            message = "{} elements from {} in steps of {} do not fit in {}"
-            low.require(fits, RuntimeError, message, count, start, step, shape[axis])
+            error = RuntimeError, "{} elements from {} in steps of {} do not fit in {}", count, start, step, shape[axis]
+            if count == step == 1:
+                low.require_inside(start, shape[axis], *error)
+            else:
+                low.require(f"{s} > 0 && ({n} == 0 || ({inside}))", *error)
     return lambda x: tensors.view(x, counts, lambda at: [a + i * s for a, i, s in zip(starts, at, steps, strict=True)])
 
 
@@ -120,11 +123,11 @@ def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple
     low.release_store(node)
     take_from_list(low, node)
     made, size = low.buffer(base.dtype), checked_product([base.dtype.itemsize, *base.shape])
-    low.code(
+    lines = [
         f"{made.slot} = {base.buffer.taken};",
         f"if (!({made.data} = ab_writable(cx, &{made.slot}, {base.pointer}, {size}))) goto fail;",
-        makes=[made],
-    )
+    ]
+    low.add(Claim(lines, f"{made.data} = {base.pointer};", makes=[made]))
     return Stored.dense(base.dtype, base.shape, made), safe
 
 
@@ -179,7 +182,10 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
         return _with_border(low, node, base, stretched, bounds)
     made, (value,) = _writable(low, node, base, value)
-    low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
+    target = window(made)
+    low.write(target, low.stretched(value, shape), node.attrs["combine"])
+    if poly.product(shape) == 1 and node.attrs["combine"] == "set" and isinstance(target, Stored):
+        low.known["last written", made.buffer] = target.offset, low.element(low.single(value))
     return made
 
 

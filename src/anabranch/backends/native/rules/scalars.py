@@ -44,10 +44,14 @@ def _scalar(low: Lowering, node: Node, *operands: Any) -> Any:
 
 def _exact(low: Lowering, fn: str, a: poly.Size, b: poly.Size) -> poly.Size:
     """A sum or product stays a polynomial while it is short, which lets sizes and strides be compared."""
-    name = low.variable("i64")
-    low.fail_if(f"__builtin_{fn}_overflow((i64){poly.text(a)}, (i64){poly.text(b)}, &{name})", _OVERFLOW)
     result = _EXACT[fn](a, b)
     short = len(poly.variables(result)) <= 3 and all(abs(scale) < 2**31 for _, scale in poly.terms(result))
+    ceilings = [2**63 - 1, *(last + 1 for _, last in low.known.get("spans", {}).values())]
+    has_floor = low.is_natural(result) or low.is_natural(result + 2**63)
+    if short and has_floor and any(low.is_natural(ceiling - result) for ceiling in ceilings):
+        return result
+    name = low.variable("i64")
+    low.fail_if(f"__builtin_{fn}_overflow((i64){poly.text(a)}, (i64){poly.text(b)}, &{name})", _OVERFLOW)
     return result if short else poly.variable(name)
 
 

@@ -1,0 +1,31 @@
+"""Captured programs, and their comparison with eager."""
+
+import copy
+
+import torch
+from native.graphs import counter
+
+import anabranch as ab
+from anabranch.backends import native
+
+
+def outcome(function, arguments):
+    try:
+        return function(*copy.deepcopy(arguments))
+    except (IndexError, RuntimeError) as error:
+        return type(error).__name__
+
+
+def hot(target, *calls):
+    """Compare with eager before and after the first call's sizes get their own code, and give that code."""
+    program = ab.capture(target, *copy.deepcopy(calls[0]))
+    before = counter("ab_live_blocks")
+    for arguments in [*[calls[0]] * 5, *calls]:
+        got, want = outcome(program, arguments), outcome(target, arguments)
+        if isinstance(want, str):
+            assert got == want
+        else:
+            torch.testing.assert_close(got, want, equal_nan=True, rtol=2e-5, atol=2e-5)
+    assert counter("ab_live_blocks") == before
+    runner = program._executable.runner("torch")
+    return native.generate([runner.module, *runner._modules][-1])
