@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from anabranch.backends.native import ctext, expressions, poly, tensors
+from anabranch.backends.native import ctext, drafts, expressions, poly, tensors
 from anabranch.backends.native.ctext import NAMES
+from anabranch.backends.native.drafts import Build, Draft
 from anabranch.backends.native.expressions import Axes, Expr
-from anabranch.backends.native.kernels import Fold, Output, Store, roots
+from anabranch.backends.native.kernels import Fold, Output, Store
 from anabranch.backends.native.poly import Size
-from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Step
-from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor, current
+from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Nested, Step
+from anabranch.backends.native.tensors import Reader, Stored, Tensor, current
 from anabranch.ir import DType, Location
 
 KINDS: dict[type, str] = {
@@ -47,6 +48,7 @@ class Assembler:
         self.name = ""
         self.location: Location | None = None
         self.guards: frozenset[Step] = frozenset()
+        self._reserved: dict[Any, Buffer] = {}
         self._reduction_axes = itertools.count()
 
     @contextmanager
@@ -136,24 +138,63 @@ class Assembler:
     def reduction_axes(self, sizes: Sequence[Size]) -> Axes:
         return tuple((f"r{next(self._reduction_axes)}", size) for size in sizes)
 
-    def launch(self, shape: Sequence[Size], build: Callable[[Reader, Index], list[Output]], **traits: Any) -> None:
+    def launch(self, shape: Sequence[Size], build: Build, **traits: Any) -> None:
         """Run the outputs that `build` gives for each index of a shape."""
-        names = (f"i{place}" for place in itertools.count())
-        named = [(None if size == 1 else next(names), size) for size in shape]
-        axes = tuple((name, size) for name, size in named if name)
-        index = tuple(poly.variable(name) if name else 0 for name, _ in named)
-        while True:
-            reader = Reader()
-            outputs = build(reader, index)
-            nodes = expressions.walk(roots(outputs))
-            wasteful = _misplaced(reader, axes, nodes)
-            if wasteful is None:
-                break
+        self._add_draft(self._draft(shape, build), **traits)
+
+    def _draft(self, shape: Sequence[Size], build: Build) -> Draft:
+        while wasteful := (draft := Draft(shape, build, Reader())).misplaced():
             self.stored(wasteful)
-        if not axes and len(nodes) < _INLINE_NODES and not any(node.kind == "reduce" for node in nodes):
-            return self._inline(outputs, traits)
+        turned = {x: other for x in draft.reader.loaded if (other := self.turned(x))}
+        other_way = Draft(shape, build, Reader(turned)) if turned else None
+        return other_way if other_way and other_way.beats(draft) else draft
+
+    def _add_draft(self, draft: Draft, **traits: Any) -> None:
+        nodes, reader = draft.nodes, draft.reader
+        for x in reader.instead:
+            self.fill_turned(x)
+        if not draft.axes and len(nodes) < _INLINE_NODES and not any(node.kind == "reduce" for node in nodes):
+            return self._inline(draft.outputs, traits)
         places = tuple(dict.fromkeys(place for lazy, _ in reader.known for place in lazy.locations))
-        self.add(Kernel(axes, outputs, locations=places, **traits))
+        self.add(Kernel(draft.axes, draft.outputs, locations=places, **traits))
+
+    def around_loop(self, buffer: Buffer) -> Block | None:
+        """The block that holds the outermost loop which leaves a buffer as it is, if this is inside one."""
+        blocks = self.blocks[self.blocks.index(buffer.block) :] if buffer.block in self.blocks else []
+        return next((outer for outer, inner in itertools.pairwise(blocks) if inner.repeats), None)
+
+    def reserved(self, key: Any, outside: Block, dtype: DType | None = None) -> Buffer:
+        """A buffer that is empty until the first step that needs it fills it, and lasts for all trips of a loop."""
+        if (key, outside) not in self._reserved:
+            made = self._reserved[key, outside] = self.buffer(dtype)
+            lines = [f"{name} = 0;" for name in (made.slot, made.data)[: 2 if dtype else 1]]
+            outside.steps.append(Code(lines, name="reserve", makes=[made]))
+        return self._reserved[key, outside]
+
+    def turned(self, x: Stored) -> Stored | None:
+        """Room for a copy by columns, if `x` has short rows and the copy would serve a whole loop."""
+        shape = drafts.without_repeats(x)
+        axis, outside = drafts.long_axis(shape), self.around_loop(x.buffer)
+        if axis is None or outside is None or not x.is_fixed or x.strides[axis] == 1:
+            return None
+        walk = sorted((size, stride) for size, stride in zip(shape, x.strides, strict=True) if size != 1)
+        made = self.reserved((x.buffer, x.offset, *walk), outside, x.dtype)
+        order = sorted(range(len(shape)), key=lambda at: (at == axis, shape[at], x.strides[at]))
+        strides, count = drafts.by_columns(tuple(shape[at] for at in order), len(order) - 1)
+        made.size = checked_product([x.dtype.itemsize, count])
+        return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
+
+    def fill_turned(self, x: Stored) -> Stored:
+        to = self.turned(x)
+        assert to is not None
+        made = to.buffer
+        if ("filled", made) not in self.known:
+            with self.inside(Block()) as filling:
+                new = f"if (!({made.data} = ab_new(cx, &{made.slot}, {made.size}))) goto fail;"
+                self.code(new, changes=[made.slot, made.data])
+                self._add_draft(Draft(drafts.without_repeats(x), _storing([to], [x]), Reader()), changes=[made.data])
+            self.known["filled", made] = self.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
+        return to
 
     def _inline(self, outputs: list[Output], traits: dict[str, Any]) -> None:
         lines = []
@@ -211,39 +252,41 @@ class Assembler:
     def copies(self, *sources: Tensor) -> list[Stored]:
         """New dense tensors with the elements of tensors of one shape, from one kernel."""
         made = [self.empty(x.dtype, x.shape) for x in sources]
-
-        def build(read: Reader, at: Index) -> list[Output]:
-            return [Store(to.buffer.data, to.address(at), read(x, at)) for to, x in zip(made, sources, strict=True)]
-
         if 0 in made[0].shape:
             self.code(allocates=[to.buffer for to in made])
         else:
-            self.launch(made[0].shape, build, allocates=[to.buffer for to in made])
+            self.launch(made[0].shape, _storing(made, sources), allocates=[to.buffer for to in made])
         return made
 
     def write(self, target: Tensor, value: Tensor, combine: str = "set") -> None:
         """Put `value` into a view of the same shape."""
         assert isinstance(target, Stored)
-        pointer = target.buffer.data
-
-        def build(read: Reader, at: Index) -> list[Output]:
-            return [Store(pointer, target.address(at), read(value, at), combine)]
-
         if 0 not in target.shape:
-            self.launch(target.shape, build, changes=[pointer])
+            self.launch(target.shape, _storing([target], [value], combine), changes=[target.buffer.data])
 
-    def stored(self, x: Tensor) -> Stored:
+    def stored(self, x: Tensor, by_rows: bool = False) -> Stored:
         """The tensor in memory, with any strides."""
         x = current(x)
         if isinstance(x, Stored):
             return x
         origins = {part.buffer for part in tensors.parts(x) if isinstance(part, Stored)}
-        (x.copy,) = self.copies(x)
+        axis = None if by_rows else drafts.long_axis(x.shape)
+        x.copy = self.copies(x)[0] if axis is None or poly.product(x.shape[axis + 1 :]) == 1 else self._either(x, axis)
         self.origins[x.copy.buffer] = origins
         return x.copy
 
+    def _either(self, x: Tensor, axis: int) -> Stored:
+        """A copy of short rows, by columns if that is clearly quicker to make."""
+        strides, count = drafts.by_columns(x.shape, axis)
+        rows = self.empty(x.dtype, x.shape)
+        columns = Stored(x.dtype, x.shape, self.empty(x.dtype, [count]).buffer, strides)
+        plain, other = (self._draft(x.shape, _storing([to], [x])) for to in (rows, columns))
+        draft, made = (other, columns) if other.beats(plain) else (plain, rows)
+        self._add_draft(draft, allocates=[made.buffer])
+        return made
+
     def dense(self, x: Tensor) -> Stored:
-        x = self.stored(x)
+        x = self.stored(x, by_rows=True)
         if not x.is_dense and x not in self.known:
             (self.known[x],) = self.copies(x)
         return self.known.get(x, x)
@@ -263,20 +306,6 @@ class Assembler:
         return Stored.dense(x.dtype, x.shape, part)
 
 
-def _misplaced(reader: Reader, axes: Axes, nodes: list[Expr]) -> Lazy | None:
-    """A costly recipe that this kernel would compute more than once for an element, or a reduction within another."""
-    order = [name for name, _ in axes]
-    around = {name: node for node in nodes if node.kind == "reduce" for name, _ in node.detail[1]}
-    for (lazy, index), expr in reversed(reader.known.items()):
-        if not lazy.own_cost or lazy.cost < tensors.SLOW_OPERATION:
-            continue
-        if any(not expressions.loop_variables(at) <= expr.free for at in index):
-            continue
-        enclosing = [around[name] for name in sorted(expr.free) if name in around]
-        if enclosing:
-            wanted = enclosing[0].free | {name for name, _ in enclosing[0].detail[1]}
-            if expr.kind in ("reduce", "position") or not wanted <= expr.free:
-                return lazy
-        elif expr.free != set(order[: len(expr.free)]):
-            return lazy
-    return None
+def _storing(targets: Sequence[Stored], values: Sequence[Tensor], combine: str = "set") -> Build:
+    pairs = list(zip(targets, values, strict=True))
+    return lambda read, at: [Store(to.buffer.data, to.address(at), read(x, at), combine) for to, x in pairs]

@@ -108,13 +108,14 @@ def vector(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         if result is DType.bool:
             return vector("ne", result, dtype, [a, f"v_splat_{name}(0)"])
         if dtype is DType.bool:
-            return f"-{a}" if result is DType.int32 else f"v_{NAMES[result]}_i32(-{a})"
+            special = {DType.int32: f"-{a}", DType.float32: f"(v_f32)({a} & (v_i32)v_splat_f32(1))"}
+            return special.get(result, f"v_{NAMES[result]}_i32(-{a})")
         return f"v_{NAMES[result]}_{name}({a})"
     if fn == "where":
         return f"v_where_{name}({', '.join(operands)})"
     if fn in _TESTS:
         a, b = (f"-{a}", f"-{b}") if dtype is DType.bool else (a, b)
-        return f"W_TEST({_TESTS[fn]}, {a}, {b})" if wide else f"{a} {_TESTS[fn]} {b}"
+        return f"v_{fn}_{name}({a}, {b})" if wide else f"{a} {_TESTS[fn]} {b}"
     if fn in _OPERATORS:
         return f"W_OP({name}, {_OPERATORS[fn]}, {a}, {b})" if wide else f"{a} {_OPERATORS[fn]} {b}"
     if fn in ("neg", "not"):

@@ -9,7 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.backends.native import branches, ctext, fusion, liveness, masks, ownership, routines, rules, tasks
+from anabranch.backends.native import (
+    branches,
+    ctext,
+    groups,
+    launching,
+    liveness,
+    masks,
+    ownership,
+    routines,
+    rules,
+    tasks,
+)
 from anabranch.backends.native.function_writer import FunctionWriter, Listing
 from anabranch.backends.native.lowering import RULES, Lowering
 from anabranch.backends.native.toolchain import Unit
@@ -54,14 +65,14 @@ class Generated:
         control, total = self.control.count("\n"), sum(lengths.values())
         if control + total < _ONE_UNIT:
             return [Unit(self.source)]
-        groups: list[list[str]] = [[] for _ in range(-(-total // _KERNEL_UNIT))]
+        parts: list[list[str]] = [[] for _ in range(-(-total // _KERNEL_UNIT))]
         for place, name in enumerate(sorted(lengths, key=lambda name: -lengths[name])):
-            groups[place % len(groups)].append(self.kernels[name])
+            parts[place % len(parts)].append(self.kernels[name])
         heads = [re.findall(r"^void .*(?= \{$)", text, flags=re.MULTILINE)[0] + ";" for text in self.kernels.values()]
         main = Unit(
             _with_headers("\n".join([*heads, "", self.control])), ("-O1" if control < _OPTIMISED_CONTROL else "-O0",)
         )
-        return [main, *(Unit(_with_headers("\n\n".join(group))) for group in groups if group)]
+        return [main, *(Unit(_with_headers("\n\n".join(part))) for part in parts if part)]
 
 
 def _with_headers(text: str) -> str:
@@ -101,14 +112,14 @@ def generate(module: Module, timed: bool = False) -> Generated:
         raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
     if not all(map(rules.products.takes_whole, module.walk())):
         module = expand_composites(module, rules.products.takes_whole)
-    module = branches.with_work_apart(masks.without_place_lists(module))
+    module = branches.with_work_apart(groups.without_one_hots(masks.without_place_lists(module)))
     low = Lowering(module)
     listing = Listing(low.types, low.buffers, timed)
     names = {name: routines.function_name(module, name) for name in module.functions}
     listing.definitions += [f"static int {name}(ab_context *, ab_word *, ab_word *);" for name in names.values()]
     for name, c_name in names.items():
         body = low.function(name)
-        fusion.finish_kernels(body, low)
+        launching.finish_kernels(body, low)
         liveness.plan_buffers(body, low.buffers, _MAIN_STACK if name == "main" else _CALLED_STACK)
         # A called function may run very often on very little, which the cost model cannot see.
         overlaps = (name == "main" or hands_off_everything()) and tasks.has_choices(body)

@@ -14,7 +14,6 @@ from anabranch.backends.native.kernels import Fold, Plan, Store
 from anabranch.backends.native.statements import WIDEST, Scope, indent
 from anabranch.ir import DType
 
-SPLIT_COST = 10_000  # Nanoseconds above which a kernel is offered to the team.
 _REPEATED_NODES = 16  # A loop with no more than this gets a second body for its last, partial vector.
 _ANY_NUMBER = frozenset({"add", "sub", "eq", "ne", "lt", "le", "where", "minimum", "maximum"})
 
@@ -30,17 +29,15 @@ def _as_argument(x: Expr, reader: str) -> Expr:
 class KernelWriter(Addressing):
     """After `write`, `arguments` holds the words that control code passes to the function `KERNEL` of the text."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, splits: bool) -> None:
         super().__init__(plan)
         self._positions = {node.operands[0] for node in plan.nodes if node.kind == "position"}
-        work, unit = self._work = plan.work()
-        is_light = isinstance(work, int) and work < SPLIT_COST * unit
-        self._splits = bool(plan.axes) and not plan.scattered and not is_light
+        self._splits = splits
         self._interleaved, self._together = plan.interleaved(self._splits)
 
     def write(self) -> str:
         plan, top = self.plan, Scope(bound=frozenset(self.plan.joined))
-        (work, unit), splits = self._work, self._splits
+        (work, unit), splits = plan.work(), self._splits
         folds = [out for out in plan.outputs if isinstance(out, Fold)]
         totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
 
@@ -200,6 +197,11 @@ class KernelWriter(Addressing):
         return self._apply("where", value.dtype, value.dtype, operands, scope, True)
 
     def _accumulate(self, fn: str, total: str, value: Expr, scope: Scope, masked: bool) -> None:
+        is_square = value.kind == "mul" and value.dtype is DType.float32 and len(set(value.operands)) == 1
+        if fn == "sum" and is_square and scope.vector:  # Squares cannot cancel, so one rounding will do.
+            root = self._let(value.dtype, self._in_use(fn, value.operands[0], scope, masked), scope, True)
+            scope.lines.append(f"{total} = ab_fma_f32({root}, {root}, {total});")
+            return
         operands = [self._in_use(fn, value, scope, masked), total]
         spell = ctext.vector if scope.vector else ctext.scalar
         scope.lines.append(f"{total} = {spell(COMBINATIONS[fn], value.dtype, value.dtype, operands)};")

@@ -54,7 +54,8 @@ class Plan:
     """Which loops are joined into one, and which run on vectors.
 
     An expression is computed in the outermost loop that binds its variables. A reduction that depends on the kernel's
-    vector axis keeps one result in each lane; any other may take one of its own axes as its vector axis.
+    vector axis keeps one result in each lane; any other may take one of its own axes as its vector axis. One inside
+    another depends on all the loops around it.
     """
 
     def __init__(self, axes: Axes, outputs: Sequence[Output]) -> None:
@@ -66,17 +67,22 @@ class Plan:
         self._joins: list[tuple[str, str, Size]] = []
         self.axes = self._join(axes)
         self.inner = {node: self._join(node.detail[1]) for node in self.nodes if node.kind == "reduce"}
-        self.extents = {name: size for loops in (self.axes, *self.inner.values()) for name, size in loops}
+        self.extents = {name: size for loops in (self.axes, *reversed(self.inner.values())) for name, size in loops}
         self.scattered = any(store.scattered for store in self.stores)
         self.has_vectors = all(node.dtype in VECTOR_DTYPES for node in self.nodes)
-        self._bodies = {node: [n for n in expressions.walk(node.operands) if self._own(n, node)] for node in self.inner}
+        self._bodies: dict[Expr, list[Expr]] = {}
+        self._own_axes: dict[Expr, str | None] = {}
+        for node in self.inner:  # Inner ones first.
+            self._bodies[node] = [part for part in expressions.walk(node.operands) if self._own(part, node)]
+            self._own_axes[node] = self._best_own_axis(node)
         inside = {node for body in self._bodies.values() for node in body}
         self._outside = [node for node in self.nodes if node not in inside]
-        self._own_axes = {node: self._best_own_axis(node) for node in self.inner}
         self.vector = min([None, *self._candidates()], key=lambda name: poly.guess(self._work(name, True)))
 
     def _own(self, node: Expr, reduction: Expr) -> bool:
-        return any(name in node.free for name, _ in reduction.detail[1])
+        """Whether it is computed in the loops of this reduction, and in none further in."""
+        names = {name for name, _ in reduction.detail[1]}
+        return not names.isdisjoint(node.free) and node.free <= names | reduction.free
 
     def _join(self, axes: Axes) -> Axes:
         kept = list(axes[:1])
@@ -131,7 +137,7 @@ class Plan:
 
     def _weight(self, node: Expr, vector: str | None) -> int:
         in_lanes = vector in node.free
-        if node.kind in ("const", "scalar", "reduce", "position"):
+        if node.kind in ("const", "scalar", "position"):
             return 0
         if node.kind == "load":
             return self._access(node.address, node.dtype, vector)
@@ -150,9 +156,11 @@ class Plan:
     def _node_work(self, node: Expr, loops: frozenset[str], vector: str | None, guessed: bool) -> Size:
         if self._is_worth_copying(node, loops, vector):
             return self._trips(node.free, vector, guessed) * _GATHER + self._trips(loops, vector, guessed) * 2
+        if node.kind == "reduce":
+            return self._reduction_work(node, self._axis_of(node, vector), guessed)
         if node.kind == "load" and self.columns(node.address, node.dtype, vector):
             turning = self._trips(node.free, vector, guessed) * (self._weight(node, vector) - 1)
-            return turning + self._trips(loops, vector, guessed)
+            return turning + self._trips(loops, vector, guessed) * 2
         return self._trips(loops, vector, guessed) * self._weight(node, vector)
 
     def _is_worth_copying(self, node: Expr, loops: frozenset[str], vector: str | None) -> bool:
@@ -183,8 +191,6 @@ class Plan:
             work = work + self._node_work(
                 node, self._loops_around(node), vector if vector in node.free else None, guessed
             )
-        for node in self.inner:
-            work = work + self._reduction_work(node, self._axis_of(node, vector), guessed)
         return work
 
     def _axis_of(self, reduction: Expr, vector: str | None) -> str | None:
@@ -193,8 +199,9 @@ class Plan:
     def copies(self) -> dict[Expr, Axes]:
         """The loads that should read a copy, with the axes of that copy."""
         places = [(node, self._loops_around(node), self.vector) for node in self._outside]
-        for reduction, body in self._bodies.items():
-            places += [(node, node.free | reduction.free, self._axis_of(reduction, self.vector)) for node in body]
+        for outer, _, around in places:  # It grows meanwhile.
+            for node in self._bodies.get(outer, ()):
+                places.append((node, node.free | outer.free, self._axis_of(outer, around)))
         return {
             node: tuple((name, self.extents[name]) for name in self.extents if name in node.free and name != vector)
             + ((vector, self.extents[vector]),)

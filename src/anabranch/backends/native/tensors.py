@@ -40,6 +40,10 @@ class Stored:
         wanted = zip(self.shape, self.strides, poly.dense_strides(self.shape), strict=True)
         return self.whole or all(size == 1 or have == want for size, have, want in wanted)
 
+    @property
+    def is_fixed(self) -> bool:
+        return all(isinstance(size, int) for size in (*self.shape, *self.strides, self.offset))
+
     def address(self, index: Index) -> Size:
         return self.offset + poly.dot(index, self.strides)
 
@@ -84,13 +88,16 @@ def reads(x: Tensor, buffer: Buffer) -> bool:
 class Reader:
     """Turns recipes into the expressions of one kernel, and remembers which recipe gave which."""
 
-    def __init__(self) -> None:
+    def __init__(self, instead: dict[Stored, Stored] | None = None) -> None:
         self.known: dict[tuple[Lazy, Index], Expr] = {}
+        self.loaded: dict[Stored, None] = {}
+        self.instead = instead or {}
 
     def __call__(self, x: Tensor, index: Sequence[Size]) -> Expr:
         x = current(x)
         index = tuple(0 if size == 1 else at for size, at in zip(x.shape, index, strict=True))
         if isinstance(x, Stored):
+            self.loaded[x], x = None, self.instead.get(x, x)
             return Expr("load", x.dtype, detail=x.buffer.data, address=x.address(index))
         if (x, index) not in self.known:
             self.known[x, index] = x.element(self, index)

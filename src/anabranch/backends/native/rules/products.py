@@ -8,11 +8,11 @@ from typing import Any
 from anabranch.backends.native import poly, routines, tensors
 from anabranch.backends.native.ctext import NAMES
 from anabranch.backends.native.expressions import Expr, apply
+from anabranch.backends.native.kernels import LANES
 from anabranch.backends.native.lowering import Lowering, rule
 from anabranch.backends.native.poly import Size, text
 from anabranch.backends.native.rules.movement import reshape
 from anabranch.backends.native.rules.reductions import reduced
-from anabranch.backends.native.steps import Code
 from anabranch.backends.native.tensors import Stored, Tensor
 from anabranch.ir import DType, Node, ops
 
@@ -20,6 +20,7 @@ MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
 _SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
+_DEEP = 256  # Sums this long pay for adding up their lanes.
 _MANY_ROWS = 16  # They pay for a copy of the other operand.
 _PACKED_FOR_FEW_ROWS = 64 << 20  # Bytes.
 _ACTIVATIONS = {"relu": "AB_RELU", "gelu": "AB_GELU", "silu": "AB_SILU", "tanh": "AB_TANH", "sigmoid": "AB_SIGMOID"}
@@ -93,8 +94,11 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
-    if _is_narrow(right) and left.strides[1] == 1 and right.strides[0] != 1 and poly.guess(m) >= _MANY_ROWS:
-        right = _transposed(low.dense(_transposed(right)))  # So that vectors run along its columns.
+    if _is_narrow(right) and left.strides[1] == 1 and right.strides[0] != 1:  # Vectors should run along its columns.
+        if low.turned(right):
+            right = low.fill_turned(right)
+        elif poly.guess(m) >= _MANY_ROWS:
+            right = _transposed(low.dense(_transposed(right)))
     cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
     if _small(low, (m, n, k), left, right, made, offsets, cost):
         return made
@@ -108,7 +112,8 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
 
 
 def _is_narrow(b: Stored) -> bool:
-    return poly.guess(b.shape[1]) < _NARROW <= poly.guess(b.shape[0])
+    k, n = map(poly.guess, b.shape)
+    return n < _NARROW <= k or (n % LANES != 0 and n < 2 * LANES and k >= _DEEP)
 
 
 def _transposed(x: Stored) -> Stored:
@@ -120,10 +125,6 @@ def _operands(sizes: Sequence[Size], a: Stored, b: Stored, c: Stored) -> dict[st
     left = {"a": a.pointer, "a_row": a.strides[-2], "a_column": a.strides[-1] if k != 1 else 1}
     right = {"b": b.pointer, "b_row": b.strides[-2], "b_column": b.strides[-1] if n != 1 else 1}
     return {"m": m, "n": n, "k": k, **left, **right, "c": c.pointer, "c_row": n}
-
-
-def _is_fixed(x: Stored) -> bool:
-    return all(isinstance(size, int) for size in (*x.shape, *x.strides, x.offset))
 
 
 def _cache_key(b: Stored, form: object) -> tuple[Any, ...]:
@@ -140,7 +141,7 @@ def _cached(low: Lowering, b: Stored, form: object, making: str) -> str:
 
 def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
     """A few rows read a large constant almost as fast as it lies, so only so many of those are stored twice."""
-    if b.buffer.constant is None or not _is_fixed(b):
+    if b.buffer.constant is None or not b.is_fixed:
         return None
     count, rows = poly.guess(poly.product(b.shape)), m if isinstance(m, int) else 0
     if count > _SMALL_MATRIX and rows <= _FEW_ROWS:
@@ -156,23 +157,17 @@ def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
 
 def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> str | None:
     """A variable with a copy of `b` in panels, if one copy serves many rows: of a constant, in a loop, or at once."""
-    if not _is_fixed(b) or (_is_narrow(b) and a.strides[1] == 1):
+    if not b.is_fixed or (_is_narrow(b) and a.strides[1] == 1):
         return None
     arguments = f"{b.pointer}, {', '.join(map(text, (b.dtype.itemsize, m, *b.shape, *b.strides)))}"
     if b.buffer.constant is not None:
         name = _cached(low, b, min(poly.guess(m), 3), f"ab_panels(cx, 0, {arguments})")
         low.fail_if(f"!{name}", "")
         return name
-    blocks = low.blocks[low.blocks.index(b.buffer.block) :] if b.buffer.block in low.blocks else []
-    outside = next((outer for outer, inner in zip(blocks, blocks[1:], strict=False) if inner.repeats), None)
+    outside = low.around_loop(b.buffer)
     if outside is None and (b.strides[1] == 1 or poly.guess(m) < _MANY_ROWS):
         return None
-    outside = outside or low.blocks[-1]
-    key = ("panels", outside, m, b.buffer, b.shape, b.strides, b.offset)
-    if key not in low.facts:
-        low.facts[key] = low.buffer(None)
-        outside.steps.append(Code([f"{low.facts[key].slot} = 0;"], name="reserve", makes=[low.facts[key]]))
-    slot = low.facts[key].slot
+    slot = low.reserved(("panels", m, b.buffer, b.shape, b.strides, b.offset), outside or low.blocks[-1]).slot
     low.code(f"if (!{slot} && !ab_panels(cx, &{slot}, {arguments})) goto fail;", changes=[slot])
     return f"(void *){slot}->words"
 

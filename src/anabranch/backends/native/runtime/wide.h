@@ -62,10 +62,24 @@ V_ACROSS(i32, f64, "vcvtdq2pd", "vcvttpd2dq") V_ACROSS(i32, i64, "vpmovsxdq", "v
 
 /* Operators and functions on both halves of a type of 64 bits. `op` is a C operator, and `f` a function. */
 #define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
-#define W_TEST(op, a, b) v_i32_i64(W_OP(i64, op, a, b))
 #define V_SWAP(T, a) ((v_##T){(a).high, (a).low})
 #define W_MAP(T, f, a) ((v_##T){f((a).low), f((a).high)})
 #define W_ZIP(T, f, a, b) ((v_##T){f((a).low, (b).low), f((a).high, (b).high)})
+
+/* Comparisons of such types. `whole` and `real` are the numbers that AVX-512 has for them. */
+#if V_LANES == 16
+typedef long long v_longs __attribute__((vector_size(64)));
+#define W_BITS_i64(a, b, whole, real) __builtin_ia32_cmpq512_mask((v_longs)a, (v_longs)b, whole, -1)
+#define W_BITS_f64(a, b, whole, real) __builtin_ia32_cmppd512_mask(a, b, real, -1, 4)
+#define W_RESULT(T, op, ...)                                                                                         \
+    __builtin_ia32_cvtmask2d512(                                                                                     \
+        __builtin_ia32_kunpckhi(W_BITS_##T(a.high, b.high, __VA_ARGS__), W_BITS_##T(a.low, b.low, __VA_ARGS__)))
+#else
+#define W_RESULT(T, op, ...) v_i32_i64(W_OP(i64, op, a, b))
+#endif
+#define W_TEST(T, name, ...) AB_INLINE v_b8 v_##name##_##T(v_##T a, v_##T b) { return W_RESULT(T, __VA_ARGS__); }
+#define W_TESTS(T) W_TEST(T, eq, ==, 0, 0) W_TEST(T, ne, !=, 4, 4) W_TEST(T, lt, <, 1, 17) W_TEST(T, le, <=, 2, 18)
+W_TESTS(i64) W_TESTS(f64)
 
 AB_INLINE v_f32 v_splat_f32(f32 x) { return ab_splat_f32(x); }
 AB_INLINE v_i32 v_splat_i32(i32 x) { return x + (v_i32){0}; }
@@ -148,7 +162,11 @@ V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
 
 /* Dense loads and stores. A masked store is avoided where possible, because a load that follows must wait for it. */
 #define V_NARROW(T)                                                                                                  \
-    AB_INLINE v_##T v_load_##T(const T *p, int n) { return (v_##T)ab_load_part_f32((const f32 *)p, n, 0); }          \
+    AB_INLINE v_##T v_load_##T(const T *p, int n) {                                                                  \
+        half_##T low, high = {0};                                                                                    \
+        if (!__builtin_constant_p(n) || n != V_HALF) return (v_##T)ab_load_part_f32((const f32 *)p, n, 0);           \
+        return __builtin_memcpy(&low, p, sizeof low), V_JOIN(T, low, high);                                          \
+    }                                                                                                                \
     AB_INLINE void v_store_##T(T *p, v_##T x, int n) {                                                               \
         union { v_##T whole; half_##T parts[2]; } u = {x};                                                           \
         if (__builtin_constant_p(n) && n == V_HALF) __builtin_memcpy(p, u.parts, sizeof *u.parts);                   \
@@ -197,17 +215,16 @@ AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) {
     }
 V_GATHER(b8, i32, -!!)
 #if V_LANES == 16
-typedef long long v_places __attribute__((vector_size(64)));
 AB_INLINE v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
     unsigned used = (1u << n) - 1;
-    half_f32 low = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_places)at.low, used, 4);
-    half_f32 high = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_places)at.high, used >> 8, 4);
+    half_f32 low = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_longs)at.low, used, 4);
+    half_f32 high = __builtin_ia32_gatherdiv16sf((half_f32){0}, p, (v_longs)at.high, used >> 8, 4);
     return V_JOIN(f32, low, high);
 }
 AB_INLINE v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
     unsigned used = (1u << n) - 1;
-    return (v_f64){__builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_places)at.low, used, 8),
-                   __builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_places)at.high, used >> 8, 8)};
+    return (v_f64){__builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_longs)at.low, used, 8),
+                   __builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_longs)at.high, used >> 8, 8)};
 }
 AB_INLINE v_i32 v_gather_i32(const i32 *p, v_i64 at, int n) { return (v_i32)v_gather_f32((const f32 *)p, at, n); }
 AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
