@@ -20,6 +20,7 @@ MULTIPLY_ADD = 0.02  # Nanoseconds.
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
 _SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
+_JUST_TOO_LARGE = range(32 << 10, (128 << 10) + 1)  # Bytes, for the first cache.
 _DEEP = 256  # Sums this long pay for adding up their lanes.
 _MANY_ROWS = 16  # They pay for a copy of the other operand.
 _PACKED_FOR_FEW_ROWS = 64 << 20  # Bytes.
@@ -155,11 +156,16 @@ def _packed(low: Lowering, m: Size, b: Stored) -> str | None:
     )
 
 
+def _takes_turns(m: Size, b: Stored) -> int:
+    """Whether its panels are the narrow ones of panels.h."""
+    return int(m == 1 and poly.guess(poly.product(b.shape)) * b.dtype.itemsize in _JUST_TOO_LARGE)
+
+
 def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> str | None:
     """A variable with a copy of `b` in panels, if one copy serves many rows: of a constant, in a loop, or at once."""
     if not b.is_fixed or (_is_narrow(b) and a.strides[1] == 1):
         return None
-    arguments = f"{b.pointer}, {', '.join(map(text, (b.dtype.itemsize, m, *b.shape, *b.strides)))}"
+    arguments = f"{b.pointer}, {', '.join(map(text, (b.dtype.itemsize, m, _takes_turns(m, b), *b.shape, *b.strides)))}"
     if b.buffer.constant is not None:
         name = _cached(low, b, min(poly.guess(m), 3), f"ab_panels(cx, 0, {arguments})")
         low.fail_if(f"!{name}", "")
@@ -172,11 +178,11 @@ def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> str | None:
     return f"(void *){slot}->words"
 
 
-_SMALL = """void KERNEL(const {T} *a, const {T} *b, {T} *c, const {T} *bias) {{
+_SMALL = """void KERNEL(const {T} *a, const {T} *b, {T} *c, const {T} *bias, int turn) {{
     if ({biased}) __builtin_unreachable();
     {call};
 }}"""
-_FROM_PANELS = "ab_panel_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, c, {bias})"
+_FROM_PANELS = "ab_panel_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, c, {bias}, {narrow}, turn)"
 _AS_IT_LIES = "ab_small_matmul_{T}({m}, {n}, {k}, a, {a_row}, {a_column}, b, {b_row}, {b_column}, c, {n}, {bias})"
 
 
@@ -193,9 +199,10 @@ def _small(
     if not (panels or b.strides[1] == 1 or a.strides[1] == b.strides[0] == 1):
         return False
     fields = {**_operands(sizes, a, b, c), "T": NAMES[a.dtype], "bias": "bias" if bias else 0}
+    fields["narrow"] = _takes_turns(m, b) if panels else 0
     call = (_FROM_PANELS if panels else _AS_IT_LIES).format(**fields)
     name = routines.add(low.routines, _SMALL.format(T=fields["T"], biased="!bias" if bias else 0, call=call))
-    line = f"{name}({a.pointer}, {panels or b.pointer}, {c.pointer}, {bias or 0});"
+    line = f"{name}({a.pointer}, {panels or b.pointer}, {c.pointer}, {bias or 0}, {'cx->turn ^= 1' if fields['narrow'] else 0});"
     low.code(line, allocates=[c.buffer], cost=cost, timed=True)
     return True
 

@@ -44,9 +44,9 @@ int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_wo
             ab_store_##T(to + i * to_row, column_step == 1 ? ab_load_part_##T(from, wide, 0)                         \
                                                            : ab_load_strided_##T(from, column_step, wide, 0));       \
     }                                                                                                                \
-    static void panels_##T(T *to, const T *b, i64 m, i64 k, i64 n, i64 row_step, i64 column_step) {                  \
+    static void panels_##T(T *to, const T *b, i64 full, i64 k, i64 n, i64 row_step, i64 column_step) {               \
         enum { W = AB_LANES_##T };                                                                                   \
-        for (i64 column = 0, full = AB_PANEL(T, m); column < n; column += W) {                                       \
+        for (i64 column = 0; column < n; column += W) {                                                              \
             i64 first = column / full * full, width = least(full, (n - first + W - 1) / W * W);                      \
             for (i64 row = 0; row < k; row += W)                                                                     \
                 square_##T(to + first * k + row * width + column - first, width,                                     \
@@ -58,13 +58,13 @@ static i64 least(i64 a, i64 b) { return a < b ? a : b; }
 TO_PANELS(f32)
 TO_PANELS(f64)
 
-void *ab_panels(ab_context *cx, ab_block **slot, const void *b, int itemsize, i64 m, i64 k, i64 n, i64 row_step,
-                i64 column_step) {
+void *ab_panels(ab_context *cx, ab_block **slot, const void *b, int itemsize, i64 m, int narrow, i64 k, i64 n,
+                i64 row_step, i64 column_step) {
     i64 bytes = k * (n * itemsize + AB_VECTOR_BYTES);
     void *to = NULL;
     if (slot) to = ab_new(cx, slot, bytes);
     else if (posix_memalign(&to, 64, bytes)) return ab_no_memory(cx), NULL;
-    if (to && itemsize == 4) panels_f32(to, b, m, k, n, row_step, column_step);
-    else if (to) panels_f64(to, b, m, k, n, row_step, column_step);
+    if (to && itemsize == 4) panels_f32(to, b, AB_PANEL(f32, m, narrow), k, n, row_step, column_step);
+    else if (to) panels_f64(to, b, AB_PANEL(f64, m, narrow), k, n, row_step, column_step);
     return to;
 }

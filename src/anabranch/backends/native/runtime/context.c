@@ -37,7 +37,7 @@ static _Thread_local char thread_mark;
 
 int ab_enter(ab_context *cx, ab_run *run, ab_context *parent) {
     if (!run->first_thread) run->first_thread = &thread_mark;
-    cx->run = run, cx->in_task = parent != NULL, cx->is_private = 0;
+    cx->run = run, cx->in_task = parent != NULL, cx->is_private = cx->turn = 0;
     cx->heap = ab_own_heap(), cx->stack_floor = stack_floor();
     cx->depth = parent ? parent->depth : 0, cx->fuel = FUEL;
     cx->error.kind = 0, cx->error.row = NULL;

@@ -133,6 +133,7 @@ struct ab_context {
     char *stack_floor;
     int depth, in_task;
     int is_private; /* No other thread can reach its blocks, so their counts need not be atomic. */
+    int turn;       /* Which way the last product read its narrow panels. */
     i64 fuel; /* Work left before the next look for an interruption. */
     ab_error error;
 };
@@ -219,8 +220,8 @@ void ab_record(ab_context *cx, int timer, i64 began);
 /* The places of the true elements, as a row that holds an int64 matrix. */
 int ab_nonzero(ab_context *cx, const b8 *mask, int rank, const i64 *sizes, ab_word *result);
 /* b[k, n] as the panels of panels.h, for products of m rows. Without a slot, the caller releases it with `free`. */
-void *ab_panels(ab_context *cx, ab_block **slot, const void *b, int itemsize, i64 m, i64 k, i64 n, i64 row_step,
-                i64 column_step);
+void *ab_panels(ab_context *cx, ab_block **slot, const void *b, int itemsize, i64 m, int narrow, i64 k, i64 n,
+                i64 row_step, i64 column_step);
 
 /* Python's arithmetic, where it can fail. */
 int ab_int_pow(ab_context *cx, i64 a, i64 b, i64 *result);

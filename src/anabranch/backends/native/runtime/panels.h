@@ -5,9 +5,11 @@
 
 #include "vector.h"
 
-/* The columns of a panel, for a product of `m` rows. Eight sums at a time keep the multipliers busy. */
+/* The columns of a panel, for a product of `m` rows. Eight sums at a time keep the multipliers busy.
+ * A matrix that just overflows the first cache gets `narrow` panels, which are read forwards and backwards in turn, so
+ * that each product begins with those that are still there. */
 #define AB_PANEL_ROWS(m) ((m) < 4 ? (m) : 4)
-#define AB_PANEL(T, m) (AB_LANES_##T * ((m) == 1 ? 8 : (m) == 2 || AB_VECTOR_REGISTERS == 32 ? 4 : 3))
+#define AB_PANEL(T, m, narrow) (AB_LANES_##T * (narrow ? 2 : m == 1 ? 8 : m == 2 || AB_VECTOR_REGISTERS == 32 ? 4 : 3))
 
 #define AB_PANEL_PRODUCT(T)                                                                                            \
     AB_INLINE void ab_panel_tile_##T(int rows, int columns, int k, const T *a, int64_t a_row, int64_t a_column,        \
@@ -40,10 +42,12 @@
     }                                                                                                                  \
     /* c[m, n] = a[m, k] @ b + bias. The bias may be null. */                                                          \
     AB_INLINE void ab_panel_matmul_##T(int m, int n, int k, const T *a, int64_t a_row, int64_t a_column, const T *b,   \
-                                       T *c, const T *bias) {                                                          \
-        int width = AB_PANEL(T, m), whole = n / width * width;                                                         \
-        for (int j = 0; j < whole; j += width)                                                                         \
+                                       T *c, const T *bias, int narrow, int backwards) {                               \
+        int width = AB_PANEL(T, m, narrow), whole = n / width * width;                                                 \
+        for (int done = 0; done < whole; done += width) {                                                              \
+            int j = narrow && backwards ? whole - width - done : done;                                                 \
             ab_panel_rows_##T(m, width, k, a, a_row, a_column, b + j * k, c + j, n, bias ? bias + j : bias);           \
+        }                                                                                                              \
         if (whole < n)                                                                                                 \
             ab_panel_rows_##T(m, n - whole, k, a, a_row, a_column, b + whole * k, c + whole, n,                        \
                               bias ? bias + whole : bias);                                                             \
