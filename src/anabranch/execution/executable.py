@@ -21,7 +21,8 @@ from anabranch.ir.room import room
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers
 
-Call = Callable[[Sequence[Any]], Sequence[Any]]
+Call = Callable[[Sequence[Any]], Any]
+Attempt = Callable[[Sequence[Any]], "Sequence[Any] | None"]
 
 
 @functools.cache
@@ -94,6 +95,8 @@ class Executable:
         self._native: dict[Any, bool] = {}
         self._passed = [(place, sharing.inputs[place]) for place in self._tensors if sharing.inputs[place]]
         self._lean: dict[str, Call] = {}
+        # Quicker still, on tensors whose types it checks itself. It may give None instead, having done nothing.
+        self.attempt: Attempt | None = None
         self._variants: dict[tuple[overlap.Pooled, ...], Executable] = {}
 
     @functools.cached_property
@@ -112,40 +115,43 @@ class Executable:
             else:
                 runner, chosen = choice.compile_module(self.module, self.backend, arrays)
                 self._runners[key], self._native[key], self.chosen = runner, chosen == "native", chosen
-                if chosen == "native" and (lean := self._lean_call(runner.__call__, arrays)):
-                    self._lean[arrays] = lean
+                if chosen == "native":
+                    self._add_lean_calls(runner, arrays)
         return self._runners[key]
 
-    def _lean_call(self, run: Call, kind: str) -> Call | None:
-        """For a module that leaves nothing to do around a run, unless a result turns out to be an alias."""
+    def _add_lean_calls(self, runner: Any, kind: str) -> None:
+        """For a native module that leaves nothing to do around a run, unless a result turns out to be an alias."""
         lowered, main = self.lowered, self.lowered.module.main
         pairs = [(place, number) for place, numbers in self._passed for number in numbers]
         lists = [main.results[place].is_list or main.params[number].is_list for place, number in pairs]
         lists += [main.results[place].is_list for place, _ in lowered.origins]
         if lowered.written or lowered.row_major or lowered.needed or self._offers or any(lists):
-            return None
+            return
         needs_gradient, starts = _arrays(kind).needs_gradient, [start for _, start in lowered.origins]
 
-        def call(inputs: Sequence[Any]) -> Sequence[Any]:
-            return self._call(kind, inputs, None) if needs_gradient(inputs) else run(inputs)
+        def looking(run: Attempt) -> Attempt:
+            def call(inputs: Sequence[Any]) -> Sequence[Any] | None:
+                row, seen = run(inputs), []
+                if row is None:
+                    return None
+                for start in starts:
+                    if row[start] >= 0 or row[start] in seen:
+                        return self._finish(kind, list(row), inputs, False)
+                    seen.append(row[start])
+                for place, number in pairs:
+                    if row[place] is inputs[number]:
+                        return self._finish(kind, list(row), inputs, False)
+                return row[: self._count]
 
-        def call_and_look(inputs: Sequence[Any]) -> Sequence[Any]:
-            if needs_gradient(inputs):
-                return self._call(kind, inputs, None)
-            row, seen = run(inputs), []
-            for start in starts:
-                if row[start] >= 0 or row[start] in seen:
-                    return self._finish(kind, list(row), inputs, False)
-                seen.append(row[start])
-            for place, number in pairs:
-                if row[place] is inputs[number]:
-                    return self._finish(kind, list(row), inputs, False)
-            return row[: self._count]
+            return call if pairs or starts else run
 
-        return call_and_look if pairs or starts else call
+        run = looking(runner.__call__)
+        self._lean[kind] = lambda inputs: self._call(kind, inputs, None) if needs_gradient(inputs) else run(inputs)
+        if kind == "torch":
+            self.attempt = looking(runner.attempt())
 
     def shortest(self, kind: str) -> Call:
-        """The quickest way known so far to make a call without `commit` on this kind of array."""
+        """The quickest way known so far to make any call without `commit` on this kind of array."""
         return self._lean.get(kind, self.__call__)
 
     @room()

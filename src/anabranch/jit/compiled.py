@@ -25,8 +25,8 @@ class _Compiled:
         entry = dispatcher.newest
         # The commonest call takes as few Python frames as it can: each costs a fifth of a tiny eager operation.
         if entry is not None and not kwargs and type(found := entry.enter(args, kwargs)) is tuple:
-            if entry.run is not None:
-                return entry.build(entry.run(found[0]), found[1])
+            if entry.attempt is not None and (row := entry.attempt(found[0])) is not None:
+                return row[0] if entry.gives_first else entry.build(row, found[1])
             return entry(found[0], found[1], args, kwargs)
         return dispatcher.call(args, kwargs)
 

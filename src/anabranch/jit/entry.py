@@ -15,6 +15,7 @@ from anabranch.capture.models.python_calls import OBSERVER
 from anabranch.capture.outside import read_slot, write_slot
 from anabranch.errors import BackendError
 from anabranch.execution import Executable
+from anabranch.execution.executable import Attempt
 from anabranch.ir import matching, patterns
 from anabranch.jit.quick_guards import QuickGuards
 from anabranch.torchlib import private
@@ -58,8 +59,9 @@ class Entry:
         self.calls_python, self.report = captured.calls_python, captured.report
         self.executable = Executable(captured.module, backend, arrays="torch")
         self.enter: Callable[[Any, Any], Any] = self.guards.enter
-        self.run: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # For warm calls with nothing to commit.
+        self.attempt: Attempt | None = None  # For warm calls with nothing to commit.
         self.build = _builder(captured.signature.result)
+        self.gives_first = captured.signature.result == patterns.Leaf(0)
         self._is_plain, self._calls = not self.state and not self.calls_python, 0
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
@@ -67,7 +69,7 @@ class Entry:
         if self._calls == 2:
             self._warm_up()
         if self._is_plain:
-            return self.build((self.run or self.executable)(inputs), objects)
+            return self.build(self.executable(inputs), objects)
         token = OBSERVER.set(lambda: _summary(self.guards.enter(args, kwargs, True)))
         try:
             row = self.executable(inputs, functools.partial(self._commit, objects))
@@ -78,7 +80,7 @@ class Entry:
 
     def _warm_up(self) -> None:
         """What is called twice will be called often, so it gets the shortest way."""
-        self.run = self.executable.shortest("torch") if self._is_plain else None
+        self.attempt = self.executable.attempt if self._is_plain else None
         if self.executable.chosen == "native":
             with contextlib.suppress(BackendError):  # The Python still works, say on a full disk.
                 self.enter = QuickGuards(self.guards).enter

@@ -96,7 +96,8 @@ class Program:
         torch = optional_torch() if flavour is to_tensor else None
         if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
             run = self._executable.shortest("torch" if torch else "numpy")
-            self._call = shortcut(self.signature, self.input_types, torch, run, self._run)
+            attempt = self._executable.attempt if torch else None
+            self._call = shortcut(self.signature, self.input_types, torch, attempt, run, self._run)
 
     def _run(self, values: Sequence[Any]) -> Any:
         row = self._caller.flatten(values, self._state)

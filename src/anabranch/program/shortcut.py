@@ -29,7 +29,7 @@ class _Source:
         return name
 
     def tests(self, x: str, type_: Type) -> list[str]:
-        """Conditions under which `x` certainly matches."""
+        """Conditions under which `x` certainly matches. The first is about its class."""
         if isinstance(type_, ScalarType) and type(type_.value) is not int:
             return [f"type({x}) is {self.name(type_.kind)}"]
         if not isinstance(type_, TensorType) or type_.device != "cpu" or type_.dtype is DType.bfloat16:
@@ -55,28 +55,35 @@ class _Source:
         return f"{self.name(patterns.build)}({self.name(pattern)}, r)"
 
 
-def shortcut(signature: Signature, types: Sequence[Type], torch: Any, run: Call, otherwise: Call) -> Call:
+def shortcut(
+    signature: Signature, types: Sequence[Type], torch: Any, attempt: Call | None, run: Call, otherwise: Call
+) -> Call:
     """A function of one value for each parameter, for a program with no state, no update and no sizes to compare.
 
     It runs the program on plain tensors, or without `torch` on plain arrays, and leaves other calls to `otherwise`.
+    `attempt` comes before `run`, and needs only the classes to be right.
     """
     source = _Source(torch)
-    tests: list[str] = []
+    tests: list[list[str]] = []
     row: dict[int, str] = {}
     for place, parameter in enumerate(signature.parameters):
         match parameter.pattern:
             case Leaf(index) if index not in row:
                 row[index] = f"a{place}"
-                tests += source.tests(f"a{place}", types[index])
+                tests.append(source.tests(f"a{place}", types[index]))
             case Const(value):
-                tests.append(f"a{place} is {source.name(value)}")
+                tests.append([f"a{place} is {source.name(value)}"])
             case _:
                 return otherwise
     text = f"""def call(values):
         {"".join(f"a{place}, " for place in range(len(signature.parameters)))} = values
-        if {" and ".join(tests)}:
-            r = {source.name(run)}([{", ".join(row[index] for index in range(len(row)))}])
-            return {source.result(signature.result)}
+        if {" and ".join(each[0] for each in tests)}:
+            row = ({"".join(row[index] + ", " for index in range(len(row)))})
+            r = {f"{source.name(attempt)}(row)" if attempt else None}
+            if r is None and {" and ".join(["True", *(test for each in tests for test in each[1:])])}:
+                r = {source.name(run)}(list(row))
+            if r is not None:
+                return {source.result(signature.result)}
         return {source.name(otherwise)}(values)"""
     exec(text, source.namespace)
     return source.namespace["call"]

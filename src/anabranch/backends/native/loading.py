@@ -24,7 +24,7 @@ from anabranch.ir import Module, Node, TensorType, ops, patterns
 _MOST_EVENTS = 100_000
 # Naming the entry from Python has its files built beside the program's, instead of after them.
 _CALLER = Unit(
-    "void *ab_python_function(void);\nvoid *anabranch_caller(void) { return ab_python_function(); }\n", ("-O0",)
+    "void *ab_python_function(void *);\nvoid *anabranch_caller(void *x) { return ab_python_function(x); }\n", ("-O0",)
 )
 
 
@@ -113,28 +113,35 @@ def _free_copies(caches: Any, borrowed: set[int]) -> None:
     toolchain.load_shared("memory.c").ab_free_caches((ctypes.c_void_p * len(own))(*own), len(own))
 
 
-@functools.cache
-def entry() -> Callable[..., Any]:
-    """The function `run` of python.c."""
-    return ctypes.PYFUNCTYPE(ctypes.py_object)(("ab_python_function", toolchain.load_shared("python.c")))()
+def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
+    """The function `run` of python.c, or `attempt` with these parts."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    return signature(("ab_python_function", toolchain.load_shared("python.c")))(parts)
 
 
 @functools.cache
 def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
     """What python.c calls to put an array in row-major order, get a seed, adopt a block, and make each dtype."""
     if arrays == "numpy":
-        makers = (functools.partial(np.empty, dtype=dtype.numpy) for dtype in ctext.NAMES)
+        makers = (functools.partial(_empty_array, dtype.numpy) for dtype in ctext.NAMES for _ in range(2))
         return np.ascontiguousarray, _seed, _adopt, *makers
     import torch
 
     with torch.inference_mode(False):
-        models = [torch.empty(0, dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
+        models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
     helpers = (
         (lambda x: x.detach().resolve_neg().contiguous()),
         _seed,
         (lambda *block: torch.from_numpy(_adopt(*block))),
     )
-    return *helpers, *(model.new_empty for model in models)
+    # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
+    return *helpers, *(
+        make for model in models for make in (functools.partial(torch.empty_like, model), model.new_empty)
+    )
+
+
+def _empty_array(dtype: np.dtype[Any], *shape: int) -> np.ndarray:
+    return np.empty(shape, dtype)
 
 
 def _adopt(owner: object, address: int, dtype: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch import settings
@@ -23,6 +23,7 @@ MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
 _MOST_SIZES = 256
 _threads: object = object()  # What `set_num_threads` had last been given when the team was told.
+_USUAL: list[Any] = [(vars(settings), "chosen_threads", _threads), (vars(timeline), "spans", None)]
 
 
 def compile_module(module: Module, arrays: str = "torch") -> Runner:
@@ -56,6 +57,7 @@ class Runner:
         params = enumerate(module.main.params)
         self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
         self._ints = specialising.ints_that_are_sizes(module)
+        self._parts: list[Any] = [() if self._open or self._ints else self._general, self._functions, None, _USUAL]
 
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
@@ -66,6 +68,14 @@ class Runner:
             return self._profile(inputs, commit, first_held, timeline.spans)
         results = self._run(self._special, self._functions, first_held, None, inputs, commit) if self._special else None
         return self._run_general(inputs, commit, first_held) if results is None else results
+
+    def attempt(self) -> Callable[[Sequence[Any]], list[Any] | None]:
+        """A call that passes through no Python, for inputs of the right classes and a runner of tensors.
+
+        It gives None, having done nothing, unless the inputs fit, need no gradient, and have code that is final.
+        """
+        self._parts[2] = sys.modules["torch"].is_grad_enabled
+        return loading.entry(self._parts)
 
     def hold(self, first: int) -> Any:
         """A runner whose lists from this result on stay native, as handles that any native runner takes as inputs."""
@@ -92,6 +102,7 @@ class Runner:
         module = specialising.specialise(self.module, types)
         self._versions.append(version := Version(module, self.arrays, taken, self._versions))
         self._special += (version.pair,)
+        self._parts[0] = self._special
         self._modules[module] = taken
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
@@ -146,3 +157,4 @@ def _resize_team() -> None:
     global _threads
     _threads = settings.chosen_threads
     toolchain.load_shared("team.c").ab_set_threads(settings.get_num_threads())
+    _USUAL[0] = vars(settings), "chosen_threads", _threads

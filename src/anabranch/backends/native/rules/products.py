@@ -202,7 +202,8 @@ def _small(
     fields["narrow"] = _takes_turns(m, b) if panels else 0
     call = (_FROM_PANELS if panels else _AS_IT_LIES).format(**fields)
     name = routines.add(low.routines, _SMALL.format(T=fields["T"], biased="!bias" if bias else 0, call=call))
-    line = f"{name}({a.pointer}, {panels or b.pointer}, {c.pointer}, {bias or 0}, {'cx->turn ^= 1' if fields['narrow'] else 0});"
+    turn = "cx->turn ^= 1" if fields["narrow"] else 0
+    line = f"{name}({a.pointer}, {panels or b.pointer}, {c.pointer}, {bias or 0}, {turn});"
     low.code(line, allocates=[c.buffer], cost=cost, timed=True)
     return True
 

@@ -117,7 +117,7 @@ static PyObject *enter(PyObject *self, PyObject *const *arguments, ssize count) 
         while (s.kept > 2) Py_DecRef(s.variables[--s.kept]);
         if (s.variables != few) free(s.variables);
     }
-    if (!answer && (!PyErr_Occurred() || PyErr_GivenExceptionMatches(PyErr_Occurred(), PyExc_Exception))) {
+    if (!answer && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
         PyErr_Clear();
         answer = PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, 1), arguments[0], arguments[1], NULL);
     }

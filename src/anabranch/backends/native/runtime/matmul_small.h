@@ -18,8 +18,9 @@ AB_INLINE void AB_TYPED(ab_store_biased)(AB_REAL *c, int64_t column, AB_VEC x, i
 }
 
 /* `rows` rows (at most 3) by `columns` columns (at most 8, and at most the lanes) of c, as dot products. */
-AB_INLINE void AB_TYPED(ab_dot_tile)(int rows, int columns, int64_t k, const AB_REAL *a, int64_t a_row, const AB_REAL *b,
-                                     int64_t b_column, AB_REAL *c, int64_t c_row, const AB_REAL *bias) {
+AB_INLINE void AB_TYPED(ab_dot_tile)(int rows, int columns, int64_t k, const AB_REAL *a, int64_t a_row,
+                                     const AB_REAL *b, int64_t b_column, AB_REAL *c, int64_t c_row,
+                                     const AB_REAL *bias) {
     AB_VEC sums[3][8] = {{{0}}}, x[3];
     int64_t at = 0;
 #define AB_ADD_PRODUCTS(lanes)                                                                                       \
@@ -42,7 +43,8 @@ AB_INLINE void AB_TYPED(ab_dot_rows)(int rows, int64_t n, int64_t k, const AB_RE
     int group = AB_WIDTH < 8 ? AB_WIDTH : rows > 1 && AB_VECTOR_REGISTERS < 32 ? 4 : 8;
     int64_t whole = n / group * group;
     for (int64_t j = 0; j < whole; j += group)
-        AB_TYPED(ab_dot_tile)(rows, group, k, a, a_row, b + j * b_column, b_column, c + j, c_row, bias ? bias + j : bias);
+        AB_TYPED(ab_dot_tile)(rows, group, k, a, a_row, b + j * b_column, b_column, c + j, c_row,
+                              bias ? bias + j : bias);
     if (whole < n)
         AB_TYPED(ab_dot_tile)(rows, n - whole, k, a, a_row, b + whole * b_column, b_column, c + whole, c_row,
                               bias ? bias + whole : bias);

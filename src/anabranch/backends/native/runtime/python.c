@@ -17,7 +17,8 @@ typedef struct {
     i64 input_words, result_words;
 } instance;
 
-/* The items of the tuple that describes a kind of array. A maker of empty arrays for each dtype follows them. */
+/* The items of the tuple that describes a kind of array. For each dtype two makers of empty arrays follow them: one
+ * without arguments for rank 0, and one that takes the sizes one by one. */
 enum { ROW_MAJOR, SEED, ADOPT, MAKERS };
 
 /* A result of this size is handed over instead of copied. */
@@ -31,7 +32,7 @@ typedef struct {
     void *thread;
 } call;
 
-static PyObject *is_neg;
+static PyObject *is_neg, *requires_grad;
 static ab_word nothing;
 
 static PyObject *error_class(int kind) {
@@ -76,7 +77,8 @@ int ab_describe(PyObject *tensor, ab_description *description) {
 }
 
 /* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
-static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
+static int inspect(PyObject *array, const char *type, void **data, ab_word *sizes) {
+    int rank = type[1] - '0';
     if (PyObject_CheckBuffer(array)) {
         Py_buffer view;
         if (PyObject_GetBuffer(array, &view, PyBUF_ND)) return PyErr_Clear(), 2;
@@ -88,8 +90,11 @@ static int inspect(PyObject *array, int rank, void **data, ab_word *sizes) {
     }
     ab_description tensor;
     if (ab_describe(array, &tensor)) return 1;
-    if (tensor.rank != rank) return refuse(PyExc_TypeError, "a tensor has the wrong rank for this program");
-    *data = tensor.data && tensor.device == AB_DLPACK_CPU ? tensor.data + tensor.offset : NULL;
+    int kind = *type == '?' ? 6 : *type == 'u' ? 1 : *type == 'f' || *type == 'd' ? 2 : 0;
+    if (tensor.rank != rank || tensor.kind != kind || tensor.bits != 8 * ab_itemsize(*type) ||
+        tensor.device != AB_DLPACK_CPU)
+        return refuse(PyExc_TypeError, "a tensor has the wrong rank, dtype or device for this program");
+    *data = tensor.data ? tensor.data + tensor.offset : NULL;
     if (!sizes) return 0;
     i64 count = 1;
     int scattered = 0;
@@ -114,10 +119,10 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
     int rank = type[1] - '0';
     void *data;
     PyObject *ordered = NULL;
-    int failed = inspect(array, rank, &data, rank ? row + 2 : row);
+    int failed = inspect(array, type, &data, rank ? row + 2 : row);
     if (failed == 2) {
         ordered = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ROW_MAJOR), array, NULL);
-        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, rank, &data, rank ? row + 2 : row);
+        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, type, &data, rank ? row + 2 : row);
     }
     i64 bytes = failed ? 0 : bytes_of(type, row);
     if (bytes && !data) failed = refuse(PyExc_TypeError, "a tensor has no data in memory");
@@ -198,11 +203,11 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int 
     for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
     int adopts = last && bytes >= LARGE_RESULT && row->p && ab_alone(row->p);
     array = adopts ? adopted(c, row, dtype, sizes)
-                   : PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, MAKERS + dtype), sizes, NULL);
+                   : PyObject_CallObject(PyTuple_GetItem(c->arrays, MAKERS + 2 * dtype + (rank > 0)), sizes);
     Py_DecRef(sizes);
     void *data = NULL;
     if (!array || !bytes || adopts) return array;
-    if (!inspect(array, rank, &data, NULL) && data)
+    if (!inspect(array, type, &data, NULL) && data)
         return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
     if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
     return Py_DecRef(array), NULL;
@@ -354,14 +359,13 @@ static const instance *instance_at(PyObject *versions, ssize place) {
     return PyLong_AsVoidPtr(PyTuple_GetItem(PyTuple_GetItem(versions, place), 0));
 }
 
-/* run(versions, arrays, first_held, profile, inputs, commit): run the first of the (instance address, sites) pairs
- * whose sizes fit the inputs. Gives the list of results, or None if none fits. */
-static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize count) {
-    (void)self;
-    if (count != 6) return refuse(PyExc_TypeError, "run takes six arguments"), NULL;
-    PyObject *versions = arguments[0], *answer = NULL;
+/* Run the first of the (instance address, sites) pairs whose sizes fit the inputs. Gives the list of results, or None
+ * if none fits. With `lenient`, none fits inputs that cannot be read. */
+static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held, void *profile, PyObject *given,
+                           PyObject *commit, int lenient) {
+    PyObject *answer = NULL;
     ab_context context;
-    call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arguments[1], .commit = arguments[5]};
+    call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arrays, .commit = commit};
     ab_run run = {.call = call_hook, .poll = poll_hook, .seed = seed_hook, .host = &c};
     if (ab_enter(&context, &run, NULL)) return out_of_memory(&c), NULL;
     context.is_private = 1;
@@ -376,22 +380,23 @@ static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize c
     ab_word *results = inputs + ins;
     c.input_row = inputs, run.stores = results + outs, run.stored = (char *)(run.stores + outs);
 
-    int failed = !(c.inputs = PySequence_Tuple(arguments[4])) || read_row(&c, program->inputs, c.inputs, inputs, 0);
+    int failed = !(c.inputs = PySequence_Tuple(given)) || read_row(&c, program->inputs, c.inputs, inputs, 0);
     ssize place = 0, options = PyTuple_Size(versions);
     while (!failed && place < options && !fits(c.code = instance_at(versions, place), inputs)) place++;
     if (failed || place == options) {
         ab_release_row(context.heap, program->inputs, inputs);
+        if (failed && lenient && PyErr_ExceptionMatches(PyExc_Exception)) failed = 0, PyErr_Clear();
         answer = failed ? NULL : another(NONE);
     } else {
         c.sites = PyTuple_GetItem(PyTuple_GetItem(versions, place), 1);
         run.constants = c.code->constants, run.caches = c.code->caches, run.max_depth = Py_GetRecursionLimit();
-        if (arguments[3] != NONE) run.profile = PyLong_AsVoidPtr(arguments[3]);
+        run.profile = profile;
         c.thread = PyEval_SaveThread();
         failed = c.code->program->main(&context, inputs, results);
         PyEval_RestoreThread(c.thread);
         if (failed) raise_failure(&c);
         ab_release_row(context.heap, program->results, run.stores);
-        if (!failed) answer = make_row(&c, program->results, results, PyLong_AsLongLong(arguments[2]), 1);
+        if (!failed) answer = make_row(&c, program->results, results, first_held, 1);
         ab_release_row(context.heap, program->results, results);
         forget_failure(&c);
     }
@@ -401,8 +406,57 @@ static PyObject *run_program(PyObject *self, PyObject *const *arguments, ssize c
     return answer;
 }
 
-PyObject *ab_python_function(void) {
-    static PyMethodDef definition = {"run", run_program, METH_FASTCALL, NULL};
-    is_neg = PyUnicode_InternFromString("is_neg");
-    return PyCFunction_NewEx(&definition, NULL, NULL);
+/* run(versions, arrays, first_held, profile, inputs, commit) */
+static PyObject *run_program(PyObject *self, PyObject *const *given, ssize count) {
+    (void)self;
+    if (count != 6) return refuse(PyExc_TypeError, "run takes six arguments"), NULL;
+    void *profile = given[3] == NONE ? NULL : PyLong_AsVoidPtr(given[3]);
+    return run_first(given[0], given[1], PyLong_AsLongLong(given[2]), profile, given[4], given[5], 0);
+}
+
+/* The truth of a new reference. A null one gives -1. */
+static int truth(PyObject *object) {
+    int answer = object ? PyObject_IsTrue(object) : -1;
+    return Py_DecRef(object), answer;
+}
+
+/* Whether autograd might have to reach one of the inputs, or -1 on an error. */
+static int may_need_gradient(PyObject *is_enabled, const char *type, PyObject *inputs) {
+    int found = truth(PyObject_CallObject(is_enabled, NULL));
+    if (found <= 0) return found;
+    found = 0;
+    for (ssize place = 0; *type && !found; place++, type = ab_next_type(type)) {
+        if (*type != 'L' && *type != 'f' && *type != 'd') continue;
+        PyObject *input = PySequence_GetItem(inputs, place);
+        found = !input ? -1 : *type == 'L' || input == NONE ? 1 : truth(PyObject_GetAttr(input, requires_grad));
+        Py_DecRef(input);
+    }
+    return found;
+}
+
+/* attempt(inputs) is `run` for the plainest call on tensors, and gives None for any other. `self` is a list: the
+ * versions, the arrays, PyTorch's `is_grad_enabled`, and a list of (dict, key, value) for settings that must hold. */
+static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
+    if (count != 1) return refuse(PyExc_TypeError, "attempt takes one argument"), NULL;
+    PyObject *settings = PyList_GetItem(self, 3), *versions = another(PyList_GetItem(self, 0)), *answer;
+    int declines = !PyTuple_Size(versions);
+    for (ssize place = PyList_Size(settings); place-- && !declines;) {
+        PyObject *each = PyList_GetItem(settings, place);
+        PyObject *value = PyDict_GetItemWithError(PyTuple_GetItem(each, 0), PyTuple_GetItem(each, 1));
+        declines = value != PyTuple_GetItem(each, 2);
+    }
+    if (!declines)
+        declines = may_need_gradient(PyList_GetItem(self, 2), instance_at(versions, 0)->program->inputs, *given);
+    if (declines) answer = declines < 0 ? NULL : another(NONE);
+    else answer = run_first(versions, PyList_GetItem(self, 1), INT64_MAX, NULL, *given, NONE, 1);
+    return Py_DecRef(versions), answer;
+}
+
+/* `run` for None, and else `attempt`. */
+PyObject *ab_python_function(PyObject *self) {
+    static PyMethodDef definitions[] = {{"run", run_program, METH_FASTCALL, NULL},
+                                        {"attempt", attempt, METH_FASTCALL, NULL}};
+    if (!is_neg) is_neg = PyUnicode_InternFromString("is_neg");
+    if (!requires_grad) requires_grad = PyUnicode_InternFromString("requires_grad");
+    return PyCFunction_NewEx(definitions + (self != NONE), self, NULL);
 }

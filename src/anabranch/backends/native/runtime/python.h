@@ -47,10 +47,11 @@ API int PyList_SetItem(PyObject *, ssize, PyObject *), PyTuple_SetItem(PyObject 
 API PyObject *PyLong_FromVoidPtr(void *), *PyObject_Type(PyObject *), *PyObject_GetItem(PyObject *, PyObject *),
     *PyObject_GetAttrString(PyObject *, const char *), *PyObject_GenericGetDict(PyObject *, void *),
     *PyDict_GetItemWithError(PyObject *, PyObject *), *PyObject_CallObject(PyObject *, PyObject *),
-    *PyList_GetItem(PyObject *, ssize);
-API int PyObject_RichCompareBool(PyObject *, PyObject *, int), PySequence_Contains(PyObject *, PyObject *);
+    *PyList_GetItem(PyObject *, ssize), *PySequence_GetItem(PyObject *, ssize);
+API int PyObject_RichCompareBool(PyObject *, PyObject *, int), PySequence_Contains(PyObject *, PyObject *),
+    PyErr_ExceptionMatches(PyObject *);
 API const char *PyCapsule_GetName(PyObject *);
-API ssize PyTuple_Size(PyObject *);
+API ssize PyTuple_Size(PyObject *), PyList_Size(PyObject *);
 API long long PyLong_AsLongLong(PyObject *);
 API double PyFloat_AsDouble(PyObject *);
 #define NONE (&_Py_NoneStruct)
