@@ -86,9 +86,10 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         return f"{a} ? {operands[1]} : {b}"
     if fn == "larger":
         return f"{a} > {b} ? {a} : {b}"
+    if fn in _ORDER and dtype.is_float:
+        return f"s_{_ORDER[fn]}_{NAMES[dtype]}({a}, {b})"
     if fn in _ORDER:
-        nan = f"AB_RARE({a} != {a}) ? {a} : " if dtype.is_float else ""  # Apart, so that the rest needs no branch.
-        return f"{nan}{a} {'>' if fn == 'maximum' else '<'} {b} ? {a} : {b}"
+        return f"{a} {'>' if fn == 'maximum' else '<'} {b} ? {a} : {b}"
     if fn in ("neg", "not"):
         return f"-{a}" if fn == "neg" else f"!{a}" if dtype is DType.bool else f"~{a}"
     if not dtype.is_float:

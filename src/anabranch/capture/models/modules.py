@@ -26,7 +26,8 @@ def _has_hooks(m: Machine, module: nn.Module) -> bool:
     if touched or any(vars(module)[name] for name in private.HOOK_TABLES):
         return any(m.decide(operators.truth(m, m.heap.read(module, name))) for name in private.HOOK_TABLES)
     space = outside.namespace(module)
-    tables = " or ".join(f"{space.code}[{name!r}]" for name in private.HOOK_TABLES)
+    names = [name for name in private.HOOK_TABLES if m.plan.tracks_gradients or "backward" not in name]
+    tables = " or ".join(f"{space.code}[{name!r}]" for name in names)
     outside.guard(f"not ({tables})", space.label, "has a new hook")
     return False
 

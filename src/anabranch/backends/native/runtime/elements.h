@@ -85,6 +85,17 @@ S_INLINE i64 s_pow(i64 a, i64 b) {
 S_INLINE i64 s_shl(i64 a, i64 b) { return (uint64_t)b > 63 ? 0 : (i64)((uint64_t)a << b); }
 S_INLINE i64 s_shr(i64 a, i64 b) { return a >> ((uint64_t)b > 63 ? 63 : b); }
 
+/* An extreme that passes NaN on. GCC would branch on which operand wins, which no processor can guess. */
+#ifdef __AVX__
+#define S_PICK(T, instruction, op) ({ T won; __asm__(instruction " %2, %1, %0" : "=x"(won) : "x"(a), "x"(b)); won; })
+#else
+#define S_PICK(T, instruction, op) (a op b ? a : b)
+#endif
+#define S_EXTREME(T, name, ...)                                                                                      \
+    S_INLINE T s_##name##_##T(T a, T b) { return AB_RARE(a != a) ? a : S_PICK(T, __VA_ARGS__); }
+S_EXTREME(f32, max, "vmaxss", >) S_EXTREME(f32, min, "vminss", <)
+S_EXTREME(f64, max, "vmaxsd", >) S_EXTREME(f64, min, "vminsd", <)
+
 #define S_FLOAT(T, f)                                                                                                \
     S_INLINE T s_mod_##T(T a, T b) {                                                                                 \
         T rest = __builtin_fmod##f(a, b);                                                                            \
