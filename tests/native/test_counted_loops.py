@@ -113,3 +113,30 @@ def test_a_table_that_something_else_holds_is_copied_before_a_write():
         return torch.stack(kept), table, first, other
 
     hot(function, (torch.randn(7),), (torch.randn(2),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_neighbour_is_compared_last_with_the_same_result(dtype):
+    def alignment(scores):
+        table = torch.zeros(scores.shape[0] + 1, scores.shape[1] + 1, dtype=scores.dtype)
+        for i in range(scores.shape[0]):
+            for j in range(scores.shape[1]):
+                gap = torch.maximum(table[i + 1, j], table[i, j + 1]) - 0.3
+                table[i + 1, j + 1] = torch.stack([gap, table[i, j] + scores[i, j], scores[0, 0]]).max()
+        return table
+
+    scores = torch.randn(6, 7, dtype=dtype)
+    odd = [
+        scores.index_put((torch.tensor(2), torch.tensor(3)), scores.new_tensor(x)) for x in (math.nan, math.inf, -1e38)
+    ]
+    hot(alignment, *((x,) for x in (scores, *odd)))
+    assert ab.capture(alignment, scores)(scores).equal(alignment(scores))
+
+
+def test_a_sliding_window_passes_its_newest_element():
+    def function(window, n: int):
+        for _ in range(n):
+            window = torch.cat([window[1:], (window[-1] * 0.5 + window[0])[None]])
+        return window
+
+    hot(function, (torch.randn(4), 9), (torch.randn(4), 0), (torch.randn(1), 3))

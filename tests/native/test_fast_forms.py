@@ -123,3 +123,27 @@ def test_branches_overlap_although_they_update_one_tensor():
     choices = [places % 3, places % 2 * 2, places * 0 + 1, places + 3]
     calls = [(x, choice, places) for choice in choices]
     assert "stage 0" in hot(Experts(), *calls, (x, choices[0], places + 1), (x[:5], choices[0], places)).schedule
+
+
+@pytest.mark.parametrize("size", [96, 101, 150])
+def test_a_matrix_read_back_and_forth_gives_the_same_product(size):
+    def power(matrix, x, n: int):
+        products = []
+        for i in range(n):
+            products.append(matrix @ (x + i // 9))
+        return torch.stack(products)
+
+    matrix, x = torch.randn(size, size), torch.randn(size)
+    assert "cx->turn" in hot(power, (matrix, x, 3)).control
+    program = ab.capture(power, matrix, x, 2)
+    assert all(torch.equal(*program(matrix, x, 2)) for _ in range(6))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+def test_comparisons_of_wide_types(dtype):
+    def compare(a, b):
+        return a == b, a != b, a < b, a <= b, (a > b).float()
+
+    a, b = torch.randint(-2, 3, (2, 37)).to(dtype) * 2**40
+    a[3] = math.nan if dtype.is_floating_point else -(2**63)
+    hot(compare, (a, b), (b, a))

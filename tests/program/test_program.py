@@ -270,3 +270,28 @@ def test_gradients_reach_the_arguments(capture):
     capture(layer, x)(x).sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0))
     assert layer.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_warm_program_still_looks_at_its_arguments():
+    def scaled(x, n: int):
+        return x.sum(0) * n, x.max()
+
+    x = torch.randn(2, 3)
+    program = ab.capture(scaled, x, 2)
+    for _ in range(8):
+        torch.testing.assert_close(program(x, 2), scaled(x, 2))
+    nested = torch.nested.nested_tensor([X, X])
+    for wrong in (x.double(), x.int(), x.half(), x[0], x.to("meta"), x.to_sparse(), nested, None):
+        with pytest.raises(ab.InputError, match="the argument x"):
+            program(wrong, 2)
+    with pytest.raises((OverflowError, ab.InputError)):
+        program(x, 2**70)
+    for other in (torch.randn(3, 2).T, torch.randn(4, 3), x[:1].expand(2, 3), nn.Parameter(x, requires_grad=False)):
+        torch.testing.assert_close(program(other, 3), scaled(other, 3))
+    leaf = x.clone().requires_grad_()
+    program(leaf, 5)[0].sum().backward()
+    assert leaf.grad.eq(5).all()
+    with ab.profile() as report:
+        program(x, 2)
+    assert report.spans

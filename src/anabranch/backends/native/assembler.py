@@ -167,8 +167,7 @@ class Assembler:
         """A buffer that is empty until the first step that needs it fills it, and lasts for all trips of a loop."""
         if (key, outside) not in self._reserved:
             made = self._reserved[key, outside] = self.buffer(dtype)
-            lines = [f"{name} = 0;" for name in (made.slot, made.data)[: 2 if dtype else 1]]
-            outside.steps.append(Code(lines, name="reserve", makes=[made]))
+            outside.steps.append(Code([f"{made.slot} = 0;"], name="reserve", makes=[made]))
         return self._reserved[key, outside]
 
     def turned(self, x: Stored) -> Stored | None:
@@ -193,7 +192,9 @@ class Assembler:
                 new = f"if (!({made.data} = ab_new(cx, &{made.slot}, {made.size}))) goto fail;"
                 self.code(new, changes=[made.slot, made.data])
                 self._add_draft(Draft(drafts.without_repeats(x), _storing([to], [x]), Reader()), changes=[made.data])
-            self.known["filled", made] = self.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
+            self.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
+            # Only the slot lasts from trip to trip: a task does not hand back what nothing after it reads.
+            self.known["filled", made] = self.code(f"{made.data} = (void *){made.slot}->words;", changes=[made.data])
         return to
 
     def _inline(self, outputs: list[Output], traits: dict[str, Any]) -> None:
@@ -259,10 +260,13 @@ class Assembler:
         return made
 
     def write(self, target: Tensor, value: Tensor, combine: str = "set") -> None:
-        """Put `value` into a view of the same shape."""
+        """Put `value` into a view of the same shape, which nothing changes afterwards."""
         assert isinstance(target, Stored)
         if 0 not in target.shape:
             self.launch(target.shape, _storing([target], [value], combine), changes=[target.buffer.data])
+        if poly.product(target.shape) == 1 and combine == "set" and current(value).cost < tensors.REDUCTION:
+            name = self.known[Reader()(target, [0] * len(target.shape))] = self._named(self.single(value))
+            self.known["last written", target.buffer] = target.offset, name
 
     def stored(self, x: Tensor, by_rows: bool = False) -> Stored:
         """The tensor in memory, with any strides."""

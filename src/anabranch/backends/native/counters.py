@@ -1,4 +1,4 @@
-"""What follows from a loop's counter: checks that cannot fail, and elements that the last trip has just written."""
+"""The counters of a loop, whose spans rule out many checks of an index or of an overflow."""
 
 from __future__ import annotations
 
@@ -6,12 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anabranch.backends.native import ctext, poly
-from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.lowering import Lowering
 from anabranch.backends.native.poly import Size, text
-from anabranch.backends.native.steps import Block, Code
-from anabranch.backends.native.tensors import Stored
 from anabranch.ir import Node, Value, ops, sizes
 
 
@@ -72,34 +68,3 @@ def declare(low: Lowering, counters: Sequence[Counter]) -> None:
     """Tell the checks in the body."""
     spans = {each.name: (each.start, each.limits[0] - 1) for each in counters if each.limits}
     low.known["spans"] = {**low.known.get("spans", {}), **spans}
-
-
-def forward_stores(
-    low: Lowering, body: Block, counters: Sequence[Counter], pairs: Sequence[tuple[Any, Any]], fixed: set[str]
-) -> list[str]:
-    """Where a trip reads the element that the last one wrote, such as a table's left neighbour, let a variable pass it.
-
-    Through memory it would arrive several cycles later. `pairs` has each carried value as the body takes and gives it,
-    and `fixed` the variables that no trip changes. Gives the lines that must run before the loop.
-    """
-    before = []
-    loads = [(x, name) for x, name in low.known.items() if isinstance(x, Expr) and x.kind == "load"]
-    by_name = {counter.name: counter for counter in counters}
-    for taken, given in pairs:
-        if not (isinstance(given, Stored) and given.whole and ("last written", given.buffer) in low.known):
-            continue
-        address, value = low.known["last written", given.buffer]
-        rest, scales = poly.linear(address, by_name.__contains__)
-        if not fixed.issuperset(name for part in (rest, *scales.values()) for name in poly.variables(part)):
-            continue
-        back = poly.dot([by_name[name].step for name in scales], list(scales.values()))
-        first = text(address - back)
-        for load, name in loads:
-            line = f"{name} = {load.detail}[{text(load.address)}];"
-            reader = next((step for step in body.steps if isinstance(step, Code) and step.lines == [line]), None)
-            if reader and load.detail == taken.buffer.data and load.address == address - back:
-                passed, count = low.variable(ctext.NAMES[load.dtype]), text(poly.product(taken.shape))
-                before.append(f"{passed} = {load.detail} && (uint64_t){first} < {count} ? {load.detail}[{first}] : 0;")
-                reader.lines = [f"{name} = {passed};"]
-                low.code(f"{passed} = {value};", pinned=True)
-    return before

@@ -50,7 +50,7 @@ def _grouped_by(node: Node) -> Value | None:
 def _added_up(values: Value, labels: Value, shape: Sequence[Any]) -> Value:
     """A label that names no group goes to a spare one."""
     count, spare = shape[0], not masks.is_in_range(labels, shape[0])
-    places = ops.where((labels >= 0) & (labels < count), labels, count) if spare else labels
+    places = ops.apply("where", (labels >= 0) & (labels < count), labels, count) if spare else labels
     zeros = ops.full(0, count + spare, *shape[1:], dtype=values.dtype, device="cpu")
     sums = ops.index_put(zeros, values, places, combine="add", wrap=False, error="IndexError")
     return ops.slice_(sums, 0, count, 1, axes=(0,)) if spare else sums

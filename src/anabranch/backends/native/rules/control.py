@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.backends.native import counters, ctext, expressions, poly, routines
+from anabranch.backends.native import counters, ctext, expressions, poly, recurrences, routines
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.lowering import Lowering, owned, row, rule
 from anabranch.backends.native.rules.concat import Growth
@@ -64,7 +64,7 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
         for buffer in owned(made):
             buffer.block = body
         results = low.region(region, [growing[at].inside if at in growing else x for at, x in enumerate(made)][1:])
-        before = counters.forward_stores(low, body, counting, list(zip(made, results, strict=True)), fixed)
+        before = recurrences.forward_stores(low, body, counting, list(zip(made, results, strict=True)), fixed)
         rooms = []
         for at, growth in growing.items():
             results[at], room = growth.following(results[at])

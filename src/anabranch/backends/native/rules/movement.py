@@ -182,10 +182,7 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
         return _with_border(low, node, base, stretched, bounds)
     made, (value,) = _writable(low, node, base, value)
-    target = window(made)
-    low.write(target, low.stretched(value, shape), node.attrs["combine"])
-    if poly.product(shape) == 1 and node.attrs["combine"] == "set" and isinstance(target, Stored):
-        low.known["last written", made.buffer] = target.offset, low.element(low.single(value))
+    low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
     return made
 
 

@@ -1,0 +1,99 @@
+"""Many short rows: stored by columns, reduced twice in one kernel, and added up by group."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from native.programs import hot
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def spoilt(x, number):
+    x = x.clone()
+    x[5, -1] = number
+    return x
+
+
+@pytest.mark.parametrize(("rows", "width", "groups"), [(200, 8, 10), (67, 3, 9), (256, 20, 33)])
+def test_clustering_by_a_one_hot_matrix(rows, width, groups):
+    def cluster(points, centres):
+        for _ in range(centres.shape[0] // 4):
+            nearest = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+            member = F.one_hot(nearest, centres.shape[0]).float()
+            centres = member.T @ points / member.sum(0).clamp(min=1)[:, None]
+        return centres
+
+    points = torch.randn(rows, width)
+    calls = [(x, points[:groups].clone()) for x in (points, spoilt(points, math.inf), spoilt(points, math.nan))]
+    sizes = re.findall(r"room\d+\[(\d+)\]|_new\(.*, (\d+)\)", hot(cluster, *calls).control)
+    large = [size for size in map("".join, sizes) if 4 * rows * groups <= int(size) < 4 * (rows + 32) * groups]
+    assert len(large) == 1, "only the one-hot matrix is stored, for points that are not finite"
+
+
+def test_a_label_that_names_no_group_adds_to_none():
+    def totals(labels, values):
+        member = torch.arange(9)[:, None] == labels[None]
+        return member.double() @ values, member.sum(1), member.float().sum(0)
+
+    values = torch.randn(70, 3, dtype=torch.float64)
+    hot(totals, (torch.randint(-3, 12, (70,)), values), (torch.full((70,), 9), spoilt(values, math.inf)))
+
+
+@pytest.mark.parametrize(("rows", "width", "groups"), [(128, 4, 6), (45, 2, 17), (1000, 5, 3)])
+def test_a_mixture_is_fitted_by_columns(rows, width, groups):
+    def fit(x, mean, rounds: int):
+        share = torch.zeros(x.shape[0], mean.shape[0])
+        for _ in range(rounds):
+            share = (-((x[:, None] - mean) ** 2).sum(-1)).softmax(1)
+            if share.sum() > 0:
+                mean = share.T @ x / share.sum(0)[:, None] + share.reshape(-1)[1] + share[torch.tensor([1, 0])].sum()
+            x = x + 0 * share[:, :1] if rounds > 5 else x
+        return mean, share
+
+    x = torch.randn(rows, width)
+    hot(fit, *((x, x[:groups].clone(), rounds) for rounds in (2, 0, 6)), (spoilt(x, math.nan), x[:groups].clone(), 2))
+
+
+@pytest.mark.parametrize("shape", [(40, 3, 5), (33, 20, 7), (64, 5, 40)])
+def test_reductions_within_reductions(shape):
+    def function(x, w):
+        return (
+            (x * w).sum(2).amax(1),
+            x.abs().amax(1).sum(1),
+            (x - w).square().sum(2).min(1),
+            (x + 1).argmax(2).sum(1),
+            (x[..., None] * w[0]).sum(3).amin(2).sum(1),
+        )
+
+    x, w = torch.randn(shape), torch.randn(shape[1:])
+    hot(function, (x, w), (spoilt(x, math.nan), w), (spoilt(x, -math.inf), w))
+
+
+def test_a_copy_by_columns_follows_the_tensor_that_an_outer_loop_changes():
+    def function(x, w, n: int):
+        for _ in range(n):
+            for _ in range(n):
+                w = w + (x[:, None] - w).square().sum(-1).amin(1).mean() / 50
+            x = x * 0.5 + w[0]
+        return x, w
+
+    assert "AB_RARE(!o[" in hot(function, (torch.randn(96, 6), torch.randn(5, 6), 3)).control
+
+
+def test_a_copy_by_columns_that_a_task_made_serves_the_next_trip(monkeypatch):
+    def function(x, w, v, n: int):
+        for _ in range(n):
+            w, v = w + (x[:, None] - w).square().sum(-1).amin(1).mean() / 50, (v @ v).tanh()
+        return w, v
+
+    monkeypatch.setenv("ANABRANCH_HAND_OFF", "1")
+    control = hot(function, (torch.randn(96, 6), torch.randn(5, 6), torch.randn(9, 9), 3)).control
+    assert "AB_RARE(!o[" in control and "ab_run_stage" in control
