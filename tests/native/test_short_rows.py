@@ -77,6 +77,62 @@ def test_reductions_within_reductions(shape):
     hot(function, (x, w), (spoilt(x, math.nan), w), (spoilt(x, -math.inf), w))
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+@pytest.mark.parametrize("rows", [5, 16, 75])
+def test_masked_rows_need_no_list_of_places(rows, width):
+    def step(x, v, t, mask):
+        x, v, t = x.clone(), v.clone(), t.clone()
+        t[mask] += (x[mask] + t[mask, None] * v[mask]).norm(dim=1)
+        x[mask] = torch.cat([x[mask][:, 1:], x[mask][:, :1] * 2], 1) - v[0] + torch.ones_like(v[mask])
+        v[~mask] = x[1]
+        v[mask, -1] *= -0.5
+        v[:, 0] -= t
+        return x, v, t
+
+    x, v, t = torch.randn(rows, width), torch.randn(rows, width), torch.randn(rows)
+    assert "ab_nonzero" not in hot(step, *((x, v, t, mask) for mask in (t > 0, t > 99, t < 99, t[1:] > 0))).source
+
+
+def test_masked_rows_that_depend_on_each_other_keep_their_meaning():
+    def step(x, mask, other):
+        a, b, c, d = x.clone(), x.clone(), x.clone(), x.clone()
+        a[mask] = x[mask] - x[mask].sum(0)
+        b[mask] = x[mask].flip(0) + x[mask][:1]
+        c[mask] = x[mask][:, 0]
+        d[mask] = other
+        return a, b, c, d
+
+    x, places = torch.randn(40, 3), torch.arange(40)
+    hot(step, *((x, places % every == 1, other) for every in (13, 40, 2) for other in (x[:3], x[:1], x[:, :1])))
+
+
+def test_a_stacked_list_has_a_known_length():
+    def cluster(points, centres, n: int):
+        for _ in range(n):
+            labels = (points[:, None] - centres).norm(dim=-1).argmin(1)
+            centres = torch.stack([points[labels == k].mean(0) for k in range(centres.shape[0])])
+        parts, few = [centres], []
+        for i in range(1, centres.shape[0]):
+            for _ in range(points.shape[1]):
+                parts += [centres * i, centres]
+            few.append(centres[i])
+            if centres[i, 0] > 0:
+                break
+        return torch.cat(parts, 1), torch.stack(few)
+
+    points = torch.randn(70, 2)
+    assert "AB_RARE(!o[" in hot(cluster, *((points, points[at : at + 6].clone(), 3) for at in (0, 9, 20))).control
+
+
+def test_columns_of_a_matrix_come_from_one_copy():
+    def descend(matrix, rest):
+        for j in range(-2, matrix.shape[1]):
+            rest = rest - (matrix[:, j] @ rest) * matrix.T[j] / 50
+        return rest
+
+    assert "AB_RARE(!o[" in hot(descend, (torch.randn(37, 50), torch.randn(37))).control
+
+
 def test_a_copy_by_columns_follows_the_tensor_that_an_outer_loop_changes():
     def function(x, w, n: int):
         for _ in range(n):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from anabranch.backends.native import expressions, poly
 from anabranch.backends.native.ctext import NAMES
 from anabranch.backends.native.expressions import Expr, Indirect
-from anabranch.backends.native.kernels import Store, is_flag
+from anabranch.backends.native.kernels import Store, is_close, is_flag
 from anabranch.backends.native.poly import Size
 from anabranch.backends.native.statements import WIDEST, Scope, Statements
 from anabranch.ir import DType
@@ -70,6 +70,8 @@ class Addressing(Statements):
             return f"v_gather_{name}({first}, {self._spread('0', step, places, scope)}, {scope.count})"
         if step in (0, 1):
             return f"v_load_{name}({first}, {scope.count})" if step else f"*({first})"
+        if is_close(step, dtype):
+            return f"v_load_close({first}, {step}, {scope.count})"
         return f"v_{'stretched' if is_flag(step) else 'strided'}_{name}({first}, {self._size(step)}, {scope.count})"
 
     def _store(self, store: Store, scope: Scope) -> None:
@@ -94,4 +96,5 @@ class Addressing(Statements):
         elif step == 1:
             scope.lines.append(f"v_store_{name}({first}, {value}, {scope.count});")
         else:
-            scope.lines.append(f"v_spread_{name}({first}, {self._size(step)}, {value}, {scope.count});")
+            spread = "v_store_close" if is_close(step, dtype) else f"v_spread_{name}"
+            scope.lines.append(f"{spread}({first}, {self._size(step)}, {value}, {scope.count});")

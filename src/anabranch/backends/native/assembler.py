@@ -151,8 +151,8 @@ class Assembler:
 
     def _add_draft(self, draft: Draft, **traits: Any) -> None:
         nodes, reader = draft.nodes, draft.reader
-        for x in reader.instead:
-            self.fill_turned(x)
+        for x, other in reader.instead.items():
+            self.fill_turned(x, other)
         if not draft.axes and len(nodes) < _INLINE_NODES and not any(node.kind == "reduce" for node in nodes):
             return self._inline(draft.outputs, traits)
         places = tuple(dict.fromkeys(place for lazy, _ in reader.known for place in lazy.locations))
@@ -170,22 +170,20 @@ class Assembler:
             outside.steps.append(Code([f"{made.slot} = 0;"], name="reserve", makes=[made]))
         return self._reserved[key, outside]
 
-    def turned(self, x: Stored) -> Stored | None:
-        """Room for a copy by columns, if `x` has short rows and the copy would serve a whole loop."""
+    def turned(self, x: Stored, axis: int | None = None) -> Stored | None:
+        """Room for a copy that is dense along an axis, by default across short rows, if it would serve a whole loop."""
         shape = drafts.without_repeats(x)
-        axis, outside = drafts.long_axis(shape), self.around_loop(x.buffer)
-        if axis is None or outside is None or not x.is_fixed or x.strides[axis] == 1:
+        axis, outside = drafts.long_axis(shape) if axis is None else axis, self.around_loop(x.buffer)
+        if axis is None or outside is None or not x.is_fixed or x.strides[axis] in (0, 1):
             return None
         walk = sorted((size, stride) for size, stride in zip(shape, x.strides, strict=True) if size != 1)
-        made = self.reserved((x.buffer, x.offset, *walk), outside, x.dtype)
+        made = self.reserved((x.buffer, x.offset, x.strides[axis], *walk), outside, x.dtype)
         order = sorted(range(len(shape)), key=lambda at: (at == axis, shape[at], x.strides[at]))
         strides, count = drafts.by_columns(tuple(shape[at] for at in order), len(order) - 1)
         made.size = checked_product([x.dtype.itemsize, count])
         return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
 
-    def fill_turned(self, x: Stored) -> Stored:
-        to = self.turned(x)
-        assert to is not None
+    def fill_turned(self, x: Stored, to: Stored) -> Stored:
         made = to.buffer
         if ("filled", made) not in self.known:
             with self.inside(Block()) as filling:

@@ -46,10 +46,28 @@ def _fact(value: Value) -> Any:
     return value.type.value if value.is_scalar and value.type.kind is int else None
 
 
+def exact_trips(loop: Node) -> int | None:
+    """Of a loop that counts between two constants, and has no other way out."""
+    (region,) = loop.regions
+    test = region.results[0].made_by(ops.scalar)
+    if loop.operands[0].constant is not True or test is None or test.attrs["fn"] != "lt":
+        return None
+    tested, limit = map(_fact, test.operands)
+    for first, now, following in zip(*(map(_fact, row) for row in _carried(loop)), strict=True):
+        if isinstance(first, int) and isinstance(limit, int) and now is not None and following == tested == now + 1:
+            return max(1, limit - first)
+    return None
+
+
+def _carried(loop: Node) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+    """The values before the loop, at the start of a trip, and at its end."""
+    return loop.operands[1:], loop.regions[0].params, loop.regions[0].results[1:]
+
+
 def find(low: Lowering, loop: Node, carried: Sequence[Any]) -> list[Counter]:
     """Before the loop's body is lowered, so that `low.values` has only what comes from outside."""
     (region,), found = loop.regions, []
-    for param, initial, result, x in zip(region.params, loop.operands[1:], region.results[1:], carried, strict=True):
+    for initial, param, result, x in zip(*_carried(loop), carried, strict=True):
         first, now, following = map(_fact, (initial, param, result))
         if None in (first, now, following) or not isinstance(step := following - now, int) or step <= 0:
             continue

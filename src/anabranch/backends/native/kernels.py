@@ -13,6 +13,7 @@ from anabranch.ir import DType
 
 _GATHER, _TRANSPOSE, _REPEATS = 30, 80, 4
 _COLUMNS = range(3, 65)  # Rows this long may be turned, a vector's worth at a time, so that each lies in one lane.
+_CLOSE = (2, 3, 4)  # Floats this far apart are picked out of whole vectors.
 _INTERLEAVED_NODES = 128  # In all trips together.
 LANES = 16  # For estimates only: the C is written for any width.
 UNITS_PER_NANOSECOND = 2  # A unit is about one simple instruction.
@@ -119,7 +120,7 @@ class Plan:
     def columns(self, address: Size, dtype: DType, vector: str | None) -> tuple[str, int] | None:
         """The variable and extent of the innermost loop of an address, if it runs along a short row in each lane."""
         step, used = _step(address, vector or ""), expressions.loop_variables(address)
-        if dtype is not DType.float32 or step in (0, 1) or is_flag(step) or expressions.indirect(address):
+        if dtype is not DType.float32 or step in (0, 1, *_CLOSE) or is_flag(step) or expressions.indirect(address):
             return None
         name = next((name for name in reversed(self.extents) if name in used), "")
         fits = vector in dict(self.axes) and name != vector and _step(address, name) == 1
@@ -133,6 +134,8 @@ class Plan:
             return 2 + _TRANSPOSE * -(-columns[1] // LANES) // columns[1]
         step = _step(address, vector)
         gathers = any(vector in place.free for place in expressions.indirect(address))
+        if not gathers and is_close(step, dtype):
+            return 3 * poly.guess(step)
         return 2 if not gathers and (step == 1 or is_flag(step)) else _GATHER
 
     def _weight(self, node: Expr, vector: str | None) -> int:
@@ -228,6 +231,10 @@ class Plan:
 
     def cost(self) -> float:
         return poly.guess(self._work(self.vector, True)) / (LANES * UNITS_PER_NANOSECOND)
+
+
+def is_close(step: Size, dtype: DType) -> bool:
+    return dtype is DType.float32 and step in _CLOSE
 
 
 def is_flag(step: Size) -> bool:

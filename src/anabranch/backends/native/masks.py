@@ -2,11 +2,12 @@
 
 `x[mask] = f(y[mask], ...)` gathers and scatters one element at a time. Where `f` works on each element alone, cannot
 fail and runs on vectors, `where(mask, f(y, ...), x)` is the same, fuses with its neighbours, and is faster for all but
-the emptiest masks.
+the emptiest masks. So it is where the mask picks very short rows, and `f` works on each row alone.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from anabranch.passes.dead import remove_dead_code
 
 _ON_VECTORS = expressions.FAST | expressions.SLOW | {"relu", "silu", "gelu"}
 _DIVISIONS = ("floordiv", "mod", "fmod")
+_SHORT_ROW = 4
 _PLAIN_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
 
 
@@ -40,14 +42,19 @@ def is_in_range(index: Value, length: sizes.Dim) -> bool:
     return limit is not None and length is not None and sizes.equal(limit, length) is True
 
 
+def _is_short(row: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) for size in row) and math.prod(row) <= _SHORT_ROW
+
+
 def _mask_of(x: Value, indices: Sequence[Value]) -> Value | None:
-    """The mask of the shape of `x` whose places these are."""
+    """The mask of the elements of `x`, or of its short rows, whose places these are."""
     columns = [_column(index) for index in indices]
     mask = columns[0][0] if columns[0] else None
-    if mask is None or mask.rank != x.rank or columns != [(mask, axis) for axis in range(x.rank)]:
+    if mask is None or columns != [(mask, axis) for axis in range(mask.rank)]:
         return None
     is_one_list = len({index.node.operands[0] for index in indices if index.node}) == 1
-    return mask if is_one_list and all(map(is_in_range, indices, x.type.shape)) else None
+    suits = mask.rank == x.rank or (mask.rank == 1 and _is_short(x.type.shape[1:]))
+    return mask if is_one_list and suits and all(map(is_in_range, indices, x.type.shape)) else None
 
 
 def _divides_by_number(node: Node) -> bool:
@@ -64,31 +71,58 @@ def _suits_all_elements(node: Node) -> bool:
     return _divides_by_number(node) or (node.op.elementwise and node.op.name in _ON_VECTORS and not node.fallible)
 
 
-def _everywhere(value: Value, mask: Value, known: dict[Value, Value | None]) -> Value | None:
-    """What has the elements of `value` at the places of the mask, or None if that is not simple."""
-    node = value.node
-    if value in known or not value.rank or node is None:
-        return known.get(value, None if value.rank else value)
-    made = None
-    if node.op is ops.index and _mask_of(node.operands[0], node.operands[1:]) is mask:
-        made = node.operands[0]
-    elif node.op is ops.full:
-        made = ops.full(node.operands[0], **node.attrs)
-    elif _suits_all_elements(node):
-        operands = [_everywhere(operand, mask, known) for operand in node.operands]
-        made = None if any(x is None for x in operands) else node.op.emit(operands, node.attrs).result
-    known[value] = made
-    return made
+def _stays_in_its_row(node: Node) -> bool:
+    axes = node.attrs["axes"] if "axes" in node.attrs else [node.attrs.get("axis", 0)]
+    return node.op in (ops.unsqueeze, ops.select, ops.slice_, ops.reduce, ops.concat) and not (
+        0 in axes or node.fallible
+    )
+
+
+class _Everywhere:
+    """Gives what has the elements of a value at the places of one mask, or None if that is not simple."""
+
+    def __init__(self, mask: Value, count: sizes.Dim) -> None:
+        self.mask, self.count = mask, count
+        self.known: dict[Value, Value | None] = {}
+
+    def broadcast(self, value: Value, rank: int) -> Value | None:
+        """For an operand that is stretched to this rank."""
+        return value if value.rank < rank or value.type.shape[0] == 1 else self.rows(value)
+
+    def rows(self, value: Value) -> Value | None:
+        if value not in self.known:
+            length, *row = value.type.shape
+            suits = length == self.count and (not row or (self.mask.rank == 1 and _is_short(row)))
+            self.known[value] = self._made(value.node) if suits and value.node else None
+        return self.known[value]
+
+    def _made(self, node: Node) -> Value | None:
+        if node.op is ops.index:
+            return node.operands[0] if _mask_of(node.operands[0], node.operands[1:]) is self.mask else None
+        if node.op is ops.full:
+            return ops.full(node.operands[0], *self.mask.shape, *node.operands[2:], **node.attrs)
+        if _suits_all_elements(node):
+            operands = [self.broadcast(x, node.result.rank) for x in node.operands]
+        elif _stays_in_its_row(node):
+            operands = [self.rows(x) if x.is_tensor else x for x in node.operands]
+        else:
+            return None
+        return None if any(x is None for x in operands) else node.op.emit(operands, node.attrs).result
 
 
 class _Densifier(Rewriter):
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
         if node.op is ops.index_put and (mask := _mask_of(operands[0], operands[2:])) is not None:
             base, value, places = operands[:3]
-            fits = not value.rank or (value.rank == 1 and sizes.equal(value.type.shape[0], places.type.shape[0]))
-            if fits and (new := _everywhere(value, mask, {})) is not None:
+            row = base.type.shape[mask.rank :]
+            fits = value.rank <= 1 + len(row)
+            fits &= all(have in (1, want) for have, want in zip(value.type.shape[::-1], row[::-1], strict=False))
+            new = _Everywhere(mask, places.type.shape[0]).broadcast(value, 1 + len(row)) if fits else None
+            if new is not None:
                 if node.attrs["combine"] != "set":
                     new = ops.apply(expressions.combination(node.attrs["combine"], base.dtype), base, new)
+                for _ in row:
+                    mask = ops.unsqueeze(mask, axis=1)
                 return [ops.where(mask, new, base)]
         return super().node(node, operands)
 

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch import passes
+from anabranch.backends.native import counters
 from anabranch.ir import Builder, Module, Node, TensorType, Type, Value, ops, sizes, structure
+from anabranch.ir.ops.movement import replaced
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import reachable
 from anabranch.passes.simplify import Simplifier
@@ -47,6 +49,32 @@ def _origins(value: Value) -> Iterator[Value]:
         return
     for side in value.node.regions:
         yield from _origins(side.results[value.node.results.index(value)])
+
+
+def _length(items: Value, start: Value | None = None) -> int | None:
+    """How many items a list has, or has more than `start`, if it only ever grew by a known number."""
+    added, node = 0, items.node
+    while node is not None and node.op in (ops.list_append, ops.list_insert):
+        added, items, node = added + 1, node.operands[0], node.operands[0].node
+    if items is start or node is None:
+        return added if items is start else None
+    if node.op is ops.list_new and start is None:
+        return added + len(node.operands)
+    if node.op is not ops.loop or (trips := counters.exact_trips(node)) is None:
+        return None
+    place, (body,) = node.results.index(items), node.regions
+    before, each = _length(node.operands[1 + place], start), _length(body.results[1 + place], body.params[place])
+    return None if before is None or each is None else added + before + trips * each
+
+
+def _with_length(joined: Value) -> Value:
+    """The tensor that a list was joined into, with the size that follows from the list's length."""
+    node = joined.made_by(ops.list_stack, ops.list_cat, ops.list_tensor)
+    if node is None or not (count := _length(node.operands[0])):
+        return joined
+    axis = node.attrs.get("axis", 0)
+    each = node.operands[0].type.item.shape[axis] if node.op is ops.list_cat else 1
+    return ops.reshape(joined, *replaced(joined.shape, axis, count * each)) if isinstance(each, int) else joined
 
 
 class _Attempt(Simplifier):
@@ -88,6 +116,8 @@ class _Attempt(Simplifier):
         return self.region(self.source.functions[name], given)
 
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
+        if node.op in (ops.list_stack, ops.list_cat, ops.list_tensor):
+            return [_with_length(super().node(node, operands)[0])]
         if node.op is not ops.call:
             return super().node(node, operands)
         name = node.attrs["callee"]

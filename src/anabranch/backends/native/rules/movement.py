@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from anabranch.backends.native import expressions, masks, poly, tensors
 from anabranch.backends.native.assembler import checked_product
 from anabranch.backends.native.expressions import Expr, apply
-from anabranch.backends.native.kernels import Output, Store
+from anabranch.backends.native.kernels import LANES, Output, Store
 from anabranch.backends.native.lowering import Lowering, owned, rule
 from anabranch.backends.native.poly import Size, text
 from anabranch.backends.native.steps import Claim
@@ -16,7 +16,7 @@ from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tenso
 from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
 
-_FEW_ENDS = 4
+_FEW_ENDS, _QUICK_TO_TURN = 4, 1 << 16
 OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
 
 
@@ -67,7 +67,15 @@ def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
     place = wrapped(low, position, length)
     if node.fallible:
         low.require_inside(place, length, IndexError, OUT_OF_BOUNDS, position, axis, length)
+    if isinstance(x, Stored) and _picks_columns(x, axis, place) and (columns := low.turned(x, 1 - axis)):
+        x = low.fill_turned(x, columns)
     return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
+
+
+def _picks_columns(x: Stored, axis: int, place: Size) -> bool:
+    """Whether a loop may well read each long column of a matrix that is quick to transpose."""
+    is_small = len(x.shape) == 2 and poly.guess(poly.product(x.shape)) <= _QUICK_TO_TURN
+    return is_small and not isinstance(place, int) and poly.guess(x.shape[1 - axis]) >= 2 * LANES
 
 
 def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Callable[[Tensor], Tensor]:

@@ -96,8 +96,8 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
     if _is_narrow(right) and left.strides[1] == 1 and right.strides[0] != 1:  # Vectors should run along its columns.
-        if low.turned(right):
-            right = low.fill_turned(right)
+        if columns := low.turned(right):
+            right = low.fill_turned(right, columns)
         elif poly.guess(m) >= _MANY_ROWS:
             right = _transposed(low.dense(_transposed(right)))
     cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)

@@ -168,6 +168,14 @@ AB_INLINE AB_VEC AB_TYPED(ab_odds)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b,
 AB_INLINE AB_VEC AB_TYPED(ab_zip_low)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 0); }
 AB_INLINE AB_VEC AB_TYPED(ab_zip_high)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 1); }
 
+/* Every second, third or fourth of `step` vectors' lanes, from the first on. */
+#define AB_THIRDS(i, n) (3 * i < 2 * AB_WIDTH ? (n ? i : 3 * i) : (3 * i - AB_WIDTH) * n)
+AB_INLINE AB_VEC AB_TYPED(ab_every)(int step, const AB_VEC *x) {
+    if (step == 3) return AB_SHUFFLE(AB_SHUFFLE(x[0], x[1], AB_THIRDS, 0), x[2], AB_THIRDS, 1);
+    AB_VEC evens = AB_TYPED(ab_evens)(x[0], x[1]);
+    return step == 2 ? evens : AB_TYPED(ab_evens)(evens, AB_TYPED(ab_evens)(x[2], x[3]));
+}
+
 /* Transpose a square of as many vectors as there are lanes. */
 AB_INLINE void AB_TYPED(ab_transpose)(AB_VEC *rows) {
     AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {

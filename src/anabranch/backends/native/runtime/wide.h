@@ -247,6 +247,29 @@ V_GATHER(f32, f32, ) V_GATHER(i32, i32, ) V_GATHER(f64, f64, ) V_GATHER(i64, i64
     }
 V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
 
+/* The same for floats and a constant step of 2 to 4, by way of whole vectors. No element in between is written. */
+AB_INLINE v_f32 v_load_close(const f32 *p, int step, int n) {
+    v_f32 parts[4];
+    AB_UNROLL for (int i = 0; i < step; i++) {
+        int left = (n - 1) * step + 1 - i * V_LANES;
+        parts[i] = ab_load_part_f32(p + i * V_LANES, left < 0 ? 0 : v_count(left), 0);
+    }
+    return ab_every_f32(step, parts);
+}
+
+AB_INLINE void v_store_close(f32 *p, int step, v_f32 x, int n) {
+#if V_LANES == 16 && !defined(__clang__)
+    AB_UNROLL for (int i = 0; i < step; i++) {
+        uint64_t places = step == 2 ? 0x55555555 : step == 3 ? 0x249249249249 : 0x1111111111111111;
+        places &= ~(uint64_t)0 >> (64 - n * step);
+        v_f32 spread = __builtin_shuffle(x, (ab_lane_numbers_f32() + i * V_LANES) / step);
+        __builtin_ia32_storeups512_mask(p + i * V_LANES, spread, places >> i * V_LANES);
+    }
+#else
+    v_spread_f32(p, step, x, n);
+#endif
+}
+
 /* Between `n` dense rows that lie `step` apart, and a vector for each of their columns. */
 static __attribute__((unused, noinline)) void v_load_columns(v_f32 *to, const f32 *p, i64 step, int n, int columns) {
     for (; columns > 0; columns -= V_LANES, p += V_LANES, to += V_LANES) {
