@@ -375,3 +375,14 @@ def test_no_task_passes_the_check_that_keeps_it_from_an_undefined_value(monkeypa
     finally:
         monkeypatch.undo()
         team.ab_set_test_mode(hands_off_everything(), ctypes.c_uint64(0))
+
+
+def test_sizes_that_never_change_get_a_version_while_others_do():
+    runner = native.compile_module(build(lambda x: [ops.reduce(x * x, fn="sum", axes=(1,))], torch.rand(2, 2)))
+    runner._build_time = 0.0
+    for shape in [*((rows, 3) for rows in range(20)), (7, 5), *[(50, 3)] * 5, (51, 3)]:
+        x = torch.rand(shape)
+        torch.testing.assert_close(runner([x])[0], (x * x).sum(1))
+    partial, _ = (module.main.params[0].type.shape for module in runner._general_modules)
+    assert not isinstance(partial[0], int) and partial[1] == 3
+    assert runner.versions == 1, "sizes that then repeat get their own"

@@ -38,6 +38,7 @@ class Runner:
 
     The first such version of a small module is cheap, so it comes after a few calls. Any other waits until its sizes
     have taken as long to run as a version takes to build, so compiling never costs much more than running.
+    Where some sizes keep changing, one version knows just the others.
     """
 
     def __init__(self, module: Module, arrays: str) -> None:
@@ -45,13 +46,17 @@ class Runner:
         began = time.perf_counter()
         general = Version(module, arrays)
         self.schedule = general.schedule
-        self._general, self._build_time = (general.pair,), time.perf_counter() - began
+        self._general: tuple[Any, ...] = (general.pair,)
+        self._build_time = time.perf_counter() - began
         self._run, self._functions = loading.entry(), loading.array_functions(arrays)
         self._versions = [general]
         self._special: tuple[Any, ...] = ()
         self._modules: dict[Module, set[int]] = {}  # Of those versions, with the inputs whose sizes they took.
+        self._general_modules: dict[Module, set[int]] = {module: set()}
         self._timed: dict[Module, Version] = {}
         self._heat: dict[Any, list[float]] = {}
+        self._steady: dict[tuple[int, int], int] | None = None  # By input and axis: sizes that have never changed.
+        self._general_heat = [0, 0.0]
         self._lock = threading.Lock()
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
         params = enumerate(module.main.params)
@@ -86,14 +91,15 @@ class Runner:
         """How many specialised versions there are."""
         return len(self._special)
 
-    def specialise(self, inputs: Sequence[Any], with_ints: bool = True) -> None:
+    def specialise(self, inputs: Sequence[Any], with_ints: bool = True, steady_only: bool = False) -> None:
         """Compile a version for the sizes of these inputs, and for the ints among them that become sizes."""
         began = time.perf_counter()
         types = [param.type for param in self.module.main.params]
         seen: dict[Any, int] = {}
         taken = {place for place in self._open if inputs[place] is not None}
         for place in taken:
-            seen.update(zip(types[place].shape, inputs[place].shape, strict=True))
+            pairs = enumerate(zip(types[place].shape, inputs[place].shape, strict=True))
+            seen.update(pair for axis, pair in pairs if not steady_only or (place, axis) in (self._steady or ()))
         ints = [place for place in self._ints if with_ints and inputs[place] is not None and inputs[place] >= 0]
         seen.update((types[place].value, inputs[place]) for place in ints)
         taken.update(ints)
@@ -101,9 +107,12 @@ class Runner:
         types = [map_dims(type_, lambda dim: seen.get(dim, sizes.substitute(dim, seen))) for type_ in types]
         module = specialising.specialise(self.module, types)
         self._versions.append(version := Version(module, self.arrays, taken, self._versions))
-        self._special += (version.pair,)
-        self._parts[0] = self._special
-        self._modules[module] = taken
+        if steady_only:  # Its calls still count towards versions for all their sizes.
+            self._general = version.pair, *self._general
+            self._general_modules = {module: taken, **self._general_modules}
+        else:
+            self._parts[0] = self._special = *self._special, version.pair
+            self._modules[module] = taken
         self._build_time = max(self._build_time, time.perf_counter() - began)
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
@@ -113,13 +122,22 @@ class Runner:
         results = self._run(self._general, self._functions, first_held, None, inputs, commit)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")
-        if (shapes or ints) and len(self._special) < MOST_VERSIONS:
-            seconds = time.perf_counter() - began
-            if self._is_hot((shapes, ints), seconds, CALLS_BEFORE_SPECIALISING):
-                self._try_to_specialise(inputs, True)
-            elif shapes and ints and self._is_hot(shapes, seconds, 4 * CALLS_BEFORE_SPECIALISING):
-                self._try_to_specialise(inputs, False)
+        seconds, has_room = time.perf_counter() - began, len(self._special) < MOST_VERSIONS
+        if (shapes or ints) and has_room and self._is_hot((shapes, ints), seconds, CALLS_BEFORE_SPECIALISING):
+            self._try_to_specialise(inputs, True)
+        elif shapes and ints and has_room and self._is_hot(shapes, seconds, 4 * CALLS_BEFORE_SPECIALISING):
+            self._try_to_specialise(inputs, False)
+        elif shapes and self._steady != {} and self._is_partly_hot(shapes, seconds):
+            self._try_to_specialise(inputs, False, True)
+            self._steady = {}
         return results
+
+    def _is_partly_hot(self, shapes: Sequence[Any], seconds: float) -> bool:
+        places = zip(self._open, shapes, strict=False)
+        now = {(place, axis): size for place, shape in places for axis, size in enumerate(shape or ())}
+        self._steady = steady = now if self._steady is None else dict(self._steady.items() & now.items())
+        heat = self._general_heat = [self._general_heat[0] + 1, self._general_heat[1] + seconds]
+        return 0 < len(steady) < len(now) and heat[0] >= 4 * CALLS_BEFORE_SPECIALISING and heat[1] > self._build_time
 
     def _is_hot(self, key: Any, seconds: float, calls: int) -> bool:
         if len(self._heat) > _MOST_SIZES:
@@ -128,10 +146,10 @@ class Runner:
         heat[:] = heat[0] + 1, heat[1] + seconds
         return heat[0] >= calls and ((self._is_small and not self._special) or heat[1] > self._build_time)
 
-    def _try_to_specialise(self, inputs: Sequence[Any], with_ints: bool) -> None:
+    def _try_to_specialise(self, inputs: Sequence[Any], with_ints: bool, steady_only: bool = False) -> None:
         if self._lock.acquire(blocking=False):
             try:
-                self.specialise(inputs, with_ints)
+                self.specialise(inputs, with_ints, steady_only)
             except BackendError:
                 self._open = self._ints = []  # The general code still works, say on a full disk.
             finally:
@@ -142,9 +160,8 @@ class Runner:
         self, inputs: Sequence[Any], commit: Commit | None, first_held: int, spans: list[timeline.Span]
     ) -> Any:
         """Run the timed form of the version that would have run."""
-        for module in (*self._modules, self.module):
+        for module, taken in (self._modules | self._general_modules).items():
             if module not in self._timed:
-                taken = self._modules.get(module, ())
                 self._timed[module] = Version(module, self.arrays, taken, self._versions, timed=True)
             with self._timed[module].recording(spans) as profile:
                 results = self._run((self._timed[module].pair,), self._functions, first_held, profile, inputs, commit)
