@@ -48,7 +48,7 @@ def main():
     assert compiled.captures == 1
     print(f"MiniLM: {whole:.0f} us a call, and {overhead:.0f} us without the model's work: {overhead / whole:.1%}")
     print(f"the same straight after the model has emptied the caches: {evicted:.0f} us, {evicted / whole:.1%}")
-    print(f"one eager operation at that moment: {after(full, lambda: a + b):.0f} us")
+    print(f"the same call without `jit` at that moment: {after(full, lambda: module(no, *example)):.0f} us")
 
 
 if __name__ == "__main__":

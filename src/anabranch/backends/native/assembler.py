@@ -11,9 +11,10 @@ from anabranch.backends.native import ctext, drafts, expressions, poly, tensors
 from anabranch.backends.native.ctext import NAMES
 from anabranch.backends.native.drafts import Build, Draft
 from anabranch.backends.native.expressions import Axes, Expr
-from anabranch.backends.native.kernels import Fold, Output, Store
+from anabranch.backends.native.hoisted import Hoisted
+from anabranch.backends.native.kernels import Fold, Output
 from anabranch.backends.native.poly import Size
-from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Nested, Step
+from anabranch.backends.native.steps import Block, Buffer, Code, Kernel, Step
 from anabranch.backends.native.tensors import Reader, Stored, Tensor, current
 from anabranch.ir import DType, Location
 
@@ -48,7 +49,7 @@ class Assembler:
         self.name = ""
         self.location: Location | None = None
         self.guards: frozenset[Step] = frozenset()
-        self._reserved: dict[Any, Buffer] = {}
+        self.hoisted = Hoisted(self)
         self._reduction_axes = itertools.count()
 
     @contextmanager
@@ -140,60 +141,23 @@ class Assembler:
 
     def launch(self, shape: Sequence[Size], build: Build, **traits: Any) -> None:
         """Run the outputs that `build` gives for each index of a shape."""
-        self._add_draft(self._draft(shape, build), **traits)
+        self.add_draft(self._draft(shape, build), **traits)
 
     def _draft(self, shape: Sequence[Size], build: Build) -> Draft:
         while wasteful := (draft := Draft(shape, build, Reader())).misplaced():
             self.stored(wasteful)
-        turned = {x: other for x in draft.reader.loaded if (other := self.turned(x))}
+        turned = {x: other for x in draft.reader.loaded if (other := self.hoisted.turned(x))}
         other_way = Draft(shape, build, Reader(turned)) if turned else None
         return other_way if other_way and other_way.beats(draft) else draft
 
-    def _add_draft(self, draft: Draft, **traits: Any) -> None:
+    def add_draft(self, draft: Draft, **traits: Any) -> None:
         nodes, reader = draft.nodes, draft.reader
         for x, other in reader.instead.items():
-            self.fill_turned(x, other)
+            self.hoisted.fill(x, other)
         if not draft.axes and len(nodes) < _INLINE_NODES and not any(node.kind == "reduce" for node in nodes):
             return self._inline(draft.outputs, traits)
         places = tuple(dict.fromkeys(place for lazy, _ in reader.known for place in lazy.locations))
         self.add(Kernel(draft.axes, draft.outputs, locations=places, **traits))
-
-    def around_loop(self, buffer: Buffer) -> Block | None:
-        """The block that holds the outermost loop which leaves a buffer as it is, if this is inside one."""
-        blocks = self.blocks[self.blocks.index(buffer.block) :] if buffer.block in self.blocks else []
-        return next((outer for outer, inner in itertools.pairwise(blocks) if inner.repeats), None)
-
-    def reserved(self, key: Any, outside: Block, dtype: DType | None = None) -> Buffer:
-        """A buffer that is empty until the first step that needs it fills it, and lasts for all trips of a loop."""
-        if (key, outside) not in self._reserved:
-            made = self._reserved[key, outside] = self.buffer(dtype)
-            outside.steps.append(Code([f"{made.slot} = 0;"], name="reserve", makes=[made]))
-        return self._reserved[key, outside]
-
-    def turned(self, x: Stored, axis: int | None = None) -> Stored | None:
-        """Room for a copy that is dense along an axis, by default across short rows, if it would serve a whole loop."""
-        shape = drafts.without_repeats(x)
-        axis, outside = drafts.long_axis(shape) if axis is None else axis, self.around_loop(x.buffer)
-        if axis is None or outside is None or not x.is_fixed or x.strides[axis] in (0, 1):
-            return None
-        walk = sorted((size, stride) for size, stride in zip(shape, x.strides, strict=True) if size != 1)
-        made = self.reserved((x.buffer, x.offset, x.strides[axis], *walk), outside, x.dtype)
-        order = sorted(range(len(shape)), key=lambda at: (at == axis, shape[at], x.strides[at]))
-        strides, count = drafts.by_columns(tuple(shape[at] for at in order), len(order) - 1)
-        made.size = checked_product([x.dtype.itemsize, count])
-        return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
-
-    def fill_turned(self, x: Stored, to: Stored) -> Stored:
-        made = to.buffer
-        if ("filled", made) not in self.known:
-            with self.inside(Block()) as filling:
-                new = f"if (!({made.data} = ab_new(cx, &{made.slot}, {made.size}))) goto fail;"
-                self.code(new, changes=[made.slot, made.data])
-                self._add_draft(Draft(drafts.without_repeats(x), _storing([to], [x]), Reader()), changes=[made.data])
-            self.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
-            # Only the slot lasts from trip to trip: a task does not hand back what nothing after it reads.
-            self.known["filled", made] = self.code(f"{made.data} = (void *){made.slot}->words;", changes=[made.data])
-        return to
 
     def _inline(self, outputs: list[Output], traits: dict[str, Any]) -> None:
         lines = []
@@ -254,14 +218,14 @@ class Assembler:
         if 0 in made[0].shape:
             self.code(allocates=[to.buffer for to in made])
         else:
-            self.launch(made[0].shape, _storing(made, sources), allocates=[to.buffer for to in made])
+            self.launch(made[0].shape, drafts.storing(made, sources), allocates=[to.buffer for to in made])
         return made
 
     def write(self, target: Tensor, value: Tensor, combine: str = "set") -> None:
         """Put `value` into a view of the same shape, which nothing changes afterwards."""
         assert isinstance(target, Stored)
         if 0 not in target.shape:
-            self.launch(target.shape, _storing([target], [value], combine), changes=[target.buffer.data])
+            self.launch(target.shape, drafts.storing([target], [value], combine), changes=[target.buffer.data])
         if poly.product(target.shape) == 1 and combine == "set" and current(value).cost < tensors.REDUCTION:
             name = self.known[Reader()(target, [0] * len(target.shape))] = self._named(self.single(value))
             self.known["last written", target.buffer] = target.offset, name
@@ -282,9 +246,9 @@ class Assembler:
         strides, count = drafts.by_columns(x.shape, axis)
         rows = self.empty(x.dtype, x.shape)
         columns = Stored(x.dtype, x.shape, self.empty(x.dtype, [count]).buffer, strides)
-        plain, other = (self._draft(x.shape, _storing([to], [x])) for to in (rows, columns))
+        plain, other = (self._draft(x.shape, drafts.storing([to], [x])) for to in (rows, columns))
         draft, made = (other, columns) if other.beats(plain) else (plain, rows)
-        self._add_draft(draft, allocates=[made.buffer])
+        self.add_draft(draft, allocates=[made.buffer])
         return made
 
     def dense(self, x: Tensor) -> Stored:
@@ -306,8 +270,3 @@ class Assembler:
         detach = f"if (!({part.data} = ab_detach(cx, &{part.slot}, {x.pointer}, {size}))) goto fail;"
         self.code(f"{part.slot} = {x.buffer.taken};", detach, makes=[part])
         return Stored.dense(x.dtype, x.shape, part)
-
-
-def _storing(targets: Sequence[Stored], values: Sequence[Tensor], combine: str = "set") -> Build:
-    pairs = list(zip(targets, values, strict=True))
-    return lambda read, at: [Store(to.buffer.data, to.address(at), read(x, at), combine) for to, x in pairs]

@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from anabranch.backends.native import expressions, poly, tensors
-from anabranch.backends.native.kernels import LANES, Output, Plan, roots
+from anabranch.backends.native.kernels import LANES, Output, Plan, Store, roots
 from anabranch.backends.native.poly import Size
-from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored
+from anabranch.backends.native.tensors import Index, Lazy, Reader, Stored, Tensor
 
 Build = Callable[[Reader, Index], list[Output]]
 _MANY_ROWS, _SHORT_ROW, _MOST_ELEMENTS = 32, 32, 1 << 22
@@ -56,6 +56,11 @@ class Draft:
             elif expr.free != set(order[: len(expr.free)]):
                 return lazy
         return None
+
+
+def storing(targets: Sequence[Stored], values: Sequence[Tensor], combine: str = "set") -> Build:
+    pairs = list(zip(targets, values, strict=True))
+    return lambda read, at: [Store(to.buffer.data, to.address(at), read(x, at), combine) for to, x in pairs]
 
 
 def without_repeats(x: Stored) -> Index:

@@ -67,8 +67,8 @@ def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
     place = wrapped(low, position, length)
     if node.fallible:
         low.require_inside(place, length, IndexError, OUT_OF_BOUNDS, position, axis, length)
-    if isinstance(x, Stored) and _picks_columns(x, axis, place) and (columns := low.turned(x, 1 - axis)):
-        x = low.fill_turned(x, columns)
+    if isinstance(x, Stored) and _picks_columns(x, axis, place) and (columns := low.hoisted.turned(x, 1 - axis)):
+        x = low.hoisted.fill(x, columns)
     return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
 
 

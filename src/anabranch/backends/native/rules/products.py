@@ -96,8 +96,8 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
     if _is_narrow(right) and left.strides[1] == 1 and right.strides[0] != 1:  # Vectors should run along its columns.
-        if columns := low.turned(right):
-            right = low.fill_turned(right, columns)
+        if columns := low.hoisted.turned(right):
+            right = low.hoisted.fill(right, columns)
         elif poly.guess(m) >= _MANY_ROWS:
             right = _transposed(low.dense(_transposed(right)))
     cost = MULTIPLY_ADD * max(poly.guess(m), 4) * poly.guess(n) * poly.guess(k)
@@ -170,10 +170,10 @@ def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> str | None:
         name = _cached(low, b, min(poly.guess(m), 3), f"ab_panels(cx, 0, {arguments})")
         low.fail_if(f"!{name}", "")
         return name
-    outside = low.around_loop(b.buffer)
+    outside = low.hoisted.around_loop(b.buffer)
     if outside is None and (b.strides[1] == 1 or poly.guess(m) < _MANY_ROWS):
         return None
-    slot = low.reserved(("panels", m, b.buffer, b.shape, b.strides, b.offset), outside or low.blocks[-1]).slot
+    slot = low.hoisted.reserved(("panels", m, b.buffer, b.shape, b.strides, b.offset), outside or low.blocks[-1]).slot
     low.code(f"if (!{slot} && !ab_panels(cx, &{slot}, {arguments})) goto fail;", changes=[slot])
     return f"(void *){slot}->words"
 
