@@ -46,17 +46,14 @@ class Hoisted:
         return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
 
     def fill(self, x: Stored, to: Stored) -> Stored:
-        made = to.buffer
-        if ("filled", made) not in self.low.known:
-            with self.low.inside(Block()) as filling:
+        low, made = self.low, to.buffer
+        if ("filled", made) not in low.known:
+            with low.inside(Block()) as filling:
                 new = f"if (!({made.data} = ab_new(cx, &{made.slot}, {made.size}))) goto fail;"
-                self.low.code(new, changes=[made.slot, made.data])
-                self.low.add_draft(
-                    Draft(drafts.without_repeats(x), drafts.storing([to], [x]), Reader()), changes=[made.data]
-                )
-            self.low.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
+                low.code(new, changes=[made.slot, made.data])
+                copying = Draft(drafts.without_repeats(x), drafts.storing([to], [x]), Reader())
+                low.add_draft(copying, changes=[made.data])
+            low.add(Nested("if", f"AB_RARE(!{made.slot})", [filling, Block()]))
             # Only the slot lasts from trip to trip: a task does not hand back what nothing after it reads.
-            self.low.known["filled", made] = self.low.code(
-                f"{made.data} = (void *){made.slot}->words;", changes=[made.data]
-            )
+            low.known["filled", made] = low.code(f"{made.data} = (void *){made.slot}->words;", changes=[made.data])
         return to
