@@ -129,6 +129,7 @@ def test_the_neighbour_is_compared_last_with_the_same_result(dtype):
     odd = [
         scores.index_put((torch.tensor(2), torch.tensor(3)), scores.new_tensor(x)) for x in (math.nan, math.inf, -1e38)
     ]
+    odd.append(scores.index_fill(1, torch.tensor(0), math.nan))
     hot(alignment, *((x,) for x in (scores, *odd)))
     assert ab.capture(alignment, scores)(scores).equal(alignment(scores))
 

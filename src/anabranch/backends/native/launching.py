@@ -59,10 +59,17 @@ def _planned(kernel: Kernel, mentions: Counter[int | None], low: Lowering) -> di
     return made | {replace(kernel, outputs=outputs, allocates=allocates): plan}
 
 
+def _time(plan: Plan) -> float | None:
+    """The estimate, if the sizes are known. It assumes that each step of a reduction waits for the last."""
+    total, unit = plan.work()
+    is_plain = not any(node.kind in expressions.SLOW for node in plan.nodes)
+    return total / unit / (plan.interleaved(False)[1] if is_plain else 1) if isinstance(total, int) else None
+
+
 def _worth_sharing(steps: dict[Step, Plan | None]) -> set[Step]:
     """The kernels whose work outweighs the memory that they would exchange with steps which one thread runs."""
-    work = {step: plan.work() for step, plan in steps.items() if plan and plan.axes and not plan.scattered}
-    margins = {step: total / unit - _SPLIT_COST for step, (total, unit) in work.items() if isinstance(total, int)}
+    work = {step: _time(plan) for step, plan in steps.items() if plan and plan.axes and not plan.scattered}
+    margins = {step: time - _SPLIT_COST for step, time in work.items() if time is not None}
     shared = {step for step in work if margins.get(step, 0) >= 0}
     fresh = {buffer.data: buffer.size for step in steps for buffer in step.allocates if isinstance(buffer.size, int)}
     used = {step: fusion.names_in(step) & fresh.keys() for step, plan in steps.items() if plan or step.timed}

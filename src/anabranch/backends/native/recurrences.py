@@ -6,7 +6,6 @@ several candidates for a minimum or maximum, the others are compared first, whic
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -70,8 +69,10 @@ class _Trip:
                 found = self._candidates(name, x.kind)
                 if 2 < len(found) <= _MOST_CANDIDATES:
                     found.sort(key=lambda candidate: not waiting.isdisjoint(TOKEN.findall(candidate)))
-                    best = functools.reduce(lambda *two, x=x: ctext.scalar(x.kind, x.dtype, x.dtype, two), found)
-                    step.lines = [f"{name} = {best};"]
+                    while found[1:]:
+                        few = found[:3]
+                        found[:3] = [f"s_{x.kind[:3]}{'3' * (len(few) == 3)}_{ctext.NAMES[x.dtype]}({', '.join(few)})"]
+                    step.lines = [f"{name} = {found[0]};"]
 
     def _candidates(self, name: str, fn: str, depth: int = 0) -> list[str]:
         """What it is the extreme of. Adding a finite number keeps the order, even with rounding."""

@@ -92,7 +92,11 @@ S_INLINE i64 s_shr(i64 a, i64 b) { return a >> ((uint64_t)b > 63 ? 63 : b); }
 #define S_PICK(T, instruction, op) (a op b ? a : b)
 #endif
 #define S_EXTREME(T, name, ...)                                                                                      \
-    S_INLINE T s_##name##_##T(T a, T b) { return AB_RARE(a != a) ? a : S_PICK(T, __VA_ARGS__); }
+    S_INLINE T s_pick_##name##_##T(T a, T b) { return S_PICK(T, __VA_ARGS__); } /* `b` if either is NaN. */           \
+    S_INLINE T s_##name##_##T(T a, T b) { return AB_RARE(a != a) ? a : s_pick_##name##_##T(a, b); }                   \
+    S_INLINE T s_##name##3_##T(T a, T b, T c) {                                                                       \
+        return AB_RARE(__builtin_isunordered(a, b)) ? a + b : s_pick_##name##_##T(s_pick_##name##_##T(a, b), c);      \
+    }
 S_EXTREME(f32, max, "vmaxss", >) S_EXTREME(f32, min, "vminss", <)
 S_EXTREME(f64, max, "vmaxsd", >) S_EXTREME(f64, min, "vminsd", <)
 
