@@ -2,11 +2,19 @@
 
 import copy
 
+import pytest
 import torch
 from native.graphs import counter
 
 import anabranch as ab
 from anabranch.backends import native
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
 
 
 def outcome(function, arguments):

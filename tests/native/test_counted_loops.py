@@ -4,16 +4,9 @@ import math
 
 import pytest
 import torch
-from native.programs import hot
+from native.programs import hot, seeded  # noqa: F401
 
 import anabranch as ab
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def warping(a, b):

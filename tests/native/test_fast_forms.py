@@ -4,17 +4,10 @@ import math
 
 import pytest
 import torch
-from native.programs import hot
+from native.programs import hot, seeded  # noqa: F401
 from torch import nn
 
 import anabranch as ab
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def test_masked_updates_need_no_list_of_places():

@@ -6,14 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from native.programs import hot
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+from native.programs import hot, seeded  # noqa: F401
 
 
 def spoilt(x, number):

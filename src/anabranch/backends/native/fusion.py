@@ -14,7 +14,7 @@ from anabranch.backends.native.steps import Block, Kernel, Step, buffer_number
 _LOOK_BACK, _MOST_OUTPUTS, _MOST_NODES = 24, 12, 120
 
 
-def written_by(kernel: Kernel) -> set[str]:
+def _written(kernel: Kernel) -> set[str]:
     return {out.pointer if isinstance(out, Store) else out.variable for out in kernel.outputs}
 
 
@@ -59,7 +59,7 @@ def _disturbs(step: Step, kernel: Kernel) -> bool:
 
 
 def _holds_up(step: Step, kernel: Kernel) -> bool:
-    return any(written_by(kernel) & names_in(inner) or _disturbs(inner, kernel) for inner in step.walk())
+    return any(_written(kernel) & names_in(inner) or _disturbs(inner, kernel) for inner in step.walk())
 
 
 def _holds_down(step: Step, kernel: Kernel, partner: Kernel) -> bool:
@@ -85,7 +85,7 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         for out in first.outputs
         if isinstance(out, Store) and out.combine == "set"
     }
-    written, later = written_by(first), expressions.walk(roots(second.outputs))
+    written, later = _written(first), expressions.walk(roots(second.outputs))
     if any(node.kind == "load" and node.detail in written and node not in ready for node in later):
         return None
     if any(isinstance(out, Store) and out.pointer in written and out.combine != "set" for out in second.outputs):

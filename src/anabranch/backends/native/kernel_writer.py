@@ -37,7 +37,7 @@ class KernelWriter(Addressing):
 
     def write(self) -> str:
         plan, top = self.plan, Scope(bound=frozenset(self.plan.joined))
-        (work, unit), splits = plan.work(), self._splits
+        (work, unit), splits = plan.work, self._splits
         folds = [out for out in plan.outputs if isinstance(out, Fold)]
         totals = {fold: self._start(fold.fn, fold.value.dtype, top, plan.vector) for fold in folds if fold.fn != "set"}
 

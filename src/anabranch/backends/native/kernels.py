@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -225,6 +226,7 @@ class Plan:
                     return name, counts[0]
         return None, 1
 
+    @functools.cached_property
     def work(self) -> tuple[Size, int]:
         """Nanoseconds of one core, as a numerator and a denominator."""
         return self._work(self.vector, False), LANES * UNITS_PER_NANOSECOND

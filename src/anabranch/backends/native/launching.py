@@ -61,7 +61,7 @@ def _planned(kernel: Kernel, mentions: Counter[int | None], low: Lowering) -> di
 
 def _time(plan: Plan) -> float | None:
     """The estimate, if the sizes are known. It assumes that each step of a reduction waits for the last."""
-    total, unit = plan.work()
+    total, unit = plan.work
     is_plain = not any(node.kind in expressions.SLOW for node in plan.nodes)
     return total / unit / (plan.interleaved(False)[1] if is_plain else 1) if isinstance(total, int) else None
 

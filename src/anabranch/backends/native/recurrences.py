@@ -23,12 +23,13 @@ _MOST_CANDIDATES = 8
 
 def forward_stores(
     low: Lowering, body: Block, counters: Sequence[Counter], pairs: Sequence[tuple[Any, Any]], fixed: set[str]
-) -> list[str]:
+) -> dict[str, str]:
     """`pairs` has each carried value as the body takes and gives it, and `fixed` the variables that no trip changes.
 
-    Gives the lines that must run before the loop.
+    Gives the new variables, each with the C of its value before the loop.
     """
-    before, strides = [], {counter.name: counter.step for counter in counters}
+    before: dict[str, str] = {}
+    strides = {counter.name: counter.step for counter in counters}
     for taken, given in pairs:
         if not (isinstance(given, Stored) and given.whole and ("last written", given.buffer) in low.known):
             continue
@@ -40,7 +41,7 @@ def forward_stores(
         name, trip = low.known.get(Expr("load", taken.dtype, detail=data, address=earlier)), _Trip(low, body)
         if name in trip.steps:
             passed, count = low.variable(ctext.NAMES[taken.dtype]), text(poly.product(taken.shape))
-            before.append(f"{passed} = {data} && (uint64_t){text(earlier)} < {count} ? {data}[{text(earlier)}] : 0;")
+            before[passed] = f"{data} && (uint64_t){text(earlier)} < {count} ? {data}[{text(earlier)}] : 0"
             trip.steps[name].lines = [f"{name} = {passed};"]
             trip.compare_last(name)
             low.code(f"{passed} = {value};", pinned=True)

@@ -76,8 +76,8 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
     for buffer in owned(made):
         buffer.block = low.blocks[-1]
     if before:
-        low.code(*before)
-    changes = [*(name for _, name in places if name), *(line.split()[0] for line in before)]
+        low.code(*(f"{name} = {first};" for name, first in before.items()))
+    changes = [*(name for _, name in places if name), *before]
     trips = min((each.trips for each in counting if each.trips is not None), default=None)
     _nest(low, Nested("loop", made[0].detail, [body], trips, changes=changes), [])
     wanted = [at for at in growing if low.uses.count(node.results[at - 1])]
