@@ -36,4 +36,5 @@ def hot(target, *calls):
             torch.testing.assert_close(got, want, equal_nan=True, rtol=2e-5, atol=2e-5)
     assert counter("ab_live_blocks") == before
     runner = program._executable.runner("torch")
-    return native.generate([runner.module, *runner._modules][-1])
+    module, defined = [(runner.module, ()), *runner._modules.items()][-1]
+    return native.generate(module, defined=defined)

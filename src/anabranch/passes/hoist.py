@@ -14,13 +14,14 @@ _STAYS = {ops.watch, ops.gradient, ops.custom_gradient, ops.batch_call, ops.opaq
 _CHEAP = {ops.const, ops.constant, ops.full, ops.iota, ops.size, ops.scalar, ops.keep_history}
 
 
-def _is_defined(value: Value) -> bool:
+def is_defined(value: Value) -> bool:
+    """Whether it certainly is."""
     node = value.node
     return node is not None and not (node.regions or node.op.many or node.op in (ops.undefined, ops.list_get))
 
 
 def _is_safe(node: Node) -> bool:
-    return not node.fallible and all(map(_is_defined, node.operands))
+    return not node.fallible and all(map(is_defined, node.operands))
 
 
 def _is_work(node: Node) -> bool:
@@ -33,7 +34,7 @@ def _invariants(body: Region) -> list[Node]:
     for node in body.nodes:
         stays = node.regions or node.op in _STAYS or node.op.has_effect(node)
         fixed = not stays and varying.isdisjoint(node.operands)
-        if fixed and not (node.fallible and observed) and (not guarded or all(map(_is_defined, node.operands))):
+        if fixed and not (node.fallible and observed) and (not guarded or all(map(is_defined, node.operands))):
             found.append(node)
         else:
             varying.update(node.results)

@@ -156,7 +156,10 @@ class Assembler:
             self.hoisted.fill(x, other)
         if not draft.axes and len(nodes) < _INLINE_NODES and not any(node.kind == "reduce" for node in nodes):
             return self._inline(draft.outputs, traits)
-        places = tuple(dict.fromkeys(place for lazy, _ in reader.known for place in lazy.locations))
+        self.add_kernel(draft, **traits)
+
+    def add_kernel(self, draft: Draft, **traits: Any) -> None:
+        places = tuple(dict.fromkeys(place for lazy, _ in draft.reader.known for place in lazy.locations))
         self.add(Kernel(draft.axes, draft.outputs, locations=places, **traits))
 
     def _inline(self, outputs: list[Output], traits: dict[str, Any]) -> None:
@@ -221,12 +224,13 @@ class Assembler:
             self.launch(made[0].shape, drafts.storing(made, sources), allocates=[to.buffer for to in made])
         return made
 
-    def write(self, target: Tensor, value: Tensor, combine: str = "set") -> None:
-        """Put `value` into a view of the same shape, which nothing changes afterwards."""
+    def write(self, target: Tensor, value: Tensor, combine: str = "set", remember: bool = True) -> None:
+        """Put `value` into a view of the same shape. With `remember`, nothing may change that afterwards."""
         assert isinstance(target, Stored)
         if 0 not in target.shape:
             self.launch(target.shape, drafts.storing([target], [value], combine), changes=[target.buffer.data])
-        if poly.product(target.shape) == 1 and combine == "set" and current(value).cost < tensors.REDUCTION:
+        is_single = poly.product(target.shape) == 1 and current(value).cost < tensors.REDUCTION
+        if remember and is_single and combine == "set":
             name = self.known[Reader()(target, [0] * len(target.shape))] = self._named(self.single(value))
             self.known["last written", target.buffer] = target.offset, name
 

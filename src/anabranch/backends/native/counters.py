@@ -59,6 +59,13 @@ def exact_trips(loop: Node) -> int | None:
     return None
 
 
+def steps(loop: Node) -> list[int]:
+    """For each carried value that is an int, the constant by which every trip changes it, or else 0."""
+    pairs = zip(*(map(_fact, row) for row in _carried(loop)[1:]), strict=True)
+    changes = (None if None in pair else pair[1] - pair[0] for pair in pairs)
+    return [change if isinstance(change, int) else 0 for change in changes]
+
+
 def _carried(loop: Node) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
     """The values before the loop, at the start of a trip, and at its end."""
     return loop.operands[1:], loop.regions[0].params, loop.regions[0].results[1:]
@@ -67,9 +74,9 @@ def _carried(loop: Node) -> tuple[Sequence[Value], Sequence[Value], Sequence[Val
 def find(low: Lowering, loop: Node, carried: Sequence[Any]) -> list[Counter]:
     """Before the loop's body is lowered, so that `low.values` has only what comes from outside."""
     (region,), found = loop.regions, []
-    for initial, param, result, x in zip(*_carried(loop), carried, strict=True):
-        first, now, following = map(_fact, (initial, param, result))
-        if None in (first, now, following) or not isinstance(step := following - now, int) or step <= 0:
+    for initial, _, result, step, x in zip(*_carried(loop), steps(loop), carried, strict=True):
+        first, following = _fact(initial), _fact(result)
+        if first is None or step <= 0:
             continue
         at_first = [_fact(limit) for limit in _limits(loop.operands[0], first) or ()]
         limits = [

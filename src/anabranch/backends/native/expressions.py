@@ -142,7 +142,16 @@ def as_size(expr: Expr) -> Size:
 def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype is dtype:
         return x
+    if x.kind == "where" and all(side.kind == "const" for side in x.operands[1:]):
+        return Expr("where", dtype, [x.operands[0], *(cast(side, dtype) for side in x.operands[1:])])
     return const(x.detail, dtype) if x.kind == "const" else Expr("cast", dtype, [x])
+
+
+def choice(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """`where`, which is one instruction if it picks the larger or smaller of what it compared."""
+    if condition.kind == "lt" and a.dtype.is_integer and condition.operands in ((a, b), (b, a)):
+        return apply("minimum" if condition.operands == (a, b) else "maximum", a, b)
+    return apply("where", condition, a, b)
 
 
 def apply(fn: str, *operands: Any) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,14 +106,17 @@ def obstacles(module: Module) -> list[tuple[Location | None, str]]:
     return list(dict.fromkeys((place, what) for place, what in _obstacles(module) if what))
 
 
-def generate(module: Module, timed: bool = False) -> Generated:
-    """The C of a pure module without gradient marks. With `timed`, it records when each kernel and task ran."""
+def generate(module: Module, timed: bool = False, defined: Collection[int] = ()) -> Generated:
+    """The C of a pure module without gradient marks. With `timed`, it records when each kernel and task ran.
+
+    The caller makes sure that the inputs at the places `defined` are.
+    """
     for place, what in obstacles(module):
         raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
     if not all(map(rules.products.takes_whole, module.walk())):
         module = expand_composites(module, rules.products.takes_whole)
     module = branches.with_work_apart(groups.without_one_hots(masks.without_place_lists(module)))
-    low = Lowering(module)
+    low = Lowering(module, {module.main.params[place] for place in defined})
     listing = Listing(low.types, low.buffers, timed)
     names = {name: routines.function_name(module, name) for name in module.functions}
     listing.definitions += [f"static int {name}(ab_context *, ab_word *, ab_word *);" for name in names.values()]

@@ -68,7 +68,10 @@ def _time(plan: Plan) -> float | None:
 
 def _worth_sharing(steps: dict[Step, Plan | None]) -> set[Step]:
     """The kernels whose work outweighs the memory that they would exchange with steps which one thread runs."""
-    work = {step: _time(plan) for step, plan in steps.items() if plan and plan.axes and not plan.scattered}
+    kernels = {step: plan for step, plan in steps.items() if plan and isinstance(step, Kernel) and not step.alone}
+    work: dict[Step, float | None] = {
+        step: _time(plan) for step, plan in kernels.items() if plan.axes and not plan.scattered
+    }
     margins = {step: time - _SPLIT_COST for step, time in work.items() if time is not None}
     shared = {step for step in work if margins.get(step, 0) >= 0}
     fresh = {buffer.data: buffer.size for step in steps for buffer in step.allocates if isinstance(buffer.size, int)}

@@ -62,7 +62,7 @@ class Version:
         earlier: Sequence[Version] = (),
         timed: bool = False,
     ) -> None:
-        generated = generate(module, timed)
+        generated = generate(module, timed, defined)
         library = toolchain.load([*generated.units, _CALLER])
         self.timers, self.schedule = generated.timers, generated.schedule
         sizes: list[int] = []

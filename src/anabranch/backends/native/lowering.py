@@ -63,9 +63,10 @@ class Uses:
 
 
 class Lowering(Assembler):
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, defined: set[Value]) -> None:
         super().__init__()
         self.module = module
+        self.defined = defined  # Inputs that are never undefined.
         self.values: dict[Value, Any] = {}
         self.guards_of: dict[Value, frozenset[Step]] = {}
         self.uses = Uses(Region())

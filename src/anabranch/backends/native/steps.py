@@ -121,6 +121,7 @@ class Kernel(Step):
 
     axes: Axes
     outputs: list[Output]
+    alone: bool = False  # It is too short for threads, though only the run knows its sizes.
 
     def texts(self) -> Iterator[str]:
         yield from super().texts()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.backends.native import counters, ctext, expressions, poly, recurrences, routines
+from anabranch.backends.native import counters, ctext, expressions, poly, recurrences, routines, sweeps
 from anabranch.backends.native.expressions import Expr
 from anabranch.backends.native.lowering import Lowering, owned, row, rule
 from anabranch.backends.native.rules.concat import Growth
@@ -51,6 +51,8 @@ def _if(low: Lowering, node: Node, condition: Expr) -> list[Any]:
 @rule("loop")
 def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
     """The carried values live in one set of variables, which also hold the results."""
+    if (swept := sweeps.lower(low, node)) is not None:
+        return swept
     (region,) = node.regions
     words = low.pack(_types(node.operands), initial, True)
     made, places = _places(low, [node.operands[0].type, *_types(region.params)])

@@ -124,19 +124,26 @@ def take_from_list(low: Lowering, node: Node) -> None:
 def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple[Stored, list[Tensor]]:
     """Memory with the elements of `base` that may be changed, and forms of the others that this does not disturb."""
     base = tensors.current(base)
+    if isinstance(base, Stored) and base.is_dense and base.buffer.owned:
+        low.free_for_writing(node.operands[0])
+        others = tuple(low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others)
+        low.release_store(node)
+        take_from_list(low, node)
+    return claimed(low, base), list(others)
+
+
+def claimed(low: Lowering, base: Tensor) -> Stored:
+    """Memory with the elements of `base` that may be changed: its own, if nothing needs that any more."""
+    base = tensors.current(base)
     if not (isinstance(base, Stored) and base.is_dense and base.buffer.owned):
-        return low.copies(base)[0], list(others)
-    low.free_for_writing(node.operands[0])
-    safe = [low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others]
-    low.release_store(node)
-    take_from_list(low, node)
+        return low.copies(base)[0]
     made, size = low.buffer(base.dtype), checked_product([base.dtype.itemsize, *base.shape])
     lines = [
         f"{made.slot} = {base.buffer.taken};",
         f"if (!({made.data} = ab_writable(cx, &{made.slot}, {base.pointer}, {size}))) goto fail;",
     ]
     low.add(Claim(lines, f"{made.data} = {base.pointer};", makes=[made]))
-    return Stored.dense(base.dtype, base.shape, made), safe
+    return Stored.dense(base.dtype, base.shape, made)
 
 
 def _is_stencil(low: Lowering, base: Tensor, value: Tensor, bounds: Sequence[Size]) -> bool:

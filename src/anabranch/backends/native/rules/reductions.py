@@ -19,7 +19,7 @@ from anabranch.ir.ops.movement import replaced
 _SHORT_SUM = 4096  # Longer sums of float32, and those of unknown length, are added up in float64.
 _LONGEST_SEARCH = 2**31 - 64  # Places are held in 32 bits.
 _BEYOND_CACHE, _BLOCK = 1 << 18, 16
-_WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
+WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:
@@ -46,7 +46,7 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
     made: Tensor
     if count == 0:
         made = tensors.filled(expressions.identity(fn, x.dtype), shape)
-    elif isinstance(count, int) and count <= _WRITTEN_OUT and x.cost * count < tensors.REDUCTION:
+    elif isinstance(count, int) and count <= WRITTEN_OUT and x.cost * count < tensors.REDUCTION:
         made = _written_out(x, fn, axes, shape)
     elif _runs_across_memory(x, axes):
         made = _in_blocks(low, x, fn, axes[0])
@@ -58,6 +58,14 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
     for axis in axes if keep else ():
         made = tensors.unsqueezed(made, axis)
     return made
+
+
+def as_recipe(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Tensor | None:
+    """A recipe that puts nothing into memory, if the axes are short."""
+    count, shape = poly.product(x.shape[axis] for axis in axes), [n for at, n in enumerate(x.shape) if at not in axes]
+    if not isinstance(count, int) or not 0 < count <= _SHORT_SUM:
+        return None
+    return _written_out(x, fn, sorted(axes), tuple(shape)) if count <= WRITTEN_OUT else _along(low, x, fn, sorted(axes))
 
 
 def _runs_across_memory(x: Tensor, axes: Sequence[int]) -> bool:
