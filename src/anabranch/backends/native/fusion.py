@@ -23,17 +23,20 @@ def names_in(step: Step) -> set[str]:
     return {token if buffer_number(token) is None else "$d" + token[2:] for token in step.tokens()}
 
 
-def fuse(block: Block) -> None:
+def fuse(block: Block, steady: frozenset[str] = frozenset()) -> None:
+    """Also in the blocks inside. `steady` has the variables that a loop around them changes only between trips."""
     done: list[Step] = []
     for step in block.steps:
+        for inner in step.blocks:
+            fuse(inner, steady.union(name for name in step.changes if inner.repeats and name[1] == "v"))
         done.append(step)
         place = len(done) - 1
-        while isinstance(done[place], Kernel) and (joined := _fuse_backwards(done, place)) is not None:
+        while isinstance(done[place], Kernel) and (joined := _fuse_backwards(done, place, steady)) is not None:
             place = joined
     block.steps = done
 
 
-def _fuse_backwards(steps: list[Step], place: int) -> int | None:
+def _fuse_backwards(steps: list[Step], place: int, steady: frozenset[str]) -> int | None:
     """Join a kernel with an earlier one, where that can sink to and this can rise to. Gives the place of the result."""
     kernel = steps[place]
     assert isinstance(kernel, Kernel)
@@ -44,10 +47,9 @@ def _fuse_backwards(steps: list[Step], place: int) -> int | None:
         if not isinstance(earlier, Kernel) or earlier.axes != kernel.axes:
             continue
         meeting = next((at for at in range(other + 1, place) if _holds_up(steps[at], earlier)), place)
-        if not any(_holds_down(step, kernel, earlier) for step in steps[meeting:place]) and (
-            both := _joined(earlier, kernel)
-        ):
-            steps[other : place + 1] = [*steps[other + 1 : meeting], both, *steps[meeting:place]]
+        passed = steps[meeting:place]
+        if not any(_holds_down(step, kernel, earlier, steady) for step in passed) and (both := _joined(earlier, kernel)):
+            steps[other : place + 1] = [*steps[other + 1 : meeting], both, *passed]
             return meeting - 1
     return None
 
@@ -62,13 +64,12 @@ def _holds_up(step: Step, kernel: Kernel) -> bool:
     return any(_written(kernel) & names_in(inner) or _disturbs(inner, kernel) for inner in step.walk())
 
 
-def _holds_down(step: Step, kernel: Kernel, partner: Kernel) -> bool:
+def _holds_down(step: Step, kernel: Kernel, partner: Kernel, steady: frozenset[str]) -> bool:
     """Whatever the partner does not use too might be made by this step."""
     if kernel.changes or step in kernel.guards:
         return True
-    return any(
-        names_in(kernel) & names_in(inner) - names_in(partner) or _disturbs(inner, kernel) for inner in step.walk()
-    )
+    new = names_in(kernel) - names_in(partner) - steady
+    return any(new & names_in(inner) or _disturbs(inner, kernel) for inner in step.walk())
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:

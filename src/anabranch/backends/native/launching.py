@@ -19,9 +19,8 @@ _COST_OF_A_BYTE, _CACHED_BYTES = 0.6, 1 << 18
 
 def finish_kernels(function: Block, low: Lowering) -> None:
     """Fuse the kernels of a function, add their C to the library, and leave calls in their places."""
+    fusion.fuse(function)
     blocks = [function, *(block for step in function.walk() for block in step.blocks)]
-    for block in blocks:
-        fusion.fuse(block)
     mentions = Counter(number for step in function.walk() for number in set(map(buffer_number, step.tokens())))
     for block in blocks:
         steps: dict[Step, Plan | None] = {}
