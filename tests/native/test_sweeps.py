@@ -1,6 +1,7 @@
 """Loops whose trips run side by side: all at once, or one antidiagonal of a table at a time."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ ROWS, COLUMNS = 33, 37
 
 def loops(generated):
     """1 for a table that is filled by antidiagonals or by rows, and 2 for one that is filled cell by cell."""
-    return generated.control.count("while (")
+    heads, second_copies = re.findall(r"while \(|for \(u8", generated.control), generated.control.count("const b8") // 2
+    return len(heads) - second_copies
 
 
 def words():

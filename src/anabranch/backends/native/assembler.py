@@ -102,22 +102,32 @@ class Assembler:
         text = ctext.string(message.replace("{}", "%lld"))
         self.fail_if(f"!({condition})", f"ab_raise(cx, {KINDS[kind]}, {text}{arguments})")
 
-    def least(self, size: Size) -> Size:
-        """A lower bound that is free of the counters of the loops around here, as far as their spans are known."""
-        for name, (first, last) in reversed(self.known.get("spans", {}).items()):
-            rest, scales = poly.linear(size, name.__eq__)
-            if isinstance(scale := scales.get(name), int):
-                size = rest + (first if scale > 0 else last) * scale
-        return size
-
     def is_natural(self, size: Size) -> bool:
         """Whether it is certainly not negative."""
-        least = self.least(size)
+        least = poly.least(size, self.known.get("spans", {}))
         return least >= 0 if isinstance(least, int) else any(("natural", x) in self.known for x in (size, least))
+
+    def hope(self, *sizes: Size) -> str:
+        """The start of a condition, which makes it true where the loop has found that none of these is negative."""
+        hopes = self.known.get("hopes")
+        return f"{hopes.flag} || " if hopes and hopes.add(*sizes) else ""
+
+    def wrapped(self, position: Size, length: Size) -> Size:
+        """A position that may count from the end."""
+        if isinstance(position, int):
+            return position + length if position < 0 else position
+        if self.is_natural(position):
+            return position
+        hope = self.hope(position)
+        name = self.let("i64", f"{hope}{position} >= 0 ? {position} : {position} + {poly.text(length)}")
+        if hope:
+            self.known["hopes"].spans[name] = position, position
+        return poly.variable(name)
 
     def require_inside(self, place: Size, length: Size, kind: type, message: str, *numbers: Size) -> None:
         if not (self.is_natural(place) and self.is_natural(length - 1 - place)):
-            self.require(f"(uint64_t){poly.text(place)} < {poly.text(length)}", kind, message, *numbers)
+            inside = f"(uint64_t){poly.text(place)} < {poly.text(length)}"
+            self.require(self.hope(place, length - 1 - place) + inside, kind, message, *numbers)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         if a != b:

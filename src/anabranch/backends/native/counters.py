@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anabranch.backends.native.hopes import Hopes
 from anabranch.backends.native.lowering import Lowering
 from anabranch.backends.native.poly import Size, text
 from anabranch.ir import Node, Value, ops, sizes
+
+_LIGHT_NODES, _LIGHT_ELEMENTS = 150, 4
 
 
 @dataclass
@@ -89,7 +93,19 @@ def find(low: Lowering, loop: Node, carried: Sequence[Any]) -> list[Counter]:
     return found
 
 
-def declare(low: Lowering, counters: Sequence[Counter]) -> None:
-    """Tell the checks in the body."""
+def declare(low: Lowering, loop: Node, counters: Sequence[Counter], fixed: set[str]) -> Hopes | None:
+    """Tell the checks in the body. `fixed` has the variables that no trip changes."""
     spans = {each.name: (each.start, each.limits[0] - 1) for each in counters if each.limits}
     low.known["spans"] = {**low.known.get("spans", {}), **spans}
+    low.known["hopes"] = Hopes(low.variable("b8"), fixed, spans) if spans and _is_light(loop) else None
+    return low.known["hopes"]
+
+
+def _is_light(loop: Node) -> bool:
+    """Whether it only works on a few elements at a time, so that checks are much of its work."""
+    nodes = list(loop.regions[0].walk())
+    if len(nodes) > _LIGHT_NODES or any(node.op in (ops.loop, ops.call) for node in nodes):
+        return False
+    made = (x for node in nodes if node.op not in (ops.select, ops.update, ops.if_) for x in node.results)
+    shapes = (x.type.shape for x in made if x.is_tensor)
+    return all(all(isinstance(n, int) for n in shape) and math.prod(shape) <= _LIGHT_ELEMENTS for shape in shapes)

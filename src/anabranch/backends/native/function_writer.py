@@ -132,10 +132,12 @@ class FunctionWriter:
         if step.kind == "if":
             return [f"if ({subject}) {{", *bodies[0], *(["} else {", *bodies[1]] if bodies[1] else []), "}"]
         if step.kind == "loop":
-            fuel, head = _fuel(step.bodies[0]), f"while ({subject}) {{"
-            if step.trips is not None and fuel < _LEAST_FUEL and fuel * step.trips < _FUEL_AT_ONCE:
-                return [f"if (AB_STOPPED({fuel * step.trips})) goto fail;", head, *bodies[0], "}"]
-            return [head, f"    if (AB_STOPPED({fuel})) goto fail;", *bodies[0], "}"]
+            loop = _loop(step, subject, bodies[0])
+            if step.flag is None:
+                return loop
+            flag = self.render(step.flag)
+            quick, careful = (indent([f"const b8 {flag} = {value};", *loop]) for value in (1, 0))
+            return [f"if ({flag}) {{", *quick, "} else {", *careful, "}"]
         releases = [f"AB_DROP({self.slot(number)});" for number in sorted(liveness.born(step.walk()))]
         caught = [*releases, f"if (!({subject} = cx->error.probed)) goto fail;", "ab_clear_error(cx);"]
         ending = [f"{subject} = 0;", f"if (0) fail: __attribute__((unused)) {subject} = 1;"]
@@ -211,6 +213,18 @@ static int stage_{number}(ab_context *cx, void *frame, int task) {{
     static int (*const functions[])(ab_context *, struct frame_{number} *) = {{{functions}}};
     return functions[task](cx, frame);
 }}"""
+
+
+def _loop(step: Nested, subject: str, lines: list[str]) -> list[str]:
+    """One that does little in a trip pays its fuel for many trips at a time."""
+    (body,), head = step.bodies, f"while ({subject}) {{"
+    fuel = _fuel(body)
+    if fuel < _LEAST_FUEL and step.trips is not None and fuel * step.trips < _FUEL_AT_ONCE:
+        return [f"if (AB_STOPPED({fuel * step.trips})) goto fail;", head, *lines, "}"]
+    if fuel < _LEAST_FUEL and not any(block.repeats for inner in body.walk() for block in inner.blocks):
+        pay = f"    if (AB_RARE(!++trips) && AB_STOPPED({256 * fuel})) goto fail;"
+        return [f"for (u8 trips = 0; {subject};) {{", pay, *lines, "}"]
+    return [head, f"    if (AB_STOPPED({fuel})) goto fail;", *lines, "}"]
 
 
 def _fuel(body: Block) -> int:

@@ -48,7 +48,9 @@ def _fuse_backwards(steps: list[Step], place: int, steady: frozenset[str]) -> in
             continue
         meeting = next((at for at in range(other + 1, place) if _holds_up(steps[at], earlier)), place)
         passed = steps[meeting:place]
-        if not any(_holds_down(step, kernel, earlier, steady) for step in passed) and (both := _joined(earlier, kernel)):
+        if not any(_holds_down(step, kernel, earlier, steady) for step in passed) and (
+            both := _joined(earlier, kernel)
+        ):
             steps[other : place + 1] = [*steps[other + 1 : meeting], both, *passed]
             return meeting - 1
     return None

@@ -5,7 +5,7 @@ Unlike the facts of `ir.sizes`, these are values: each prints as the C that comp
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from anabranch.schedule.cost import ASSUMED_SIZE
@@ -103,6 +103,15 @@ def linear(size: Size, chosen: Callable[[str], bool]) -> tuple[Size, dict[str, S
         found = next((name for name in names if chosen(name)), None)
         parts.setdefault(found, []).append((tuple(name for name in names if name is not found), scale))
     return total(parts[None]), {name: total(part) for name, part in parts.items() if name is not None}
+
+
+def least(size: Size, spans: Mapping[str, tuple[Size, Size]]) -> Size:
+    """A lower bound, given the first and last value of some variables. A span may name those before it."""
+    for name, (first, last) in reversed([*spans.items()]):
+        rest, scales = linear(size, name.__eq__)
+        if isinstance(scale := scales.get(name), int):
+            size = rest + (first if scale > 0 else last) * scale
+    return size
 
 
 def guess(size: Size) -> int:

@@ -142,9 +142,10 @@ class Nested(Step):
     subject: str
     bodies: list[Block]
     trips: int | None = None  # The most that a loop can make.
+    flag: str | None = None  # Of the loop's `Hopes`.
 
     def texts(self) -> Iterator[str]:
-        yield self.subject
+        yield from filter(None, [self.subject, self.flag])
 
     @property
     def blocks(self) -> list[Block]:

@@ -42,6 +42,8 @@ def _if(low: Lowering, node: Node, condition: Expr) -> list[Any]:
     sides = []
     for region in node.regions:
         with low.inside(Block()) as side:
+            if node.operands[0].made_by(ops.scalar):  # It may be just what keeps an index in range.
+                low.known["hopes"] = None
             words = low.pack(_types(region.results), low.region(region), True)
             low.code(*_assignments(places, words), makes=owned(made), pinned=True)
         sides.append(side)
@@ -62,7 +64,7 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
     places += [("i64", growth.room) for growth in growing.values()]
     fixed, counting = set(low.types) - {name for _, name in places}, counters.find(low, node, made[1:])
     with low.inside(Block(repeats=True)) as body:
-        counters.declare(low, counting)
+        hopes = counters.declare(low, node, counting, fixed)
         for buffer in owned(made):
             buffer.block = body
         results = low.region(region, [growing[at].inside if at in growing else x for at, x in enumerate(made)][1:])
@@ -81,7 +83,11 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
         low.code(*(f"{name} = {first};" for name, first in before.items()))
     changes = [*(name for _, name in places if name), *before]
     trips = min((each.trips for each in counting if each.trips is not None), default=None)
-    _nest(low, Nested("loop", made[0].detail, [body], trips, changes=changes), [])
+    loop = Nested("loop", made[0].detail, [body], trips, changes=changes)
+    if hopes and any(hopes.flag in step.tokens() for step in body.walk()):
+        low.code(f"{hopes.flag} = {hopes.test};")
+        loop.flag = hopes.flag
+    _nest(low, loop, [])
     wanted = [at for at in growing if low.uses.count(node.results[at - 1])]
     return [growing[at].closed() if at in wanted else x for at, x in enumerate(made)][1:]
 

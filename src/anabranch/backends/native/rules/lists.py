@@ -9,7 +9,7 @@ from anabranch.backends.native.ctext import NAMES, NUMBERS
 from anabranch.backends.native.expressions import cast
 from anabranch.backends.native.lowering import Lowering, owned, rule
 from anabranch.backends.native.poly import Size, text
-from anabranch.backends.native.rules.movement import take_from_list, wrapped
+from anabranch.backends.native.rules.movement import take_from_list
 from anabranch.backends.native.steps import Buffer
 from anabranch.backends.native.tensors import Stored, Tensor
 from anabranch.ir import Node
@@ -21,7 +21,7 @@ def _length(low: Lowering, items: Buffer) -> Size:
 
 def _position(low: Lowering, items: Buffer, position: Size, message: str) -> str:
     length = _length(low, items)
-    place = wrapped(low, position, length)
+    place = low.wrapped(position, length)
     low.require_inside(place, length, IndexError, message)
     return text(place)
 
@@ -93,7 +93,7 @@ def _list_append(low: Lowering, node: Node, items: Buffer, item: Any) -> Buffer:
 @rule("list_insert")
 def _list_insert(low: Lowering, node: Node, items: Buffer, position: Size, item: Any) -> Buffer:
     length = _length(low, items)
-    at = text(wrapped(low, position, length))
+    at = text(low.wrapped(position, length))
     place = low.let("i64", f"{at} < 0 ? 0 : {at} > {length} ? {length} : {at}")
     words = low.pack([node.operands[2].type], [item], True)
     return _put(low, _take(low, node, items), "ab_list_insert", place, words)

@@ -51,20 +51,11 @@ def _expand(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
     return low.stretched(x, low.shape(node, shape), node.fallible)
 
 
-def wrapped(low: Lowering, position: Size, length: Size) -> Size:
-    """A position that may count from the end."""
-    if isinstance(position, int):
-        return position + length if position < 0 else position
-    if low.is_natural(position):
-        return position
-    return low.integer(f"{position} < 0 ? {position} + {text(length)} : {position}")
-
-
 @rule("select")
 def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
     axis = node.attrs["axis"]
     length = x.shape[axis]
-    place = wrapped(low, position, length)
+    place = low.wrapped(position, length)
     if node.fallible:
         low.require_inside(place, length, IndexError, OUT_OF_BOUNDS, position, axis, length)
     if isinstance(x, Stored) and _picks_columns(x, axis, place) and (columns := low.hoisted.turned(x, 1 - axis)):
@@ -225,7 +216,7 @@ def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[
         )
         low.require(f"{text(highest)} < {text(length)}{nothing}", kind, OUT_OF_BOUNDS, highest, axis, length)
         if is_single:
-            index = tensors.filled(expressions.from_size(wrapped(low, lowest, length) if wrap else lowest), index.shape)
+            index = tensors.filled(expressions.from_size(low.wrapped(lowest, length) if wrap else lowest), index.shape)
         elif wrap:
             index = tensors.mapped(DType.int64, lambda i, n=limit: _from_the_end(i, n), [index])
         checked.append(index)

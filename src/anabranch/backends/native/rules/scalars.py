@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.backends.native import ctext, expressions, poly
 from anabranch.backends.native.ctext import NAMES, NUMBERS
 from anabranch.backends.native.lowering import Lowering, rule
-from anabranch.ir import DType, Node
+from anabranch.ir import DType, Node, Value, ops
 
 _EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _PLAIN = {"add", "sub", "mul", "div", "neg", "abs", "and", "or", "xor", "not", "eq", "ne", "lt", "le", "where"}
@@ -36,10 +36,17 @@ def _scalar(low: Lowering, node: Node, *operands: Any) -> Any:
     fn, kind, type_ = node.attrs["fn"], node.operands[-1].type.kind, node.result.type
     if kind is int and fn in ("neg", *_EXACT):
         return _exact(low, "sub" if fn == "neg" else fn, *([0] * (fn == "neg")), *operands)
+    if kind is int and fn == "where" and _is_test_of_sign(node.operands[0], node.operands[2]):
+        return low.wrapped(operands[2], operands[1] - operands[2])
     texts = [low.element(x if isinstance(x, expressions.Expr) else expressions.from_size(x)) for x in operands]
     dtype = NUMBERS[type_.kind]
     _check_operands(low, node, fn, kind, texts[0], texts[-1])
     return low.number(type_, expressions.scalar(_compute(low, fn, kind, dtype, texts), dtype))
+
+
+def _is_test_of_sign(condition: Value, number: Value) -> bool:
+    test = condition.made_by(ops.scalar)
+    return bool(test and test.attrs["fn"] == "lt" and test.operands[0] is number and test.operands[1].constant == 0)
 
 
 def _exact(low: Lowering, fn: str, a: poly.Size, b: poly.Size) -> poly.Size:
@@ -51,7 +58,9 @@ def _exact(low: Lowering, fn: str, a: poly.Size, b: poly.Size) -> poly.Size:
     if short and has_floor and any(low.is_natural(ceiling - result) for ceiling in ceilings):
         return result
     name = low.variable("i64")
-    low.fail_if(f"__builtin_{fn}_overflow((i64){poly.text(a)}, (i64){poly.text(b)}, &{name})", _OVERFLOW)
+    hope = low.hope(result + 2**63, 2**63 - 1 - result) if short else ""
+    overflows = f"__builtin_{fn}_overflow((i64){poly.text(a)}, (i64){poly.text(b)}, &{name})"
+    low.fail_if(f"!({hope}!{overflows})" if hope else overflows, _OVERFLOW)
     return result if short else poly.variable(name)
 
 
