@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from anabranch.ir import Builder, Module, ops, structure
+from collections import defaultdict
+
+from anabranch.ir import Builder, Module, Node, Region, ops, structure
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
 from anabranch.passes.memory.flow import CALLS
@@ -20,6 +22,37 @@ def reachable(module: Module, start: str = "main") -> list[str]:
 def drop_uncalled(module: Module) -> Module:
     kept = set(reachable(module))
     return Module({name: function for name, function in module.functions.items() if name in kept})
+
+
+def drop_steady_params(module: Module) -> bool:
+    """Drop the parameters that are never read, or that always bring the same number. In place. True if there were any."""
+    users: dict[str, list[Node]] = defaultdict(list)
+    for node in module.walk():
+        if "callee" in node.attrs:
+            users[node.attrs["callee"]].append(node)
+    called = [name for name, nodes in users.items() if name != "main" and all(node.op is ops.call for node in nodes)]
+    return any([_drop_params(module.functions[name], users[name]) for name in called])
+
+
+def _drop_params(function: Region, calls: list[Node]) -> bool:
+    """To hand a parameter on to itself is not to read it."""
+    read, is_call, kept = set(function.results), set(calls).__contains__, []
+    for node in function.walk():
+        passed_on = function.params if is_call(node) else [None] * len(node.operands)
+        read.update(x for x, param in zip(node.operands, passed_on, strict=True) if x is not param)
+        read.update(result for region in node.regions for result in region.results)
+    for place, param in enumerate(function.params):
+        makers = [call.operands[place].made_by(ops.const) for call in calls if call.operands[place] is not param]
+        if param in read and all(makers) and len({repr(node.attrs["value"]) for node in makers}) == 1:
+            with Builder() as builder, builder.inside(Region()) as start:
+                function.substitute({param: ops.const(**makers[0].attrs)})
+            function.nodes[:0] = start.nodes
+        elif param in read:
+            kept.append(place)
+    for call in calls:
+        call.operands = [call.operands[place] for place in kept]
+    before, function.params = function.params, [function.params[place] for place in kept]
+    return function.params != before
 
 
 def separate_entries(module: Module) -> Module:

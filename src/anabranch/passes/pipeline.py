@@ -8,13 +8,13 @@ from anabranch.ir import Module, Type
 from anabranch.ir.room import room
 from anabranch.passes.branches import merge_branches
 from anabranch.passes.dead import remove_dead_code
-from anabranch.passes.functions import drop_uncalled
+from anabranch.passes.functions import drop_steady_params, drop_uncalled
 from anabranch.passes.hoist import hoist_invariants
 from anabranch.passes.phis import remove_trivial_phis
 from anabranch.passes.simplify import simplify
 
 # Each changes the module in place, and says whether it did. `simplify` then infers the types afresh.
-STEPS: list[Callable[[Module], bool]] = [remove_trivial_phis, merge_branches, hoist_invariants]
+STEPS: list[Callable[[Module], bool]] = [remove_trivial_phis, merge_branches, hoist_invariants, drop_steady_params]
 MAX_ROUNDS = 4
 
 

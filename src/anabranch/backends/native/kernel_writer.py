@@ -233,7 +233,8 @@ class KernelWriter(Addressing):
                 return self._accumulate(fn, total, value, at, bool(own))
             new = self._let(dtype, self._in_use(fn, value, at, bool(own)), at, vector)
             if lanes:
-                at.lines.append(f"v_search_{fn}(&{total}, &{place}, &{lanes}, {new}, {self._loops[axes[0][0]]});")
+                step, count = self._loops[axes[0][0]], "V_LANES" if own else at.count
+                at.lines.append(f"v_search_{fn}(&{total}, &{place}, &{lanes}, {new}, {step}, {count});")
             else:
                 self._improve(fn, dtype, (total, place), (new, self._loops[axes[0][0]]), at)
 

@@ -35,6 +35,17 @@ AB_INLINE void AB_TYPED(ab_store)(AB_REAL *to, AB_VEC x) {
     *(loose *)to = x;
 }
 
+/* Each of four neighbours in all lanes. Where loads are what limits a product, one of them does for all four. */
+AB_INLINE void AB_TYPED(ab_splat_four)(const AB_REAL *from, AB_VEC *to) {
+#if AB_VECTOR_BYTES == 64 && !AB_WIDE
+    __asm__("vbroadcastf32x4 %4, %3; vpermilps $0, %3, %0; vpermilps $0x55, %3, %1; vpermilps $0xaa, %3, %2;"
+            "vpermilps $0xff, %3, %3"
+            : "=v"(to[0]), "=v"(to[1]), "=v"(to[2]), "=v"(to[3]) : "m"(*(const float (*)[4])from));
+#else
+    AB_UNROLL for (int i = 0; i < 4; i++) to[i] = AB_TYPED(ab_splat)(from[i]);
+#endif
+}
+
 /* The first `count` lanes, from none to all, and `fill` in the others. No memory past them is touched. */
 AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL fill) {
     AB_VEC x = AB_TYPED(ab_splat)(fill);

@@ -18,11 +18,15 @@
         int vectors = (columns + W - 1) / W, count = rows * vectors;                                                   \
         int ways = count <= 2 && k % 4 == 0 ? 4 : count <= 4 && k % 2 == 0 ? 2 : 1;                                    \
         ab_vec_##T sums[16] = {{0}};                                                                                   \
-        for (int at = 0; at < k; at += ways) AB_UNROLL for (int s = 0; s < ways * count; s++) {                        \
+        for (int at = 0, by_fours = ways == 4 && rows == 1 && a_column == 1; at < k; at += ways) {                     \
+            ab_vec_##T four[4];                                                                                        \
+            if (by_fours) ab_splat_four_##T(a + at, four);                                                             \
+            AB_UNROLL for (int s = 0; s < ways * count; s++) {                                                         \
                 int step = at + s / count, i = s % count / vectors, j = s % vectors;                                   \
-                ab_vec_##T y = ab_load_##T(panel + (step * vectors + j) * W);                                          \
-                sums[s] = ab_fma_##T(ab_splat_##T(a[i * a_row + step * a_column]), y, sums[s]);                        \
+                ab_vec_##T x = by_fours ? four[s / count] : ab_splat_##T(a[i * a_row + step * a_column]);              \
+                sums[s] = ab_fma_##T(x, ab_load_##T(panel + (step * vectors + j) * W), sums[s]);                       \
             }                                                                                                          \
+        }                                                                                                              \
         AB_UNROLL for (int s = 0; s < count; s++) {                                                                    \
             int i = s / vectors, j = s % vectors, used = j + 1 < vectors ? W : columns - j * W;                        \
             if (ways > 1) sums[s] += sums[count + s];                                                                  \
