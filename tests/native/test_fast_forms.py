@@ -1,5 +1,6 @@
 """Programs that native code runs in another form than they are written in: that it does, and that nothing shows it."""
 
+import itertools
 import math
 
 import pytest
@@ -140,3 +141,34 @@ def test_comparisons_of_wide_types(dtype):
     a, b = torch.randint(-2, 3, (2, 37)).to(dtype) * 2**40
     a[3] = math.nan if dtype.is_floating_point else -(2**63)
     hot(compare, (a, b), (b, a))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(5, 8), (7, 16), (6, 24), (9, 43), (24, 70)])
+def test_a_hasty_search_is_made_again_for_a_nan_in_any_place(rows, columns):
+    def function(x, y):
+        return (x + y[:, None]).max(0), (x * y[:, None]).argmin(0)
+
+    x, y = torch.randint(-2, 3, (rows, columns)).float(), torch.ones(rows)
+    calls = [(x, y), (x - math.inf, y), (x + math.inf, y * 0), (x + math.inf, y - math.inf)]
+    for row, column in itertools.product(range(rows), (0, columns // 2, columns - 1)):
+        once = x.index_put((torch.tensor(row), torch.tensor(column)), torch.tensor(math.nan))
+        calls += [(once, y), (once.index_fill(0, torch.tensor(rows // 2), math.nan), y)]
+    assert "v_hasty_max" in hot(function, *calls).source
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 64), (130, 70), (100, 96), (12, 20)])
+def test_a_vector_is_read_four_elements_at_a_time_only_where_they_are_neighbours(inputs, outputs):
+    weight = torch.randn(inputs, outputs) / inputs
+    hot(lambda x: (x[0] @ weight, x.T[:, 1][:inputs] @ weight, x.flatten()[::2] @ weight), (torch.randn(2, inputs),))
+
+
+def test_a_step_that_reads_the_counter_does_not_part_two_kernels():
+    def function(scores, moves):
+        score, history = scores[0], []
+        for t in range(1, len(scores)):
+            best, origin = (score[:, None] + moves).max(0)
+            score = best + scores[t]
+            history.append(origin)
+        return score, torch.stack(history)
+
+    assert len(hot(function, (torch.randn(9, 24), torch.randn(24, 24))).kernels) == 1

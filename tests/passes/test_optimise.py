@@ -127,3 +127,19 @@ def test_nothing_unsafe_moves_past_a_check():
 def test_specialise_decides_what_the_sizes_decide():
     module = optimised([VECTOR], lambda x: structure.branch(x.size(0) > 2, lambda: [ops.exp(x)], lambda: [-x]))
     assert names(specialise(module, [VECTOR.with_shape([3])])) == ["exp"]
+
+
+def test_a_function_loses_the_parameters_that_bring_nothing():
+    def call(*arguments):
+        return ops.call(*arguments, callee="walk", results=(VECTOR,))[0]
+
+    def walk(x, depth, unread, step, sign):
+        deeper = lambda: [call(x * 2, depth - step, unread, step, -sign)]
+        return structure.branch(depth > 0, deeper, lambda: [x * ops.full(sign, dtype=DType.float32, device="cpu")])
+
+    def body(x, depth):
+        structure.function("walk", [VECTOR, INT, VECTOR, INT, INT], walk)
+        return [call(x, depth, ops.exp(x), 2, 1), call(x, 3, x, 2, 1)]
+
+    module = optimised([VECTOR, INT], body, *([torch.randn(3), depth] for depth in (0, 1, 4)))
+    assert len(module.functions["walk"].params) == 3 and "exp" not in names(module)

@@ -25,13 +25,13 @@ def drop_uncalled(module: Module) -> Module:
 
 
 def drop_steady_params(module: Module) -> bool:
-    """Drop the parameters that are never read, or that always bring the same number. In place. True if there were any."""
+    """Drop the parameters that are never read, or that always bring the same number. True if there were any."""
     users: dict[str, list[Node]] = defaultdict(list)
     for node in module.walk():
         if "callee" in node.attrs:
             users[node.attrs["callee"]].append(node)
     called = [name for name, nodes in users.items() if name != "main" and all(node.op is ops.call for node in nodes)]
-    return any([_drop_params(module.functions[name], users[name]) for name in called])
+    return sum(_drop_params(module.functions[name], users[name]) for name in called) > 0
 
 
 def _drop_params(function: Region, calls: list[Node]) -> bool:

@@ -35,6 +35,7 @@ _MAIN_STACK, _CALLED_STACK = 32768, 3072
 _ONE_UNIT, _KERNEL_UNIT, _OPTIMISED_CONTROL = 350, 500, 1500
 _HEADERS = {
     "wide.h": r"\bv_|V_LANES",
+    "search.h": r"v_search_",
     "matmul.h": r"ab_(small_)?matmul|ab_conv_",
     "panels.h": r"ab_panel_matmul",
     "kernels.h": r"ab_(conv|max_pool|attention|random)_|ab_argsort",

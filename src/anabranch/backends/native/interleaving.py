@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 _DECLARED = re.compile(r"\s*\w+ (t\d+)\b")
-_CONTROL = re.compile(r".*\{$|\s*(\}|(int n|i64 j)\d+ = .*)$")
+_CONTROL = re.compile(r".*\{$|\s*(\}|(int n|i64 j|v_watch w)\d+ = .*)$")
 _NAME = re.compile(r"\b[tjn]\d+\b")
 
 

@@ -121,40 +121,6 @@ V_ORDER(i32, v_i32) V_ORDER(i64, half_i64)
     V_FOLD(min, T, V, F, v_min_##T(a, b))
 V_FOLDS(i32, v_i32, f32) V_FOLDS(i64, half_i64, f64)
 
-/* One step of a search for an extreme and its place. A NaN wins, and closes its lane to all that follows. */
-#if V_LANES == 16
-typedef uint16_t v_open;
-#define V_ALL_OPEN 0xffff
-#define V_SEARCH(name, better, loses, wins)                                                                          \
-    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_open *open, v_f32 x, i32 at, int n) {                \
-        uint16_t won;                                                                                                \
-        if (__builtin_constant_p(n) && n <= V_HALF) { /* Half a vector takes some processors half the time. */       \
-            __asm__("vcmpps $" #wins ", %t2, %t1, %0%{%3%}" : "=Yk"(won) : "v"(x), "v"(*best), "Yk"(*open));         \
-            __asm__("vpbroadcastd %2, %t0%{%1%}" : "+v"(*place) : "Yk"(won), "m"(at));                               \
-            __asm__("v" #name "ps %t2, %t1, %t0" : "=v"(*best) : "v"(x), "v"(*best));                                \
-        } else {                                                                                                     \
-            won = __builtin_ia32_cmpps512_mask(x, *best, wins, *open, 4);                                            \
-            __asm__("vpbroadcastd %2, %0%{%1%}" : "+v"(*place) : "Yk"(won), "m"(at));                                \
-            *best = better(x, *best);                                                                                \
-        }                                                                                                            \
-        *open = __builtin_ia32_cmpps512_mask(x, x, 7, *open, 4);                                                     \
-    }
-AB_INLINE v_f32 v_end_search(v_f32 best, v_open open) {
-    return (v_f32)((v_i32)best | ~__builtin_ia32_cvtmask2d512(open));
-}
-#else
-typedef v_b8 v_open;
-#define V_ALL_OPEN v_splat_i32(-1)
-#define V_SEARCH(name, better, loses, wins)                                                                          \
-    AB_INLINE void v_search_##name(v_f32 *best, v_i32 *place, v_open *open, v_f32 x, i32 at, int n) {                \
-        *place = v_where_i32(*open & ~(x loses *best), v_splat_i32(at), *place);                                     \
-        *open &= x == x;                                                                                             \
-        *best = better(x, *best);                                                                                    \
-    }
-AB_INLINE v_f32 v_end_search(v_f32 best, v_open open) { return (v_f32)((v_i32)best | ~open); }
-#endif
-V_SEARCH(max, ab_larger_f32, <=, 22) V_SEARCH(min, ab_smaller_f32, >=, 25)
-
 /* Adding and taking away a large power of two rounds to even. */
 #define V_ROUND(T, V, large)                                                                                         \
     AB_INLINE V v_round_##T(V x) {                                                                                   \
