@@ -32,6 +32,11 @@ def get_num_threads() -> int:
     return int(text)
 
 
+def is_disabled() -> bool:
+    """Whether `jit` is to leave its target as it is."""
+    return os.environ.get("ANABRANCH_DISABLE", "") not in ("", "0")
+
+
 def cache_folder() -> Path:
     """Where compiled code is kept."""
     chosen = os.environ.get("ANABRANCH_CACHE")

@@ -164,3 +164,14 @@ def test_a_compiler_error_is_quoted():
     with pytest.raises(BackendError, match="undeclared_thing") as caught:
         answer(Unit("int f(void) { return undeclared_thing; }"))
     assert not isinstance(caught.value, NoCompilerError)
+
+
+def test_only_a_module_for_native_code_starts_a_build_before_its_first_call():
+    script = """
+import sys, torch, anabranch as ab
+from anabranch.backends.native import toolchain
+toolchain.build_ahead = lambda products: print(products, "anabranch.ir" in sys.modules)
+ab.jit(torch.nn.ReLU()), ab.jit(torch.nn.ReLU(), backend="torch"), ab.jit(torch.relu)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == "True False\n"

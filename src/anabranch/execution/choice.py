@@ -22,14 +22,6 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"the back end is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
-def expect(backend: str, target: Any) -> None:
-    """Note that a capture begins whose graph will run on this back end. A module is likely to have products."""
-    if backend in ("auto", "native"):
-        from anabranch.backends.native import toolchain
-
-        toolchain.build_ahead(products=hasattr(type(target), "parameters"))
-
-
 @room()
 def for_backend(module: Module) -> Module:
     """An optimised module without its gradient marks, which may have hidden common subexpressions."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from anabranch import settings
 from anabranch.capture.models.registry import replaces
 from anabranch.execution.choice import check_backend
 from anabranch.jit.dispatcher import Dispatcher
@@ -117,18 +117,13 @@ def original(target: Any) -> Any:
     return target.__wrapped__ if isinstance(target, (CompiledFunction, CompiledModule)) else target
 
 
-def jit(target: Any = None, *, backend: str = "auto", fallback: bool = False) -> Any:
-    """Compile a function, a method or an `nn.Module`, with all its control flow, to one graph.
-
-    `backend` is "native", "torch", "torch-compile" or "auto". With `fallback`, what cannot be captured runs eagerly,
-    after one warning.
-    """
+def wrap(target: Any = None, *, backend: str, fallback: bool) -> Any:
     check_backend(backend)
     if target is None:
-        return functools.partial(jit, backend=backend, fallback=fallback)
+        return functools.partial(wrap, backend=backend, fallback=fallback)
     if isinstance(target, type) or not callable(target):
         raise TypeError(f"jit takes a function, a method or an instance of a module, not {target!r}")
-    if os.environ.get("ANABRANCH_DISABLE", "") not in ("", "0"):
+    if settings.is_disabled():
         return target
     target = original(target)
     return (CompiledModule if isinstance(target, nn.Module) else CompiledFunction)(target, backend, fallback)

@@ -8,10 +8,10 @@ import warnings
 import weakref
 from typing import Any
 
+from anabranch import backends
 from anabranch.capture import Plan, capture_call
 from anabranch.capture.models.python_calls import ResultUnknown
 from anabranch.errors import CaptureError
-from anabranch.execution import choice
 from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import Entry
 from anabranch.jit.progress import name_of, progress
@@ -92,7 +92,7 @@ class Dispatcher:
                 f"`{name}` was captured {MAX_CAPTURES} times, the limit; this time {reason}\n"
                 "hint: pass what varies as a tensor or a number"
             )
-        choice.expect(self.backend, self.target)
+        backends.expect(self.backend, self.target)
         with progress("capturing", self.target):
             entry = self._entry(args, kwargs)
         self.entries, self.newest = [entry, *self.entries], entry

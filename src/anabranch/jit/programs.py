@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from anabranch.capture import capture_call
-from anabranch.execution import choice
 from anabranch.jit.arguments import normalise
 from anabranch.jit.compiled import original
 from anabranch.jit.progress import progress
@@ -20,11 +19,9 @@ def _example(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
 
-def capture(target: Any, /, *args: Any, **kwargs: Any) -> Program:
-    """One self-contained graph of `target`, from example arguments or `Spec`s. Nothing is printed or changed."""
+def make_program(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     target = original(target)
     args, kwargs = tuple(map(_example, args)), {name: _example(value) for name, value in kwargs.items()}
-    choice.expect("auto", target)
     with progress("capturing", target):
         captured = capture_call(target, *normalise(target, args, kwargs))
         omitted = [x.name for x in captured.signature.parameters[len(args) :] if x.name not in kwargs]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anabranch.capture import intrinsics
-from anabranch.jit.compiled import jit
+from anabranch.jit import jit
 
 _HOLE = "\0"
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -48,8 +48,8 @@ def visualize(target: Any, /, *args: Any, **kwargs: Any) -> Picture:
             raise TypeError("a Program needs no example arguments")
         # The paths in a file from elsewhere say nothing about the files here, so only its own lines are shown.
         return _draw(target, "graph", target.source, 0)
+    from anabranch.jit import capture
     from anabranch.jit.compiled import original
-    from anabranch.jit.programs import capture
     from anabranch.jit.progress import name_of
 
     def read(location: Location) -> str:

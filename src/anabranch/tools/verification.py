@@ -15,8 +15,9 @@ from anabranch.capture import Captured, capture_call
 from anabranch.errors import BackendError, CaptureError
 from anabranch.ir import Location, ops
 from anabranch.ir.printer import source_line
+from anabranch.jit import jit
 from anabranch.jit.arguments import normalise
-from anabranch.jit.compiled import jit, original
+from anabranch.jit.compiled import original
 from anabranch.program import Program
 from anabranch.tools.comparison import Tolerance
 from anabranch.tools.coverage import Coverage

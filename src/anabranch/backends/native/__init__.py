@@ -1,6 +1,18 @@
 """The native back end: a whole pure module, control flow included, as generated C. See docs/native.md."""
 
-from anabranch.backends.native.generation import Generated, generate, obstacles
-from anabranch.backends.native.runner import Runner, compile_module
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anabranch.backends.native.generation import Generated, generate, obstacles
+    from anabranch.backends.native.runner import Runner, compile_module
 
 __all__ = ["Generated", "Runner", "compile_module", "generate", "obstacles"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that the toolchain can start without them."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "runner" if name in ("Runner", "compile_module") else "generation"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
