@@ -386,3 +386,14 @@ def test_sizes_that_never_change_get_a_version_while_others_do():
     partial, _ = (module.main.params[0].type.shape for module in runner._general_modules)
     assert not isinstance(partial[0], int) and partial[1] == 3
     assert runner.versions == 1, "sizes that then repeat get their own"
+
+
+def test_hasty_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
+    hasty, load = [], toolchain.load
+    monkeypatch.setattr(toolchain, "load", lambda units, beside: hasty.append(units[0].is_hasty) or load(units, beside))
+    runner = native.compile_module(build(lambda x: [x * x], torch.rand(2)))
+    for size in range(40):
+        runner._build_time = 0.0
+        x = torch.rand(size)
+        torch.testing.assert_close(runner([x])[0], x * x)
+    assert hasty == [True, False] and runner.versions == 0

@@ -51,13 +51,23 @@ def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch
     monkeypatch.setattr(compiler.Compiler, "run", lambda *arguments: began.set() or run(*arguments))
     toolchain.build_ahead(products=False)
     assert began.wait(60)
-    (first, *_) = sources.libraries([sources.runtime_files()["python.c"]])
-    assert answer(Unit(sources.runtime_files()[first])) == 42
+    assert answer(toolchain._runtime_unit(sources.core()[0])) == 42
     for thread in threading.enumerate():
         if thread.name == "anabranch build":
             thread.join()
     compiled = [arguments[1] for arguments in runs if arguments[0] == "-c"]
     assert len(compiled) == len(set(compiled)) and len(toolchain._under_way) < 5
+
+
+def test_the_files_that_every_call_needs_are_one_library():
+    assert len({id(toolchain.load_shared(name)) for name in sources.core()}) == 1 < len(sources.core())
+
+
+def test_haste_is_another_key_and_adds_its_flags(runs):
+    haste = set(compiler.find().haste)
+    for is_hasty in (False, True):
+        assert toolchain.load([Unit("int answer(void) { return 42; }", is_hasty=is_hasty)]).answer() == 42
+    assert [haste.intersection(arguments) for arguments in runs if arguments[0] == "-c"] == [set(), haste]
 
 
 def test_another_processor_or_header_is_another_key(runs, monkeypatch):

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from anabranch import archive, execution
-from anabranch.backends import onnx
 from anabranch.errors import ExportError, InputError
 from anabranch.execution.choice import check_backend, for_backend
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
@@ -231,6 +230,7 @@ class Program:
     @room()
     def obstacles(self) -> dict[str, Reasons]:
         """All that would stop `save`, `to_onnx` and `to_c`, under the keys "save", "onnx" and "c"."""
+        from anabranch.backends import onnx
         from anabranch.backends.native import export
 
         plain, overlaps = self.module, self._overlaps(identical=True)
@@ -252,6 +252,8 @@ class Program:
 
     def to_onnx(self, path: Path, *, external_data: bool | None = None) -> None:
         """Write an ONNX model. Its weights go to `<path>.data` with `external_data`, by default past 2 GB."""
+        from anabranch.backends import onnx
+
         self._refuse("ONNX", self._overlaps(identical=True))
         onnx.export(
             path,

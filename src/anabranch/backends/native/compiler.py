@@ -19,6 +19,8 @@ from anabranch.errors import BackendError
 LANGUAGE_FLAGS = "-std=gnu11 -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off".split()
 # Control code stores words one by one, and a load of two of them as a vector would have to wait for both.
 _TUNING_FLAGS = ["-fno-tree-slp-vectorize", "-fPIC", "-pipe", "-pthread", "-g0"]
+# Passes of GCC that take a quarter of its time, and gain little on code that is vectorised by hand or only makes calls.
+_SLOW_PASSES = "tree-vrp thread-jumps rerun-cse-after-loop cse-follow-jumps gcse tree-pta dse tree-bit-ccp tree-reassoc"
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa")
 
 
@@ -31,6 +33,7 @@ class Compiler:
     command: tuple[str, ...]
     flags: tuple[str, ...]  # For compiling and for linking.
     identity: str  # All that decides the machine code, apart from the source.
+    haste: tuple[str, ...]  # Flags that shorten a build.
 
     def run(self, arguments: list[str], folder: Path) -> None:
         """Compile or link in a folder. Raises OSError if it is the folder's fault."""
@@ -68,7 +71,8 @@ def _find(chosen: str, extra: str, path: str) -> Compiler:
     host = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     chooses_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra_flags)
     flags = (*LANGUAGE_FLAGS, *_TUNING_FLAGS, *([] if chooses_target else [host]), *extra_flags)
-    return Compiler(tuple(command), flags, repr((command, version, flags, _processor())))
+    haste = tuple(f"-fno-{name}" for name in _SLOW_PASSES.split() if b"Free Software Foundation" in version)
+    return Compiler(tuple(command), flags, repr((command, version, flags, haste, _processor())), haste)
 
 
 def _default_command() -> list[str]:

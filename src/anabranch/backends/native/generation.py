@@ -33,6 +33,7 @@ MAX_RANK = 32
 _MAIN_STACK, _CALLED_STACK = 32768, 3072
 # In lines of C. A small program is one unit. Control code gets less optimisation the longer it is.
 _ONE_UNIT, _KERNEL_UNIT, _OPTIMISED_CONTROL = 350, 500, 1500
+_ONE_HASTY_UNIT, _OPTIMISED_HASTY_CONTROL = 150, 300
 _HEADERS = {
     "wide.h": r"\bv_|V_LANES",
     "search.h": r"v_search_",
@@ -59,21 +60,20 @@ class Generated:
         kernels = (re.sub("^void ", "static void ", text, flags=re.MULTILINE) for text in self.kernels.values())
         return _with_headers("\n\n".join([*kernels, self.control]))
 
-    @property
-    def units(self) -> list[Unit]:
+    def units(self, hasty: bool = False) -> list[Unit]:
         """The same in files that can be compiled side by side."""
         lengths = {name: text.count("\n") + 60 * ("_matmul_" in text) for name, text in self.kernels.items()}
         control, total = self.control.count("\n"), sum(lengths.values())
-        if control + total < _ONE_UNIT:
-            return [Unit(self.source)]
+        if control + total < (_ONE_HASTY_UNIT if hasty else _ONE_UNIT):
+            return [Unit(self.source, is_hasty=hasty)]
         parts: list[list[str]] = [[] for _ in range(-(-total // _KERNEL_UNIT))]
         for place, name in enumerate(sorted(lengths, key=lambda name: -lengths[name])):
             parts[place % len(parts)].append(self.kernels[name])
         heads = [re.findall(r"^void .*(?= \{$)", text, flags=re.MULTILINE)[0] + ";" for text in self.kernels.values()]
-        main = Unit(
-            _with_headers("\n".join([*heads, "", self.control])), ("-O1" if control < _OPTIMISED_CONTROL else "-O0",)
-        )
-        return [main, *(Unit(_with_headers("\n\n".join(part))) for part in parts if part)]
+        optimised = "-Og" if hasty and control >= _OPTIMISED_HASTY_CONTROL else "-O1"
+        level = optimised if control < _OPTIMISED_CONTROL else "-O0"
+        main = Unit(_with_headers("\n".join([*heads, "", self.control])), (level,), hasty)
+        return [main, *(Unit(_with_headers("\n\n".join(part)), is_hasty=hasty) for part in parts if part)]
 
 
 def _with_headers(text: str) -> str:

@@ -18,14 +18,9 @@ import numpy as np
 from anabranch.backends import host, timeline
 from anabranch.backends.native import ctext, toolchain
 from anabranch.backends.native.generation import generate
-from anabranch.backends.native.toolchain import Unit
 from anabranch.ir import Module, Node, TensorType, ops, patterns
 
 _MOST_EVENTS = 100_000
-# Naming the entry from Python has its files built beside the program's, instead of after them.
-_CALLER = Unit(
-    "void *ab_python_function(void *);\nvoid *anabranch_caller(void *x) { return ab_python_function(x); }\n", ("-O0",)
-)
 
 
 class _Instance(ctypes.Structure):
@@ -51,7 +46,8 @@ class _Profile(ctypes.Structure):
 class Version:
     """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to.
 
-    The copies of constants that `earlier` versions have made so far serve this one too.
+    The copies of constants that `earlier` versions have made so far serve this one too. A `hasty` version is built
+    sooner and runs a little slower.
     """
 
     def __init__(
@@ -61,9 +57,10 @@ class Version:
         defined: Collection[int] = (),
         earlier: Sequence[Version] = (),
         timed: bool = False,
+        hasty: bool = False,
     ) -> None:
         generated = generate(module, timed, defined)
-        library = toolchain.load([*generated.units, _CALLER])
+        library = toolchain.load(generated.units(hasty), beside=["python.c"])
         self.timers, self.schedule = generated.timers, generated.schedule
         sizes: list[int] = []
         for place, param in enumerate(module.main.params):

@@ -38,13 +38,16 @@ class Runner:
 
     The first such version of a small module is cheap, so it comes after a few calls. Any other waits until its sizes
     have taken as long to run as a version takes to build, so compiling never costs much more than running.
-    Where some sizes keep changing, one version knows just the others.
+    Where sizes keep changing, one version knows just those that do not, which may be none. So the first general code
+    never stays in heavy use, and is built in haste.
     """
 
     def __init__(self, module: Module, arrays: str) -> None:
         self.module, self.arrays = module, arrays
+        params = enumerate(module.main.params)
+        self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
         began = time.perf_counter()
-        general = Version(module, arrays)
+        general = Version(module, arrays, hasty=bool(self._open))
         self.schedule = general.schedule
         self._general: tuple[Any, ...] = (general.pair,)
         self._build_time = time.perf_counter() - began
@@ -57,10 +60,9 @@ class Runner:
         self._heat: dict[Any, list[float]] = {}
         self._steady: dict[tuple[int, int], int] | None = None  # By input and axis: sizes that have never changed.
         self._general_heat = [0, 0.0]
+        self._is_general_final = False
         self._lock = threading.Lock()
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
-        params = enumerate(module.main.params)
-        self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
         self._ints = specialising.ints_that_are_sizes(module)
         self._parts: list[Any] = [() if self._open or self._ints else self._general, self._functions, None, _USUAL]
 
@@ -127,9 +129,9 @@ class Runner:
             self._try_to_specialise(inputs, True)
         elif shapes and ints and has_room and self._is_hot(shapes, seconds, 4 * CALLS_BEFORE_SPECIALISING):
             self._try_to_specialise(inputs, False)
-        elif shapes and self._steady != {} and self._is_partly_hot(shapes, seconds):
+        elif shapes and not self._is_general_final and self._is_partly_hot(shapes, seconds):
             self._try_to_specialise(inputs, False, True)
-            self._steady = {}
+            self._is_general_final = True
         return results
 
     def _is_partly_hot(self, shapes: Sequence[Any], seconds: float) -> bool:
@@ -137,7 +139,7 @@ class Runner:
         now = {(place, axis): size for place, shape in places for axis, size in enumerate(shape or ())}
         self._steady = steady = now if self._steady is None else dict(self._steady.items() & now.items())
         heat = self._general_heat = [self._general_heat[0] + 1, self._general_heat[1] + seconds]
-        return 0 < len(steady) < len(now) and heat[0] >= 4 * CALLS_BEFORE_SPECIALISING and heat[1] > self._build_time
+        return len(steady) < len(now) and heat[0] >= 4 * CALLS_BEFORE_SPECIALISING and heat[1] > self._build_time
 
     def _is_hot(self, key: Any, seconds: float, calls: int) -> bool:
         if len(self._heat) > _MOST_SIZES:

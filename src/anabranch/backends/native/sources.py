@@ -72,6 +72,12 @@ def libraries(sources: Iterable[str]) -> list[str]:
     return ordered
 
 
+@functools.cache
+def core() -> tuple[str, ...]:
+    """The .c files that every call from Python needs. They are linked as one library."""
+    return tuple(libraries([runtime_files()["python.c"]]))
+
+
 def is_process_wide(name: str) -> bool:
     """Whether all programs share one copy of this .c file, as its opening comment then says."""
     return "One copy per process." in runtime_files()[name].partition("*/")[0]

@@ -29,13 +29,14 @@ class Unit:
 
     source: str
     flags: tuple[str, ...] = ("-O2",)
+    is_hasty: bool = False  # It gives up a little speed to be built sooner.
 
 
 @dataclass(frozen=True)
 class _Library:
     key: str
     units: dict[str, Unit]  # By the key of the object.
-    shared: str | None  # The runtime file, for a library that all programs link against.
+    shared: tuple[str, ...]  # The runtime's files, for a library that all programs link against.
 
 
 _loaded: dict[str, ctypes.CDLL] = {}
@@ -64,11 +65,10 @@ def build_ahead(products: bool) -> None:
 
 
 def _build_ahead(products: bool) -> None:
-    files = sources.runtime_files()
     with contextlib.suppress(Error, OSError):  # Whoever needs the part will meet the fault again, and report it.
         cc = compiler.find()
-        for name in ["matmul_f32.c"] * products + sources.libraries([files["python.c"]]):
-            ((key, unit),) = _shared_library(cc, name).units.items()
+        for name in ["matmul_f32.c"] * products + list(sources.core()):
+            ((key, unit),) = _library(cc, [_runtime_unit(name)]).units.items()
             with _lock:
                 if _is_needed.is_set() or not threading.main_thread().is_alive():
                     return
@@ -81,18 +81,18 @@ def _build_ahead(products: bool) -> None:
                 done.set()
 
 
-def load(units: Sequence[Unit]) -> ctypes.CDLL:
+def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
     """Build the units, with every .c file of the runtime whose functions they use, and load them.
 
-    The same units give the same library, which is never unloaded. Raises `NoCompilerError` or another `BackendError`.
+    The process-wide files `beside` are built at the same time. The same units give the same library, which is never
+    unloaded. Raises `NoCompilerError` or another `BackendError`.
     """
     cc = compiler.find()
     needed = sources.libraries(unit.source for unit in units)
-    own = [Unit(sources.runtime_files()[name]) for name in needed if not sources.is_process_wide(name)]
-    program = _library(cc, [*own, *units], None)
+    own = [_runtime_unit(name) for name in needed if not sources.is_process_wide(name)]
+    program = _library(cc, [*own, *units])
     if program.key not in _loaded:
-        absent = [name for name in needed if sources.is_process_wide(name) and name not in _shared]
-        _install(cc, [*(_shared_library(cc, name) for name in absent), program])
+        _install(cc, [*_absent(cc, [*needed, *beside]), program])
     return _loaded[program.key]
 
 
@@ -100,7 +100,7 @@ def load_shared(name: str) -> ctypes.CDLL:
     """The one copy of a process-wide file of the runtime, such as "team.c"."""
     if name not in _shared:
         cc = compiler.find()
-        _install(cc, [_shared_library(cc, other) for other in sources.libraries([sources.runtime_files()[name]])])
+        _install(cc, _absent(cc, sources.libraries([sources.runtime_files()[name]])))
     return _shared[name]
 
 
@@ -108,14 +108,21 @@ def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _library(cc: Compiler, units: Sequence[Unit], shared: str | None) -> _Library:
+def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) -> _Library:
     files = sources.runtime_files()
     keyed = {_key(cc.identity, unit, [files[name] for name in sources.headers(unit.source)]): unit for unit in units}
     return _Library(_key(_LINK_FLAGS, *keyed), keyed, shared)
 
 
-def _shared_library(cc: Compiler, name: str) -> _Library:
-    return _library(cc, [Unit(sources.runtime_files()[name])], name)
+def _runtime_unit(name: str) -> Unit:
+    return Unit(sources.runtime_files()[name], is_hasty=name in (*sources.core(), "matmul_f32.c"))
+
+
+def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
+    """The libraries that are still to be loaded for the process-wide ones among these files."""
+    wanted = [name for name in names if sources.is_process_wide(name) and name not in _shared]
+    groups = dict.fromkeys(sources.core() if name in sources.core() else (name,) for name in wanted)
+    return [_library(cc, list(map(_runtime_unit, group)), group) for group in groups]
 
 
 def _install(cc: Compiler, libraries: list[_Library]) -> None:
@@ -138,13 +145,13 @@ def _install(cc: Compiler, libraries: list[_Library]) -> None:
 
 def _open(library: _Library, path: Path) -> None:
     with _lock:
-        if library.shared is None:
+        if not library.shared:
             _loaded.setdefault(library.key, ctypes.CDLL(str(path)))
-        elif library.shared not in _shared:
+        elif library.shared[0] not in _shared:
             handle = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-            if library.shared == "team.c":
+            if "team.c" in library.shared:
                 team.configure(handle)
-            _shared[library.shared] = handle
+            _shared.update(dict.fromkeys(library.shared, handle))
 
 
 def _fetch(key: str, path: Path) -> bool:
@@ -179,7 +186,8 @@ def _build(cc: Compiler, libraries: list[_Library], work: Path) -> None:
 
 def _compile(cc: Compiler, key: str, unit: Unit, work: Path) -> None:
     (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
-    _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *unit.flags], f"{key}.o", work)
+    flags = unit.flags + cc.haste * unit.is_hasty
+    _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *flags], f"{key}.o", work)
 
 
 def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:

@@ -64,7 +64,7 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
         warnings.warn(f"C writes tensors and unusual formats as plain numbers, at {', '.join(places)}", stacklevel=3)
 
     tables = interface.tables(generated.constants, state, lowered.needed, weights)
-    units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.units)}
+    units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.units())}
     units["interface.c"] = Unit(f'#include "interface.h"\n\n{tables}\n\n{messages.visitor(sites)}\n', ("-O1",))
     units |= {name: Unit(_fixed(name)) for name in ("model.c", "values.c")}
     runtime = sources.runtime_files()
