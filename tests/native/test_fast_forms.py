@@ -156,6 +156,14 @@ def test_a_hasty_search_is_made_again_for_a_nan_in_any_place(rows, columns):
     assert "v_hasty_max" in hot(function, *calls).source
 
 
+@pytest.mark.parametrize("columns", [17, 24, 25, 40, 56, 72])
+def test_short_reductions_side_by_side_reach_every_column_at_any_width(columns):
+    def function(x, y):
+        return (x * y[:, None]).sum(0), (x - y[:, None]).min(0)
+
+    hot(function, (torch.randn(7, columns), torch.randn(7)))
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(128, 64), (130, 70), (100, 96), (12, 20)])
 def test_a_vector_is_read_four_elements_at_a_time_only_where_they_are_neighbours(inputs, outputs):
     weight = torch.randn(inputs, outputs) / inputs

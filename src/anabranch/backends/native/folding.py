@@ -14,6 +14,16 @@ from anabranch.backends.native.statements import Scope, indent
 from anabranch.ir import DType
 
 _HASTY_NODES = 6
+_UNROLLED_NODES = 64  # In all steps of a reduction together.
+
+
+def _whole(axes: Axes, value: Expr) -> int:
+    """The steps of a reduction so short that counting them would be much of its work, and else 1."""
+    nodes = expressions.walk([value])
+    if len(axes) != 1 or any(node.kind == "reduce" for node in nodes):
+        return 1
+    steps = axes[0][1]
+    return steps if isinstance(steps, int) and steps * len(nodes) <= _UNROLLED_NODES else 1
 
 
 class Folding(Addressing):
@@ -23,6 +33,13 @@ class Folding(Addressing):
 
     @abc.abstractmethod
     def _nest(self, axes: Axes, vector: str | None, outer: Scope, body: Callable[[Scope], None]) -> None: ...
+
+    def _loop(self, axes: Axes, own: str | None, outer: Scope, body: Callable[[Scope], None], unroll: int) -> list[str]:
+        around = Scope(outer, outer.bound, outer.vector, outer.count)
+        self._nest(axes, own, around, body)
+        if unroll > 1:
+            around.lines[0] = f'_Pragma("GCC unroll {unroll}") {around.lines[0]}'
+        return around.lines
 
     def _start(self, fn: str, dtype: DType, scope: Scope, vector: object) -> str:
         nothing = ctext.literal(expressions.identity(fn, dtype).detail, dtype)
@@ -77,7 +94,7 @@ class Folding(Addressing):
         if located and vector and dtype is DType.float32:
             self._search(expr, own, total, place, inner)
         else:
-            self._nest(axes, own, inner, body)
+            inner.lines += self._loop(axes, own, inner, body, _whole(axes, value) if in_lanes else 1)
         best = self._across(fn, dtype, total, inner) if own else total
         if located:
             where = self._first_lane(dtype, total, best, place, inner) if own else place
@@ -91,17 +108,15 @@ class Folding(Addressing):
         """On vectors of float32, by the steps of search.h. Where those are most of the work, it begins in haste."""
         fn, (value,), axes, lanes = expr.detail[0], expr.operands, self.plan.inner[expr], self._name()
 
-        def loop(step: str, state: str, *more: str) -> list[str]:
+        def loop(step: str, unroll: int, state: str, *more: str) -> list[str]:
             def body(at: Scope) -> None:
                 new = self._in_use(fn, value, at, bool(own))
                 arguments = ", ".join([f"&{total}, &{place}, &{state}", new, self._loops[axes[0][0]], *more])
                 at.lines.append(f"v_{step}_{fn}({arguments});")
 
-            around = Scope(scope, scope.bound, scope.vector, scope.count)
-            self._nest(axes, own, around, body)
-            return around.lines
+            return self._loop(axes, own, scope, body, unroll)
 
-        careful = [f"v_open {lanes} = V_ALL_OPEN;", *loop("search", lanes)]
+        careful = [f"v_open {lanes} = V_ALL_OPEN;", *loop("search", 1, lanes)]
         careful.append(f"{total} = v_end_search({total}, {lanes});")
         nodes = expressions.walk([value])
         is_light = len(nodes) <= _HASTY_NODES and all(node.kind != "reduce" for node in nodes)
@@ -109,9 +124,9 @@ class Folding(Addressing):
             scope.lines += careful
             return
         watch, nothing = f"w{lanes[1:]}", self._lanes(expressions.identity(fn, expr.dtype), scope)
-        head, *rest = loop("hasty", watch, scope.count)
+        hasty = loop("hasty", 4, watch, scope.count)
         again = indent([f"{total} = {nothing}, {place} = v_splat_i32(0);", *careful])
-        scope.lines += [f"v_watch {watch} = {{V_ALL_OPEN}};", f'_Pragma("GCC unroll 4") {head}', *rest]
+        scope.lines += [f"v_watch {watch} = {{V_ALL_OPEN}};", *hasty]
         scope.lines += [f"if (v_is_alarmed({watch})) {{", *again, "}"]
 
     def _improve(self, fn: str, dtype: DType, best: tuple[str, str], new: tuple[str, str], scope: Scope) -> None:

@@ -139,17 +139,25 @@ class KernelWriter(Folding):
         self, name: str, low: str, high: str, extent: int, vector: bool, inside: Callable[[str | None], list[str]]
     ) -> list[str]:
         """Whole groups of trips, in which only the last vector may be partial, and then any trips that are left."""
-        step, together, count = "V_LANES" if vector else "1", self._together, f"n{name[1:]}"
+        step, count = "V_LANES" if vector else "1", f"n{name[1:]}"
         is_partial = vector and extent % WIDEST != 0
         body = inside(f"v_count({high} - {name})" if is_partial else None)
-        trips = [{name: f"({name} + {place} * {step})", count: "V_LANES"} for place in range(together)]
-        last = trips[-1][name]
-        trips[-1][count] = f"v_count({high} - {last})"
-        lines = [f"i64 {name} = {low};", f"for (; {last} < {high}; {name} += {together} * {step}) {{"]
-        lines += [*indent(interleave(body[is_partial:], trips)), "}"]
-        if extent % (together * (WIDEST if vector else 1)):
+
+        def groups(together: int) -> list[str]:
+            trips = [{name: f"({name} + {place} * {step})", count: "V_LANES"} for place in range(together)]
+            last = trips[-1][name]
+            trips[-1][count] = f"v_count({high} - {last})"
+            head = f"for (; {last} < {high}; {name} += {together} * {step}) {{"
+            return [head, *indent(interleave(body[is_partial:], trips)), "}"]
+
+        lines = groups(self._together)
+        axis, narrow = self.plan.interleaved(self._splits, WIDEST // 2)
+        if is_partial and not self._splits and axis == self._interleaved and narrow != self._together:
+            # Narrower vectors make another number of trips, such as three for two.
+            lines = [f"#if V_LANES == {WIDEST}", *lines, "#else", *groups(narrow), "#endif"]
+        if extent % (self._together * (WIDEST if vector else 1)):
             lines += [f"for (; {name} < {high}; {name} += {step}) {{", *indent(body), "}"]
-        return ["{", *indent(lines), "}"]
+        return ["{", *indent([f"i64 {name} = {low};", *lines]), "}"]
 
     def _value(self, expr: Expr, scope: Scope) -> str:
         """A name or literal for the expression: a vector if it depends on the vector axis of its scope."""

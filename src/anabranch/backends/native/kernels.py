@@ -213,12 +213,12 @@ class Plan:
             if vector and self._is_worth_copying(node, loops, vector)
         }
 
-    def interleaved(self, splits: bool) -> tuple[str | None, int]:
+    def interleaved(self, splits: bool, lanes: int = LANES) -> tuple[str | None, int]:
         """The loop whose trips should run side by side, for the sake of the reductions in them, and how many."""
         most = 0 if self.scattered else min(4, _INTERLEAVED_NODES // len(self.nodes))
         for name, extent in reversed(self.axes):
             if isinstance(extent, int) and any(name in reduction.free for reduction in self.inner):
-                trips = -(-extent // LANES) if name == self.vector else extent
+                trips = -(-extent // lanes) if name == self.vector else extent
                 # Threads share the first axis, and want an even number of pieces where there are few.
                 pieces = 2 if splits and name == self.axes[0][0] else 1
                 counts = [count for count in range(most, 1, -1) if trips % (count * pieces) == 0 or trips > 8 * count]

@@ -49,7 +49,7 @@ AB_INLINE void AB_TYPED(ab_splat_four)(const AB_REAL *from, AB_VEC *to) {
 /* The first `count` lanes, from none to all, and `fill` in the others. No memory past them is touched. */
 AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL fill) {
     AB_VEC x = AB_TYPED(ab_splat)(fill);
-    if (__builtin_constant_p(count) && count == AB_WIDTH) return AB_TYPED(ab_load)(from);
+    if ((__builtin_constant_p(count) || AB_VECTOR_BYTES < 32) && count == AB_WIDTH) return AB_TYPED(ab_load)(from);
 #if AB_VECTOR_BYTES == 64
     return AB_X86(__builtin_ia32_loadu, 512_mask)(from, x, (1u << count) - 1);
 #elif AB_VECTOR_BYTES == 32
@@ -63,7 +63,7 @@ AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL 
 }
 
 AB_INLINE void AB_TYPED(ab_store_part)(AB_REAL *to, AB_VEC x, int count) {
-    if (__builtin_constant_p(count) && count == AB_WIDTH) {
+    if ((__builtin_constant_p(count) || AB_VECTOR_BYTES < 64) && count == AB_WIDTH) {
         AB_TYPED(ab_store)(to, x);
         return;
     }

@@ -69,6 +69,12 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
     x = AB_POLYNOMIAL(fraction, 0.00186713021f, 0.00901702996f, 0.0557999134f, 0.24016445f, 0.693151312f, 1);
     __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(power));
     return x;
+#elif !AB_WIDE
+    x = ab_larger_f32(AB_ALL(-88), ab_smaller_f32(AB_ALL(89), x)); /* These give the exponents of 0 and of infinity. */
+    AB_VEC scale = AB_ALL(1.4426950408889634), rounder = AB_ALL(AB_ROUNDER + AB_EXPONENT_BIAS);
+    AB_VEC exponent = AB_FMA(x, scale, rounder), fraction = AB_FMA(x, scale, rounder - exponent);
+    x = AB_POLYNOMIAL(fraction, 0.00132257096f, 0.00967176259f, 0.0555089153f, 0.240222365f, 0.693146825f, 1);
+    return x * (AB_VEC)((ab_bits_f32)exponent << AB_FRACTION_BITS);
 #else
     return AB_TYPED(ab_exp)(x);
 #endif

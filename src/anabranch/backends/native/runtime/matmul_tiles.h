@@ -58,8 +58,12 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
     real *c = (real *)p->c + first * p->c_row;
     int64_t a_row = p->a_row, a_column = p->a_column, b_row = p->b_row, c_row = p->c_row, next_row = p->next_row;
     int last = p->width - (vectors - 1) * AB_WIDTH;
+    if (PANEL <= LINE) next_row *= lines, lines = 1; /* Fetching one line again and again costs less than a branch. */
     vec sums[AB_TILE_ROWS][AB_TILE_VECTORS], y[AB_TILE_VECTORS];
     AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+#if AB_VECTOR_BYTES == 32
+#pragma GCC unroll 2
+#endif
     for (int64_t left = p->k; left > 0; left--, a += a_column, b += b_row, next += next_row) {
         for (int line = 0; line < lines; line++) __builtin_prefetch(next + line * LINE, 0, 2);
         AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);

@@ -30,12 +30,23 @@ AB_INLINE int v_any_closed(v_open open) { return open != V_ALL_OPEN; }
 #else
 typedef v_b8 v_open;
 #define V_ALL_OPEN v_splat_i32(-1)
+#if V_LANES == 8
+AB_INLINE v_open v_still_open(v_open open, v_f32 a, v_f32 b) { return open & (v_b8)__builtin_ia32_cmpps256(a, b, 7); }
+/* From memory this takes no arithmetic unit. */
+AB_INLINE v_i32 v_splat_place(i32 at) {
+    v_i32 places;
+    __asm__("vpbroadcastd %1, %0" : "=x"(places) : "m"(at));
+    return places;
+}
+#else
 AB_INLINE v_open v_still_open(v_open open, v_f32 a, v_f32 b) { return open & (a == a) & (b == b); }
+#define v_splat_place v_splat_i32
+#endif
 AB_INLINE v_b8 v_closed(v_open open) { return ~open; }
 AB_INLINE int v_any_closed(v_open open) { return ab_mask_bits_f32(~open) != 0; }
 #define V_IMPROVE(name, better, loses, wins)                                                                         \
     AB_INLINE void v_improve_##name(v_f32 *best, v_i32 *place, v_open open, v_f32 x, i32 at) {                       \
-        *place = v_where_i32(open & ~(x loses *best), v_splat_i32(at), *place);                                      \
+        *place = v_where_i32(open & ~(x loses *best), v_splat_place(at), *place);                                    \
         *best = better(x, *best);                                                                                    \
     }                                                                                                                \
     AB_INLINE void v_improve_half_##name(v_f32 *best, v_i32 *place, v_f32 x, i32 at) {                               \

@@ -21,7 +21,7 @@ typedef struct { half_f64 low, high; } v_f64;
 typedef struct { half_i64 low, high; } v_i64;
 typedef f32 half_f32 __attribute__((vector_size(AB_VECTOR_BYTES / 2)));
 typedef i32 half_i32 __attribute__((vector_size(AB_VECTOR_BYTES / 2)));
-typedef i8 v_bytes __attribute__((vector_size(V_LANES)));
+typedef i8 v_bytes __attribute__((vector_size(V_LANES), aligned(1)));
 
 AB_INLINE int v_count(i64 left) { return left < V_LANES ? left : V_LANES; }
 AB_INLINE int v_low(int n) { return n < V_HALF ? n : V_HALF; }
@@ -34,19 +34,29 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
     AB_INLINE v_##to v_##to##_##from(v_##from x) {                                                                   \
         return (v_##to){__builtin_convertvector(x.low, half_##to), __builtin_convertvector(x.high, half_##to)};      \
     }
-#if V_LANES == 16 /* GCC would convert a quarter at a time. */
-#define V_CONVERT(instruction, x, T) ({ T to; __asm__(instruction " %1, %0" : "=v"(to) : "v"(x)); to; })
+/* GCC would convert in small pieces, so the instruction is named for vectors of 8 lanes and more, or of 16. */
+#define V_BY_COMPILER(instruction, x, T) __builtin_convertvector(x, T)
+#define V_BY_HAND(instruction, x, T) ({ T to; __asm__(instruction " %1, %0" : "=v"(to) : "v"(x)); to; })
+#if V_LANES >= 8
+#define V_FROM_8 V_BY_HAND
 #else
-#define V_CONVERT(instruction, x, T) __builtin_convertvector(x, T)
+#define V_FROM_8 V_BY_COMPILER
 #endif
-#define V_ACROSS(narrow, wide, widen, shorten)                                                                       \
+#if V_LANES == 16
+#define V_FROM_16 V_BY_HAND
+#else
+#define V_FROM_16 V_BY_COMPILER
+#endif
+#define V_WIDEN(narrow, wide, convert, instruction)                                                                  \
     AB_INLINE v_##wide v_##wide##_##narrow(v_##narrow x) {                                                           \
         union { v_##narrow whole; half_##narrow parts[2]; } u = {x};                                                 \
-        return (v_##wide){V_CONVERT(widen, u.parts[0], half_##wide), V_CONVERT(widen, u.parts[1], half_##wide)};     \
-    }                                                                                                                \
+        half_##wide low = convert(instruction, u.parts[0], half_##wide);                                             \
+        return (v_##wide){low, convert(instruction, u.parts[1], half_##wide)};                                       \
+    }
+#define V_SHORTEN(narrow, wide, convert, instruction)                                                                \
     AB_INLINE v_##narrow v_##narrow##_##wide(v_##wide x) {                                                           \
-        half_##narrow low = V_CONVERT(shorten, x.low, half_##narrow);                                                \
-        half_##narrow high = V_CONVERT(shorten, x.high, half_##narrow);                                              \
+        half_##narrow low = convert(instruction, x.low, half_##narrow);                                              \
+        half_##narrow high = convert(instruction, x.high, half_##narrow);                                            \
         return V_JOIN(narrow, low, high);                                                                            \
     }
 #if AB_HAS_BUILTIN(__builtin_shufflevector) && V_LANES == 16
@@ -57,8 +67,15 @@ AB_INLINE v_b8 v_first(int n) { return ab_first_lanes_f32(n); }
 #define V_JOIN(T, low, high) (union { half_##T parts[2]; v_##T whole; }){{low, high}}.whole
 #endif
 V_SAME(f32, i32) V_SAME(i32, f32) V_BOTH(f64, i64) V_BOTH(i64, f64)
-V_ACROSS(f32, f64, "vcvtps2pd", "vcvtpd2ps") V_ACROSS(f32, i64, "vcvttps2qq", "vcvtqq2ps")
-V_ACROSS(i32, f64, "vcvtdq2pd", "vcvttpd2dq") V_ACROSS(i32, i64, "vpmovsxdq", "vpmovqd")
+V_WIDEN(f32, f64, V_FROM_8, "vcvtps2pd") V_SHORTEN(f32, f64, V_FROM_8, "vcvtpd2ps")
+V_WIDEN(i32, f64, V_FROM_8, "vcvtdq2pd") V_SHORTEN(i32, f64, V_FROM_8, "vcvttpd2dq")
+V_WIDEN(f32, i64, V_FROM_16, "vcvttps2qq") V_SHORTEN(f32, i64, V_FROM_16, "vcvtqq2ps")
+V_WIDEN(i32, i64, V_FROM_8, "vpmovsxdq")
+#if V_LANES == 8
+AB_INLINE v_i32 v_i32_i64(v_i64 x) { return (v_i32)ab_evens_f32((v_f32)x.low, (v_f32)x.high); }
+#else
+V_SHORTEN(i32, i64, V_FROM_16, "vpmovqd")
+#endif
 
 /* Operators and functions on both halves of a type of 64 bits. `op` is a C operator, and `f` a function. */
 #define W_OP(T, op, a, b) ((v_##T){(a).low op (b).low, (a).high op (b).high})
@@ -164,15 +181,30 @@ AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
 }
 AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) { __builtin_ia32_pmovdb512mem_mask((void *)p, -x, (1u << n) - 1); }
 #else
+#if V_LANES == 8 /* GCC would move each byte on its own. */
+typedef union { v_bytes bytes; f64 word; } v_eight;
+AB_INLINE v_i32 v_from_bytes(v_bytes bytes) {
+    v_i32 x;
+    __asm__("vpmovzxbd %1, %0" : "=x"(x) : "xm"((v_eight){bytes}.word));
+    return x;
+}
+AB_INLINE v_bytes v_to_bytes(v_i32 x) {
+    v_eight to;
+    __asm__("vextracti128 $1, %1, %0; vpackssdw %0, %x1, %0; vpacksswb %0, %0, %0" : "=&x"(to.word) : "x"(x));
+    return to.bytes;
+}
+#else
+AB_INLINE v_i32 v_from_bytes(v_bytes bytes) { return __builtin_convertvector(bytes, v_i32); }
+AB_INLINE v_bytes v_to_bytes(v_i32 x) { return __builtin_convertvector(x, v_bytes); }
+#endif
 AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
+    if (n == V_LANES) return v_from_bytes(*(const v_bytes *)p) != 0;
     v_bytes bytes = {0};
-    if (n == V_LANES) __builtin_memcpy(&bytes, p, V_LANES);
-    else
-        for (int lane = 0; lane < n; lane++) bytes[lane] = p[lane];
-    return __builtin_convertvector(bytes, v_i32) != 0;
+    for (int lane = 0; lane < n; lane++) bytes[lane] = p[lane];
+    return v_from_bytes(bytes) != 0;
 }
 AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) {
-    v_bytes bytes = __builtin_convertvector(-x, v_bytes);
+    v_bytes bytes = v_to_bytes(-x);
     if (n == V_LANES) __builtin_memcpy(p, &bytes, V_LANES);
     else
         for (int lane = 0; lane < n; lane++) p[lane] = bytes[lane];
@@ -180,13 +212,11 @@ AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) {
 #endif
 
 /* Loads from any places. */
-#define V_GATHER(T, lane_type, convert)                                                                              \
-    static __attribute__((unused, noinline)) v_##T v_gather_##T(const T *p, v_i64 at, int n) {                       \
-        v_##T x = {0};                                                                                               \
-        for (int lane = 0; lane < n; lane++) V_LANE(lane_type, x, lane) = convert p[V_LANE(i64, at, lane)];          \
-        return x;                                                                                                    \
-    }
-V_GATHER(b8, i32, -!!)
+static __attribute__((unused, noinline)) v_b8 v_gather_b8(const b8 *p, v_i64 at, int n) {
+    v_b8 x = {0};
+    for (int lane = 0; lane < n; lane++) V_LANE(i32, x, lane) = -!!p[V_LANE(i64, at, lane)];
+    return x;
+}
 #if V_LANES == 16
 AB_INLINE v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
     unsigned used = (1u << n) - 1;
@@ -199,14 +229,28 @@ AB_INLINE v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
     return (v_f64){__builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_longs)at.low, used, 8),
                    __builtin_ia32_gatherdiv8df((half_f64){0}, p, (v_longs)at.high, used >> 8, 8)};
 }
+#else
+/* These are put together in registers, since a vector load would have to wait for stores of single lanes. */
+#define V_HALVES(T)                                                                                                  \
+    half_##T low = {0}, high = {0};                                                                                  \
+    AB_UNROLL for (int lane = 0; lane < V_HALF; lane++) {                                                            \
+        if (lane < n) low[lane] = p[at.low[lane]];                                                                   \
+        if (lane + V_HALF < n) high[lane] = p[at.high[lane]];                                                        \
+    }
+static __attribute__((unused, noinline)) v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
+    V_HALVES(f32)
+    return V_JOIN(f32, low, high);
+}
+static __attribute__((unused, noinline)) v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
+    V_HALVES(f64)
+    return (v_f64){low, high};
+}
+#endif
 AB_INLINE v_i32 v_gather_i32(const i32 *p, v_i64 at, int n) { return (v_i32)v_gather_f32((const f32 *)p, at, n); }
 AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
     v_f64 x = v_gather_f64((const f64 *)p, at, n);
     return W_MAP(i64, (half_i64), x);
 }
-#else
-V_GATHER(f32, f32, ) V_GATHER(i32, i32, ) V_GATHER(f64, f64, ) V_GATHER(i64, i64, )
-#endif
 
 /* Loads and stores of elements that lie `step` apart. A step of 0 is a broadcast that only the run knows of. */
 #define V_STRIDED(T, lane_type, convert)                                                                             \
