@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -50,3 +51,28 @@ def test_lanes_keep_their_order_and_nothing_past_them_is_written(name, target):
         library(target)[name](*arguments(y[1:], x, at, size))
         assert torch.equal(y[1:-1], eager(x, at))
         assert y[0] == y[-1] == 1
+
+
+CROWDED = """
+#include "search.h"
+void search(f32 *bests, i32 *places, const f32 *x, i64 steps) {
+    v_f32 best[14];
+    v_i32 place[14];
+    AB_UNROLL for (int j = 0; j < 14; j++) best[j] = v_splat_f32(-99), place[j] = v_splat_i32(0);
+    for (i32 at = 0; at < steps; at++, x += 28)
+        AB_UNROLL for (int j = 0; j < 14; j++) v_improve_half_max(best + j, place + j, v_load_f32(x + 2 * j, 2), at);
+    AB_UNROLL for (int j = 0; j < 14; j++)
+        v_store_f32(bests + 2 * j, best[j], 2), v_store_i32(places + 2 * j, place[j], 2);
+}
+"""
+
+
+@pytest.mark.parametrize("other", [None, "clang"])
+def test_searches_on_half_vectors_in_all_registers(other, monkeypatch):
+    if other:
+        monkeypatch.setenv("CC", shutil.which(other) or pytest.skip(f"{other} is not installed"))
+    x = torch.randn(9, 28, generator=torch.Generator().manual_seed(0))
+    bests, places = torch.empty(28), torch.empty(28, dtype=torch.int32)
+    toolchain.load([toolchain.Unit(CROWDED)]).search(*arguments(bests, places, x, len(x)))
+    assert torch.equal(bests, x.amax(0))
+    assert places.tolist() == x.argmax(0).tolist()

@@ -14,6 +14,12 @@ typedef uint16_t v_open;
 AB_INLINE v_open v_still_open(v_open open, v_f32 a, v_f32 b) { return __builtin_ia32_cmpps512_mask(a, b, 7, open, 4); }
 AB_INLINE v_b8 v_closed(v_open open) { return ~__builtin_ia32_cvtmask2d512(open); }
 AB_INLINE int v_any_closed(v_open open) { return open != V_ALL_OPEN; }
+/* A register whose lower half is named with %t. Clang prints the name of another register for those past 15. */
+#ifdef __clang__
+#define V_HALVED "x"
+#else
+#define V_HALVED "v"
+#endif
 #define V_IMPROVE(name, better, loses, wins)                                                                         \
     AB_INLINE void v_improve_##name(v_f32 *best, v_i32 *place, v_open open, v_f32 x, i32 at) {                       \
         uint16_t won = __builtin_ia32_cmpps512_mask(x, *best, wins, open, 4);                                        \
@@ -23,9 +29,9 @@ AB_INLINE int v_any_closed(v_open open) { return open != V_ALL_OPEN; }
     /* Half a vector takes some processors half the time. */                                                         \
     AB_INLINE void v_improve_half_##name(v_f32 *best, v_i32 *place, v_f32 x, i32 at) {                               \
         uint16_t won;                                                                                                \
-        __asm__("vcmpps $" #wins ", %t2, %t1, %0" : "=Yk"(won) : "v"(x), "v"(*best));                                \
-        __asm__("vpbroadcastd %2, %t0%{%1%}" : "+v"(*place) : "Yk"(won), "m"(at));                                   \
-        __asm__("v" #name "ps %t2, %t1, %t0" : "=v"(*best) : "v"(x), "v"(*best));                                    \
+        __asm__("vcmpps $" #wins ", %t2, %t1, %0" : "=Yk"(won) : V_HALVED(x), V_HALVED(*best));                      \
+        __asm__("vpbroadcastd %2, %t0%{%1%}" : "+" V_HALVED(*place) : "Yk"(won), "m"(at));                           \
+        __asm__("v" #name "ps %t2, %t1, %t0" : "=" V_HALVED(*best) : V_HALVED(x), V_HALVED(*best));                  \
     }
 #else
 typedef v_b8 v_open;
