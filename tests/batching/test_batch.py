@@ -321,6 +321,18 @@ def test_errors_come_only_from_rows_that_run(fn, bad, kind):
         guarded(xs, torch.tensor([False, True, True]))
 
 
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_square_roots_of_python_numbers_are_exact(backend):
+    # Any bits, then the floats around powers of two, whose roots lie closest to halfway between two floats.
+    bits = torch.randint(0x7FF << 52, (20000,), generator=torch.Generator().manual_seed(0))
+    around = (torch.arange(1, 0x7FF)[:, None] << 52) + torch.arange(-3, 4)
+    ends = torch.tensor([0.0, -0.0, 5e-324, 1.7976931348623157e308, math.inf], dtype=torch.float64)
+    xs = torch.cat([torch.cat([bits, around.flatten()]).view(torch.float64), ends])
+    root = ab.batch(lambda x: math.sqrt(x.item()), backend=backend)
+    assert [x.hex() for x in root(xs).tolist()] == [math.sqrt(x).hex() for x in xs.tolist()]
+    assert root(torch.tensor([math.nan], dtype=torch.float64)).isnan().all()
+
+
 def test_raise_names_the_first_failing_row():
     def fn(x):
         if x < 0:

@@ -37,7 +37,7 @@ def scalar(rows: Rows, node: Node, *operands: Slot) -> Value:
         return ops.cast(_ROUNDINGS[fn](xs[0]), dtype=DType.int64)
     if kind is int:
         return _whole(rows, node, operands, xs)
-    result = OPS[fn](*xs)
+    result = _nearest_root(xs[0]) if fn == "sqrt" else OPS[fn](*xs)
     if node.fallible:
         _replay(rows, node, operands, ~(abs(result) < math.inf))
     return result
@@ -46,6 +46,22 @@ def scalar(rows: Rows, node: Node, *operands: Slot) -> Value:
 def _as_tensor(rows: Rows, slot: Slot) -> Value:
     value = slot.value
     return value if slot.per_row else ops.full(value, dtype=NUMBER_DTYPES[value.type.kind], device=rows.device)
+
+
+def _nearest_root(x: Value) -> Value:
+    """The correctly rounded square root, as Python has it. On some processors PyTorch's is the float next to that."""
+    scale = ops.where(x < 1.0, *(ops.full(2.0**n, dtype=x.dtype, device=x.device) for n in (100, -100)))
+    x = x * scale * scale  # Far enough from both ends of the range for the products below to be exact.
+    root = ops.sqrt(x)
+    spread = root * (2.0**27 + 1)
+    high = spread - (spread - root)
+    low = root - high
+    residual = x - high * high - 2.0 * high * low - low * low
+    # Newton's step, a little too long, reaches the neighbour whenever that may be nearer. Tuckerman's test decides.
+    neighbour = root + 0.625 * residual / root
+    step = neighbour - root
+    nearer = ((step > 0.0) & (residual > root * step)) | ((step < 0.0) & (residual <= root * step))
+    return ops.where(nearer, neighbour, root) / scale
 
 
 def _whole(rows: Rows, node: Node, operands: Sequence[Slot], xs: list[Value]) -> Value:
