@@ -9,6 +9,7 @@ from typing import Any
 from anabranch.batching.rules import rule
 from anabranch.batching.slots import NUMBER_DTYPES, NoBatchedForm, Rows, Slot, anywhere, everywhere, row_of
 from anabranch.ir import OPS, DType, Node, Value, ops, structure
+from anabranch.ir.floats import halves
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _ROUNDINGS = {"int": ops.trunc, "floor": ops.floor, "ceil": ops.ceil, "round": ops.round_}
@@ -53,9 +54,7 @@ def _nearest_root(x: Value) -> Value:
     scale = ops.where(x < 1.0, *(ops.full(2.0**n, dtype=x.dtype, device=x.device) for n in (100, -100)))
     x = x * scale * scale  # Far enough from both ends of the range for the products below to be exact.
     root = ops.sqrt(x)
-    spread = root * (2.0**27 + 1)
-    high = spread - (spread - root)
-    low = root - high
+    high, low = halves(root)
     residual = x - high * high - 2.0 * high * low - low * low
     # Newton's step, a little too long, reaches the neighbour whenever that may be nearer. Tuckerman's test decides.
     neighbour = root + 0.625 * residual / root

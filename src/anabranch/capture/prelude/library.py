@@ -19,6 +19,7 @@ import torch
 from anabranch.capture import constants, intrinsics
 from anabranch.capture.models.registry import replaces
 from anabranch.capture.prelude import containers, iterables
+from anabranch.ir.floats import halves
 
 # Methods of classes, which are new objects at each access, by the class's own entry.
 CLASS_METHODS = {
@@ -43,13 +44,6 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     return result
 
 
-def _halves(x: float) -> tuple[float, float]:
-    """Two floats that sum to `x`, short enough for their products to be exact."""
-    spread = x * 134217729.0
-    high = spread - (spread - x)
-    return high, x - high
-
-
 @replaces(round)
 def _round(number: Any, ndigits: int) -> Any:
     """Python rounds the exact decimal value, so the error of the scaling decides what looks like a tie."""
@@ -59,7 +53,7 @@ def _round(number: Any, ndigits: int) -> Any:
     scaled = number * scale
     if not isinstance(number, float) or not abs(scaled) < 2.0**52:
         return number
-    (a, b), (c, d) = _halves(number), _halves(scale)
+    (a, b), (c, d) = halves(number), halves(scale)
     error, whole = a * c - scaled + a * d + b * c + b * d, float(round(scaled))
     if abs(scaled - whole) == 0.5 and error != 0:
         whole = scaled + math.copysign(0.5, error)
