@@ -76,6 +76,7 @@ class Code:
         self.is_generator = any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in nodes)
         self.live_in: dict[ast.AST, int] = {}  # For a loop, at its test.
         self.live_out: dict[ast.AST, int] = {}
+        self._summaries: dict[ast.AST, tuple[int, int]] = {}
         always = EVERYTHING if "locals" in used or "vars" in used else 0
         self._block(node.body, EVERYTHING if isinstance(node, ast.ClassDef) else 0, (0, 0), always)
 
@@ -154,12 +155,20 @@ class Code:
         head = 0 if endless else self._block(node.orelse, live, outer, always)
         head |= self._reads(node.test if isinstance(node, ast.While) else node.target)
         killed = self._kills(node.target) if isinstance(node, ast.For) else 0
-        # What the body reads before writing does not depend on what follows it, so an inner loop needs it once.
-        if node.body[0] not in self.live_in:
-            self._block(node.body, 0, (0, 0), always)
-        head |= self.live_in[node.body[0]] & ~killed
+        read, kept = self._summary(node)
+        head |= (read | live & kept | always) & ~killed
         self._block(node.body, head, (live, head), always)
         return head | self._reads(getattr(node, "iter", None))
+
+    def _summary(self, loop: ast.While | ast.For) -> tuple[int, int]:
+        """The variables that the body may read before it writes them, and those that may reach a `break` unwritten.
+
+        Neither depends on what follows the loop, so nested loops need each only once.
+        """
+        if loop not in self._summaries:
+            read, kept = (self._block(loop.body, 0, (at_break, 0), 0) for at_break in (0, EVERYTHING))
+            self._summaries[loop] = read, kept
+        return self._summaries[loop]
 
 
 _codes: dict[int, tuple[types.CodeType, Code]] = {}
