@@ -11,7 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import calls, constants, failures, prelude, variables
-from anabranch.capture.models import dicts, messages, tensors
+from anabranch.capture.models import dicts, messages, registry, tensors
 from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -75,6 +75,8 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
         return found.__func__ if kind is staticmethod else Method(found.__func__, cls)
     if kind is types.ClassMethodDescriptorType and found in prelude.library.CLASS_METHODS:
         return Method(prelude.library.CLASS_METHODS[found], cls)
+    if kind is types.ClassMethodDescriptorType and id(found) in registry.MODELS:
+        return Method(found, cls)
     getter = _descriptor_method(m, found, "__get__")
     if getter is MISSING:
         return found

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 ARRAY_FILES = (".npy", ".npz", ".safetensors")
 _SPEC = re.compile(r"(\w+)\[([\w\s,?]*)\]")
@@ -24,18 +22,27 @@ class UsageError(Exception):
     """The command line, or a file that it names as an input, is wrong."""
 
 
+def _read_safetensors(path: str) -> dict[str, np.ndarray]:
+    import safetensors.numpy  # Here, since a machine that only runs programs may have nothing but NumPy.
+
+    try:
+        return {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from None
+
+
 def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
     if not os.path.isfile(path):
         raise UsageError(f"{path}: no such file")
     try:
         if path.endswith(".safetensors"):
-            return {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+            return _read_safetensors(path)
         found = np.load(path, allow_pickle=False)
         if isinstance(found, np.ndarray):
             return found
         with found:
             return dict(found)
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         reason = "it is damaged, or holds Python objects" if "pickle" in str(error) else error
         raise UsageError(f"{path} cannot be read as arrays: {reason}") from None
 
@@ -112,5 +119,7 @@ def write(path: str, result: Any) -> list[str]:
     elif path.endswith(".npz"):
         np.savez(path, **arrays)  # type: ignore[arg-type]
     else:
+        import safetensors.numpy
+
         safetensors.numpy.save_file(arrays, path)
     return list(arrays)

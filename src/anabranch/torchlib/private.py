@@ -22,6 +22,9 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ANY_AUTOCAST = torch._C._is_any_autocast_enabled
 FUNCTION_MODES = torch._C._len_torch_function_stack
 MODULE_CALL = torch.nn.Module._wrapped_call_impl
+# A Python class method up to PyTorch 2.13, and a built-in one after it.
+_APPLY = vars(torch.autograd.Function)["apply"]
+FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
 MODULE_GLOBALS: dict[str, Any] = vars(_module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

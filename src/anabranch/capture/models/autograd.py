@@ -14,6 +14,7 @@ from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -126,7 +127,7 @@ def _gradient_for(m: Machine, x: Value, gradient: Any) -> Any:
     return m.each(gradient, lambda g: ops.full(0.0, *x.shape, dtype=x.dtype, device=x.device) if g is None else g)
 
 
-@models(vars(torch.autograd.Function)["apply"].__func__)
+@models(private.FUNCTION_APPLY)
 def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(map(m.concrete, args))
     context, result = m.concrete(calls.call(m, prelude.pytorch.run_forward, (cls, args, dicts.new(m, kwargs))))
