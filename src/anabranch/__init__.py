@@ -7,7 +7,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from anabranch.errors import BackendError, CaptureError, Error, ExportError, InputError, LoadError
+from anabranch.errors import BackendError, CaptureError, Error, ExportError, InputError, InternalWarning, LoadError
 from anabranch.settings import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ __all__ = [
     "Error",
     "ExportError",
     "InputError",
+    "InternalWarning",
     "LoadError",
     "Program",
     "Spec",

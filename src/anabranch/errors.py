@@ -23,3 +23,7 @@ class LoadError(Error):
 
 class BackendError(Error):
     """The chosen back end cannot run this program here: it lacks an operation, a dtype, a device or a compiler."""
+
+
+class InternalWarning(RuntimeWarning):
+    """Anabranch, or a tool that it runs, failed where it should not have. The call went on in another way."""

@@ -1,0 +1,21 @@
+"""What holds for every test: no internal error goes unseen, and Ctrl-C can be simulated."""
+
+import signal
+import traceback
+
+import pytest
+
+from anabranch import faults
+
+# A shell starts background jobs with SIGINT ignored, and Python then installs no handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def reported_faults():
+    """Fails a test that leaves an internal error behind, whatever its warning filters. One that wants it clears it."""
+    yield faults.reported
+    found = [f"{what}\n{''.join(traceback.format_exception(error))}" for what, error in faults.reported.items()]
+    faults.reported.clear()
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
