@@ -1,69 +1,98 @@
-"""Every use that Anabranch makes of PyTorch's private APIs."""
+"""Every use that Anabranch makes of PyTorch's private APIs.
+
+Any release may drop one of these names, so each is looked up with `find`. A missing one must cost only its own feature:
+what capture merely recognises is then never met, and what we call has a public substitute or raises an `Error`.
+"""
 
 from __future__ import annotations
 
 import inspect
+import pkgutil
 import types
 from typing import Any
 
 import torch
-from torch._higher_order_ops import map as _map
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.nn.modules import module as _module
-from torch.utils._python_dispatch import TorchDispatchMode
 
-NN: Any = torch._C._nn
-FUNCTIONS: Any = torch._C._VariableFunctions
+from anabranch.errors import Error
+
+missing: list[str] = []  # The names that this PyTorch lacks.
+
+
+def find(path: str, feature: str = "this call", otherwise: Any = None) -> Any:
+    """The object at "module:attribute.attribute" in PyTorch, or else `otherwise`, or else a stand-in.
+
+    The stand-in is a class, so that it can be a key, a base or a test for `isinstance`. Calling it raises.
+    """
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        missing.append(path)
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise Error(
+            f"{feature} needs `{path.replace(':', '.')}`, which PyTorch {torch.__version__} does not have\n"
+            "hint: upgrade Anabranch, or install an earlier PyTorch"
+        )
+
+    return type("Missing", (), {"__new__": refuse}) if otherwise is None else otherwise
+
+
+_CustomOpDef = find("torch.library:CustomOpDef")
+_OpOverload = find("torch._ops:OpOverload")
+_OpOverloadPacket = find("torch._ops:OpOverloadPacket")
+_TensorBase = torch.Tensor.__base__
+_DispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode", "an operator without a definition")
+
+NN = find("torch._C:_nn")
+FUNCTIONS = find("torch._C:_VariableFunctions", otherwise=torch)
 WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
-BINDINGS = (FUNCTIONS, NN, torch._C.TensorBase)
+BINDINGS = (FUNCTIONS, NN, _TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
-ANY_AUTOCAST = torch._C._is_any_autocast_enabled
-FUNCTION_MODES = torch._C._len_torch_function_stack
-MODULE_CALL = torch.nn.Module._wrapped_call_impl
+SET_GRAD_ENABLED = find("torch._C:_set_grad_enabled", "changing the grad mode")
+# Quick tests of whether a slower, public one is needed.
+ANY_AUTOCAST = find("torch._C:_is_any_autocast_enabled", otherwise=lambda: True)
+FUNCTION_MODES = find("torch._C:_len_torch_function_stack", otherwise=lambda: 1)
+MODULE_CALL = torch.nn.Module.__call__
 # A Python class method up to PyTorch 2.13, and a built-in one after it.
-_APPLY = vars(torch.autograd.Function)["apply"]
+_APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
-MODULE_GLOBALS: dict[str, Any] = vars(_module)
+MODULE_GLOBALS: dict[str, Any] = vars(torch.nn.modules.module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Objects whose attributes are found by name and never change.
-NAMESPACES = (
-    torch._ops.OpOverload,
-    torch._ops.OpOverloadPacket,
-    torch._ops._OpNamespace,
-    type(torch.ops),
-    type(torch._VF),
-)
+NAMESPACES = (_OpOverload, _OpOverloadPacket, type(torch.ops.aten), type(torch.ops), find("torch._VF:__class__"))
 # Probes that eager answers in one way, and calls that only keep statistics.
 ANSWERS: dict[Any, Any] = {
-    torch._C._log_api_usage_once: None,
-    torch._C._get_tracing_state: None,
-    torch._C._is_tracing: False,
-    torch._C._has_torch_function: False,
-    torch._C._has_torch_function_unary: False,
-    torch._C._has_torch_function_variadic: False,
-    torch._C._are_functorch_transforms_active: False,
-    torch._C._is_torch_function_mode_enabled: False,
-    torch._C._functorch.is_batchedtensor: False,
-    torch._is_functional_tensor: False,
-    torch._C._len_torch_dispatch_stack: 0,
+    find("torch._C:_log_api_usage_once"): None,
+    find("torch._C:_get_tracing_state"): None,
+    find("torch._C:_is_tracing"): False,
+    find("torch._C:_has_torch_function"): False,
+    find("torch._C:_has_torch_function_unary"): False,
+    find("torch._C:_has_torch_function_variadic"): False,
+    find("torch._C:_are_functorch_transforms_active"): False,
+    find("torch._C:_is_torch_function_mode_enabled"): False,
+    find("torch._C:_functorch.is_batchedtensor"): False,
+    find("torch:_is_functional_tensor"): False,
+    find("torch._C:_len_torch_dispatch_stack"): 0,
 }
 CHECKS = {
-    torch._check: RuntimeError,
-    torch._check_index: IndexError,
-    torch._check_value: ValueError,
-    torch._assert: AssertionError,
+    find("torch:_check"): RuntimeError,
+    find("torch:_check_index"): IndexError,
+    find("torch:_check_value"): ValueError,
+    find("torch:_assert"): AssertionError,
 }
-CHECK_IS_SIZE = torch._check_is_size
-MAP = _map
+CHECK_IS_SIZE = find("torch:_check_is_size")
+MAP = find("torch._higher_order_ops:map")
 BASE = "_base"  # The attribute of a view that holds the tensor that it is a view of.
+
+share_storage = find("torch._C:_is_alias_of", "an operator without a definition")
+# Whether the backward pass that is running was started with `retain_graph`. Keeping it is always right.
+keeps_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", otherwise=lambda: True)
 
 
 def is_builtin_operator(function: Any) -> bool:
     if isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
-        return function.__objclass__ is torch._C.TensorBase
+        return function.__objclass__ is _TensorBase
     if isinstance(function, types.BuiltinFunctionType):
         return function.__module__ in _MODULES or getattr(FUNCTIONS, function.__name__, None) is function
     return False
@@ -71,39 +100,35 @@ def is_builtin_operator(function: Any) -> bool:
 
 def library_name(function: Any) -> str | None:
     """`namespace::name` for a member of `torch.ops` or a `torch.library.custom_op`, else None."""
-    if isinstance(function, CustomOpDef):
+    if isinstance(function, _CustomOpDef):
         return function._qualname
-    if isinstance(function, OpOverload):
+    if isinstance(function, _OpOverload):
         return function._schema.name
-    return function._qualified_op_name if isinstance(function, OpOverloadPacket) else None
+    return function._qualified_op_name if isinstance(function, _OpOverloadPacket) else None
 
 
 def spellings(function: Any) -> list[Any]:
     """The objects through which a program can call what `function` calls."""
-    if isinstance(function, CustomOpDef):
+    if isinstance(function, _CustomOpDef):
         return [function, function._opoverload, function._opoverload.overloadpacket]
-    if isinstance(function, OpOverloadPacket):
+    if isinstance(function, _OpOverloadPacket):
         return [function, *(getattr(function, name) for name in function.overloads())]
-    if isinstance(function, OpOverload) and len(function.overloadpacket.overloads()) == 1:
+    if isinstance(function, _OpOverload) and len(function.overloadpacket.overloads()) == 1:
         return [function, function.overloadpacket]
     return [function]
 
 
 def gives_one_tensor(function: Any) -> bool:
-    overloads = [each for each in spellings(function) if isinstance(each, OpOverload)]
+    overloads = [each for each in spellings(function) if isinstance(each, _OpOverload)]
     results = [[str(result.type) for result in overload._schema.returns] for overload in overloads]
     return ["Tensor"] in results and not any(len(each) > 1 or each == ["List[Tensor]"] for each in results)
 
 
 def overload_of(function: Any) -> Any:
-    return function._opoverload if isinstance(function, CustomOpDef) else function
+    return function._opoverload if isinstance(function, _CustomOpDef) else function
 
 
-def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-
-
-class Watcher(TorchDispatchMode):
+class Watcher(_DispatchMode):
     """Notes what the kernels under a call do besides giving results."""
 
     def __init__(self) -> None:
@@ -137,11 +162,6 @@ class Watcher(TorchDispatchMode):
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor has been changed in place."""
     return -1 if tensor.is_inference() else tensor._version
-
-
-def keeps_graph() -> bool:
-    """Whether the backward pass that is running was started with `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_setting(function: Any) -> bool:

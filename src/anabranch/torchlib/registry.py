@@ -58,7 +58,8 @@ def define(names: str, **traits: Any) -> Callable[[Function], Function]:
                 function = getattr(_NAMESPACES[space], stem + "_", None)
                 if function is not None and not (definition.view or definition.metadata):
                     DEFINITIONS[function], found = replace(definition, in_place=True), True
-            assert found, f"PyTorch has no {name}"
+            if not found:
+                private.missing.append(name)
         return emit
 
     return register
