@@ -80,7 +80,8 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
     getter = _descriptor_method(m, found, "__get__")
     if getter is MISSING:
         return found
-    if isinstance(getter, (types.FunctionType, Closure)) and kind is not functools.cached_property:
+    is_python = isinstance(getter, (types.FunctionType, Closure)) or id(getter) in registry.SUBSTITUTES
+    if is_python and kind is not functools.cached_property:
         return calls.call(m, getter, (found, None if instance is _NO_INSTANCE else instance, cls))
     if instance is _NO_INSTANCE or kind is types.ClassMethodDescriptorType:
         return found.__get__(None, cls)

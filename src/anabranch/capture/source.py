@@ -15,6 +15,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from anabranch.capture.signals import Refusal
 
 Function = ast.FunctionDef | ast.Lambda
@@ -90,8 +92,11 @@ def _parse(text: str, flags: int) -> _File | None:
         return None
 
 
-def _texts(file: str, scope: dict[str, Any]) -> Iterator[str]:
-    """What the file may have held when it was compiled."""
+def _texts(code: types.CodeType, scope: dict[str, Any]) -> Iterator[str]:
+    """What the code's file may have held when it was compiled."""
+    file = code.co_filename
+    if hasattr(linecache, "_getlines_from_code"):  # Where the prompt and `-c` keep their text, from Python 3.13 on.
+        yield from filter(None, ["".join(linecache._getlines_from_code(code))])
     if lines := linecache.getlines(file, scope):
         yield "".join(lines).removeprefix("\ufeff")
     if file == "<string>":
@@ -144,7 +149,7 @@ def _same_code(loaded: types.CodeType, compiled: types.CodeType, node: Function)
 def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
     """The definition that compiles to `code`, and the name of the class around it."""
     flags, seen = code.co_flags & __future__.annotations.compiler_flag, False
-    for text in _texts(code.co_filename, scope):
+    for text in _texts(code, scope):
         seen = seen or not code.co_filename.startswith("<")
         file = _parse(text, flags)
         candidates = file.codes.get(code.co_name, []) if file else []
@@ -160,5 +165,16 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
         )
     raise Refusal(
         f"the source of `{name}` ({code.co_filename}) is not available",
-        "define it in a file or a notebook cell; text given to `exec` or typed at the plain prompt is not kept",
+        "define it in a file or a notebook cell; text given to `exec`, or typed at the prompt before Python 3.13, "
+        "is not kept",
     )
+
+
+def signature_of(target: Any) -> inspect.Signature:
+    """The signature of a callable or of a module's `forward`. Annotations may name what does not exist yet."""
+    function = target.forward if isinstance(target, torch.nn.Module) else target
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)

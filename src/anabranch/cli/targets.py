@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import traceback
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 import anabranch
+from anabranch.capture.source import signature_of
 from anabranch.cli import inputs
 from anabranch.cli.inputs import UsageError
 from anabranch.errors import Error
@@ -87,7 +87,7 @@ def resolve(text: str, words: Sequence[str], example: str | None) -> tuple[Any, 
             target = target.eval() if isinstance(target, torch.nn.Module) else target
     if not callable(target):
         raise UsageError(f"{text} is of type {type(target).__name__}, not a function or a module")
-    signature = inspect.signature(target.forward if isinstance(target, torch.nn.Module) else target)
+    signature = signature_of(target)
     args, kwargs = _as_tensors(inputs.parse(words, list(signature.parameters), _spec))
     if example is not None:
         given = _find(module, source, example)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import sys
 import types
 from typing import Any
 
@@ -65,6 +66,9 @@ def _body(function: types.FunctionType, receiver: type, scope: dict[str, Any]) -
     if name == "__init__":
         return _initialiser(function, space, scope)
     fields = dataclasses.fields(type("Fields", (), {"__dataclass_fields__": space["__dataclass_fields__"]}))
+    if name == "__eq__" and sys.version_info >= (3, 13):  # Field by field, where earlier releases compare tuples.
+        test = " and ".join(f"self.{field.name} == other.{field.name}" for field in fields if field.compare) or "True"
+        return [f"return self is other or ({test} if other.__class__ is self.__class__ else NotImplemented)"]
     if name in _ORDERINGS:
         row = "(" + "".join(f"{{0}}.{field.name}, " for field in fields if field.compare) + ")"
         test = f"{row.format('self')} {_ORDERINGS[name]} {row.format('other')}"

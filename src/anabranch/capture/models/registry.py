@@ -40,6 +40,6 @@ def inspects(*targets: Any) -> None:
     INSPECTORS.update((id(target), target) for target in targets)
 
 
-def methods(name: str, *classes: type) -> list[Any]:
-    """The method of each class that defines it."""
+def methods(name: str, *classes: Any) -> list[Any]:
+    """The function of this name in each class or module that has one, in this release of Python."""
     return [vars(cls)[name] for cls in classes if name in vars(cls)]

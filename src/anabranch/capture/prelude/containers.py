@@ -9,6 +9,8 @@ import collections
 import operator
 from typing import Any
 
+import torch
+
 from anabranch.capture import intrinsics
 from anabranch.capture.models.registry import methods, replaces
 from anabranch.capture.prelude.iterables import NOTHING, contains, equal
@@ -94,10 +96,10 @@ def _remove(items: Any, wanted: Any) -> None:
     list.pop(items, _index(list.__iter__(items), wanted))
 
 
-def _ordering(name: str, base: Any) -> None:
+def _ordering(name: str, base: Any, *heirs: type) -> None:
     relation = getattr(operator, name)
 
-    @replaces(*methods(f"__{name}__", base))
+    @replaces(*methods(f"__{name}__", base, *heirs))
     def compare(first: Any, second: Any) -> Any:
         if not isinstance(second, base):
             return NotImplemented
@@ -110,8 +112,9 @@ def _ordering(name: str, base: Any) -> None:
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    for _base in (tuple, list, Deque):
-        _ordering(_name, _base)
+    _ordering(_name, tuple, torch.Size)  # On Python 3.14, `Size` has copies of these methods.
+    _ordering(_name, list)
+    _ordering(_name, Deque)
 
 
 # Deques

@@ -6,13 +6,14 @@ import functools
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.models.registry import methods, replaces
 from anabranch.capture.values import DictView
 
 NOTHING = object()
@@ -77,8 +78,10 @@ def count_items(iterator: Any, count: int) -> Iterator[Any]:
 
 
 @replaces(map)
-def _map(function: Any, *iterables: Any) -> Iterator[Any]:
-    return (function(*row) for row in zip(*iterables))  # noqa: B905
+def _map(function: Any, *iterables: Any, **options: Any) -> Iterator[Any]:
+    if options and sys.version_info < (3, 14):
+        raise TypeError("map() takes no keyword arguments")
+    return (function(*row) for row in zip(*iterables, **options))  # noqa: B905
 
 
 @replaces(itertools.starmap)
@@ -91,11 +94,33 @@ def _filter(function: Any, items: Any) -> Iterator[Any]:
     return (item for item in items if (item if function is None else function(item)))
 
 
-@replaces(sum)
-def _sum(items: Any, /, start: Any = 0) -> Any:
+def _plain_sum(items: Any, /, start: Any = 0) -> Any:
     for item in items:
         start = start + item
     return start
+
+
+def _compensated_sum(items: Any, /, start: Any = 0) -> Any:
+    """Neumaier's summation for as long as Python uses it: from the first float, up to an item that is no number."""
+    if type(start) not in (int, float):
+        return _plain_sum(items, start)
+    items, total, lost = iter(items), start, 0.0
+    for item in items:
+        if not isinstance(item, int) and type(item) is not float:
+            return _plain_sum(items, _corrected(total, lost) + item)
+        rounded = total + item
+        if type(total) is float and type(item) in _COMPENSATED_ITEMS:
+            lost += (total - rounded) + item if abs(total) >= abs(float(item)) else (item - rounded) + total
+        total = rounded
+    return _corrected(total, lost)
+
+
+def _corrected(total: Any, lost: float) -> Any:
+    return total + lost if type(total) is float and lost != 0 and math.isfinite(lost) else total
+
+
+_COMPENSATED_ITEMS = (float, int, bool) if sys.version_info >= (3, 14) else (float,)
+replaces(sum)(_compensated_sum if sys.version_info >= (3, 12) else _plain_sum)
 
 
 @replaces(math.prod)
@@ -166,8 +191,8 @@ def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> list[A
 
 
 @replaces(functools.reduce)
-def _reduce(function: Any, values: Any, total: Any = NOTHING) -> Any:
-    items = iter(values)
+def _reduce(function: Any, values: Any, /, initial: Any = NOTHING) -> Any:
+    items, total = iter(values), initial
     if total is NOTHING:
         total = next(items, NOTHING)
         if total is NOTHING:
@@ -240,6 +265,20 @@ def _pairwise(values: Any) -> Iterator[Any]:
         for item in items:
             yield previous, item
             previous = item
+
+
+@replaces(*methods("batched", itertools))
+def _batched(iterable: Any, n: int, *, strict: bool = False) -> Iterator[Any]:
+    if n < 1:
+        raise ValueError("n must be at least one")
+    return _batches(iter(iterable), n, strict)
+
+
+def _batches(items: Any, n: int, strict: bool) -> Iterator[Any]:
+    while batch := list(itertools.islice(items, n)):
+        if strict and len(batch) < n:
+            raise ValueError("batched(): incomplete batch")
+        yield tuple(batch)
 
 
 @replaces(itertools.takewhile)

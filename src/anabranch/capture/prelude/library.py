@@ -11,13 +11,14 @@ import heapq
 import itertools
 import math
 import operator
+import sys
 import types
 from typing import Any
 
 import torch
 
 from anabranch.capture import constants, intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.models.registry import methods, replaces
 from anabranch.capture.prelude import containers, iterables
 from anabranch.ir.floats import halves
 
@@ -132,6 +133,11 @@ def _is_integer(x: float) -> bool:
     return math.isfinite(x) and x % 1.0 == 0.0
 
 
+replaces(*methods("is_integer", int))(lambda n: True)
+replaces(*methods("is_none", operator))(lambda x: x is None)
+replaces(*methods("is_not_none", operator))(lambda x: x is not None)
+
+
 @replaces(operator.not_)
 def _not(x: Any) -> bool:
     return not x
@@ -209,8 +215,13 @@ def _namespace(space: Any, /, **named: Any) -> None:
     vars(space).update(named)
 
 
+_PLACEHOLDER = getattr(functools, "Placeholder", object())
+
+
 @replaces(functools.partial)
 def _partial(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    if any(x is _PLACEHOLDER for x in (*args[-1:], *keywords.values())):
+        raise TypeError("a Placeholder is the last argument, or a keyword argument")
     made: Any = object.__new__(functools.partial)
     made.func, made.args, made.keywords = function, args, keywords
     return made
@@ -218,7 +229,19 @@ def _partial(function: Any, /, *args: Any, **keywords: Any) -> Any:
 
 @replaces(functools.partial.__call__)
 def _call_partial(partial: Any, /, *args: Any, **keywords: Any) -> Any:
-    return partial.func(*partial.args, *args, **{**partial.keywords, **keywords})
+    bound: tuple[Any, ...] = ()
+    for value in partial.args:
+        if value is _PLACEHOLDER:
+            if not args:
+                raise TypeError("missing positional arguments in 'partial' call")
+            value, args = args[0], args[1:]
+        bound += (value,)
+    return partial.func(*bound, *args, **{**partial.keywords, **keywords})
+
+
+@replaces(*methods("__get__", functools.partial))
+def _bind_partial(partial: Any, instance: Any, owner: Any = None) -> Any:
+    return partial if instance is None or sys.version_info < (3, 14) else types.MethodType(partial, instance)
 
 
 @replaces(functools.update_wrapper)
