@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import inspect
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch import torchlib
@@ -53,11 +54,11 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
         found = constants.compute(m, function, args, kwargs)
         if found is not MISSING:
             return found
-    if model := registry.MODELS.get(id(function)):
+    if (model := registry.MODELS.get(id(function))) and _accepts(model, len(args) + 1, tuple(kwargs)):
         found = m.operation(lambda: model(m, *args, **kwargs))
         if found is not registry.DECLINED:
             return found
-    if other := registry.SUBSTITUTES.get(id(function)):
+    if (other := registry.SUBSTITUTES.get(id(function))) and _accepts(other, len(args), tuple(kwargs)):
         return recursion.invoke(m, other, args, kwargs)
     if torchlib.defines(function):
         return tensors.dispatch(m, function, args, kwargs)
@@ -65,6 +66,8 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
         return m.operation(lambda: numbers.enum_member(m, function, args[0]))
     if id(function) in registry.PURE or constants.is_pure(function):
         return m.operation(lambda: constants.compute(m, function, args, kwargs, insist=True))
+    if (other or model) and not isinstance(function, (type, types.FunctionType)) and not torchlib.is_operator(function):
+        raise Refusal(f"`{name_of(function)}` is not supported with these arguments")
     if cls is types.FunctionType:
         return recursion.invoke(m, private.without_tracking(function), args, kwargs)
     if isinstance(function, type):
@@ -74,6 +77,16 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
     if torchlib.is_operator(function):
         return tensors.dispatch(m, function, args, kwargs)
     return _call_object(m, function, args, kwargs)
+
+
+@functools.cache
+def _accepts(stand_in: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    """Whether a model or a substitute has these parameters. If not, the function that it stands for still may."""
+    try:
+        inspect.signature(stand_in).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _call_object(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -25,13 +25,11 @@ from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     ITEMS,
     MISSING,
-    Choice,
-    Entity,
     Items,
     Method,
-    Record,
-    Unknown,
+    OpenTuple,
     class_of,
+    is_stand_in,
     put_together,
     take_apart,
 )
@@ -118,7 +116,10 @@ def is_pure(function: Any) -> bool:
 
 
 class _Converter:
-    """Between interpreter values and the real objects that a pure function takes and gives."""
+    """Between interpreter values and the real objects that a pure function takes and gives.
+
+    `real` lets no stand-in through, so whatever such a function raises, it would raise in the eager program too.
+    """
 
     def __init__(self, m: Machine, insist: bool, objects: bool) -> None:
         self.m, self.insist, self.objects = m, insist, objects
@@ -134,11 +135,14 @@ class _Converter:
                 return m.pin(value)
             raise NotConstant
         if type(value) is Method and self.objects:
-            m.outside.identify(value.parts[0])
-            return types.MethodType(self.real(value.parts[0]), value.parts[1])
-        if isinstance(value, (Record, Entity, Choice, Unknown)):
-            if self.insist and iteration.is_iterator(value):
-                return iter(self.real(iteration.as_tuple(m, value)))
+            function, owner = value.parts
+            m.outside.identify(function)
+            return types.MethodType(self.real(function), self.real(owner) if is_stand_in(owner) else owner)
+        if self.insist and type(value) is OpenTuple:
+            return self.real(lists.static_items(m, value))
+        if self.insist and iteration.is_iterator(value):
+            return iter(self.real(iteration.as_tuple(m, value)))
+        if is_stand_in(value) or self._has_interpreted_methods(value):
             raise NotConstant
         if split := take_apart(value):
             made = put_together(split[0], map(self.real, split[1]))
@@ -154,12 +158,19 @@ class _Converter:
         m.outside.identify(value)
         return value
 
+    def _has_interpreted_methods(self, value: Any) -> bool:
+        """Whether this is a class that the program defined, or an instance of one. Python could not call into it."""
+        if isinstance(value, type) and self.objects:
+            return False
+        classes = (value if isinstance(value, type) else type(value)).__mro__
+        return any(is_stand_in(x) for cls in classes if self.m.heap.is_fresh(cls) for x in vars(cls).values())
+
     def _container(self, value: Any) -> Any:
         m = self.m
         if isinstance(value, dict):
             if not self.insist:
                 raise NotConstant
-            return type(value)((key, self.real(item)) for key, item in dicts.entries(m, value).items())
+            return type(value)((self.real(key), self.real(item)) for key, item in dicts.entries(m, value).items())
         items: Any = lists.static_items(m, value) if self.insist else m.refine(m.heap.read(value, ITEMS))
         if not self.insist and type(items) is not Items:
             raise NotConstant
@@ -224,6 +235,10 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         result = function(*given, **named)
         if type(function) is _CACHED and not isinstance(result, (tuple, torch.Tensor)):
             return result
-        return converter.adopt(result)
+        if isinstance(result, collections.abc.Iterator):
+            result = iter(tuple(result))
+    except (MemoryError, RecursionError):
+        raise Refusal("a value is too large to be computed at capture time") from None
     except Exception as error:
         m.throw(type(error), *error.args)
+    return converter.adopt(result)

@@ -129,6 +129,6 @@ def within(m: Machine, frame: Frame, function: Callable[[], Any]) -> Any:
     try:
         return function()
     except Exception as error:
-        raise Refusal(f"capture failed here with {type(error).__name__}: {error}") from error
+        m.fail(error)
     finally:
         m.frame, m.caller, m.location = outer

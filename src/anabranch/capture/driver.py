@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from anabranch import faults
 from anabranch.capture import calls, patterns, recursion
 from anabranch.capture.boundary import State
 from anabranch.capture.code import Code
@@ -18,7 +19,7 @@ from anabranch.capture.machine import Machine
 from anabranch.capture.models import ambient, autograd, modules, objects, python_calls, tensors  # noqa: F401
 from anabranch.capture.outside import Guards, Source, Spec
 from anabranch.capture.plan import Plan, Report
-from anabranch.capture.signals import Refusal, Restart
+from anabranch.capture.signals import Failure, Refusal, Restart
 from anabranch.capture.values import DEAD, Frame
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Region, Value
@@ -222,26 +223,36 @@ def _name(target: Any) -> str:
 
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
-    plan, first = plan or Plan(portable=True), None
+    plan, refusals, failures = plan or Plan(portable=True), list[Refusal](), list[Failure]()
     with room():
         for _ in range(MAX_ATTEMPTS):
             with Machine(plan) as m:
                 assert isinstance(m, Machine)
+                m.failures = failures
                 try:
-                    if captured := _Attempt(m, target, args, kwargs).run():
+                    if captured := _attempt(m, target, args, kwargs):
                         return captured
-                except Restart:
-                    pass
                 except Refusal as refusal:
-                    first = first or refusal
+                    refusals.append(refusal)
                     if not _relax(m, plan):
+                        first = [*failures, *refusals][0]
                         raise first.error() from first.__cause__
-                except Exception as error:
-                    cause = f"capture failed here with {type(error).__name__}: {error}"
-                    raise (first or Refusal(cause)).error() from error
     raise CaptureError(
         "the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers"
     )
+
+
+def _attempt(m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Captured | None:
+    """None if the plan has changed, and another attempt is needed."""
+    try:
+        return _Attempt(m, target, args, kwargs).run()
+    except Restart:
+        return None
+    except Exception as error:
+        m.fail(error)
+    finally:
+        if m.failures:
+            faults.report("capture failed here with an error of its own", m.failures[0].exception)
 
 
 def _relax(m: Machine, plan: Plan) -> bool:

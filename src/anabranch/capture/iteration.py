@@ -54,7 +54,7 @@ class Entries(Record):
 
 
 class Pulled(Record):
-    """Part: an iterator that is no cursor. The cursor's "index" holds the item that it gave last."""
+    """Part: an iterator that is no cursor. The cursor's "item" holds the item that it gave last."""
 
 
 def is_iterator(value: Any) -> bool:
@@ -87,7 +87,7 @@ def source_of(m: Machine, value: Any) -> Any:
 
 def builtin_source(m: Machine, value: Any, base: type) -> Any:
     if base is tuple or base in _LISTS:
-        return tuple(value) if base is tuple else value
+        return tuple(value) if isinstance(value, tuple) else value
     if issubclass(base, dict):
         return source_of(m, View(value, label="keys"))
     if base is str:
@@ -208,7 +208,7 @@ def has_next(m: Machine, walker: Any) -> Any:
                 return False
             return ops.apply("lt", position, length(m, source))
         found = next_item(m, source.parts[0])
-        m.heap.write(own, "index", found)
+        m.heap.write(own, "item", found)
         done = [guard for guard, option in options_of(m.refine(found)) if option is DONE]
         return ops.apply("not", done[0]) if done else True
 
@@ -220,7 +220,7 @@ def take(m: Machine, walker: Any) -> Any:
         own = m.concrete(walker)
         source, position = m.concrete(m.heap.read(own, "source")), m.heap.read(own, "index")
         if type(source) is Pulled:
-            return without(m.refine(position), DONE)
+            return without(m.refine(m.heap.read(own, "item")), DONE, MISSING)
         m.heap.write(own, "index", position + 1)
         return item(m, source, position)
 

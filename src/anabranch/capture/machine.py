@@ -11,7 +11,7 @@ from anabranch.capture.heap import Heap
 from anabranch.capture.outside import Outside
 from anabranch.capture.paths import Checkpoint, Paths, leave
 from anabranch.capture.plan import Plan, Report
-from anabranch.capture.signals import Refusal, Split
+from anabranch.capture.signals import Failure, Refusal, Split
 from anabranch.capture.values import Cell, Choice, Unknown
 from anabranch.ir import CertainFailure, Location, Node, Value
 
@@ -39,6 +39,7 @@ class Machine(Paths):
         self.calls_python = False
         self.grows_tuples = False
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
+        self.failures: list[Failure] = []
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.
         self.discarded: Any = None  # The expression whose value the current statement drops.
@@ -79,6 +80,11 @@ class Machine(Paths):
     def throw(self, kind: type[BaseException], *args: Any) -> NoReturn:
         """Raise an exception in the user's program."""
         leave("raise", self.heap.new(kind, {"args": args}))
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Stop for an exception that the interpreter itself raised. The user's program never sees it."""
+        self.failures.append(Failure(error))
+        raise self.failures[-1]
 
     def unhandled(self, outcome: Any) -> Any:
         return failures.unhandled(self, outcome)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import decimal
 import operator
 import types
 from collections.abc import Callable
@@ -46,6 +47,16 @@ def _both(m: Machine, left: Any, right: Any, function: Callable[[Any, Any], Any]
 
 def _is_plain(value: Any) -> bool:
     return constants.is_frozen(value) or isinstance(value, (int, str, float))
+
+
+def _needs_number(left: Any, right: Any) -> bool:
+    """Whether a run-time number meets a constant that computes with numbers in code that is not Python."""
+    pairs = (left, right), (right, left)
+    return any(is_number(a) and isinstance(b, (complex, decimal.Decimal, bytes)) for a, b in pairs)
+
+
+def _pinned(m: Machine, name: str, left: Any, right: Any) -> Any:
+    return m.operation(lambda: constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {}, insist=True))
 
 
 def _method(m: Machine, owner: Any, name: str) -> Any:
@@ -112,6 +123,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         left, right = numbers.plain(left), numbers.plain(right)
         if is_number(left) and is_number(right) and name != "matmul":
             return m.emit(lambda: numbers.binary(m, name, left, right))
+        if _needs_number(left, right):
+            return _pinned(m, name, left, right)
         if class_of(left) is str or class_of(right) is str:
             found = m.operation(lambda: text.binary(m, name, left, right))
             if found is not NotImplemented:
@@ -174,6 +187,8 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
         left, right = numbers.plain(left), numbers.plain(right)
         if is_number(left) and is_number(right):
             return numbers.compare(name, left, right)
+        if _needs_number(left, right):
+            return _pinned(m, name, left, right)
         if (
             name in ("eq", "ne")
             and any(is_tensor(x) for x in (left, right))

@@ -21,6 +21,15 @@ class Refusal(BaseException):
         return CaptureError(explain(self.cause, self.remedy, self.location))
 
 
+class Failure(Refusal):
+    """An exception of the interpreter's own. Capture may get round it as round any refusal, but it is never dropped."""
+
+    def __init__(self, error: Exception) -> None:
+        cause = f"capture failed here with {type(error).__name__}: {error}"
+        super().__init__(cause, f"this is a bug in Anabranch; until it is fixed, {EAGER_REMEDY}")
+        self.__cause__ = self.exception = error
+
+
 def explain(cause: str, remedy: str, location: Location | None) -> str:
     lines, stack = [cause], location.stack() if location else []
     if len(stack) > 24:

@@ -145,7 +145,7 @@ class Rows:
 
 
 class OpenTuple(list[Any]):
-    """A tuple of run-time length. It is held as a list, and only its class tells them apart."""
+    """A tuple of run-time length. It is held as a list, and `class_of` says that it is a tuple."""
 
 
 class Entity:
@@ -191,6 +191,11 @@ class Frame(Closure):
     incoming: Status | None = None  # What that `yield` receives.
 
 
+def is_stand_in(value: Any) -> bool:
+    """Whether this is an object of the interpreter's own, which no real Python function may be given."""
+    return isinstance(value, (Value, Record, Entity, Choice, Unknown, OpenTuple, Rows, Marker, Order, Stamp))
+
+
 def is_tensor(value: Any) -> bool:
     return type(value) is Value and value.is_tensor
 
@@ -211,7 +216,7 @@ def class_of(value: Any) -> type:
         return torch.Tensor if value.is_tensor else value.type.kind
     if isinstance(value, (Record, Entity)):
         return value.stands_for
-    return torch.Size if cls is torchlib.Size else cls
+    return torch.Size if cls is torchlib.Size else tuple if cls is OpenTuple else cls
 
 
 def take_apart(value: Any) -> tuple[Any, tuple[Any, ...]] | None:

@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -179,7 +180,7 @@ def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any
         made = base.__new__(cls, *items)
         base.__init__(made, *items)
     else:
-        made = base.__new__(cls)
+        made = (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else base).__new__(cls)
         if issubclass(base, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
                 if value is not MISSING:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, constants, iteration, operators, variables
+from anabranch.capture.models import lists
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -16,6 +17,7 @@ from anabranch.capture.values import (
     ORDER,
     Attributes,
     DictView,
+    OpenTuple,
     Order,
     Record,
     View,
@@ -41,6 +43,8 @@ def hashable(m: Machine, key: Any) -> Any:
     key = m.concrete(key)
     if type(key) is str:
         return key
+    if type(key) is OpenTuple:
+        key = lists.static_items(m, key)
     if isinstance(key, tuple):
         return tuple(hashable(m, part) for part in key)
     if isinstance(key, Record):

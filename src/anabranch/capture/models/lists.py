@@ -282,15 +282,20 @@ def _is_fixed(m: Machine, found: Any, position: Any) -> bool:
 
 
 def _splice(m: Machine, owner: Any, key: slice, values: Any) -> Any:
-    """Replace a slice, or with None delete it. The general case is in the prelude."""
+    """Replace a slice, or with MISSING delete it. The general case is in the prelude."""
     found, key = contents(m, owner), _bounds(m, key)
     if not isinstance(found, Items) or not _is_known(key):
         return DECLINED
     parts = list(found.parts)
-    try:
-        parts.__delitem__(key) if values is None else parts.__setitem__(key, m.concrete(iteration.as_tuple(m, values)))
-    except ValueError as error:
-        m.throw(ValueError, *error.args)
+    if key.step == 0:
+        m.throw(ValueError, "slice step cannot be zero")
+    if values is MISSING:
+        del parts[key]
+        return store(m, owner, Items(*parts))
+    given, room = m.concrete(iteration.as_tuple(m, values)), len(parts[key])
+    if key.step not in (None, 1) and len(given) != room:
+        m.throw(ValueError, f"attempt to assign sequence of size {len(given)} to extended slice of size {room}")
+    parts[key] = given
     return store(m, owner, Items(*parts))
 
 
@@ -350,7 +355,7 @@ def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
 def _delete(m: Machine, owner: Any, key: Any) -> Any:
     key = m.concrete(key)
     if type(key) is slice:
-        return _splice(m, owner, key, None)
+        return _splice(m, owner, key, MISSING)
     _pop(m, owner, key)
     return None
 
@@ -402,6 +407,8 @@ def _list(m: Machine, values: Any = ()) -> Any:
 )
 def _repeat(m: Machine, owner: Any, count: Any) -> Any:
     count = numbers.index(m, m.concrete(count))
+    if type(owner) is OpenTuple:
+        return _tuple(m, calls.call(m, list.__mul__, (_list(m, owner), count)))
     if isinstance(owner, tuple):
         return _like(owner, tuple(owner) * (m.pin(count) if isinstance(count, Value) else count))
     found = contents(m, owner)
@@ -415,17 +422,11 @@ def _like(model: tuple[Any, ...], items: Iterable[Any]) -> Any:
 @models(*methods("__getitem__", tuple, torch.Size))
 def _tuple_get(m: Machine, owner: Any, key: Any) -> Any:
     key = m.concrete(key)
+    if type(owner) is OpenTuple:
+        return get(m, owner, key)
     if type(key) is slice:
         return _like(owner, tuple(owner)[_pinned(m, _bounds(m, key))])
     return pick(m, owner, numbers.index(m, key))
-
-
-@models(list.__add__, list.__iadd__)
-def _add(m: Machine, owner: Any, other: Any) -> Any:
-    if type(owner) is not OpenTuple:
-        return DECLINED
-    other = m.concrete(other)
-    return _joined(m, owner, other) if isinstance(other, (tuple, OpenTuple)) else NotImplemented
 
 
 def _joined(m: Machine, first: Any, second: Any) -> Any:
@@ -436,10 +437,11 @@ def _joined(m: Machine, first: Any, second: Any) -> Any:
 
 @models(*methods("__add__", tuple, torch.Size))
 def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
-    if type(other) is OpenTuple:
-        return _joined(m, owner, other)
-    if not isinstance(other, tuple):
+    other = m.concrete(other)
+    if not issubclass(class_of(other), tuple):
         return NotImplemented
+    if OpenTuple in (type(owner), type(other)):
+        return _joined(m, owner, other)
     if m.loops and type(owner) is tuple and are_alike([*owner, *other]) and is_tensor([*owner, *other][0]):
         m.grows_tuples = True
         if m.plan.open_tuples:
@@ -450,7 +452,7 @@ def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
 models(*methods("__radd__", torch.Size))(
     lambda m, owner, other: _tuple_add(m, other, owner) if isinstance(other, tuple) else NotImplemented
 )
-models(tuple.__len__)(lambda m, owner: len(owner))
+models(tuple.__len__)(lambda m, owner: length(m, owner) if type(owner) is OpenTuple else len(owner))
 models(torch.Size.numel)(lambda m, owner: ops.product(owner))
 
 
