@@ -5,7 +5,7 @@ VENV ?= .venv
 EDITABLE ?= -e
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-install
 
 demo: $(VENV)/dev
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,13 @@ lint: $(VENV)/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# As a new user installs it: no extras and no pins, so beside the newest PyTorch that pip finds.
+test-install:
+	$(PYTHON) -m venv --clear $(VENV)-plain
+	$(VENV)-plain/bin/pip install -q .
+	$(VENV)-plain/bin/python tests/plain_install.py
+	OMP_NUM_THREADS=1 $(VENV)-plain/bin/python tests/corpus/check.py torch
 
 bench: $(VENV)/dev
 	$(BIN)/pip install -q $(EDITABLE) '.[bench]'
