@@ -7,7 +7,16 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from anabranch.errors import BackendError, CaptureError, Error, ExportError, InputError, InternalWarning, LoadError
+from anabranch.errors import (
+    BackendError,
+    BuildError,
+    CaptureError,
+    Error,
+    ExportError,
+    InputError,
+    InternalWarning,
+    LoadError,
+)
 from anabranch.settings import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
@@ -22,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
+    "BuildError",
     "CaptureError",
     "Error",
     "ExportError",

@@ -25,5 +25,9 @@ class BackendError(Error):
     """The chosen back end cannot run this program here: it lacks an operation, a dtype, a device or a compiler."""
 
 
+class BuildError(BackendError):
+    """A back end failed on a program that it supports: a bug of Anabranch, a broken C compiler or a full disk."""
+
+
 class InternalWarning(RuntimeWarning):
     """Anabranch, or a tool that it runs, failed where it should not have. The call went on in another way."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
+from anabranch import processors
 from anabranch.errors import Error
 
 MAX_THREADS = 256
@@ -20,16 +22,23 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """What `set_num_threads` set, else `ANABRANCH_THREADS`, else the cores that this process may run on."""
+    """What `set_num_threads` set, else `ANABRANCH_THREADS`, else what PyTorch and the system allow."""
     if chosen_threads is not None:
         return chosen_threads
     text = os.environ.get("ANABRANCH_THREADS")
     if not text:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_THREADS)
+        return min(processors.available(), library_thread_limit() or MAX_THREADS, MAX_THREADS)
     if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
         raise Error(f"ANABRANCH_THREADS must be a number from 1 to {MAX_THREADS}, not {text!r}")
     return int(text)
+
+
+def library_thread_limit() -> int | None:
+    """PyTorch's number of threads, which starts from `OMP_NUM_THREADS`. Where PyTorch is not in use, that variable."""
+    if ask := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return ask()
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
 
 
 def is_disabled() -> bool:

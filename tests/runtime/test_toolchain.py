@@ -11,7 +11,7 @@ import pytest
 
 from anabranch.backends.native import cache, compiler, sources, toolchain
 from anabranch.backends.native.toolchain import NoCompilerError, Unit
-from anabranch.errors import BackendError, Error
+from anabranch.errors import BuildError, Error
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +44,9 @@ def test_only_what_changed_is_compiled_again(runs, monkeypatch):
 
 
 def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch):
-    for name, fresh in {"_is_ahead": threading.Event(), "_is_needed": threading.Event(), "_under_way": {}}.items():
+    for name, fresh in {"_may_build_ahead": True, "_has_built_ahead": False}.items():
         monkeypatch.setattr(toolchain, name, fresh)
-    monkeypatch.setattr(toolchain.team, "cores", lambda: 2)
+    monkeypatch.setattr(toolchain.processors, "available", lambda: 2)
     began, run = threading.Event(), compiler.Compiler.run
     monkeypatch.setattr(compiler.Compiler, "run", lambda *arguments: began.set() or run(*arguments))
     toolchain.build_ahead(products=False)
@@ -56,7 +56,17 @@ def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch
         if thread.name == "anabranch build":
             thread.join()
     compiled = [arguments[1] for arguments in runs if arguments[0] == "-c"]
-    assert len(compiled) == len(set(compiled)) and len(toolchain._under_way) < 5
+    assert len(compiled) == len(set(compiled)) < 6
+
+
+def test_a_failure_in_the_background_is_reported_by_the_next_build(monkeypatch, reported_faults):
+    monkeypatch.setattr(toolchain, "_may_build_ahead", True)
+    with monkeypatch.context() as broken:
+        broken.setenv("ANABRANCH_CFLAGS", "--no-such-flag")
+        toolchain._build_ahead(False, cache.folder())
+    with pytest.warns(RuntimeWarning, match="(?s)in the background.*no-such-flag"):
+        assert answer() == 42
+    reported_faults.clear()
 
 
 def test_the_files_that_every_call_needs_are_one_library():
@@ -132,7 +142,7 @@ def test_a_full_disk_is_passed_over_and_two_are_an_error(monkeypatch):
     assert answer() == 42
     assert not list(cache.folder().glob(cache.WORK_PREFIX + "*"))
     full.append(Path("/"))
-    with pytest.raises(BackendError, match="No space left"):
+    with pytest.raises(BuildError, match="No space left"):
         answer(Unit("int other;"))
 
 
@@ -171,7 +181,7 @@ def test_a_missing_compiler_has_its_own_error(name, monkeypatch):
 
 
 def test_a_compiler_error_is_quoted():
-    with pytest.raises(BackendError, match="undeclared_thing") as caught:
+    with pytest.raises(BuildError, match="undeclared_thing") as caught:
         answer(Unit("int f(void) { return undeclared_thing; }"))
     assert not isinstance(caught.value, NoCompilerError)
 

@@ -149,6 +149,8 @@ def compare(function: Any, args: Any, kwargs: Any, options: Options, twin: Any =
             want = error
         try:
             got: Any = observe(ab.jit(run, backend=options.backend), leaves, options, states[0])
+        except ab.BuildError:
+            raise
         except (CaptureError, BackendError) as error:
             return Outcome(Status.refused, str(error))
         except Exception as error:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anabranch import passes
+from anabranch import faults, passes
 from anabranch.backends.host import Commit, Runner
-from anabranch.errors import BackendError
+from anabranch.errors import BackendError, BuildError, Error
 from anabranch.ir import Module
 from anabranch.ir.room import room
 
@@ -29,28 +30,50 @@ def for_backend(module: Module) -> Module:
     return module if stripped is module else passes.optimise(stripped)
 
 
+@contextlib.contextmanager
+def _building(backend: str) -> Iterator[None]:
+    """A bug in a back end must not look like an exception of the program, which the caller might handle."""
+    try:
+        yield
+    except (Error, Warning):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise BuildError(f"the {backend} back end failed, which is a bug in Anabranch: {cause}") from error
+
+
 def compile_module(module: Module, backend: str, arrays: str) -> tuple[Runner, str]:
     """A runner of a pure module without marks, on "torch" or "numpy" arrays, and the name of its back end."""
-    global _warned
     if backend in ("auto", "native"):
         from anabranch.backends import native
-        from anabranch.backends.native.compiler import NoCompilerError
 
         try:
-            return native.compile_module(module, arrays=arrays), "native"
+            with _building("native"):
+                return native.compile_module(module, arrays=arrays), "native"
         except BackendError as error:
             if backend == "native" or importlib.util.find_spec("torch") is None:
                 raise
-            if isinstance(error, NoCompilerError) and not _warned:
-                _warned = True
-                warnings.warn(f"Anabranch runs on PyTorch's kernels, which is slower: {error}", stacklevel=2)
+            _announce_fallback(error)
         backend = "torch"
     if importlib.util.find_spec("torch") is None:
         raise BackendError(f"the back end {backend!r} needs PyTorch, which is not installed")
     from anabranch.backends import torch as executor
 
-    runner = executor.compile_module(module, compile_regions=backend == "torch-compile")
+    with _building(backend):
+        runner = executor.compile_module(module, compile_regions=backend == "torch-compile")
     return runner if arrays == "torch" else _on_numpy(runner, module), backend
+
+
+def _announce_fallback(error: BackendError) -> None:
+    """A failure is reported, a missing compiler is mentioned once, and a program that native code lacks is neither."""
+    from anabranch.backends.native.compiler import NoCompilerError
+
+    global _warned
+    if isinstance(error, BuildError):
+        faults.report("native code could not be built, so a program runs on PyTorch's kernels, which is slower", error)
+    elif isinstance(error, NoCompilerError) and not _warned:
+        _warned = True
+        warnings.warn(f"Anabranch runs on PyTorch's kernels, which is slower: {error}", stacklevel=3)
 
 
 def _on_numpy(runner: Runner, module: Module) -> Runner:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import warnings
-import weakref
 from typing import Any
 
-from anabranch import backends
+from anabranch import backends, forks
 from anabranch.capture import Plan, capture_call
 from anabranch.capture.models.python_calls import ResultUnknown
 from anabranch.errors import CaptureError
@@ -18,7 +15,6 @@ from anabranch.jit.progress import name_of, progress
 
 WARN_AT = 8
 MAX_CAPTURES = 64
-_all: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class Dispatcher:
@@ -31,8 +27,7 @@ class Dispatcher:
         self.varying: set[str] = set()
         self.gave_up = False
         self.learning = 0  # Calls that ran as Python, to see what an `ab.eager` function returns.
-        self.lock = threading.RLock()
-        _all.add(self)
+        self.lock = forks.lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dispatcher, (self.target, self.backend, self.fallback)
@@ -113,12 +108,3 @@ class Dispatcher:
             return Entry(
                 capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)), self.backend
             )
-
-
-def _new_locks() -> None:
-    for dispatcher in _all:
-        dispatcher.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_locks)

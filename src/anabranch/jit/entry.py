@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from anabranch import faults
 from anabranch.capture import Captured
 from anabranch.capture.driver import Fetched
 from anabranch.capture.models.python_calls import OBSERVER
 from anabranch.capture.outside import read_slot, write_slot
-from anabranch.errors import BackendError
 from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
 from anabranch.ir import matching, patterns
@@ -82,8 +81,10 @@ class Entry:
         """What is called twice will be called often, so it gets the shortest way."""
         self.attempt = self.executable.attempt if self._is_plain else None
         if self.executable.chosen == "native":
-            with contextlib.suppress(BackendError):  # The Python still works, say on a full disk.
+            try:
                 self.enter = QuickGuards(self.guards).enter
+            except Exception as error:
+                faults.report("the guards could not be compiled, so they run as Python, which is slower", error)
 
     def _commit(self, objects: Sequence[Any], row: dict[int, Any]) -> None:
         for owner, state in zip(objects, self.state, strict=False):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from anabranch import forks
+
 DELAY = 2.0
 
 
@@ -24,16 +26,19 @@ def progress(activity: str, target: Any) -> Iterator[None]:
         return
     done, start = threading.Event(), time.monotonic()
 
+    def write(text: str) -> None:
+        with forks.no_fork:  # The stream has a lock.
+            stream.write(f"\r\x1b[K{text}")
+            stream.flush()
+
     def show() -> None:
         if done.wait(DELAY):
             return
         while True:
-            stream.write(f"\r\x1b[Kanabranch: {activity} {name_of(target)} ({time.monotonic() - start:.0f} s)")
-            stream.flush()
+            write(f"anabranch: {activity} {name_of(target)} ({time.monotonic() - start:.0f} s)")
             if done.wait(0.5):
                 break
-        stream.write("\r\x1b[K")
-        stream.flush()
+        write("")
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

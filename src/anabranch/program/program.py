@@ -6,7 +6,6 @@ import copy
 import itertools
 import os
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch import archive, execution
+from anabranch import archive, execution, forks
 from anabranch.errors import ExportError, InputError
 from anabranch.execution.choice import check_backend, for_backend
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
@@ -76,7 +75,7 @@ class Program:
         self._result_types = [result.type for result in main.results]
         self._caller = Caller(self.signature, self.input_types, self._names)
         self._tensor_arguments = [place for place in range(count) if holds_tensors(self.input_types[place])]
-        self._state, self._lock = contents.state, threading.RLock()
+        self._state, self._lock = contents.state, forks.lock()
         self._state_flavour: Flavour | None = None
         self._call: Call = self._run_alone if self._state else self._run
         self._may_take_shortcut = True

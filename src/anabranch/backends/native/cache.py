@@ -14,10 +14,12 @@ import shutil
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from anabranch import settings
+from anabranch import forks, settings
+from anabranch.backends.native import compiler
 from anabranch.errors import Error
 
 DEFAULT_MEGABYTES = 512
@@ -45,6 +47,8 @@ def limit() -> int:
 
 def folder(create: bool = True) -> Path | None:
     """Where the entries are, or None if there is no such place that only this user can write to."""
+    if not compiler.IS_SUPPORTED:
+        return None
     try:
         path = settings.cache_folder() / "native"
         if create:
@@ -58,6 +62,18 @@ def folder(create: bool = True) -> Path | None:
         _refused.add(path)
         warnings.warn(f"compiled code is not cached, because other users can write to {path}", stacklevel=2)
     return None
+
+
+@contextlib.contextmanager
+def work_folder(place: Path | None) -> Iterator[Path]:
+    """A temporary folder. Unlike `tempfile.TemporaryDirectory`, it is not removed when a forked child exits."""
+    with forks.no_fork:  # `tempfile` has a lock.
+        path, owner = Path(tempfile.mkdtemp(prefix=WORK_PREFIX, dir=place)).absolute(), os.getpid()
+    try:
+        yield path
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _digest(key: str, contents: bytes) -> bytes:
@@ -81,8 +97,8 @@ def get(key: str) -> bytes | None:
 def put(key: str, contents: bytes) -> None:
     if (place := folder()) is None:
         return
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=place) as work:
-        with open(Path(work, key), "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    with contextlib.suppress(OSError), work_folder(place) as work:
+        with open(work / key, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(_digest(key, contents) + contents)
         os.replace(file.name, place / key)
 

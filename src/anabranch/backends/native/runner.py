@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch import settings
+from anabranch import faults, forks, settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
 from anabranch.backends.native import loading, specialising, toolchain
 from anabranch.backends.native.loading import Version
-from anabranch.errors import BackendError, InputError
+from anabranch.errors import InputError
 from anabranch.ir import Module, sizes
 from anabranch.ir.types import map_dims
 
@@ -22,8 +21,8 @@ CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
 _MOST_SIZES = 256
-_threads: object = object()  # What `set_num_threads` had last been given when the team was told.
-_USUAL: list[Any] = [(vars(settings), "chosen_threads", _threads), (vars(timeline), "spans", None)]
+_limits: object = None  # What `set_num_threads` and PyTorch allowed when the thread pool was last sized.
+_USUAL: list[Any] = [((object, None),)]  # The conditions for `attempt`, which fail until the pool is sized.
 
 
 def compile_module(module: Module, arrays: str = "torch") -> Runner:
@@ -61,7 +60,7 @@ class Runner:
         self._steady: dict[tuple[int, int], int] | None = None  # By input and axis: sizes that have never changed.
         self._general_heat = [0, 0.0]
         self._is_general_final = False
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
         self._ints = specialising.ints_that_are_sizes(module)
         self._parts: list[Any] = [() if self._open or self._ints else self._general, self._functions, None, _USUAL]
@@ -69,7 +68,7 @@ class Runner:
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
     ) -> Sequence[Any]:
-        if settings.chosen_threads is not _threads:
+        if (settings.chosen_threads, settings.library_thread_limit()) != _limits:
             _resize_team()
         if timeline.spans is not None:
             return self._profile(inputs, commit, first_held, timeline.spans)
@@ -152,8 +151,9 @@ class Runner:
         if self._lock.acquire(blocking=False):
             try:
                 self.specialise(inputs, with_ints, steady_only)
-            except BackendError:
-                self._open = self._ints = []  # The general code still works, say on a full disk.
+            except Exception as error:
+                self._open = self._ints = []
+                faults.report("a program could not be specialised for its sizes, so it keeps its general code", error)
             finally:
                 self._heat.clear()
                 self._lock.release()
@@ -173,7 +173,9 @@ class Runner:
 
 
 def _resize_team() -> None:
-    global _threads
-    _threads = settings.chosen_threads
+    global _limits
+    chosen, limit = settings.chosen_threads, settings.library_thread_limit()
     toolchain.load_shared("team.c").ab_set_threads(settings.get_num_threads())
-    _USUAL[0] = vars(settings), "chosen_threads", _threads
+    _limits = chosen, limit
+    ask_limit = getattr(sys.modules.get("torch"), "get_num_threads", settings.library_thread_limit)
+    _USUAL[0] = (vars(settings), "chosen_threads", chosen), (vars(timeline), "spans", None), (ask_limit, limit)

@@ -14,11 +14,6 @@ _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/self/stat.
 _IMPORTED_IN = os.getpid()
 
 
-def cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def configure(team: ctypes.CDLL) -> None:
     """Give the newly loaded team its size, the test modes that the environment asks for, and PyTorch's threads."""
     team.ab_set_threads(settings.get_num_threads())

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
-import os
 import sys
-import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anabranch import faults, forks, processors
 from anabranch.backends.native import cache, compiler, sources, team
 from anabranch.backends.native.compiler import Compiler, NoCompilerError
-from anabranch.errors import BackendError, Error
+from anabranch.errors import BuildError
 
 __all__ = ["NoCompilerError", "Unit", "build_ahead", "load"]
 
@@ -41,51 +41,43 @@ class _Library:
 
 _loaded: dict[str, ctypes.CDLL] = {}
 _shared: dict[str, ctypes.CDLL] = {}
-_lock = threading.RLock()
-_is_ahead = threading.Event()
-_is_needed = threading.Event()  # A program is being built, so nothing more is built ahead.
-_under_way: dict[str, threading.Event] = {}  # The objects that are being built ahead, by key.
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _under_way.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+_lock = forks.lock()
+_under_way: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # A lock for each object in work.
+_may_build_ahead = True  # Until a program is being built.
+_has_built_ahead = False
+_failures_ahead: list[Exception] = []  # The next build reports them, unless it fails too.
 
 
 def build_ahead(products: bool) -> None:
     """Capture keeps one core busy. Let another put the usual parts of the runtime into the cache meanwhile."""
-    if not (_is_ahead.is_set() or _is_needed.is_set()) and team.cores() > 1 and cache.folder() is not None:
-        _is_ahead.set()
+    global _has_built_ahead
+    if _may_build_ahead and not _has_built_ahead and processors.available() > 1 and (place := cache.folder()):
+        _has_built_ahead = True
         with contextlib.suppress(RuntimeError):  # No thread can be started.
-            threading.Thread(target=_build_ahead, args=[products], name="anabranch build").start()
+            threading.Thread(target=_build_ahead, args=[products, place], name="anabranch build").start()
 
 
-def _build_ahead(products: bool) -> None:
-    with contextlib.suppress(Error, OSError):  # Whoever needs the part will meet the fault again, and report it.
+def _build_ahead(products: bool, place: Path) -> None:
+    try:
         cc = compiler.find()
         for name in ["matmul_f32.c"] * products + list(sources.core()):
             ((key, unit),) = _library(cc, [_runtime_unit(name)]).units.items()
-            with _lock:
-                if _is_needed.is_set() or not threading.main_thread().is_alive():
-                    return
-                _under_way[key] = done = threading.Event()
-            try:
-                if cache.get(key) is None:
-                    with tempfile.TemporaryDirectory(prefix=cache.WORK_PREFIX, dir=cache.folder()) as work:
-                        _compile(cc, key, unit, Path(work).absolute())
-            finally:
-                done.set()
+            if not (_may_build_ahead and threading.main_thread().is_alive()):
+                return
+            if cache.get(key) is None:
+                with cache.work_folder(place) as work:
+                    _compile(cc, key, unit, work)
+    except (NoCompilerError, OSError):  # No compiler, or no room in the cache: a program's own build deals with those.
+        pass
+    except Exception as error:
+        _failures_ahead.append(error)
 
 
 def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
     """Build the units, with every .c file of the runtime whose functions they use, and load them.
 
     The process-wide files `beside` are built at the same time. The same units give the same library, which is never
-    unloaded. Raises `NoCompilerError` or another `BackendError`.
+    unloaded. Raises `NoCompilerError` or `BuildError`.
     """
     cc = compiler.find()
     needed = sources.libraries(unit.source for unit in units)
@@ -127,20 +119,22 @@ def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
 
 def _install(cc: Compiler, libraries: list[_Library]) -> None:
     """Load private copies, which nothing can evict or damage. A place that is full or forbids code is passed over."""
-    with _lock:
-        _is_needed.set()
-    faults = []
+    global _may_build_ahead
+    _may_build_ahead = False
+    causes = []
     for place in dict.fromkeys([cache.folder(), None]):
         try:
-            with tempfile.TemporaryDirectory(prefix=cache.WORK_PREFIX, dir=place, ignore_cleanup_errors=True) as name:
-                work = Path(name).absolute()
+            with cache.work_folder(place) as work:
                 _build(cc, libraries, work)
                 for library in libraries:
                     _open(library, work / f"{library.key}.so")
-            return
+            break
         except OSError as error:
-            faults.append(str(error))
-    raise BackendError(f"compiled code could not be written and loaded: {'; '.join(faults)}")
+            causes.append(str(error))
+    else:
+        raise BuildError(f"compiled code could not be written and loaded: {'; '.join(causes)}")
+    if _failures_ahead:
+        faults.report("a build in the background failed, and had to be repeated", _failures_ahead.pop())
 
 
 def _open(library: _Library, path: Path) -> None:
@@ -168,26 +162,22 @@ def _build(cc: Compiler, libraries: list[_Library], work: Path) -> None:
         return
     # The program's own units take longest, so they start first.
     units = {key: unit for library in reversed(unlinked) for key, unit in library.units.items()}
-    early = {key: _under_way[key] for key in units if key in _under_way}
-
-    def compile_unless_cached(key: str) -> None:
-        if key in early:
-            early[key].wait()
-        if not _fetch(key, work / f"{key}.o"):
-            _compile(cc, key, units[key], work)
 
     def link(library: _Library) -> None:
         _make(cc, ["-shared", *(f"{key}.o" for key in library.units), *_LINK_FLAGS, "-lm"], f"{library.key}.so", work)
 
-    _on_all_cores(compile_unless_cached, sorted(units, key=early.__contains__))
+    _on_all_cores(lambda key: _compile(cc, key, units[key], work), sorted(units, key=_under_way.__contains__))
     _on_all_cores(link, unlinked)
     cache.trim()
 
 
 def _compile(cc: Compiler, key: str, unit: Unit, work: Path) -> None:
-    (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
-    flags = unit.flags + cc.haste * unit.is_hasty
-    _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *flags], f"{key}.o", work)
+    """Leave an object in the folder. If another thread is compiling it, wait and take that from the cache."""
+    with _under_way.setdefault(key, forks.lock()):
+        if not _fetch(key, work / f"{key}.o"):
+            (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
+            flags = unit.flags + cc.haste * unit.is_hasty
+            _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *flags], f"{key}.o", work)
 
 
 def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:
@@ -198,21 +188,24 @@ def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:
 def _on_all_cores(job: Callable[[Any], None], items: Sequence[Any]) -> None:
     """Plain threads, because a pool refuses work at exit."""
     waiting = iter(items)
-    faults: list[Exception] = []
+    failures: list[Exception] = []
 
     def serve() -> None:
         for item in waiting:
             try:
-                if not faults:
+                if not failures:
                     job(item)
             except Exception as error:
-                faults.append(error)
+                failures.append(error)
 
-    helpers = [threading.Thread(target=serve) for _ in range(min(len(items), team.cores()) - 1)]
-    for helper in helpers:
-        helper.start()
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # No further thread can be started, so fewer do the work.
+        for _ in range(min(len(items), processors.available()) - 1):
+            helper = threading.Thread(target=serve)
+            helper.start()
+            helpers.append(helper)
     serve()
     for helper in helpers:
         helper.join()
-    if faults:
-        raise faults[0]
+    if failures:
+        raise failures[0]

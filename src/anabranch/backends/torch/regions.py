@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anabranch import faults
 from anabranch.backends.torch import kernels
 from anabranch.ir import Node, Region, ops
 
@@ -31,14 +32,20 @@ def straight_runs(region: Region) -> dict[Node, list[Node]]:
 
 
 def compile_region(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True)
+    compiled: Callable[..., Any] | None = torch.compile(function, dynamic=True)
 
     def run(*arguments: Any) -> Any:
+        nonlocal compiled
+        if (attempt := compiled) is None:
+            return kernels.shielded(function, *arguments)
         try:
-            return kernels.shielded(compiled, *arguments)
+            return kernels.shielded(attempt, *arguments)
         except Exception as error:
             failure = error
-        function(*arguments)  # The region is pure. If the fault is the program's, this raises what eager raises.
-        raise failure
+        # The region is pure. If the fault is the program's, this raises what eager raises.
+        results = kernels.shielded(function, *arguments)
+        compiled = None
+        faults.report("torch.compile failed, so part of a program runs without it", failure)
+        return results
 
     return run

@@ -8,6 +8,10 @@
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/resource.h>
+#endif
 
 #include "core.h"
 #include "team.h"
@@ -29,6 +33,12 @@ static char *stack_floor(void) {
         pthread_attr_getstack(&attributes, &low, &size);
         pthread_attr_destroy(&attributes);
     }
+    /* The first thread's stack grows on demand, and musl reports only the part that has been used so far.
+     * That stack ends with the program's name, and Linux maps nothing else into the 128 MiB below. */
+    struct rlimit limit;
+    uintptr_t top = getauxval(AT_EXECFN), here = (uintptr_t)__builtin_frame_address(0);
+    size_t allowed = getrlimit(RLIMIT_STACK, &limit) ? 0 : limit.rlim_cur < 128 << 20 ? limit.rlim_cur : 128 << 20;
+    if (top - here < allowed && size < allowed) low = (void *)(top - allowed), size = allowed;
 #endif
     return floor = (char *)low + (size / 2 < STACK_MARGIN ? size / 2 : STACK_MARGIN);
 }

@@ -178,6 +178,7 @@ static PyObject *same_input(call *c, const char *type, const ab_word *row) {
 static void release_held(PyObject *held) {
     ab_heap *heap = ab_own_heap();
     if (heap) ab_release(heap, PyCapsule_GetPointer(held, PyCapsule_GetName(held)));
+    ab_trim();
     Py_DecRef(PyCapsule_GetContext(held));
 }
 
@@ -434,17 +435,25 @@ static int may_need_gradient(PyObject *is_enabled, const char *type, PyObject *i
     return found;
 }
 
+/* A condition is (dict, key, object) or (function, equal result). Gives -1 on an error. */
+static int is_broken(PyObject *condition) {
+    PyObject *first = PyTuple_GetItem(condition, 0), *second = PyTuple_GetItem(condition, 1);
+    if (PyTuple_Size(condition) == 3) return PyDict_GetItemWithError(first, second) != PyTuple_GetItem(condition, 2);
+    PyObject *result = PyObject_CallObject(first, NULL);
+    int same = result ? PyObject_RichCompareBool(result, second, Py_EQ) : -1;
+    return Py_DecRef(result), same < 0 ? -1 : !same;
+}
+
 /* attempt(inputs) is `run` for the plainest call on tensors, and gives None for any other. `self` is a list: the
- * versions, the arrays, PyTorch's `is_grad_enabled`, and a list of (dict, key, value) for settings that must hold. */
+ * versions, the arrays, PyTorch's `is_grad_enabled`, and a list whose item is a tuple of conditions that must hold. */
 static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
     if (count != 1) return refuse(PyExc_TypeError, "attempt takes one argument"), NULL;
-    PyObject *settings = PyList_GetItem(self, 3), *versions = another(PyList_GetItem(self, 0)), *answer;
+    PyObject *conditions = PySequence_GetItem(PyList_GetItem(self, 3), 0), *versions = PySequence_GetItem(self, 0);
+    PyObject *answer;
     int declines = !PyTuple_Size(versions);
-    for (ssize place = PyList_Size(settings); place-- && !declines;) {
-        PyObject *each = PyList_GetItem(settings, place);
-        PyObject *value = PyDict_GetItemWithError(PyTuple_GetItem(each, 0), PyTuple_GetItem(each, 1));
-        declines = value != PyTuple_GetItem(each, 2);
-    }
+    for (ssize place = PyTuple_Size(conditions); place-- && !declines;)
+        declines = is_broken(PyTuple_GetItem(conditions, place));
+    Py_DecRef(conditions);
     if (!declines)
         declines = may_need_gradient(PyList_GetItem(self, 2), instance_at(versions, 0)->program->inputs, *given);
     if (declines) answer = declines < 0 ? NULL : another(NONE);

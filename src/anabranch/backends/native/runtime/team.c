@@ -153,7 +153,6 @@ static void hire(int workers) {
     sigset_t all, before;
     pthread_attr_t attributes;
     pthread_t thread;
-    pthread_once(&prepared, prepare);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_attr_init(&attributes);
@@ -185,6 +184,7 @@ static void help_as_openmp_member(void *context) {
 
 /* Run `help` here, and on each other member that turns up. Gives 0, having done nothing, if the team is busy. */
 static int call_team(helper *help, void *job, int members) {
+    pthread_once(&prepared, prepare);
     if (PEEK(team.busy) || atomic_exchange(&team.busy, 1)) return 0;
     errand e = {help, job};
     if (PEEK(team.members) != members) team.members = members;
