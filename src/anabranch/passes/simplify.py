@@ -14,6 +14,7 @@ from anabranch.passes.identities import RULES
 # These may be given an undefined value, so they prove nothing about their operands.
 PASS_THROUGH = {ops.if_, ops.loop, ops.call, ops.checkpoint, ops.batch_call, ops.custom_gradient, ops.opaque}
 PASS_THROUGH |= {ops.store, ops.emit, ops.check, ops.list_new, ops.list_append, ops.list_set, ops.list_insert}
+PASS_THROUGH |= {ops.snapshot}
 _NEVER_MERGED = {ops.watch, ops.gradient, ops.custom_gradient, ops.batch_call, ops.opaque, ops.undefined, ops.list_new}
 
 

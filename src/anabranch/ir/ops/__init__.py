@@ -73,6 +73,7 @@ from anabranch.ir.ops.elementwise import (
     where,
     xor,
 )
+from anabranch.ir.ops.inputs import load, overwrite, snapshot
 from anabranch.ir.ops.lists import (
     list_append,
     list_cat,
@@ -87,7 +88,7 @@ from anabranch.ir.ops.lists import (
     list_stack,
     list_tensor,
 )
-from anabranch.ir.ops.memory import clone, contiguous, gather_view, view, write
+from anabranch.ir.ops.memory import arranged, as_strided, clone, contiguous, gather_view, view, write
 from anabranch.ir.ops.movement import (
     concat,
     expand,

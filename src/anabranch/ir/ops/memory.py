@@ -10,6 +10,7 @@ from anabranch.ir.dtypes import DType
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops.elementwise import alike
 from anabranch.ir.ops.movement import require_expands, reshape
+from anabranch.ir.ops.tensors import shape_from
 from anabranch.ir.types import TensorType, Type
 
 
@@ -35,6 +36,13 @@ def gather_view(c: Checks, x: TensorType, places: TensorType) -> Type:
 
 
 @primitive(view=True)
+def as_strided(c: Checks, x: TensorType, offset: Type, *axes: Type) -> Type:
+    """A view of a flat tensor, given an offset, then the sizes, then the strides. All its places are in range."""
+    expect(x.rank == 1 and len(axes) % 2 == 0, "a strided view needs a flat tensor, and a stride for each size")
+    return x.with_shape(shape_from(Checks(), axes[: len(axes) // 2]))
+
+
+@primitive(view=True)
 def contiguous(c: Checks, x: TensorType) -> Type:
     """`x` itself if it is row-major in memory, else a copy."""
     return x
@@ -43,4 +51,10 @@ def contiguous(c: Checks, x: TensorType) -> Type:
 @primitive()
 def clone(c: Checks, x: TensorType) -> Type:
     """A copy, with the order of strides that `x` has."""
+    return x
+
+
+@primitive()
+def arranged(c: Checks, x: TensorType, *models: TensorType, rule: str) -> Type:
+    """A copy whose order of strides follows from that of the models, by a rule of `passes.memory.layouts`."""
     return x

@@ -143,7 +143,7 @@ def _site(low: Lowering, node: Node) -> int:
     return len(low.sites) - 1
 
 
-@rule("emit", "opaque")
+@rule("emit", "opaque", "load", "overwrite", "snapshot")
 def _host(low: Lowering, node: Node, *operands: Any) -> list[Any]:
     looks = node.op is ops.opaque and node.attrs["effect"]
     given, taken = ctext.describe(_types(node.operands)), "!" * looks + ctext.describe(_types(node.results))
