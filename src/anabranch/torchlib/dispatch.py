@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from anabranch.errors import CaptureError
+from anabranch import faults
+from anabranch.errors import CaptureError, Error
 from anabranch.ir import CertainFailure, DType, Value, current, ops
 from anabranch.torchlib import autocast, fallback, storage
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
-from anabranch.torchlib.context import MODE, Decline, Mode, only
+from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
 from anabranch.torchlib.promotion import HALVES, cast, category
-from anabranch.torchlib.registry import Definition, definition_of
+from anabranch.torchlib.registry import Definition, definition_of, name_of
 
 _SPELLINGS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
-# What a definition raises on arguments that it was not written for. The fallback then does what eager does.
-_NOT_COVERED = (Decline, TypeError, AttributeError, ValueError, LookupError)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mode) -> Any:
@@ -58,15 +58,35 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
 
 
 def _emit(function: Any, definition: Definition | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if definition is not None:
-        builder = current()
-        start = len(builder.region.nodes)
-        try:
-            return _defined(definition, args, {_SPELLINGS.get(key, key): value for key, value in kwargs.items()})
-        except _NOT_COVERED as error:
-            builder.truncate(start)
-            return fallback.opaque(function, args, kwargs, error)
-    return fallback.opaque(function, args, kwargs)
+    """By the definition, or else as an opaque node, whose trial run raises eager's error if the call is wrong.
+
+    Definitions do not check the classes of their arguments, so a wrong call may break one in any way. Only if PyTorch
+    accepts the call was that a bug of ours.
+    """
+    if definition is None:
+        return fallback.opaque(function, args, kwargs)
+    builder, named = current(), {_SPELLINGS.get(key, key): value for key, value in kwargs.items()}
+    start = len(builder.region.nodes)
+    try:
+        return _defined(definition, args, dict(named))
+    except (CertainFailure, Unsupported, Error, RecursionError):
+        raise
+    except Exception as error:
+        builder.truncate(start)
+        result = fallback.opaque(function, args, kwargs, error)
+        is_expected = isinstance(error, Decline) or _is_other_overload(error, named)
+        if not is_expected and fallback.is_accepted(function, args, kwargs):
+            faults.report(f"the definition of {name_of(function)} failed, so the graph calls PyTorch for it", error)
+        return result
+
+
+def _is_other_overload(error: Exception, keywords: Iterable[str]) -> bool:
+    """Whether the definition, or a function that it hands its options to, lacks a parameter that the call has."""
+    if type(error) is not TypeError:
+        return False
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    was_not_entered = innermost.f_code in (_defined.__code__, _computed.__code__) and "argument" in str(error)
+    return was_not_entered or any(f"argument '{keyword}'" in str(error) for keyword in keywords)
 
 
 def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -165,12 +165,25 @@ def _failure(name: str, operands: list[Value], errors: list[tuple[Exception, boo
     return Unsupported(f"{name} has no definition for these arguments, and a trial run of it failed: {error}")
 
 
-def opaque(function: Any, args: Any, kwargs: Any, cause: Exception | None = None) -> Any:
-    """Emit the call as an opaque node. `cause` is why its definition, if it has one, gave up."""
-    name = name_of(function)
+def _separate(function: Any, args: Any, kwargs: Any) -> tuple[Operator, list[Value]]:
     args, kwargs = map_leaves(ops.known, (args, kwargs))
     operands = list(dict.fromkeys(values_in((args, kwargs))))
-    operator = Operator(function, map_leaves(lambda x: _Slot(operands.index(x)), (args, kwargs)), MODE.get())
+    return Operator(function, map_leaves(lambda x: _Slot(operands.index(x)), (args, kwargs)), MODE.get()), operands
+
+
+def is_accepted(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the call runs on some real tensors of these types. Meta kernels check less than real ones."""
+    operator, operands = _separate(function, args, kwargs)
+    for trial in (trial for trial, on_meta in _trials(operands) if not on_meta):
+        with contextlib.suppress(Exception):  # PyTorch's answer to a wrong call, of whatever class.
+            _try(operator, trial)
+            return True
+    return False
+
+
+def opaque(function: Any, args: Any, kwargs: Any, cause: Exception | None = None) -> Any:
+    """Emit the call as an opaque node. `cause` is why its definition, if it has one, gave up."""
+    name, (operator, operands) = name_of(function), _separate(function, args, kwargs)
     errors: list[tuple[Exception, bool]] = []
     for trial, on_meta in _trials(operands):
         shapes = [getattr(x, "shape", None) for x in trial]

@@ -31,7 +31,7 @@ from anabranch.capture.values import (
     is_tensor,
     put_together,
 )
-from anabranch.ir import CertainFailure, ListType, Module, Value, ops
+from anabranch.ir import ListType, Module, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -92,18 +92,12 @@ def _item_shape(type_: Any) -> shapes.Shape:
     return shapes.Parts((list, None, (ITEMS,)), (shapes.Many(_item_shape(type_.item)),), [], (ITEMS,))
 
 
-def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any], operands: Sequence[Any] = ()) -> Any:
+def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
     def run() -> Any:
         try:
             return emit()
-        except CertainFailure:
-            raise
         except torchlib.Unsupported as error:
             raise Refusal(str(error)) from error
-        except Exception as error:
-            if isinstance(error, (TypeError, AttributeError)) and any(x is None for x in operands):
-                raise CertainFailure(TypeError, f"{name}() received None where it needs a value") from error
-            raise Refusal(f"this call of `{name}` cannot be captured: {type(error).__name__}: {error}") from error
 
     return _raise(m, m.emit(run), list if name == "tolist" else OpenTuple)
 
@@ -116,7 +110,7 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         given = [_lower(m, arg, whole) for arg in args]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked = named.pop("requires_grad", False)
-        result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode), given)
+        result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
         return _variable(m, result) if tracked else result
 
     return m.operation(prepare)
