@@ -17,7 +17,7 @@ from anabranch.errors import (
     InternalWarning,
     LoadError,
 )
-from anabranch.settings import get_num_threads, set_num_threads
+from anabranch.settings import get_num_threads, set_fast_random, set_num_threads
 
 if TYPE_CHECKING:
     from anabranch.capture import Spec, eager
@@ -51,6 +51,7 @@ __all__ = [
     "load",
     "profile",
     "register_op",
+    "set_fast_random",
     "set_num_threads",
     "switch_rows",
     "value_and_grad",

@@ -11,6 +11,7 @@ from anabranch.errors import Error
 
 MAX_THREADS = 256
 chosen_threads: int | None = None
+fast_random = False
 
 
 def set_num_threads(count: int) -> None:
@@ -39,6 +40,14 @@ def library_thread_limit() -> int | None:
         return ask()
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(outermost) if outermost.isdecimal() else None
+
+
+def set_fast_random(enabled: bool) -> None:
+    """Let native code draw from its own generator, which threads can share. Its numbers are not eager's."""
+    global fast_random
+    if type(enabled) is not bool:
+        raise TypeError(f"set_fast_random takes True or False, not {enabled!r}")
+    fast_random = enabled
 
 
 def is_disabled() -> bool:

@@ -47,12 +47,6 @@ def is_random(entry: Any) -> bool:
     return seeded and "attention" not in entry.name
 
 
-def has_dropout(entry: Any, args: Any, kwargs: Any) -> bool:
-    """Attention draws only in some samples, and native code then draws other numbers than eager."""
-    is_multi_head = entry.name.endswith("multi_head_attention_forward")
-    return bool(args[10] and kwargs.get("training", True)) if is_multi_head else bool(kwargs.get("dropout_p"))
-
-
 def name_of(entry: Any) -> str:
     return entry.full_name if hasattr(entry, "full_name") else entry.name
 
@@ -130,16 +124,12 @@ def check_entry(
     calls = calls if limit is None or len(calls) <= limit else random.Random(0).sample(calls, limit)
     choices = random.Random(name_of(entry))
     calls = [resized(call, choices) for call in calls for _ in range(3)] if resize else calls
-    draws = options.backend != "torch" and not is_module and is_random(entry)
-    options = dataclasses.replace(options, values=not (draws or entry.name.startswith(UNSPECIFIED)))
+    options = dataclasses.replace(options, values=not entry.name.startswith(UNSPECIFIED))
     if options.grad and dtype is torch.float32 and entry.name in TOLERANCES:
         options = dataclasses.replace(options, tolerance=TOLERANCES[entry.name])
     outcomes = []
     for function, args, kwargs in calls:
-        own = options
-        if options.backend != "torch" and not is_module and has_dropout(entry, args, kwargs):
-            own = dataclasses.replace(options, values=False)
-        outcome = compare(function, args, kwargs, own, copy.deepcopy(function) if is_module else None)
+        outcome = compare(function, args, kwargs, options, copy.deepcopy(function) if is_module else None)
         outcomes.append(Outcome(outcome.status, f"{outcome.detail[:400]} <- {describe(args, kwargs)[:300]}"))
     return outcomes
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import Captured, capture_call
+from anabranch import settings
+from anabranch.capture import capture_call
 from anabranch.errors import BackendError, CaptureError
-from anabranch.ir import Location, ops
+from anabranch.ir import Location
 from anabranch.ir.printer import source_line
 from anabranch.jit import jit
 from anabranch.jit.arguments import normalise
@@ -80,8 +81,12 @@ class _Outcome:
 
 @contextlib.contextmanager
 def _same_draws() -> Iterator[None]:
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        yield
+    was_fast, settings.fast_random = settings.fast_random, False
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        settings.fast_random = was_fast
 
 
 def _observe(run: Callable[..., Any], args: tuple[Any, ...], watch: Any = None) -> _Outcome:
@@ -133,10 +138,6 @@ def _locate(target: Any, args: tuple[Any, ...], before: Snapshot, backend: str, 
     return comparer
 
 
-def _draws(captured: Captured) -> bool:
-    return any(node.op in (ops.random, ops.bernoulli) for node in captured.module.walk())
-
-
 def verify(
     target: Any,
     calls: Iterable[tuple[Any, ...]],
@@ -167,12 +168,6 @@ def verify(
                 captured = capture_call(target, *normalise(target, args, {}))
                 decisions = captured.report.decisions.items()
                 coverage.watch(place for place, how in decisions if "graph" in how and not is_internal(place.file))
-                if _draws(captured) and chosen in ("auto", "native"):
-                    report.notes.append("It ran on the torch executor, as native code draws other random numbers.")
-                    compiled = jit(target, backend=(chosen := "torch"))
-                    got = _observe(compiled, args)
-                    got.state = Snapshot(roots).values
-                    before.restore()
             want = _observe(target, args, coverage.recording())
             want.state = (after := Snapshot(roots)).values
             if details := list(_compare(got, want, tolerance)):

@@ -183,6 +183,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, BASE)
 
 
+def address_of_generator(generator: torch.Generator) -> int | None:
+    """Of the C++ object. Without it, native code calls PyTorch for each draw."""
+    return getattr(generator, "_cdata", None)
+
+
 def places_in_memory(tensor: torch.Tensor) -> list[int]:
     """The cache lines that describe a tensor. They are only ever prefetched, so a wrong one does no harm."""
     storage = tensor.untyped_storage()._cdata

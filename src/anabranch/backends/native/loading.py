@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch import settings
 from anabranch.backends import host, timeline
 from anabranch.backends.native import ctext, toolchain
 from anabranch.backends.native.generation import generate
@@ -118,17 +119,17 @@ def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
 
 @functools.cache
 def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
-    """What python.c calls to put an array in row-major order, get a seed, adopt a block, and make each dtype."""
+    """What python.c calls to put an array in row-major order, pick a generator, adopt a block, and make each dtype."""
     if arrays == "numpy":
         makers = (functools.partial(_empty_array, dtype.numpy) for dtype in ctext.NAMES for _ in range(2))
-        return np.ascontiguousarray, _seed, _adopt, *makers
+        return np.ascontiguousarray, _own_generator, _adopt, *makers
     import torch
 
     with torch.inference_mode(False):
         models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
     helpers = (
         (lambda x: x.detach().resolve_neg().contiguous()),
-        _seed,
+        _generator_for_tensors,
         (lambda *block: torch.from_numpy(_adopt(*block))),
     )
     # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
@@ -146,12 +147,30 @@ def _adopt(owner: object, address: int, dtype: int, shape: tuple[int, ...]) -> n
     return np.asarray(types.SimpleNamespace(owner=owner, __array_interface__=interface))
 
 
-def _seed() -> int:
-    """From PyTorch's generator where that is in use, so that `torch.manual_seed` makes a run repeatable."""
+def _own_generator() -> tuple[int, int]:
+    """A seed and a counter for Philox. Where PyTorch is in use, `torch.manual_seed` makes a run repeatable."""
     torch = sys.modules.get("torch")
     if torch is None:
-        return int.from_bytes(os.urandom(7), "little")
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return int.from_bytes(os.urandom(7), "little"), 0
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_()), 0
+
+
+def _generator_for_tensors() -> tuple[int, int]:
+    return _own_generator() if settings.fast_random else _twister().generator_words()
+
+
+@functools.cache
+def _twister() -> types.ModuleType:
+    """It imports PyTorch, which a program that runs on arrays must not need."""
+    from anabranch.backends.native import twister
+
+    return twister
+
+
+def with_eager_draws(module: Module) -> Module:
+    """A module for tensors, whose draws are eager's on any build of PyTorch."""
+    draws = any(node.op in (ops.random, ops.bernoulli) for node in module.walk())
+    return _twister().with_eager_draws(module) if draws else module
 
 
 def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:

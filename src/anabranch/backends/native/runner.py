@@ -29,7 +29,7 @@ def compile_module(module: Module, arrays: str = "torch") -> Runner:
     """Compile a pure module without gradient marks. Its runner makes "torch" tensors or "numpy" arrays."""
     if arrays not in ("torch", "numpy"):
         raise ValueError(f'arrays are "torch" or "numpy", not {arrays!r}')
-    return Runner(module, arrays)
+    return Runner(loading.with_eager_draws(module) if arrays == "torch" else module, arrays)
 
 
 class Runner:

@@ -103,6 +103,7 @@ def guard(node: Node, operands: list[Value]) -> None:
     elif op is ops.random:
         _sizes(rest[1:])
         b, kind = rest[0], attrs["kind"]
-        ranges = {"uniform": x <= b, "normal": b >= 0, "exponential": x > 0, "integer": x < b}
+        ranges = {"uniform": x <= b, "exponential": x > 0, "integer": x < b}
+        ranges |= dict.fromkeys(("normal", "serial_normal"), b >= 0)
         valid = (x >= 0) & (x <= 1) if kind == "bernoulli" else ranges.get(kind, True)
         require(valid, RuntimeError, "the parameters are outside the distribution's range")

@@ -196,7 +196,7 @@ def _random(a: Value, b: Value, *shape: Value, kind: str, dtype: DType, device: 
         )
 
     draws = uniform()
-    if kind == "normal":
+    if kind in ("normal", "serial_normal"):
         return _as(a + b * ops.sqrt(-2 * ops.log(1 - draws)) * ops.cos(2 * math.pi * uniform()), dtype)
     if kind == "permutation":
         return _as(ops.argsort(draws, shape[0], axis=0, descending=False), dtype)

@@ -33,13 +33,6 @@ _NUMBER_RIGHT = {name: name for name in "add sub mul div eq ne lt le pow fmod".s
 _NUMBER_RIGHT |= {"floordiv": "floor_divide", "mod": "remainder", "maximum": "clamp_min", "minimum": "clamp_max"}
 _NUMBER_LEFT = {"add": "add", "mul": "mul", "sub": "rsub", "eq": "eq", "ne": "ne", "lt": "gt", "le": "ge"}
 _NUMBER_LEFT |= {"maximum": "clamp_min", "minimum": "clamp_max"}
-_DRAWS = {
-    "uniform": "uniform_({a}, {b})",
-    "normal": "normal_({a}, {b})",
-    "exponential": "exponential_({a})",
-    "bernoulli": "bernoulli_({a})",
-    "integer": "random_({a}, {b})",
-}
 _TEMPLATES = {
     "permute": "{0}.permute({dims})",
     "unsqueeze": "{0}.unsqueeze({axis})",
@@ -167,10 +160,8 @@ class Expressions:
         return f"kernels.full({self.shape(node.operands[1:])}, {value}, {self.options(node.result)})"
 
     def _random(self, node: Node, a: str, b: str, *shape: str, kind: str, dtype: DType, device: str) -> str:
-        if kind == "permutation":
-            return f"torch.randperm({shape[0]}, {self.options(node.result)})"
-        draw = _DRAWS[kind].format(a=a, b=b)
-        return f"torch.empty({self.shape(node.operands[2:])}, {self.options(node.result)}).{draw}"
+        extent, options = self.shape(node.operands[2:]), self.options(node.result)
+        return f"kernels.random({self.bind(kind)}, {a}, {b}, {extent}, {options})"
 
     def _reshape(self, node: Node, x: str, *shape: str) -> str:
         return f"{x}.reshape({self.shape(node.operands[1:])})"

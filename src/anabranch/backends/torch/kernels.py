@@ -84,6 +84,21 @@ def full(shape: Sequence[int], value: Any, dtype: torch.dtype, device: torch.dev
         return torch.full(shape, value, dtype=wide, device=device).to(dtype)
 
 
+def random(
+    kind: str, a: Any, b: Any, shape: Sequence[int], dtype: torch.dtype, device: Any, generator: Any = None
+) -> Tensor:
+    if kind == "permutation":
+        return torch.randperm(shape[0], dtype=dtype, device=device, generator=generator)
+    if kind == "serial_normal":  # PyTorch draws one element at a time for a tensor with gaps.
+        spaced = torch.empty((*shape, 2), dtype=dtype, device=device)[..., 0]
+        return spaced.normal_(a, b, generator=generator).clone()
+    made = torch.empty(shape, dtype=dtype, device=device)
+    if kind in ("exponential", "bernoulli"):
+        return (made.exponential_ if kind == "exponential" else made.bernoulli_)(a, generator=generator)
+    fill: Any = made.uniform_ if kind == "uniform" else made.normal_ if kind == "normal" else made.random_
+    return fill(a, b, generator=generator)
+
+
 def window(x: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
     length = x.shape[axis]
     if count < 0 or step < 1 or (count and not 0 <= start < length - (count - 1) * step):

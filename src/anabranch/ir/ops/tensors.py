@@ -84,9 +84,11 @@ def random(c: Checks, a: Type, b: Type, *shape: Type, kind: str, dtype: DType, d
 
     Kinds, with float parameters: "uniform" in [a, b); "normal" of mean a and deviation b; "exponential" of rate a;
     "bernoulli" of chance a. With int parameters: "integer" in [a, b); "permutation" of rank 1, which reads neither.
+    "serial_normal" is "normal" as PyTorch draws it for a tensor that is not contiguous.
     """
     whole = kind in ("integer", "permutation")
-    expect(whole or kind in ("uniform", "normal", "exponential", "bernoulli"), "no distribution {!r}", kind)
+    real = kind in ("uniform", "normal", "serial_normal", "exponential", "bernoulli")
+    expect(whole or real, "no distribution {!r}", kind)
     expect(erase(a) == erase(b) == (INT if whole else FLOAT), "wrong parameters for {}", kind)
     expect(kind != "permutation" or len(shape) == 1, "a permutation has rank 1")
     c.require(None, "the parameters are outside the distribution's range")

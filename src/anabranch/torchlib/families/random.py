@@ -30,9 +30,18 @@ from anabranch.torchlib.families.sorting import order_of, search
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
 
+_RANGES: dict[str, Callable[[Number, Number], Any]] = {
+    "uniform": lambda low, high: low <= high,
+    "normal": lambda mean, deviation: deviation >= 0,
+    "exponential": lambda rate, _: rate > 0,
+    "bernoulli": lambda chance, _: (chance >= 0) & (chance <= 1),
+}
+
 
 def _draw(kind: str, first: Number, second: Number, shape: Sequence[Number], dtype: DType, device: str) -> Value:
     only(dtype.is_float or kind in ("integer", "permutation", "bernoulli"))
+    # A check of its own, unlike the draw, can be tried ahead for a handler.
+    require(_RANGES.get(kind, lambda a, b: True)(first, second), f"the parameters do not fit the {kind} distribution")
     return ops.random(first, second, *shape, kind=kind, dtype=dtype, device=device)
 
 
@@ -68,6 +77,7 @@ _standard("randn", "normal")
 def _integers(low: Any, high: Any, shape: Sequence[Number], dtype: DType, device: str) -> Value:
     low, high = integer(low), integer(high)
     require(low < high, "random_ expects 'from' to be less than 'to', but got from=", low, " >= to=", high)
+    require(dtype is not DType.bool or (low >= 0) & (high <= 2), "from or to - 1 is out of bounds for bool")
     return _draw("integer", low, high, shape, dtype, device)
 
 
@@ -126,7 +136,7 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: None
         return _draw("normal", real(mean), real(std), integers(size), **placement(default_float(), **options))
     only(not options)
     if not is_tensor(std):
-        return draw_like(mean, "normal", 0.0, real(std)) + ops.detach(mean)
+        return draw_like(mean, "normal", 0.0, real(std), mean.shape) + ops.detach(mean)
     floats(std, mean if is_tensor(mean) else None)
     require_all(std >= 0, "normal expects all elements of std >= 0.0")
     noise = draw_like(std, "normal", 0.0, 1.0, b.broadcast_shape(std.shape, mean.shape if is_tensor(mean) else ()))

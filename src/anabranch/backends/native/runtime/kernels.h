@@ -52,12 +52,14 @@ enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_
 int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
                int64_t *positions);
 
-/* Philox-4x32-10: a draw depends only on the seed and on how many came before it. Each function advances `counter`. */
+/* Philox-4x32-10: a draw depends only on the seed and on how many came before it. Each function advances `counter`.
+ * If that is AB_HOSTED, the host draws instead, and `seed` is the address of its `ab_sampler`: see random.h. */
 typedef struct {
     uint64_t seed, counter;
 } ab_generator;
+#define AB_HOSTED UINT64_MAX
 
-enum { AB_UNIFORM, AB_NORMAL, AB_EXPONENTIAL, AB_BERNOULLI };
+enum { AB_UNIFORM, AB_NORMAL, AB_EXPONENTIAL, AB_BERNOULLI, AB_SERIAL_NORMAL };
 
 /* These give 0, or 1 when a parameter is outside the range of the distribution. See the operation `random`. */
 int ab_random_real(ab_generator *generator, int kind, double a, double b, int element, void *y, int64_t count);

@@ -323,10 +323,10 @@ static int poll_hook(ab_context *cx) {
     return leave_python(cx, c, PyErr_CheckSignals() != 0);
 }
 
-static int seed_hook(ab_context *cx, uint64_t *seed) {
+static int seed_hook(ab_context *cx, uint64_t *generator) {
     call *c = enter_python(cx);
     PyObject *answer = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, SEED), NULL);
-    if (answer) *seed = PyLong_AsLongLong(answer);
+    for (int word = 0; answer && word < 2; word++) generator[word] = PyLong_AsLongLong(PyTuple_GetItem(answer, word));
     Py_DecRef(answer);
     return leave_python(cx, c, !answer);
 }

@@ -1,4 +1,5 @@
-/* Random numbers from Philox-4x32-10 (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3", 2011).
+/* Random numbers: from the host's sampler if it has one, and else from Philox-4x32-10 (Salmon and others, "Parallel
+ * random numbers: as easy as 1, 2, 3", 2011).
  *
  * Each counter gives two words of 64 bits, and so two draws. Chunks need no state but their place.
  */
@@ -6,19 +7,13 @@
 #include <math.h>
 #include <stdatomic.h>
 
-#include "kernels.h"
+#include "random.h"
 #include "team.h"
 
-enum { CHUNK_PAIRS = 1024, INTEGER = AB_BERNOULLI + 1, CHANCES };
+enum { CHUNK_PAIRS = 1024 };
 
 typedef struct {
-    int kind, element;
-    double a, b;
-    int64_t low;
-    uint64_t range;
-    const void *chances;
-    void *y;
-    int64_t count;
+    ab_draw draw;
     ab_generator generator;
     _Atomic int out_of_range;
 } plan;
@@ -39,102 +34,87 @@ static double fraction(uint64_t word) { return (int64_t)(word >> 11) * 0x1p-53; 
 
 static uint64_t below(uint64_t word, uint64_t range) { return (unsigned __int128)word * range >> 64; }
 
-static void put_integer(int element, void *y, int64_t at, int64_t value) {
-    switch (element) {
-    case AB_ELEMENT_F32: ((float *)y)[at] = value; break;
-    case AB_ELEMENT_F64: ((double *)y)[at] = value; break;
-    case AB_ELEMENT_I64: ((int64_t *)y)[at] = value; break;
-    case AB_ELEMENT_I32: ((int32_t *)y)[at] = value; break;
-    case AB_ELEMENT_I16: ((int16_t *)y)[at] = value; break;
-    default: ((uint8_t *)y)[at] = value;
-    }
-}
-
-static int64_t get_integer(int element, const void *y, int64_t at) {
-    switch (element) {
-    case AB_ELEMENT_F32: return ((const float *)y)[at];
-    case AB_ELEMENT_F64: return ((const double *)y)[at];
-    case AB_ELEMENT_I64: return ((const int64_t *)y)[at];
-    case AB_ELEMENT_I32: return ((const int32_t *)y)[at];
-    case AB_ELEMENT_I16: return ((const int16_t *)y)[at];
-    default: return ((const uint8_t *)y)[at];
-    }
-}
-
 static void put_draw(plan *p, int64_t at, uint64_t word, double normal) {
-    int narrow = p->element == AB_ELEMENT_F32;
-    double value = fraction(word), chance = p->a;
-    if (p->kind == CHANCES) {
-        chance = narrow ? ((const float *)p->chances)[at] : ((const double *)p->chances)[at];
+    const ab_draw *d = &p->draw;
+    int narrow = d->element == AB_ELEMENT_F32;
+    double value = fraction(word), chance = d->a;
+    if (d->kind == AB_CHANCES) {
+        chance = narrow ? ((const float *)d->chances)[at] : ((const double *)d->chances)[at];
         if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
     }
-    if (p->kind >= AB_BERNOULLI) {
-        put_integer(p->element, p->y, at,
-                    p->kind == INTEGER ? (int64_t)(p->low + below(word, p->range)) : value < chance);
-        return;
-    }
-    if (p->kind == AB_UNIFORM) {
-        value = p->a + (p->b - p->a) * value;
-        if (narrow ? (float)value == (float)p->b : value == p->b) value = p->a; /* Rounding must not reach the bound. */
+    if (d->kind == AB_INTEGER) {
+        ab_put_integer(d->element, d->y, at, d->low + below(word, (uint64_t)d->high - (uint64_t)d->low));
+    } else if (d->kind == AB_BERNOULLI || d->kind == AB_CHANCES) {
+        ab_put_integer(d->element, d->y, at, value < chance);
+    } else if (d->kind == AB_UNIFORM) {
+        value = d->a + (d->b - d->a) * value;
+        if (narrow ? (float)value == (float)d->b : value == d->b) value = d->a; /* Rounding must not reach the bound. */
+        ab_put_real(d->element, d->y, at, value);
     } else {
-        value = p->kind == AB_NORMAL ? p->a + p->b * normal : -log(value + 0x1p-54) / p->a;
+        value = d->kind == AB_EXPONENTIAL ? -log(value + 0x1p-54) / d->a : d->a + d->b * normal;
+        ab_put_real(d->element, d->y, at, value);
     }
-    if (narrow) ((float *)p->y)[at] = value;
-    else ((double *)p->y)[at] = value;
 }
+
+static int is_normal(int kind) { return kind == AB_NORMAL || kind == AB_SERIAL_NORMAL; }
 
 static void fill_chunk(void *context, int64_t chunk) {
     plan *p = context;
-    for (int64_t pair = chunk * CHUNK_PAIRS; pair < (chunk + 1) * CHUNK_PAIRS && 2 * pair < p->count; pair++) {
+    int64_t count = p->draw.count;
+    for (int64_t pair = chunk * CHUNK_PAIRS; pair < (chunk + 1) * CHUNK_PAIRS && 2 * pair < count; pair++) {
         uint64_t words[2];
         double normals[2] = {0, 0};
         philox(p->generator.seed, p->generator.counter + pair, words);
-        if (p->kind == AB_NORMAL) { /* Box and Muller's method. */
+        if (is_normal(p->draw.kind)) { /* Box and Muller's method. */
             double radius = sqrt(-2 * log(1 - fraction(words[0]))), angle = 6.283185307179586 * fraction(words[1]);
-            int narrow = p->element == AB_ELEMENT_F32;
+            int narrow = p->draw.element == AB_ELEMENT_F32;
             normals[0] = radius * (narrow ? cosf(angle) : cos(angle));
             normals[1] = radius * (narrow ? sinf(angle) : sin(angle));
         }
-        for (int i = 0; i < 2 && 2 * pair + i < p->count; i++) put_draw(p, 2 * pair + i, words[i], normals[i]);
+        for (int i = 0; i < 2 && 2 * pair + i < count; i++) put_draw(p, 2 * pair + i, words[i], normals[i]);
     }
 }
 
-static int fill(ab_generator *generator, plan *p) {
-    int64_t pairs = (p->count + 1) / 2;
-    p->generator = *generator;
+static void fill_permutation(ab_generator *generator, const ab_draw *d) {
+    uint64_t words[2] = {0, 0};
+    for (int64_t i = 0; i < d->count; i++) {
+        if (i % 2 == 0) philox(generator->seed, generator->counter++, words);
+        ab_shuffle_in(d->element, d->y, i, below(words[i % 2], i + 1));
+    }
+}
+
+static int fill(ab_generator *generator, ab_draw draw) {
+    if (generator->counter == AB_HOSTED) {
+        const ab_sampler *sampler = (const ab_sampler *)(uintptr_t)generator->seed;
+        return sampler->fill(sampler, &draw);
+    }
+    if (draw.kind == AB_PERMUTATION) return fill_permutation(generator, &draw), 0;
+    plan p = {draw, *generator};
+    int64_t pairs = (draw.count + 1) / 2;
     generator->counter += pairs;
-    ab_parallel(fill_chunk, p, (pairs + CHUNK_PAIRS - 1) / CHUNK_PAIRS, 8 * p->count);
-    return p->out_of_range;
+    ab_parallel(fill_chunk, &p, (pairs + CHUNK_PAIRS - 1) / CHUNK_PAIRS, 8 * draw.count);
+    return p.out_of_range;
 }
 
 int ab_random_real(ab_generator *generator, int kind, double a, double b, int element, void *y, int64_t count) {
     double most = element == AB_ELEMENT_F32 ? FLT_MAX : DBL_MAX;
     int valid = kind == AB_UNIFORM       ? -most <= a && a <= b && b <= most && b - a <= most
-                : kind == AB_NORMAL      ? b >= 0
+                : is_normal(kind)        ? b >= 0
                 : kind == AB_EXPONENTIAL ? a > 0
                                          : a >= 0 && a <= 1;
-    return !valid || fill(generator, &(plan){.kind = kind, .element = element, .a = a, .b = b, .y = y, .count = count});
+    return !valid || fill(generator, (ab_draw){kind, element, .a = a, .b = b, .y = y, .count = count});
 }
 
 int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int element, void *y, int64_t count) {
     static const int64_t most[] = {UINT8_MAX, INT8_MAX, INT16_MAX, INT32_MAX, INT64_MAX, INT64_MAX, INT64_MAX};
     if (low >= high || high - 1 > most[element] || low < (element == AB_ELEMENT_U8 ? 0 : -most[element] - 1)) return 1;
-    uint64_t range = (uint64_t)high - (uint64_t)low;
-    return fill(generator,
-                &(plan){.kind = INTEGER, .element = element, .low = low, .range = range, .y = y, .count = count});
+    return fill(generator, (ab_draw){AB_INTEGER, element, .low = low, .high = high, .y = y, .count = count});
 }
 
 int ab_random_bernoulli(ab_generator *generator, int element, const void *chances, void *y, int64_t count) {
-    return fill(generator, &(plan){.kind = CHANCES, .element = element, .chances = chances, .y = y, .count = count});
+    return fill(generator, (ab_draw){AB_CHANCES, element, .chances = chances, .y = y, .count = count});
 }
 
 int ab_random_permutation(ab_generator *generator, int element, void *y, int64_t count) {
-    uint64_t words[2] = {0, 0};
-    for (int64_t i = 0; i < count; i++) {
-        if (i % 2 == 0) philox(generator->seed, generator->counter++, words);
-        int64_t other = below(words[i % 2], i + 1);
-        if (other < i) put_integer(element, y, i, get_integer(element, y, other));
-        put_integer(element, y, other, i);
-    }
-    return 0;
+    return fill(generator, (ab_draw){AB_PERMUTATION, element, .y = y, .count = count});
 }

@@ -1,0 +1,58 @@
+/* One tensor of random numbers, as random.c asks it of either generator. The parameters have been checked. */
+#ifndef AB_RANDOM_H
+#define AB_RANDOM_H
+
+#include "kernels.h"
+
+enum { AB_INTEGER = AB_SERIAL_NORMAL + 1, AB_CHANCES, AB_PERMUTATION };
+
+typedef struct {
+    int kind, element;
+    double a, b;
+    int64_t low, high;
+    const void *chances;
+    void *y;
+    int64_t count;
+} ab_draw;
+
+/* A generator of the host's. `fill` gives 0, or 1 when a parameter turns out to be outside its range. */
+typedef struct ab_sampler {
+    int (*fill)(const struct ab_sampler *sampler, const ab_draw *draw);
+    void *generator;
+    int excludes_bound; /* A uniform draw that rounds up to its upper bound becomes the lower one. */
+} ab_sampler;
+
+static inline void ab_put_integer(int element, void *y, int64_t at, int64_t value) {
+    switch (element) {
+    case AB_ELEMENT_F32: ((float *)y)[at] = value; break;
+    case AB_ELEMENT_F64: ((double *)y)[at] = value; break;
+    case AB_ELEMENT_I64: ((int64_t *)y)[at] = value; break;
+    case AB_ELEMENT_I32: ((int32_t *)y)[at] = value; break;
+    case AB_ELEMENT_I16: ((int16_t *)y)[at] = value; break;
+    default: ((uint8_t *)y)[at] = value;
+    }
+}
+
+static inline int64_t ab_get_integer(int element, const void *y, int64_t at) {
+    switch (element) {
+    case AB_ELEMENT_F32: return ((const float *)y)[at];
+    case AB_ELEMENT_F64: return ((const double *)y)[at];
+    case AB_ELEMENT_I64: return ((const int64_t *)y)[at];
+    case AB_ELEMENT_I32: return ((const int32_t *)y)[at];
+    case AB_ELEMENT_I16: return ((const int16_t *)y)[at];
+    default: return ((const uint8_t *)y)[at];
+    }
+}
+
+static inline void ab_put_real(int element, void *y, int64_t at, double value) {
+    if (element == AB_ELEMENT_F32) ((float *)y)[at] = value;
+    else ((double *)y)[at] = value;
+}
+
+/* Put `at` in a place that is not after it, and what was there in its own. */
+static inline void ab_shuffle_in(int element, void *y, int64_t at, int64_t place) {
+    if (place < at) ab_put_integer(element, y, at, ab_get_integer(element, y, place));
+    ab_put_integer(element, y, place, at);
+}
+
+#endif

@@ -1,0 +1,250 @@
+/* PyTorch's draws: its CPU generator, a Mersenne Twister (Matsumoto and Nishimura, 1998), and its distributions.
+ * One copy per process.
+ *
+ * The generator is advanced where it lies and under its own mutex, as PyTorch's kernels do it. So there is no copy of
+ * its state to write back, and other threads, calls into Python and failures need no care. twister.py checks the layout
+ * and each distribution against the running PyTorch before they are used.
+ */
+#include <math.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "random.h"
+#include "vector.h"
+
+enum { WORDS = 624, SHIFT = 397, BLOCK = 16, HALF_BLOCK = BLOCK / 2 };
+#define TWO_PI 6.283185307179586
+
+/* `at::CPUGeneratorImpl`. */
+typedef struct {
+    uint64_t header[2];
+    pthread_mutex_t mutex;
+    uint64_t description[3];
+    uint64_t seed;
+    int32_t left; /* One more than the words that remain before the next twist. */
+    char seeded;
+    uint32_t next, words[WORDS];
+    _Alignas(8) float unused_normal[2];
+    double normal; /* The second of a pair of normal samples. */
+    char has_normal;
+} twister;
+
+/* What `Generator.get_state` gives. */
+typedef struct {
+    uint64_t seed;
+    int32_t left, seeded;
+    uint64_t next, words[WORDS];
+    double unused, normal, also_unused;
+    int32_t has_normal;
+} saved_state;
+
+/* Held around the generator's mutex, so that no child is forked with that mutex locked by a draw of ours. */
+static pthread_mutex_t drawing = PTHREAD_MUTEX_INITIALIZER;
+static void begin_drawing(void) { pthread_mutex_lock(&drawing); }
+static void end_drawing(void) { pthread_mutex_unlock(&drawing); }
+__attribute__((constructor)) static void wait_at_forks(void) {
+    pthread_atfork(begin_drawing, end_drawing, end_drawing);
+}
+
+/* Whether a generator that is not in use has the layout above, given its saved state. It only reads. */
+int ab_twister_matches(const twister *g, const saved_state *state) {
+    static const pthread_mutex_t unlocked = PTHREAD_MUTEX_INITIALIZER;
+    if (memcmp(&g->mutex, &unlocked, sizeof unlocked) || g->seed != state->seed) return 0;
+    if (g->left != state->left || g->next != state->next) return 0;
+    for (int i = 0; i < WORDS; i++)
+        if (g->words[i] != state->words[i]) return 0;
+    return g->has_normal == state->has_normal && (!g->has_normal || g->normal == state->normal);
+}
+
+static inline uint32_t twisted(uint32_t word, uint32_t following, uint32_t far) {
+    return far ^ ((word & 0x80000000u) | (following & 0x7FFFFFFFu)) >> 1 ^ (-(following & 1) & 0x9908B0DFu);
+}
+
+static void twist(uint32_t *words) {
+    typedef uint32_t four __attribute__((vector_size(16), aligned(4)));
+    int i = 0;
+    while (i < WORDS) {
+        int far = i < WORDS - SHIFT ? i + SHIFT : i + SHIFT - WORDS;
+        if (i + 4 < WORDS && far + 4 <= WORDS) {
+            four *here = (four *)(words + i), following = *(four *)(words + i + 1);
+            four mixed = (*here & 0x80000000u) | (following & 0x7FFFFFFFu);
+            *here = *(four *)(words + far) ^ mixed >> 1 ^ (-(following & 1) & 0x9908B0DFu);
+            i += 4;
+        } else {
+            words[i] = twisted(words[i], words[(i + 1) % WORDS], words[far]);
+            i++;
+        }
+    }
+}
+
+/* The generator's position, kept in registers for the length of one draw. */
+typedef struct {
+    uint32_t *words;
+    int32_t left;
+    uint32_t next;
+} stream;
+
+AB_INLINE uint32_t next32(stream *s) {
+    if (__builtin_expect(--s->left == 0, 0)) twist(s->words), s->left = WORDS, s->next = 0;
+    uint32_t y = s->words[s->next++];
+    y ^= y >> 11;
+    y ^= y << 7 & 0x9D2C5680u;
+    y ^= y << 15 & 0xEFC60000u;
+    return y ^ y >> 18;
+}
+
+AB_INLINE uint64_t next64(stream *s) {
+    uint64_t high = next32(s);
+    return high << 32 | next32(s);
+}
+
+/* In [0, 1). */
+AB_INLINE float next_float(stream *s) { return (int32_t)(next32(s) & 0xFFFFFF) * 0x1p-24f; }
+AB_INLINE double next_double(stream *s) { return (int64_t)(next64(s) & ((1ull << 53) - 1)) * 0x1p-53; }
+
+/* PyTorch's kernels are compiled to round these once where the processor can. */
+#ifdef __FP_FAST_FMA
+#define SCALED(x, scale, shift) _Generic((x), float: __builtin_fmaf, double: __builtin_fma)(x, scale, shift)
+#else
+#define SCALED(x, scale, shift) ((x) * (scale) + (shift))
+#endif
+
+#define FILL_UNIFORM(type, next)                                                                                       \
+    for (int64_t i = 0; i < d->count; i++) {                                                                           \
+        type low = d->a, high = d->b, fraction = next(s), value = SCALED(fraction, high - low, low);                   \
+        ((type *)d->y)[i] = excludes_bound && value == high ? low : value;                                             \
+    }
+
+AB_INLINE void fill_uniform(stream *s, const ab_draw *d, int excludes_bound) {
+    if (d->element == AB_ELEMENT_F32) FILL_UNIFORM(float, next_float)
+    else FILL_UNIFORM(double, next_double)
+}
+
+/* Box and Muller's method, one element at a time. The second sample of a pair waits in the generator. */
+AB_INLINE void fill_normal_serially(stream *s, twister *g, const ab_draw *d) {
+    for (int64_t i = 0; i < d->count; i++) {
+        double sample = g->normal;
+        if (!g->has_normal) {
+            double angle = TWO_PI * next_double(s), radius = sqrt(-2 * log1p(-next_double(s)));
+            sample = radius * cos(angle), g->normal = radius * sin(angle);
+        }
+        g->has_normal = !g->has_normal;
+        ab_put_real(d->element, d->y, i, SCALED(sample, d->b, d->a));
+    }
+}
+
+/* The same on a block of uniform draws: its first half gives the radii, and its second the angles. */
+static void normalise_block(const ab_draw *d, int64_t start) {
+    if (d->element == AB_ELEMENT_F64) {
+        double *y = (double *)d->y + start;
+        for (int i = 0; i < HALF_BLOCK; i++) {
+            double radius = sqrt(-2 * log(1 - y[i])), angle = TWO_PI * y[i + HALF_BLOCK];
+            y[i] = SCALED(radius * cos(angle), d->b, d->a);
+            y[i + HALF_BLOCK] = SCALED(radius * sin(angle), d->b, d->a);
+        }
+        return;
+    }
+    enum { LANES = AB_LANES_f32 < HALF_BLOCK ? AB_LANES_f32 : HALF_BLOCK };
+    float *y = (float *)d->y + start, mean = d->a, deviation = d->b;
+    for (int i = 0; i < HALF_BLOCK; i += LANES) {
+        ab_vec_f32 radius = ab_sqrt_f32(-2 * ab_log_f32(1 - ab_load_part_f32(y + i, LANES, 0)));
+        ab_vec_f32 angle = (float)TWO_PI * ab_load_part_f32(y + i + HALF_BLOCK, LANES, 0);
+        ab_store_part_f32(y + i, radius * ab_cos_f32(angle) * deviation + mean, LANES);
+        ab_store_part_f32(y + i + HALF_BLOCK, radius * ab_sin_f32(angle) * deviation + mean, LANES);
+    }
+}
+
+AB_INLINE void fill_fractions(stream *s, const ab_draw *d, int64_t start) {
+    if (d->element == AB_ELEMENT_F32)
+        for (int64_t i = start; i < d->count; i++) ((float *)d->y)[i] = next_float(s);
+    else
+        for (int64_t i = start; i < d->count; i++) ((double *)d->y)[i] = next_double(s);
+}
+
+/* Where the blocks leave a rest, the last block's worth of elements is drawn again. */
+AB_INLINE void fill_normal_by_blocks(stream *s, const ab_draw *d) {
+    fill_fractions(s, d, 0);
+    for (int64_t start = 0; start + BLOCK <= d->count; start += BLOCK) normalise_block(d, start);
+    if (d->count % BLOCK) fill_fractions(s, d, d->count - BLOCK), normalise_block(d, d->count - BLOCK);
+}
+
+/* The whole number that a float dtype makes of this one, and the distance between its numbers there. */
+static int64_t rounded(int element, int64_t value) {
+    double nearest = element == AB_ELEMENT_F32 ? (float)value : (double)value;
+    return nearest < 0x1p63 ? (int64_t)nearest : INT64_MIN;
+}
+
+static int64_t spacing(int element, int64_t value) {
+    int excess = 64 - __builtin_clzll((value < 0 ? -value : value) | 1) - (element == AB_ELEMENT_F32 ? 24 : 53);
+    return (int64_t)1 << (excess > 0 ? excess : 0);
+}
+
+AB_INLINE int fill_integers(stream *s, const ab_draw *d) {
+    int64_t low = d->low, high = d->high;
+    if (d->element >= AB_ELEMENT_F32) { /* The bounds move inwards, so that no draw rounds to outside them. */
+        int64_t first = rounded(d->element, low + 1), last = rounded(d->element, high - 1);
+        if (first < low) low = first + spacing(d->element, low + 1);
+        if (last >= high) high = last - spacing(d->element, high - 1);
+        if (low >= high) return 1;
+    }
+    uint64_t range = (uint64_t)high - (uint64_t)low;
+    for (int64_t i = 0; i < d->count; i++)
+        ab_put_integer(d->element, d->y, i, low + (range >> 28 ? next64(s) % range : next32(s) % (uint32_t)range));
+    return 0;
+}
+
+/* A chance outside its range ends the draw there, as in PyTorch. */
+AB_INLINE int fill_by_chances(stream *s, const ab_draw *d) {
+    int narrow = d->element == AB_ELEMENT_F32;
+    for (int64_t i = 0; i < d->count; i++) {
+        double chance = narrow ? ((const float *)d->chances)[i] : ((const double *)d->chances)[i];
+        if (!(chance >= 0 && chance <= 1)) return 1;
+        ab_put_real(d->element, d->y, i, (narrow ? next_float(s) : next_double(s)) < chance);
+    }
+    return 0;
+}
+
+/* Fisher and Yates's shuffle. A very long one needs 64 bits for each place, and runs from the inside out. */
+AB_INLINE void fill_permutation(stream *s, const ab_draw *d) {
+    if (d->count >= UINT32_MAX / 20) {
+        for (int64_t i = 0; i < d->count; i++) ab_shuffle_in(d->element, d->y, i, next64(s) % (i + 1));
+        return;
+    }
+    for (int64_t i = 0; i < d->count; i++) ab_put_integer(d->element, d->y, i, i);
+    for (int64_t i = 0; i + 1 < d->count; i++) {
+        int64_t other = i + next32(s) % (uint32_t)(d->count - i), moved = ab_get_integer(d->element, d->y, other);
+        ab_put_integer(d->element, d->y, other, ab_get_integer(d->element, d->y, i));
+        ab_put_integer(d->element, d->y, i, moved);
+    }
+}
+
+/* The `fill` of an `ab_sampler` whose generator is PyTorch's. */
+int ab_twister_fill(const ab_sampler *sampler, const ab_draw *draw) {
+    twister *g = sampler->generator;
+    const ab_draw d = *draw; /* No store of an element can change a copy. */
+    int failed = 0;
+    begin_drawing();
+    pthread_mutex_lock(&g->mutex);
+    stream s = {g->words, g->left, g->next};
+    switch (d.kind) {
+    case AB_UNIFORM: fill_uniform(&s, &d, sampler->excludes_bound); break;
+    case AB_NORMAL:
+    case AB_SERIAL_NORMAL:
+        if (d.kind == AB_NORMAL && d.count >= BLOCK) fill_normal_by_blocks(&s, draw);
+        else fill_normal_serially(&s, g, &d);
+        break;
+    case AB_EXPONENTIAL:
+        for (int64_t i = 0; i < d.count; i++) ab_put_real(d.element, d.y, i, -1 / d.a * log1p(-next_double(&s)));
+        break;
+    case AB_BERNOULLI:
+        for (int64_t i = 0; i < d.count; i++) ab_put_integer(d.element, d.y, i, next_double(&s) < d.a);
+        break;
+    case AB_INTEGER: failed = fill_integers(&s, &d); break;
+    case AB_CHANCES: failed = fill_by_chances(&s, &d); break;
+    case AB_PERMUTATION: fill_permutation(&s, &d); break;
+    }
+    g->left = s.left, g->next = s.next;
+    pthread_mutex_unlock(&g->mutex);
+    end_drawing();
+    return failed;
+}
