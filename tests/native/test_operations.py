@@ -26,6 +26,7 @@ def seeded():
 
 def test_every_operation_of_a_pure_module_has_a_rule():
     removed = {"write", "view", "gather_view", "as_strided", "contiguous", "arranged", "watch", "keep_history"}
+    removed |= {"tap", "requires_grad"}
     assert OPS.keys() - RULES.keys() == removed | {"gradient", "custom_gradient", "checkpoint", "batch_call"}
 
 

@@ -167,7 +167,8 @@ class _Verifier:
         for place, operand in enumerate(node.operands):
             wanted = fixed[place] if place < len(fixed) else rest
             expect(isinstance(operand.type, _OPERANDS.get(wanted or "", object)), f"operand {place} is no {wanted}")
-        expect(node.attrs.keys() == attributes.keys(), f"its attributes are {list(attributes)}")
+        given = node.attrs.keys() | (node.op.rule.__kwdefaults__ or {}).keys()
+        expect(given == attributes.keys(), f"its attributes are {list(attributes)}")
         for name, value in node.attrs.items():
             test = _is_device if name == "device" else _ATTRIBUTES.get(attributes[name])
             expect(test is None or test(value), f"the attribute {name} is no proper {attributes[name]}")

@@ -10,7 +10,7 @@ from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.room import room
 from anabranch.passes.functions import drop_uncalled
 
-MARKS = {ops.detach, ops.watch, ops.keep_history, ops.custom_gradient, ops.checkpoint}
+MARKS = {ops.detach, ops.watch, ops.tap, ops.keep_history, ops.custom_gradient, ops.checkpoint}
 
 
 class _Stripper(Rewriter):

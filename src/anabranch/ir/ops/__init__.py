@@ -106,4 +106,14 @@ from anabranch.ir.ops.movement import (
 from anabranch.ir.ops.reductions import arg_reduce, argsort, matmul, reduce, scan, sum_to
 from anabranch.ir.ops.scalars import scalar
 from anabranch.ir.ops.tensors import bernoulli, constant, full, iota, item, random, size, to_device, undefined
-from anabranch.ir.ops.transforms import batch_call, checkpoint, custom_gradient, detach, gradient, keep_history, watch
+from anabranch.ir.ops.transforms import (
+    batch_call,
+    checkpoint,
+    custom_gradient,
+    detach,
+    gradient,
+    keep_history,
+    requires_grad,
+    tap,
+    watch,
+)

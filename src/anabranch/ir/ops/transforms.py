@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anabranch.ir.op import Checks, expect, primitive
-from anabranch.ir.types import TensorType, Type
+from anabranch.ir.types import BOOL, ListType, TensorType, Type
 
 
 @primitive(view=True)
@@ -13,8 +13,23 @@ def detach(c: Checks, x: TensorType) -> Type:
 
 
 @primitive(view=True)
-def watch(c: Checks, x: TensorType) -> Type:
-    """`x` as a variable of its own, for `gradient` to refer to. Two of these are never merged."""
+def watch(c: Checks, x: TensorType, *, leaf: bool = False) -> Type:
+    """`x` as a variable of its own, for `gradient` to refer to. Two of these are never merged.
+
+    With `leaf` it stands for `x.requires_grad_()`, so what is computed from it requires grad outside the graph too.
+    """
+    return x
+
+
+@primitive()
+def requires_grad(c: Checks, x: TensorType) -> Type:
+    """Whether `x` depends, on the path that ran, on an input that requires grad or on a leaf."""
+    return BOOL
+
+
+@primitive(view=True)
+def tap(c: Checks, x: TensorType, number: Type, probes: ListType) -> Type:
+    """`x`, whose gradient trades places with that item of the gradient of `probes`: see `autodiff.history`."""
     return x
 
 
