@@ -1,35 +1,22 @@
-"""Runs random programs compiled and eagerly, and shrinks those that differ.
-
-python tests/fuzz/compare.py --count 3000 --backend torch
-python tests/fuzz/compare.py --count 300 --backend native --sanitize
-"""
+"""Records all that calls show, as plain data that is cheap to compare, and finds where two records differ."""
 
 from __future__ import annotations
 
-import argparse
+import collections
 import contextlib
-import importlib.util
 import io
-import os
-import subprocess
-import sys
-import tempfile
+import math
 import traceback
-import warnings
-from collections import Counter
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from observe import is_explicit, leaves
 
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "corpus")]
+import anabranch as ab
+from anabranch import faults
 
-from fuzz import programs  # noqa: E402
-from observe import is_explicit, leaves, observe, require_same, snapshot, state_of  # noqa: E402
-
-import anabranch as ab  # noqa: E402
-
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=undefined"
+_MODULE_TABLES = frozenset(vars(torch.nn.Module()))
+_PLAIN = (int, float, bool, str, type(None))
 
 
 class Fault(NamedTuple):
@@ -37,136 +24,169 @@ class Fault(NamedTuple):
     detail: str
 
 
-def load(text: str, folder: Path) -> type:
-    path = folder / f"program_{len(os.listdir(folder))}.py"
-    path.write_text(text)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = importlib.util.module_from_spec(spec)
-    exec(compile(text, str(path), "exec"), vars(module))
-    return module.Program
+class Record(NamedTuple):
+    error: Exception | None
+    parts: dict[str, Any]
 
 
-def run_once(run, target, arguments):
-    """What a call shows, and what shows after writing to each tensor it was given or gave: that reveals aliases."""
-    results = []
-    seen = observe(lambda *args: results.append(run(*args)) or results[0], arguments, target)
-    for step, x in enumerate(leaves([arguments, results]), 1):
-        if isinstance(x, torch.Tensor) and all(step or size < 2 for size, step in zip(x.shape, x.stride())):
-            x.add_(step % 3 - 0.5)
-    return seen, snapshot([arguments, results, state_of(target)])
+class _Describer:
+    """Turns values into nested tuples, and keeps the tensors and the other mutable objects that it meets."""
+
+    def __init__(self):
+        self.tensors, self.objects = [], []
+
+    def __call__(self, value):
+        kind = type(value)
+        if kind in _PLAIN:
+            return kind.__name__, value
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            return value.dtype, tuple(value.shape), value.tolist()
+        if isinstance(value, tuple):
+            return kind.__name__, *map(self, value)
+        self.objects.append(value)
+        if isinstance(value, (list, collections.deque)):
+            return kind.__name__, *map(self, value)
+        if isinstance(value, dict):
+            return kind.__name__, *map(self, value.items())
+        return kind.__name__, self(vars(value)) if hasattr(value, "__dict__") else repr(value)
 
 
-def compare(make, backend: str, reference_calls, calls) -> Fault | None:
-    reference, target = make(), make()
-    compiled = ab.jit(target, backend=backend)
-    for number, (theirs, ours) in enumerate(zip(reference_calls, calls, strict=True)):
-        (want, want_after), (got, got_after) = run_once(reference, reference, theirs), run_once(compiled, target, ours)
-        if isinstance(got.error, ab.CaptureError):
-            return Fault("refused", str(got.error))
-        # The test of an `assert` may itself index out of range, with a message that is PyTorch's.
-        own = want.error and is_explicit(want.error) and not isinstance(want.error, IndexError)
-        if type(got.error) is not type(want.error) or (own and got.error.args != want.error.args):
-            frames = traceback.format_exception(got.error)[-3:] if got.error else []
-            return Fault(f"raised {type(got.error).__name__}", f"call {number}: not {want.error!r}\n{''.join(frames)}")
-        parts = {
-            name: (getattr(got, name), getattr(want, name)) for name in ("printed", "result", "arguments", "state")
-        }
-        for name, pair in {**parts, "aliases": (got_after, want_after)}.items():
-            try:
-                require_same(*pair, 1e-9, f"call {number} {name}")
-            except AssertionError as error:
-                return Fault(f"wrong {name}", str(error))
+def _state(target):
+    if not isinstance(target, torch.nn.Module):
+        return None
+    own = {name: value for name, value in vars(target).items() if name not in _MODULE_TABLES and not callable(value)}
+    return own, dict(target.named_buffers(recurse=False))
+
+
+def _after_writes(written, watched):
+    """What the watched tensors hold after a write to each of the others, which reveals aliases. It is undone."""
+    written = [x for x in written if 0 not in x.stride()]
+    before = [x.clone() for x in written]
+    for step, x in enumerate(written):
+        x.add_(2**step if step < 20 else step)
+    found = [[x.tolist() for x in tensors] for tensors in watched]
+    for x, old in zip(written, before, strict=True):
+        x.copy_(old)
+    return found
+
+
+def record(run, arguments, target):
+    result, error, printed = None, None, io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        try:
+            result = run(*arguments)
+        except Exception as raised:
+            error = raised
+    describe = _Describer()
+    parts = {"output": printed.getvalue(), "arguments": describe(arguments), "result": describe(result)}
+    passed, count = list(describe.tensors), len(describe.objects)
+    parts["state"] = describe(_state(target))
+    identities = list(map(id, describe.objects))
+    firsts = list(map(identities.index, identities))
+    parts["identities"], parts["identities of state"] = firsts[:count], firsts[count:]
+    parts["aliases"], parts["aliases of state"] = _after_writes(passed, (passed, describe.tensors[len(passed) :]))
+    return Record(error, parts)
+
+
+@torch.no_grad()
+def transcript(target, calls):
+    """The record of each eager call."""
+    return [record(target, arguments, target) for arguments in calls]
+
+
+def _close(got, want):
+    if type(want) is float and type(got) is float:
+        return math.isclose(got, want, rel_tol=1e-9, abs_tol=1e-9) or (got != got and want != want)
+    if type(want) in (tuple, list) and type(got) is type(want):
+        return len(got) == len(want) and all(map(_close, got, want))
+    return got == want
+
+
+def _trace(error):
+    return "".join(traceback.format_exception(error)[-4:]) if error else ""
+
+
+def fault_of(error):
+    """What it means that a compiled call, or a capture, raised an error that eager does not."""
+    if not isinstance(error, (ab.CaptureError, ab.ExportError)):
+        return Fault(f"raised {type(error).__name__}", f"{error}\n{_trace(error)}")
+    if "capture failed here" in str(error):
+        return Fault("internal error", f"{error}\n{_trace(error.__cause__)}")
+    return Fault("refused", str(error))
+
+
+def reported_fault():
+    """The internal error that a call survived, if any. It is forgotten."""
+    found = [Fault("internal error", f"{what}: {error!r}\n{_trace(error)}") for what, error in faults.reported.items()]
+    faults.reported.clear()
+    return found[0] if found else None
+
+
+def _difference(got, want, skipped):
+    if type(got.error).__name__ != type(want.error).__name__:  # A loaded program has stand-ins for the user's classes.
+        return fault_of(got.error) if got.error else Fault("lost error", f"eager raises {want.error!r}")
+    if want.error and got.error.args != want.error.args and is_own(want.error):
+        return Fault("wrong message", f"{got.error!r}, not {want.error!r}")
+    for name, wanted in want.parts.items():
+        if name not in skipped and got.parts[name] != wanted and not _close(got.parts[name], wanted):
+            return Fault(f"wrong {name}", f"\n got  {got.parts[name]!r}\n want {wanted!r}")
     return None
 
 
-def gradients(run, arguments):
+def is_own(error):
+    """Whether the program chose the message. The test of an `assert` may fail by itself, with one that it did not."""
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return is_explicit(error) and type(error).__name__ in ("AssertionError" if line.startswith("assert") else line)
+
+
+@torch.no_grad()
+def replay(run, calls, wanted, target=None):
+    """The first difference from a transcript. Without `target`, `run` is a `Program`, whose state is its own."""
+    skipped = ("state", "identities of state", "aliases of state") if target is None else ()
+    for number, (arguments, want) in enumerate(zip(calls, wanted, strict=False)):
+        got = record(run, arguments, target)
+        if target is None and number and isinstance(got.error, ab.InputError):
+            break  # A program holds the values that capture pinned, and takes no others.
+        if fault := reported_fault() or _difference(got, want, skipped):
+            return Fault(fault.kind, f"{fault.detail.rstrip()}\nin call {number}")
+    return None
+
+
+def compare(make, backend, reference_calls, calls):
+    """The first difference between `make()` and another under `jit`."""
+    wanted, target = transcript(make(), reference_calls), make()
+    return replay(ab.jit(target, backend=backend), calls, wanted, target)
+
+
+def _gradients(run, arguments):
     """Of a weighted sum of the results and the arguments."""
-    sources = [x.clone().requires_grad_() for x in arguments[:3]]
+    sources = [x.clone().requires_grad_() if torch.is_tensor(x) else x for x in arguments]
     given = [x * 1 for x in sources]
     with contextlib.redirect_stdout(io.StringIO()):
-        outputs = [y for y in leaves([run(*given, arguments[3]), given]) if isinstance(y, torch.Tensor)]
+        outputs = [y for y in leaves([run(*given), given]) if torch.is_tensor(y)]
     loss = sum((y * torch.arange(k, k + y.numel()).view(y.shape)).sum() for k, y in enumerate(outputs, 1))
-    return torch.autograd.grad(loss, sources, materialize_grads=True, retain_graph=True)
+    found = torch.autograd.grad(loss, list(filter(torch.is_tensor, sources)), materialize_grads=True)
+    return [gradient.tolist() for gradient in found]
 
 
-def compare_gradients(make, backend: str, calls) -> Fault | None:
+def compare_gradients(make, backend, reference_calls, calls):
     """Each call starts from new state, and those that eager cannot differentiate are left out."""
     target = make()
     compiled = ab.jit(target, backend=backend)
-    for number, arguments in enumerate(calls):
+    for number, (theirs, ours) in enumerate(zip(reference_calls, calls, strict=True)):
         try:
-            want = gradients(make(), arguments)
+            want = _gradients(make(), theirs)
         except Exception:
             continue
-        new = make()
-        target.total, target.count, target.last, target.history = new.total, new.count, new.last, new.history
+        if isinstance(target, torch.nn.Module):
+            vars(target).update(_state(make())[0])
+            for buffer, new in zip(target.buffers(), make().buffers(), strict=True):
+                buffer.detach_().copy_(new)
         try:
-            require_same(gradients(compiled, arguments), want, 1e-9, f"call {number} gradient")
-        except ab.CaptureError as error:
-            return Fault("refused", str(error))
+            got = _gradients(compiled, ours)
         except Exception as error:
-            return Fault(f"gradient {type(error).__name__}", "".join(traceback.format_exception(error)[-3:]))
-    return None
-
-
-def check(block: programs.Block, seed: int, backend: str, folder: Path, grad: bool = False) -> Fault | None:
-    make = load(programs.source(block), folder)
-    if grad:
-        return compare_gradients(make, backend, programs.calls(seed))
-    return compare(make, backend, programs.calls(seed), programs.calls(seed))
-
-
-def shrink(block: programs.Block, fault: Fault, *how) -> tuple[programs.Block, Fault]:
-    while True:
-        for candidate in programs.smaller(block):
-            try:
-                found = check(candidate, *how)
-            except SyntaxError:  # A `break` that has lost its loop.
-                continue
-            if found and found.kind == fault.kind:
-                block, fault = candidate, found
-                break
-        else:
-            return block, fault
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--backend", default="torch")
-    parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--shrink", type=int, default=2, help="how many faults of each kind to shrink and show")
-    parser.add_argument("--refusals", action="store_true", help="shrink the programs that are refused, too")
-    parser.add_argument("--grad", action="store_true", help="compare gradients")
-    parser.add_argument("--sanitize", action="store_true", help="run the C under AddressSanitizer and UBSan (GCC)")
-    options = parser.parse_args()
-    if options.sanitize and os.environ.get("ANABRANCH_CFLAGS") != SANITIZERS:
-        compiler = os.environ.get("CC", "cc")
-        preload = [
-            subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
-            for name in ("libasan.so", "libstdc++.so")
-        ]
-        settings = {"LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0", "ANABRANCH_CFLAGS": SANITIZERS}
-        os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **settings})
-    warnings.simplefilter("ignore")
-    counts: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as name:
-        for seed in range(options.start, options.start + options.count):
-            block = programs.generate(seed)
-            fault = check(block, seed, options.backend, Path(name), options.grad)
-            counts[fault.kind if fault else "same"] += 1
-            if fault and counts[fault.kind] <= options.shrink and (fault.kind != "refused" or options.refusals):
-                block, fault = shrink(block, fault, seed, options.backend, Path(name), options.grad)
-                print(
-                    f"seed {seed}: {fault.kind}: {fault.detail}", *programs.lines(block, "    "), sep="\n", flush=True
-                )
-            elif fault:
-                print(f"seed {seed}: {fault.kind}: {fault.detail.splitlines()[0]}", flush=True)
-            if counts.total() % (50 if options.backend == "torch" else 5) == 0:
-                print(dict(counts), flush=True)
-    print(f"{options.count} programs on {options.backend}: {dict(counts)}")
-    return int(bool(counts.keys() - {"same", "refused"}))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            return fault_of(error)
+        if not _close(got, want):
+            return Fault("wrong gradient", f"\n got  {got}\n want {want}\nin call {number}")
+    return reported_fault()
