@@ -1,14 +1,13 @@
 """Writes a pure module as Python source: a function for each of its functions, and a variable for each value.
 
-Every tensor and list is dropped after its last use. That frees memory early, and makes reference counts exact, so
-that they can decide when an update may happen in place. A function takes its arguments in a list, which it empties.
+Every tensor and list is dropped after its last use, which frees memory early. A function takes its arguments in a list,
+which it empties. The flags of `ownership` are further parameters, false by default, and further results.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,29 +18,27 @@ import torch.nn.functional as F
 from anabranch.backends import host
 from anabranch.backends.torch import kernels
 from anabranch.backends.torch.expressions import Expressions, filling, number_place
+from anabranch.backends.torch.ownership import CHANGES, REARRANGEMENTS, Ownership, allocates
 from anabranch.backends.torch.regions import compile_region, straight_runs
 from anabranch.backends.torch.tensors import from_numpy
 from anabranch.ir import Module, Node, Region, Value, ops, patterns
 from anabranch.ir.uses import Reads
-from anabranch.torchlib.private import BASE
 
 # Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
 MAX_DEPTH = 12
-_LIST_CHANGES = {
+_LIST_STATEMENTS = {
     ops.list_append: "{0}.append({1})",
     ops.list_set: "{0}[{1}] = {2}",
     ops.list_insert: "{0}.insert({1}, {2})",
     ops.list_delete: "del {0}[{1}]",
     ops.list_concat: "{0} += {1}",
 }
-_CHANGES = {ops.update, ops.index_put, *_LIST_CHANGES}
-_REARRANGEMENTS = {ops.reshape, ops.permute}
 
 
 class Generator:
     def __init__(self, module: Module, compile_regions: bool = False, timed: bool = False) -> None:
         self.module, self.compile_regions, self.timed = module, compile_regions, timed
-        self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels, "count": sys.getrefcount}
+        self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels}
         self.namespace |= {"build": patterns.build, "deliver": host.deliver}
         self.functions = {name: f"function{place}" for place, name in enumerate(module.functions)}
         self.devices = {value.device for node in module.walk() for value in node.results if value.is_tensor}
@@ -51,7 +48,9 @@ class Generator:
         self.finished: list[str] = []
         self.lines: list[str] = []
         self.depth = 0
-        self.changed = {x for node in module.walk() if node.op in _CHANGES for x in (node.operands[0], node.result)}
+        self.ownership = Ownership(module, self.reads)
+        self.flags: dict[Value, str] = {}  # Whether a value is owned, as an expression. Absent where it never is.
+        self.changing = self.bind(frozenset().union(*self.ownership.changed.values()))
         # The values that are needed as they are, not only as the Python numbers behind them.
         self.needed = {value for function in module.functions.values() for value in function.results}
         for node in module.walk():
@@ -61,7 +60,8 @@ class Generator:
 
     def source(self) -> str:
         for name, function in self.module.functions.items():
-            self.function(self.functions[name], function, function.params)
+            flags = self.new_flags(function.params)
+            self.function(self.functions[name], function, function.params, flags)
         return "\n".join(self.finished)
 
     def name(self, value: Value) -> str:
@@ -113,17 +113,36 @@ class Generator:
         if names:
             self.line(f"del {', '.join(names)}")
 
-    def assign(self, targets: Sequence[str], values: Sequence[Value]) -> None:
-        pairs = [pair for pair in zip(targets, map(self.name, values), strict=True) if pair[0] != pair[1]]
+    def flagged(self, values: Iterable[Value]) -> list[Value]:
+        return [value for value in values if value in self.ownership.changed]
+
+    def new_flags(self, values: Iterable[Value]) -> list[str]:
+        """Variables for the flags of those values that need one."""
+        made = {value: f"owned{next(self.serials)}" for value in self.flagged(values)}
+        self.flags |= made
+        return list(made.values())
+
+    def moved(self, user: Node | Region, value: Value) -> str:
+        """Whether the user may change the value in place, as an expression."""
+        return self.flags.get(value, "False") if self.ownership.moves(user, value) else "False"
+
+    def assign(self, targets: Sequence[str], user: Node | Region, values: Sequence[Value]) -> None:
+        """The targets are for the values, and then for their flags."""
+        sources = [*map(self.name, values), *(self.moved(user, value) for value in self.flagged(values))]
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] != pair[1]]
         if pairs:
             self.line(" = ".join(", ".join(side) for side in zip(*pairs, strict=True)))
 
-    def function(self, name: str, region: Region, params: Sequence[Value], given: Sequence[Value] = ()) -> None:
-        with self.definition(f"def {name}(arguments, stores):"):
+    def function(
+        self, name: str, region: Region, params: Sequence[Value], flags: Sequence[str], outlined: bool = False
+    ) -> None:
+        with self.definition(f"def {name}(arguments, stores{''.join(f', {flag}=False' for flag in flags)}):"):
             self.line(f"{self.row(params)} = arguments")
             self.line("arguments.clear()")
-            self.region(region, given)
-            self.line(f"return {self.row(region.results)}")
+            self.region(region, params if outlined else ())
+            results = self.flagged(region.results)
+            owned = [self.flags.get(value, "False") if outlined else self.moved(region, value) for value in results]
+            self.line(f"return [{', '.join([*map(self.name, region.results), *owned])}]")
 
     def region(self, region: Region, given: Iterable[Value] = ()) -> list[Value]:
         """Write the nodes, and give what the caller is to drop once it has taken the results."""
@@ -144,14 +163,16 @@ class Generator:
                 getattr(self, f"_{node.op.name}")(node, [value for value in dead if value not in node.results])
                 self.drop(value for value in dead if value in node.results)
             else:
-                if node.op in _CHANGES:
+                if node.op in CHANGES:
                     with self.timing([node]):
-                        self.change(node, dead, region.nodes[place + 1 : place + 2])
-                elif node.op in _REARRANGEMENTS and node.operands[0] in dead and self.is_changed(node):
-                    self.hand_over(node)
+                        self.change(node, region.nodes[place + 1 : place + 2])
                 elif not self.define(node):
                     with self.timing([node]):
                         self.statement(node)
+                if allocates(node):
+                    self.flags |= {value: "True" for value in node.results if value not in self.fixed}
+                elif node.op in REARRANGEMENTS:
+                    self.flags[node.result] = self.moved(node, node.operands[0])
                 self.drop(dead)
         return deaths.get(region, [])
 
@@ -190,27 +211,24 @@ class Generator:
             self.line(f"stores[{attrs['result']:d}] = {self.name(operands[0])}")
         elif node.op is ops.opaque:
             if attrs["effect"]:
-                self.line("stores.flush()")
-            self.line(
-                f"{self.row(node.results)} = kernels.shielded({self.bind(attrs['function'])}, *{self.row(operands)})"
-            )
+                self.line(f"stores.flush({self.changing})")
+            self.line(f"{self.row(node.results)} = {self.bind(attrs['function'])}(*{self.row(operands)})")
         else:
             self.line(f"{self.row(node.results)[1:-1]} = {self.expressions.of(node)}")
 
-    def change(self, node: Node, dead: list[Value], following: list[Node]) -> None:
+    def change(self, node: Node, following: list[Node]) -> None:
         """An update of a tensor or a list: in place if nothing else holds it, else on a copy."""
         base, result = node.operands[0], self.name(node.result)
         old, *rest = map(self.name, node.operands)
-        copy = f"{old}.copy()" if base.is_list else f"{old}.clone()"
-        if base in dead and base not in self.fixed and node.operands.count(base) == 1:
-            holders, value = str(kernels.ALONE), node.operands[1]
-            for after in following:  # The offer that this result replaces at once need not survive.
-                if after.op is ops.store and after.operands[0] is node.result:
-                    holders += f" + (stores.get({after.attrs['result']:d}) is {old})"
-            if base.is_tensor and value in dead and value not in self.fixed and (not value.node or value.node.op.view):
-                self.line(f"if {rest[0]}.{BASE} is {old}: {rest[0]} = {rest[0]}.clone()")
-            alone = f"count({old}) <= {holders}" + ("" if base.is_list else f" and {old}.{BASE} is None")
-            copy = f"{old} if {alone} else {copy}"
+        copy, alone = f"{old}.copy()" if base.is_list else f"{old}.clone()", self.moved(node, base)
+        if alone != "False":
+            for other in map(self.name, self.ownership.overlapping[node]):
+                self.line(f"{other} = kernels.apart({other}, {old})")
+            if slots := self.ownership.changed[base]:
+                offers = (after for after in following if after.op is ops.store and after.operands[0] is node.result)
+                replaced = next((offer.attrs["result"] for offer in offers), None)
+                alone += f" and not stores.hold({old}, {self.bind(slots)}, {replaced})"
+            copy = old if alone == "True" else f"{old} if {alone} else {copy}"
         self.line(f"{result} = {copy}")
         if node.op is ops.update:
             window = self.expressions.window(node, result, node.operands[2:])
@@ -219,22 +237,15 @@ class Generator:
             how = f"{self.bind(node.attrs['combine'])}, {self.expressions.indexing(node)}"
             self.line(f"{result} = kernels.index_put({result}, {rest[0]}, ({', '.join(rest[1:])},), {how})")
         else:
-            self.line(_LIST_CHANGES[node.op].format(result, *rest))
+            self.line(_LIST_STATEMENTS[node.op].format(result, *rest))
 
-    def is_changed(self, node: Node) -> bool:
-        return node.operands[0] not in self.fixed and not self.changed.isdisjoint((node.operands[0], node.result))
-
-    def hand_over(self, node: Node) -> None:
-        """A view of all of a tensor that nothing else holds becomes its owner, so that updates stay in place."""
-        old, result = self.name(node.operands[0]), self.name(node.result)
-        self.line(f"alone = count({old}) <= {kernels.ALONE} and {old}.{BASE} is None")
-        self.statement(node)
-        self.line(f"if alone: {result} = {result}.detach()")
-
-    def invoke(self, function: str, arguments: Sequence[Value], dead: Iterable[Value], results: list[Value]) -> None:
+    def invoke(
+        self, function: str, arguments: Sequence[Value], flags: list[str], dead: Iterable[Value], results: list[Value]
+    ) -> None:
         self.line(f"arguments = {self.row(arguments)}")
         self.drop(dead)
-        self.line(f"{self.row(results)} = {function}(arguments, stores)")
+        targets = [*map(self.name, results), *self.new_flags(results)]
+        self.line(f"[{', '.join(targets)}] = {function}({', '.join(['arguments', 'stores', *flags])})")
 
     def variables(self, values: Iterable[Value]) -> list[Value]:
         """What a function needs to be passed so as to read `values`."""
@@ -243,8 +254,9 @@ class Generator:
 
     def outline(self, node: Node, dead: list[Value]) -> None:
         name, inputs = f"part{next(self.serials)}", self.variables(self.reads.of(node))
-        self.function(name, Region([], [node], node.results), inputs, inputs)
-        self.invoke(name, inputs, (value for value in dead if value not in node.results), node.results)
+        flags = sorted({self.flags.get(value, "False") for value in inputs} - {"True", "False"})
+        self.function(name, Region([], [node], node.results), inputs, flags, outlined=True)
+        self.invoke(name, inputs, flags, (value for value in dead if value not in node.results), node.results)
         self.drop(value for value in dead if value in node.results)
 
     def compiled(self, nodes: list[Node], dead: list[Value]) -> None:
@@ -264,25 +276,29 @@ class Generator:
         self.drop(value for value in dead if value not in made)
 
     def _call(self, node: Node, dead: list[Value]) -> None:
-        self.invoke(self.functions[node.attrs["callee"]], node.operands, dead, node.results)
+        flags = [self.moved(node, value) for value in self.flagged(node.operands)]
+        self.invoke(self.functions[node.attrs["callee"]], node.operands, flags, dead, node.results)
 
     def _if(self, node: Node, dead: list[Value]) -> None:
+        targets = [*map(self.name, node.results), *self.new_flags(node.results)]
         for head, region in zip((f"if {self.name(node.operands[0])}:", "else:"), node.regions, strict=True):
             with self.block(head):
                 left = self.region(region, dead)
-                self.assign([self.name(result) for result in node.results], region.results)
+                self.assign(targets, region, region.results)
                 self.drop(left)
 
     def _loop(self, node: Node, dead: list[Value]) -> None:
         (body,) = node.regions
-        targets = [f"going{next(self.serials)}", *map(self.name, node.results)]
-        self.names.update(zip(body.params, targets[1:], strict=True))
+        names, flags = list(map(self.name, node.results)), self.new_flags(node.results)
+        self.names.update(zip(body.params, names, strict=True))
+        self.flags.update(zip(self.flagged(body.params), flags, strict=True))
+        targets = [f"going{next(self.serials)}", *names, *flags]
         free, params = set(self.reads.free(body)), set(body.params)
-        self.assign(targets, node.operands)
+        self.assign(targets, node, node.operands)
         self.drop(value for value in dead if value not in free)
         with self.block(f"while {targets[0]}:"):
             left = self.region(body)
-            self.assign(targets, body.results)
+            self.assign(targets, body, body.results)
             self.drop(value for value in left if value not in params)
         self.drop(value for value in dead if value in free)
 

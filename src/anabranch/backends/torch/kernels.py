@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -23,18 +22,23 @@ SERIAL_ELEMENTS = 3000
 _REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
 
 
-def _count_of_a_lone_tensor() -> int:
-    """What `sys.getrefcount` says of a local that nothing else holds, or -1 if it cannot see a tensor's views."""
-    with torch.inference_mode(False), torch.no_grad():
-        tensor = torch.empty(2, device="cpu")
-        alone = sys.getrefcount(tensor)
-        view = tensor[0]
-        return alone if sys.getrefcount(tensor) > alone and private.base_of(view) is tensor else -1
+def _holds(holder: Any, value: Any) -> bool:
+    if holder is value:
+        return True
+    if isinstance(holder, Tensor):
+        return isinstance(value, Tensor) and private.share_storage(holder, value)
+    if not holder or (isinstance(value, list) and isinstance(holder[0], Tensor | int | float)):
+        return False
+    return any(_holds(item, value) for item in holder)
 
 
-# The generated code drops each variable after its last use. So a list, or a tensor that is no view, with this count
-# belongs to no input, constant, list or view, and can be changed in place.
-ALONE = _count_of_a_lone_tensor()
+def _copy(value: Any) -> Any:
+    return list(map(_copy, value)) if isinstance(value, list) else value.clone() if isinstance(value, Tensor) else value
+
+
+def apart(x: Tensor, base: Tensor) -> Tensor:
+    """`x`, in memory that a change of `base` leaves alone."""
+    return x.clone() if private.share_storage(x, base) else x
 
 
 class Stores(dict[int, Any]):
@@ -42,11 +46,16 @@ class Stores(dict[int, Any]):
 
     commit: Commit | None = None
 
-    def flush(self) -> None:
+    def flush(self, changing: Collection[int] = ()) -> None:
+        """The results that the run may yet change in place go out as copies."""
         if self and self.commit is not None:
-            latest = dict(self)
+            latest = {slot: _copy(value) if slot in changing else value for slot, value in self.items()}
             self.clear()
             self.commit(latest)
+
+    def hold(self, value: Any, slots: Collection[int], replaced: int | None) -> bool:
+        """Whether one of these needs the value as it is. One that its changed form replaces at once does not."""
+        return any(_holds(self.get(slot), value) for slot in slots if slot != replaced or self.get(slot) is not value)
 
 
 def record(name: str, locations: Any, start: int) -> None:
@@ -56,17 +65,6 @@ def record(name: str, locations: Any, start: int) -> None:
 
 def failure_code(error: Exception) -> int:
     return next(code for code, kind in enumerate(PROBED_ERRORS, 1) if isinstance(error, kind))
-
-
-def shielded(function: Callable[..., Any], *operands: Any) -> list[Any]:
-    """Call foreign code. Its tensors come back as views, so that memory it may share is never updated in place."""
-
-    def shield(value: Any) -> Any:
-        if isinstance(value, list):
-            return [shield(item) for item in value]
-        return value.view_as(value) if isinstance(value, Tensor) and value.layout is torch.strided else value
-
-    return shield(list(function(*operands)))
 
 
 def sizes(*shape: int) -> tuple[int, ...]:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.backends.torch import kernels
 from anabranch.ir import Node, Region, ops
 
 MIN_KERNELS = 2
@@ -37,13 +36,13 @@ def compile_region(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         nonlocal compiled
         if (attempt := compiled) is None:
-            return kernels.shielded(function, *arguments)
+            return function(*arguments)
         try:
-            return kernels.shielded(attempt, *arguments)
+            return attempt(*arguments)
         except Exception as error:
             failure = error
         # The region is pure. If the fault is the program's, this raises what eager raises.
-        results = kernels.shielded(function, *arguments)
+        results = function(*arguments)
         compiled = None
         faults.report("torch.compile failed, so part of a program runs without it", failure)
         return results

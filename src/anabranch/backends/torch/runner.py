@@ -40,7 +40,6 @@ class TorchRunner:
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         if torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, self._devices)):
             with contextlib.ExitStack() as stack:
-                # Inference mode does not link a view to its base, which is how `kernels.ALONE` sees sharing.
                 stack.enter_context(torch.inference_mode(False))
                 for device in self._devices:
                     stack.enter_context(torch.autocast(device, enabled=False))
@@ -53,7 +52,8 @@ class TorchRunner:
         if allowed < threads:
             torch.set_num_threads(allowed)
         try:
-            return (self._main if timeline.spans is None else self._timed)(list(inputs), stores)
+            main = self._main if timeline.spans is None else self._timed
+            return main(list(inputs), stores)[: len(self._module.main.results)]
         except BaseException:
             stores.flush()
             raise
