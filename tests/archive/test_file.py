@@ -79,14 +79,25 @@ def test_it_runs_where_torch_cannot_be_imported():
     torch.testing.assert_close(torch.tensor(json.loads(done.stdout)), Settle()(torch.ones(2, 4), 2).state)
 
 
-def test_the_file_is_safetensors_and_its_weights_are_mapped():
+def test_the_file_is_safetensors():
     weight = Settle().weight.detach().numpy()
     assert any(np.array_equal(array, weight) for array in safetensors.numpy.load_file(SAMPLE).values())
-    arrays = [node.attrs["value"] for node in ab.load(SAMPLE).module.walk() if node.op is ops.constant]
-    (array,) = (array for array in arrays if array.shape == (4, 4))
-    while isinstance(array, np.ndarray):
-        array = array.base
-    assert type(array.obj).__name__ == "mmap"
+
+
+@pytest.mark.parametrize("change", [lambda data: bytes(len(data)), lambda data: b""])
+def test_a_program_outlives_the_overwriting_of_its_file(change, tmp_path):
+    layer, x, path = torch.nn.Linear(100, 100), torch.ones(100), tmp_path / "model.abp"
+    ab.capture(layer, x).save(path)
+    program = ab.load(path, backend="torch")
+    path.write_bytes(change(path.read_bytes()))
+    torch.testing.assert_close(program(x), layer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_weights_of_unusual_dtypes(dtype, tmp_path):
+    layer, x = torch.nn.Linear(2, 2, dtype=dtype), torch.ones(2, dtype=dtype)
+    ab.capture(layer, x).save(tmp_path / "model.abp")
+    torch.testing.assert_close(ab.load(tmp_path / "model.abp")(x), layer(x))
 
 
 def test_arrays_of_every_dtype_come_back(tmp_path):

@@ -132,6 +132,7 @@ def test_wrong_weights_and_malformed_text_are_named(tracker, tmp_path):
     for contents, cause in [
         (whole[:-1], "bytes, not"),
         (bytes(len(whole)), "does not hold the weights of this program"),
+        (whole[:70] + bytes([whole[70] ^ 1]) + whole[71:], "is damaged"),
     ]:
         (tmp_path / "other").write_bytes(contents)
         assert cause in run(folder, ([1], 1), weights=tmp_path / "other").stderr
@@ -173,6 +174,8 @@ def test_what_c_cannot_hold_is_refused_or_announced(tmp_path):
     with pytest.raises(ab.ExportError, match=r"(?s)float16.*test_to_c.py.*calls into.*a string that is made"):
         ab.capture(calls_python, torch.ones(2)).to_c(tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+    with pytest.raises(ab.ExportError, match=r"(?s)test_to_c.py.*only Python can write a number in the format 'c'"):
+        ab.capture(lambda x, n: print(f"{n:c}"), torch.ones(2), 65).to_c(tmp_path / "refused")
     with pytest.warns(UserWarning, match="plain numbers, at .*test_to_c.py"):
         ab.capture(shows, torch.ones(2)).to_c(tmp_path)
 

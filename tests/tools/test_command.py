@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from anabranch.cli import main
+import anabranch as ab
+from anabranch.cli import inputs, main
 
 SOURCE = """
 import time
@@ -62,6 +63,42 @@ def test_run(command, inputs):
     assert command(f"run halve.abp --backend torch {inputs} -o out.npz")[0] == 0
     with np.load("out.npz") as out:
         assert out["output.x"].tolist() == [0.25] * 4 and out["output.steps"] == 3
+
+
+@pytest.mark.parametrize("word", ["-2e0", "-1e-3", "-.5", "-5.", "-1_0.0", "-inf", "inf", "-NaN", "-3"])
+def test_every_number_is_an_input(command, word):
+    ab.capture(lambda x, y: y, 1.0, 1.0).save("second.abp")
+    assert command(f"run second.abp {word} --backend torch {word}")[:2] == (0, f"output = {float(word)}\n")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_damage_to_an_npz_file_is_named_or_harmless(save, tmp_path):
+    path, arrays = tmp_path / "in.npz", {"x": np.arange(3.0), "y": np.array(2)}
+    save(path, **arrays)
+    whole = path.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :] for at in range(len(whole)) for bit in (1, 64)]
+    for damaged in flipped + [whole[:at] for at in range(0, len(whole), 7)]:
+        path.write_bytes(damaged)
+        try:
+            found = inputs.parse([str(path)], ["x", "y"])
+        except inputs.UsageError as error:
+            assert "in.npz cannot be read" in str(error)
+        else:
+            np.testing.assert_equal(found, ([], arrays))
+
+
+@pytest.mark.parametrize(
+    "package, line, hint",
+    [
+        ("onnx_ir", "export halve.abp -o a.onnx", "anabranch[onnx]"),
+        ("safetensors", "run halve.abp both.safetensors", "pip install safetensors"),
+    ],
+)
+def test_a_missing_package_is_named(command, monkeypatch, package, line, hint):
+    monkeypatch.delitem(sys.modules, f"{package}.numpy", raising=False)
+    monkeypatch.setitem(sys.modules, package, None)
+    code, _, error = command(line)
+    assert code == 1 and hint in error
 
 
 def test_export_show_and_explain(command, folder):

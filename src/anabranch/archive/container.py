@@ -7,19 +7,18 @@ ways, and a machine that only runs programs needs nothing but NumPy.
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import math
-import mmap
 import os
 import re
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from anabranch import files
 from anabranch.errors import ExportError, LoadError
 
 FORMAT_VERSION = 1
@@ -42,24 +41,6 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path` whole, or not at all."""
-    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(8)}.tmp")
-    try:
-        file = open(temporary, "xb")
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    try:
-        with file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def write(path: Path, manifest: str, arrays: Sequence[np.ndarray]) -> None:
     named = [_storable(str(number), array) for number, array in enumerate(arrays)]
     # The format allows no gaps, so arrays that keep the alignment go first.
@@ -76,7 +57,7 @@ def write(path: Path, manifest: str, arrays: Sequence[np.ndarray]) -> None:
         raise ExportError(f"the graph takes {start} bytes as text, and the limit is {MAX_HEADER_BYTES}")
     head = (start - 8).to_bytes(8, "little") + _PREAMBLE % (FORMAT_VERSION, start + end, _NO_DIGEST) + rest
     digest = hashlib.sha256(head)
-    with replacing(path) as file:
+    with files.replacing(path) as file:
         file.write(head)
         for _, array in named:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -95,20 +76,20 @@ def _storable(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
 
 
 def read(path: Path) -> tuple[str, list[np.ndarray]]:
-    """The manifest and the arrays of a file whose checksum holds. The arrays are mapped, copy on write."""
+    """The manifest and the arrays of a file whose checksum holds. They are in memory, not mapped from the file."""
     with open(path, "rb") as file:
-        length = _authenticate(file)
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        data = _authenticated(file)
+    length = int.from_bytes(data[:8].tobytes(), "little")
     if length > min(MAX_HEADER_BYTES, len(data) - 8):
         raise LoadError(f"it is malformed: its header has {length} bytes, and the limit is {MAX_HEADER_BYTES}")
-    header = json.loads(data[8 : 8 + length])
+    header = json.loads(data[8 : 8 + length].tobytes())
     manifest = header.pop("__metadata__")["program"]
-    arrays = {int(name.removesuffix(_COMPLEX)): _mapped(data, 8 + length, name, header[name]) for name in header}
+    arrays = {int(name.removesuffix(_COMPLEX)): _array_in(data, 8 + length, name, header[name]) for name in header}
     return manifest, [arrays[number] for number in range(len(arrays))]
 
 
-def _authenticate(file: BinaryIO) -> int:
-    """Tell a foreign, newer, truncated or altered file from a sound one. Gives the length of the header."""
+def _authenticated(file: io.BufferedReader) -> np.ndarray:
+    """Tell a foreign, newer, truncated or altered file from a sound one. Gives its bytes, aligned for vectors."""
     size, head = os.fstat(file.fileno()).st_size, file.read(_PREAMBLE_END)
     if not head:
         raise LoadError("it is empty: truncated, or not an Anabranch program")
@@ -128,16 +109,18 @@ def _authenticate(file: BinaryIO) -> int:
         raise LoadError("it was altered or damaged: its preamble is malformed")
     if size < int(preamble[1]):
         raise LoadError(f"it is truncated: it has {size} of {int(preamble[1])} bytes")
-    # Read, not mapped, so that checking a weight does not make it resident.
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    data = room[-room.ctypes.data % ALIGNMENT :][:size]
+    data[:_PREAMBLE_END] = np.frombuffer(head, np.uint8)
+    rest = data[_PREAMBLE_END:].data
     digest = hashlib.sha256(head[:_DIGEST_START] + _NO_DIGEST + head[_DIGEST_START + len(_NO_DIGEST) :])
-    while chunk := file.read(1 << 20):
-        digest.update(chunk)
+    digest.update(rest[: file.readinto(rest)])
     if digest.hexdigest().encode() != preamble[2]:
         raise LoadError("it was altered or damaged: its checksum does not match")
-    return int.from_bytes(head[:8], "little")
+    return data
 
 
-def _mapped(data: mmap.mmap, start: int, name: str, entry: dict[str, Any]) -> np.ndarray:
+def _array_in(data: np.ndarray, start: int, name: str, entry: dict[str, Any]) -> np.ndarray:
     dtype, shape, (low, high) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
     counts = len(shape) <= 33 and all(type(number) is int and number >= 0 for number in (low, high, *shape))
     if not counts or high - low != math.prod(shape) * dtype.itemsize or start + high > len(data):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,10 +18,15 @@ _TARGET = "a saved program (model.abp), or a function or module (file.py:name, p
 _INPUTS = """inputs, in the order of the parameters or as NAME=INPUT:
   x.npy                     one array
   x.npz, x.safetensors      several arrays, named after the parameters
-  3, 0.5, True, "'text'"    a Python literal
+  3, -1e-3, True, "'text'"  a Python literal, in which inf and nan are numbers
 """
 _EXAMPLES = f"""{_INPUTS}  "float32[batch,3,?]"      a tensor's dtype and shape: named, fixed and free sizes
 """
+_NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)  # argparse would take -2e0 for an option.
+_MISSING = {
+    "torch": "reading Python source needs PyTorch, which is not installed",
+    "safetensors": "a .safetensors file needs a package that is not installed\nhint: pip install safetensors",
+}
 _EXIT_CODES = (
     "exit codes: 0 done; 1 the program, its capture or its export failed; 2 a wrong command line or input file"
 )
@@ -38,6 +44,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             name, help=summary, description=summary, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         made.add_argument("--traceback", action="store_true", help="show the Python traceback of an error")
+        made._negative_number_matcher = _NEGATIVE_NUMBER
         made.set_defaults(command=getattr(commands, name))
         return made
 
@@ -80,8 +87,8 @@ def _message(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-        return "reading Python source needs PyTorch, which is not installed"
+    if isinstance(error, ModuleNotFoundError) and (package := str(error.name).partition(".")[0]) in _MISSING:
+        return _MISSING[package]
     return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
 

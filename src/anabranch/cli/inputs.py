@@ -7,14 +7,16 @@ import dataclasses
 import os
 import re
 import sys
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from anabranch import files
+
 ARRAY_FILES = (".npy", ".npz", ".safetensors")
 _SPEC = re.compile(r"(\w+)\[([\w\s,?]*)\]")
+_ZIP_COUNT_FROM_END = 12  # Where a zip file, without its comment, says how many entries it has.
 Spec = Callable[[str, list[int | str | None]], Any]
 
 
@@ -25,26 +27,41 @@ class UsageError(Exception):
 def _read_safetensors(path: str) -> dict[str, np.ndarray]:
     import safetensors.numpy  # Here, since a machine that only runs programs may have nothing but NumPy.
 
-    try:
-        return {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
-    except safetensors.SafetensorError as error:
-        raise ValueError(error) from None
+    return {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+
+
+def _read_numpy(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        found = np.load(file, allow_pickle=False)
+        if isinstance(found, np.ndarray):
+            return found
+        # NumPy stops reading at the end of an array, which may be before the checksum is compared.
+        if damaged := found.zip.testzip():
+            raise ValueError(f"its entry {damaged} is damaged")
+        arrays = dict(found)
+        file.seek(-len(found.zip.comment) - _ZIP_COUNT_FROM_END, os.SEEK_END)
+        if int.from_bytes(file.read(2), "little") != min(len(arrays), 0xFFFF):
+            raise ValueError("its list of entries is damaged")
+    if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise ValueError(f"its entry {others[0]} is not an array")
+    return arrays
 
 
 def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
     if not os.path.isfile(path):
         raise UsageError(f"{path}: no such file")
     try:
-        if path.endswith(".safetensors"):
-            return _read_safetensors(path)
-        found = np.load(path, allow_pickle=False)
-        if isinstance(found, np.ndarray):
-            return found
-        with found:
-            return dict(found)
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        reason = "it is damaged, or holds Python objects" if "pickle" in str(error) else error
-        raise UsageError(f"{path} cannot be read as arrays: {reason}") from None
+        return _read_safetensors(path) if path.endswith(".safetensors") else _read_numpy(path)
+    except ImportError:
+        raise
+    except Exception as error:  # Damage may surface as any exception of the zip reader, zlib or Python's parser.
+        reason = "it is damaged, or holds Python objects" if "pickle" in str(error) else str(error) or "it is damaged"
+        raise UsageError(f"{path} cannot be read as arrays: {reason}") from error
+
+
+class _NonFiniteNumbers(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(float(node.id)) if node.id.lower() in ("inf", "infinity", "nan") else node
 
 
 def _value(word: str, spec: Spec | None) -> Any:
@@ -52,7 +69,7 @@ def _value(word: str, spec: Spec | None) -> Any:
         sizes = [size.strip() for size in match[2].split(",") if size.strip()]
         return spec(match[1], [None if size == "?" else int(size) if size.isdecimal() else size for size in sizes])
     try:
-        return ast.literal_eval(word)
+        return ast.literal_eval(_NonFiniteNumbers().visit(ast.parse(word.strip(), mode="eval")))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         shapes = ', a shape such as "float32[batch,3]"' if spec else ""
         raise UsageError(f"{word} is not an {', '.join(ARRAY_FILES)} file{shapes} or a Python literal") from None
@@ -115,11 +132,13 @@ def write(path: str, result: Any) -> list[str]:
     if path.endswith(".npy"):
         if len(arrays) != 1:
             raise UsageError(f"the result has {len(arrays)} arrays, and an .npy file holds one: use .npz")
-        np.save(path, next(iter(arrays.values())))
+        with files.replacing(path) as file:
+            np.save(file, next(iter(arrays.values())))
     elif path.endswith(".npz"):
-        np.savez(path, **arrays)  # type: ignore[arg-type]
+        with files.replacing(path) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
     else:
         import safetensors.numpy
 
-        safetensors.numpy.save_file(arrays, path)
+        files.write(path, safetensors.numpy.save(arrays))
     return list(arrays)

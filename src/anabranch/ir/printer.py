@@ -18,6 +18,7 @@ from anabranch.ir.patterns import BASES, Choice, ClassRef, Const, Formatted, Lea
 from anabranch.ir.types import ListType, ScalarType, TensorType
 
 PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
+_INLINE_DTYPES = {dtype.value for dtype in DType if not dtype.is_complex}  # Not uint16, which holds bfloat16.
 INLINE_ELEMENTS = 8
 SOURCE_WIDTH = 100
 
@@ -80,7 +81,7 @@ class Printer:
             return f"dtype({value})"
         if type(value) is tuple:
             return f"({self._join(self.attribute, value)})"
-        if isinstance(value, np.ndarray) and value.size <= INLINE_ELEMENTS and value.dtype.kind in "biuf":
+        if isinstance(value, np.ndarray) and value.size <= INLINE_ELEMENTS and value.dtype.name in _INLINE_DTYPES:
             numbers = value.ravel().tolist()
             if not any(map(math.isnan, numbers)):  # Text would lose a NaN's bits.
                 return f"array({value.dtype}, {self.attribute(value.shape)}, {self.attribute(tuple(numbers))})"

@@ -11,9 +11,9 @@ import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
+from anabranch import files
 from anabranch.backends import native
 from anabranch.errors import BackendError
 from anabranch.execution.choice import for_backend
@@ -34,7 +34,7 @@ class Picture:
     html: str = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html, encoding="utf-8")
+        files.write(path, self.html.encode())
 
     def _repr_html_(self) -> str:
         style = "width: 100%; height: 640px; border: 1px solid #d9dee3"

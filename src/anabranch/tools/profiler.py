@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from anabranch import files
 from anabranch.backends import timeline
 from anabranch.errors import Error
 from anabranch.ir import Location
@@ -92,8 +93,7 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a file for chrome://tracing or Perfetto."""
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump(self.trace(), file)
+        files.write(path, json.dumps(self.trace()).encode())
 
     export_chrome_trace = save_trace  # The name in `torch.profiler`.
 

@@ -17,6 +17,7 @@ from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import dims, erase, loosen
 from anabranch.passes import optimise
 
+_MASK = DType.int32  # ONNX Runtime cannot split a scan output of bools.
 Sizes = Mapping[Any, tuple[Value, int]]  # For a symbolic size, a value and the axis that has it.
 
 
@@ -141,7 +142,7 @@ class _Hoister(Rewriter):
             start = initial[appended.place]
             items = known_items(start) or []
             last = items[-1] if items else ops.undefined(type=erase(start.type.item))
-            initial += [ops.list_new(item=TensorType(DType.bool, (None,))), as_value(len(items)), last]
+            initial += [ops.list_new(item=TensorType(_MASK, (None,))), as_value(len(items)), last]
             if not appended.once:
                 initial[appended.place] = ops.list_new(item=erase(ops.unsqueeze(paddings[appended.place], axis=0).type))
 
@@ -192,7 +193,7 @@ def _padded(items: Value, most: int, padding: Value) -> tuple[Value, Value]:
         for at in range(most)
     ]
     stacked = ops.concat(*(ops.unsqueeze(row, axis=0) for row in rows), axis=0)
-    return ops.reshape(stacked, most, *padding.shape), ops.iota(most, device="cpu") < length
+    return ops.reshape(stacked, most, *padding.shape), ops.cast(ops.iota(most, device="cpu") < length, dtype=_MASK)
 
 
 def _kept(start: Value, rows: Value, masks: Value) -> Value:
@@ -200,7 +201,7 @@ def _kept(start: Value, rows: Value, masks: Value) -> Value:
 
     def unpack() -> list[Value]:
         table = ops.list_cat(rows, axis=0)
-        places = ops.select(ops.nonzero(ops.list_cat(masks, axis=0)), 0, axis=1)
+        places = ops.select(ops.nonzero(ops.list_cat(masks, axis=0) > 0), 0, axis=1)
 
         def append(at: Value, items: Value) -> list[Value]:
             row = ops.select(table, ops.item(ops.select(places, at, axis=0)), axis=0)

@@ -15,12 +15,13 @@ import numpy as np
 import onnx_ir as ir
 
 from anabranch.backends.onnx.appends import appended_lists, known_items
-from anabranch.backends.onnx.graph import Writer, declare, element_type, onnx_type
+from anabranch.backends.onnx.graph import Writer, declare, element_type, is_widened, onnx_type
 from anabranch.backends.onnx.interface import Interface
 from anabranch.backends.onnx.operators import translate
 from anabranch.ir import BOOL, INT, ListType, Module, Node, Region, TensorType, Type, Value, ops, patterns
 
 _PASSING = {ops.if_, ops.loop, ops.list_new, ops.list_append, ops.list_insert}
+_SPLITTABLE = ("FLOAT", "DOUBLE", "INT32", "INT64")  # ONNX Runtime splits no other type into a sequence.
 Outputs = list[tuple[ir.Value, Any]]
 
 
@@ -153,10 +154,27 @@ class _Emitter:
 
     def sequence(self, scanned: ir.Value, start: Value) -> ir.Value:
         """The items of `start`, and then the rows of a scan output, whose other sizes are wrong when it has none."""
-        items = self.write("SplitToSequence", scanned, axis=0, keepdims=0)
+
+        def stored(x: ir.Value) -> ir.Value:
+            return self.write("Cast", x, to=element_type(start.type)) if is_widened(start.type) else x
+
+        items = self.rows(stored(scanned), start.type)
         for position, item in enumerate(known_items(start) or ()):
-            items = self.write("SequenceInsert", items, self.get(item), position)
+            items = self.write("SequenceInsert", items, stored(self.get(item)), position)
         return items
+
+    def rows(self, x: ir.Value, type_: ListType) -> ir.Value:
+        write = self.write
+        if element_type(type_).name in _SPLITTABLE:
+            return write("SplitToSequence", x, axis=0, keepdims=0)
+        place, goes_on, items = inputs = [declare(write.value(), each) for each in (INT, BOOL, type_)]
+
+        def iteration() -> Outputs:
+            more = write("SequenceInsert", items, write("Gather", x, place, axis=0))
+            return [(goes_on, onnx_type(BOOL)), (more, onnx_type(type_))]
+
+        count = write("Squeeze", write("Shape", x, end=1))
+        return write("Loop", count, True, self.placeholder(type_), body=write.graph(inputs, iteration))
 
     def output(self, value: Value, present: Value | None, gated: bool) -> tuple[ir.Value, Any]:
         write, result, type_ = self.write, self.get(value), onnx_type(value.type)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
+import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from anabranch import files
 from anabranch.backends.onnx.interface import NUMBER_DTYPES
 from anabranch.errors import ExportError
 from anabranch.ir import DType, ListType, TensorType, Type
@@ -24,9 +26,14 @@ _SMALL_BYTES = 256
 _RENAMED = {DType.float32: "FLOAT", DType.float64: "DOUBLE"}
 
 
+def is_widened(type_: Type) -> bool:
+    """Whether this is a list of bfloat16 tensors. No sequence can hold those, so it holds them as float32."""
+    return isinstance(type_, ListType) and getattr(type_.item, "dtype", None) is DType.bfloat16
+
+
 def element_type(type_: Type | DType) -> ir.DataType:
     if isinstance(type_, ListType):
-        return element_type(type_.item)
+        return ir.DataType.FLOAT if is_widened(type_) else element_type(type_.item)
     if isinstance(type_, DType):
         return ir.DataType[_RENAMED.get(type_, type_.value.upper())]
     return element_type(type_.dtype if isinstance(type_, TensorType) else NUMBER_DTYPES[type_.kind])
@@ -53,6 +60,9 @@ class Writer:
         self.depth = 0
         self.initializers: dict[Hashable, ir.Value] = {}
         self.place = ""  # In the source, for the names of nodes, which runtimes quote in errors and profiles.
+        self._foldable: set[ir.Value] = set()  # What a runtime may work out when it loads the model.
+        self._unknown_true: ir.Value | None = None
+        self._prologue: list[ir.Node] = []
         self._serials = itertools.count()
         self._prefix = "v"
         while any(name.startswith(self._prefix) for name in taken):
@@ -65,6 +75,8 @@ class Writer:
         outputs, name = [self.value() for _ in range(count)], f"{label or op} {self.place} #{next(self._serials)}"
         operands = [x if x is None or isinstance(x, ir.Value) else self.constant(np.asarray(x)) for x in inputs]
         self.nodes.append(ir.node(op, operands, attributes, outputs=outputs, name=name))
+        if op == "Shape" or (op != "RandomUniform" and self._foldable.issuperset(x for x in operands if x is not None)):
+            self._foldable.update(outputs)
         return outputs
 
     def __call__(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
@@ -79,7 +91,18 @@ class Writer:
             value = self.initializers[key] = self.value()
             value.const_value = ir.Tensor(array, dtype=element, name=value.name)
             value.type, value.shape = ir.TensorType(element), ir.Shape(array.shape)
+            self._foldable.add(value)
         return self.initializers[key]
+
+    def unfoldable(self, value: ir.Value) -> ir.Value:
+        """The same value, which no optimiser can take for a constant."""
+        if value not in self._foldable:
+            return value
+        if self._unknown_true is None:
+            outer, self.nodes = self.nodes, self._prologue
+            draw = self("Squeeze", self("RandomUniform", shape=[1], low=1.0, high=2.0))
+            self._unknown_true, self.nodes = self("Cast", draw, to=ir.DataType.BOOL), outer
+        return self("Where", self._unknown_true, value, value)
 
     def graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[tuple[ir.Value, Any]]]) -> ir.Graph:
         """A subgraph. `build` writes its nodes, and gives each output with its ONNX type."""
@@ -107,7 +130,8 @@ class Writer:
 
     def model(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
         used = [value for value in self.initializers.values() if value.uses()]
-        graph = ir.Graph(inputs, outputs, nodes=self.nodes, initializers=used, opset_imports={"": OPSET}, name="main")
+        nodes = self._prologue + self.nodes
+        graph = ir.Graph(inputs, outputs, nodes=nodes, initializers=used, opset_imports={"": OPSET}, name="main")
         return ir.Model(graph, ir_version=IR_VERSION, producer_name="anabranch")
 
 
@@ -117,9 +141,13 @@ def save(model: ir.Model, path: Path, external_data: bool | None) -> None:
     if external_data is False and size > MAX_INLINE_BYTES:
         raise ExportError(f"{size} bytes of weights do not fit in one ONNX file\nhint: leave out external_data=False")
     data = f"{path.name}.data" if external_data or size > MAX_INLINE_BYTES else None
-    # Written aside and then moved, so that a failure leaves no partial model.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name[:100]}.") as folder:
+    if data is None:
+        files.write(path, ir.to_proto(model).SerializeToString())
+        return
+    # Both files are written aside first, so that a failure leaves no model with another's weights.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name[:50]}.") as folder, ExitStack() as stack:
         ir.save(model, Path(folder, path.name), format="protobuf", external_data=data)
-        for name in (data, path.name):
-            if name and Path(folder, name).exists():
-                os.replace(Path(folder, name), path.with_name(name))
+        for name in (path.name, data):
+            if Path(folder, name).exists():
+                with open(Path(folder, name), "rb") as source:
+                    shutil.copyfileobj(source, stack.enter_context(files.replacing(path.with_name(name))))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anabranch.backends.onnx.graph import Writer, element_type, onnx_type
+from anabranch.backends.onnx import precision
+from anabranch.backends.onnx.graph import Writer, element_type, is_widened, onnx_type
 from anabranch.ir import DType, Node, Op, Value, ops, sizes
 
 _SAME = "exp log sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf floor ceil round div neg abs"
@@ -51,10 +52,20 @@ TRANSLATIONS: dict[Op, Callable[..., Any]] = {
 
 
 def translate(write: Writer, node: Node, operands: list[ir.Value]) -> list[ir.Value]:
-    if node.op in TRANSLATIONS:
-        found = TRANSLATIONS[node.op](write, node, *operands, **node.attrs)
+    def build(operands: Sequence[ir.Value]) -> Any:
+        return TRANSLATIONS[node.op](write, node, *operands, **node.attrs)
+
+    if any(is_widened(value.type) for value in (*node.operands, *node.results)):
+        pairs = zip(operands, node.operands, strict=True)
+        found = build([write("Cast", x, to=ir.DataType.FLOAT) if old.is_tensor else x for x, old in pairs])
+        found = write("Cast", found, to=ir.DataType.BFLOAT16) if node.result.is_tensor else found
+    elif precision.summed_axes(node):
+        found = precision.with_accurate_sums(write, node, operands, build)
+    elif node.op in TRANSLATIONS:
+        found = build(operands)
     else:
-        found = _elementwise(write, node, node.attrs["fn"] if node.op is ops.scalar else node.op.name, operands)
+        name = node.attrs["fn"] if node.op is ops.scalar else node.op.name
+        found = _elementwise(write, node, name, precision.with_exact_constants(write, node, name, operands))
     return found if isinstance(found, list) else [found]
 
 
@@ -187,7 +198,7 @@ def _linear(w: Writer, node: Node, x: ir.Value, weight: ir.Value, *bias: ir.Valu
 
 @_translates(ops.layer_norm)
 def _layer_norm(w: Writer, node: Node, x: ir.Value, *affine: Any, eps: float) -> ir.Value:
-    scale = affine or [w("Expand", node.result.dtype.numpy.type(1), w("Shape", x, start=-1))]
+    scale = affine or [w("Expand", w("CastLike", 1.0, x), w("Shape", x, start=-1))]
     return w("LayerNormalization", x, *scale, axis=-1, epsilon=float(eps))
 
 
@@ -223,7 +234,7 @@ def _random(w: Writer, node: Node, a: Any, b: Any, *shape: ir.Value, kind: str, 
 
 @_translates(ops.list_new)
 def _list_new(w: Writer, node: Node, *items: ir.Value, item: Any) -> ir.Value:
-    return w("SequenceConstruct", *items) if items else w("SequenceEmpty", dtype=element_type(item))
+    return w("SequenceConstruct", *items) if items else w("SequenceEmpty", dtype=element_type(node.result.type))
 
 
 @_translates(ops.list_insert)

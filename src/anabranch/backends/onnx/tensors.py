@@ -152,6 +152,8 @@ def _scan(x: Value, *, fn: str, axis: int) -> Value | None:
     """ONNX has only the running sum. The others double their reach in each round."""
     if fn == "sum":
         return None
+    if fn == "prod" and x.dtype is DType.float32:  # As in PyTorch; and a product of later factors may not fit.
+        return _as(ops.scan(_as(x, DType.float64), fn=fn, axis=axis), x.dtype)
     length = x.size(axis)
 
     def step(y: Value, reach: Value) -> list[Value]:

@@ -10,7 +10,7 @@ from string import Template
 from typing import Any, Protocol
 
 from anabranch.backends.native import compiler, generation, sources
-from anabranch.backends.native.export import messages
+from anabranch.backends.native.export import messages, updating
 from anabranch.backends.native.export.interface import Interface
 from anabranch.backends.native.export.weights import Weights
 from anabranch.backends.native.toolchain import Unit
@@ -22,7 +22,7 @@ from anabranch.ir.signature import Signature
 from anabranch.ir.types import dims
 
 _FILES = Path(__file__).with_name("files")
-_MARK = "# Exported by Anabranch."  # How the Makefile begins.
+_FIXED_UNITS = ("model.c", "weights.c", "processors.c", "values.c", "formats.c")
 
 
 class Lowered(Protocol):
@@ -41,6 +41,8 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
     found = [(place, f"native code cannot run {what}") for place, what in generation.obstacles(module)]
     opaque = (node for node in module.walk() if node.op is ops.opaque)
     found += [(node.location, f"{node.attrs['name']} calls into PyTorch or Python") for node in opaque]
+    prints = (messages.Site(node) for node in module.walk() if node.op is ops.emit)
+    found += [(site.location, f"only Python can write {what}") for site in prints for what in site.beyond_c]
     for parameter in signature.parameters:
         if any(isinstance(part, pat.Choice) for part in pat.walk(parameter.pattern)):
             found.append((None, f"the argument {parameter.name!r} has several forms"))
@@ -60,13 +62,13 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
     generated = generation.generate(lowered.module)
     interface, weights = Interface(lowered.module, signature, lowered.written), Weights()
     sites = [messages.Site(node) for node in generated.sites]
-    if places := dict.fromkeys(str(site.location) for site in sites if not site.exact):
-        warnings.warn(f"C writes tensors and unusual formats as plain numbers, at {', '.join(places)}", stacklevel=3)
+    if places := dict.fromkeys(str(site.location) for site in sites if site.shows_tensor):
+        warnings.warn(f"C writes tensors as plain numbers, at {', '.join(places)}", stacklevel=3)
 
     tables = interface.tables(generated.constants, state, lowered.needed, weights)
     units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.units())}
     units["interface.c"] = Unit(f'#include "interface.h"\n\n{tables}\n\n{messages.visitor(sites)}\n', ("-O1",))
-    units |= {name: Unit(_fixed(name)) for name in ("model.c", "values.c")}
+    units |= {name: Unit(_fixed(name)) for name in _FIXED_UNITS}
     runtime = sources.runtime_files()
     units |= {name: Unit(runtime[name]) for name in sources.libraries([unit.source for unit in units.values()])}
 
@@ -75,7 +77,9 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
     counts = {"inputs": signature.arguments, "outputs": len(interface.outputs)}
     files["model.h"] = Template(_fixed("model.h.in")).substitute(summary=interface.summary(), **counts)
     files["example.c"] = _fixed("example.c")
-    _write(Path(folder), {"Makefile": _makefile(units), **files}, weights)
+    files["Makefile"] = _makefile(units)
+    contents: dict[str, updating.Contents] = {name: [text.encode()] for name, text in files.items()}
+    updating.update(Path(folder), {**contents, "weights.bin": weights.contents})
 
 
 def _fixed(name: str) -> str:
@@ -89,17 +93,3 @@ def _makefile(units: dict[str, Unit]) -> str:
         objects=" ".join(objects),
         levels="".join(f"{name}: LEVEL = {flags}\n" for name, flags in objects.items() if flags != "-O2"),
     )
-
-
-def _write(folder: Path, files: dict[str, str], weights: Weights) -> None:
-    """An earlier export is replaced, but nothing else is. The Makefile goes first, since it marks the folder as one."""
-    makefile = folder / "Makefile"
-    if not (makefile.is_file() and makefile.read_bytes().startswith(_MARK.encode())):
-        if taken := [name for name in (*files, "weights.bin") if (folder / name).exists()]:
-            raise ExportError(f"{folder / taken[0]} exists and is not part of an earlier export: choose another folder")
-    (folder / "src").mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        path, contents = folder / name, text.encode()
-        if not (path.is_file() and path.read_bytes() == contents):  # So that make rebuilds only what changed.
-            path.write_bytes(contents)
-    weights.write(folder / "weights.bin")

@@ -177,7 +177,8 @@ class Interface:
         lines += ["static const output outputs[] = {", *outputs, "    {{0}},", "};", ""]
         lines += [f"static const i64 constants[] = {{{', '.join(map(str, [*offsets, 0]))}}};", ""]
         lines += ["const description model_description = {"]
-        lines += [f"    parameters, outputs, {counts}, constants, {weights.size}, {string(weights.heading)},", "};"]
+        lines += [f"    parameters, outputs, {counts}, constants,"]
+        lines += [f"    {weights.size}, {string(weights.heading)}, {weights.checksum}u,", "};"]
         return "\n".join(lines)
 
 

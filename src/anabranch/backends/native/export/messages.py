@@ -19,15 +19,37 @@ _STATUSES = {
     TypeError: "TYPE",
     RuntimeError: "RUNTIME",
 }
-# The format specifications that printf shares with Python.
-_SPEC = re.compile(r"(?:>|(<))?([+ ]?)((?<![<>+ ])0|(?<=^[+ ])0|)([1-9]\d{0,2}|)(\.\d{1,3}|)([deEfFgG]?)", re.ASCII)
+_SPEC = re.compile(
+    r"(?:(?P<fill>[^\0])?(?P<align>[<>=^]))?(?P<sign>[-+ ])?(?P<z>z)?(?P<alternate>#)?(?P<zero>0)?(?P<width>\d{1,6})?"
+    r"(?P<separator>[,_])?(?:\.(?P<precision>\d{1,3}))?(?P<type>[bdoxXeEfFgG%])?",
+    re.ASCII,
+)
+
+
+def number_format(kind: type, spec: str) -> str | None:
+    """The `number_format` of interface.h for a format specification, or None if formats.c does not follow it."""
+    found = _SPEC.fullmatch(spec)
+    if found is None or (kind is float and found["alternate"] and not found["type"]):
+        return None
+    try:
+        format(kind(), spec).encode()
+    except ValueError:
+        return None
+    fill, align = found["fill"] or found["zero"] or " ", found["align"] or ("=" if found["zero"] else ">")
+    letters = (f"'{letter}'" if letter else 0 for letter in (align, found["sign"], found["separator"], found["type"]))
+    numbers = found["width"] or 0, found["precision"] or -1, bool(found["alternate"]), bool(found["z"])
+    return f"&(number_format){{{', '.join(map(str, [string(fill), *letters, *map(int, numbers)]))}}}"
 
 
 class Site:
-    """The statements for one `emit` or `check`. `exact` tells whether they write just what Python would."""
+    """The statements for one `emit` or `check`.
+
+    They write what Python would, except that tensors are nested lists, and except for what `beyond_c` names.
+    """
 
     def __init__(self, node: Node) -> None:
-        self.location, self.exact, self.file = node.location, True, "failure"
+        self.location, self.shows_tensor, self.file = node.location, False, "failure"
+        self.beyond_c: list[str] = []
         if node.op is ops.check:
             self.types: Sequence[Type] = [operand.type for operand in node.operands[1:]]
             self.lines = self.failure(node.attrs["error"])
@@ -76,28 +98,35 @@ class Site:
             return self.choice(pattern, [self.show(option, conversion, spec) for option in pattern.options])
         if isinstance(pattern, pat.Leaf):
             return [f"model_put({self.file}, types, row, {pattern.index}, {self.format(pattern, conversion, spec)});"]
-        self.exact &= not spec
+        self.require(not spec, f"a text in the format {spec!r}")
         match pattern:
             case pat.Formatted(value, inner, inner_spec):
-                self.exact &= conversion in ("", "s")
+                self.require(conversion in ("", "s"), "the repr of a string that is made at run time")
                 return self.show(value, inner, inner_spec)
             case pat.Text(parts):
-                self.exact &= conversion in ("", "s")
+                self.require(conversion in ("", "s"), "the repr of a string that is made at run time")
                 return [line for part in parts for line in self.show(part)]
             case pat.Repeated(pat.Leaf() as item):
                 return self.show(item)
             case pat.Object(cls, items) if issubclass(cls.base_class, dict):
-                self.exact &= cls.name == "dict"
+                self.require(cls.name == "dict", f"an instance of {cls.name}")
                 pairs = zip(items[::2], items[1::2], strict=True)
                 return self.joined(
                     "{", [self.show(k, "r") + self.text(": ") + self.show(v, "r") for k, v in pairs], "}"
                 )
+            case pat.Object(cls, items) if cls.base_class is tuple and len(cls.fields) == len(items) > 0:
+                fields = zip(cls.fields, items, strict=True)
+                return self.joined(f"{cls.name}(", [self.text(f"{k}=") + self.show(v, "r") for k, v in fields], ")")
             case pat.Object(cls, items) if cls.name in ("list", "tuple", "Size"):
                 ends = {"list": "[]", "tuple": ("(", ",)" if len(items) == 1 else ")"), "Size": ("torch.Size([", "])")}
                 return self.joined(ends[cls.name][0], [self.show(item, "r") for item in items], ends[cls.name][1])
-        self.exact = False
         name = pattern.cls.name if isinstance(pattern, pat.Object) else "zip"
+        self.require(False, f"an instance of {name}" if isinstance(pattern, pat.Object) else "a list of containers")
         return self.joined(f"{name}(", [self.show(pat.Leaf(place)) for place in pat.leaves(pattern)], ")")
+
+    def require(self, is_possible: bool, what: str) -> None:
+        if not is_possible:
+            self.beyond_c.append(what)
 
     def joined(self, start: str, parts: list[list[str]], end: str) -> list[str]:
         lines = [line for place, part in enumerate(parts) for line in self.text(", " * bool(place)) + part]
@@ -108,18 +137,15 @@ class Site:
         type_ = self.types[leaf.index]
         if isinstance(type_, TensorType) and not type_.rank and not conversion:
             type_ = ScalarType(float if type_.dtype.is_float else bool if type_.dtype is DType.bool else int)
-        if not isinstance(type_, ScalarType):
-            while not isinstance(type_, (TensorType, ScalarType)):
-                type_ = type_.item
-            self.exact &= isinstance(type_, ScalarType) and not spec
-            return "NULL"
-        if spec and not conversion and (found := _SPEC.fullmatch(spec)):
-            left, sign, zero, width, precision, kind = found.groups()
-            whole = kind in ("d", "")
-            if not whole or (type_.kind is not float and not precision):
-                return string(f"%{'-' if left else ''}{sign}{zero}{width}{precision}{'lld' if whole else kind}")
-        self.exact &= not spec
-        return '""' if type_.kind is float else "NULL"
+        if isinstance(type_, ScalarType) and (spec or type_.kind is float):
+            found = number_format(type_.kind, spec) if not (spec and conversion) else None
+            self.require(found is not None, f"a number in the format {spec!r}")
+            return found or "NULL"
+        while not isinstance(type_, (TensorType, ScalarType)):
+            type_ = type_.item
+        self.shows_tensor |= isinstance(type_, TensorType)
+        self.require(not spec, f"a tensor or a list in the format {spec!r}")
+        return "NULL"
 
 
 def _items(pattern: pat.Pattern) -> Sequence[pat.Pattern]:

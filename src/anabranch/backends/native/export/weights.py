@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import os
-from pathlib import Path
+import zlib
 
 import numpy as np
 
@@ -30,16 +29,17 @@ class Weights:
     def heading(self) -> str:
         return f"anabranch weights {hashlib.sha256(b''.join(self._offsets)).hexdigest()[:40]}"
 
-    def write(self, path: Path) -> None:
-        """Replace the file rather than change it, since a running program may have it mapped."""
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        try:
-            with open(partial, "wb") as file:
-                file.write(self.heading.encode())
-                for offset, flat in self._arrays.items():
-                    file.seek(offset)
-                    file.write(flat.data)
-                file.truncate(self.size)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+    @property
+    def contents(self) -> list[bytes | memoryview]:
+        """The bytes of the file, in pieces."""
+        pieces: list[bytes | memoryview] = [self.heading.encode().ljust(ALIGNMENT, b"\0")]
+        for flat in self._arrays.values():
+            pieces += flat.data, bytes(-flat.size % ALIGNMENT)
+        return pieces
+
+    @property
+    def checksum(self) -> int:
+        checksum = 0
+        for piece in self.contents:
+            checksum = zlib.crc32(piece, checksum)
+        return checksum

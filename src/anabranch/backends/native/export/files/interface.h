@@ -32,6 +32,7 @@ typedef struct {
     const i64 *constants; /* Offsets into the weights. */
     i64 weight_bytes;
     const char *heading; /* How the weights begin. */
+    uint32_t checksum;   /* Their CRC-32. */
 } description;
 
 extern const description model_description;
@@ -40,9 +41,31 @@ extern const ab_program ab_entry;
 /* Print what the program prints at a site; or describe its failure there, and give the status. */
 model_status model_visit_site(int site, FILE *failure, const char *types, const ab_word *row);
 
-/* Write one value of a row: as `model_print` does, by a printf format for a long long or a double, or as a Python float
- * if the format is empty. */
-void model_put(FILE *file, const char *types, const ab_word *row, int place, const char *format);
+/* Set the message of this thread, and give the status back. */
+__attribute__((format(printf, 2, 3))) model_status model_fail(model_status status, const char *format, ...);
+
+/* Check a file of weights, and get the process's copy of them. Each success needs one `model_drop_weights`. */
+model_status model_take_weights(const char *path, char **weights);
+void model_drop_weights(void);
+
+/* ANABRANCH_THREADS, else the least of the cores in the affinity, the container's CPU quota and OMP_NUM_THREADS. */
+int model_default_threads(void);
+
+/* One of Python's format specifications. A letter that it leaves out is 0, and a precision is then -1. */
+typedef struct {
+    const char *fill;
+    char align, sign, separator, type;
+    int width, precision, is_alternate, drops_sign_of_zero;
+} number_format;
+void model_format_real(FILE *file, double x, const number_format *format);
+void model_format_integer(FILE *file, i64 x, const number_format *format);
+
+/* The fewest digits that give the number back. The room is enough for any double with a precision of 999. */
+enum { MODEL_NUMBER_BYTES = 1320 };
+void model_shortest(char *text, double x, int is_float32);
+
+/* Write one value of a row: a number in this format, or without one as `model_print` does. */
+void model_put(FILE *file, const char *types, const ab_word *row, int place, const number_format *format);
 i64 model_tag(const char *types, const ab_word *row, int place);
 
 /* Describe one value, pointing into the row. Lists take memory from `allocate`. Gives 1 if there is none. */

@@ -1,13 +1,8 @@
 /* The functions of model.h: instances, their state, and the checks of their inputs. */
 #define _GNU_SOURCE
-#include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "interface.h"
 #include "team.h"
@@ -30,13 +25,14 @@ struct model {
     uint64_t seed;
 };
 
+static _Atomic int has_threads;
 static _Thread_local char message[1024];
 static const char *const status_names[] = {
     "",          "IndexError",     "ZeroDivisionError", "OverflowError", "ValueError", "TypeError", "RuntimeError",
     "Exception", "RecursionError", "InputError",        "LoadError"};
 static const char *const type_names[] = {"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"};
 
-static __attribute__((format(printf, 2, 3))) model_status fail(model_status status, const char *format, ...) {
+model_status model_fail(model_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     int used = snprintf(message, sizeof message, "%s: ", status_names[status]);
@@ -45,7 +41,7 @@ static __attribute__((format(printf, 2, 3))) model_status fail(model_status stat
     return status;
 }
 
-static model_status out_of_memory(void) { return fail(MODEL_RUNTIME_ERROR, "can't allocate memory"); }
+static model_status out_of_memory(void) { return model_fail(MODEL_RUNTIME_ERROR, "can't allocate memory"); }
 
 const char *model_message(void) { return message; }
 const model_port *model_input(int index) {
@@ -55,7 +51,7 @@ const model_port *model_output(int index) {
     return index >= 0 && index < MODEL_OUTPUTS ? &D.outputs[index].port : NULL;
 }
 void model_seed(model *instance, uint64_t seed) { instance->seed = seed; }
-void model_set_threads(int count) { ab_set_threads(count); }
+void model_set_threads(int count) { ab_set_threads(count), has_threads = 1; }
 
 /* ---- Rows ---- */
 
@@ -82,14 +78,14 @@ static model_status check_structure(const model_port *port, int lists, const mod
     int rank = lists ? 1 : port->rank;
     i64 bytes = lists ? (i64)sizeof *value : ab_itemsize(AB_DTYPES[port->type]), alignment = lists ? 8 : bytes;
     if (value->type != (lists ? MODEL_LIST : port->type))
-        return fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name, lists ? "list" : type_names[port->type]);
+        return model_fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name, lists ? "list" : type_names[port->type]);
     if (value->rank != rank)
-        return fail(MODEL_INPUT_ERROR, "%s has rank %d, not rank %d", port->name, value->rank, rank);
+        return model_fail(MODEL_INPUT_ERROR, "%s has rank %d, not rank %d", port->name, value->rank, rank);
     for (int axis = 0; axis < rank; axis++)
         if (!value->sizes || value->sizes[axis] < 0 || (bytes = ab_times(bytes, value->sizes[axis])) == INT64_MAX)
-            return fail(MODEL_INPUT_ERROR, "%s has no valid size in dimension %d", port->name, axis);
+            return model_fail(MODEL_INPUT_ERROR, "%s has no valid size in dimension %d", port->name, axis);
     if (bytes && (!value->data || (uintptr_t)value->data % alignment))
-        return fail(MODEL_INPUT_ERROR, "%s has no data, or data that is not aligned for its type", port->name);
+        return model_fail(MODEL_INPUT_ERROR, "%s has no data, or data that is not aligned for its type", port->name);
     model_status status = MODEL_OK;
     for (i64 i = 0; lists && !status && i < value->sizes[0]; i++)
         status = check_structure(port, lists - 1, (const model_value *)value->data + i);
@@ -124,11 +120,11 @@ typedef struct {
 static model_status check_limit(const char *name, const char *what, i64 found, const limit *l, symbol *symbols) {
     symbol *shared = l->symbol < 0 ? NULL : symbols + l->symbol;
     if (found < l->low || found > l->high)
-        return fail(MODEL_INPUT_ERROR, "%s has the %s %lld, but it must be %s%lld", name, what, (long long)found,
-                    l->low == l->high ? "" : "at least ", (long long)l->low);
+        return model_fail(MODEL_INPUT_ERROR, "%s has the %s %lld, but it must be %s%lld", name, what, (long long)found,
+                          l->low == l->high ? "" : "at least ", (long long)l->low);
     if (shared && shared->from && shared->value != found)
-        return fail(MODEL_INPUT_ERROR, "%s has the %s %lld, but it must be %lld to go with %s", name, what,
-                    (long long)found, (long long)shared->value, shared->from);
+        return model_fail(MODEL_INPUT_ERROR, "%s has the %s %lld, but it must be %lld to go with %s", name, what,
+                          (long long)found, (long long)shared->value, shared->from);
     if (shared && !shared->from) *shared = (symbol){found, name};
     return MODEL_OK;
 }
@@ -180,35 +176,19 @@ static int carry(ab_context *cx, model *instance, ab_word *results, const char *
 
 /* ---- Instances ---- */
 
-static model_status map_weights(model *instance, const char *path) {
-    struct stat status;
-    int file = open(path, O_RDONLY | O_CLOEXEC), readable = file >= 0 && !fstat(file, &status);
-    int whole = readable && status.st_size == D.weight_bytes;
-    void *mapped = whole ? mmap(NULL, D.weight_bytes, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
-    int cause = errno;
-    if (file >= 0) close(file);
-    if (readable && !whole)
-        return fail(MODEL_LOAD_ERROR, "%s has %lld bytes, not %lld", path, (long long)status.st_size,
-                    (long long)D.weight_bytes);
-    if (mapped == MAP_FAILED) return fail(MODEL_LOAD_ERROR, "cannot read %s: %s", path, strerror(cause));
-    instance->weights = mapped;
-    if (memcmp(mapped, D.heading, strlen(D.heading)))
-        return fail(MODEL_LOAD_ERROR, "%s does not hold the weights of this program", path);
-    for (int i = 0; i < D.constant_count; i++) instance->constants[i] = instance->weights + D.constants[i];
-    return MODEL_OK;
-}
-
 model_status model_open(const char *weights, model **made) {
-    if (!made) return fail(MODEL_INPUT_ERROR, "there is no place for the instance");
+    if (!made) return model_fail(MODEL_INPUT_ERROR, "there is no place for the instance");
     model *instance = *made = weights ? calloc(1, sizeof *instance) : NULL;
-    if (!instance) return weights ? out_of_memory() : fail(MODEL_LOAD_ERROR, "the path of the weights is NULL");
+    if (!instance) return weights ? out_of_memory() : model_fail(MODEL_LOAD_ERROR, "the path of the weights is NULL");
     instance->constants = calloc(D.constant_count + 1, sizeof(void *));
     instance->caches = calloc(ab_entry.caches + 1, sizeof(void *));
     instance->state = new_row(ab_entry.inputs);
     ab_context cx;
     ab_run run = {0};
     int ready = instance->constants && instance->caches && instance->state && !ab_enter(&cx, &run, NULL);
-    model_status status = ready ? map_weights(instance, weights) : out_of_memory();
+    model_status status = ready ? model_take_weights(weights, &instance->weights) : out_of_memory();
+    for (int i = 0; !status && i < D.constant_count; i++) instance->constants[i] = instance->weights + D.constants[i];
+    if (!has_threads) model_set_threads(model_default_threads());
     for (int place = MODEL_INPUTS; !status && place < D.parameter_count; place++) {
         const char *type = ab_entry.inputs;
         ab_word *row = find(&type, instance->state, place);
@@ -230,8 +210,9 @@ void model_close(model *instance) {
     forget_outputs(instance);
     free_row(ab_own_heap(), ab_entry.inputs, instance->state);
     if (instance->caches) ab_free_caches(instance->caches, ab_entry.caches);
-    if (instance->weights) munmap(instance->weights, D.weight_bytes);
+    if (instance->weights) model_drop_weights();
     free(instance->caches), free(instance->constants), free(instance);
+    ab_trim();
 }
 
 /* ---- Calls ---- */
@@ -248,7 +229,7 @@ static int seed_hook(ab_context *cx, uint64_t *seed) {
 }
 
 static model_status explain(const ab_error *error) {
-    if (error->kind != AB_SITE_ERROR) return fail((model_status)error->kind, "%s", error->message);
+    if (error->kind != AB_SITE_ERROR) return model_fail((model_status)error->kind, "%s", error->message);
     FILE *text = fmemopen(message, sizeof message - 1, "w");
     if (!text) return out_of_memory();
     model_status status = model_visit_site(error->site, text, error->types, error->row->words);
@@ -331,7 +312,7 @@ static model_status call(model *instance, const model_value *inputs, model_value
 model_status model_run(model *instance, const model_value *inputs, model_value *outputs) {
     int given = instance && (inputs || !MODEL_INPUTS) && (outputs || !MODEL_OUTPUTS);
     model_status status = given ? call(instance, inputs, outputs)
-                                : fail(MODEL_INPUT_ERROR, "the instance, the inputs or the outputs are NULL");
+                                : model_fail(MODEL_INPUT_ERROR, "the instance, the inputs or the outputs are NULL");
     for (int i = 0; status && outputs && i < MODEL_OUTPUTS; i++) outputs[i] = (model_value){MODEL_NONE, 0, NULL, NULL};
     return status;
 }

@@ -1,6 +1,4 @@
 /* From rows to values, and from values to text. */
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "interface.h"
@@ -44,19 +42,10 @@ static double real_at(const model_value *value, i64 at) {
     return value->type == MODEL_FLOAT64 ? ((const f64 *)value->data)[at] : (double)integer_at(value, at);
 }
 
-/* The fewest digits that give the number back, laid out as by Python's repr. */
-static void put_real(FILE *file, double x, int narrow) {
-    char text[40];
-    int places = 0;
-    if (!isfinite(x)) {
-        fputs(isnan(x) ? "nan" : x < 0 ? "-inf" : "inf", file);
-        return;
-    }
-    do snprintf(text, sizeof text, "%.*e", places, x);
-    while ((narrow ? strtof(text, NULL) : strtod(text, NULL)) != x && ++places < 17);
-    int exponent = atoi(strchr(text, 'e') + 1);
-    if (exponent < -4 || exponent >= 16) fputs(text, file);
-    else fprintf(file, "%.*f", places - exponent > 1 ? places - exponent : 1, strtod(text, NULL));
+static void put_real(FILE *file, double x, int is_float32) {
+    char text[MODEL_NUMBER_BYTES];
+    model_shortest(text, x, is_float32);
+    fputs(text, file);
 }
 
 static void put_elements(FILE *file, const model_value *value, int axis, i64 *at) {
@@ -77,7 +66,7 @@ static void put_elements(FILE *file, const model_value *value, int axis, i64 *at
 
 void model_print(FILE *file, const model_value *value) { put_elements(file, value, 0, &(i64){0}); }
 
-static void put_one(FILE *file, const char *type, const ab_word *row, const char *format) {
+static void put_one(FILE *file, const char *type, const ab_word *row, const number_format *format) {
     const ab_block *list = *type == 'L' ? row->p : NULL;
     if (list) {
         fputc('[', file);
@@ -89,9 +78,8 @@ static void put_one(FILE *file, const char *type, const ab_word *row, const char
     model_value value;
     model_view(type, row, &value, NULL, NULL);
     if (!format) model_print(file, &value);
-    else if (!*format) put_real(file, real_at(&value, 0), 0);
-    else if (strchr(format, 'd')) fprintf(file, format, (long long)integer_at(&value, 0));
-    else fprintf(file, format, isnan(real_at(&value, 0)) ? NAN : real_at(&value, 0));
+    else if (value.type < MODEL_FLOAT32) model_format_integer(file, integer_at(&value, 0), format);
+    else model_format_real(file, real_at(&value, 0), format);
 }
 
 static const ab_word *find(const char **types, const ab_word *row, int place) {
@@ -99,7 +87,7 @@ static const ab_word *find(const char **types, const ab_word *row, int place) {
     return row;
 }
 
-void model_put(FILE *file, const char *types, const ab_word *row, int place, const char *format) {
+void model_put(FILE *file, const char *types, const ab_word *row, int place, const number_format *format) {
     row = find(&types, row, place);
     put_one(file, types, row, format);
 }
