@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,6 +133,16 @@ def fold(x: Value, fn: str, axes: Sequence[int] | None = None, keep: Any = False
 def average(x: Value, axes: Sequence[int] | None = None, keep: Any = False) -> Value:
     axes = range(x.rank) if axes is None else axes
     return fold(x, "sum", axes, keep) / ops.product(x.size(axis) for axis in axes)
+
+
+def exact_average(x: Value, axes: Sequence[int]) -> Value:
+    """The mean, with its axes kept. It is summed from the first element, so that of equal elements is exact."""
+    first = ops.detach(x)
+    for axis in axes:
+        first = narrow(first, axis, 0, minimum(x.size(axis), 1))
+    first = fold(first, "sum", axes, True)
+    first = where(abs(first) < math.inf, first, 0)
+    return first + average(x - first, axes, True)
 
 
 def count(mask: Value, axes: Sequence[int] | None = None, keep: Any = False) -> Value:

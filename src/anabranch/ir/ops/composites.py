@@ -12,7 +12,7 @@ from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
 from anabranch.ir.ops.arithmetic import apply, product
-from anabranch.ir.ops.movement import concat, index, permute, require_expands, reshape, unsqueeze, update
+from anabranch.ir.ops.movement import concat, index, permute, require_expands, reshape, slice_, unsqueeze, update
 from anabranch.ir.ops.reductions import arg_reduce, matmul, reduce
 from anabranch.ir.ops.tensors import check_axes, full, iota
 from anabranch.ir.ops.transforms import detach
@@ -111,10 +111,17 @@ def layer_norm(c: Checks, x: TensorType, *affine: TensorType, eps: float) -> Typ
     return _floats(x, *affine)
 
 
+def mean_of_rows(x: Value) -> Value:
+    """Over the last axis, which stays. It is summed from the first element, so that of equal elements is exact."""
+    axis, count = x.rank - 1, x.size(-1)
+    first = detach(_fold(slice_(x, 0, apply("minimum", count, 1), 1, axes=(axis,)), "sum", axis))
+    return first + _fold(x - first, "sum", axis) / count
+
+
 @layer_norm.decomposes
 def _layer_norm(x: Value, *affine: Value, eps: float) -> Value:
     axis, count = x.rank - 1, x.size(-1)
-    centred = x - _fold(x, "sum", axis) / count
+    centred = x - mean_of_rows(x)
     result = centred * ew.rsqrt(_fold(centred * centred, "sum", axis) / count + eps)
     result = result * affine[0] if affine else result
     return result + affine[1] if len(affine) == 2 else result

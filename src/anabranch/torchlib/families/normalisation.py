@@ -39,7 +39,7 @@ def _working(x: Value, *others: Any) -> list[Any]:
 
 
 def _statistics(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    mean = b.average(x, axes, True)
+    mean = b.exact_average(x, axes)
     centred = x - mean
     return mean, b.average(centred * centred, axes, True)
 

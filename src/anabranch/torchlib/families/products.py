@@ -408,7 +408,8 @@ def cosine_similarity(x1: Value, x2: Value, dim: Any = 1, eps: Any = 1e-8) -> Va
     axes, units = axes_of(dim, pair[0].rank), []
     for x in pair:
         size = p_norm(x, 2, axes, True)
-        units.append(x / (size + ops.detach(b.clip(size, real(eps)) - size)))  # Eager's gradient ignores the floor.
+        raised = where(size < real(eps), real(eps) - size, 0)
+        units.append(x / (size + ops.detach(raised)))  # Eager's gradient ignores the floor.
     return b.fold(units[0] * units[1], "sum", axes)
 
 

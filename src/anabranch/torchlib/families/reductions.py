@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import (
     axes_of,
     axis_of,
+    differ,
     fixed,
     floats,
     is_sequence,
@@ -169,28 +171,26 @@ def logsumexp(x: Value, dim: Any, keepdim: Any = False) -> Value:
 
 
 def _moments(
-    x: Value, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None
+    root: bool, x: Value, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None
 ) -> tuple[Value, Value]:
+    """The variance or its root, and the mean."""
     require(x.dtype.is_float, "std and var only support floating point and complex dtypes")
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     axes = reduced_axes(x, dim)
     correction = number(correction) if correction is not None else 1 if unbiased is None or unbiased else 0
-    centre = b.average(x, axes, True)
-    gap, freedom = x - centre, ops.product(x.size(axis) for axis in axes) - correction
+    # As in eager on the CPU, sums are in float64, where no square of a float32 overflows or vanishes.
+    wide = cast(x, DType.float64) if x.device == "cpu" else x
+    mean = b.exact_average(x, axes) if wide.dtype is x.dtype else b.average(wide, axes, True)
+    gap, freedom = wide - mean, ops.product(x.size(axis) for axis in axes) - correction
     variance = b.fold(gap * gap, "sum", axes, keepdim) / b.maximum(freedom, 0)
-    return variance, b.reshape(centre, variance.shape)
+    return cast(b.safe_sqrt(variance) if root else variance, x.dtype), cast(b.reshape(mean, variance.shape), x.dtype)
 
 
-def _deviation(*args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance, centre = _moments(*args, **kwargs)
-    return b.safe_sqrt(variance), centre
-
-
-define("var_mean", widen=True)(_moments)
-define("std_mean", widen=True)(_deviation)
-define("var", widen=True)(lambda *args, **kwargs: _moments(*args, **kwargs)[0])
-define("std", widen=True)(lambda *args, **kwargs: _deviation(*args, **kwargs)[0])
+define("var_mean", widen=True)(functools.partial(_moments, False))
+define("std_mean", widen=True)(functools.partial(_moments, True))
+define("var", widen=True)(lambda *args, **kwargs: _moments(False, *args, **kwargs)[0])
+define("std", widen=True)(lambda *args, **kwargs: _moments(True, *args, **kwargs)[0])
 
 
 def _safe_power(x: Value, exponent: Any) -> Value:
@@ -226,7 +226,9 @@ def p_norm(x: Value, order: Any, axes: Axes, keepdim: Any = False) -> Value:
             return general()
         return b.either(same(order, cases[place][0]), cases[place][1], lambda: choose(place + 1))
 
-    return choose(0)
+    # Eager takes no power of a lone element, which might overflow or vanish.
+    is_lone = same(ops.product(x.size(axis) for axis in axes), 1) & differ(order, 0)
+    return b.either(is_lone, lambda: b.fold(abs(x), "sum", axes, keepdim), lambda: choose(0))
 
 
 def _for_norm(x: Value, dtype: Any) -> Value:

@@ -26,7 +26,7 @@ from anabranch.torchlib.families.pooling import adaptive_average
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
 
-Taps = list[tuple[Value, Any]]  # Positions, each with its weight; None is a weight of one.
+Taps = list[tuple[Value, Value]]  # Positions, each with its weight.
 _SMOOTH = {"linear": 3, "bilinear": 4, "trilinear": 5, "bicubic": 4}
 
 
@@ -44,45 +44,68 @@ def _neighbours(source: Value, cubic: bool) -> Taps:
     return [(place, 1 - part), (place + 1, part)]
 
 
-def _taps(x: Value, axis: int, count: Number, factor: Any, mode: str, align_corners: bool) -> Taps:
+def _scale(x: Value, axis: int, count: Number, factor: Any, dtype: DType) -> Value:
+    if factor is None:
+        return ops.full(x.size(axis), dtype=dtype, device=x.device) / count
+    return ops.full(1 / factor, dtype=dtype, device=x.device)
+
+
+def _takes_pixel_kernel(x: Value, counts: list[Number]) -> Any:
+    """Whether eager copies whole pixels, rather than go through its general kernel."""
+    return x.device != "cpu" or (x.rank == 4 and counts[0] + counts[1] <= 128)
+
+
+def _nearest(x: Value, axis: int, count: Number, factor: Any, exact: bool, by_pixels: Any) -> Value:
+    """Eager's two kernels round in different ways, which decides between neighbours."""
     size, at = x.size(axis), ops.iota(count, device=x.device)
-    dtype = DType.float32 if mode.startswith("nearest") else x.dtype
-    scale = (
-        cast(ops.like(at, size), dtype) / count
-        if factor is None
-        else ops.full(1 / factor, dtype=dtype, device=x.device)
-    )
-    if mode == "nearest":
-        places = cast(cast(at, dtype) * scale, DType.int64)
-        return [(where(same(count, size), at, where(same(count, 2 * size), at // 2, places)), None)]
-    if mode == "nearest-exact":
-        return [(cast((cast(at, dtype) + 0.5) * scale, DType.int64), None)]
+
+    def source(dtype: DType, scale: DType) -> Value:
+        return (cast(at, dtype) + 0.5 * exact) * cast(_scale(x, axis, count, factor, scale), dtype)
+
+    places = cast(source(DType.float32, DType.float32), DType.int64)
+    if not exact and factor is not None:  # A factor that gives one or two times the size counts as just that.
+        places = where(same(count, size), at, where(same(count, 2 * size), at // 2, places))
+    if by_pixels is not True:
+        wide = source(DType.float64, x.dtype)
+        general = cast(wide - 0.5, x.dtype) + 0.5 if exact else wide
+        places = where(by_pixels, places, cast(cast(general, DType.float32), DType.int64))
+    return b.take(x, axis, b.clip(places, 0, size - 1))
+
+
+def _taps(x: Value, axis: int, count: Number, factor: Any, mode: str, align_corners: bool) -> Taps:
+    size, at, dtype = x.size(axis), ops.iota(count, device=x.device), x.dtype
     if align_corners:
         source = cast(at, dtype) * (ops.like(x, size - 1) / b.maximum(count - 1, 1))
     else:
-        source = (cast(at, dtype) + 0.5) * scale - 0.5
-    if mode != "bicubic":
-        source = where(same(count, size), cast(at, dtype), b.clip(source, 0))
-    return _neighbours(source, mode == "bicubic")
+        source = (cast(at, dtype) + 0.5) * _scale(x, axis, count, factor, dtype) - 0.5
+    if mode == "bicubic":
+        return _neighbours(source, True)
+    taps = _neighbours(where(same(count, size), cast(at, dtype), b.clip(source, 0)), False)
+    return [(where(same(count, size), at, places), weight) for places, weight in taps]
 
 
 def _resize(x: Value, axis: int, count: Number, factor: Any, mode: str, align_corners: bool) -> Value:
     terms = []
     for places, weight in _taps(x, axis, count, factor, mode, align_corners):
         picked = b.take(x, axis, b.clip(places, 0, x.size(axis) - 1))
-        terms.append(picked if weight is None else picked * b.along(weight, axis, x.rank))
+        terms.append(picked * b.along(weight, axis, x.rank))
     return sum(terms[1:], terms[0])
 
 
 def _resize_smoothly(x: Value, axis: int, count: Number, factor: Any, mode: str) -> Value:
-    """With antialiasing, the filter widens as the image shrinks, so its weights make a matrix."""
-    size = x.size(axis)
+    """With antialiasing, the filter widens as the image shrinks. It reads no element outside its window."""
+    size, last = x.size(axis), x.rank - 1
     scale = size / count if factor is None else 1 / factor
-    centres = (cast(ops.iota(count, device=x.device), x.dtype) + 0.5) * scale
-    distance = abs(cast(b.unsqueeze(ops.iota(size, device=x.device), 1), x.dtype) + 0.5 - centres) / b.maximum(scale, 1)
-    weights = _cubic(distance, -0.5) if mode == "bicubic" else b.clip(1 - distance, 0)
-    result = ops.matmul(b.move(x, axis, x.rank - 1), weights / b.fold(weights, "sum", [0]))
-    return b.either(same(count, size), lambda: x, lambda: b.move(result, x.rank - 1, axis))
+    reach = b.maximum(scale, 1.0) * (2 if mode == "bicubic" else 1)
+    centres = b.unsqueeze((cast(ops.iota(count, device=x.device), x.dtype) + 0.5) * scale, 1)
+    start, stop = (cast(centres + side + 0.5, DType.int64) for side in (-reach, reach))
+    places = b.clip(start, 0) + ops.iota(2 * ops.apply("ceil", reach) + 1, device=x.device)
+    inside = places < b.clip(stop, None, size)
+    distance = abs(cast(places, x.dtype) + 0.5 - centres) / b.maximum(scale, 1.0)
+    weights = where(inside, _cubic(distance, -0.5) if mode == "bicubic" else b.clip(1 - distance, 0), 0)
+    picked = where(inside, b.take(b.move(x, axis, last), last, b.clip(places, None, size - 1)), 0)
+    result = b.fold(picked * (weights / b.fold(weights, "sum", [1], True)), "sum", [last + 1])
+    return b.either(same(count, size), lambda: x, lambda: b.move(result, last, axis))
 
 
 @define("F.interpolate", widen=True)
@@ -108,13 +131,17 @@ def interpolate(
         integer(each) if factor is None else ops.apply("floor", length * factor)
         for each, factor, length in zip(given, factors, x.shape[2:], strict=True)
     ]
-    for length in (*x.shape[1:], *counts):
-        require(length > 0, "Input and output sizes should be greater than 0")
     if mode == "area":
         return adaptive_average(x, counts)
+    for length in (*x.shape[1:], *counts):
+        require(length > 0, "Input and output sizes should be greater than 0")
+    by_pixels = _takes_pixel_kernel(x, counts)
     for axis in reversed(range(2, x.rank)):
-        settings = axis, counts[axis - 2], None if recompute_scale_factor else factors[axis - 2], mode
-        x = _resize_smoothly(x, *settings) if antialias else _resize(x, *settings, bool(align_corners))
+        settings = axis, counts[axis - 2], None if recompute_scale_factor else factors[axis - 2]
+        if mode.startswith("nearest"):
+            x = _nearest(x, *settings, mode == "nearest-exact", by_pixels)
+        else:
+            x = _resize_smoothly(x, *settings, mode) if antialias else _resize(x, *settings, mode, bool(align_corners))
     return x
 
 

@@ -201,7 +201,10 @@ def _layer_norm(low: Lowering, node: Node, x: Tensor, *affine: Tensor) -> Tensor
     def mean(y: Tensor) -> Tensor:
         return tensors.mapped(x.dtype, lambda a: apply("div", a, count), [reduced(low, y, "sum", [axis], True)])
 
-    centred = _zip(low, "sub", x, mean(x))
+    # Summed from the row's first element, the mean of equal elements is exact.
+    head = min(x.shape[axis], 1) if isinstance(x.shape[axis], int) else low.integer(f"({text(x.shape[axis])}) > 0")
+    first = reduced(low, tensors.view(x, (*x.shape[:axis], head), lambda at: at), "sum", [axis], True)
+    centred = _zip(low, "sub", x, _zip(low, "add", first, mean(_zip(low, "sub", x, first))))
     spread = mean(tensors.mapped(x.dtype, lambda a: apply("mul", a, a), [centred]))
     scale = tensors.mapped(x.dtype, lambda a: apply("rsqrt", apply("add", a, node.attrs["eps"])), [spread])
     result: Tensor = _zip(low, "mul", centred, scale)
