@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from anabranch.execution import Executable, lower
+from anabranch.execution import Executable
 from anabranch.ir import INT, Builder, DType, TensorType, ops, structure
 
 VECTOR = TensorType(DType.float32, (None,))
@@ -68,7 +68,7 @@ def main():
         nodes = sum(1 for _ in large.walk())
         print(f"lower {make.__name__:12} {tenfold / base:5.1f}   ({nodes} nodes in {tenfold:.2f} s)")
     for body in (updates, appends):
-        run = Executable(lower(module_of(body)), "torch")
+        run = Executable(module_of(body), "torch")
         run([torch.zeros(1), 1])
         base, tenfold = (seconds(run, [torch.zeros(size), size]) for size in (20_000, 200_000))
         print(f"run   {body.__name__:12} {tenfold / base:5.1f}")

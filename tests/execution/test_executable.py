@@ -11,7 +11,7 @@ from fuzz.compare import compare
 
 import anabranch as ab
 from anabranch.capture import capture_call
-from anabranch.execution import Executable, choice, lower
+from anabranch.execution import Executable, choice
 from anabranch.ir import INT, Builder, DType, TensorType, structure
 from anabranch.ir.room import room
 
@@ -100,10 +100,7 @@ def test_numpy_arrays():
     module = capture_call(add_then_read, (torch.ones(2), torch.ones(3)), {}).module
     base = np.arange(4, dtype=np.float32)
     assert Executable(module, "torch")([base[1:], base[:-1]])[0].tolist() == [0, 4, 6]
-    lowered = Executable(lower(module), "torch")
-    assert lowered([base[::2], base[1::2]])[0].tolist() == [4, 8] and base.tolist() == [1, 2, 4, 4]
-    with pytest.raises(ab.InputError, match="overlap"):
-        lowered([base, base])
+    assert Executable(module, "torch")([base[::2], base[1::2]])[0].tolist() == [4, 8] and base.tolist() == [1, 2, 4, 4]
 
 
 def test_auto_says_once_that_the_compiler_is_missing(monkeypatch, tmp_path):

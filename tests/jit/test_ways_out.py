@@ -203,13 +203,14 @@ def test_progress_is_shown_on_a_terminal(monkeypatch):
     assert "anabranch: capturing draws" in sys.stderr.getvalue()
 
 
-def test_results_that_may_or_may_not_share_memory_are_refused():
-    def turned(x, both):
+def test_results_share_memory_by_the_strides_of_the_path_that_ran():
+    def turned(x):
         while x.sum() > 0:
             x = x.t() - 1
-        return (x, x.reshape(-1)) if both else x.reshape(-1)
+        return x, x.reshape(-1)
 
-    compiled, square = ab.jit(turned, backend="torch"), torch.arange(4.0).view(2, 2)
-    torch.testing.assert_close(compiled(square, False), turned(square, False))
-    with pytest.raises(ab.CaptureError, match="share memory"):
-        compiled(square, True)
+    compiled = ab.jit(turned, backend="torch")
+    for square in (torch.ones(2, 2), torch.full((2, 2), 2.0)):
+        (got, flat), (want, same) = compiled(square), turned(square)
+        flat.fill_(5), same.fill_(5)
+        assert got.equal(want) and got.stride() == want.stride()

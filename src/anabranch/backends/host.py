@@ -6,9 +6,23 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Commit = Callable[[dict[int, Any]], None]
+
+
+class Redirected(NamedTuple):
+    """A `commit` for a run on copies of its written inputs, whose `overwrite` nodes are to go to the originals."""
+
+    commit: Commit
+    targets: Sequence[Any]  # A row like the inputs.
+
+    def __call__(self, stores: dict[int, Any]) -> None:
+        self.commit(stores)
+
+
+def targets_of(inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
+    return commit.targets if type(commit) is Redirected else inputs
 
 
 class Runner(Protocol):
@@ -17,9 +31,9 @@ class Runner(Protocol):
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         """Run "main" on tensors of any strides, Python numbers and lists; None stands for an undefined value.
 
-        The caller has checked the inputs' types, and they are not written. A result may share memory with an input,
-        a constant or another result. Before an opaque node with an effect runs, and before a failure is raised,
-        `commit` gets the latest `store` of each result that has had one since its last call.
+        The caller has checked the inputs' types, and only `overwrite` changes them. A result may share memory with an
+        input, a constant or another result. Before an opaque node with an effect runs, and before a failure is
+        raised, `commit` gets the latest `store` of each result that has had one since its last call.
         """
 
 

@@ -11,7 +11,7 @@ from anabranch.errors import InputError
 from anabranch.ir import TensorType
 
 Tensor = np.ndarray
-clone = np.ndarray.copy
+clone, permuted, records_gradients = np.ndarray.copy, np.ndarray.transpose, bool
 
 
 def strides(x: np.ndarray) -> Sequence[int]:
@@ -45,6 +45,16 @@ def blank(like: np.ndarray, count: int) -> np.ndarray:
     return np.zeros(count, like.dtype)
 
 
+def laid_out(x: np.ndarray, steps: Sequence[int]) -> np.ndarray:
+    """The array with these strides, in memory of its own."""
+    if not x.size:
+        return x
+    room = 1 + sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True))
+    made = view(np.empty(room, x.dtype), 0, x.shape, steps)
+    made[...] = x
+    return made
+
+
 def view(x: np.ndarray, offset: int, shape: Sequence[int], steps: Sequence[int]) -> np.ndarray:
     """A view whose offset counts elements from the first of `x`."""
     as_strided = np.lib.stride_tricks.as_strided
@@ -59,15 +69,13 @@ def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
     return None
 
 
+def is_negated(x: np.ndarray) -> bool:
+    return False
+
+
 def check_writable(x: np.ndarray, tracked: bool) -> None:
     if not x.flags.writeable:
         raise InputError("the program writes to an array that is read-only")
-
-
-def write(old: np.ndarray, new: np.ndarray, tracked: bool, certain: bool) -> None:
-    if old.flags.writeable or certain or old.tobytes() != new.tobytes():
-        check_writable(old, tracked)
-        old[...] = new
 
 
 def shared_base(members: Sequence[np.ndarray], low: int, high: int) -> np.ndarray:

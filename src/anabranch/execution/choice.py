@@ -12,6 +12,7 @@ from anabranch import faults, passes
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError, BuildError, Error
 from anabranch.ir import Module
+from anabranch.ir.nested import leaves
 from anabranch.ir.room import room
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
@@ -77,7 +78,7 @@ def _announce_fallback(error: BackendError) -> None:
 
 
 def _on_numpy(runner: Runner, module: Module) -> Runner:
-    from anabranch.backends.torch.tensors import from_numpy, to_numpy
+    from anabranch.backends.torch.tensors import from_numpy, to_numpy, version
 
     def run(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         def converted(stores: dict[int, Any]) -> None:
@@ -85,6 +86,11 @@ def _on_numpy(runner: Runner, module: Module) -> Runner:
                 commit({slot: to_numpy(value) for slot, value in stores.items()})
 
         tensors = [from_numpy(x, param.type) for x, param in zip(inputs, module.main.params, strict=True)]
-        return to_numpy(list(runner(tensors, converted)))
+        try:
+            return to_numpy(list(runner(tensors, converted)))
+        finally:
+            for array, tensor in zip(leaves(list(inputs)), leaves(tensors), strict=True):
+                if version(tensor) > 0 and tensor.data_ptr() != array.ctypes.data:  # A copy, as on another device.
+                    array[...] = to_numpy(tensor)
 
     return run

@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from anabranch import passes
 from anabranch.ir import Module, ops
 from anabranch.ir.room import room
 from anabranch.passes.memory.origins import Traced, trace_origins
+from anabranch.passes.memory.overwrites import Overwriter
+from anabranch.passes.memory.purify import Purified
 
 
 @dataclass(frozen=True)
 class Lowered:
     """A pure, optimised module that still has its gradient marks, and what a caller must do around it.
 
-    Its results are the original ones, any origins of those, and last the final contents of the `written` inputs.
+    Its results are the original ones, any origins of those, and last the final contents of the inputs in `finals`.
     """
 
     module: Module
-    written: tuple[int, ...] = ()
-    tracked: tuple[int, ...] = ()  # The written inputs whose gradient history may change.
-    certain: tuple[int, ...] = ()  # The written inputs that every run writes, unless it fails first.
-    row_major: tuple[int, ...] = ()  # The inputs whose strides decide between a view and a copy.
-    needed: tuple[int, ...] = ()  # The inputs that are read even when undefined, and then need a stand-in.
-    origins: tuple[tuple[int, int], ...] = ()  # (result, where its origin begins): see `passes.memory.origins`.
-
-    @property
-    def results(self) -> int:
-        """How many results the original module has."""
-        return self.origins[0][1] if self.origins else len(self.module.main.results) - len(self.written)
+    results: int  # How many the original module has.
+    written: tuple[int, ...]
+    finals: tuple[int, ...]
+    tracked: tuple[int, ...]  # The written inputs whose gradient history may change.
+    certain: tuple[int, ...]  # The written inputs that every run writes, unless it fails first.
+    row_major: tuple[int, ...]  # The inputs whose strides decide between a view and a copy.
+    ordered: tuple[int, ...]  # The inputs whose order of strides decides that of a result.
+    needed: tuple[int, ...]  # The inputs that are read even when undefined, and then need a stand-in.
+    origins: tuple[tuple[int, int], ...]  # (result, where its origin begins): see `passes.memory.origins`.
 
 
 @room()
-def lower(module: Module, *, origins: bool = False) -> Lowered:
-    """With `origins`, the module also says which of its results are views of inputs or of each other."""
-    module, traced, row_major = trace_origins(module) if origins else Traced(module, {}, set())
-    pure = passes.purify(module)
+def lower(module: Module) -> Lowered:
+    """For export: no input changes, and the final contents of those that the program writes are further results."""
+    return _finish(module, Traced(module, {}, set(), set()), passes.purify(module))
+
+
+@room()
+def lower_for_call(module: Module, differentiable: bool = False) -> Lowered:
+    """The module writes its inputs in place, and says how its results lie in memory.
+
+    A `differentiable` one is to be given copies of those inputs, and gives the final contents of the tracked ones.
+    """
+    traced = trace_origins(module)
+    pure = passes.purify(traced.module, functools.partial(Overwriter, differentiable=differentiable))
+    return _finish(module, traced, pure)
+
+
+def _finish(source: Module, traced: Traced, pure: Purified) -> Lowered:
     module, used = pure.module, {node.op for node in pure.module.walk()}
     if ops.batch_call in used:
         from anabranch.batching import expand_batches
@@ -46,14 +60,17 @@ def lower(module: Module, *, origins: bool = False) -> Lowered:
 
         module = expand_gradients(module)
     module = passes.optimise(module)
-    measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced else set()
+    measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced.starts else set()
     needed = {*pure.needed, *(place for place, param in enumerate(module.main.params) if param in measured)}
     return Lowered(
         module,
+        results=len(source.main.results),
         written=pure.written,
+        finals=pure.finals,
         tracked=pure.tracked,
         certain=pure.certain,
-        row_major=tuple(sorted(row_major.union(pure.row_major))),
+        row_major=tuple(sorted(traced.row_major.union(pure.row_major))),
+        ordered=tuple(sorted(traced.ordered)),
         needed=tuple(sorted(needed)),
-        origins=tuple(traced.items()),
+        origins=tuple(traced.starts.items()),
     )

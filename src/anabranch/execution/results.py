@@ -1,66 +1,69 @@
-"""Gives results the aliasing that they have in eager, whatever memory the back end left them in."""
+"""Gives results the aliasing and the strides that they have in eager, whatever memory the back end left them in."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Value, ops
+from anabranch.ir.nested import leaves, mapped
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
-from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED
+from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED, VIEWED
 
 # A back end may answer these with the memory of an operand, or of the first.
 _ANY_OPERAND = {ops.update, ops.concat, ops.list_stack, ops.list_cat, ops.custom_gradient}
 _FIRST_OPERAND = {ops.cast, ops.to_device, ops.index, ops.index_put, ops.flip, ops.sum_to, ops.scan, ops.keep_history}
-
-
-def tensors(value: Any) -> Iterator[Any]:
-    """The tensors of an input or result that is a tensor, lists of them, or undefined."""
-    if type(value) is list:
-        for item in value:
-            yield from tensors(item)
-    elif value is not None:
-        yield value
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is list:
-        return [mapped(change, item) for item in value]
-    return None if value is None else change(value)
+_FIRST_OPERAND |= {ops.snapshot}
 
 
 class Sharing:
     """Which results of a pure module may share memory with a constant, with which inputs, and with each other."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, count: int) -> None:
+        """For the first `count` results of a module as a back end runs it, after equal ones have been merged."""
         sources: dict[Value, list[Value]] = defaultdict(list)
         for node in module.walk():
             for target, source in transfers(node, module):
                 sources[target].append(source)
             if node.op in _ANY_OPERAND:
                 sources.update(dict.fromkeys(node.results, list(filter(refers, node.operands))))
+            elif node.op is ops.load:
+                sources[node.result] = [module.main.params[place] for place in node.attrs["inputs"]]
             elif node.op.view or node.op in _FIRST_OPERAND or (node.op is ops.reduce and not node.attrs["axes"]):
                 sources[node.result] = node.operands[:1]
         places = {param: place for place, param in enumerate(module.main.params)}
-        self.reached = {
-            place: closure([result], sources) for place, result in enumerate(module.main.results) if refers(result)
-        }
-        self.inputs = {place: {places[x] for x in found if x in places} for place, found in self.reached.items()}
-        self.constant = {place for place, found in self.reached.items() if any(map(_is_constant, found))}
-        self.lists = {place for place in self.reached if module.main.results[place].is_list}
-
-    def suspects(self, places: Sequence[int]) -> list[int]:
-        """Those of these results that may share memory with an input, with one another, or among their items."""
-        counts = Counter(value for place in places for value in self.reached[place] if not _only_passes(value))
-        return [
+        results = module.main.results[:count]
+        reached = {place: closure([result], sources) for place, result in enumerate(results) if refers(result)}
+        inputs = {place: {places[x] for x in found if x in places} for place, found in reached.items()}
+        self.passed = [(place, numbers) for place, numbers in inputs.items() if numbers]
+        self.constants = [place for place, found in reached.items() if any(map(_is_constant, found))]
+        others = [place for place in reached if place not in self.constants]
+        counts = Counter(value for place in others for value in reached[place] if not _only_passes(value))
+        # Those that may share memory with an input, with one another, or among their items.
+        self.suspects = [
             place
-            for place in places
-            if self.inputs[place] or place in self.lists or any(counts[value] > 1 for value in self.reached[place])
+            for place in others
+            if inputs[place] or results[place].is_list or any(counts[value] > 1 for value in reached[place])
         ]
+        self.shared = sorted({number for place in self.suspects for number in inputs[place]})
+
+    def copy_inputs(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
+        """Copy the results that are inputs themselves."""
+        for place, numbers in self.passed:
+            given = set(map(id, leaves([inputs[number] for number in numbers])))
+            row[place] = mapped(lambda x, given=given: arrays.clone(x) if id(x) in given else x, row[place])  # type: ignore[misc]
+
+    def separate(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
+        """Copy the results that share memory with anything."""
+        for place in self.constants:
+            row[place] = mapped(arrays.clone, row[place])
+        if self.suspects and (self.shared or len(self.suspects) > 1 or type(row[self.suspects[0]]) is list):
+            _unshare(arrays, row, self.suspects, [x for place in self.shared for x in leaves(inputs[place])])
 
 
 def _only_passes(value: Value) -> bool:
@@ -72,9 +75,9 @@ def _is_constant(value: Value) -> bool:
     return node is not None and (node.op is ops.constant or (node.op is ops.full and not value.rank))
 
 
-def unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence[Any]) -> None:
+def _unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence[Any]) -> None:
     """Copy the tensors at these places of the row, as far as they overlap each other or the `fixed` tensors."""
-    mine = [x for place in places for x in tensors(row[place])]
+    mine = [x for place in places for x in leaves(row[place])]
     if not mine:
         return
     spans = [(*arrays.span(x), number) for number, x in enumerate(mine)] + [(*arrays.span(x), -1) for x in fixed]
@@ -109,84 +112,107 @@ def _view_of(arrays: Any, base: Any, shape: Sequence[int], offset: int, strides:
             sum(flat // inner % size * step for size, step, inner in axes)
             for flat in (offset, *(offset + s for s in strides))
         )
-        offset, strides = first, [other - first for other in others]
-    return arrays.view(
-        base, offset, shape, [step if size > 1 else 1 for size, step in zip(shape, strides, strict=True)]
-    )
+        offset = first
+        strides = [other - first if size > 1 else 1 for size, other in zip(shape, others, strict=True)]
+    return arrays.view(base, offset, shape, strides)
+
+
+class _Found(NamedTuple):
+    """One traced tensor among the results."""
+
+    place: int
+    item: int | None  # Its position, if the result is a list.
+    origin: int
+    kind: int
+    offset: int
+    strides: Sequence[int]
+    computed: Any
+    base: Any  # The input that it lies in, or None.
+
+    def get(self, row: list[Any]) -> Any:
+        return row[self.place] if self.item is None else row[self.place][self.item]
+
+    def set(self, row: list[Any], value: Any) -> None:
+        holder, key = (row, self.place) if self.item is None else (row[self.place], self.item)
+        holder[key] = value
+
+    def within(self, arrays: Any, base: Any) -> Any:
+        return _view_of(arrays, base, self.computed.shape, self.offset, self.strides) if self.kind & MOVED else base
 
 
 class Origins:
-    """Rebuilds aliases from the origins that a module reports: see `passes.memory.origins`."""
+    """Rebuilds aliases and strides from the origins that a module reports: see `passes.memory.origins`."""
 
     def __init__(self, module: Module, origins: Sequence[tuple[int, int]], end: int) -> None:
         starts = [*(start for _, start in origins), end]
         self.traced = [(place, start, starts[k + 1]) for k, (place, start) in enumerate(origins)]
         self.is_list = [result.is_list for result in module.main.results]
 
-    def take(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def take(self, row: list[Any], inputs: Sequence[Any]) -> list[_Found]:
         """Take the views of inputs out of the row, so that nobody copies them. Gives the work left to `restore`."""
         found = []
         for place, start, end in self.traced:
             if row[place] is None or row[start] is None:
                 continue
+            entries: Any = [(None, row[place], row[start:end])]
             if self.is_list[place]:
                 row[place] = list(row[place])
-                entries = [(row[place], at, trace) for at, trace in enumerate(zip(*row[start:end], strict=True))]
-            else:
-                entries = [(row, place, tuple(row[start:end]))]
-            for holder, at, (origin, kind, *view) in entries:
-                computed, base = holder[at], None
-                if origin < 0 and len(self.traced) == len(entries) == 1:
+                entries = zip(itertools.count(), row[place], zip(*row[start:end], strict=True), strict=False)
+            for item, computed, (origin, kind, offset, *strides) in entries:
+                if computed is None:
                     continue
-                if computed is None or origin == UNSHARED or (kind & MOVED and 0 in computed.shape):
-                    continue
-                if origin >= 0:
-                    item, number = divmod(origin, len(inputs))
-                    base = inputs[number][item] if type(inputs[number]) is list else inputs[number]
-                    if base is None:
-                        continue
-                    holder[at] = None if not getattr(computed, "requires_grad", False) else computed
-                found.append((place, None if holder is row else at, origin, kind, view, computed, base))
+                if origin == UNSHARED or (kind & MOVED and 0 in computed.shape):
+                    origin, kind = UNSHARED, 0
+                position, number = divmod(origin, len(inputs)) if origin >= 0 else (0, None)
+                base = None if number is None else inputs[number]
+                base = base[position] if type(base) is list else base
+                origin = UNSHARED if base is None and origin >= 0 else origin
+                found.append(_Found(place, item, origin, kind, offset, strides, computed, base))
+                if base is not None and not getattr(computed, "requires_grad", False):
+                    found[-1].set(row, None)
         return found
 
-    def restore(self, arrays: Any, row: list[Any], found: list[tuple[Any, ...]]) -> None:
-        """To be called after the writes to the inputs, whose views then have the right history."""
-
-        def get(place: int, at: int | None) -> Any:
-            return row[place] if at is None else row[place][at]
-
-        def set_(place: int, at: int | None, kind: int, alias: Any, computed: Any) -> None:
-            holder, key = (row, place) if at is None else (row[place], at)
-            holder[key] = arrays.with_history_of(alias, computed, kind & DETACHED)
-
-        groups: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
-        for place, at, origin, kind, view, computed, base in found:
-            if base is None:
-                groups[origin].append((place, at, kind, view))
+    def restore(self, arrays: Any, row: list[Any], found: list[_Found]) -> None:
+        """To be called once the written inputs have their new history, which their views then share."""
+        groups: dict[Any, list[_Found]] = defaultdict(list)
+        for number, each in enumerate(found):
+            if each.base is None:
+                groups[number if each.origin == UNSHARED else each.origin].append(each)
             else:
-                alias = _view_of(arrays, base, computed.shape, view[0], view[1:]) if kind & MOVED else base
-                set_(place, at, kind, alias, computed)
-        for members in groups.values():
-            if len(members) == 1:
-                continue
-            if any(kind & PERHAPS_A_COPY for _, _, kind, _ in members):
-                raise CaptureError(
-                    "a tensor and a `reshape` or `contiguous` of it are both results, and whether they share memory "
-                    "depends on strides that the graph does not know\nhint: call `.clone()` on one of them"
-                )
-            members.sort(
-                key=lambda member: (member[2] & MOVED, not member[2] & DETACHED if member[2] & MOVED else member[2])
-            )
-            values = [get(*member[:2]) for member in members]
-            base = values[0]
-            if members[0][2] & MOVED:
-                ends = (
-                    view[0] + sum((size - 1) * step for size, step in zip(x.shape, view[1:], strict=True))
-                    for x, (*_, view) in zip(values, members, strict=True)
-                )
-                base = arrays.blank(base, max(ends) + 1)
-                for x, (*_, view) in zip(values, members, strict=True):
-                    cut = tuple(slice(None if step else 1) for step in view[1:])  # An expanded axis is written once.
-                    _view_of(arrays, base, x[cut].shape, view[0], view[1:])[...] = x[cut]
-            for x, (place, at, kind, view) in zip(values, members, strict=True):
-                set_(place, at, kind, _view_of(arrays, base, x.shape, view[0], view[1:]) if kind & MOVED else base, x)
+                alias = each.within(arrays, each.base)
+                each.set(row, arrays.with_history_of(alias, each.computed, each.kind & DETACHED))
+        for first, *others in groups.values():
+            if others:
+                _share(arrays, row, [first, *others])
+            else:
+                first.set(row, _alone(arrays, first, first.get(row)))
+
+
+def _alone(arrays: Any, found: _Found, x: Any) -> Any:
+    return arrays.laid_out(x, found.strides) if found.kind & MOVED else arrays.contiguous(x)
+
+
+def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
+    """Make these results, which lie in one storage of the program's own, views of one tensor."""
+    if any(each.kind & PERHAPS_A_COPY for each in members):
+        raise CaptureError(
+            "a tensor and a `reshape` or `contiguous` of it are both results, and whether they share memory "
+            "depends on strides that the graph does not know\nhint: call `.clone()` on one of them"
+        )
+    members.sort(key=lambda each: (each.kind & VIEWED, bool(each.kind & DETACHED) != bool(each.kind & VIEWED)))
+    values = [each.get(row) for each in members]
+    if members[0].kind & VIEWED:
+        whole = None
+        ends = (
+            each.offset + sum((size - 1) * step for size, step in zip(x.shape, each.strides, strict=True))
+            for x, each in zip(values, members, strict=True)
+        )
+        base = arrays.blank(values[0], max(ends) + 1)
+        for x, each in zip(values, members, strict=True):
+            cut = tuple(slice(None if step else 1) for step in each.strides)  # An expanded axis is written once.
+            arrays.view(base, each.offset, x[cut].shape, each.strides)[...] = x[cut]
+    else:
+        base = whole = _alone(arrays, members[0], values[0])
+    for x, each in zip(values, members, strict=True):
+        alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED else whole
+        each.set(row, arrays.with_history_of(alias, x, each.kind & DETACHED))

@@ -8,6 +8,9 @@ from __future__ import annotations
 from anabranch.ir import Module, Node, Region, Value, ops
 from anabranch.passes.phis import keep_results
 
+_READS = (ops.load, ops.snapshot)  # They keep their order among effects, but only their results matter.
+Slot = int | tuple[int, ...]  # A result that is stored, or the inputs of an `overwrite`.
+
 
 class _Liveness:
     def __init__(self, module: Module) -> None:
@@ -41,7 +44,7 @@ class _Liveness:
     def roots(self, region: Region) -> list[Node]:
         found = []
         for node in region.nodes:
-            if node.fallible or node.op is ops.loop or node.op.has_effect(node):
+            if node.fallible or node.op is ops.loop or (node.op.has_effect(node) and node.op not in _READS):
                 found.append(node)
             if node.op is not ops.probe:
                 found += [each for inner in node.regions for each in self.roots(inner)]
@@ -69,17 +72,21 @@ class _Liveness:
 
 
 def _observes(node: Node) -> bool:
-    return node.may_fail or any(each.op in (ops.emit, ops.checkpoint) for each in node.walk())
+    return node.may_fail or any(each.op in (ops.emit, ops.checkpoint, ops.load) for each in node.walk())
 
 
-def _drop_stores(region: Region, unseen: frozenset[int]) -> frozenset[int]:
-    """`unseen` are the results whose offers nothing observes from the region's end on. Gives those from its start."""
+def _drop_stores(region: Region, unseen: frozenset[Slot]) -> frozenset[Slot]:
+    """`unseen` are the slots whose contents nothing observes from the region's end on. Gives those from its start."""
     kept = []
     for node in reversed(region.nodes):
         if node.op is ops.store:
             if node.attrs["result"] in unseen:
                 continue
             unseen |= {node.attrs["result"]}
+        elif node.op is ops.overwrite and node.operands[0].constant == 0:
+            if node.attrs["inputs"] in unseen:
+                continue
+            unseen |= {node.attrs["inputs"]} if len(node.operands) == 2 else set()
         elif node.op is ops.if_:
             unseen = _drop_stores(node.regions[0], unseen) & _drop_stores(node.regions[1], unseen)
         else:
@@ -92,9 +99,9 @@ def _drop_stores(region: Region, unseen: frozenset[int]) -> frozenset[int]:
 
 
 def remove_dead_code(module: Module, stores: bool = True) -> None:
-    """In place. With `stores`, the offers that nothing can observe go too."""
-    nodes = [node for node in module.walk() if node.op is ops.store or "callee" in node.attrs]
-    if stores and any(node.op is ops.store for node in nodes):
+    """In place. With `stores`, the offers and overwrites that nothing can observe go too."""
+    nodes = [node for node in module.walk() if node.op in (ops.store, ops.overwrite) or "callee" in node.attrs]
+    if stores and any("callee" not in node.attrs for node in nodes):
         last = not any(node.attrs.get("callee") == "main" for node in nodes)
         for name, function in module.functions.items():
             _drop_stores(function, frozenset(range(len(function.results)) if name == "main" and last else ()))

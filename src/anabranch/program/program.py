@@ -93,7 +93,7 @@ class Program:
         self._may_take_shortcut = False
         torch = optional_torch() if flavour is to_tensor else None
         if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
-            run = self._executable.shortest("torch" if torch else "numpy")
+            run = self._executable
             attempt = self._executable.attempt if torch else None
             self._call = shortcut(self.signature, self.input_types, torch, attempt, run, self._run)
 

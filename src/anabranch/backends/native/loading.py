@@ -20,16 +20,19 @@ from anabranch.backends import host, timeline
 from anabranch.backends.native import ctext, toolchain
 from anabranch.backends.native.generation import generate
 from anabranch.ir import Module, Node, TensorType, ops, patterns
+from anabranch.ir.nested import mapped
+from anabranch.ir.ops.inputs import COMBINATIONS
 
 _MOST_EVENTS = 100_000
+_SITE_OPS = {ops.load: 1, ops.snapshot: 2, ops.overwrite: 3}
 
 
 class _Instance(ctypes.Structure):
     """`instance` of python.c."""
 
     _fields_ = [
-        *((name, ctypes.c_void_p) for name in ("program", "constants", "caches", "sizes")),
-        *((name, ctypes.c_int64) for name in ("input_words", "result_words")),
+        *((name, ctypes.c_void_p) for name in ("program", "constants", "caches", "sizes", "sites", "written")),
+        *((name, ctypes.c_int64) for name in ("input_words", "result_words", "written_count")),
     ]
 
 
@@ -75,18 +78,23 @@ class Version:
         made = {key: copy for version in earlier for key, copy in version.copies().items()}
         caches = (ctypes.c_void_p * len(generated.caches))(*map(made.get, generated.caches))
         self._keys, self._caches, expected = generated.caches, caches, np.array(sizes, np.int64)
+        written = np.array(_written_inputs(module), np.int64)
+        kinds = np.array([_site_kind(node, written.tolist()) for node in generated.sites], np.int32)
         instance = _Instance(
             ctypes.addressof(ctypes.c_char.in_dll(library, "ab_entry")),
             constants.ctypes.data,
             ctypes.addressof(caches),
             expected.ctypes.data,
+            kinds.ctypes.data,
+            written.ctypes.data,
             len(sizes),
             sum(ctext.words(result.type) for result in module.main.results),
+            len(written),
         )
         if generated.caches:
             weakref.finalize(instance, _free_copies, caches, set(made.values())).atexit = False
         sites = (_site(node, arrays) for node in generated.sites)
-        kept = instance, constants, expected, caches, generated.constants, tuple(earlier)
+        kept = instance, constants, expected, kinds, written, caches, generated.constants, tuple(earlier)
         self.pair = ctypes.addressof(instance), (*sites, kept)
 
     def copies(self) -> dict[Any, int]:
@@ -106,6 +114,20 @@ class Version:
                 spans += [timeline.Span(*timer, 0, sum(rows[-1][2:]), duration, count)] if count else []
 
 
+def _written_inputs(module: Module) -> list[int]:
+    """Their places. Those that one handle counts through follow each other."""
+    groups = dict.fromkeys(node.attrs["inputs"] for node in module.walk() if node.op in (ops.load, ops.overwrite))
+    return [place for group in groups for place in group]
+
+
+def _site_kind(node: Node, written: list[int]) -> tuple[int, int, int]:
+    """An `ab_site` of inputs.h."""
+    if node.op not in _SITE_OPS:
+        return 0, 0, 0
+    first = written.index(node.attrs["inputs"][0]) if "inputs" in node.attrs else 0
+    return _SITE_OPS[node.op], first, COMBINATIONS.index(node.attrs.get("combine", "set"))
+
+
 def _free_copies(caches: Any, borrowed: set[int]) -> None:
     own = [address for address in caches if address not in borrowed]
     toolchain.load_shared("memory.c").ab_free_caches((ctypes.c_void_p * len(own))(*own), len(own))
@@ -119,19 +141,17 @@ def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
 
 @functools.cache
 def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
-    """What python.c calls to put an array in row-major order, pick a generator, adopt a block, and make each dtype."""
+    """What python.c calls to copy an array, pick a generator, adopt a block, note writes, and make each dtype."""
     if arrays == "numpy":
         makers = (functools.partial(_empty_array, dtype.numpy) for dtype in ctext.NAMES for _ in range(2))
-        return np.ascontiguousarray, _own_generator, _adopt, *makers
+        return np.ascontiguousarray, _own_generator, _adopt, len, *makers
     import torch
+
+    from anabranch.backends.torch.tensors import clone, note_writes
 
     with torch.inference_mode(False):
         models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
-    helpers = (
-        (lambda x: x.detach().resolve_neg().contiguous()),
-        _generator_for_tensors,
-        (lambda *block: torch.from_numpy(_adopt(*block))),
-    )
+    helpers = clone, _generator_for_tensors, (lambda *block: torch.from_numpy(_adopt(*block))), note_writes
     # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
     return *helpers, *(
         make for model in models for make in (functools.partial(torch.empty_like, model), model.new_empty)
@@ -173,16 +193,10 @@ def with_eager_draws(module: Module) -> Module:
     return _twister().with_eager_draws(module) if draws else module
 
 
-def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_each_tensor(item, change) for item in value]
-    return value if value is None or isinstance(value, (int, float)) else change(value)
-
-
 def _as_torch(operands: list[Any], arrays: str) -> list[Any]:
     """Tensors print as PyTorch prints them, wherever it is installed."""
     if arrays == "torch":
-        return _each_tensor(operands, lambda x: x.detach() if x.requires_grad else x)
+        return mapped(lambda x: x.detach() if x.requires_grad else x, operands)
     if importlib.util.find_spec("torch") is None:
         return operands
 
@@ -191,7 +205,7 @@ def _as_torch(operands: list[Any], arrays: str) -> list[Any]:
 
         return torch.from_numpy(array if array.flags.writeable else array.copy())
 
-    return _each_tensor(operands, converted)
+    return mapped(converted, operands)
 
 
 def _site(node: Node, arrays: str) -> Callable[[list[Any]], tuple[Any, ...]]:
@@ -224,4 +238,4 @@ def _checked(name: str, result: Any, type_: Any) -> Any:
         raise RuntimeError(
             f"{name} gave a {result.dtype} tensor of shape {list(result.shape)}, unlike when it was captured"
         )
-    return result.resolve_neg()
+    return result

@@ -10,7 +10,7 @@ from typing import Any
 
 from anabranch import faults, forks, settings
 from anabranch.backends import timeline
-from anabranch.backends.host import Commit
+from anabranch.backends.host import Commit, targets_of
 from anabranch.backends.native import loading, specialising, toolchain
 from anabranch.backends.native.loading import Version
 from anabranch.errors import InputError
@@ -63,7 +63,13 @@ class Runner:
         self._lock = forks.lock()
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
         self._ints = specialising.ints_that_are_sizes(module)
-        self._parts: list[Any] = [() if self._open or self._ints else self._general, self._functions, None, _USUAL]
+        self._parts: list[Any] = [
+            () if self._open or self._ints else self._general,
+            self._functions,
+            None,
+            _USUAL,
+            False,
+        ]
 
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
@@ -72,15 +78,22 @@ class Runner:
             _resize_team()
         if timeline.spans is not None:
             return self._profile(inputs, commit, first_held, timeline.spans)
-        results = self._run(self._special, self._functions, first_held, None, inputs, commit) if self._special else None
+        results = self._run_first(self._special, inputs, commit, first_held) if self._special else None
         return self._run_general(inputs, commit, first_held) if results is None else results
 
-    def attempt(self) -> Callable[[Sequence[Any]], list[Any] | None]:
-        """A call that passes through no Python, for inputs of the right classes and a runner of tensors.
+    def _run_first(
+        self, versions: Any, inputs: Sequence[Any], commit: Commit | None, first_held: int, profile: int | None = None
+    ) -> Any:
+        """The results of the first version whose sizes fit, or None."""
+        return self._run(versions, self._functions, first_held, profile, inputs, commit, targets_of(inputs, commit))
 
-        It gives None, having done nothing, unless the inputs fit, need no gradient, and have code that is final.
+    def attempt(self, records_gradients: Callable[[], bool], defined: bool) -> Callable[..., list[Any] | None]:
+        """A call that passes through no Python, for inputs of the right classes.
+
+        It gives None, having done nothing, unless the inputs fit, are row-major, overlap none that is written, need no
+        gradient, and have code that is final. With `defined`, none of them may be None either.
         """
-        self._parts[2] = sys.modules["torch"].is_grad_enabled
+        self._parts[2], self._parts[4] = records_gradients, defined
         return loading.entry(self._parts)
 
     def hold(self, first: int) -> Any:
@@ -120,7 +133,7 @@ class Runner:
         shapes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
         ints = tuple(inputs[place] for place in self._ints)
         began = time.perf_counter()
-        results = self._run(self._general, self._functions, first_held, None, inputs, commit)
+        results = self._run_first(self._general, inputs, commit, first_held)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")
         seconds, has_room = time.perf_counter() - began, len(self._special) < MOST_VERSIONS
@@ -166,7 +179,7 @@ class Runner:
             if module not in self._timed:
                 self._timed[module] = Version(module, self.arrays, taken, self._versions, timed=True)
             with self._timed[module].recording(spans) as profile:
-                results = self._run((self._timed[module].pair,), self._functions, first_held, profile, inputs, commit)
+                results = self._run_first((self._timed[module].pair,), inputs, commit, first_held, profile)
             if results is not None:
                 return results
         return self._run_general(inputs, commit, first_held)

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from anabranch.backends import host
 from anabranch.backends.torch import kernels
 from anabranch.backends.torch.expressions import Expressions, filling, number_place
+from anabranch.backends.torch.inputs import copy_of
 from anabranch.backends.torch.ownership import CHANGES, REARRANGEMENTS, Ownership, allocates
 from anabranch.backends.torch.regions import compile_region, straight_runs
 from anabranch.backends.torch.tensors import from_numpy
@@ -38,7 +39,7 @@ _LIST_STATEMENTS = {
 class Generator:
     def __init__(self, module: Module, compile_regions: bool = False, timed: bool = False) -> None:
         self.module, self.compile_regions, self.timed = module, compile_regions, timed
-        self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels}
+        self.namespace: dict[str, Any] = {"torch": torch, "F": F, "kernels": kernels, "copy_of": copy_of}
         self.namespace |= {"build": patterns.build, "deliver": host.deliver}
         self.functions = {name: f"function{place}" for place, name in enumerate(module.functions)}
         self.devices = {value.device for node in module.walk() for value in node.results if value.is_tensor}
@@ -209,6 +210,13 @@ class Generator:
             )
         elif node.op is ops.store:
             self.line(f"stores[{attrs['result']:d}] = {self.name(operands[0])}")
+        elif node.op is ops.snapshot:
+            self.line(f"{self.name(node.result)} = copy_of({self.name(operands[0])})")
+        elif node.op is ops.load:
+            self.line(f"{self.name(node.result)} = stores.memory.load({attrs['inputs']}, *{self.row(operands)})")
+        elif node.op is ops.overwrite:
+            how = f"{attrs['inputs']}, {self.bind(attrs['combine'])}"
+            self.line(f"stores.memory.overwrite({how}, *{self.row(operands)})")
         elif node.op is ops.opaque:
             if attrs["effect"]:
                 self.line(f"stores.flush({self.changing})")

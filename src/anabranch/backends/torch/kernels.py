@@ -45,6 +45,7 @@ class Stores(dict[int, Any]):
     """The latest `store` of each result, until it is committed."""
 
     commit: Commit | None = None
+    memory: Any = None  # An `inputs.Memory`, which every function of the run needs too.
 
     def flush(self, changing: Collection[int] = ()) -> None:
         """The results that the run may yet change in place go out as copies."""

@@ -11,10 +11,11 @@ import torch
 
 from anabranch import settings
 from anabranch.backends import timeline
-from anabranch.backends.host import Commit
+from anabranch.backends.host import Commit, targets_of
 from anabranch.backends.torch.generate import Generator
+from anabranch.backends.torch.inputs import Memory, without_needless_snapshots
 from anabranch.backends.torch.kernels import Stores
-from anabranch.ir import Module
+from anabranch.ir import Module, ops
 from anabranch.ir.room import room
 
 
@@ -28,6 +29,8 @@ def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
 class TorchRunner:
     @room()
     def __init__(self, module: Module, compile_regions: bool = False) -> None:
+        module = without_needless_snapshots(module)
+        self._writes = any(node.op in (ops.load, ops.overwrite) for node in module.walk())
         self._module, self._compile_regions = module, compile_regions
         generator = Generator(module, compile_regions)
         self.source, self._main = _load(generator)
@@ -38,14 +41,20 @@ class TorchRunner:
         return _load(Generator(self._module, self._compile_regions, timed=True))[1]
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        if torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, self._devices)):
+        inference = torch.is_inference_mode_enabled()
+        if inference or any(map(torch.is_autocast_enabled, self._devices)):
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.inference_mode(False))
                 for device in self._devices:
                     stack.enter_context(torch.autocast(device, enabled=False))
-                return self(inputs, commit)
+                return self._run(inputs, commit, inference)
+        return self._run(inputs, commit, False)
+
+    def _run(self, inputs: Sequence[Any], commit: Commit | None, inference: bool) -> Sequence[Any]:
         stores, grad = Stores(), torch.is_grad_enabled()
         stores.commit = commit
+        if self._writes:
+            stores.memory = Memory(targets_of(inputs, commit), inference)
         threads, allowed = torch.get_num_threads(), settings.get_num_threads()
         if grad:
             torch.set_grad_enabled(False)

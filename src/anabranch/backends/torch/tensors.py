@@ -15,10 +15,11 @@ from anabranch.ir import DType, TensorType
 from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
+permuted, records_gradients, version = Tensor.permute, torch.is_grad_enabled, private.version
 
 
 def from_numpy(value: Any, type_: Any) -> Any:
-    """A tensor, or lists of them, that shares the array's memory where it can. Nothing may write to it."""
+    """A tensor, or lists of them, that shares the array's memory where it can."""
     if isinstance(value, list):
         return [from_numpy(item, type_.item) for item in value]
     if not isinstance(value, np.ndarray):
@@ -59,6 +60,20 @@ def blank(like: Tensor, count: int) -> Tensor:
     return like.new_zeros(count)
 
 
+def laid_out(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """The tensor with these strides, in new memory unless it has them. It keeps its place in autograd's graph."""
+    if all(have == want or size < 2 for size, have, want in zip(x.shape, x.stride(), steps, strict=True)):
+        return x
+    made = x.new_empty_strided(x.shape, steps)
+    cut = tuple(slice(None if step else 1) for step in steps) if 0 in steps else ...  # A repeat is written once.
+    made[cut] = x.detach()[cut] if x.requires_grad else x[cut]
+    if not x.requires_grad:
+        return made
+    x = x if private.base_of(x) is None else x.clone()
+    x.data = made
+    return x
+
+
 def view(x: Tensor, offset: int, shape: Sequence[int], steps: Sequence[int]) -> Tensor:
     """A view whose offset counts elements from the first of `x`."""
     return x.as_strided(shape, steps, x.storage_offset() + offset)
@@ -88,28 +103,52 @@ def _root(x: Tensor) -> Tensor:
     return x if base is None else base
 
 
+def is_negated(x: Tensor) -> bool:
+    """Whether its memory holds the elements with the other sign."""
+    return x.is_neg()
+
+
+def _is_leaf(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled() and (x.is_leaf or _root(x).is_leaf)
+
+
 def check_writable(x: Tensor, tracked: bool) -> None:
-    if tracked and x.requires_grad and torch.is_grad_enabled() and (x.is_leaf or _root(x).is_leaf):
+    if tracked and _is_leaf(x):
         raise RuntimeError(
             "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
         )
 
 
-def _bits(x: Tensor) -> Tensor:
-    return clone(x).view(-1).view(torch.uint8)
+def note_writes(written: list[Tensor]) -> None:
+    """For tensors whose memory was changed without PyTorch."""
+    torch.autograd.graph.increment_version(written)
+    if any(map(Tensor.is_inference, written)) and not torch.is_inference_mode_enabled():
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
 
 
-def write(old: Tensor, new: Tensor, tracked: bool, certain: bool) -> None:
-    """`old.copy_(new)`. Equal elements after a write that is not certain are taken to mean that there was none."""
-    leaf = old.requires_grad and (old.is_leaf or _root(old).is_leaf)
-    if not certain and old.is_cpu and (leaf or not (tracked and new.requires_grad)):
-        # `equal` is quick to find a difference, but blind to the sign of zero and wary of NaN.
-        if (leaf or torch.equal(old, new)) and torch.equal(_bits(old), _bits(new)):
-            return
-    if tracked or not (old.requires_grad or new.requires_grad):
-        old.copy_(new)
-    else:
-        old.detach().copy_(new.detach())
+def write_target(x: Tensor, tracked: bool) -> Tensor:
+    """Where the writes of a differentiable run go. One that eager would refuse must not reach the tensor."""
+    return clone(x) if tracked and _is_leaf(x) else x.detach()
+
+
+class _Overwritten(torch.autograd.Function):
+    """The history of `old.copy_(new)`, where the elements are there already."""
+
+    @staticmethod
+    def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
+        ctx.mark_dirty(old)
+        return old
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient
+
+
+def take_history(old: Tensor, new: Tensor) -> None:
+    """After a tracked write, whose result the graph computed as `new`."""
+    check_writable(old, True)
+    if old.requires_grad or new.requires_grad:
+        _Overwritten.apply(old, new)
 
 
 def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
@@ -117,7 +156,10 @@ def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
     anchor = _root(members[0])
     if len({x.untyped_storage().data_ptr() for x in members}) > 1:
         raise InputError("arguments that overlap, while one is written, must be views of one tensor")
-    if anchor.dtype is not members[0].dtype or (members[0].is_leaf and members[0].requires_grad):
+    if len({(x.is_neg(), x.is_conj()) for x in members}) > 1:
+        raise InputError("a tensor overlaps a negative or conjugate view of it, and one of the two is written")
+    kinds = {(x.dtype, x.is_neg(), x.is_conj()) for x in (anchor, members[0])}
+    if len(kinds) > 1 or (members[0].is_leaf and members[0].requires_grad):
         anchor = members[0]
     if needs_gradient(members) and not all(x is anchor or (_root(x) is anchor and not x.is_leaf) for x in members):
         raise InputError("arguments that overlap, while one is written, must share their gradient history")

@@ -33,14 +33,14 @@ def overwrite(
     return []
 
 
-@primitive(effect=True)
-def load(c: Checks, handle: Type, *shape: Type, inputs: tuple[int, ...], dtype: DType, device: str) -> Type:
+@primitive(effect=True, many=True)
+def load(c: Checks, handle: Type, *shape: Type, inputs: tuple[int, ...], dtype: DType, device: str) -> list[Type]:
     """An input in this shape. Like the parameter itself, it is good until the next `overwrite` of that input."""
     ints([handle])
-    return TensorType(dtype, shape_from(Checks(), shape), device)
+    return [TensorType(dtype, shape_from(Checks(), shape), device)]
 
 
-@primitive(effect=True)
-def snapshot(c: Checks, x: Type) -> Type:
+@primitive(effect=True, many=True)
+def snapshot(c: Checks, x: Type) -> list[Type]:
     """A tensor or number, computed by now and outside the memory of any input, so that no `overwrite` changes it."""
-    return x
+    return [x]

@@ -70,7 +70,8 @@ class Reference:
             return replace(self, cut=True)
         if step.op is ops.contiguous:
             return self
-        shape = step.operands[0].shape if step.op is ops.gather_view else step.read(self.stand_in()).shape
+        if (shape := step.shape()) is None:
+            shape = step.read(self.stand_in()).shape
         if self.whole and step.op in (ops.reshape, ops.view):
             return replace(self, view=Strided.dense(shape))
         view = Strided.dense(self.view.shape) if self.whole else self.view
@@ -86,16 +87,24 @@ class Reference:
             x = ops.index(flat, self.view.places(flat.device), wrap=False, error="RuntimeError")
         return unless_cut(self.cut, x, lambda: ops.detach(x))
 
-    def write(self, storages: Value, value: Value, tracked: bool) -> Value:
-        """The list after the write."""
-        value, old = expanded(value, self.view.shape), ops.list_get(storages, self.handle)
-        if self.whole:
-            new = flatten(value)
-        else:
+    def require_no_repeats(self) -> None:
+        if not self.whole:
             message = "unsupported operation: more than one element of the written-to tensor refers to one location"
             structure.require(ops.apply("not", self.view.repeats()), RuntimeError, message)
-            # While the list held the storage too, a back end would have to copy it.
-            storages = ops.list_set(storages, self.handle, ops.full(0, 0, dtype=old.dtype, device=old.device))
+
+    def take(self, storages: Value) -> tuple[Value, Value]:
+        """The storage, and the list without it. While the list held it too, a back end would have to copy it."""
+        flat = ops.list_get(storages, self.handle)
+        return flat, ops.list_set(storages, self.handle, ops.full(0, 0, dtype=flat.dtype, device=flat.device))
+
+    def write(self, storages: Value, value: Value, tracked: bool) -> Value:
+        """The list after the write."""
+        value = expanded(value, self.view.shape)
+        self.require_no_repeats()
+        if self.whole:
+            old, new = ops.list_get(storages, self.handle), flatten(value)
+        else:
+            old, storages = self.take(storages)
             places = self.view.places(old.device)
             new = ops.index_put(old, value, places, combine="set", wrap=False, error="RuntimeError")
         return ops.list_set(

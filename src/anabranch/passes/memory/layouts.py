@@ -1,18 +1,22 @@
-"""How eager PyTorch lays each tensor out in memory, which decides whether `reshape` and `contiguous` copy."""
+"""How eager PyTorch lays each tensor out in memory, which results keep, and which decides whether `reshape` copies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from anabranch.ir import Module, Node, Region, Value, ops, sizes
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
+from anabranch.passes.memory.strided import channels_last
 
-_ALWAYS_ROW_MAJOR = {ops.constant, ops.full, ops.iota, ops.random, ops.matmul, ops.linear, ops.list_stack}
-_ALWAYS_ROW_MAJOR |= {ops.list_tensor, ops.layer_norm, ops.softmax, ops.batch_call}
+# The rules by which a new tensor follows its models. Without one it is row-major.
+#   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.
+#   "filled"    The same for a random draw, whose elements are those of the memory, in order.
+#   "channels"  Channels-last if any model is, and else row-major.
+#   "joined"    Channels-last if all models are.
 _LIKE_THE_FIRST = {ops.clone, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
-_UP_TO_THE_KERNEL = {ops.attention, ops.opaque, ops.gradient, ops.nonzero, ops.custom_gradient}
+_UP_TO_THE_KERNEL = {ops.attention, ops.opaque, ops.gradient, ops.custom_gradient}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,43 @@ def _layout(shape: Sequence[Any], order: Iterable[int] | None, dense: bool, inpu
     return Layout(axes, dense, inputs)
 
 
+def _models(node: Node) -> tuple[str, list[Value]]:
+    """The rule for what a node allocates, and the operands that it applies to."""
+    if node.op is ops.arranged:
+        return node.attrs["rule"], node.operands[1:]
+    if node.op.elementwise or node.op in _LIKE_THE_FIRST:
+        return "like", node.operands if node.op.elementwise else node.operands[:1]
+    if node.op in (ops.conv, ops.max_pool):
+        return "channels", node.operands[:2]
+    return "joined", node.operands if node.op in (ops.concat, ops.list_cat) else []
+
+
+def _shape(value: Value) -> Sequence[Any]:
+    tensor = tensor_in(value.type)
+    return tensor.shape if tensor else ()
+
+
+def _unexpanded(x: Value) -> Value:
+    while x.node is not None and x.node.op in (ops.expand, ops.detach):
+        x = x.node.operands[0]
+    return x
+
+
+def _voted(rank: int, votes: Sequence[Sequence[int]]) -> list[int]:
+    """Each vote orders some axes, outermost first. This is the insertion sort of PyTorch's `TensorIterator`."""
+    inward = list(reversed(range(rank)))
+    for start in range(1, rank):
+        moving = start
+        for other in reversed(range(start)):
+            a, b = inward[other], inward[moving]
+            vote = next((vote for vote in votes if a in vote and b in vote), None)
+            if vote is not None and vote.index(a) > vote.index(b):
+                break
+            if vote is not None:
+                inward[other], inward[moving], moving = b, a, other
+    return inward[::-1]
+
+
 def only_splits(old: Sequence[Any], new: Sequence[Any]) -> bool:
     """Whether a reshape merges no axes, and so is a view whatever the strides."""
     old, new = [dim for dim in old if dim != 1], [dim for dim in new if dim != 1]
@@ -63,6 +104,9 @@ class Layouts(dict[Value, Layout]):
     """The layout of each tensor, and of the tensors in each list. One that is never defined has no entry."""
 
     def __init__(self, module: Module) -> None:
+        # For a tensor whose order only a run can tell: the one that it follows, and by which rule.
+        self.leaders: dict[Value, tuple[Value, str]] = {}
+        self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw.
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
@@ -80,10 +124,9 @@ class Layouts(dict[Value, Layout]):
             changed |= source in self and self.meet(target, self[source])
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
-        known = [operand for operand in node.operands if operand in self]
         for result in filter(refers, node.results):
             if not node.op.view:
-                changed |= self.meet(result, self.allocated(node, result, known))
+                changed |= self.meet(result, self.allocated(node, result))
             elif node.operands[0] in self:
                 changed |= self.meet(result, self.viewed(node, self[node.operands[0]]))
         return changed
@@ -97,21 +140,48 @@ class Layouts(dict[Value, Layout]):
         self[value] = new
         return new != old
 
-    def allocated(self, node: Node, result: Value, operands: list[Value]) -> Layout:
-        tensor = tensor_in(result.type)
-        assert tensor is not None
-        shape, order = tensor.shape, None
-        operands = operands[:1] if node.op in _LIKE_THE_FIRST else operands
-        voters = [x for x in operands if x.is_list or sum(dim != 1 for dim in x.type.shape) > 1]
-        if node.op in _ALWAYS_ROW_MAJOR or tensor.rank <= 1:
-            return Layout(tuple(range(tensor.rank)))
-        if node.op not in _UP_TO_THE_KERNEL and all(self[x].in_order for x in voters):
-            order = tuple(range(tensor.rank))
-        elif (node.op.elementwise or node.op in _LIKE_THE_FIRST) and voters[0].rank == tensor.rank:
-            first = self[voters[0]].order
-            if voters[0].type.shape == shape or all(self[x].order == first for x in voters):
-                order = first
-        return _layout(shape, order, True, frozenset().union(*(self[x].inputs for x in voters)))
+    def allocated(self, node: Node, result: Value) -> Layout:
+        shape, (rule, models) = _shape(result), _models(node)
+        if len(shape) > 1 and node.op in _UP_TO_THE_KERNEL:
+            return _layout(shape, None, True, frozenset())
+        if rule in ("channels", "joined"):
+            models = [x for x in models if x in self and len(_shape(x)) == len(shape) and len(shape) in (4, 5)]
+            order, leader = self.by_channels(models, len(shape), rule == "joined")
+        else:
+            models = [x for x in map(_unexpanded, models) if x in self and len(self.vote(x, len(shape))) > 1]
+            order, leader = self.by_votes(models, shape)
+        if leader is not None and leader.is_tensor:
+            self.leaders[result] = leader, "channels" if rule == "joined" else rule
+        inputs = frozenset().union(*(self[x].inputs for x in models))
+        self.drawn |= inputs if rule == "filled" else set()
+        return _layout(shape, order, True, inputs)
+
+    def vote(self, x: Value, rank: int) -> list[int]:
+        """Its axes that are not broadcast, as those of a result of this rank, from the outermost."""
+        shape = _shape(x)
+        return [axis + rank - len(shape) for axis in self[x].order or range(len(shape)) if shape[axis] not in (0, 1)]
+
+    def by_votes(self, models: list[Value], shape: Sequence[Any]) -> tuple[Sequence[int] | None, Value | None]:
+        """The order, or else the model that decides it at run time."""
+        rank, votes = len(shape), []
+        for x in models:
+            vote = self.vote(x, rank)
+            is_full = len(vote) >= sum(dim not in (0, 1) for dim in shape) and len(_shape(x)) == rank
+            if self[x].order is None and is_full:
+                return None, x
+            votes.append(vote)
+            if is_full:
+                break
+        return _voted(rank, votes), None
+
+    def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> tuple[Sequence[int] | None, Value | None]:
+        last = channels_last(rank)
+        unknown = [x for x in models if self[x].order is None]
+        votes = [self.vote(x, rank) for x in models if x not in unknown]
+        are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
+        if unknown and (all(are_last) if needs_all else not any(are_last)):
+            return None, unknown[0]
+        return last if are_last and (all if needs_all else any)(are_last) else range(rank), None
 
     def viewed(self, node: Node, source: Layout) -> Layout:
         old, shape, order, dense = node.operands[0].type.shape, node.result.type.shape, source.order, source.dense
@@ -121,8 +191,8 @@ class Layouts(dict[Value, Layout]):
         if node.op in (ops.detach, ops.watch):
             return source
         if node.op is ops.contiguous:
-            return replace(source, order=identity, dense=True)
-        if node.op is ops.gather_view:
+            return Layout(identity)
+        if node.op in (ops.gather_view, ops.as_strided):
             order, dense = identity, False
         elif node.op in (ops.reshape, ops.view):
             order = identity if source.in_order else None

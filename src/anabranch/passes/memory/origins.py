@@ -1,19 +1,20 @@
-"""Makes a module say which storage each result lies in, so that the caller can give results eager's aliasing.
+"""Makes a module say which storage each result lies in, so that the caller can give results eager's aliasing
+and strides.
 
-A result that may share a storage with an input or another result gets further int results: its origin, its kind, and
+A result that may share a storage, or may not be row-major, gets further int results: its origin, its kind, and
 an offset and strides, in elements of the origin taken as row-major. A list gets a list of each.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
-from anabranch.passes.memory.aliases import Aliases
+from anabranch.passes.memory.aliases import Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in
 from anabranch.passes.memory.heap import map_lists
@@ -21,9 +22,10 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
 UNSHARED = -1
-# The bits of a kind. Without MOVED, the result is the origin itself and has no strides.
-# With PERHAPS_A_COPY it is a reshape of a tensor of unknown strides, so eager may or may not share the origin.
-MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY = 1, 2, 4, 8
+# The bits of a kind. Without MOVED, the result is the origin itself and has no strides. Without VIEWED, it is the
+# tensor that was allocated. With PERHAPS_A_COPY it is a reshape of a tensor of unknown strides, so eager may or may not
+# share the origin.
+MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY, VIEWED = 1, 2, 4, 8, 16
 
 
 def _width(value: Value) -> int:
@@ -43,14 +45,20 @@ def _fresh(value: Value, origin: Any, step: int) -> list[Any]:
     return map_lists([value], types, [origin], lambda items, at: _fresh(items[0], at, step))
 
 
+def _with_leaders(aliases: Aliases, values: Sequence[Value]) -> dict[Value, None]:
+    """The classes of these values, and those of the tensors whose run-time strides they follow."""
+    leaders: dict[Value, list[Value]] = defaultdict(list)
+    for follower, (leader, _) in aliases.layouts.leaders.items():
+        leaders[aliases.class_of(follower)].append(aliases.class_of(leader))
+    return dict.fromkeys(sorted(closure(map(aliases.class_of, values), leaders), key=aliases.born.__getitem__))
+
+
 class _Tracer(Bundler):
     def __init__(self, source: Module, aliases: Aliases, places: list[int]) -> None:
         super().__init__(source)
         self.aliases = aliases
         stored = (node.operands[0] for node in aliases.order if node.op is ops.store and node.attrs["result"] in places)
-        self.classes = dict.fromkeys(
-            map(aliases.class_of, [*(source.main.results[place] for place in places), *stored])
-        )
+        self.classes = _with_leaders(aliases, [*(source.main.results[place] for place in places), *stored])
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.traces: dict[Value, Sequence[Any]] = {}
         self.row_major: set[int] = set()
@@ -144,9 +152,24 @@ class _Tracer(Bundler):
     def lay_out(self, old: Value) -> None:
         """An allocation that is not row-major counts as a view of one that is."""
         layout = self.aliases.layouts.get(old)
-        if old.is_tensor and self.is_traced(old) and layout and not layout.in_order:
-            strides = Strided.dense(self.new[old].shape, layout.order).strides
-            self.traces[old] = [self.traces[old][0], MOVED if layout.order else UNKNOWN_STRIDES, 0, *strides]
+        if not (old.is_tensor and self.is_traced(old) and layout) or layout.in_order:
+            return
+        shape, origin = self.new[old].shape, self.traces[old][0]
+        if old not in self.aliases.layouts.leaders:
+            kind, made = MOVED if layout.order else UNKNOWN_STRIDES, Strided.dense(shape, layout.order)
+        else:
+            leader, rule = self.aliases.layouts.leaders[old]
+            model = self.strided(leader)
+            made = model.channels_like(shape) if rule == "channels" else model.dense_like(shape)
+            kind = self.traces[leader][1] & UNKNOWN_STRIDES | MOVED
+        self.traces[old] = [origin, kind, 0, *made.strides]
+
+    def strided(self, old: Value) -> Strided:
+        _, kind, offset, *strides = self.traces[old]
+        whole, shape = equal(kind & MOVED, 0), self.new[old].shape
+        return Strided(
+            offset, shape, [pick(whole, *pair) for pair in zip(Strided.dense(shape).strides, strides, strict=True)]
+        )
 
     def view(self, node: Node, new: Value) -> None:
         certain = self.aliases.layouts.aliases(node)
@@ -157,22 +180,20 @@ class _Tracer(Bundler):
             self.begin(node.result, new)
         if certain is False:
             return
-        x, *operands = (self.new[operand] for operand in node.operands)
+        operands = [self.new[operand] for operand in node.operands[1:]]
         origin, kind, offset, *strides = trace = self.traces[node.operands[0]]
         if node.op is ops.detach:
             self.traces[node.result] = [origin, kind | DETACHED, offset, *strides]
             return
-        whole = equal(kind & MOVED, 0)
-        strides = [pick(whole, *pair) for pair in zip(Strided.dense(x.shape).strides, strides, strict=True)]
-        before = Strided(offset, x.shape, strides)
+        before = self.strided(node.operands[0])
         if node.op is not ops.contiguous:
             after = before.viewed(node.op, operands, node.attrs, new.shape)
             origin = pick(before.can_view(new.shape), origin, UNSHARED) if node.op is ops.view else origin
-            trace = [origin, kind | MOVED, after.offset, *after.strides]
+            trace = [origin, kind | MOVED | VIEWED, after.offset, *after.strides]
         if not certain:
             fits = before.can_view(new.shape) if node.op is ops.reshape else before.is_row_major()
             trace = [pick(fits, *pair) for pair in zip(trace, self.traces[node.result], strict=True)]
-            unsure = [origin, kind | MOVED | PERHAPS_A_COPY, 0, *Strided.dense(new.shape).strides]
+            unsure = [origin, kind | MOVED | VIEWED | PERHAPS_A_COPY, 0, *Strided.dense(new.shape).strides]
             trace = [pick(equal(kind & UNKNOWN_STRIDES, 0), *pair) for pair in zip(trace, unsure, strict=True)]
         self.traces[node.result] = trace
 
@@ -181,6 +202,7 @@ class Traced(NamedTuple):
     module: Module
     starts: dict[int, int]  # For each result that has an origin, the first of its further results.
     row_major: set[int]  # The inputs whose strides decide between a view and a copy.
+    ordered: set[int]  # Those whose order of strides decides that of a result, or of a random draw.
 
 
 def trace_origins(module: Module) -> Traced:
@@ -193,14 +215,22 @@ def trace_origins(module: Module) -> Traced:
         {aliases.class_of(root) for root in roots.values() if classes[aliases.class_of(root)] > 1 or root.is_list}
     )
     repeating = {aliases.class_of(node.result) for node in aliases.order if aliases.repeats_an_item(node)}
+    layouts, held = aliases.layouts, list(enumerate(main.results))
+    held += [(node.attrs["result"], node.operands[0]) for node in aliases.order if node.op is ops.store]
+    held = [(place, value) for place, value in held if value in layouts]
+    strided = {place for place, value in held if not layouts[value].row_major}
+    ordered = layouts.drawn.union(
+        *(layouts[value].inputs for _, value in held if aliases.root(value) not in main.params)
+    )
     places = [
         place
         for place, root in roots.items()
         if ends[root] > 1
+        or place in strided
         or any(other in ends for other in aliases.shared.get(root, ()))
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
     if not places:
-        return Traced(module, {}, set())
+        return Traced(module, {}, set(), ordered)
     tracer = _Tracer(module, aliases, places)
-    return Traced(tracer.rewrite(), tracer.slots, tracer.row_major)
+    return Traced(tracer.rewrite(), tracer.slots, tracer.row_major, ordered)

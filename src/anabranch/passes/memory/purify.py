@@ -6,7 +6,7 @@ threaded through branches, loops and calls, and whose views are read again after
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,8 +42,9 @@ _PLAIN = {ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
 
 @dataclass(frozen=True)
 class Purified:
-    module: Module  # The final contents of the written inputs follow the original results.
+    module: Module
     written: tuple[int, ...]
+    finals: tuple[int, ...]  # The written inputs whose final contents follow the original results.
     tracked: tuple[int, ...]  # The written inputs whose gradient history may change.
     certain: tuple[int, ...]  # Those that every run writes, unless it fails first.
     row_major: tuple[int, ...]  # The inputs whose strides decide between a view and a copy, taken to be row-major.
@@ -61,7 +62,7 @@ def _refuse(node: Node, cause: str, remedy: str) -> CaptureError:
     return CaptureError(f"{cause}\n  at {node.location}\nhint: {remedy}" if node.location else f"{cause}: {remedy}")
 
 
-class _Purifier(Bundler):
+class Purifier(Bundler):
     def __init__(self, source: Module, aliases: Aliases) -> None:
         super().__init__(source)
         self.aliases, self.layouts, self.writes = aliases, aliases.layouts, Writes(aliases)
@@ -69,9 +70,8 @@ class _Purifier(Bundler):
         self.references: dict[Value, Reference] = {}
         self.bundles: dict[Value, Sequence[Any]] = {}  # Of the lists in heaps, and the references that were handed on.
         self.originals: dict[Value, Value] = {}  # Each written input in a heap, as the function at hand knows it.
-        self.slots = {
-            source.main.params[place]: len(source.main.results) + k for k, place in enumerate(self.writes.inputs)
-        }
+        self.finals = [source.main.params[place] for place in self.writes.inputs]
+        self.slots = {param: slot for slot, param in enumerate(self.finals, len(source.main.results))}
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.watches_copies = any(node.op is ops.gradient for node in aliases.order)
         self.row_major: set[int] = set()
@@ -195,11 +195,14 @@ class _Purifier(Bundler):
                 return [*self.gather(old.results), *(self.state[key] for key in changed)]
             self.originals = dict(zip(old.params, params, strict=True))
             for param in sorted(old.params, key=lambda param: param not in self.slots):
-                self.allocated(param, self.originals[param])
+                self.enter(param, self.originals[param])
             self.nodes(old)
-            return [self.read(value) for value in [*old.results, *(self.slots if name == "main" else ())]]
+            return [self.read(value) for value in [*old.results, *(self.finals if name == "main" else ())]]
 
         return structure.function(name, types if name in self.called else [param.type for param in old.params], body)
+
+    def enter(self, param: Value, given: Value) -> None:
+        self.allocated(param, given)
 
     def call(self, node: Node) -> None:
         callee = self.callee(node)
@@ -219,11 +222,8 @@ class _Purifier(Bundler):
         op, first = node.op, node.operands[0] if node.operands else None
         if first is not None and op.view:
             return self.view(node, first)
-        if first is not None and op is ops.write:
-            value = self.defined(node.operands[1])
-            if node.fallible and not self.writes.heap(first):
-                value = expanded(value, self.read(first).shape)
-            return self.assign(first, value, node.attrs["tracked"])
+        if op is ops.write:
+            return self.write(node)
         if op is ops.size and first in self.references:
             return self.bind(node.results, [self.references[first].view.shape[node.attrs["axis"]]])
         if op is ops.list_len and first in self.bundles:
@@ -234,13 +234,29 @@ class _Purifier(Bundler):
         if op is ops.gradient:
             start = 2 * node.attrs["outputs"]
             operands[start:] = [self.variable(node, operand) for operand in node.operands[start:]]
-        results = [self.copied(operands[0])] if op is ops.clone else self.node(node, operands)
-        for old, new in zip(node.results, results, strict=True):
+        for old, new in zip(node.results, self.computed(node, operands), strict=True):
             self.allocated(old, new)
 
-    def copied(self, x: Value) -> Value:
-        """A copy is the same value, unless `gradient` may need to tell them apart."""
-        return ops.watch(x) if self.watches_copies and x.dtype.is_float else x
+    def computed(self, node: Node, operands: list[Value]) -> Sequence[Any]:
+        if node.op not in (ops.clone, ops.arranged):
+            return self.node(node, operands)
+        # A copy is the same value, unless `gradient` may need to tell them apart.
+        x = operands[0]
+        return [ops.watch(x) if self.watches_copies and x.dtype.is_float else x]
+
+    def pinned(self, node: Node, value: Any) -> Any:
+        """What the node computed from its operands, safe from later writes to them, as any pure value is."""
+        return value
+
+    def write(self, node: Node) -> None:
+        self.assign(node.operands[0], self.written_value(node), node.attrs["tracked"])
+
+    def written_value(self, node: Node) -> Value:
+        target, value = node.operands[0], self.defined(node.operands[1])
+        return expanded(value, self.shape(target)) if node.fallible and not self.writes.heap(target) else value
+
+    def shape(self, old: Value) -> Sequence[Any]:
+        return self.references[old].view.shape if old in self.references else self.read(old).shape
 
     def variable(self, node: Node, old: Value) -> Value:
         """The value that every read of `old` was computed from."""
@@ -266,7 +282,7 @@ class _Purifier(Bundler):
         if node.op is ops.view:
             self.check_strides(node, value)
         if not certain:
-            return self.allocated(result, value)
+            return self.allocated(result, self.pinned(node, value))
         self.bind([result], [value])
         if source in self.views:
             if node.op is ops.watch or result in self.writes.histories:
@@ -281,7 +297,7 @@ class _Purifier(Bundler):
         *bundle, self.state[heap] = structure.branch(
             fits,
             lambda: [*viewed.pack(), storages],
-            lambda: intern(heap, storages, step.read(source.read(storages)), None),
+            lambda: intern(heap, storages, self.pinned(node, step.read(source.read(storages))), None),
         )
         self.unpack(node.result, bundle)
 
@@ -298,17 +314,20 @@ class _Purifier(Bundler):
         made, layout = root.node, self.layouts.get(root)
         plain = root in self.source.main.params if made is None else made.op in _PLAIN or made.op.elementwise
         if plain and layout and layout.row_major:
-            view = Strided.dense(self.read(root).shape)
-            for each in reversed(list(self.aliases.chain(source))):
-                operands = [self.read(operand) for operand in each.operands[1:]]
-                view = view.viewed(each.op, operands, each.attrs, self.new[each.result].shape)
-            structure.require(view.can_view(value.shape), RuntimeError, BAD_VIEW)
+            structure.require(self.strided(source).can_view(value.shape), RuntimeError, BAD_VIEW)
             self.row_major |= layout.inputs
+
+    def strided(self, old: Value) -> Strided:
+        """Where a view lies in its root, if that is row-major."""
+        view = Strided.dense(self.read(self.aliases.root(old)).shape)
+        for each in reversed(list(self.aliases.chain(old))):
+            operands = [self.read(operand) for operand in each.operands[1:]]
+            view = view.viewed(each.op, operands, each.attrs, self.new[each.result].shape)
+        return view
 
     def assign(self, target: Value, value: Value, tracked: bool) -> None:
         if heap := self.writes.heap(target):
             self.state[heap] = self.references[target].write(self.state[heap], value, tracked)
-            self.offer_inputs(heap)
         else:
             root, chain = self.views[target][:2]
             mark = max((place for place, step in enumerate(chain) if step.op in MARKS), default=None)
@@ -320,22 +339,24 @@ class _Purifier(Bundler):
             self.state[root] = (
                 new if (tracked and mark is None) or not new.dtype.is_float else ops.keep_history(new, old)
             )
-            if root in self.slots:
-                self.offer(self.slots[root], self.state[root])
+        self.offer_inputs(target)
 
     def offer(self, slot: int, value: Value) -> None:
         if not self.probing:
             ops.store(value, result=slot)
 
-    def offer_inputs(self, heap: Heap) -> None:
-        """The written inputs are the first storages of their heap, in order."""
+    def offer_inputs(self, target: Value) -> None:
+        """After a write. The written inputs of a heap are its first storages, in order."""
+        heap, root = self.writes.heap(target), self.aliases.root(target)
+        if heap is None:
+            return self.offer(self.slots[root], self.state[root]) if root in self.slots else None
         handle: Any = 0
         for param in (self.source.main.params[place] for place in heap.inputs):
             value, handle = input_contents(self.state[heap], self.originals[param], handle)
             self.offer(self.slots[param], value)
 
 
-def purify(module: Module) -> Purified:
+def purify(module: Module, make: Callable[[Module, Aliases], Purifier] = Purifier) -> Purified:
     """The pure form of a module as capture made it, which stays as it is."""
     module = separate_entries(module)
     used = {node.op for node in module.walk()}
@@ -346,12 +367,13 @@ def purify(module: Module) -> Purified:
             pass
         remove_dead_code(module, stores=False)
     aliases = Aliases(module)
-    purifier = _Purifier(module, aliases)
+    purifier = make(module, aliases)
     pure, inputs = purifier.rewrite(), purifier.writes.inputs
     sure = {aliases.root(node.operands[0]) for node in module.main.nodes if node.op is ops.write}
     return Purified(
         pure,
         tuple(inputs),
+        tuple(map(module.main.params.index, purifier.finals)),
         tuple(place for place, tracked in inputs.items() if tracked),
         tuple(place for place in inputs if module.main.params[place] in sure),
         tuple(sorted(purifier.row_major)),

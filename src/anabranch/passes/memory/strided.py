@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,10 @@ def from_the_start(position: Any, length: Any) -> Any:
     return pick(position < 0, position + length, position)
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 def _inner_counts(shape: Sequence[Any]) -> list[Any]:
     return [ops.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
@@ -37,6 +42,26 @@ class Strided:
         steps = dict(zip(order, _inner_counts([shape[axis] for axis in order]), strict=True))
         return Strided(0, shape, [steps[axis] for axis in range(len(shape))])
 
+    def dense_like(self, shape: Sequence[Any]) -> Strided:
+        """Without gaps, and with the order of these strides. An axis that repeats counts as outermost."""
+        keys = [pick(equal(stride, 0), 2**62, stride) for stride in self.strides]
+
+        def factor(axis: int, other: int) -> Any:
+            is_inside = keys[other] < keys[axis] if other < axis else keys[other] <= keys[axis]
+            return pick(is_inside, shape[other], 1)
+
+        axes = range(len(shape))
+        return Strided(0, shape, [ops.product(factor(axis, other) for other in axes if other != axis) for axis in axes])
+
+    def channels_like(self, shape: Sequence[Any]) -> Strided:
+        """Channels-last if this is, and else row-major."""
+        order = channels_last(len(shape))
+        is_last: Any = (self.shape[1] > 1) & (ops.product(self.shape[2:]) > 1)
+        for outer, inner in itertools.combinations(order, 2):
+            is_last &= (self.strides[outer] > self.strides[inner]) | (self.shape[outer] < 2) | (self.shape[inner] < 2)
+        pairs = zip(Strided.dense(shape, order).strides, Strided.dense(shape).strides, strict=True)
+        return Strided(0, shape, [pick(is_last, *pair) for pair in pairs])
+
     def position(self, flat: Any) -> Any:
         """Where the element with this row-major number lies."""
         total = self.offset
@@ -45,8 +70,9 @@ class Strided:
         return total
 
     def places(self, device: str) -> Value:
-        """Where each element lies, as a tensor of this shape."""
-        total = ops.full(self.offset, dtype=DType.int64, device=device)
+        """Where each element lies, as a tensor of this shape. A tensor of offsets puts its own axes first."""
+        is_tensor = isinstance(self.offset, Value) and self.offset.is_tensor
+        total = self.offset if is_tensor else ops.full(self.offset, dtype=DType.int64, device=device)
         for size, stride in zip(self.shape, self.strides, strict=True):
             total = ops.unsqueeze(total, axis=total.rank) + ops.iota(size, device=device) * stride
         return total
@@ -82,7 +108,8 @@ class Strided:
         if op is ops.permute:
             strides = [strides[axis] for axis in attrs["dims"]]
         elif op is ops.unsqueeze:
-            strides.insert(attrs["axis"], 1)
+            axis = attrs["axis"]
+            strides.insert(axis, self.shape[axis] * strides[axis] if axis < len(strides) else 1)
         elif op is ops.select:
             offset = offset + from_the_start(operands[0], self.shape[attrs["axis"]]) * strides.pop(attrs["axis"])
         elif op is ops.slice_:
@@ -94,6 +121,11 @@ class Strided:
             strides = [*[0] * added, *(pick(equal(old, new), stride, 0) for old, new, stride in pairs)]
         elif op in (ops.reshape, ops.view):
             strides = [self.position(inner) - offset for inner in _inner_counts(shape)]
+        elif op is ops.as_strided:
+            offset, strides = (
+                offset + operands[0] * strides[0],
+                [each * strides[0] for each in operands[1 + len(shape) :]],
+            )
         elif op is ops.gather_view:
             offset, *strides = self._gathered(operands[0], shape)
         return Strided(offset, shape, strides)

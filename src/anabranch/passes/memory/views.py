@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anabranch.ir import Op, Value, ops
-from anabranch.passes.memory.strided import from_the_start
+from anabranch.passes.memory.strided import Strided, from_the_start
+
+_GATHERS = (ops.gather_view, ops.as_strided)
 
 
 class Step(NamedTuple):
@@ -15,11 +17,23 @@ class Step(NamedTuple):
     attrs: dict[str, Any]
     history: Value | None = None  # For a `detach` or `watch`: the key of the value that gradients go to.
 
+    def shape(self) -> Sequence[Any] | None:
+        """That of the result, if the operands alone tell it."""
+        if self.op is ops.as_strided:
+            return self.operands[1 : len(self.operands) // 2 + 1]
+        return self.operands[0].shape if self.op is ops.gather_view else None
+
+    def places(self, device: str) -> Value:
+        if self.op is ops.gather_view:
+            return self.operands[0]
+        offset, *axes = self.operands
+        return Strided(offset, axes[: len(axes) // 2], axes[len(axes) // 2 :]).places(device)
+
     def read(self, x: Value) -> Value:
         if self.op is ops.contiguous:
             return x
-        if self.op is ops.gather_view:
-            return ops.index(flatten(x), *self.operands, wrap=False, error="RuntimeError")
+        if self.op in _GATHERS:
+            return ops.index(flatten(x), self.places(x.device), wrap=False, error="RuntimeError")
         return (ops.reshape if self.op is ops.view else self.op)(x, *self.operands, **self.attrs)
 
 
@@ -93,6 +107,8 @@ def put(base: Value, chain: Sequence[Step], value: Value) -> Value:
     if step.op is ops.slice_:
         return window.update(put(inner, chain[length:], value))
     value = put(step.read(inner), rest, value)
-    if step.op is ops.gather_view:
-        value = ops.index_put(flatten(inner), value, *step.operands, combine="set", wrap=False, error="RuntimeError")
+    if step.op in _GATHERS:
+        value = ops.index_put(
+            flatten(inner), value, step.places(base.device), combine="set", wrap=False, error="RuntimeError"
+        )
     return window.update(ops.reshape(value, *shape))

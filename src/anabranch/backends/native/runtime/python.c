@@ -3,7 +3,10 @@
  */
 #include "python.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "inputs.h"
 
 #define HELD "anabranch list"
 
@@ -14,12 +17,14 @@ typedef struct {
     void *const *constants;
     void **caches;
     const i64 *sizes;
-    i64 input_words, result_words;
+    const ab_site *sites;
+    const i64 *written; /* The places of the inputs that it may write. */
+    i64 input_words, result_words, written_count;
 } instance;
 
 /* The items of the tuple that describes a kind of array. For each dtype two makers of empty arrays follow them: one
  * without arguments for rank 0, and one that takes the sizes one by one. */
-enum { ROW_MAJOR, SEED, ADOPT, MAKERS };
+enum { ROW_MAJOR, SEED, ADOPT, CHANGED, MAKERS };
 
 /* A result of this size is handed over instead of copied. */
 #define LARGE_RESULT (1 << 20)
@@ -30,7 +35,12 @@ typedef struct {
     PyObject *arrays, *sites, *commit, *inputs, *kept, *failure[3];
     const ab_word *input_row;
     void *thread;
+    ab_inputs memory;
+    int demands;
 } call;
+
+/* What `attempt` demands of the inputs, besides that they fit. */
+enum { ROW_MAJOR_AND_APART = 1, DEFINED = 2 };
 
 static PyObject *is_neg, *requires_grad;
 static ab_word nothing;
@@ -102,11 +112,13 @@ static int inspect(PyObject *array, const char *type, void **data, ab_word *size
         sizes[axis].i64 = tensor.sizes[axis];
         scattered |= tensor.sizes[axis] != 1 && tensor.strides[axis] != count;
     }
-    if (count != 1) return count && scattered ? 2 : 0;
-    /* The imaginary part of a conjugate lies in memory with the other sign. Any longer one is scattered. */
-    PyObject *answer = PyObject_CallMethodObjArgs(array, is_neg, NULL);
-    int negated = answer && PyObject_IsTrue(answer);
-    return Py_DecRef(answer), answer ? 2 * negated : 1;
+    return count && (scattered || !*data) ? 2 : 0; /* A tensor of zeros may have no memory. */
+}
+
+/* The truth of a new reference. A null one gives -1. */
+static int truth(PyObject *object) {
+    int answer = object ? PyObject_IsTrue(object) : -1;
+    return Py_DecRef(object), answer;
 }
 
 static i64 bytes_of(const char *type, const ab_word *row) {
@@ -120,6 +132,11 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
     void *data;
     PyObject *ordered = NULL;
     int failed = inspect(array, type, &data, rank ? row + 2 : row);
+    if (!failed && !PyObject_CheckBuffer(array)) { /* A negative view lies in memory with the other sign. */
+        int negated = truth(PyObject_CallMethodObjArgs(array, is_neg, NULL));
+        failed = negated < 0 ? 1 : 2 * negated;
+    }
+    if (failed == 2 && !copy && c->demands) return refuse(PyExc_TypeError, "a tensor is not row-major");
     if (failed == 2) {
         ordered = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ROW_MAJOR), array, NULL);
         failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, type, &data, rank ? row + 2 : row);
@@ -136,7 +153,7 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
 
 /* Fill zeroed words from an object. Without `copy` they point into it. On failure they still own what they hold. */
 static int read_value(call *c, const char *type, PyObject *object, ab_word *row, int copy) {
-    if (object == NONE) return 0;
+    if (object == NONE) return !copy && c->demands & DEFINED && refuse(PyExc_TypeError, "an input is undefined");
     if (*type == 'I') return (row->i64 = PyLong_AsLongLong(object)) == -1 && PyErr_Occurred();
     if (*type == 'F') return (row->f64 = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred();
     if (*type == 'B') return (row->b8 = PyObject_IsTrue(object)) > 1;
@@ -163,6 +180,64 @@ static int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, i
         if (!object || read_value(c, types, object, row, copy)) return 1;
     }
     return 0;
+}
+
+static int add_spans(call *c, const char *type, PyObject *value) {
+    ab_inputs *memory = &c->memory;
+    if (strchr("IFB", type[strspn(type, "L")]) || (value == NONE && *type == 'L')) return 0;
+    if (*type == 'L') {
+        PyObject *items = PySequence_Tuple(value);
+        int failed = !items || keep(c, items);
+        for (ssize place = 0; !failed && place < PyTuple_Size(items); place++)
+            failed = add_spans(c, type + 1, PyTuple_GetItem(items, place));
+        return Py_DecRef(items), failed;
+    }
+    if (memory->count == memory->room) {
+        ab_span *longer = realloc(memory->spans, (memory->room = 2 * memory->room + 8) * sizeof *longer);
+        if (!longer) return refuse(PyExc_RuntimeError, "can't allocate memory");
+        memory->spans = longer;
+    }
+    ab_span *span = memset(memory->spans + memory->count++, 0, sizeof *span);
+    if (value == NONE) return 0;
+    ab_word row[2 + AB_MAX_RANK];
+    int failed = inspect(value, type, (void **)&span->data, row + 2);
+    if (failed == 2) return refuse(PyExc_TypeError, "a tensor that is written is not row-major");
+    return span->object = value, span->bytes = failed ? 0 : bytes_of(type, row), failed;
+}
+
+/* Find the memory of the written inputs among `targets`. With demands, fail if it overlaps another input. */
+static int find_memory(call *c, PyObject *targets) {
+    const instance *code = c->code;
+    ssize count = PyTuple_Size(c->inputs), place = 0;
+    const char *types[count], *type = code->program->inputs;
+    for (; *type && place < count; type = ab_next_type(type)) types[place++] = type;
+    if (!(targets = PySequence_Tuple(targets))) return 1;
+    int failed = keep(c, targets);
+    Py_DecRef(targets);
+    for (i64 at = 0; !failed && at < code->written_count; at++) {
+        PyObject *target = PyTuple_GetItem(targets, code->written[at]);
+        c->memory.firsts[at] = c->memory.count;
+        failed = !target || add_spans(c, types[code->written[at]], target);
+        types[code->written[at]] = "I";
+    }
+    c->memory.written = c->memory.count;
+    if (!c->demands) return failed;
+    while (!failed && place--) failed = add_spans(c, types[place], PyTuple_GetItem(c->inputs, place));
+    return failed || (ab_inputs_overlap(&c->memory) && refuse(PyExc_TypeError, "inputs overlap"));
+}
+
+/* Tell Python which tensors the run has written, so that their versions move. */
+static int report_changes(call *c) {
+    PyObject *changed = NULL, *answer = NULL;
+    int failed = 0;
+    for (ab_span *span = c->memory.spans; !failed && span < c->memory.spans + c->memory.written; span++)
+        if (span->is_changed && span->object) {
+            failed = (!changed && !(changed = PyList_New(0))) || PyList_Append(changed, span->object);
+            span->is_changed = 0;
+        }
+    if (changed && !failed)
+        failed = !(answer = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, CHANGED), changed, NULL));
+    return Py_DecRef(changed), Py_DecRef(answer), failed;
 }
 
 /* The input that is exactly this tensor, or null. */
@@ -249,12 +324,12 @@ static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 fi
     return made;
 }
 
-/* Hand the new stores to Python. */
+/* Hand the new writes and stores to Python. */
 static int commit(call *c) {
     ab_run *run = c->cx->run;
     ab_word *row = run->stores;
     PyObject *values = NULL;
-    int failed = 0;
+    int failed = report_changes(c);
     const char *type = c->code->program->results;
     for (ssize place = 0; *type && !failed && c->commit != NONE;
          place++, row += ab_type_words(type), type = ab_next_type(type)) {
@@ -307,7 +382,10 @@ static PyObject *visit(call *c, int site, const char *types, const ab_word *row)
 /* `gives` begins with '!' where the node has an effect that may look at the program's state. */
 static int call_hook(ab_context *cx, int site, const char *types, const ab_word *row, const char *gives,
                      ab_word *results) {
-    call *c = enter_python(cx);
+    call *c = cx->run->host;
+    if (c->code->sites[site].op != AB_PYTHON)
+        return ab_access(cx, c->code->sites + site, &c->memory, types, row, gives, results);
+    enter_python(cx);
     int looks = *gives == '!';
     gives += looks;
     if (looks) cx->run->seeded = 0;
@@ -361,12 +439,12 @@ static const instance *instance_at(PyObject *versions, ssize place) {
 }
 
 /* Run the first of the (instance address, sites) pairs whose sizes fit the inputs. Gives the list of results, or None
- * if none fits. With `lenient`, none fits inputs that cannot be read. */
+ * if none fits. With demands, none fits inputs that fail them or cannot be read. Writes go to `targets`. */
 static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held, void *profile, PyObject *given,
-                           PyObject *commit, int lenient) {
+                           PyObject *commit, PyObject *targets, int demands) {
     PyObject *answer = NULL;
     ab_context context;
-    call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arrays, .commit = commit};
+    call c = {.cx = &context, .code = instance_at(versions, 0), .arrays = arrays, .commit = commit, .demands = demands};
     ab_run run = {.call = call_hook, .poll = poll_hook, .seed = seed_hook, .host = &c};
     if (ab_enter(&context, &run, NULL)) return out_of_memory(&c), NULL;
     context.is_private = 1;
@@ -384,9 +462,12 @@ static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held,
     int failed = !(c.inputs = PySequence_Tuple(given)) || read_row(&c, program->inputs, c.inputs, inputs, 0);
     ssize place = 0, options = PyTuple_Size(versions);
     while (!failed && place < options && !fits(c.code = instance_at(versions, place), inputs)) place++;
+    i64 firsts[c.code->written_count + 1];
+    c.memory.firsts = firsts;
+    if (!failed && place < options && c.code->written_count) failed = find_memory(&c, targets);
     if (failed || place == options) {
         ab_release_row(context.heap, program->inputs, inputs);
-        if (failed && lenient && PyErr_ExceptionMatches(PyExc_Exception)) failed = 0, PyErr_Clear();
+        if (failed && demands && PyErr_ExceptionMatches(PyExc_Exception)) failed = 0, PyErr_Clear();
         answer = failed ? NULL : another(NONE);
     } else {
         c.sites = PyTuple_GetItem(PyTuple_GetItem(versions, place), 1);
@@ -396,40 +477,46 @@ static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held,
         failed = c.code->program->main(&context, inputs, results);
         PyEval_RestoreThread(c.thread);
         if (failed) raise_failure(&c);
+        else failed = report_changes(&c);
         ab_release_row(context.heap, program->results, run.stores);
         if (!failed) answer = make_row(&c, program->results, results, first_held, 1);
         ab_release_row(context.heap, program->results, results);
         forget_failure(&c);
     }
     ab_release(context.heap, room);
+    free(c.memory.spans);
     ab_trim();
     Py_DecRef(c.inputs), Py_DecRef(c.kept);
     return answer;
 }
 
-/* run(versions, arrays, first_held, profile, inputs, commit) */
+/* run(versions, arrays, first_held, profile, inputs, commit, targets) */
 static PyObject *run_program(PyObject *self, PyObject *const *given, ssize count) {
     (void)self;
-    if (count != 6) return refuse(PyExc_TypeError, "run takes six arguments"), NULL;
+    if (count != 7) return refuse(PyExc_TypeError, "run takes seven arguments"), NULL;
     void *profile = given[3] == NONE ? NULL : PyLong_AsVoidPtr(given[3]);
-    return run_first(given[0], given[1], PyLong_AsLongLong(given[2]), profile, given[4], given[5], 0);
+    return run_first(given[0], given[1], PyLong_AsLongLong(given[2]), profile, given[4], given[5], given[6], 0);
 }
 
-/* The truth of a new reference. A null one gives -1. */
-static int truth(PyObject *object) {
-    int answer = object ? PyObject_IsTrue(object) : -1;
-    return Py_DecRef(object), answer;
+/* Whether autograd has to reach a tensor in the value, or -1 on an error. */
+static int needs_gradient(const char *type, PyObject *value) {
+    const char *item = type + strspn(type, "L");
+    if (value == NONE || (*item != 'f' && *item != 'd')) return 0;
+    if (item == type) return truth(PyObject_GetAttr(value, requires_grad));
+    PyObject *items = PySequence_Tuple(value);
+    int found = items ? 0 : -1;
+    for (ssize place = 0; !found && place < PyTuple_Size(items); place++)
+        found = needs_gradient(type + 1, PyTuple_GetItem(items, place));
+    return Py_DecRef(items), found;
 }
 
-/* Whether autograd might have to reach one of the inputs, or -1 on an error. */
-static int may_need_gradient(PyObject *is_enabled, const char *type, PyObject *inputs) {
+static int any_needs_gradient(PyObject *is_enabled, const char *type, PyObject *inputs) {
     int found = truth(PyObject_CallObject(is_enabled, NULL));
     if (found <= 0) return found;
     found = 0;
     for (ssize place = 0; *type && !found; place++, type = ab_next_type(type)) {
-        if (*type != 'L' && *type != 'f' && *type != 'd') continue;
         PyObject *input = PySequence_GetItem(inputs, place);
-        found = !input ? -1 : *type == 'L' || input == NONE ? 1 : truth(PyObject_GetAttr(input, requires_grad));
+        found = input ? needs_gradient(type, input) : -1;
         Py_DecRef(input);
     }
     return found;
@@ -444,10 +531,13 @@ static int is_broken(PyObject *condition) {
     return Py_DecRef(result), same < 0 ? -1 : !same;
 }
 
-/* attempt(inputs) is `run` for the plainest call on tensors, and gives None for any other. `self` is a list: the
- * versions, the arrays, PyTorch's `is_grad_enabled`, and a list whose item is a tuple of conditions that must hold. */
+/* attempt(inputs[, commit]) is `run` for the plainest call, and gives None for any other. `self` is a list: the
+ * versions, the arrays, a function that says whether gradients may be needed, a list whose item is a tuple of
+ * conditions that must hold, and whether all inputs must be defined. */
 static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
-    if (count != 1) return refuse(PyExc_TypeError, "attempt takes one argument"), NULL;
+    if (count != 1 && count != 2) return refuse(PyExc_TypeError, "attempt takes one or two arguments"), NULL;
+    int demands = ROW_MAJOR_AND_APART | DEFINED * PyObject_IsTrue(PyList_GetItem(self, 4));
+    PyObject *commit = count == 2 ? given[1] : NONE;
     PyObject *conditions = PySequence_GetItem(PyList_GetItem(self, 3), 0), *versions = PySequence_GetItem(self, 0);
     PyObject *answer;
     int declines = !PyTuple_Size(versions);
@@ -455,9 +545,9 @@ static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
         declines = is_broken(PyTuple_GetItem(conditions, place));
     Py_DecRef(conditions);
     if (!declines)
-        declines = may_need_gradient(PyList_GetItem(self, 2), instance_at(versions, 0)->program->inputs, *given);
+        declines = any_needs_gradient(PyList_GetItem(self, 2), instance_at(versions, 0)->program->inputs, *given);
     if (declines) answer = declines < 0 ? NULL : another(NONE);
-    else answer = run_first(versions, PyList_GetItem(self, 1), INT64_MAX, NULL, *given, NONE, 1);
+    else answer = run_first(versions, PyList_GetItem(self, 1), INT64_MAX, NULL, *given, commit, *given, demands);
     return Py_DecRef(versions), answer;
 }
 

@@ -1,0 +1,191 @@
+"""A module takes its inputs to be row-major, and apart from those that it writes. For others it has *variants*.
+
+An input whose axes lie in another order is passed with its axes sorted, and the variant permutes them back. One that
+overlaps a written input, or whose gaps matter, becomes a view of a flat tensor in a *pool*: a further input, which is a
+list. In the input's own place go ints: its number in the pool, its offset, its sizes and its strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from anabranch.errors import InputError
+from anabranch.execution.lowering import Lowered
+from anabranch.ir import INT, Builder, ListType, Module, TensorType, Type, Value, ops, structure
+from anabranch.ir.nested import leaves, mapped
+from anabranch.ir.rewrite import Rewriter
+from anabranch.ir.room import room
+from anabranch.ir.types import loosen
+from anabranch.passes.functions import separate_entries
+from anabranch.passes.memory.flow import refers, tensor_in
+from anabranch.passes.memory.heap import map_lists
+
+
+class Passed(NamedTuple):
+    """How a variant takes one input."""
+
+    place: int
+    order: tuple[int, ...]  # Of its axes, from the largest stride.
+    ones: tuple[int, ...]  # Its axes of size 1, which have no say in the order of a result.
+    pool: int | None
+
+
+Variant = tuple[Passed, ...]
+
+
+class _Member(NamedTuple):
+    low: int
+    high: int
+    place: int
+    tensor: Any
+
+
+def _clusters(arrays: Any, inputs: Sequence[Any], places: Collection[int]) -> list[list[_Member]]:
+    """The tensors of these inputs, grouped where their spans of memory meet."""
+    members = [_Member(*arrays.span(x), place, x) for place in places for x in leaves(inputs[place])]
+    groups: list[list[_Member]] = []
+    reach = 0
+    for member in sorted(members, key=lambda member: member[:2]):
+        if member.low == member.high:
+            groups.insert(0, [member])
+        elif member.low < reach:
+            groups[-1].append(member)
+        else:
+            groups.append([member])
+        reach = max(reach, member.high) if member.low < member.high else reach
+    return groups
+
+
+def _order(arrays: Any, x: Any) -> tuple[int, ...]:
+    """An axis that has one element, or repeats one, keeps its place."""
+    strides = arrays.strides(x)
+    real = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and strides[axis]]
+    moved = iter(sorted(real, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(moved) if axis in real else axis for axis in range(x.ndim))
+
+
+class Variants:
+    def __init__(self, source: Module, lowered: Lowered) -> None:
+        self.source, self.written, self.ordered = source, set(lowered.written), lowered.ordered
+        self.inputs = [place for place, param in enumerate(source.main.params) if refers(param)]
+        self.dense = {*lowered.written, *lowered.row_major}
+        self.watched = sorted({*self.dense, *lowered.ordered})
+
+    def adapt(self, arrays: Any, inputs: Sequence[Any]) -> tuple[Variant, list[Any]] | None:
+        """The variant that this call needs and the inputs for that, or None if the module itself serves."""
+        strided = [place for place in self.watched if not all(map(arrays.is_contiguous, leaves(inputs[place])))]
+        shared = self._overlapping(arrays, inputs, set()) if self.written else set()
+        if not strided and not shared:
+            return None
+        orders = {place: _order(arrays, next(leaves(inputs[place]))) for place in {*strided, *shared}}
+        changed = list(inputs)
+        for place in strided:
+            changed[place] = mapped(lambda x, order=orders[place]: arrays.permuted(x, order), inputs[place])  # type: ignore[misc]
+        gapped = {p for p in self.dense.intersection(strided) if not all(map(arrays.is_contiguous, leaves(changed[p])))}
+        if not gapped.isdisjoint(self.written):
+            shared = self._overlapping(arrays, inputs, gapped & self.written)
+        if not shared and not gapped and all(list(order) == sorted(order) for order in orders.values()):
+            return None
+        numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared)
+        variant = []
+        for place in sorted({*orders, *shared, *self.ordered}):
+            x = inputs[place]
+            ones = tuple(axis for axis, size in enumerate(getattr(x, "shape", ())) if size == 1)
+            rank = tensor_in(self.source.main.params[place].type).rank  # type: ignore[union-attr]
+            variant.append(Passed(place, orders.get(place, tuple(range(rank))), ones, numbers.get(place)))
+        return tuple(variant), [*changed, *pools]
+
+    def _overlapping(self, arrays: Any, inputs: Sequence[Any], found: set[int]) -> set[int]:
+        """These inputs, and all whose spans of memory meet one of theirs or a written one's."""
+        groups = [{x.place for x in group} for group in _clusters(arrays, inputs, self.inputs) if len(group) > 1]
+        # A list joins the pool whole, and brings along what its other items overlap.
+        while more := [group for group in groups if not group <= found and group & (found | self.written)]:
+            found = found.union(*more)
+        return found
+
+    def _pool(
+        self, arrays: Any, inputs: Sequence[Any], changed: list[Any], shared: set[int], apart: set[int]
+    ) -> tuple[dict[int, int], list[list[Any]]]:
+        """Put ints in the places of these inputs. Gives the number of each one's pool, and the pools."""
+        types: dict[int, Any] = {place: tensor_in(self.source.main.params[place].type) for place in shared | apart}
+        keys = {place: (type_.dtype, type_.device, place in shared) for place, type_ in sorted(types.items())}
+        pools: dict[Any, list[Any]] = {key: [] for key in keys.values()}
+        ints: dict[tuple[int, int], list[int]] = {}
+        alone = [[member] for group in _clusters(arrays, inputs, apart) for member in group]
+        for group in _clusters(arrays, inputs, shared) + alone:
+            low, high, key = group[0].low, max(member.high for member in group), keys[group[0].place]
+            if any(keys[member.place] != key for member in group):
+                raise InputError("arguments of different dtypes overlap in memory, and one of them is written")
+            for *_, place, x in group:
+                offset = (arrays.address(x) - low) // x.itemsize if high > low else 0
+                ints[place, id(x)] = [len(pools[key]), offset, *x.shape, *arrays.strides(x)]
+            members = [member.tensor for member in group]
+            pools[key].append(arrays.shared_base(members, low, high) if high > low else arrays.blank(members[0], 0))
+
+        def described(place: int, value: Any) -> list[Any]:
+            if type(value) is list:
+                return [described(place, item) for item in value]
+            return [] if value is None else ints[place, id(value)]
+
+        for place in keys:
+            changed[place] = described(place, inputs[place])
+        return {place: list(pools).index(key) for place, key in keys.items()}, list(pools.values())
+
+
+def _with_tensors(type_: Any, new: Type) -> Type:
+    return ListType(_with_tensors(type_.item, new)) if isinstance(type_, ListType) else new
+
+
+def _each(value: Value, type_: Any, make: Callable[[Value], Value]) -> Value:
+    """Something of this type, whose tensors are made from the items of `value`."""
+    if isinstance(type_, TensorType):
+        return make(value)
+    return map_lists([value], [loosen(type_.item)], [], lambda items: [_each(items[0], type_.item, make)])[0]
+
+
+def _rebuilt(passed: Passed, type_: Any, given: Value, pools: Sequence[Value]) -> Value:
+    """An input of the original module, of this type, from that of the variant."""
+    tensor, order = tensor_in(type_), passed.order
+    assert tensor is not None
+
+    def unsorted(x: Value) -> Value:
+        return ops.permute(x, dims=tuple(map(order.index, range(len(order)))))
+
+    def view(ints: Value) -> Value:
+        number, offset, *rest = (ops.list_get(ints, at) for at in range(2 + 2 * len(order)))
+        shape = [known if isinstance(known, int) else size for known, size in zip(tensor.shape, rest, strict=False)]
+        axes = [*(shape[axis] for axis in order), *(rest[len(order) + axis] for axis in order)]
+        return unsorted(ops.as_strided(ops.list_get(pools[passed.pool or 0], number), offset, *axes))
+
+    def item(ints: Value) -> Value:
+        return structure.branch(ops.list_len(ints) > 0, lambda: [view(ints)], lambda: [None])[0]
+
+    if passed.pool is not None:
+        return view(given) if type_ is tensor else _each(given, type_, item)
+    return given if list(order) == sorted(order) else _each(given, type_, unsorted)
+
+
+@room()
+def variant_module(module: Module, variant: Variant) -> Module:
+    module = separate_entries(module)
+    main, rewriter = module.main, Rewriter(module)
+    types, pools = [param.type for param in main.params], {}
+    for place, order, ones, pool in variant:
+        tensor = tensor_in(types[place])
+        assert tensor is not None
+        sorted_type = tensor.with_shape(1 if axis in ones else tensor.shape[axis] for axis in order)
+        types[place] = _with_tensors(types[place], sorted_type if pool is None else ListType(INT))
+        if pool is not None:
+            pools[pool] = ListType(tensor.with_shape([None]))
+
+    def body(*params: Value) -> list[Value]:
+        arguments = list(params[: len(types)])
+        for passed in variant:
+            place = passed.place
+            arguments[place] = _rebuilt(passed, main.params[place].type, params[place], params[len(types) :])
+        return rewriter.region(main, arguments)
+
+    with Builder(Module(dict(module.functions))) as builder:
+        structure.function("main", [*types, *(pools[pool] for pool in sorted(pools))], body)
+    return builder.module
