@@ -87,6 +87,7 @@ def fine_constants(x):
         "clamp": x.relu().clamp(0.2, 0.3),
         "narrowed": x.float().double().exp(),
         "halved": x.half().double().exp(),
+        "negative zero": x / -0.0,
         "loop": y,
     }
 

@@ -61,7 +61,7 @@ class Writer:
         self.initializers: dict[Hashable, ir.Value] = {}
         self.place = ""  # In the source, for the names of nodes, which runtimes quote in errors and profiles.
         self._foldable: set[ir.Value] = set()  # What a runtime may work out when it loads the model.
-        self._unknown_true: ir.Value | None = None
+        self._unknown_zero: ir.Value | None = None
         self._prologue: list[ir.Node] = []
         self._serials = itertools.count()
         self._prefix = "v"
@@ -98,11 +98,11 @@ class Writer:
         """The same value, which no optimiser can take for a constant."""
         if value not in self._foldable:
             return value
-        if self._unknown_true is None:
+        if self._unknown_zero is None:
             outer, self.nodes = self.nodes, self._prologue
-            draw = self("Squeeze", self("RandomUniform", shape=[1], low=1.0, high=2.0))
-            self._unknown_true, self.nodes = self("Cast", draw, to=ir.DataType.BOOL), outer
-        return self("Where", self._unknown_true, value, value)
+            draw = self("Squeeze", self("RandomUniform", shape=[1], low=0.0, high=0.5))
+            self._unknown_zero, self.nodes = self("Cast", draw, to=ir.DataType.INT64), outer
+        return self("Gather", self("Unsqueeze", value, [0]), self._unknown_zero, axis=0)
 
     def graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[tuple[ir.Value, Any]]]) -> ir.Graph:
         """A subgraph. `build` writes its nodes, and gives each output with its ONNX type."""
