@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +60,31 @@ class Layout:
 
     operands: dict[int, int]
     results: dict[int, int]
+    inputs: dict[int, int]  # The operands that are inputs of the program, with their places there.
+
+
+@dataclass(frozen=True, eq=False)
+class OnInputs:
+    """The function of an opaque call, some of whose operands are inputs of the program."""
+
+    function: Callable[..., Any]
+    inputs: dict[int, int]
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.function(*operands)
+
+
+_sparse: ContextVar[dict[int, list[Any]] | None] = ContextVar("sparse", default=None)
+
+
+@contextlib.contextmanager
+def collecting_sparse(gradients: dict[int, list[Any]]) -> Iterator[None]:
+    """The graph has only dense tensors. In this block, a sparse gradient for an input goes to that input's list."""
+    token = _sparse.set(gradients)
+    try:
+        yield
+    finally:
+        _sparse.reset(token)
 
 
 @dataclass(eq=False)
@@ -81,12 +107,20 @@ class _Graph:
             found = torch.autograd.grad(
                 outputs, inputs, cotangents, retain_graph=True, create_graph=nested, allow_unused=True
             )
-        gradients = (g if g is None or g.layout is torch.strided else g.to_dense() for g in found)
-        gradients = (g if g is None else g.resolve_conj().clone() for g in gradients)
+        gradients, sparse = iter(found), _sparse.get()
+
+        def gradient_for(place: int, x: Any) -> Any:
+            g = None if x is None else next(gradients)
+            if g is not None and g.layout is not torch.strided:
+                if sparse is not None and place in layout.inputs:
+                    return sparse[layout.inputs[place]].append(g)
+                g = g.to_dense()
+            return None if g is None else g.resolve_conj().clone()
+
         return [
             value
             for place, depth in layout.operands.items()
-            for value in encode(mapped(lambda x: None if x is None else next(gradients), self.inputs[place]), depth)
+            for value in encode(mapped(functools.partial(gradient_for, place), self.inputs[place]), depth)
         ]
 
 
@@ -103,7 +137,9 @@ def _trace(function: Callable[..., Any], operands: Sequence[Any], wanted: Any, n
 
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [mapped(variable if place in wanted else constant, x) for place, x in enumerate(operands)]
-        return _Graph(inputs, list(function(*inputs)))
+        for place, tensor in getattr(function, "closed_over", {}).items():
+            inputs[place] = tensor if tensor.requires_grad else inputs[place]
+        return _Graph(inputs, list(getattr(function, "with_graph", function)(*inputs)))
 
 
 @dataclass(frozen=True, eq=False)

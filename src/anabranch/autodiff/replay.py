@@ -7,7 +7,7 @@ from anabranch.ir import INT, Builder, ListType, Module, Node, Region, Type, Val
 from anabranch.ir.types import erase, instantiate
 
 _DRAWS = (ops.random, ops.bernoulli)
-_SKIPPED = (ops.emit, ops.store, ops.check)
+_SKIPPED = (ops.emit, ops.store, ops.check, ops.overwrite)
 
 
 def _nodes(module: Module, name: str) -> list[Node]:

@@ -181,7 +181,7 @@ class Frame:
         if node.op is ops.checkpoint:
             callee, results = self.outline(node, operands)
             return ops.checkpoint(self.rows.count, *(slot.value for slot in operands), callee=callee, results=results)
-        if node.op is ops.custom_gradient:
+        if node.op is ops.custom_gradient and not node.attrs.get("flags"):
             outputs, tensors = node.attrs["outputs"], node.attrs["outputs"] + node.attrs["inputs"]
             operands = [*map(self.rows.spread, operands[:tensors]), *operands[tensors:]]
             callee, _ = self.outline(node, [*operands[:outputs], *operands[tensors:]], outputs)

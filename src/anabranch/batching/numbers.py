@@ -36,6 +36,9 @@ def scalar(rows: Rows, node: Node, *operands: Slot) -> Value:
         _replay(rows, node, operands, too_large)
         _forbid_overflow(rows, too_large)
         return ops.cast(_ROUNDINGS[fn](xs[0]), dtype=DType.int64)
+    if fn == "ratio":
+        _replay(rows, node, operands, rows.spread(Slot(xs[1].eq(0), xs[1].rank == 1)).value)
+        return ops.div(*(ops.cast(x, dtype=DType.float64) for x in xs))
     if kind is int:
         return _whole(rows, node, operands, xs)
     result = _nearest_root(xs[0]) if fn == "sqrt" else OPS[fn](*xs)

@@ -96,6 +96,11 @@ def item(rows: Rows, node: Node, x: Slot) -> Value:
     return on_device(rows.device, value if value.dtype is dtype else ops.cast(value, dtype=dtype))
 
 
+@rule(ops.requires_grad)
+def requires_grad(rows: Rows, node: Node, x: Slot) -> Slot:
+    return Slot(ops.requires_grad(x.value))
+
+
 @rule(ops.size)
 def size(rows: Rows, node: Node, x: Slot) -> Slot:
     return Slot(ops.size(x.value if x.table is None else x.table, axis=node.attrs["axis"] + 1))

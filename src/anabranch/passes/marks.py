@@ -10,11 +10,13 @@ from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.room import room
 from anabranch.passes.functions import drop_uncalled
 
-MARKS = {ops.detach, ops.watch, ops.tap, ops.keep_history, ops.custom_gradient, ops.checkpoint}
+MARKS = {ops.detach, ops.watch, ops.tap, ops.keep_history, ops.custom_gradient, ops.checkpoint, ops.requires_grad}
 
 
 class _Stripper(Rewriter):
     def node(self, node: Node, operands: list[Value]) -> Sequence[Any]:
+        if node.op is ops.requires_grad:  # `autodiff` has answered those that may be true.
+            return [False]
         if node.op is ops.checkpoint:
             return ops.call(*operands, **node.attrs)
         return operands[: len(node.results)] if node.op in MARKS else super().node(node, operands)

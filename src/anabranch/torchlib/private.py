@@ -46,6 +46,10 @@ _DispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode", "an 
 NN = find("torch._C:_nn")
 FUNCTIONS = find("torch._C:_VariableFunctions", otherwise=torch)
 WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
+FUSED_ATTENTION = "_native_multi_head_attention"
+FUSED_ENCODER_LAYER = "_transformer_encoder_layer_fwd"
+IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
+NESTED_FROM_MASK = find("torch:_nested_tensor_from_mask")
 BINDINGS = (FUNCTIONS, NN, _TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
 SET_GRAD_ENABLED = find("torch._C:_set_grad_enabled", "changing the grad mode")
@@ -83,7 +87,6 @@ CHECKS = {
 }
 CHECK_IS_SIZE = find("torch:_check_is_size")
 MAP = find("torch._higher_order_ops:map")
-BASE = "_base"  # The attribute of a view that holds the tensor that it is a view of.
 
 share_storage = find("torch._C:_is_alias_of", "an operator without a definition")
 # Whether the backward pass that is running was started with `retain_graph`. Keeping it is always right.
@@ -180,7 +183,7 @@ def without_tracking(function: types.FunctionType) -> Any:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return getattr(tensor, BASE)
+    return tensor._base
 
 
 def address_of_generator(generator: torch.Generator) -> int | None:
@@ -192,3 +195,78 @@ def places_in_memory(tensor: torch.Tensor) -> list[int]:
     """The cache lines that describe a tensor. They are only ever prefetched, so a wrong one does no harm."""
     storage = tensor.untyped_storage()._cdata
     return [*range(tensor._cdata, tensor._cdata + 193, 64), storage + 16]
+
+
+# Autograd's engine, as the nodes of a call with several results need it.
+BACKWARD_PASS = find("torch._C:_current_graph_task_id", "a call with several results that require grad")
+after_backward = find(
+    "torch.autograd:Variable._execution_engine.queue_callback", "a call with several results that require grad"
+)
+_takes_all_gradients = find("torch.autograd:_is_checkpoint_valid", otherwise=lambda: False)
+_RUN_BACKWARD = getattr(find("torch.autograd.graph:_engine_run_backward"), "__code__", None)
+_active_ddp = find("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", otherwise=lambda: None)
+
+
+def requested_nodes() -> set[Any] | None:
+    """The nodes of the `inputs` of the backward pass that is running. None on a thread that did not start it."""
+    if _takes_all_gradients():
+        return set()
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _RUN_BACKWARD:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    _, _, _, inputs, *_ = frame.f_locals["args"]
+    return {x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in inputs}
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def note_hooks(function: Any, attribute: str) -> None:
+    """A node of this `autograd.Function` sets the attribute on itself when it is given a hook."""
+
+    def noting(register: Any) -> Any:
+        return lambda node, hook: setattr(node, attribute, True) or register(node, hook)
+
+    for name in ("register_hook", "register_prehook"):
+        setattr(function._backward_cls, name, noting(getattr(function._backward_cls, name)))
+
+
+def awaits_all_gradients() -> bool:
+    """Whether this runs in the forward pass of a `DistributedDataParallel` that does not look for unused parameters."""
+    wrapper = _active_ddp()
+    return wrapper is not None and not wrapper.find_unused_parameters
+
+
+# PyTorch's tools that watch or transform each operation.
+DISPATCH_MODES = find("torch._C:_len_torch_dispatch_stack", otherwise=int)
+TRANSFORMS = find("torch._C:_are_functorch_transforms_active", otherwise=bool)
+TRACING = find("torch._C:_is_tracing", otherwise=torch.jit.is_tracing)
+FORWARD_MODE = vars(torch.autograd.forward_ad), "_current_level"  # A slot that holds -1 outside a `dual_level`.
+_function_modes = find("torch.overrides:_get_current_function_mode_stack", otherwise=list)
+_DeviceContext = find("torch.utils._device:DeviceContext")
+is_batched_gradient = find("torch._C:_functorch.is_legacy_batchedtensor", otherwise=lambda tensor: False)
+_FRAMES = find("torch._C:_dynamo.eval_frame", otherwise=False)
+
+
+def active_tool() -> str | None:
+    """The name of a tool that must see each operation of this thread, if there is one."""
+    if TRANSFORMS():
+        return "a `torch.func` transform"
+    if TRACING():
+        return "`torch.jit.trace`"
+    if DISPATCH_MODES():
+        return "a `TorchDispatchMode`, such as that of `torch.export`"
+    if FUNCTION_MODES() and not all(isinstance(mode, _DeviceContext) for mode in _function_modes()):
+        return "a `TorchFunctionMode`"
+    return "forward-mode differentiation" if FORWARD_MODE[0].get(FORWARD_MODE[1], -1) >= 0 else None
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """What `torch.compiler.disable` does, without its wrapper at each call and its seconds of imports."""
+    function._torchdynamo_disable = True
+    if _FRAMES:
+        skip = _FRAMES._FrameAction.SKIP
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))

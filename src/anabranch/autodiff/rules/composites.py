@@ -6,6 +6,7 @@ from anabranch.autodiff.rules.reductions import rows
 from anabranch.autodiff.rules.table import fold, tensor_rule
 from anabranch.autodiff.state import Gradients
 from anabranch.ir import Value, ops
+from anabranch.ir.ops.composites import mean_of_rows
 
 Ints = tuple[int, ...]
 
@@ -30,7 +31,7 @@ def _layer_norm(d: Gradients, g: Value, y: Value, x: Value, *affine: Value, eps:
     def mean(value: Value) -> Value:
         return fold(value, x.rank - 1) / x.size(-1)
 
-    centred = x - mean(x)
+    centred = x - mean_of_rows(x)
     scale = ops.rsqrt(mean(centred * centred) + eps)
     normal, inner = centred * scale, g * affine[0] if affine else g
     d.give(x, lambda: scale * (inner - mean(inner) - normal * mean(inner * normal)))

@@ -101,7 +101,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.gelu: (_gelu,),
     ops.cast: (lambda g, y, x, dtype: ops.cast(g, dtype=x.dtype),),
     ops.to_device: (lambda g, y, x, device: ops.to_device(g, device=x.device),),
-    **dict.fromkeys((ops.watch, ops.clone), (lambda g, y, x: g,)),
+    **dict.fromkeys((ops.watch, ops.clone), (lambda g, y, x, leaf=False: g,)),
     ops.keep_history: (None, lambda g, y, value, old: g),
     ops.add: (lambda g, y, a, b: g, lambda g, y, a, b: g),
     ops.sub: (lambda g, y, a, b: g, lambda g, y, a, b: -g),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from anabranch.autodiff import adjoints, opaque
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.rules.table import rule
@@ -15,12 +17,19 @@ from anabranch.ir.types import instantiate, loosen
 def _custom(d: Gradients, node: Node, *given: Adjoint | None) -> None:
     count, name = node.attrs["outputs"], node.attrs["callee"]
     inputs, saved = node.operands[count:][: node.attrs["inputs"]], node.operands[count + node.attrs["inputs"] :]
-    cotangents = [adjoints.tensor_or_zeros(adjoint, y) for adjoint, y in zip(given, node.results, strict=True)]
-    declared = current().module.functions[name].results
+    # A result that was saved has the history of that result, which a second derivative follows.
+    results = {y: result for y, result in zip(node.operands, node.results, strict=False) if y not in inputs}
+    saved = [results.get(x, x) for x in saved]
+    cotangents: list[Any] = [
+        adjoints.tensor_or_zeros(adjoint, y) for adjoint, y in zip(given, node.results, strict=True)
+    ]
+    if node.attrs.get("flags"):
+        cotangents += [False if adjoint is None else adjoint.live for adjoint in given]
+    declared = current().module.functions[name].results  # It has none if it always raises.
     found = ops.call(*cotangents, *saved, callee=name, results=tuple(loosen(value.type) for value in declared))
-    for x, g, result in zip(inputs, found, declared, strict=True):
+    for x, g, result, live in zip(inputs, found, declared, found[len(inputs) :] or [True] * len(inputs), strict=False):
         if not structure.is_undefined(result):
-            d.give(x, lambda: _fitted(g, x))  # noqa: B023
+            d.when(live, lambda: d.give(x, lambda: _fitted(g, x)))  # noqa: B023
 
 
 def _fitted(g: Value, x: Value) -> Value:
@@ -45,6 +54,7 @@ def _opaque(d: Gradients, node: Node, *given: Adjoint | None) -> None:
     layout = opaque.Layout(
         {place: adjoints.depth(x.type) for place, x in inputs.items()},
         {place: len(adjoint.parts) - 1 for place, adjoint in seeded.items()},
+        function.inputs if isinstance(function, opaque.OnInputs) else {},
     )
     seeds = [value for adjoint in seeded.values() for value in adjoints.flatten(adjoint, ())]
     types = tuple(type_ for x in inputs.values() for type_ in adjoints.flat_types(x.type))

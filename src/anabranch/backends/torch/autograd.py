@@ -1,32 +1,46 @@
-"""Makes a compiled program one node of PyTorch's autograd graph."""
+"""Runs a compiled program so that PyTorch's autograd can differentiate it. `tape` makes the nodes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anabranch import autodiff
-from anabranch.autodiff.opaque import decode, encode, leaves, mapped, owning, paired
+from anabranch import autodiff, passes
+from anabranch.autodiff.history import History
+from anabranch.autodiff.opaque import collecting_sparse, decode, encode, leaves, mapped, owning, paired
 from anabranch.backends.host import Commit, Runner
-from anabranch.ir import Module, ops
+from anabranch.backends.torch import tape
+from anabranch.backends.torch.tape import Output, Slot, Tap
+from anabranch.errors import CaptureError, Error
+from anabranch.ir import Location, Module, ops
 from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
+_MOST_PATHS = 1024
 
 
-def differentiable(module: Module, wanted: Sequence[bool], compile: Compile, written: Sequence[int] = ()) -> Runner:
+def differentiable(
+    module: Module,
+    wanted: Sequence[bool],
+    compile: Compile,
+    written: Sequence[int] = (),
+    *,
+    relates: bool = True,
+    overwritten: Mapping[int, Location | None] | None = None,
+) -> Runner:
     """A runner whose results carry gradients to the `wanted` inputs. Its tensors share memory with nothing.
 
-    `written` are the inputs that the caller changes after the run, so that the backward pass needs copies.
+    `written` are the inputs that the caller changes after the run, so that the backward pass needs copies. `relates`
+    is that of `autodiff.trace_history`, and `overwritten` what the function of that name has found.
     """
-    parts = autodiff.split(module, wanted)
-    if parts is not None:
-        return _Differentiable(module, wanted, compile, written, parts)
+    if autodiff.Flow(module, wanted).values:
+        return _Differentiable(module, wanted, compile, written, relates, overwritten or {})
     plain = compile(module)
     return lambda inputs, commit=None: mapped(_fresh, list(plain(inputs, commit)))
 
@@ -34,50 +48,101 @@ def differentiable(module: Module, wanted: Sequence[bool], compile: Compile, wri
 def _fresh(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return (value.detach() if value.requires_grad else value).clone()
+    return (value.detach() if value.requires_grad else value).clone(memory_format=torch.contiguous_format)
+
+
+def _without_graph(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
 
 
 def _requires_grad(value: Any) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(value))
 
 
-@dataclass(eq=False)
-class _Run:
-    """What one call leaves for its backward pass, besides the tensors that autograd saves."""
+def _items(slot: Slot, value: Any, columns: Sequence[Any]) -> Iterator[tuple[Slot, Tensor, tuple[int, ...]]]:
+    """Each tensor of a result, with its row."""
+    if type(value) is list:
+        for at, (item, *row) in enumerate(zip(value, *columns, strict=True)):
+            yield from _items((*slot, at), item, row)
+    elif value is not None:
+        yield slot, value, tuple(columns)
 
-    program: _Differentiable
-    inputs: list[Any]
-    commit: Commit | None
-    results: list[Any] = field(default_factory=list)
-    outputs: list[Any] = field(default_factory=list)  # The differentiable results, with True for each tensor.
-    logs: Sequence[Any] = ()
-    residuals: Sequence[Any] = ()
-    versions: list[int] = field(default_factory=list)
-    borrowed: Sequence[tuple[Tensor, int]] = ()  # The inputs that native lists may point into, with their addresses.
-    graphs: list[Any] = field(default_factory=list)  # Of the opaque calls that have effects.
 
-    def current_versions(self) -> list[int]:
-        return [private.version(x) for x in leaves(self.inputs) if isinstance(x, Tensor)]
+def _put(values: list[Any], slot: Slot, value: Any) -> None:
+    for at in slot[:-1]:
+        values = values[at]
+    values[slot[-1]] = value
+
+
+class _Edges:
+    """Numbers the tensors of the inputs that get a gradient. A set of them is an int with a bit for each."""
+
+    def __init__(self, program: _Differentiable, inputs: Sequence[Any]) -> None:
+        self.program, self.inputs = program, inputs
+        self.tensors = leaves([inputs[place] for place in program.parts.inputs])
+
+    @functools.cached_property
+    def starts(self) -> dict[int, list[int]]:
+        """For each input, the number of each item's first tensor, and then the number after its last."""
+        found, end = {}, 0
+        for place in self.program.parts.inputs:
+            items = self.inputs[place] if type(self.inputs[place]) is list else [self.inputs[place]]
+            found[place] = list(itertools.accumulate((len(leaves(item)) for item in items), initial=end))
+            end = found[place][-1]
+        return found
+
+    @functools.cached_property
+    def tracked(self) -> int:
+        return sum(1 << at for at, x in enumerate(self.tensors) if x is not None and x.requires_grad)
+
+    def passed_on(self, place: int, item: int) -> Tensor:
+        """A result that is an input. Its gradient needs no backward program."""
+        given = self.inputs[place]
+        return (given[item] if type(given) is list else given).clone()
+
+    def of(self, inputs: dict[int, range | None]) -> int:
+        found = 0
+        for place, items in inputs.items():
+            starts = self.starts[place]
+            first, end = (starts[0], starts[-1]) if items is None else (starts[items.start], starts[items.stop])
+            found |= (1 << end) - (1 << first)
+        return found & self.tracked
 
 
 class _Differentiable:
     def __init__(
-        self, module: Module, wanted: Sequence[bool], compile: Compile, written: Sequence[int], parts: autodiff.Split
+        self,
+        module: Module,
+        wanted: Sequence[bool],
+        compile: Compile,
+        written: Sequence[int],
+        relates: bool,
+        overwritten: Mapping[int, Location | None],
     ) -> None:
-        self.module, self.wanted, self.compile, self.written, self.parts = module, wanted, compile, written, parts
+        self.compile, self.written, self.results = compile, written, len(module.main.results)
+        self.overwritten = overwritten
+        self.traced = traced = autodiff.trace_history(module, wanted, relates)
+        self.module = passes.optimise(traced.module)
+        self.wanted = wanted[: len(module.main.params)]
+        self.parts = parts = autodiff.split(self.module, self.wanted, len(traced.probes))
         forward: Any = compile(parts.forward)
-        self.first_residual = parts.results + parts.logs + len(parts.outputs)
+        self.first_residual = parts.results + parts.logs
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
+        self.frees = not all(value.is_scalar for value in residuals)
         # Native code can keep its lists to itself, where the backward pass is native too.
         has_lists = any(x.is_list for x in residuals)
         self.holds = has_lists and hasattr(forward, "hold") and hasattr(self.backward, "hold")
         self.forward: Runner = forward.hold(self.first_residual) if self.holds else forward
-        used = {node.op for node in module.walk()}
+        used = {node.op for node in self.module.walk()}
         self.calls_python = ops.opaque in used
         self.has_custom = ops.custom_gradient in used  # Such a backward function may give a constant or a saved tensor.
+        self.reads = list(dict.fromkeys(read for node in self.module.walk() for read in node.attrs.get("reads", ())))
         self.flat_inputs = not any(parts.inputs.values())
+        self.lists = [place for place, param in enumerate(module.main.params) if param.is_list]
         self.pullbacks: dict[tuple[bool, ...], Runner] = {}
+        self.read = functools.lru_cache(1024)(traced.columns.read)
+        self.known_edges: dict[tuple[int, ...], int] = {}  # By words of a history, where no input is a list.
 
     @functools.cached_property
     def backward(self) -> Runner:
@@ -85,63 +150,205 @@ class _Differentiable:
 
     @functools.cached_property
     def pullback(self) -> Module:
-        return autodiff.pullback(self.module, self.wanted)
+        return autodiff.pullback(self.module, self.wanted, len(self.traced.probes))
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        # The caller's lists may change before the backward pass.
-        inputs = [mapped(lambda item: item, x) if type(x) is list else x for x in inputs]
+        mode = torch.is_grad_enabled()
+        try:
+            return self.call(inputs, commit)
+        finally:
+            private.SET_GRAD_ENABLED(mode)
+
+    def call(self, arguments: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
+        private.SET_GRAD_ENABLED(True)
+        inputs = list(arguments)
+        for place in self.lists:  # The caller's lists may change before the backward pass.
+            inputs[place] = mapped(lambda item: item, inputs[place] or [])
         for place in self.written:
             inputs[place] = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs[place])
-        run = _Run(self, inputs, commit)
-        tensors = iter(CompiledGraph.apply(run, *leaves([inputs[place] for place in self.parts.inputs])))
-        results, run.results, run.commit = run.results, [], None
-        for place, shape in zip(self.parts.outputs, run.outputs, strict=True):
-            if shape is True:
-                results[place] = next(tensors)
-            elif shape is not False:
-                results[place] = mapped(lambda present: next(tensors) if present else None, shape)
+        private.SET_GRAD_ENABLED(False)
+        # What the run saves must not keep an earlier graph alive.
+        given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
+        for place in self.parts.inputs:
+            given[place] = mapped(_without_graph, given[place])
+        if self.calls_python:
+            with owning(graphs):
+                found = self.forward(given, commit)
+        else:
+            found = self.forward(given, commit)
+        # Copies, so that the caller may change a result in place without harm to a residual.
+        results = mapped(_fresh, list(found[: self.results]))
+        private.SET_GRAD_ENABLED(True)
+        self.give_history(results, _Edges(self, inputs), found, _Run(self, given, found, results, graphs))
         return results
 
-    def gradients(self, run: _Run, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
-        """One for each tensor that went to `apply`."""
-        rest = iter(cotangents)
-        seeds = [
-            value
-            for shape, depth in zip(run.outputs, self.parts.outputs.values(), strict=True)
-            for value in encode(mapped(lambda present: next(rest) if present else None, shape), depth)
-        ]
-        again = torch.is_grad_enabled()
-        if again:
-            found = self.run_with_graph(run, seeds)
-        else:
-            rest = iter(saved)
-            residuals = [next(rest) if tensor else x for x, tensor in zip(run.residuals, self.is_tensor, strict=True)]
-            found = self.backward([*residuals, *seeds])
-        if self.flat_inputs:
-            gradients = [g if live else None for g, live in zip(found[::2], found[1::2], strict=True)]
-        else:
-            rest = iter(found)
-            gradients = [
-                gradient
-                for place, depth in self.parts.inputs.items()
-                for _, gradient in paired(run.inputs[place], decode([next(rest) for _ in range(depth + 2)]))
-            ]
-        if again:
-            return gradients
-        return mapped(_fresh, gradients) if self.has_custom else _unshared(gradients, cotangents)
+    def give_history(self, results: list[Any], edges: _Edges, found: Sequence[Any], run: _Run) -> None:
+        outputs: list[Output] = []
+        by_number: dict[int, Output] = {}
+        repeats: list[tuple[Slot, Output]] = []
+        # `DistributedDataParallel` waits for a gradient, be it None, for each parameter.
+        every_path, width = private.awaits_all_gradients(), self.traced.columns.width
+        for start, (place, possible) in zip(itertools.count(self.results, width), self.traced.results.items()):
+            for slot, tensor, row in _items((place,), results[place], found[start : start + width]):
+                history = self.read(row)
+                if history.passed is not None:
+                    _put(results, slot, edges.passed_on(*history.passed))
+                elif history.site is not None and history.number in by_number:
+                    repeats.append((slot, by_number[history.number]))
+                elif (inputs := self.edges_of(row, history, edges)) or history.has_leaf:
+                    is_leaf = not inputs and history.starts_here
+                    inputs |= edges.of(dict.fromkeys(possible)) if every_path and not is_leaf else 0
+                    outputs.append(Output(slot, tensor, history, inputs, is_leaf))
+                    if history.site is not None:
+                        by_number[history.number] = outputs[-1]
+        if outputs:
+            tape.record(run, outputs, edges.tensors)
+        for output in outputs:
+            _put(results, output.slot, output.tensor)
+        for slot, first in repeats:
+            _put(results, slot, first.tensor.clone())
 
-    def run_with_graph(self, run: _Run, seeds: list[Any]) -> Sequence[Any]:
+    def edges_of(self, row: tuple[int, ...], history: History, edges: _Edges) -> int:
+        if not self.flat_inputs:
+            return edges.of(history.inputs)
+        words = row[: self.traced.columns.words]
+        found = self.known_edges.get(words)
+        if found is None:
+            if len(self.known_edges) > _MOST_PATHS:
+                self.known_edges.clear()
+            found = self.known_edges[words] = edges.of(history.inputs)
+        return found
+
+
+class _Run:
+    """What one call leaves for its backward pass: see `tape.Run`."""
+
+    def __init__(
+        self, program: _Differentiable, inputs: list[Any], found: Sequence[Any], results: list[Any], graphs: list[Any]
+    ) -> None:
+        parts, residuals = program.parts, found[program.first_residual :]
+        self.program, self.inputs, self.frees = program, inputs, program.frees
+        self.graphs = graphs  # Of the opaque calls that have effects.
+        self.taps, self.logs = found[parts.results - 1], found[parts.results : program.first_residual]
+        self.residuals = list(itertools.compress(residuals, program.is_tensor))
+        self.others = [None if tensor else x for x, tensor in zip(residuals, program.is_tensor, strict=True)]
+        self.outlines = {place: mapped(lambda _: None, results[place]) for place in parts.outputs}
+        self.versions = self.current_versions()
+        # The inputs that native lists may point into, with their addresses.
+        self.borrowed = [(x, x.data_ptr()) for x in self.tensors(parts.shared)] if program.holds else ()
+        self.used = [(read, read.used(inputs, found)) for read in program.reads]
+        self.watching: dict[int, list[Tensor]] = {}
+
+    def tensors(self, places: Sequence[int]) -> list[Tensor]:
+        return [x for x in leaves([self.inputs[place] for place in places]) if isinstance(x, Tensor)]
+
+    def watched(self, slot: Slot) -> list[Tensor]:
+        if slot[0] not in self.watching:
+            self.watching[slot[0]] = self.tensors(self.program.parts.read.get(slot[0], ()))
+        return self.watching[slot[0]]
+
+    def current_versions(self) -> list[int]:
+        return [private.version(x) for x in leaves(self.inputs) if isinstance(x, Tensor)]
+
+    def pull(
+        self,
+        residuals: Sequence[Tensor],
+        seeds: dict[Slot, Tensor],
+        replaced: dict[Tap, Tensor] | None,
+        originals: dict[int | Tap, Tensor],
+    ) -> tuple[list[Tensor | None], Any]:
+        program, parts = self.program, self.program.parts
+        self.verify(seeds)
+        adjoints = self.adjoints(seeds, replaced)
+        sparse: dict[int, list[Tensor]] = defaultdict(list)
+        if adjoints is None:
+            found = [value for depth in parts.inputs.values() for value in encode(None, depth)]
+            found += encode([None] * self.taps, 1) * len(program.traced.probes)
+        elif torch.is_grad_enabled():
+            found = self.run_with_graph(adjoints, originals)
+        else:
+            rest = iter(residuals)
+            given = [next(rest) if tensor else x for x, tensor in zip(self.others, program.is_tensor, strict=True)]
+            if program.calls_python:
+                with collecting_sparse(sparse):
+                    found = program.backward([*given, *adjoints])
+            else:
+                found = program.backward([*given, *adjoints])
+        end = len(found) - 3 * len(program.traced.probes)
+        gradients = self.decoded(found[:end])
+        if not torch.is_grad_enabled():
+            others = [*seeds.values(), *(replaced or {}).values()]
+            gradients = mapped(_fresh, gradients) if program.has_custom else _unshared(gradients, others)
+        for place, terms in sparse.items():
+            edge = _Edges(program, self.inputs).starts[place][0]
+            gradients[edge] = functools.reduce(torch.add, [x for x in (gradients[edge], *terms) if x is not None])
+        return gradients, [decode(found[at : at + 3]) for at in range(end, len(found), 3)]
+
+    def verify(self, seeds: dict[Slot, Tensor]) -> None:
+        """Refuse a backward pass that would not give eager's gradients."""
+        tool = "`is_grads_batched`" if any(map(private.is_batched_gradient, seeds.values())) else private.active_tool()
+        if tool:
+            raise Error(f"the backward pass of a compiled call cannot run under {tool}\nhint: call the plain function")
+        if any(x.data_ptr() != address for x, address in self.borrowed):
+            raise RuntimeError("the memory of a tensor needed for gradient computation was replaced after the call")
+        for read, used in self.used:
+            read.verify(used)
+        for place in self.program.overwritten.keys() & (slot[0] for slot in seeds):
+            raise CaptureError(
+                f"{self.program.overwritten[place]}: a tensor needed for gradient computation is modified in place "
+                "here, through `.data` or without gradients\n"
+                "hint: use a `.clone()` of it, or change it before its use"
+            )
+
+    def adjoints(self, seeds: dict[Slot, Tensor], replaced: dict[Tap, Tensor] | None) -> list[Any] | None:
+        """What the backward program takes after the residuals. None if it has nothing to start from."""
+        given: dict[int, Any] = {}
+        for slot, gradient in seeds.items():
+            if slot[0] in self.outlines:
+                if slot[0] not in given:
+                    given[slot[0]] = mapped(lambda _: None, self.outlines[slot[0]])
+                _put(given, slot, _plain(gradient))  # type: ignore[arg-type]
+        found = [x for place, depth in self.program.parts.outputs.items() for x in encode(given.get(place), depth)]
+        probes = [None if replaced is None else [None] * self.taps for _ in self.program.traced.probes]
+        for tap, gradient in (replaced or {}).items():
+            _put(probes, tap, _plain(gradient).reshape(-1))
+        return found + [x for each in probes for x in encode(each, 1)] if given else None
+
+    def decoded(self, found: Sequence[Any]) -> list[Tensor | None]:
+        if self.program.flat_inputs:
+            return [g if live else None for g, live in zip(found[::2], found[1::2], strict=True)]
+        rest = iter(found)
+        return [
+            gradient
+            for place, depth in self.program.parts.inputs.items()
+            for _, gradient in paired(self.inputs[place], decode([next(rest) for _ in range(depth + 2)]))
+        ]
+
+    def run_with_graph(self, adjoints: list[Any], originals: dict[int | Tap, Tensor]) -> list[Any]:
         """For `create_graph=True`. The residuals have no history, so this starts again from the inputs."""
-        if run.versions != run.current_versions():
+        program, inputs, edge = self.program, list(self.inputs), itertools.count()
+        if self.versions != self.current_versions():
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 "with create_graph=True, a compiled call needs all of its inputs as they were"
             )
-        values = [*run.inputs, *run.logs, *seeds]
+        for place in program.parts.inputs:
+            inputs[place] = mapped(lambda x: originals.get(next(edge), x), inputs[place])
+        for probe, type_ in enumerate(program.traced.probes):
+            item: Any = type_.item
+            absent = torch.empty(0, dtype=getattr(torch, item.dtype.name), device=item.device)
+            inputs[len(program.wanted) + probe] = [
+                originals.get((probe, at), absent).flatten() for at in range(self.taps)
+            ]
+        values = [*inputs, *self.logs, *adjoints]
         wanted = tuple(map(_requires_grad, values))
-        if wanted not in self.pullbacks:
-            self.pullbacks[wanted] = differentiable(self.pullback, wanted, self.compile)
-        return self.pullbacks[wanted](values)
+        if wanted not in program.pullbacks:
+            program.pullbacks[wanted] = differentiable(program.pullback, wanted, program.compile, relates=False)
+        return list(program.pullbacks[wanted](values))
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def _unshared(gradients: list[Any], others: Sequence[Any]) -> list[Any]:
@@ -159,49 +366,3 @@ def _unshared(gradients: list[Any], others: Sequence[Any]) -> list[Any]:
             gradients[place] = gradients[place].clone()
         reach = max(reach, end)
     return gradients
-
-
-class CompiledGraph(torch.autograd.Function):
-    """Its name is what `grad_fn` and autograd's messages show."""
-
-    @staticmethod
-    def forward(ctx: Any, run: _Run, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        program, parts = run.program, run.program.parts
-        if program.calls_python:
-            with owning(run.graphs):
-                found = program.forward(run.inputs, run.commit)
-        else:
-            found = program.forward(run.inputs, run.commit)
-        # Copies, so that the caller may change a result in place without harm to a residual.
-        run.results = mapped(_fresh, list(found[: parts.results]))
-        run.logs, residuals = found[parts.results : parts.results + parts.logs], found[program.first_residual :]
-        run.residuals = [None if tensor else x for x, tensor in zip(residuals, program.is_tensor, strict=True)]
-        run.versions = run.current_versions()
-        tracked = found[parts.results + parts.logs : program.first_residual]
-        outputs = [run.results[place] if flag else None for place, flag in zip(parts.outputs, tracked, strict=True)]
-        run.outputs = mapped(lambda y: y is not None, outputs)
-        # The inputs are saved too, for autograd to notice a change to the memory that a residual shares with one.
-        watched = [x for x in leaves([run.inputs[place] for place in parts.shared]) if isinstance(x, Tensor)]
-        run.borrowed = [(x, x.data_ptr()) for x in watched] if program.holds else ()
-        saved = [x for x, tensor in zip(residuals, program.is_tensor, strict=True) if tensor]
-        ctx.save_for_backward(*saved, *watched)
-        ctx.set_materialize_grads(False)
-        ctx.run = run
-        return tuple(y for y in leaves(outputs) if y is not None)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        saved, run = ctx.saved_tensors, ctx.run
-        if run is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Its saved values were freed by the first "
-                "backward pass: specify retain_graph=True to keep them."
-            )
-        if any(x.data_ptr() != address for x, address in run.borrowed):
-            raise RuntimeError("the memory of a tensor needed for gradient computation was replaced after the call")
-        if all(g is None for g in cotangents):
-            return (None,) * len(ctx.needs_input_grad)
-        gradients = run.program.gradients(run, saved, cotangents)
-        if not private.keeps_graph():
-            ctx.run = None
-        return None, *gradients

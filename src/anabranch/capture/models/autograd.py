@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from anabranch.capture import calls, intrinsics, iteration, packing, prelude, recursion, shapes
-from anabranch.capture.models import ambient, dicts, lists
+from anabranch.capture import calls, intrinsics, iteration, packing, recursion, shapes
+from anabranch.capture.models import ambient
 from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
-from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 _DTYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
 
-def _records(m: Machine) -> bool:
+def records(m: Machine) -> bool:
     return m.plan.tracks_gradients and ambient.mode(m).grad
 
 
@@ -101,7 +100,7 @@ def _grad(
     return tuple((g if create_graph else ops.detach(g)) if keep else None for g, keep in zip(found, used, strict=True))
 
 
-def _define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recursion.Function:
+def define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recursion.Function:
     """A graph function with no writes to older objects, and a result of one structure."""
     graph, handlers, m.handlers = recursion.declare(m, name), m.handlers, []
     try:
@@ -121,47 +120,13 @@ def _define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recu
     return graph
 
 
-def _gradient_for(m: Machine, x: Value, gradient: Any) -> Any:
-    if m.refine(gradient) is None:
-        return ops.undefined(type=x.type)
-    return m.each(gradient, lambda g: ops.full(0.0, *x.shape, dtype=x.dtype, device=x.device) if g is None else g)
-
-
-@models(private.FUNCTION_APPLY)
-def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(map(m.concrete, args))
-    context, result = m.concrete(calls.call(m, prelude.pytorch.run_forward, (cls, args, dicts.new(m, kwargs))))
-    result = m.concrete(result)
-    outputs = list(map(m.concrete, result)) if isinstance(result, tuple) else [result]
-    places = [place for place, y in enumerate(outputs) if is_tensor(y) and y.dtype.is_float]
-    fixed = lists.static_items(m, m.heap.read(context, "fixed"))
-    places = [place for place in places if not any(outputs[place] is y for y in fixed)]
-    inputs = [place for place, x in enumerate(args) if is_tensor(x) and x.dtype.is_float]
-    if not (_records(m) and places and inputs):
-        return result
-
-    def backward(cotangents: Any) -> Any:
-        given = dict(zip(places, cotangents, strict=True))
-        row = tuple(given.get(place) for place in range(len(outputs)))
-        found = calls.call(m, prelude.pytorch.run_backward, (cls, context, row, tuple(outputs)))
-        return m.each(found, lambda grads: tuple(_gradient_for(m, args[place], grads[place]) for place in inputs))
-
-    graph = _define(m, "backward", tuple(outputs[place] for place in places), backward, f"`{cls.__name__}.backward`")
-    operands = [*(outputs[place] for place in places), *(args[place] for place in inputs)]
-    for place, y in zip(
-        places, ops.custom_gradient(*operands, outputs=len(places), inputs=len(inputs), callee=graph.name), strict=True
-    ):
-        outputs[place] = y
-    return put_together(class_of(result), outputs) if isinstance(result, tuple) else outputs[0]
-
-
 @models(torch.utils.checkpoint.checkpoint)
 def _checkpoint(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for name in ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(name, None)
     if "context_fn" in kwargs:
         raise Refusal("`checkpoint` with a `context_fn` is not supported")
-    if not _records(m):
+    if not records(m):
         return calls.call(m, function, args, kwargs)
     graph = recursion.declare(m, "checkpointed")
     recursion.define(m, graph, (), lambda given: calls.call(m, function, args, kwargs))
@@ -200,7 +165,7 @@ def _map_rows(m: Machine, function: Any, args: Any, batched: Any) -> Any:
         )
         return _as_leaves(m, result)
 
-    graph = _define(m, "one_row", rows, body, "a batched function")
+    graph = define(m, "one_row", rows, body, "a batched function")
     count, device = stacked[0].type.shape[0], stacked[0].device
     results = tuple(
         t.with_shape((count, *t.shape)) if isinstance(t, TensorType) else TensorType(_DTYPES[t.kind], (count,), device)  # type: ignore[union-attr]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,12 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import packing, patterns, shapes
-from anabranch.capture.models import dicts
+from anabranch.capture.models import autograd, dicts, functions, tensors  # noqa: F401
 from anabranch.capture.models.registry import inspects, models
+from anabranch.capture.models.weights import PythonCall, hidden_leaves
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import ITEMS, ORDER, Order, class_of
-from anabranch.errors import Error
+from anabranch.errors import CaptureError, Error
 from anabranch.ir import Value, matching, ops, sizes, types
 from anabranch.ir import patterns as p
 from anabranch.torchlib import private
@@ -60,6 +62,12 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
         yield value
 
 
+def _each(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if type(value) is list:
+        return [_each(change, item) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 class Marked:
     """A function, and what its calls have shown of it."""
 
@@ -67,6 +75,8 @@ class Marked:
         self.function, self.name = function, getattr(function, "__qualname__", type(function).__name__)
         self.result: shapes.Shape = None
         self.writes = False  # To a tensor among its arguments.
+        self.weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Other leaves that its results depend on, by id.
+        self.has_recorded = False  # Whether it has run with gradients, as it must to show those.
         self.revision = 0
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +91,16 @@ class Marked:
         writes = self.writes or versions != list(map(private.version, given))
         self.revision += shapes.outline(shape) != shapes.outline(self.result) or writes != self.writes
         self.result, self.writes = shape, writes
+        self.has_recorded |= torch.is_grad_enabled()
+        if leaves := hidden_leaves(_tensors(result), given):
+            self.weights = {
+                id(x): weakref.ref(x) for each in (*self.weights.values(), *leaves) if (x := each()) is not None
+            }
         return result
+
+    def living_weights(self) -> list[torch.Tensor]:
+        """A leaf that a call made for itself goes with that call's result."""
+        return [x for each in list(self.weights.values()) if (x := each()) is not None]
 
 
 _marked = functools.lru_cache(256)(Marked)  # Marking a function again keeps what is known of it.
@@ -114,11 +133,15 @@ def _example(m: Machine, leaf: Value) -> Any:
     )
 
 
-def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[int]) -> Callable[..., Any]:
+def _runner(
+    marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[int], weights: list[torch.Tensor] | None
+) -> Callable[..., Any]:
+    """The last operands stand for the `weights`, which are None where no gradient passes through the call."""
     leaves = packing.leaf_types(shape, True)
     match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
 
-    def run(*operands: Any) -> list[Any]:
+    def run(*operands: Any, is_differentiated: bool = False) -> list[Any]:
+        operands = operands[: len(operands) - len(weights or ())]
         row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
         args, kwargs = p.build(call, row)
         lengths = [
@@ -126,7 +149,8 @@ def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[
         ]
         observer = OBSERVER.get()
         before, wrote_before = observer and observer(), marked.writes
-        result = marked.call(*args, **kwargs)
+        with torch.set_grad_enabled(weights is not None):
+            result = marked.call(*args, **kwargs)
         if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
             raise Error(
                 f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
@@ -141,10 +165,27 @@ def _runner(marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
-        return [x.clone() if isinstance(x, torch.Tensor) else x for x in found] + [row[place] for place in written]
+        found = [*_each(torch.clone, found), *(row[place] for place in written)]
+        found = found if is_differentiated else _each(torch.detach, found)
+        del result, row, args, kwargs
+        if weights is not None and (shape or written):
+            _require_known(marked, weights)
+        return found
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
     return run
+
+
+def _require_known(marked: Marked, weights: list[torch.Tensor]) -> None:
+    known = set(map(id, weights))
+    if any(id(x) not in known and x.requires_grad for x in marked.living_weights()):
+        marked.revision += 1
+        raise CaptureError(
+            f"`{marked.name}` uses a tensor that requires grad, is not among its arguments, and was not there when the "
+            "graph was made, so its gradient would be lost\nhint: pass it as an argument, or call again under `ab.jit`"
+        )
+    if any(map(private.has_hooks, weights)):
+        raise CaptureError(f"`{marked.name}` uses a tensor that has a gradient hook\nhint: pass it as an argument")
 
 
 @models(Marked.call)
@@ -155,6 +196,9 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
 
     call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh, others=others)
     discarded = m.activations[-1].discarded
+    records = autograd.records(m)
+    if records and not (marked.has_recorded or discarded or m.plan.portable):
+        raise ResultUnknown(marked.name)
     if marked.result is None and not discarded:
         if not m.plan.portable:
             raise ResultUnknown(marked.name)
@@ -169,10 +213,14 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
         m.heap.read(marked, "revision")
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
     results = (*packing.leaf_types(shape, True), *(types.loosen(leaves[place].type) for place in written))
-    function = _runner(marked, call, shape, written)
-    found = m.emit(lambda: ops.opaque(*leaves, name=marked.name, function=function, results=results, effect=True))
+    weights = marked.living_weights() if records and results and not m.plan.portable else []
+    operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
+    operands += [tensors.outside_tensor(m, x) for x in weights]
+    function = _runner(marked, call, shape, written, weights if records else None)
+    function = PythonCall(function, dict(enumerate(weights, len(leaves))))
+    found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
     m.work += 1
     for place, value in zip(written, found[len(found) - len(written) :], strict=True):
-        ops.write(leaves[place], value, tracked=True)
+        ops.write(leaves[place], value, tracked=records)
     return None if shape is None else packing.realise(m.heap, packing.fill(shape, iter(found), True))

@@ -12,15 +12,13 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import calls, iteration, shapes
-from anabranch.capture.models import ambient, dicts, lists, numbers, text
+from anabranch.capture.models import ambient, dicts, leaves, lists, numbers, text
 from anabranch.capture.models.registry import models
 from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
-    CONTENTS,
     ITEMS,
     MISSING,
-    Cell,
     Entity,
     Method,
     OpenTuple,
@@ -111,7 +109,7 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked = named.pop("requires_grad", False)
         result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
-        return _variable(m, result) if tracked else result
+        return leaves.new_leaf(m, result) if tracked else result
 
     return m.operation(prepare)
 
@@ -137,53 +135,11 @@ def python_class(m: Machine, value: Any) -> type:
     return type(found.example)
 
 
-def requires_grad(m: Machine, x: Value) -> bool:
-    pending, seen = [x], set()
-    while pending:
-        value = pending.pop()
-        if value in m.variables:
-            return True
-        node = value.node
-        if value in seen or value.is_scalar or (value.is_tensor and not value.dtype.is_float):
-            continue
-        seen.add(value)
-        if value in m.outside.by_value and isinstance(m.outside.by_value[value].example, torch.Tensor):
-            if (value is x or m.plan.tracks_gradients) and m.outside.ask(
-                value, "{}.requires_grad", lambda t: t.requires_grad, "has another `requires_grad`"
-            ):
-                return True
-        elif node is None and value not in m.outside.by_value and m.plan.tracks_gradients:
-            raise Refusal("whether a tensor that a loop carries requires a gradient is not known")
-        elif node is not None and node.op is not ops.detach:
-            pending += node.inputs()
-    return False
-
-
-def _variable(m: Machine, x: Value) -> Value:
-    ambient.track_gradients(m)
-    made = ops.watch(x)
-    m.variables |= {x, made}
-    return made
-
-
-@models(torch.Tensor.requires_grad_)
-def _requires_grad_(m: Machine, x: Value, requires_grad: Any = True) -> Value:
-    """The graph has a new value for the new variable, so the names that the current function has for it follow."""
-    if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
-        raise Refusal("`requires_grad` of an outside tensor is changed", "set it before the call, or `detach()` first")
-    made = _variable(m, x) if m.decide(requires_grad) else ops.detach(x)
-    for name, value in list(m.heap.fields[id(m.frame)].items()):
-        owner, key = (value, CONTENTS) if type(value) is Cell else (m.frame, name)
-        if m.heap.read(owner, key) is x:
-            m.heap.write(owner, key, made)
-    return made
-
-
 def attribute(m: Machine, x: Value, name: str) -> Any:
     if name == "data":
         return ops.detach(x)
     if name == "requires_grad":
-        return requires_grad(m, x)
+        return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)
     if name in ("grad", "grad_fn", "is_leaf", "backward", "register_hook", "retain_grad"):
@@ -204,7 +160,7 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
 
 def assign(m: Machine, x: Value, name: str, value: Any) -> None:
     if name == "requires_grad":
-        m.operation(lambda: _requires_grad_(m, x, value))
+        m.operation(lambda: leaves.set_requires_grad(m, x, value))
     elif not (
         name == "data"
         and is_tensor(value)

@@ -43,13 +43,17 @@ def _of_gap(names: str, formula: Callable[..., Value]) -> None:
 def _smooth_l1(gap: Value, beta: Any = 1.0) -> Value:
     beta = real(beta)
     require(beta >= 0, "smooth_l1_loss does not support negative values for beta.")
-    return where(abs(gap) < beta, 0.5 * gap * gap / where(beta > 0, beta, 1.0), abs(gap) - 0.5 * beta)
+    far = abs(gap) >= beta
+    near = where(far, 0, gap)  # The square of an infinite gap would make the gradient NaN.
+    return where(far, abs(gap) - 0.5 * beta, 0.5 * near * near / where(beta > 0, beta, 1.0))
 
 
 def _huber(gap: Value, delta: Any = 1.0) -> Value:
     delta = real(delta)
     require(delta > 0, "huber_loss does not support non-positive values for delta.")
-    return where(abs(gap) < delta, 0.5 * gap * gap, delta * (abs(gap) - 0.5 * delta))
+    far = abs(gap) >= delta
+    near = where(far, 0, gap)
+    return where(far, delta * (abs(gap) - 0.5 * delta), 0.5 * near * near)
 
 
 _of_gap("nn.mse_loss", lambda gap: gap * gap)

@@ -10,7 +10,7 @@ from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import fixed, real, require
 from anabranch.torchlib.blocks import where
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families.pointwise import floating
 from anabranch.torchlib.families.reductions import log_add_exp
 from anabranch.torchlib.promotion import cast, result_type
@@ -42,7 +42,27 @@ def x_log_y(x: Value, y: Value, log: Formula = ops.log, edge: float = 0) -> Valu
 
 define("xlogy special.xlogy")(floating(x_log_y))
 define("special.xlog1py")(floating(lambda x, y: x_log_y(x, y, ops.log1p, -1)))
-define("special.entr")(floating(lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * ops.log(x)))))
+
+
+def _with_gradient_of(value: Value, other: Value) -> Value:
+    """For the ends of a domain, where a formula gives PyTorch's value but not its gradient."""
+    return ops.keep_history(value, other) if MODE.get().grad else value
+
+
+def _entr(x: Value) -> Value:
+    zero = x.eq(0)
+    safe = where(zero, 1, x)
+    inner = -safe * ops.log(safe)
+    steep = ops.sqrt(where(zero, x + 0.0, 1))
+    return _with_gradient_of(where(x < 0, -math.inf, where(zero, 0, inner)), where(zero, steep, inner))
+
+
+def _steep_at_ends(value: Value, inside: Value, y: Value) -> Value:
+    """The gradient is infinite where `y` is -1 or 1, and NaN beyond."""
+    return _with_gradient_of(value, where(inside, value, ops.asin(where(inside, 0, y))))
+
+
+define("special.entr")(floating(_entr))
 define("special.ndtr")(floating(lambda x: (1 + ops.erf(x * math.sqrt(0.5))) / 2))
 
 
@@ -81,7 +101,7 @@ def logit(x: Value, eps: Any = None) -> Value:
         if eps is not None:
             low, high = real(eps), 1 - ops.like(x, real(eps))
             x = where(low < 0, x, where(x < low, low, where(x > high, high, x)))
-        return ops.log(x / (1 - x))
+        return _with_gradient_of(ops.log(x / (1 - x)), 2 * (ops.log(ops.sqrt(x)) - ops.log(ops.sqrt(1 - x))))
 
     return floating(formula)(x)
 
@@ -122,12 +142,14 @@ def _erfinv(y: Value) -> Value:
     tail = 1 - size
     x = _erfc_inverse(where(tail > 0, tail, 1))
     # Near zero the tail has lost digits, which a step on `erf` itself brings back.
-    return _at_ends(tail, y < 0, where(size < 0.5, x - (ops.erf(x) - size) * ops.exp(x * x) * (_ROOT_PI / 2), x))
+    x = where(size < 0.5, x - (ops.erf(x) - size) * ops.exp(x * x) * (_ROOT_PI / 2), x)
+    return _steep_at_ends(_at_ends(tail, y < 0, x), tail > 0, y)
 
 
 def _ndtri(p: Value) -> Value:
     tail = 2 * where(p < 0.5, p, 1 - p)
-    return _at_ends(tail, p < 0.5, math.sqrt(2) * _erfc_inverse(where(tail > 0, tail, 1)))
+    value = _at_ends(tail, p < 0.5, math.sqrt(2) * _erfc_inverse(where(tail > 0, tail, 1)))
+    return _steep_at_ends(value, tail > 0, 2 * p - 1)
 
 
 define("special.erfcx")(precise(_erfcx))

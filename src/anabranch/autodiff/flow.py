@@ -1,0 +1,102 @@
+"""Which values of a whole module a gradient may pass through, on any path."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from anabranch.autodiff.activity import is_differentiable, sources
+from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.passes.memory.aliases import closure
+from anabranch.passes.memory.flow import CALLS, LIST_OPS, transfers
+
+Edges = dict[Value, list[Value]]
+
+
+def is_leaf_mark(node: Node | None) -> bool:
+    """Whether the node stands for a call of `requires_grad_()`."""
+    return node is not None and node.op is ops.watch and node.attrs.get("leaf", False)
+
+
+def follow_leaves(region: Region) -> None:
+    """`requires_grad_()` changes a tensor in place, so later uses of its operand become uses of its result."""
+    new: dict[Value, Value] = {}
+    for node in region.nodes:
+        if new:
+            Region([], [node], []).substitute(new)
+        for inner in node.regions:
+            follow_leaves(inner)
+        if is_leaf_mark(node):
+            new = {old: node.result if x is node.operands[0] else x for old, x in new.items()}
+            new[node.operands[0]] = node.result
+    region.results = [new.get(value, value) for value in region.results]
+
+
+def merged(*graphs: Edges) -> Edges:
+    found: Edges = defaultdict(list)
+    for graph in graphs:
+        for value, others in graph.items():
+            found[value] += others
+    return found
+
+
+def reversed_edges(graph: Edges) -> Edges:
+    found: Edges = defaultdict(list)
+    for value, others in graph.items():
+        for other in others:
+            found[other].append(value)
+    return found
+
+
+class Flow:
+    """Gradients start at the results, and end at the `wanted` inputs and at the leaves that the module makes."""
+
+    def __init__(self, module: Module, wanted: Sequence[bool]) -> None:
+        self.module = module
+        self.handed: Edges = defaultdict(list)  # What branches, loops, calls and lists make a value stand for.
+        self.rewritten: Edges = {}  # What it was before a write that left its history alone.
+        self.computed: Edges = {}
+        ends = [x for x, want in zip(module.main.params, wanted, strict=False) if want]
+        starts = list(module.main.results)
+        for node in module.walk():
+            for target, source in transfers(node, module):
+                self.handed[target].append(source)
+            if not node.regions and node.op not in CALLS and node.op not in LIST_OPS:
+                operands = [x for x in sources(node) if is_differentiable(x.type)]
+                edges = self.rewritten if node.op is ops.keep_history else self.computed
+                edges.update((y, operands) for y in node.results if is_differentiable(y.type))
+            ends += node.results if is_leaf_mark(node) else ()
+            starts += node.operands if node.op is ops.requires_grad else ()
+        self.same = merged(self.handed, self.rewritten)
+        self.edges = merged(self.same, self.computed)
+        self.values = closure(ends, reversed_edges(self.edges)) & closure(starts, self.edges)
+        self.results = {place: y for place, y in enumerate(module.main.results) if y in self.values}
+
+    @property
+    def has_several_results(self) -> bool:
+        return len(self.results) > 1 or any(y.is_list for y in self.results.values())
+
+    @property
+    def makes_leaves(self) -> bool:
+        return any(is_leaf_mark(x.node) for x in self.behind(self.results.values()))
+
+    def behind(self, values: Iterable[Value]) -> set[Value]:
+        """These values, and those that their gradients may go to."""
+        return closure(values, self.edges) & self.values
+
+    def intermediates(self) -> set[Value]:
+        """The tensors that may be a result, and are either leaves or what another result is computed from."""
+        returned, feeding = defaultdict(set), defaultdict(set)
+        for place, y in self.results.items():
+            names = closure([y], self.same) & self.values
+            for value in names:
+                returned[value].add(place)
+            for value in self.behind(x for name in names for x in self.computed.get(name, ())):
+                feeding[value].add(place)
+
+        def feeds_another(value: Value) -> bool:
+            places = returned[value] | feeding[value]
+            return bool(feeding[value]) and (len(places) > 1 or self.results[min(places)].is_list)
+
+        made = (value for value in list(returned) if value in self.computed and value.is_tensor)
+        return {value for value in made if is_leaf_mark(value.node) or feeds_another(value)}
