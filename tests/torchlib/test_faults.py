@@ -28,6 +28,8 @@ def test_a_broken_definition_is_reported_and_pytorch_answers(kind, monkeypatch, 
         lambda x: torch.matmul(x, "x"),
         lambda x: x.sum(colour=1),
         lambda x: torch.cumsum(x),
+        lambda x: torch.lt(2, x),
+        lambda x: torch.atan2(x, x.size(0)),
         lambda x: torch.cat([x, None]),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from anabranch import faults
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import CertainFailure, DType, Value, current, ops
-from anabranch.torchlib import autocast, fallback, storage
+from anabranch.torchlib import autocast, fallback, signatures, storage
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
 from anabranch.torchlib.promotion import HALVES, cast, category
@@ -68,6 +68,7 @@ def _emit(function: Any, definition: Definition | None, args: tuple[Any, ...], k
     builder, named = current(), {_SPELLINGS.get(key, key): value for key, value in kwargs.items()}
     start = len(builder.region.nodes)
     try:
+        only(definition.view or definition.metadata or signatures.takes_its_numbers(function, args, kwargs))
         return _defined(definition, args, dict(named))
     except (CertainFailure, Unsupported, Error, RecursionError):
         raise
