@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anabranch.batching import branches, loops, serial, shapes
+from anabranch.batching import branches, loops, serial, shapes, unused
 from anabranch.batching.rules import RULES
 from anabranch.batching.slots import RAGGED, NoBatchedForm, Rows, Slot, missing
 from anabranch.errors import CaptureError
@@ -40,15 +41,19 @@ def _variables(node: Node) -> list[Value]:
 
 
 class Batcher:
-    """The batching of one call of one function. `copier` makes a rewriter for code that stays per example."""
+    """The batching of one call of one function. `copier` makes a rewriter for code that stays per example.
 
-    def __init__(self, source: Module, callee: str, copier: Callable[[], Rewriter]) -> None:
+    With `trains`, a gradient may be taken through it.
+    """
+
+    def __init__(self, source: Module, callee: str, copier: Callable[[], Rewriter], trains: bool) -> None:
         self.source, self.function, self.copier = source, source.functions[callee], copier
         nodes = list(self.function.walk())
         regions = [self.function, *(region for node in nodes for region in node.regions)]
         self.used = {x for node in nodes for x in node.operands} | {x for region in regions for x in region.results}
         # What is differentiated gets a copy per row, so that the gradient of the batch is each row's own.
         self.variables = {x for node in nodes for x in _variables(node)}
+        self.trains, self.partly_used = trains, unused.partly_used(self.function) if trains else set()
         self._carried: dict[Hashable, loops.Carried] = {}
 
     def carried(self, key: Hashable) -> loops.Carried:
@@ -97,6 +102,12 @@ class Frame:
     def within(self, rows: Rows, slots: dict[Value, Slot]) -> Frame:
         return Frame(self.batcher, rows, slots, frozenset(slots))
 
+    def unguarded(self, rows: Rows) -> Frame:
+        """An empty frame, whose code is to have plain gradients."""
+        batcher = copy.copy(self.batcher)
+        batcher.partly_used = set()
+        return Frame(batcher, rows, {})
+
     def read_by(self, region: Region) -> dict[Value, Slot]:
         """The slots that a region reads, in the form that is cheapest to take to other rows."""
         needed_whole = set(region.results)
@@ -126,6 +137,8 @@ class Frame:
             builder.location = node.location or outer
             try:
                 self.bind(node.results, self.node(node))
+                if not node.regions:
+                    unused.guard(self, Region([], [node], node.results))
                 at += 1
             except NoBatchedForm as error:
                 builder.truncate(start)
@@ -143,6 +156,7 @@ class Frame:
             if not free.isdisjoint(_variables(node)):
                 raise _refusal(node, "batch cannot take this gradient: its input is made where other rows run too")
         self.bind(span.results, serial.row_by_row(self, span))
+        unused.guard(self, span)
         for node in span.nodes:
             if node.results and serial.is_repeatable(node.results[0]):
                 self.bind(node.results, self.node(node))
@@ -202,7 +216,7 @@ class Frame:
 
     def outline(self, node: Node, operands: list[Slot], count_at: int = 0) -> tuple[str, tuple[Type, ...]]:
         """Add the batched form of a node's callee, with the number of rows as one more parameter."""
-        batcher = Batcher(self.batcher.source, node.attrs["callee"], self.batcher.copier)
+        batcher = Batcher(self.batcher.source, node.attrs["callee"], self.batcher.copier, self.batcher.trains)
         results = set(batcher.function.results)
         if any(x.is_list for x in results) or any(slot.defined is not True for slot in operands):
             raise NoBatchedForm
@@ -232,7 +246,7 @@ class Frame:
                 x = x if own else ops.expand(ops.unsqueeze(x, axis=1), rows.count, count, *x.shape[1:])
                 slot = Slot(ops.reshape(x, rows.count * count, *x.shape[2:]), True)
             arguments.append(slot)
-        batcher = Batcher(self.batcher.source, node.attrs["callee"], self.batcher.copier)
+        batcher = Batcher(self.batcher.source, node.attrs["callee"], self.batcher.copier, self.batcher.trains)
         results = batcher.call(rows.count * count, rows.device, arguments)
         return [ops.reshape(x, rows.count, count, *x.shape[1:]) for x in results]
 

@@ -13,8 +13,9 @@ from anabranch import passes
 from anabranch.backends.host import Commit, Redirected, Runner
 from anabranch.execution import arrays as numpy_arrays
 from anabranch.execution import choice
-from anabranch.execution.lowering import Lowered, lower_for_call
+from anabranch.execution.lowering import lower_for_call
 from anabranch.execution.results import Origins, Sharing
+from anabranch.execution.training import Training
 from anabranch.execution.variants import Variant, Variants, variant_module
 from anabranch.ir import ListType, Module, TensorType, Value, ops, sizes
 from anabranch.ir.nested import leaves, mapped
@@ -34,6 +35,12 @@ def _arrays(kind: str) -> Any:
     from anabranch.backends.torch import tensors
 
     return tensors
+
+
+def hide_from_compile(function: Callable[..., Any]) -> None:
+    """Make `torch.compile` call the function as it is, if PyTorch is in use."""
+    if sys.modules.get("torch"):
+        _arrays("torch").other_tools.hide_from_compile(function)
 
 
 def _known_sizes(params: Sequence[Value], inputs: Sequence[Any]) -> dict[Any, int]:
@@ -73,12 +80,15 @@ class Executable:
         lowered, module = self.lowered, self.lowered.module
         self._count = lowered.results
         self._inputs = [place for place, param in enumerate(module.main.params) if refers(param)]
-        self._is_differentiable = bool(lowered.tracked) or any(map(_may_have_gradient, source.main.results))
+        self._is_differentiable = bool(lowered.tracked or lowered.sees_history) or any(
+            map(_may_have_gradient, source.main.results)
+        )
         tensors = [place for place, result in enumerate(source.main.results) if refers(result)]
         self._row_major = [place for place in tensors if place not in dict(lowered.origins)]
         self._origins = Origins(module, lowered.origins, len(module.main.results))
         self._offers = any(node.op is ops.store for node in module.walk())
         self._irregular: Variants | None = Variants(source, lowered)
+        self._training = Training(source, lowered)
         self._variants: dict[Variant, Executable] = {}
         self._runners: dict[Any, Runner] = {}
         self._native: dict[Any, bool] = {}
@@ -94,24 +104,19 @@ class Executable:
         return Sharing(self.module, self._count)
 
     @functools.cached_property
-    def _differentiable(self) -> Lowered:
-        return lower_for_call(self.source, differentiable=True) if self.lowered.written else self.lowered
-
-    @functools.cached_property
-    def _read_and_written(self) -> list[int]:
-        main = self._differentiable.module.main
-        read = {x for node in main.nodes if node.op is not ops.size for x in node.inputs()}.union(main.results)
-        return [place for place in self.lowered.written if main.params[place] in read]
-
-    @functools.cached_property
     def _on_pytorch(self) -> Executable:
         """For writes that only PyTorch can carry out."""
         return Executable(self.source, "torch", arrays="torch")
 
     @property
     def attempt(self) -> Attempt | None:
-        """The fast path for tensors, once there is native code."""
+        """The fast path for tensors, once there is native code. The caller sees to it that no tool of PyTorch is on."""
         return self._attempts.get("torch")
+
+    @property
+    def careful_attempt(self) -> Attempt | None:
+        """`attempt`, for a caller without guards."""
+        return self.attempt and _arrays("torch").other_tools.unless_active(self.attempt)
 
     @room()
     def runner(self, arrays: str = "torch", wanted: tuple[bool, ...] | None = None) -> Runner:
@@ -119,13 +124,11 @@ class Executable:
         if key in self._runners:
             return self._runners[key]
         if wanted:
-            from anabranch.backends.torch.autograd import differentiable
-
-            runner = differentiable(self._differentiable.module, wanted, self._compile)
+            runner = self._training.runner(wanted, self._compile)
         else:
             runner, self.chosen = choice.compile_module(self.module, self.backend, arrays)
             self._native[key] = self.chosen == "native"
-            if self._native[key]:
+            if self._native[key] and not (arrays == "torch" and self._training.makes_leaves):
                 self._attempts[arrays] = self._fast_path(runner, arrays)
         self._runners[key] = runner
         return runner
@@ -178,6 +181,8 @@ class Executable:
         if lowered.written and kind == "numpy":
             for array in leaves([inputs[place] for place in lowered.written]):
                 arrays.check_writable(array, False)
+        if kind == "torch":
+            arrays.other_tools.refuse("a graph")
         if kind in self._attempts and (row := self._attempts[kind](inputs, commit)) is not None:
             return row
         if self._irregular and self._irregular.watched and (adapted := self._irregular.adapt(arrays, inputs)):
@@ -186,10 +191,15 @@ class Executable:
             return self._on_pytorch(inputs, commit)
         given = self._with_stand_ins(arrays, inputs) if lowered.needed else inputs
         offer = functools.partial(self._commit, arrays, inputs, commit) if self._offers and commit else None
-        if self._is_differentiable and (wanted := arrays.needs_gradient(inputs)):
+        if self._is_differentiable and (wanted := arrays.needs_gradient(inputs) or self._for_leaves(kind, inputs)):
             return self._call_differentiable(arrays, inputs, given, offer, wanted)
         runner = self._runners.get(kind) or self.runner(kind)
         return self._finish(kind, list(runner(given, offer)), inputs)
+
+    def _for_leaves(self, kind: str, inputs: Sequence[Any]) -> tuple[bool, ...] | None:
+        """What a call wants whose inputs need no gradient, but whose own leaves may."""
+        records = kind == "torch" and self._training.makes_leaves and _arrays(kind).can_record()
+        return (False,) * max(len(inputs), 1) if records else None
 
     def _writes_negated(self, arrays: Any, inputs: Sequence[Any]) -> bool:
         return any(map(arrays.is_negated, leaves([inputs[place] for place in self.lowered.written])))
@@ -219,7 +229,7 @@ class Executable:
         self, arrays: Any, inputs: Sequence[Any], given: Sequence[Any], offer: Commit | None, wanted: tuple[bool, ...]
     ) -> list[Any]:
         """The graph reads copies of the written inputs, as the backward pass may need what they held."""
-        lowered, runner = self._differentiable, self._runners.get(wanted) or self.runner("torch", wanted)
+        lowered, runner = self._training.lowered, self._runners.get(wanted) or self.runner("torch", wanted)
         targets = list(given)
         for place in lowered.certain:
             arrays.check_writable(inputs[place], place in lowered.tracked)
@@ -228,7 +238,7 @@ class Executable:
             targets[place] = mapped(target, given[place])
         versions = [mapped(arrays.version, targets[place]) for place in lowered.finals]
         copies = list(given)
-        for place in self._read_and_written:
+        for place in self._training.read_and_written:
             copies[place] = mapped(arrays.Tensor.clone, given[place])
         row = list(runner(copies, Redirected(offer or len, targets) if lowered.written else offer))  # type: ignore[arg-type]
         aliases = self._origins.take(row, inputs) if self._origins.traced else None

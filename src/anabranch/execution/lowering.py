@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from anabranch import passes
@@ -30,6 +31,7 @@ class Lowered:
     ordered: tuple[int, ...]  # The inputs whose order of strides decides that of a result.
     needed: tuple[int, ...]  # The inputs that are read even when undefined, and then need a stand-in.
     origins: tuple[tuple[int, int], ...]  # (result, where its origin begins): see `passes.memory.origins`.
+    sees_history: bool  # Whether the program makes leaves, or depends on which tensors require grad.
 
 
 @room()
@@ -39,27 +41,45 @@ def lower(module: Module) -> Lowered:
 
 
 @room()
-def lower_for_call(module: Module, differentiable: bool = False) -> Lowered:
+def lower_for_call(module: Module, differentiable: bool = False, distinct: bool = False) -> Lowered:
     """The module writes its inputs in place, and says how its results lie in memory.
 
     A `differentiable` one is to be given copies of those inputs, and gives the final contents of the tracked ones.
+    A `distinct` one is not optimised, and has a value of its own for each tensor of the program.
     """
     traced = trace_origins(module)
-    pure = passes.purify(traced.module, functools.partial(Overwriter, differentiable=differentiable))
-    return _finish(module, traced, pure)
+    pure = passes.purify(traced.module, functools.partial(Overwriter, differentiable=differentiable, distinct=distinct))
+    return _finish(module, traced, pure, distinct)
 
 
-def _finish(source: Module, traced: Traced, pure: Purified) -> Lowered:
+def _asks_for_history(module: Module) -> bool:
+    """Whether it uses the answer of a `requires_grad` node."""
+    answers = {node.result for node in module.walk() if node.op is ops.requires_grad}
+    regions = (*module.functions.values(), *(region for node in module.walk() for region in node.regions))
+    reads = itertools.chain((node.operands for node in module.walk()), (region.results for region in regions))
+    return not all(map(answers.isdisjoint, reads))
+
+
+def _finish(source: Module, traced: Traced, pure: Purified, distinct: bool = False) -> Lowered:
     module, used = pure.module, {node.op for node in pure.module.walk()}
     if ops.batch_call in used:
         from anabranch.batching import expand_batches
 
-        module = expand_batches(module)
+        module = expand_batches(module, trains=distinct)
+        used |= {node.op for node in module.walk()}
     if ops.gradient in used:
         from anabranch.autodiff import expand_gradients
 
         module = expand_gradients(module)
-    module = passes.optimise(module)
+    asks = ops.requires_grad in used and _asks_for_history(module)
+    has_leaves = ops.watch in used and any(node.op is ops.watch and node.attrs for node in module.walk())
+    if has_leaves and (distinct or asks):
+        from anabranch.autodiff import answer_requires_grad, follow_leaves
+
+        for function in module.functions.values():
+            follow_leaves(function)
+        module = module if distinct else answer_requires_grad(module)
+    module = module if distinct else passes.optimise(module)
     measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced.starts else set()
     needed = {*pure.needed, *(place for place, param in enumerate(module.main.params) if param in measured)}
     return Lowered(
@@ -73,4 +93,5 @@ def _finish(source: Module, traced: Traced, pure: Purified) -> Lowered:
         ordered=tuple(sorted(traced.ordered)),
         needed=tuple(sorted(needed)),
         origins=tuple(traced.starts.items()),
+        sees_history=asks or has_leaves,
     )

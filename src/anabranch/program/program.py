@@ -16,6 +16,7 @@ import numpy as np
 from anabranch import archive, execution, forks
 from anabranch.errors import ExportError, InputError
 from anabranch.execution.choice import check_backend, for_backend
+from anabranch.execution.executable import hide_from_compile
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
 from anabranch.ir.constants import optional_torch
 from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
@@ -79,6 +80,7 @@ class Program:
         self._state_flavour: Flavour | None = None
         self._call: Call = self._run_alone if self._state else self._run
         self._may_take_shortcut = True
+        hide_from_compile(Program.__call__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the program. Tensors in give tensors out, and NumPy arrays give arrays."""
@@ -94,7 +96,7 @@ class Program:
         torch = optional_torch() if flavour is to_tensor else None
         if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
             run = self._executable
-            attempt = self._executable.attempt if torch else None
+            attempt = self._executable.careful_attempt if torch else None
             self._call = shortcut(self.signature, self.input_types, torch, attempt, run, self._run)
 
     def _run(self, values: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ from anabranch import autodiff, passes
 from anabranch.autodiff.history import History
 from anabranch.autodiff.opaque import collecting_sparse, decode, encode, leaves, mapped, owning, paired
 from anabranch.backends.host import Commit, Runner
-from anabranch.backends.torch import tape
+from anabranch.backends.torch import other_tools, tape
 from anabranch.backends.torch.tape import Output, Slot, Tap
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Module, ops
@@ -29,18 +29,16 @@ def differentiable(
     module: Module,
     wanted: Sequence[bool],
     compile: Compile,
-    written: Sequence[int] = (),
     *,
     relates: bool = True,
     overwritten: Mapping[int, Location | None] | None = None,
 ) -> Runner:
     """A runner whose results carry gradients to the `wanted` inputs. Its tensors share memory with nothing.
 
-    `written` are the inputs that the caller changes after the run, so that the backward pass needs copies. `relates`
-    is that of `autodiff.trace_history`, and `overwritten` what the function of that name has found.
+    `relates` is that of `autodiff.trace_history`, and `overwritten` what the function of that name has found.
     """
     if autodiff.Flow(module, wanted).values:
-        return _Differentiable(module, wanted, compile, written, relates, overwritten or {})
+        return _Differentiable(module, wanted, compile, relates, overwritten or {})
     plain = compile(module)
     return lambda inputs, commit=None: mapped(_fresh, list(plain(inputs, commit)))
 
@@ -115,11 +113,10 @@ class _Differentiable:
         module: Module,
         wanted: Sequence[bool],
         compile: Compile,
-        written: Sequence[int],
         relates: bool,
         overwritten: Mapping[int, Location | None],
     ) -> None:
-        self.compile, self.written, self.results = compile, written, len(module.main.results)
+        self.compile, self.results = compile, len(module.main.results)
         self.overwritten = overwritten
         self.traced = traced = autodiff.trace_history(module, wanted, relates)
         self.module = passes.optimise(traced.module)
@@ -160,12 +157,9 @@ class _Differentiable:
             private.SET_GRAD_ENABLED(mode)
 
     def call(self, arguments: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
-        private.SET_GRAD_ENABLED(True)
         inputs = list(arguments)
         for place in self.lists:  # The caller's lists may change before the backward pass.
             inputs[place] = mapped(lambda item: item, inputs[place] or [])
-        for place in self.written:
-            inputs[place] = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs[place])
         private.SET_GRAD_ENABLED(False)
         # What the run saves must not keep an earlier graph alive.
         given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
@@ -286,9 +280,11 @@ class _Run:
 
     def verify(self, seeds: dict[Slot, Tensor]) -> None:
         """Refuse a backward pass that would not give eager's gradients."""
-        tool = "`is_grads_batched`" if any(map(private.is_batched_gradient, seeds.values())) else private.active_tool()
-        if tool:
-            raise Error(f"the backward pass of a compiled call cannot run under {tool}\nhint: call the plain function")
+        other_tools.refuse("the backward pass of a compiled call")
+        if any(map(private.is_batched_gradient, seeds.values())):
+            raise Error(
+                "a compiled call takes no batch of gradients\nhint: leave out `is_grads_batched` or `vectorize`"
+            )
         if any(x.data_ptr() != address for x, address in self.borrowed):
             raise RuntimeError("the memory of a tensor needed for gradient computation was replaced after the call")
         for read, used in self.used:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anabranch.backends.torch import other_tools, tape  # noqa: F401
 from anabranch.errors import InputError
 from anabranch.ir import DType, TensorType
 from anabranch.torchlib import private
@@ -81,6 +82,7 @@ def view(x: Tensor, offset: int, shape: Sequence[int], steps: Sequence[int]) -> 
 
 def with_history_of(alias: Tensor, computed: Tensor, detached: bool) -> Tensor:
     """The alias, unless that would lose the gradient of the tensor that the graph computed for it."""
+    tape.stands_for(alias, computed)
     if detached and alias.requires_grad and torch.is_grad_enabled():
         alias = alias.detach()
     return computed if computed.requires_grad and not alias.requires_grad and torch.is_grad_enabled() else alias
@@ -96,6 +98,10 @@ def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
         if x.requires_grad if type(x) is Tensor else _requires_grad(x):
             return tuple(map(_requires_grad, inputs))
     return None
+
+
+def can_record() -> bool:
+    return not torch.is_inference_mode_enabled()
 
 
 def _root(x: Tensor) -> Tensor:
@@ -148,7 +154,7 @@ def take_history(old: Tensor, new: Tensor) -> None:
     """After a tracked write, whose result the graph computed as `new`."""
     check_writable(old, True)
     if old.requires_grad or new.requires_grad:
-        _Overwritten.apply(old, new)
+        tape.stands_for(_Overwritten.apply(old, new), new)
 
 
 def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:

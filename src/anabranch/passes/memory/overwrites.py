@@ -95,8 +95,8 @@ def _copy(value: Value) -> Value:
 class Overwriter(Purifier):
     """With `differentiable`, all written inputs are shadowed, and it is the caller who copies them."""
 
-    def __init__(self, source: Module, aliases: Aliases, differentiable: bool = False) -> None:
-        super().__init__(source, aliases)
+    def __init__(self, source: Module, aliases: Aliases, differentiable: bool = False, distinct: bool = False) -> None:
+        super().__init__(source, aliases, distinct)
         main, writes = source.main, self.writes
         self.differentiable = differentiable
         self.places = {main.params[place]: place for place in writes.inputs}

@@ -6,6 +6,7 @@ threaded through branches, loops and calls, and whose views are read again after
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,7 +64,8 @@ def _refuse(node: Node, cause: str, remedy: str) -> CaptureError:
 
 
 class Purifier(Bundler):
-    def __init__(self, source: Module, aliases: Aliases) -> None:
+    def __init__(self, source: Module, aliases: Aliases, distinct: bool = False) -> None:
+        """With `distinct`, a copy of a tensor is a value of its own."""
         super().__init__(source)
         self.aliases, self.layouts, self.writes = aliases, aliases.layouts, Writes(aliases)
         self.views: dict[Value, _View] = {}
@@ -73,7 +75,8 @@ class Purifier(Bundler):
         self.finals = [source.main.params[place] for place in self.writes.inputs]
         self.slots = {param: slot for slot, param in enumerate(self.finals, len(source.main.results))}
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
-        self.watches_copies = any(node.op is ops.gradient for node in aliases.order)
+        self.has_gradients = any(node.op is ops.gradient for node in aliases.order)
+        self.watches_copies = distinct or self.has_gradients
         self.row_major: set[int] = set()
         if self.writes.classes:
             self.guard_layouts()
@@ -240,16 +243,40 @@ class Purifier(Bundler):
     def computed(self, node: Node, operands: list[Value]) -> Sequence[Any]:
         if node.op not in (ops.clone, ops.arranged):
             return self.node(node, operands)
-        # A copy is the same value, unless `gradient` may need to tell them apart.
-        x = operands[0]
-        return [ops.watch(x) if self.watches_copies and x.dtype.is_float else x]
+        return [self.copied(operands[0])]
+
+    def copied(self, x: Value) -> Value:
+        """A copy is the same value, unless a gradient may need to tell them apart."""
+        return ops.watch(x) if self.watches_copies and x.dtype.is_float else x
 
     def pinned(self, node: Node, value: Any) -> Any:
         """What the node computed from its operands, safe from later writes to them, as any pure value is."""
         return value
 
     def write(self, node: Node) -> None:
-        self.assign(node.operands[0], self.written_value(node), node.attrs["tracked"])
+        target, value, tracked = node.operands[0], self.copied(self.written_value(node)), node.attrs["tracked"]
+        cut = target in self.references and ops.known(self.references[target].cut)
+        if tracked and value.dtype.is_float and cut is not False and self.is_read_again(node):
+            gains_history = cut & (self.has_gradients or ops.requires_grad(value))
+            cause = (
+                "a tensor that requires grad is written to a detached one, whose memory a branch, loop or list picks"
+            )
+            message = str(_refuse(node, cause, "compute a new tensor, or detach what is written"))
+            structure.require(ops.apply("not", gains_history), CaptureError, message)
+        self.assign(target, value, tracked)
+
+    def is_read_again(self, write: Node) -> bool:
+        """False if the write goes through a detached alias that was made for it, as in `x.data.add_(y)`."""
+        mark = next((view for view in self.aliases.chain(write.operands[0]) if view.op in MARKS), None)
+        region = next((each for each in self.regions if mark in each.nodes and write in each.nodes), None)
+        if mark is None or region is None:
+            return True
+        later = [x for node in region.nodes[region.nodes.index(write) + 1 :] for x in node.inputs()] + region.results
+        return any(x.is_tensor and mark in self.aliases.chain(x) for x in later)
+
+    @functools.cached_property
+    def regions(self) -> list[Region]:
+        return [*self.source.functions.values(), *(region for node in self.aliases.order for region in node.regions)]
 
     def written_value(self, node: Node) -> Value:
         target, value = node.operands[0], self.defined(node.operands[1])
@@ -271,6 +298,9 @@ class Purifier(Bundler):
     def view(self, node: Node, source: Value) -> None:
         result, certain = node.result, self.layouts.aliases(node)
         step = Step(node.op, [self.read(operand) for operand in node.operands[1:]], node.attrs)
+        if source in self.references and node.op is ops.watch and node.attrs:
+            cause = "`requires_grad_()` is called on a tensor that is written, and that a branch, loop or list picks"
+            raise _refuse(node, cause, "call it on a `.clone()`")
         if source in self.references and certain is not False:
             self.bundles.pop(result, None)
             if certain:
