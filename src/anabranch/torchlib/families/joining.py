@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import storage
@@ -245,6 +246,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
         only(not MODE.get().autocast)  # It has a rule for each of these kernels.
         only(mode in ("reflect", "replicate", "circular") and 0 < len(by_axis) <= 3 and x.rank - len(by_axis) in (1, 2))
         only((value is None or surely(same(value, 0))) and (x.dtype is not DType.bool or mode == "circular"))
+        require(mode == "circular" or x.size(-1 - len(by_axis)) > 0, "only the batch dimension may be empty")
         for axis, (before, after) in by_axis.items():
             x = b.take(x, axis, _source_places(mode, x.size(axis), before, after, x.device), "RuntimeError")
         return x
@@ -321,6 +323,8 @@ def pixel_unshuffle(x: Value, downscale_factor: Any) -> Value:
     require(x.rank >= 3 and factor > 0, "pixel_unshuffle expects at least 3 dimensions and a positive factor")
     channels, height, width = x.size(-3), x.size(-2) // factor, x.size(-1) // factor
     require(same_shape([height * factor, width * factor], x.shape[-2:]), "the factor must divide the height and width")
+    message = "pixel_unshuffle leaves the shape of an empty tensor as it is, which a graph cannot; test for that first"
+    require(x.device != "cpu" or (b.numel(x) > 0) | same(factor, 1), message, kind=CaptureError)
     return _regroup(
         x, [channels, height, factor, width, factor], [0, 2, 4, 1, 3], [channels * factor * factor, height, width]
     )

@@ -124,6 +124,7 @@ def _normalise(
     dtype = x.dtype
     x, *rest = _working(x, weight, bias, *running)
     weight, bias, mean, variance = _per_channel(x, *rest)
+    require((weight is None and bias is None) or x.size(1) > 0, "there are no channels", kind=IndexError)
     if axes is None:
         require(
             mean is not None and variance is not None, "running_mean and running_var must be defined in evaluation mode"
@@ -187,6 +188,7 @@ def instance_norm(
     eps: Any,
     cudnn_enabled: bool = True,
 ) -> Value:
+    require((weight is None and bias is None) or x.size(0) > 0, "there are no instances", kind=IndexError)
     axes = range(2, x.rank) if use_input_stats else None
     return _normalise(x, weight, bias, (running_mean, running_var), axes, momentum, eps)
 

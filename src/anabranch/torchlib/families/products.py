@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import storage
@@ -93,7 +94,10 @@ def addmm(x: Value, mat1: Value, mat2: Value, *, beta: Any = 1, alpha: Any = 1) 
 
 @define("addmv")
 def addmv(x: Value, mat: Value, vec: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
-    return _accumulate(x, _product(mat, vec, 2, 1), beta, alpha)
+    product = _product(mat, vec, 2, 1)
+    is_plain = (b.numel(mat) > 0) | same(number(beta), 0) | same_shape(x.shape, product.shape)
+    require(is_plain, "for an empty matrix, addmv does not broadcast its first operand; expand it", kind=CaptureError)
+    return _accumulate(x, product, beta, alpha)
 
 
 @define("addr", widen=True)
@@ -129,6 +133,7 @@ def bilinear(input1: Value, input2: Value, weight: Value, bias: Any = None) -> V
     only(input1.rank == input2.rank > 0 and weight.rank == 3 and (bias is None or bias.rank == 1))
     fits = same_shape([*input1.shape, input2.size(-1)], [*input2.shape[:-1], *weight.shape[1:]])
     require(fits if bias is None else fits & same(bias.size(0), weight.size(0)), "bilinear(): the sizes do not match")
+    require(weight.size(1) * weight.size(2) > 0, "bilinear(): an input has no features")
     result = einsum("...i,oij,...j->...o", input1, weight, input2)
     return result if bias is None else result + bias
 

@@ -194,6 +194,8 @@ def index_copy(x: Value, dim: Any, index: Value, source: Value) -> Value:
 @define("index_reduce")
 def index_reduce(x: Value, dim: Any, index: Value, source: Value, reduce: str, *, include_self: Any = True) -> Value:
     only(reduce != "sum" and x.dtype is not DType.bool)
+    length = b.with_axis(x).size(axis_of(dim, x.rank))  # Eager checks the index even where the rows are empty.
+    require_all((index >= 0) & (index < length), "index out of range in self", IndexError)
     return _by_rows(x, dim, index, source, partial(_reduce, reduce, include_self, "IndexError"))
 
 
