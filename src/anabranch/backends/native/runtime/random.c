@@ -9,8 +9,10 @@
 
 #include "random.h"
 #include "team.h"
+#include "vector.h"
 
-enum { CHUNK_PAIRS = 1024 };
+enum { CHUNK_PAIRS = 1024, BATCH_PAIRS = 16, BATCH = 2 * BATCH_PAIRS };
+#define TWO_PI 6.283185307179586
 
 typedef struct {
     ab_draw draw;
@@ -18,15 +20,18 @@ typedef struct {
     _Atomic int out_of_range;
 } plan;
 
-static inline void philox(uint64_t seed, uint64_t counter, uint64_t words[2]) {
-    uint32_t x0 = counter, x1 = counter >> 32, x2 = 0, x3 = 0, k0 = seed, k1 = seed >> 32;
-    for (int round = 0; round < 10; round++, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
-        uint64_t first = (uint64_t)0xD2511F53u * x0, second = (uint64_t)0xCD9E8D57u * x2;
-        x0 = (second >> 32) ^ x1 ^ k0, x1 = second;
-        x2 = (first >> 32) ^ x3 ^ k1, x3 = first;
-    }
-    words[0] = (uint64_t)x1 << 32 | x0;
-    words[1] = (uint64_t)x3 << 32 | x2;
+/* The words of up to a batch of counters, which go through each round side by side. */
+AB_INLINE void philox(uint64_t seed, uint64_t counter, int pairs, uint64_t *words) {
+    uint32_t x0[BATCH_PAIRS], x1[BATCH_PAIRS], x2[BATCH_PAIRS] = {0}, x3[BATCH_PAIRS] = {0}, k0 = seed, k1 = seed >> 32;
+    for (int i = 0; i < pairs; i++) x0[i] = counter + i, x1[i] = (counter + i) >> 32;
+    for (int round = 0; round < 10; round++, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u)
+        for (int i = 0; i < pairs; i++) {
+            uint64_t first = (uint64_t)0xD2511F53u * x0[i], second = (uint64_t)0xCD9E8D57u * x2[i];
+            x0[i] = (uint32_t)(second >> 32) ^ x1[i] ^ k0, x1[i] = second;
+            x2[i] = (uint32_t)(first >> 32) ^ x3[i] ^ k1, x3[i] = first;
+        }
+    for (int i = 0; i < pairs; i++)
+        words[2 * i] = (uint64_t)x1[i] << 32 | x0[i], words[2 * i + 1] = (uint64_t)x3[i] << 32 | x2[i];
 }
 
 /* In [0, 1). */
@@ -34,51 +39,73 @@ static double fraction(uint64_t word) { return (int64_t)(word >> 11) * 0x1p-53; 
 
 static uint64_t below(uint64_t word, uint64_t range) { return (unsigned __int128)word * range >> 64; }
 
-static void put_draw(plan *p, int64_t at, uint64_t word, double normal) {
-    const ab_draw *d = &p->draw;
-    int narrow = d->element == AB_ELEMENT_F32;
-    double value = fraction(word), chance = d->a;
-    if (d->kind == AB_CHANCES) {
-        chance = narrow ? ((const float *)d->chances)[at] : ((const double *)d->chances)[at];
-        if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
+static int is_normal(int kind) { return kind == AB_NORMAL || kind == AB_SERIAL_NORMAL; }
+
+/* Box and Muller's method: each pair of fractions becomes a pair of standard normal samples. */
+static void normalise(double values[BATCH], int pairs, int narrow) {
+    double radii[BATCH_PAIRS] = {0};
+    float angles[BATCH_PAIRS] = {0}, cosines[BATCH_PAIRS], sines[BATCH_PAIRS];
+    for (int i = 0; i < pairs; i++) radii[i] = 1 - values[2 * i], angles[i] = TWO_PI * values[2 * i + 1];
+    for (int i = 0; i < pairs; i += AB_LANES_f64)
+        ab_store_f64(radii + i, ab_sqrt_f64(-2 * ab_log_f64(ab_load_f64(radii + i))));
+    for (int i = 0; narrow && i < pairs; i += AB_LANES_f32) {
+        ab_store_f32(cosines + i, ab_cos_f32(ab_load_f32(angles + i)));
+        ab_store_f32(sines + i, ab_sin_f32(ab_load_f32(angles + i)));
     }
-    if (d->kind == AB_INTEGER) {
-        ab_put_integer(d->element, d->y, at, d->low + below(word, (uint64_t)d->high - (uint64_t)d->low));
-    } else if (d->kind == AB_BERNOULLI || d->kind == AB_CHANCES) {
-        ab_put_integer(d->element, d->y, at, value < chance);
-    } else if (d->kind == AB_UNIFORM) {
-        value = d->a + (d->b - d->a) * value;
-        if (narrow ? (float)value == (float)d->b : value == d->b) value = d->a; /* Rounding must not reach the bound. */
-        ab_put_real(d->element, d->y, at, value);
-    } else {
-        value = d->kind == AB_EXPONENTIAL ? -log(value + 0x1p-54) / d->a : d->a + d->b * normal;
-        ab_put_real(d->element, d->y, at, value);
+    for (int i = 0; i < pairs; i++) {
+        double angle = TWO_PI * values[2 * i + 1];
+        values[2 * i] = radii[i] * (narrow ? cosines[i] : cos(angle));
+        values[2 * i + 1] = radii[i] * (narrow ? sines[i] : sin(angle));
     }
 }
 
-static int is_normal(int kind) { return kind == AB_NORMAL || kind == AB_SERIAL_NORMAL; }
+static void fill_batch(plan *p, int64_t start, int count) {
+    const ab_draw d = p->draw;
+    int narrow = d.element == AB_ELEMENT_F32;
+    uint64_t words[BATCH];
+    double values[BATCH];
+    uint64_t seed = p->generator.seed, counter = p->generator.counter + start / 2;
+    int pairs = (count + 1) / 2;
+    if (pairs == BATCH_PAIRS) philox(seed, counter, BATCH_PAIRS, words);
+    else
+        for (int i = 0; i < pairs; i++) philox(seed, counter + i, 1, words + 2 * i);
+    for (int i = 0; i < 2 * pairs; i++) values[i] = fraction(words[i]);
+    if (is_normal(d.kind)) {
+        normalise(values, pairs, narrow);
+        for (int i = 0; i < count; i++) ab_put_real(d.element, d.y, start + i, d.a + d.b * values[i]);
+    } else if (d.kind == AB_UNIFORM) {
+        for (int i = 0; i < count; i++) {
+            double value = d.a + (d.b - d.a) * values[i];
+            int reaches_bound = narrow ? (float)value == (float)d.b : value == d.b;
+            ab_put_real(d.element, d.y, start + i, reaches_bound ? d.a : value);
+        }
+    } else if (d.kind == AB_EXPONENTIAL) {
+        for (int i = 0; i < count; i++) ab_put_real(d.element, d.y, start + i, -log(values[i] + 0x1p-54) / d.a);
+    } else if (d.kind == AB_BERNOULLI) {
+        for (int i = 0; i < count; i++) ab_put_integer(d.element, d.y, start + i, values[i] < d.a);
+    } else if (d.kind == AB_INTEGER) {
+        uint64_t range = (uint64_t)d.high - (uint64_t)d.low;
+        for (int i = 0; i < count; i++) ab_put_integer(d.element, d.y, start + i, d.low + below(words[i], range));
+    } else {
+        for (int i = 0; i < count; i++) {
+            double chance = narrow ? ((const float *)d.chances)[start + i] : ((const double *)d.chances)[start + i];
+            if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
+            ab_put_real(d.element, d.y, start + i, values[i] < chance);
+        }
+    }
+}
 
 static void fill_chunk(void *context, int64_t chunk) {
     plan *p = context;
-    int64_t count = p->draw.count;
-    for (int64_t pair = chunk * CHUNK_PAIRS; pair < (chunk + 1) * CHUNK_PAIRS && 2 * pair < count; pair++) {
-        uint64_t words[2];
-        double normals[2] = {0, 0};
-        philox(p->generator.seed, p->generator.counter + pair, words);
-        if (is_normal(p->draw.kind)) { /* Box and Muller's method. */
-            double radius = sqrt(-2 * log(1 - fraction(words[0]))), angle = 6.283185307179586 * fraction(words[1]);
-            int narrow = p->draw.element == AB_ELEMENT_F32;
-            normals[0] = radius * (narrow ? cosf(angle) : cos(angle));
-            normals[1] = radius * (narrow ? sinf(angle) : sin(angle));
-        }
-        for (int i = 0; i < 2 && 2 * pair + i < count; i++) put_draw(p, 2 * pair + i, words[i], normals[i]);
-    }
+    int64_t count = p->draw.count, first = 2 * CHUNK_PAIRS * chunk;
+    for (int64_t start = first; start < first + 2 * CHUNK_PAIRS && start < count; start += BATCH)
+        fill_batch(p, start, count - start < BATCH ? count - start : BATCH);
 }
 
 static void fill_permutation(ab_generator *generator, const ab_draw *d) {
     uint64_t words[2] = {0, 0};
     for (int64_t i = 0; i < d->count; i++) {
-        if (i % 2 == 0) philox(generator->seed, generator->counter++, words);
+        if (i % 2 == 0) philox(generator->seed, generator->counter++, 1, words);
         ab_shuffle_in(d->element, d->y, i, below(words[i % 2], i + 1));
     }
 }
