@@ -60,7 +60,7 @@ def _locks_of_cached_properties() -> list[Any]:
         id(value): value for module in modules for value in vars(module).values() if issubclass(type(value), type)
     }
     members: list[Any] = [member for cls in classes.values() for member in vars(cls).values()]
-    return [member.lock for member in members if type(member) is functools.cached_property]
+    return [vars(member)["lock"] for member in members if type(member) is functools.cached_property]
 
 
 def _renew_locks() -> None:

@@ -7,7 +7,7 @@ import torch
 from anabranch import passes
 from anabranch.backends import native
 from anabranch.backends import torch as reference
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 from anabranch.ir import Builder, DType, ListType, ScalarType, TensorType, structure
 
 
@@ -56,4 +56,4 @@ def agree(body, *calls, specialised=True):
 
 
 def counter(name):
-    return ctypes.CFUNCTYPE(ctypes.c_int64)((name, toolchain.load_shared("memory.c")))()
+    return ctypes.CFUNCTYPE(ctypes.c_int64)((name, link.load_shared("memory.c")))()

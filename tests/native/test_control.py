@@ -15,8 +15,9 @@ from native.graphs import agree, assert_same, build, counter, outcome
 
 from anabranch import settings
 from anabranch.backends import native, timeline
-from anabranch.backends.native import specialising, toolchain
-from anabranch.backends.native.runner import CALLS_BEFORE_SPECIALISING
+from anabranch.backends.native import specialising
+from anabranch.backends.native.build import link
+from anabranch.backends.native.host.tiers import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
 from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
 from anabranch.schedule import hands_off_everything
@@ -367,14 +368,14 @@ def test_no_task_passes_the_check_that_keeps_it_from_an_undefined_value(monkeypa
     monkeypatch.setenv("ANABRANCH_HAND_OFF", "1")
     with Builder() as builder:
         structure.function("main", [TensorType(DType.float32, (99,)), BOOL], body)
-    runner, team = native.compile_module(builder.module), toolchain.load_shared("team.c")
+    runner, pool = native.compile_module(builder.module), link.load_shared("thread_pool.c")
     try:
         for seed in range(1, 30):
-            team.ab_set_test_mode(1, ctypes.c_uint64(seed))
+            pool.ab_set_test_mode(1, ctypes.c_uint64(seed))
             assert outcome(runner, [torch.ones(99), False]) is UnboundLocalError
     finally:
         monkeypatch.undo()
-        team.ab_set_test_mode(hands_off_everything(), ctypes.c_uint64(0))
+        pool.ab_set_test_mode(hands_off_everything(), ctypes.c_uint64(0))
 
 
 def test_sizes_that_never_change_get_a_version_while_others_do():
@@ -388,12 +389,12 @@ def test_sizes_that_never_change_get_a_version_while_others_do():
     assert runner.versions == 1, "sizes that then repeat get their own"
 
 
-def test_hasty_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
-    hasty, load = [], toolchain.load
-    monkeypatch.setattr(toolchain, "load", lambda units, beside: hasty.append(units[0].is_hasty) or load(units, beside))
+def test_baseline_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
+    tiers, load = [], link.load
+    monkeypatch.setattr(link, "load", lambda units, beside: tiers.append(units[0].is_baseline) or load(units, beside))
     runner = native.compile_module(build(lambda x: [x * x], torch.rand(2)))
     for size in range(40):
         runner._build_time = 0.0
         x = torch.rand(size)
         torch.testing.assert_close(runner([x])[0], x * x)
-    assert hasty == [True, False] and runner.versions == 0
+    assert tiers == [True, False] and runner.versions == 0

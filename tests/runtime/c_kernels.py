@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 
 ACTIVATIONS = [
     lambda x: x,
@@ -21,12 +21,12 @@ ELEMENTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torc
 
 @functools.cache
 def function(name, header):
-    library = toolchain.load([toolchain.Unit(f'#include "{header}"\nvoid *used = (void *){name};')])
+    library = link.load([link.Unit(f'#include "{header}"\nvoid *used = (void *){name};')])
     return getattr(library, name)
 
 
-def team():
-    return toolchain.load_shared("team.c")
+def thread_pool():
+    return link.load_shared("thread_pool.c")
 
 
 def address(tensor):

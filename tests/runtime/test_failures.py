@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import anabranch as ab
-from anabranch.backends.native import loading, runner, toolchain
+from anabranch.backends.native.build import link
+from anabranch.backends.native.host import loader, tiers
 from anabranch.backends.torch import generate
 
 
@@ -36,14 +37,14 @@ def expects_report(reported_faults):
 def test_a_compiler_that_fails_or_is_killed(action, cause, tmp_path, monkeypatch, expects_report):
     (tmp_path / "cc").write_text(f'[ "$1" = --version ] && exit\n{action}\n')
     monkeypatch.setenv("CC", f"sh {tmp_path / 'cc'}")
-    monkeypatch.setattr(toolchain, "_may_build_ahead", False)
+    monkeypatch.setattr(link, "_may_build_ahead", False)
     expects_report(cause, ab.jit(double))
     with pytest.raises(ab.BuildError, match=cause):
         ab.jit(double, backend="native")(torch.ones(2))
 
 
 def test_a_bug_in_a_code_generator_is_not_the_programs_exception(monkeypatch, expects_report):
-    monkeypatch.setattr(loading, "generate", fail)
+    monkeypatch.setattr(loader, "generate", fail)
     expects_report("IndexError: planted", ab.jit(double))
     monkeypatch.setattr(generate.Generator, "source", fail)
     for backend in ("native", "torch"):
@@ -52,13 +53,13 @@ def test_a_bug_in_a_code_generator_is_not_the_programs_exception(monkeypatch, ex
 
 
 def test_a_failed_specialisation(monkeypatch, expects_report):
-    monkeypatch.setattr(runner.Runner, "specialise", fail)
+    monkeypatch.setattr(tiers.Runner, "specialise", fail)
     expects_report("specialised.*planted", ab.jit(double), calls=12)
 
 
 def test_guards_that_cannot_be_compiled(monkeypatch, expects_report):
-    real = toolchain.load_shared
-    monkeypatch.setattr(toolchain, "load_shared", lambda name: fail() if name == "guards.c" else real(name))
+    real = link.load_shared
+    monkeypatch.setattr(link, "load_shared", lambda name: fail() if name == "guards.c" else real(name))
     expects_report("guards.*planted", ab.jit(double))
 
 

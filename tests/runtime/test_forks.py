@@ -13,7 +13,7 @@ import torch
 
 import anabranch as ab
 from anabranch import forks
-from anabranch.backends.native import cache, compiler
+from anabranch.backends.native.build import cache, compiler
 from anabranch.execution import choice
 from anabranch.ir.room import room
 

@@ -9,7 +9,8 @@ from runtime.control_groups import CASES, lay_out
 
 import anabranch as ab
 from anabranch import processors, settings
-from anabranch.backends.native import runner, toolchain
+from anabranch.backends.native.build import link
+from anabranch.backends.native.host import tiers
 
 
 @pytest.fixture
@@ -21,12 +22,12 @@ def four_cores(monkeypatch):
         patch.setattr(processors, "available", lambda: 4)
         yield patch
     torch.set_num_threads(before)
-    runner._resize_team()
+    tiers._resize_thread_pool()
 
 
 @pytest.mark.parametrize("make", [ab.jit, lambda function: ab.capture(function, torch.ones(2))])
 def test_warm_calls_follow_pytorchs_limit_unless_a_number_is_chosen(make, four_cores):
-    function, pool = make(lambda x: x * 2), toolchain.load_shared("team.c")
+    function, pool = make(lambda x: x * 2), link.load_shared("thread_pool.c")
 
     def threads_after_calls(count):
         for _ in range(count):

@@ -5,7 +5,7 @@ import torch
 from runtime import c_kernels
 from runtime.c_kernels import ACTIVATIONS, matmul
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 
 SIZES = [0, 1, 1, 1, 2, 3, 5, 6, 7, 8, 13, 16, 17, 31, 32, 33, 48, 64, 65, 100, 130]
 # One or more for each path and each of its splits.
@@ -79,7 +79,7 @@ def test_inline_products_of_constant_sizes():
         f"void f{index}(float *a, float *b, float *c, float *bias) {{ {call}, c, {key[1]}, bias); }}"
         for index, (key, call) in enumerate(calls.items())
     ]
-    library = toolchain.load([toolchain.Unit("\n".join(['#include "matmul.h"', *functions]))])
+    library = link.load([link.Unit("\n".join(['#include "matmul.h"', *functions]))])
     for index, (m, n, k, transposed) in enumerate(calls):
         a, b, bias = torch.randn(m, k), torch.randn(n, k).T if transposed else torch.randn(k, n), torch.randn(n)
         c = torch.zeros(m + 1, n)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from anabranch.backends.native import cache, compiler, sources, toolchain
-from anabranch.backends.native.toolchain import NoCompilerError, Unit
+from anabranch.backends.native.build import cache, compiler, link, sources
+from anabranch.backends.native.build.link import NoCompilerError, Unit
 from anabranch.errors import BuildError, Error
 
 
@@ -18,7 +18,7 @@ from anabranch.errors import BuildError, Error
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANABRANCH_CACHE", str(tmp_path / "a cache's folder"))
     monkeypatch.delenv("ANABRANCH_CACHE_MB", raising=False)
-    monkeypatch.setattr(toolchain, "_loaded", {})
+    monkeypatch.setattr(link, "_loaded", {})
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def runs(monkeypatch):
 
 def answer(*others):
     """Load as a new process would."""
-    toolchain._loaded.clear()
-    return toolchain.load([Unit("int answer(void) { return 42; }"), *others]).answer()
+    link._loaded.clear()
+    return link.load([Unit("int answer(void) { return 42; }"), *others]).answer()
 
 
 def test_only_what_changed_is_compiled_again(runs, monkeypatch):
@@ -45,39 +45,46 @@ def test_only_what_changed_is_compiled_again(runs, monkeypatch):
 
 def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch):
     for name, fresh in {"_may_build_ahead": True, "_has_built_ahead": False}.items():
-        monkeypatch.setattr(toolchain, name, fresh)
-    monkeypatch.setattr(toolchain.processors, "available", lambda: 2)
+        monkeypatch.setattr(link, name, fresh)
+    monkeypatch.setattr(link.processors, "available", lambda: 2)
     began, run = threading.Event(), compiler.Compiler.run
-    monkeypatch.setattr(compiler.Compiler, "run", lambda *arguments: began.set() or run(*arguments))
-    toolchain.build_ahead(products=False)
+    threads = []
+
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        began.set()
+        run(*arguments)
+
+    monkeypatch.setattr(compiler.Compiler, "run", noted)
+    link.build_ahead(products=False)
     assert began.wait(60)
-    assert answer(toolchain._runtime_unit(sources.core()[0])) == 42
+    assert answer(link._runtime_unit(sources.core()[0])) == 42
     for thread in threading.enumerate():
         if thread.name == "anabranch build":
             thread.join()
     compiled = [arguments[1] for arguments in runs if arguments[0] == "-c"]
-    assert len(compiled) == len(set(compiled)) < 6
+    assert len(compiled) == len(set(compiled)) and threads.count("anabranch build") < 5
 
 
 def test_a_failure_in_the_background_is_reported_by_the_next_build(monkeypatch, reported_faults):
-    monkeypatch.setattr(toolchain, "_may_build_ahead", True)
+    monkeypatch.setattr(link, "_may_build_ahead", True)
     with monkeypatch.context() as broken:
         broken.setenv("ANABRANCH_CFLAGS", "--no-such-flag")
-        toolchain._build_ahead(False, cache.folder())
+        link._build_ahead(False, cache.folder())
     with pytest.warns(RuntimeWarning, match="(?s)in the background.*no-such-flag"):
         assert answer() == 42
     reported_faults.clear()
 
 
 def test_the_files_that_every_call_needs_are_one_library():
-    assert len({id(toolchain.load_shared(name)) for name in sources.core()}) == 1 < len(sources.core())
+    assert len({id(link.load_shared(name)) for name in sources.core()}) == 1 < len(sources.core())
 
 
-def test_haste_is_another_key_and_adds_its_flags(runs):
-    haste = set(compiler.find().haste)
-    for is_hasty in (False, True):
-        assert toolchain.load([Unit("int answer(void) { return 42; }", is_hasty=is_hasty)]).answer() == 42
-    assert [haste.intersection(arguments) for arguments in runs if arguments[0] == "-c"] == [set(), haste]
+def test_the_baseline_tier_is_another_key_and_adds_its_flags(runs):
+    quicker = set(compiler.find().baseline_flags)
+    for is_baseline in (False, True):
+        assert link.load([Unit("int answer(void) { return 42; }", is_baseline=is_baseline)]).answer() == 42
+    assert [quicker.intersection(arguments) for arguments in runs if arguments[0] == "-c"] == [set(), quicker]
 
 
 def test_another_processor_or_header_is_another_key(runs, monkeypatch):
@@ -95,7 +102,7 @@ def test_another_processor_or_header_is_another_key(runs, monkeypatch):
 def test_a_program_gets_only_the_libraries_that_it_reaches():
     includes = '#include "kernels.h"\n#include "matmul.h"\n'
     assert sources.libraries([includes + "ab_small_matmul_f32"]) == []
-    assert sources.libraries([includes + "ab_conv_f32"]) == ["team.c", "matmul_f32.c", "conv.c"]
+    assert sources.libraries([includes + "ab_conv_f32"]) == ["thread_pool.c", "matmul_f32.c", "conv.c"]
 
 
 @pytest.mark.parametrize(
@@ -164,9 +171,9 @@ def test_the_least_recently_used_entries_go_first(monkeypatch):
 
 def test_processes_build_and_clear_at_once():
     code = f"""
-from anabranch.backends.native import cache, toolchain
+from anabranch.backends.native.build import cache, link
 for number in range(4):
-    assert toolchain.load([toolchain.Unit(f"int f(void) {{{{ return {{number}}; }}}} // {uuid.uuid4()}")]).f() == number
+    assert link.load([link.Unit(f"int f(void) {{{{ return {{number}}; }}}} // {uuid.uuid4()}")]).f() == number
     cache.clear()
 """
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
@@ -189,8 +196,8 @@ def test_a_compiler_error_is_quoted():
 def test_only_a_module_for_native_code_starts_a_build_before_its_first_call():
     script = """
 import sys, torch, anabranch as ab
-from anabranch.backends.native import toolchain
-toolchain.build_ahead = lambda products: print(products, "anabranch.ir" in sys.modules)
+from anabranch.backends.native.build import link
+link.build_ahead = lambda products: print(products, "anabranch.ir" in sys.modules)
 ab.jit(torch.nn.ReLU()), ab.jit(torch.nn.ReLU(), backend="torch"), ab.jit(torch.relu)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

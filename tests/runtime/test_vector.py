@@ -7,7 +7,7 @@ import scipy.special
 import torch
 from runtime.c_kernels import arguments
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 
 REFERENCES = {
     "exp": np.exp,
@@ -44,7 +44,7 @@ def library(target):
         for suffix in ("f32", "f64")
     ]
     source = "".join(['#include "vector.h"\nint vector_bytes(void) { return AB_VECTOR_BYTES; }', *functions])
-    return toolchain.load([toolchain.Unit(source, ("-O2", *target))])
+    return link.load([link.Unit(source, ("-O2", *target))])
 
 
 def apply(target, name, x):

@@ -9,7 +9,7 @@ import torch
 from runtime.c_kernels import arguments
 from runtime.test_vector import TARGETS
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 
 NUMBERS = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64}
 DTYPES = {**NUMBERS, "b8": torch.bool}
@@ -36,7 +36,7 @@ CASES = {
 @functools.cache
 def library(target):
     functions = [TEMPLATE.format(name=name, source=a, to=b, result=c) for name, (a, b, c, _) in CASES.items()]
-    return toolchain.load([toolchain.Unit("".join(['#include "wide.h"', *functions]), ("-O2", *target))])
+    return link.load([link.Unit("".join(['#include "wide.h"', *functions]), ("-O2", *target))])
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
@@ -73,6 +73,6 @@ def test_searches_on_half_vectors_in_all_registers(other, monkeypatch):
         monkeypatch.setenv("CC", shutil.which(other) or pytest.skip(f"{other} is not installed"))
     x = torch.randn(9, 28, generator=torch.Generator().manual_seed(0))
     bests, places = torch.empty(28), torch.empty(28, dtype=torch.int32)
-    toolchain.load([toolchain.Unit(CROWDED)]).search(*arguments(bests, places, x, len(x)))
+    link.load([link.Unit(CROWDED)]).search(*arguments(bests, places, x, len(x)))
     assert torch.equal(bests, x.amax(0))
     assert places.tolist() == x.argmax(0).tolist()

@@ -10,7 +10,7 @@ import torch
 from anabranch import settings
 from anabranch.backends import native
 from anabranch.backends import torch as reference
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 from anabranch.ir import INT, Builder, DType, TensorType, ops, patterns, structure
 from anabranch.schedule import hands_off_everything
 
@@ -57,16 +57,16 @@ def random_module(seed):
 
 
 @pytest.fixture
-def team(monkeypatch):
+def pool(monkeypatch):
     monkeypatch.setattr(settings, "chosen_threads", settings.chosen_threads)
-    chosen, library = settings.get_num_threads(), toolchain.load_shared("team.c")
+    chosen, library = settings.get_num_threads(), link.load_shared("thread_pool.c")
     yield library
     library.ab_set_threads(chosen)
     library.ab_set_test_mode(hands_off_everything(), 0)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ANABRANCH_SEEDS", 3))))
-def test_any_legal_order_gives_the_serial_bits_text_and_error(seed, team, monkeypatch, capsys):
+def test_any_legal_order_gives_the_serial_bits_text_and_error(seed, pool, monkeypatch, capsys):
     def outcome(runner, inputs):
         try:
             result = torch.stack(list(runner(inputs)))
@@ -78,20 +78,20 @@ def test_any_legal_order_gives_the_serial_bits_text_and_error(seed, team, monkey
     module = random_module(seed)
     runner, other = native.compile_module(module), reference.compile_module(module)
     assert "after" in runner.schedule
-    live = ctypes.CFUNCTYPE(ctypes.c_int64)(("ab_live_blocks", toolchain.load_shared("memory.c")))
+    live = ctypes.CFUNCTYPE(ctypes.c_int64)(("ab_live_blocks", link.load_shared("memory.c")))
     before = live()
     torch.manual_seed(seed)
     for n in range(7):
         inputs = [torch.randn(6, 6), torch.randn(6, 6), n]
         settings.set_num_threads(1)
-        team.ab_set_test_mode(0, 0)
+        pool.ab_set_test_mode(0, 0)
         (serial, text), (expected, expected_text) = outcome(runner, inputs), outcome(other, inputs)
         assert (type(serial), text) == (type(expected), expected_text)
         if isinstance(serial, torch.Tensor):
             torch.testing.assert_close(serial, expected, rtol=1e-2, atol=1e-2)
         for order in range(24):
             settings.set_num_threads([1, 2, 1, 8][order % 4])
-            team.ab_set_test_mode(1, order)
+            pool.ab_set_test_mode(1, order)
             found, found_text = outcome(runner, inputs)
             assert found_text == text
             assert torch.equal(found, serial) if isinstance(serial, torch.Tensor) else repr(found) == repr(serial)

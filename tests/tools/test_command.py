@@ -138,7 +138,7 @@ def test_mistakes_get_a_message(command, line, code, message):
 
 
 def test_cache(command, tmp_path, monkeypatch):
-    from anabranch.backends.native import cache
+    from anabranch.backends.native.build import cache
 
     monkeypatch.setenv("ANABRANCH_CACHE", str(tmp_path))
     cache.put("0" * 64, b"code")

@@ -4,6 +4,6 @@
 def expect(backend: str, target: object) -> None:
     """Note that the graph of a target will soon run on this back end. A module is likely to have products."""
     if backend in ("auto", "native"):
-        from anabranch.backends.native import toolchain
+        from anabranch.backends.native.build import link
 
-        toolchain.build_ahead(products=hasattr(type(target), "parameters"))
+        link.build_ahead(products=hasattr(type(target), "parameters"))

@@ -117,7 +117,7 @@ def explain(options: Namespace) -> None:
 
 
 def cache(options: Namespace) -> None:
-    from anabranch.backends.native import cache
+    from anabranch.backends.native.build import cache
 
     entries = cache.clear() if options.action == "clear" else cache.entries()
     amount = f"{len(entries)} entries, {sum(entry.size for entry in entries) / 2**20:.1f} MB"

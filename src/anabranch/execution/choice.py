@@ -67,7 +67,7 @@ def compile_module(module: Module, backend: str, arrays: str) -> tuple[Runner, s
 
 def _announce_fallback(error: BackendError) -> None:
     """A failure is reported, a missing compiler is mentioned once, and a program that native code lacks is neither."""
-    from anabranch.backends.native.compiler import NoCompilerError
+    from anabranch.backends.native.build.compiler import NoCompilerError
 
     global _warned
     if isinstance(error, BuildError):

@@ -1,4 +1,4 @@
-"""The guards of a warm entry, checked by `runtime/guards.c`.
+"""The guards of a warm entry, checked by `runtime/python/guards.c`.
 
 Their Python stays the definition. The C only ever says that all of them hold; any other call goes on to the Python.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 from anabranch.capture.outside import Guards
 from anabranch.capture.values import MISSING
 from anabranch.ir.room import room
@@ -47,7 +47,7 @@ class QuickGuards:
         self._parts: list[Any] = [None]
         self._install(Table.empty())
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-        make = signature(("ab_guards_function", toolchain.load_shared("guards.c")))
+        make = signature(("ab_guards_function", link.load_shared("guards.c")))
         self.enter: Callable[[Any, Any], Any] = make(self._parts)
 
     def _in_python(self, args: Any, kwargs: Any) -> Any:

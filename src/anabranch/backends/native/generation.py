@@ -21,9 +21,9 @@ from anabranch.backends.native import (
     rules,
     tasks,
 )
+from anabranch.backends.native.build.link import Unit
 from anabranch.backends.native.function_writer import FunctionWriter, Listing
 from anabranch.backends.native.lowering import RULES, Lowering
-from anabranch.backends.native.toolchain import Unit
 from anabranch.errors import BackendError
 from anabranch.ir import ListType, Location, Module, Node, TensorType, Type, ops
 from anabranch.ir.rewrite import expand_composites
@@ -33,14 +33,14 @@ MAX_RANK = 32
 _MAIN_STACK, _CALLED_STACK = 32768, 3072
 # In lines of C. A small program is one unit. Control code gets less optimisation the longer it is.
 _ONE_UNIT, _KERNEL_UNIT, _OPTIMISED_CONTROL = 350, 500, 1500
-_ONE_HASTY_UNIT, _OPTIMISED_HASTY_CONTROL = 150, 300
+_ONE_BASELINE_UNIT, _OPTIMISED_BASELINE_CONTROL = 150, 300
 _HEADERS = {
     "wide.h": r"\bv_|V_LANES",
     "search.h": r"v_search_",
     "matmul.h": r"ab_(small_)?matmul|ab_conv_",
     "panels.h": r"ab_panel_matmul",
     "kernels.h": r"ab_(conv|max_pool|attention|random)_|ab_argsort",
-    "team.h": r"ab_task_graph",
+    "thread_pool.h": r"ab_task_graph",
 }
 
 
@@ -60,20 +60,20 @@ class Generated:
         kernels = (re.sub("^void ", "static void ", text, flags=re.MULTILINE) for text in self.kernels.values())
         return _with_headers("\n\n".join([*kernels, self.control]))
 
-    def units(self, hasty: bool = False) -> list[Unit]:
+    def units(self, baseline: bool = False) -> list[Unit]:
         """The same in files that can be compiled side by side."""
         lengths = {name: text.count("\n") + 60 * ("_matmul_" in text) for name, text in self.kernels.items()}
         control, total = self.control.count("\n"), sum(lengths.values())
-        if control + total < (_ONE_HASTY_UNIT if hasty else _ONE_UNIT):
-            return [Unit(self.source, is_hasty=hasty)]
+        if control + total < (_ONE_BASELINE_UNIT if baseline else _ONE_UNIT):
+            return [Unit(self.source, is_baseline=baseline)]
         parts: list[list[str]] = [[] for _ in range(-(-total // _KERNEL_UNIT))]
         for place, name in enumerate(sorted(lengths, key=lambda name: -lengths[name])):
             parts[place % len(parts)].append(self.kernels[name])
         heads = [re.findall(r"^void .*(?= \{$)", text, flags=re.MULTILINE)[0] + ";" for text in self.kernels.values()]
-        optimised = "-Og" if hasty and control >= _OPTIMISED_HASTY_CONTROL else "-O1"
+        optimised = "-Og" if baseline and control >= _OPTIMISED_BASELINE_CONTROL else "-O1"
         level = optimised if control < _OPTIMISED_CONTROL else "-O0"
-        main = Unit(_with_headers("\n".join([*heads, "", self.control])), (level,), hasty)
-        return [main, *(Unit(_with_headers("\n\n".join(part)), is_hasty=hasty) for part in parts if part)]
+        main = Unit(_with_headers("\n".join([*heads, "", self.control])), (level,), baseline)
+        return [main, *(Unit(_with_headers("\n\n".join(part)), is_baseline=baseline) for part in parts if part)]
 
 
 def _with_headers(text: str) -> str:

@@ -12,7 +12,7 @@ from anabranch.backends.native.kernels import Plan, Store
 from anabranch.backends.native.lowering import Lowering
 from anabranch.backends.native.steps import Block, Code, Kernel, Step, buffer_number
 
-_SPLIT_COST = 10_000  # Estimated nanoseconds above which a kernel is offered to the team.
+_SPLIT_COST = 10_000  # Estimated nanoseconds above which a kernel is offered to the thread pool.
 # Each byte that has to move from one core's cache to another's raises that, up to what a cache is likely to hold.
 _COST_OF_A_BYTE, _CACHED_BYTES = 0.6, 1 << 18
 

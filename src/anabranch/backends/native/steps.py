@@ -57,7 +57,7 @@ class Step:
     changes: list[str] = field(default_factory=list)  # Tokens of what it writes, though an earlier step made it.
     guards: frozenset[Step] = frozenset()  # Earlier checks, without which it would not be safe.
     cost: float = 1.0  # Nanoseconds of one core.
-    shares: bool = False  # Whether it spreads its own work over the team.
+    shares: bool = False  # Whether it spreads its own work over the thread pool.
     timed: bool = False
     effect: bool = False
     pinned: bool = False  # It is never part of a task.

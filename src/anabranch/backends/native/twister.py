@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 from anabranch.backends.torch import kernels
 from anabranch.ir import Module, Node, Value, ops
 from anabranch.ir.rewrite import Rewriter
@@ -47,7 +47,7 @@ class _Draw(ctypes.Structure):
 
 
 def _sampler(generator: torch.Generator) -> _Sampler:
-    fill = ctypes.cast(toolchain.load_shared("twister.c").ab_twister_fill, ctypes.c_void_p)
+    fill = ctypes.cast(link.load_shared("twister.c").ab_twister_fill, ctypes.c_void_p)
     narrow = torch.empty(64, dtype=torch.float32, device="cpu").uniform_(1, 1 + 2**-23, generator=_seeded())
     return _Sampler(fill, private.address_of_generator(generator), bool((narrow == 1).all()))
 
@@ -61,7 +61,7 @@ def _has_known_layout() -> bool:
     generator = _seeded()
     torch.randn(1, generator=generator, device="cpu")  # It leaves a second sample in the generator.
     state, address = generator.get_state(), private.address_of_generator(generator)
-    matches = toolchain.load_shared("twister.c").ab_twister_matches
+    matches = link.load_shared("twister.c").ab_twister_matches
     fits = address is not None and state.numel() == 5056
     return fits and bool(matches(ctypes.c_void_p(address), ctypes.c_void_p(state.data_ptr())))
 
@@ -72,7 +72,7 @@ def reproduces(kind: str) -> bool:
     if not _has_known_layout():
         return False
     ours, theirs = _seeded(), _seeded()
-    sampler, fill = _sampler(ours), toolchain.load_shared("twister.c").ab_twister_fill
+    sampler, fill = _sampler(ours), link.load_shared("twister.c").ab_twister_fill
     whole = kind in _TRIAL_PARAMETERS
     for dtype in (torch.int64, torch.float64) if whole else (torch.float32, torch.float64):
         for a, b in _TRIAL_PARAMETERS.get(kind, [(0.3, 2.0)]):

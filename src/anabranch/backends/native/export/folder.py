@@ -9,11 +9,12 @@ from pathlib import Path
 from string import Template
 from typing import Any, Protocol
 
-from anabranch.backends.native import compiler, generation, sources
+from anabranch.backends.native import generation
+from anabranch.backends.native.build import compiler, sources
+from anabranch.backends.native.build.link import Unit
 from anabranch.backends.native.export import messages, updating
 from anabranch.backends.native.export.interface import Interface
 from anabranch.backends.native.export.weights import Weights
-from anabranch.backends.native.toolchain import Unit
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module, ops, sizes
 from anabranch.ir import patterns as pat

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "interface.h"
-#include "team.h"
+#include "thread_pool.h"
 
 #define D model_description
 enum { MAX_CALL_DEPTH = 100000 }; /* The thread's stack may end the recursion sooner. */
@@ -78,7 +78,8 @@ static model_status check_structure(const model_port *port, int lists, const mod
     int rank = lists ? 1 : port->rank;
     i64 bytes = lists ? (i64)sizeof *value : ab_itemsize(AB_DTYPES[port->type]), alignment = lists ? 8 : bytes;
     if (value->type != (lists ? MODEL_LIST : port->type))
-        return model_fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name, lists ? "list" : type_names[port->type]);
+        return model_fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name,
+                          lists ? "list" : type_names[port->type]);
     if (value->rank != rank)
         return model_fail(MODEL_INPUT_ERROR, "%s has rank %d, not rank %d", port->name, value->rank, rank);
     for (int axis = 0; axis < rank; axis++)

@@ -1,17 +1,17 @@
-/* The thread team: loops split into chunks, and graphs of tasks.
+/* The thread pool: loops split into chunks, and graphs of tasks.
  *
- * Every function may be called from any thread, from inside a task, and after a fork. When the team is busy with
+ * Every function may be called from any thread, from inside a task, and after a fork. When the pool is busy with
  * another caller, the work runs on the calling thread.
  */
-#ifndef AB_TEAM_H
-#define AB_TEAM_H
+#ifndef AB_THREAD_POOL_H
+#define AB_THREAD_POOL_H
 
 #include <stddef.h>
 #include <stdint.h>
 
 #define AB_MAX_THREADS 256
 
-/* How many threads the process uses. Until it is set: ANABRANCH_THREADS, else the cores that it may run on. */
+/* How many threads the process uses. The host sets it, and until then it is 1. */
 void ab_set_threads(int count);
 int ab_threads(void);
 

@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 
 #include "kernels.h"
-#include "team.h"
+#include "thread_pool.h"
 #include "vector.h"
 
 enum { LANES = AB_LANES_f32 };

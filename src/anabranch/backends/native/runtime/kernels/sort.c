@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "kernels.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum { FEW = 48, CHUNK_ELEMENTS = 2048, MOST_SCRATCH_BYTES = 1 << 20 };
 

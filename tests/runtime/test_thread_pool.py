@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from anabranch.backends.native import compiler, sources, toolchain
+from anabranch.backends.native.build import compiler, link, sources
 
 # Each of `count` chunks waits for all the others, so this returns 1 only if that many threads ran them at once.
 MEETING = """
 #include <stdatomic.h>
 #include <unistd.h>
-#include "team.h"
+#include "thread_pool.h"
 static void attend(void *context, int64_t chunk) {
     _Atomic int *state = context;
     state[0]--;
@@ -38,7 +38,7 @@ int order_of_four(void) {
 
 WITH_PYTORCH = """
 import os, signal, sys, torch
-from anabranch.backends.native import toolchain
+from anabranch.backends.native.build import link
 
 def threads():
     return len(os.listdir("/proc/self/task"))
@@ -50,11 +50,11 @@ def in_child(function):
     assert os.waitpid(child, 0)[1] == 0
 
 def meet():
-    return toolchain.load([toolchain.Unit(sys.argv[1])]).meet(2)
+    return link.load([link.Unit(sys.argv[1])]).meet(2)
 
 torch.set_num_threads(2)
 torch.ones(1 << 20).exp()
-in_child(meet)  # The team is first loaded after the fork.
+in_child(meet)  # The pool is first loaded after the fork.
 before = threads()
 assert meet() and threads() == before, "PyTorch's threads were not used"
 in_child(meet)
@@ -66,7 +66,7 @@ in_child(meet)  # Now the parent has workers of its own.
 
 @pytest.fixture
 def library():
-    return toolchain.load([toolchain.Unit(MEETING)])
+    return link.load([link.Unit(MEETING)])
 
 
 @pytest.mark.parametrize("count", [2, 8, 3])
@@ -77,7 +77,7 @@ def test_chunks_reach_every_thread(library, threads, count):
 
 def test_the_shuffling_mode_takes_every_legal_order_and_no_other(library, threads):
     threads(1)
-    toolchain.load_shared("team.c").ab_set_test_mode(0, ctypes.c_uint64(5))
+    link.load_shared("thread_pool.c").ab_set_test_mode(0, ctypes.c_uint64(5))
     orders = {str(library.order_of_four()) for _ in range(2000)}
     assert len(orders) == 12 and all(order.index("1") < order.index("4") for order in orders)
 
@@ -89,15 +89,19 @@ def test_pytorchs_threads_are_shared_but_not_across_a_fork():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity here")
-def test_the_team_is_as_large_as_the_affinity_allows():
+def test_the_pool_is_as_large_as_the_affinity_allows():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    code += "from anabranch.backends.native import toolchain; print(toolchain.load_shared('team.c').ab_threads())"
+    code += "from anabranch.backends.native.build import link; print(link.load_shared('thread_pool.c').ab_threads())"
     assert subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "ANABRANCH_THREADS": ""}) == b"1\n"
 
 
 def test_random_graphs_agree_with_serial_runs_under_thread_sanitizer(tmp_path):
-    files = [Path(__file__).with_name("team_stress.c"), sources.RUNTIME / "team.c", sources.RUNTIME / "matmul_f32.c"]
-    options = ["-O1", "-fsanitize=thread", "-I", sources.RUNTIME, "-o", "stress", "-lm"]
+    files = [
+        Path(__file__).with_name("thread_pool_stress.c"),
+        sources.RUNTIME / "core/thread_pool.c",
+        sources.RUNTIME / "kernels/matmul_f32.c",
+    ]
+    options = ["-O1", "-fsanitize=thread", *sources.INCLUDE_FLAGS, "-o", "stress", "-lm"]
     compiler.find().run([*map(str, files + options)], tmp_path)
     done = subprocess.run([tmp_path / "stress"], capture_output=True, text=True, timeout=300)
     if "unexpected memory mapping" in done.stderr:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anabranch import forks, settings
-from anabranch.backends.native import compiler
+from anabranch.backends.native.build import compiler
 from anabranch.errors import Error
 
 DEFAULT_MEGABYTES = 512

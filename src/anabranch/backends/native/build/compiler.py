@@ -36,7 +36,7 @@ class Compiler:
     command: tuple[str, ...]
     flags: tuple[str, ...]  # For compiling and for linking.
     identity: str  # All that decides the machine code, apart from the source.
-    haste: tuple[str, ...]  # Flags that shorten a build.
+    baseline_flags: tuple[str, ...]  # They shorten a build.
 
     def run(self, arguments: list[str], folder: Path) -> None:
         """Compile or link in a folder. Raises OSError if it is the folder's fault, and else `BuildError`."""
@@ -99,8 +99,8 @@ def _find(chosen: str, extra: str, path: str) -> Compiler:
         raise NoCompilerError(f"there is no C compiler that works: {shlex.join(command)} fails: {version[:400]}")
     chooses_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra_flags)
     flags = (*LANGUAGE_FLAGS, *_TUNING_FLAGS, *([] if chooses_target else _host_flags()), *extra_flags)
-    haste = tuple(f"-fno-{name}" for name in _SLOW_PASSES.split() if "Free Software Foundation" in version)
-    return Compiler(tuple(command), flags, repr((command, version, flags, haste, _processor())), haste)
+    quicker = tuple(f"-fno-{name}" for name in _SLOW_PASSES.split() if "Free Software Foundation" in version)
+    return Compiler(tuple(command), flags, repr((command, version, flags, quicker, _processor())), quicker)
 
 
 def _host_flags() -> list[str]:

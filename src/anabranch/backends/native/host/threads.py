@@ -1,4 +1,4 @@
-"""Setting up the C thread team for this process."""
+"""Setting up the C thread pool for this process."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/self/stat.
 _IMPORTED_IN = os.getpid()
 
 
-def configure(team: ctypes.CDLL) -> None:
-    """Give the newly loaded team its size, the test modes that the environment asks for, and PyTorch's threads."""
-    team.ab_set_threads(settings.get_num_threads())
+def configure(pool: ctypes.CDLL) -> None:
+    """Give the newly loaded pool its size, the test modes that the environment asks for, and PyTorch's threads."""
+    pool.ab_set_threads(settings.get_num_threads())
     seed = os.environ.get("ANABRANCH_SHUFFLE") or "0"
     if not seed.isdecimal():
         raise Error(f"ANABRANCH_SHUFFLE must be a whole number, not {seed!r}")
-    team.ab_set_test_mode(os.environ.get("ANABRANCH_HAND_OFF") == "1", ctypes.c_uint64(int(seed)))
+    pool.ab_set_test_mode(os.environ.get("ANABRANCH_HAND_OFF") == "1", ctypes.c_uint64(int(seed)))
     if (openmp := _openmp()) is not None:
-        team.ab_use_openmp(openmp.GOMP_parallel, openmp.omp_get_max_threads, openmp.omp_get_thread_num)
+        pool.ab_use_openmp(openmp.GOMP_parallel, openmp.omp_get_max_threads, openmp.omp_get_thread_num)
 
 
 def _openmp() -> ctypes.CDLL | None:

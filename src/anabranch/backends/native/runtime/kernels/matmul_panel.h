@@ -3,7 +3,7 @@
 #define AB_MATMUL_PANEL_H
 
 #include "matmul.h"
-#include "team.h"
+#include "thread_pool.h"
 
 /* A tile of sums fills three quarters of the registers. A panel is as wide as a tile, and stays in the second cache. */
 enum { AB_TILE_ROWS = 6, AB_TILE_VECTORS = AB_VECTOR_REGISTERS / 8, AB_PANEL_DEPTH = 768 };

@@ -11,8 +11,10 @@ from typing import Any
 from anabranch import faults, forks, settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit, targets_of
-from anabranch.backends.native import loading, specialising, toolchain
-from anabranch.backends.native.loading import Version
+from anabranch.backends.native import specialising
+from anabranch.backends.native.build import link
+from anabranch.backends.native.host import loader
+from anabranch.backends.native.host.loader import Version
 from anabranch.errors import InputError
 from anabranch.ir import Module, sizes
 from anabranch.ir.types import map_dims
@@ -29,7 +31,7 @@ def compile_module(module: Module, arrays: str = "torch") -> Runner:
     """Compile a pure module without gradient marks. Its runner makes "torch" tensors or "numpy" arrays."""
     if arrays not in ("torch", "numpy"):
         raise ValueError(f'arrays are "torch" or "numpy", not {arrays!r}')
-    return Runner(loading.with_eager_draws(module) if arrays == "torch" else module, arrays)
+    return Runner(loader.with_eager_draws(module) if arrays == "torch" else module, arrays)
 
 
 class Runner:
@@ -38,7 +40,7 @@ class Runner:
     The first such version of a small module is cheap, so it comes after a few calls. Any other waits until its sizes
     have taken as long to run as a version takes to build, so compiling never costs much more than running.
     Where sizes keep changing, one version knows just those that do not, which may be none. So the first general code
-    never stays in heavy use, and is built in haste.
+    never stays in heavy use, and is built as a baseline tier, with less optimisation.
     """
 
     def __init__(self, module: Module, arrays: str) -> None:
@@ -46,11 +48,11 @@ class Runner:
         params = enumerate(module.main.params)
         self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
         began = time.perf_counter()
-        general = Version(module, arrays, hasty=bool(self._open))
+        general = Version(module, arrays, baseline=bool(self._open))
         self.schedule = general.schedule
         self._general: tuple[Any, ...] = (general.pair,)
         self._build_time = time.perf_counter() - began
-        self._run, self._functions = loading.entry(), loading.array_functions(arrays)
+        self._run, self._functions = loader.entry(), loader.array_functions(arrays)
         self._versions = [general]
         self._special: tuple[Any, ...] = ()
         self._modules: dict[Module, set[int]] = {}  # Of those versions, with the inputs whose sizes they took.
@@ -75,7 +77,7 @@ class Runner:
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
     ) -> Sequence[Any]:
         if (settings.chosen_threads, settings.library_thread_limit()) != _limits:
-            _resize_team()
+            _resize_thread_pool()
         if timeline.spans is not None:
             return self._profile(inputs, commit, first_held, timeline.spans)
         results = self._run_first(self._special, inputs, commit, first_held) if self._special else None
@@ -94,7 +96,7 @@ class Runner:
         gradient, and have code that is final. With `defined`, none of them may be None either.
         """
         self._parts[2], self._parts[4] = records_gradients, defined
-        return loading.entry(self._parts)
+        return loader.entry(self._parts)
 
     def hold(self, first: int) -> Any:
         """A runner whose lists from this result on stay native, as handles that any native runner takes as inputs."""
@@ -185,10 +187,10 @@ class Runner:
         return self._run_general(inputs, commit, first_held)
 
 
-def _resize_team() -> None:
+def _resize_thread_pool() -> None:
     global _limits
     chosen, limit = settings.chosen_threads, settings.library_thread_limit()
-    toolchain.load_shared("team.c").ab_set_threads(settings.get_num_threads())
+    link.load_shared("thread_pool.c").ab_set_threads(settings.get_num_threads())
     _limits = chosen, limit
     ask_limit = getattr(sys.modules.get("torch"), "get_num_threads", settings.library_thread_limit)
     _USUAL[0] = (vars(settings), "chosen_threads", chosen), (vars(timeline), "spans", None), (ask_limit, limit)

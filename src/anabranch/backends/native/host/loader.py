@@ -17,7 +17,8 @@ import numpy as np
 
 from anabranch import settings
 from anabranch.backends import host, timeline
-from anabranch.backends.native import ctext, toolchain
+from anabranch.backends.native import ctext
+from anabranch.backends.native.build import link
 from anabranch.backends.native.generation import generate
 from anabranch.ir import Module, Node, TensorType, ops, patterns
 from anabranch.ir.nested import mapped
@@ -50,8 +51,8 @@ class _Profile(ctypes.Structure):
 class Version:
     """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to.
 
-    The copies of constants that `earlier` versions have made so far serve this one too. A `hasty` version is built
-    sooner and runs a little slower.
+    The copies of constants that `earlier` versions have made so far serve this one too. A `baseline` version is
+    built sooner and runs a little slower.
     """
 
     def __init__(
@@ -61,10 +62,10 @@ class Version:
         defined: Collection[int] = (),
         earlier: Sequence[Version] = (),
         timed: bool = False,
-        hasty: bool = False,
+        baseline: bool = False,
     ) -> None:
         generated = generate(module, timed, defined)
-        library = toolchain.load(generated.units(hasty), beside=["python.c"])
+        library = link.load(generated.units(baseline), beside=["python.c"])
         self.timers, self.schedule = generated.timers, generated.schedule
         sizes: list[int] = []
         for place, param in enumerate(module.main.params):
@@ -130,13 +131,13 @@ def _site_kind(node: Node, written: list[int]) -> tuple[int, int, int]:
 
 def _free_copies(caches: Any, borrowed: set[int]) -> None:
     own = [address for address in caches if address not in borrowed]
-    toolchain.load_shared("memory.c").ab_free_caches((ctypes.c_void_p * len(own))(*own), len(own))
+    link.load_shared("memory.c").ab_free_caches((ctypes.c_void_p * len(own))(*own), len(own))
 
 
 def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
     """The function `run` of python.c, or `attempt` with these parts."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-    return signature(("ab_python_function", toolchain.load_shared("python.c")))(parts)
+    return signature(("ab_python_function", link.load_shared("python.c")))(parts)
 
 
 @functools.cache

@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 
 #include "random.h"
-#include "team.h"
+#include "thread_pool.h"
 #include "vector.h"
 
 enum { CHUNK_PAIRS = 1024, BATCH_PAIRS = 16, BATCH = 2 * BATCH_PAIRS };

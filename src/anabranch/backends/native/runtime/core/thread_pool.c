@@ -1,11 +1,11 @@
-/* The thread team. One copy per process.
+/* The thread pool. One copy per process.
  *
  * All sharing goes through offers. A thread opens an offer, works on it, closes it, and waits for its visitors to
  * leave; so nobody ever waits for a thread that has not turned up. The outermost loop or graph of a caller is offered
- * to the team. Loops and graphs inside its tasks are offered to the members that find no task to run.
+ * to the pool. Loops and graphs inside its tasks are offered to the members that find no task to run.
  */
 #define _GNU_SOURCE
-#include "team.h"
+#include "thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -14,7 +14,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 enum { GRAPH_LEVELS = 3, LOOP_LEVEL = GRAPH_LEVELS, WORKER_STACK = 16 << 20, CACHE_LINE = 64 };
 /* A waiting thread spins, then yields its core, and then sleeps. */
@@ -40,7 +39,7 @@ static struct {
     int workers;
     _Alignas(CACHE_LINE) _Atomic int members;
     offer outermost, inner[AB_MAX_THREADS][GRAPH_LEVELS + 1];
-} team;
+} pool;
 
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
@@ -56,7 +55,7 @@ typedef struct {
 } turn;
 
 static _Thread_local struct {
-    int number, in_team, in_loop, graphs;
+    int number, in_pool, in_loop, graphs;
     turn current;
     void (*poll)(void *);
     void *poll_context;
@@ -109,10 +108,10 @@ static int visit(offer *o) {
 /* ---- Members ---- */
 
 static void after_fork(void) {
-    team.openmp = NULL;
-    team.busy = team.sleepers = team.workers = 0;
-    memset(&team.outermost, 0, sizeof team.outermost);
-    memset(team.inner, 0, sizeof team.inner);
+    pool.openmp = NULL;
+    pool.busy = pool.sleepers = pool.workers = 0;
+    memset(&pool.outermost, 0, sizeof pool.outermost);
+    memset(pool.inner, 0, sizeof pool.inner);
     pthread_mutex_init(&sleep_lock, NULL);
     pthread_cond_init(&wake_up, NULL);
 }
@@ -127,23 +126,23 @@ static void prepare(void) {
     pthread_key_create(&scratch_key, release_scratch);
 }
 
-static uint64_t openings(void) { return atomic_load(&team.outermost.gate) / (2 * OPEN); }
+static uint64_t openings(void) { return atomic_load(&pool.outermost.gate) / (2 * OPEN); }
 
 static void *work_for_ever(void *number) {
     self.number = (int)(intptr_t)number;
-    self.in_team = 1;
+    self.in_pool = 1;
     for (uint64_t seen = 0;;) {
-        int rounds = self.number < PEEK(team.members) ? 0 : SPINS + YIELDS;
+        int rounds = self.number < PEEK(pool.members) ? 0 : SPINS + YIELDS;
         while (openings() == seen && rounds < SPINS + YIELDS) back_off(&rounds);
         if (openings() == seen) {
             pthread_mutex_lock(&sleep_lock);
-            team.sleepers++;
+            pool.sleepers++;
             while (openings() == seen) pthread_cond_wait(&wake_up, &sleep_lock);
-            team.sleepers--;
+            pool.sleepers--;
             pthread_mutex_unlock(&sleep_lock);
         }
         seen = openings();
-        visit(&team.outermost);
+        visit(&pool.outermost);
     }
     return NULL;
 }
@@ -158,8 +157,8 @@ static void hire(int workers) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, WORKER_STACK);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    while (team.workers < workers && !pthread_create(&thread, &attributes, work_for_ever, (char *)1 + team.workers))
-        team.workers++;
+    while (pool.workers < workers && !pthread_create(&thread, &attributes, work_for_ever, (char *)1 + pool.workers))
+        pool.workers++;
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
@@ -171,46 +170,46 @@ typedef struct {
 
 static int help_if_member(void *context) {
     const errand *e = context;
-    return self.number < PEEK(team.members) && e->help(e->job);
+    return self.number < PEEK(pool.members) && e->help(e->job);
 }
 
 static void help_as_openmp_member(void *context) {
     const errand *e = context;
-    self.number = team.openmp_number();
-    self.in_team = 1;
+    self.number = pool.openmp_number();
+    self.in_pool = 1;
     e->help(e->job);
-    self.number = self.in_team = 0;
+    self.number = self.in_pool = 0;
 }
 
-/* Run `help` here, and on each other member that turns up. Gives 0, having done nothing, if the team is busy. */
-static int call_team(helper *help, void *job, int members) {
+/* Run `help` here, and on each other member that turns up. Gives 0, having done nothing, if the pool is busy. */
+static int call_pool(helper *help, void *job, int members) {
     pthread_once(&prepared, prepare);
-    if (PEEK(team.busy) || atomic_exchange(&team.busy, 1)) return 0;
+    if (PEEK(pool.busy) || atomic_exchange(&pool.busy, 1)) return 0;
     errand e = {help, job};
-    if (PEEK(team.members) != members) team.members = members;
-    if (team.openmp && team.openmp_threads() == members) {
-        team.openmp(help_as_openmp_member, &e, members, 0);
+    if (PEEK(pool.members) != members) pool.members = members;
+    if (pool.openmp && pool.openmp_threads() == members) {
+        pool.openmp(help_as_openmp_member, &e, members, 0);
     } else {
-        if (team.workers < members - 1) hire(members - 1);
-        open_offer(&team.outermost, help_if_member, &e);
-        if (team.sleepers) {
+        if (pool.workers < members - 1) hire(members - 1);
+        open_offer(&pool.outermost, help_if_member, &e);
+        if (pool.sleepers) {
             pthread_mutex_lock(&sleep_lock);
             pthread_cond_broadcast(&wake_up);
             pthread_mutex_unlock(&sleep_lock);
         }
-        self.in_team = 1;
+        self.in_pool = 1;
         help(job);
-        self.in_team = 0;
-        close_offer(&team.outermost);
+        self.in_pool = 0;
+        close_offer(&pool.outermost);
     }
-    atomic_store_explicit(&team.busy, 0, memory_order_release);
+    atomic_store_explicit(&pool.busy, 0, memory_order_release);
     return 1;
 }
 
 /* How many threads should share this much work. */
 static int sharers(int64_t work) {
-    if (self.in_loop || (work < AB_HAND_OFF_WORK && !PEEK(team.hand_off))) return 1;
-    return self.in_team ? PEEK(team.members) : ab_threads();
+    if (self.in_loop || (work < AB_HAND_OFF_WORK && !PEEK(pool.hand_off))) return 1;
+    return self.in_pool ? PEEK(pool.members) : ab_threads();
 }
 
 /* ---- Loops ---- */
@@ -248,8 +247,8 @@ static int share_loop(ab_chunk_body *body, void *context, int64_t count, int mem
         shares[i].end = count * (i + 1) / parts;
     }
     loop_run loop = {body, context, parts, shares};
-    if (!self.in_team) return call_team(run_chunks, &loop, members);
-    offer *o = &team.inner[self.number][LOOP_LEVEL];
+    if (!self.in_pool) return call_pool(run_chunks, &loop, members);
+    offer *o = &pool.inner[self.number][LOOP_LEVEL];
     open_offer(o, run_chunks, &loop);
     run_chunks(&loop);
     close_offer(o);
@@ -332,11 +331,11 @@ static int run_ready_tasks(void *job) {
 /* Work until the graph has ended. Inside a task, others' tasks are left alone: one could hold up this one's failure. */
 static int see_through(void *job) {
     graph_run *run = job;
-    int members = self.in_team ? PEEK(team.members) : 0, lowest = self.current.run ? LOOP_LEVEL : 0;
+    int members = self.in_pool ? PEEK(pool.members) : 0, lowest = self.current.run ? LOOP_LEVEL : 0;
     for (int rounds = 0; run->earliest < run->failed || run->running;) {
         int worked = run_ready_tasks(run);
         for (int other = 0; other < members && !worked; other++)
-            for (int level = LOOP_LEVEL; level >= lowest && !worked; level--) worked = visit(&team.inner[other][level]);
+            for (int level = LOOP_LEVEL; level >= lowest && !worked; level--) worked = visit(&pool.inner[other][level]);
         if (worked) rounds = 0;
         else back_off(&rounds);
         if (rounds >= SPINS + YIELDS && self.poll) self.poll(self.poll_context);
@@ -352,7 +351,7 @@ static int run_in_order(const ab_task_graph *graph, ab_task_body *body, void *co
 
 int ab_run_tasks(const ab_task_graph *graph, ab_task_body *body, void *context, int64_t work) {
     int members = graph->count > 1 && self.graphs < GRAPH_LEVELS ? sharers(work) : 1;
-    uint64_t seed = PEEK(team.seed) ? atomic_fetch_add(&team.seed, 2) : 0;
+    uint64_t seed = PEEK(pool.seed) ? atomic_fetch_add(&pool.seed, 2) : 0;
     if ((members == 1 && !seed) || graph->count == 0) return run_in_order(graph, body, context);
 
     int32_t states[graph->count];
@@ -363,13 +362,13 @@ int ab_run_tasks(const ab_task_graph *graph, ab_task_body *body, void *context, 
     run.ready = ready;
     if (members == 1) {
         run_ready_tasks(&run);
-    } else if (self.in_team) {
-        offer *o = &team.inner[self.number][self.graphs++];
+    } else if (self.in_pool) {
+        offer *o = &pool.inner[self.number][self.graphs++];
         open_offer(o, run_ready_tasks, &run);
         see_through(&run);
         close_offer(o);
         self.graphs--;
-    } else if (!call_team(see_through, &run, members)) {
+    } else if (!call_pool(see_through, &run, members)) {
         run_ready_tasks(&run);
     }
     pthread_mutex_destroy(&run.lock);
@@ -386,22 +385,10 @@ int ab_cancelled(void) {
 
 void ab_set_threads(int count) {
     count = count < 1 ? 1 : count > AB_MAX_THREADS ? AB_MAX_THREADS : count;
-    if (PEEK(team.threads) != count) team.threads = count;
+    if (PEEK(pool.threads) != count) pool.threads = count;
 }
 
-int ab_threads(void) {
-    if (!PEEK(team.threads)) {
-        const char *chosen = getenv("ANABRANCH_THREADS");
-        long count = chosen ? strtol(chosen, NULL, 10) : 0;
-#if defined(__linux__)
-        cpu_set_t cores;
-        if (count < 1 && !sched_getaffinity(0, sizeof cores, &cores)) count = CPU_COUNT(&cores);
-#endif
-        if (count < 1) count = sysconf(_SC_NPROCESSORS_ONLN);
-        ab_set_threads(count > AB_MAX_THREADS ? AB_MAX_THREADS : (int)count);
-    }
-    return PEEK(team.threads);
-}
+int ab_threads(void) { return PEEK(pool.threads) ? PEEK(pool.threads) : 1; }
 
 int ab_thread_number(void) { return self.number; }
 
@@ -411,15 +398,15 @@ void ab_set_poll(void (*poll)(void *context), void *context) {
 }
 
 void ab_set_test_mode(int hand_off, uint64_t seed) {
-    team.hand_off = hand_off;
-    team.seed = seed ? seed * 0x9E3779B97F4A7C15u | 1 : 0;
+    pool.hand_off = hand_off;
+    pool.seed = seed ? seed * 0x9E3779B97F4A7C15u | 1 : 0;
 }
 
 void ab_use_openmp(ab_openmp_parallel *parallel, int (*max_threads)(void), int (*thread_number)(void)) {
     pthread_once(&prepared, prepare);
-    team.openmp_threads = max_threads;
-    team.openmp_number = thread_number;
-    team.openmp = parallel;
+    pool.openmp_threads = max_threads;
+    pool.openmp_number = thread_number;
+    pool.openmp = parallel;
 }
 
 void *ab_scratch(int slot, size_t bytes) {

@@ -1,11 +1,11 @@
 /* Random nested graphs and loops from several callers at once, against their serial results. Exits with 0 if all agree.
- * Tasks share plain memory, so ThreadSanitizer sees any ordering that the team fails to give. */
+ * Tasks share plain memory, so ThreadSanitizer sees any ordering that the pool fails to give. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "matmul.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum { TASKS = 7, CHUNKS = 9, CALLERS = 3, ROUNDS = 40 };
 

@@ -1,4 +1,4 @@
-/* Contexts, errors, interruption, work for the team, and Python's arithmetic where it can fail.
+/* Contexts, errors, interruption, work for the thread pool, and Python's arithmetic where it can fail.
  * One copy per process.
  */
 #define _GNU_SOURCE
@@ -14,7 +14,7 @@
 #endif
 
 #include "core.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum { FUEL = 1 << 22, POLL_NANOSECONDS = 20 * 1000 * 1000, STACK_MARGIN = 512 << 10, CHUNK_NANOSECONDS = 4000 };
 

@@ -28,7 +28,7 @@ typedef struct {
     const ab_batch_axis *batch;
 } ab_product;
 
-/* These use the thread team, with results that do not depend on it. They give 0, or -1 when memory runs out. */
+/* These use the thread pool, with results that do not depend on it. They give 0, or -1 when memory runs out. */
 int ab_matmul_f32(const ab_product *product);
 int ab_matmul_f64(const ab_product *product);
 

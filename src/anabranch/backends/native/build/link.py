@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from anabranch import faults, forks, processors
-from anabranch.backends.native import cache, compiler, sources, team
-from anabranch.backends.native.compiler import Compiler, NoCompilerError
+from anabranch.backends.native.build import cache, compiler, sources
+from anabranch.backends.native.build.compiler import Compiler, NoCompilerError
+from anabranch.backends.native.host import threads
 from anabranch.errors import BuildError
 
 __all__ = ["NoCompilerError", "Unit", "build_ahead", "load"]
@@ -29,7 +30,7 @@ class Unit:
 
     source: str
     flags: tuple[str, ...] = ("-O2",)
-    is_hasty: bool = False  # It gives up a little speed to be built sooner.
+    is_baseline: bool = False  # The baseline tier gives up a little speed to be built sooner.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
 
 
 def load_shared(name: str) -> ctypes.CDLL:
-    """The one copy of a process-wide file of the runtime, such as "team.c"."""
+    """The one copy of a process-wide file of the runtime, such as "thread_pool.c"."""
     if name not in _shared:
         cc = compiler.find()
         _install(cc, _absent(cc, sources.libraries([sources.runtime_files()[name]])))
@@ -107,7 +108,7 @@ def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) 
 
 
 def _runtime_unit(name: str) -> Unit:
-    return Unit(sources.runtime_files()[name], is_hasty=name in (*sources.core(), "matmul_f32.c"))
+    return Unit(sources.runtime_files()[name], is_baseline=name in (*sources.core(), "matmul_f32.c"))
 
 
 def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
@@ -143,8 +144,8 @@ def _open(library: _Library, path: Path) -> None:
             _loaded.setdefault(library.key, ctypes.CDLL(str(path)))
         elif library.shared[0] not in _shared:
             handle = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-            if "team.c" in library.shared:
-                team.configure(handle)
+            if "thread_pool.c" in library.shared:
+                threads.configure(handle)
             _shared.update(dict.fromkeys(library.shared, handle))
 
 
@@ -176,8 +177,8 @@ def _compile(cc: Compiler, key: str, unit: Unit, work: Path) -> None:
     with _under_way.setdefault(key, forks.lock()):
         if not _fetch(key, work / f"{key}.o"):
             (work / f"{key}.c").write_text(unit.source, encoding="utf-8")
-            flags = unit.flags + cc.haste * unit.is_hasty
-            _make(cc, ["-c", f"{key}.c", "-I", str(sources.RUNTIME), *flags], f"{key}.o", work)
+            flags = unit.flags + cc.baseline_flags * unit.is_baseline
+            _make(cc, ["-c", f"{key}.c", *sources.INCLUDE_FLAGS, *flags], f"{key}.o", work)
 
 
 def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:

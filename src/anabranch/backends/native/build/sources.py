@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-RUNTIME = Path(__file__).with_name("runtime")
+RUNTIME = Path(__file__).parents[1] / "runtime"
+# Files are known by their bare names, so that an export can put them all into one folder.
+INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "python")]
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _NAME = re.compile(r"\bab_\w+")
@@ -18,7 +20,7 @@ _DECLARED = re.compile(r"\A/\*[^\n]* Defines (.*?)\*/", re.DOTALL)
 
 @functools.cache
 def runtime_files() -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(RUNTIME.glob("*.[ch]"))}
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(RUNTIME.glob("*/*.[ch]"))}
 
 
 @functools.cache

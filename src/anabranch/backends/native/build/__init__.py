@@ -1,0 +1,1 @@
+"""From C source to a library in this process: the compiler, the cache and linking."""

@@ -1,0 +1,1 @@
+"""What compiled code needs from Python: loading, tiers of specialisation, and threads."""
