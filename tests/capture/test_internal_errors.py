@@ -1,5 +1,6 @@
 """An error of capture's own is reported, and passes neither for a refusal nor for an error of the program."""
 
+import collections
 import decimal
 import math
 import types
@@ -100,3 +101,41 @@ def test_a_namespace_is_made_and_returned():
         return space
 
     assert ab.jit(count, backend="torch")(4) == types.SimpleNamespace(total=6)
+
+
+def test_a_model_that_declines_on_some_paths():
+    def has_one(n):
+        members = {0, 2}
+        members.add(n)
+        return 1 in members
+
+    agree(has_one, lambda: [(3,), (1,), (2,)])
+
+
+def test_a_pattern_that_fails_binds_nothing():
+    def last(n, d):
+        i = 0
+        match n, d:
+            case [*_, i, 2] | [i, 3]:
+                pass
+        return i
+
+    agree(last, lambda: [(5, 1), (5, 2), (5, 3)])
+
+
+def test_nested_generators_over_ranges():
+    agree(lambda x: all(any(x[0] > i for i in range(len(x) - 1)) for _ in range(3)))
+
+
+def test_a_view_of_one_of_two_dicts():
+    def reorder(x):
+        table = {"one": 1, "two": len(x)}
+        for name, _ in list(table.items()):
+            table[name] = 1
+            if x.sum() > 0:
+                ordered = collections.OrderedDict(table)
+                ordered.move_to_end("two")
+                table = dict(ordered)
+        return table
+
+    agree(reorder)

@@ -27,6 +27,7 @@ from anabranch.capture.values import (
     Unknown,
     class_of,
     is_heap_type,
+    is_stand_in,
     is_tensor,
 )
 from anabranch.ir import Value
@@ -93,7 +94,7 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
         return value
     if isinstance(instance, (tuple, slice, type)):
         return found.__get__(instance, cls)
-    if kind in _SLOTS and not isinstance(instance, (Value, Record)):
+    if kind in _SLOTS and not is_stand_in(instance):
         value = m.heap.read(instance, found.__name__)
         return _blank_slot(found, instance) if value is MISSING and m.heap.is_fresh(instance) else value
     raise Refusal(f"the attribute `{getattr(found, '__name__', found)}` of a `{cls.__name__}` is not Python code")
@@ -169,7 +170,9 @@ def _of_closure(m: Machine, function: Closure, name: str) -> Any:
         "__module__": function.globals.get("__name__"),
     }
     default = own.get(name, None if name in ("__doc__", "__defaults__", "__kwdefaults__") else MISSING)
-    if name in ("__code__", "__closure__", "__globals__", "__annotations__"):
+    if name in ("__call__", "__class__"):
+        return function if name == "__call__" else types.FunctionType
+    if default is MISSING and name in dir(types.FunctionType):
         raise Refusal(f"`{name}` of a function that the captured code defines is not available")
     return variables.present(m, m.heap.read(function, name), lambda: default)
 
@@ -205,7 +208,7 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
     if kind is Method and name != "__class__":
         return _attribute(m, owner.parts[0], name)
     if kind is Unknown:
-        raise Refusal(owner.reason)
+        m.lacks(owner)
     if kind is Frame or kind is Value:
         return generic(m, owner, name)
     if kind in (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch import torchlib
-from anabranch.capture import attributes, constants, definitions, generators, recursion, statements
+from anabranch.capture import attributes, constants, definitions, dropping, generators, recursion, statements
 from anabranch.capture.heap import blank
 from anabranch.capture.models import ambient, numbers, registry, tensors
 from anabranch.capture.paths import normal
@@ -29,6 +29,7 @@ from anabranch.capture.values import (
     Status,
     Unknown,
     class_of,
+    options_of,
 )
 from anabranch.torchlib import private
 
@@ -47,7 +48,7 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
     if cls is Closure:
         return recursion.invoke(m, function, args, kwargs)
     if cls is Unknown:
-        raise Refusal(function.reason)
+        m.lacks(function)
     if (other := torchlib.substitute(function)) and not any(a.function is other for a in m.activations):
         return call(m, other, args, kwargs)
     if id(function) in registry.PURE or constants.is_pure(function):
@@ -56,8 +57,13 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
             return found
     if (model := registry.MODELS.get(id(function))) and _accepts(model, len(args) + 1, tuple(kwargs)):
         found = m.operation(lambda: model(m, *args, **kwargs))
-        if found is not registry.DECLINED:
+        if not any(option is registry.DECLINED for _, option in options_of(found)):
             return found
+        return m.each(found, lambda x: _call_unmodelled(m, function, args, kwargs) if x is registry.DECLINED else x)
+    return _call_unmodelled(m, function, args, kwargs)
+
+
+def _call_unmodelled(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (other := registry.SUBSTITUTES.get(id(function))) and _accepts(other, len(args), tuple(kwargs)):
         return recursion.invoke(m, other, args, kwargs)
     if torchlib.defines(function):
@@ -66,9 +72,10 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
         return m.operation(lambda: numbers.enum_member(m, function, args[0]))
     if id(function) in registry.PURE or constants.is_pure(function):
         return m.operation(lambda: constants.compute(m, function, args, kwargs, insist=True))
-    if (other or model) and not isinstance(function, (type, types.FunctionType)) and not torchlib.is_operator(function):
+    is_covered = other or id(function) in registry.MODELS
+    if is_covered and not isinstance(function, (type, types.FunctionType)) and not torchlib.is_operator(function):
         raise Refusal(f"`{name_of(function)}` is not supported with these arguments")
-    if cls is types.FunctionType:
+    if type(function) is types.FunctionType:
         return recursion.invoke(m, private.without_tracking(function), args, kwargs)
     if isinstance(function, type):
         return _instantiate(m, function, args, kwargs)
@@ -154,11 +161,15 @@ def _returned(status: Status) -> Status:
 
 def interpret(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a Python function's body in line."""
+    before = m.heap.now()
     frame = definitions.new_frame(m, function, args, kwargs)
     m.temporaries = set()
     if frame.code.is_generator:
         return generators.start(m, frame)
-    return m.resume(definitions.within(m, frame, functools.partial(_body, m, frame)))
+    result = m.resume(definitions.within(m, frame, functools.partial(_body, m, frame)))
+    if dropping.any_wait(m):
+        dropping.release(m, before, [frame], dropping.held(m, before, result))
+    return result
 
 
 def _body(m: Machine, frame: Frame) -> Any:

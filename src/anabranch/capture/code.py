@@ -32,7 +32,7 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-def _bound_names(node: ast.AST) -> Sequence[str | None]:
+def bound_names(node: ast.AST) -> Sequence[str | None]:
     match node:
         case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name) | ast.ClassDef(name):
             return [name]
@@ -45,6 +45,13 @@ def _bound_names(node: ast.AST) -> Sequence[str | None]:
         case Comprehension() if isinstance(node.function.body[0], ast.Nonlocal):
             return node.function.body[0].names
     return []
+
+
+def _notices_closing(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Try):
+        return isinstance(node, ast.With)
+    caught = [ast.unparse(clause.type) if clause.type else "BaseException" for clause in node.handlers]
+    return bool(node.finalbody) or any("BaseException" in text or "GeneratorExit" in text for text in caught)
 
 
 class Code:
@@ -64,7 +71,7 @@ class Code:
         self.children = {n: Code(n, file) for n in nodes if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
         self.globals = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
         shared = {name for n in nodes if isinstance(n, ast.Nonlocal) for name in n.names}
-        bound = {*self.parameters, *(name for n in nodes for name in _bound_names(n) if name)} - shared - self.globals
+        bound = {*self.parameters, *(name for n in nodes for name in bound_names(n) if name)} - shared - self.globals
         inner: set[str] = {name for child in self.children.values() for name in child.outer}
         used = {n.id for n in nodes if isinstance(n, ast.Name)} | shared
         used |= {"__class__"} if "super" in used else set()
@@ -93,6 +100,12 @@ class Code:
 
         visit(self.node, frozenset())
         return found
+
+    @functools.cached_property
+    def protected_yields(self) -> frozenset[ast.AST]:
+        """The `yield` statements at which closing the generator runs some of its code."""
+        stops = (node for node in self.around if isinstance(getattr(node, "value", None), ast.Yield))
+        return frozenset(node for node in stops if any(map(_notices_closing, self.around[node])))
 
     @functools.cache  # noqa: B019  (codes live as long as the process)
     def continues(self, loop: ast.AST) -> bool:

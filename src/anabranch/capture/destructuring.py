@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, expressions, iteration, operators, statements, variables
+from anabranch.capture.code import bound_names
 from anabranch.capture.values import MISSING, class_of, without
 from anabranch.ir import ops
 
@@ -26,12 +27,31 @@ def match_statement(m: Machine, node: ast.Match) -> None:
     def try_cases(cases: Sequence[ast.match_case]) -> None:
         if cases:
             case = cases[0]
-            tests: list[Test] = [lambda: _matches(m, case.pattern, subject)]
+            tests: list[Test] = [lambda: _matches_whole(m, case.pattern, subject)]
             tests += [lambda: expressions.evaluate_test(m, case.guard)] if case.guard else []  # type: ignore[arg-type]
             live = m.frame.code.live_out[node]
             m.fork(_all(m, tests), lambda: statements.block(m, case.body), lambda: try_cases(cases[1:]), live)
 
     try_cases(node.cases)
+
+
+def _matches_whole(m: Machine, pattern: ast.pattern, subject: Any) -> Any:
+    """The names are bound only once the whole pattern has matched."""
+    names = {name for part in ast.walk(pattern) for name in bound_names(part) if name}
+
+    def finish(matched: bool) -> bool:
+        for name in sorted(names):
+            if matched:
+                variables.store(m, name, without(m.refine(m.heap.read(m.frame, f"case {name}")), MISSING))
+            _hold(m, name, MISSING)
+        return matched
+
+    found = _matches(m, pattern, subject)
+    return m.fork(found, lambda: finish(True), lambda: finish(False)) if names else found
+
+
+def _hold(m: Machine, name: str, value: Any) -> None:
+    m.heap.write(m.frame, f"case {name}", value)
 
 
 def _all(m: Machine, tests: Sequence[Test]) -> Any:
@@ -57,7 +77,7 @@ def _matches(m: Machine, pattern: Any, value: Any) -> Any:
             return _each_matches(m, [inner, ast.MatchAs(None, name)], [value, value])
         case ast.MatchAs(_, name) | ast.MatchStar(name):
             if name:
-                variables.store(m, name, value)
+                _hold(m, name, value)
             return True
     return m.each(value, lambda option: _STRUCTURES[type(pattern)](m, pattern, option))
 
@@ -82,7 +102,7 @@ def _mapping(m: Machine, pattern: ast.MatchMapping, value: Any) -> Any:
             rest = calls.call(m, dict, (value,))
             for key in keys:
                 operators.special(m, rest, "__delitem__", key)
-            variables.store(m, pattern.rest, rest)
+            _hold(m, pattern.rest, rest)
         return _each_matches(m, pattern.patterns, [operators.get_item(m, value, key) for key in keys])
 
     return _all(m, [*(lambda key=key: operators.compare(m, ast.In, key, value) for key in keys), contents])

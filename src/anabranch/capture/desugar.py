@@ -6,7 +6,9 @@ import ast
 import copy
 from typing import TYPE_CHECKING, Any
 
-ITERABLE, RESULT = ".iterable", ".result"
+from anabranch.capture import intrinsics
+
+ITERABLE, RESULT, INNER = ".iterable", ".result", ".inner"
 
 
 class Comprehension(ast.expr):
@@ -28,6 +30,17 @@ def _name(name: str, store: bool = False) -> ast.Name:
 def _function(name: str, arguments: ast.arguments, body: list[Any], origin: ast.AST) -> ast.FunctionDef:
     made = ast.FunctionDef(name=name, args=arguments, body=body, decorator_list=[])
     return ast.fix_missing_locations(ast.copy_location(made, origin))
+
+
+def _call(function: Any, argument: ast.expr) -> ast.Call:
+    return ast.Call(ast.Constant(function), [argument], [])
+
+
+def _delegation(iterable: ast.expr, origin: ast.AST) -> ast.For:
+    """The loop for a `yield from`. Its `yield` knows the loop, to pass on what is sent or thrown there."""
+    step = ast.Expr(ast.Yield(_name(RESULT)))
+    loop = step.delegation = ast.For(_name(RESULT, True), iterable, [step], [])  # type: ignore[attr-defined]
+    return ast.fix_missing_locations(ast.copy_location(loop, origin))
 
 
 class Lambda(ast.expr):
@@ -83,9 +96,18 @@ class _Desugarer(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         if isinstance(node.value, ast.YieldFrom):
-            loop = ast.For(_name(RESULT, True), node.value.value, [ast.Expr(ast.Yield(_name(RESULT)))], [])
-            return self.visit(ast.fix_missing_locations(ast.copy_location(loop, node)))
+            return self.visit(_delegation(node.value.value, node))
         return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign | ast.Return) -> Any:
+        if not isinstance(node.value, ast.YieldFrom):
+            return self.generic_visit(node)
+        start = ast.Assign([_name(INNER, True)], _call(iter, node.value.value))
+        node.value = _call(intrinsics.result_of, _name(INNER))
+        steps = ast.copy_location(start, node), _delegation(_name(INNER), node), node
+        return [self.visit(ast.fix_missing_locations(step)) for step in steps]
+
+    visit_Return = visit_Assign
 
     def comprehension(self, node: Any) -> ast.AST:
         result = _name(RESULT)

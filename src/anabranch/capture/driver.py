@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.capture import calls, patterns, recursion
+from anabranch.capture import calls, dropping, patterns, recursion, source
 from anabranch.capture.boundary import State
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
@@ -48,9 +48,7 @@ def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     """A parameter for each argument that is passed."""
     kinds = inspect.Parameter
     try:
-        declared = list(
-            inspect.signature(target.forward if isinstance(target, torch.nn.Module) else target).parameters.values()
-        )
+        declared = list(source.signature_of(target).parameters.values())
     except (TypeError, ValueError):
         declared = []
     leading = [x for x in declared if x.kind in (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)]
@@ -92,6 +90,7 @@ class _Attempt:
             value = None if outcome is DEAD else m.resume(outcome)
             if outcome is not DEAD:
                 ambient.end(m, start)
+                dropping.require_none_lost(m)
             for slot, (owner, _) in list(m.plan.state.items()):
                 m.heap.read(owner, slot[1])
                 self.results += m.boundary.leaves(slot) or []

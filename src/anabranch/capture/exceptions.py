@@ -15,24 +15,29 @@ from anabranch.capture.values import DEAD, MISSING, class_of, without
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
+_NO_EXCEPTION = "exceptions must derive from BaseException"
 
-def raise_value(m: Machine, error: Any) -> None:
+
+def _instance(m: Machine, error: Any) -> Any:
+    error = calls.call(m, error) if isinstance(error, type) and issubclass(error, BaseException) else error
+    return m.each(error, lambda x: x if isinstance(x, BaseException) else m.throw(TypeError, _NO_EXCEPTION))
+
+
+def raise_value(m: Machine, error: Any, cause: Any = MISSING) -> None:
     def one(error: Any) -> None:
-        error = calls.call(m, error) if isinstance(error, type) else error
-        if not isinstance(error, BaseException):
-            m.throw(TypeError, "exceptions must derive from BaseException")
-        leave("raise", error)
+        if cause is not MISSING:
+            m.heap.write(error, "__cause__", m.each(cause, lambda x: None if x is None else _instance(m, x)))
+            m.heap.write(error, "__suppress_context__", True)
+        failures.raise_new(m, error)
 
-    m.each(error, one)
+    m.each(m.each(error, lambda option: _instance(m, option)), one)
 
 
 def raise_statement(m: Machine, node: ast.Raise) -> None:
     if node.exc is None and not m.handling:
         m.throw(RuntimeError, "No active exception to reraise")
     error = expressions.evaluate(m, node.exc) if node.exc else m.handling[-1]
-    if node.cause:
-        expressions.evaluate(m, node.cause)
-    raise_value(m, error)
+    raise_value(m, error, expressions.evaluate(m, node.cause) if node.cause else MISSING)
 
 
 def assert_statement(m: Machine, node: ast.Assert) -> None:
@@ -62,7 +67,7 @@ def _while_handling(m: Machine, error: Any, function: Callable[[], Any]) -> Any:
         m.handling.pop()
 
 
-def _with_cleanup(m: Machine, body: Callable[[], Any], failed: Callable[[Any], Any], left: Callable[[], Any]) -> None:
+def with_cleanup(m: Machine, body: Callable[[], Any], failed: Callable[[Any], Any], left: Callable[[], Any]) -> None:
     """Run `failed(error)` if the body raises, and `left()` if it ends in any other way but a `yield`."""
     frame = m.frame
 
@@ -75,18 +80,25 @@ def _with_cleanup(m: Machine, body: Callable[[], Any], failed: Callable[[Any], A
 
     with _protected(m, failures.Cleanup(m, trial)):
         outcome = m.run(body)
+    failures.on_raise(
+        m,
+        outcome,
+        lambda error: _while_handling(m, error, lambda: failed(error)),
+        lambda others: after_cleanup(m, others, left),
+    )
 
-    def finish(outcome: Any) -> None:
-        left()
-        m.resume(outcome)
 
-    def rest(outcome: Any) -> None:
-        condition, suspended, ended = m.partition(outcome, "yield")
-        if ended is DEAD:
-            raise Exit(suspended)
-        m.fork(condition, lambda: m.resume(suspended), lambda: finish(ended))
+def after_cleanup(m: Machine, outcome: Any, clean_up: Callable[[], Any]) -> None:
+    """Go on with the outcome of a block. The paths that left it, which a `yield` does not, clean up first."""
+    condition, suspended, ended = m.partition(outcome, "yield")
+    if ended is DEAD:
+        raise Exit(suspended)
 
-    failures.on_raise(m, outcome, lambda error: _while_handling(m, error, lambda: failed(error)), rest)
+    def finish() -> None:
+        clean_up()
+        m.resume(ended)
+
+    m.fork(condition, lambda: m.resume(suspended), finish)
 
 
 def try_statement(m: Machine, node: ast.Try) -> None:
@@ -99,7 +111,7 @@ def try_statement(m: Machine, node: ast.Try) -> None:
         statements.block(m, node.finalbody)
         leave("raise", error)
 
-    _with_cleanup(m, lambda: _try_except(m, node), failed, lambda: statements.block(m, node.finalbody))
+    with_cleanup(m, lambda: _try_except(m, node), failed, lambda: statements.block(m, node.finalbody))
 
 
 def _classes(m: Machine, clause: ast.ExceptHandler) -> tuple[Any, ...]:
@@ -118,6 +130,8 @@ def _try_except(m: Machine, node: ast.Try) -> None:
     clauses = [(clause, _classes(m, clause)) for clause in node.handlers]
     with _protected(m, failures.Catches(tuple(kind for _, kinds in clauses for kind in kinds))):
         outcome = m.run(lambda: statements.block(m, node.body))
+    named = tuple(kind for clause, kinds in clauses if clause.name for kind in kinds)
+    m.handles_own |= any(isinstance(error, named) and failures.is_own(m, error) for error in failures.raised(outcome))
 
     def handle(error: Any) -> None:
         clause = next((clause for clause, kinds in clauses if isinstance(error, kinds)), None)
@@ -166,4 +180,4 @@ def _managed(m: Machine, node: ast.With, manager: Any, begin: Callable[[], Any] 
     def failed(error: Any) -> None:
         m.fork(operators.truth(m, exit_with(class_of(error), error, None)), lambda: None, lambda: leave("raise", error))
 
-    _with_cleanup(m, body, failed, lambda: exit_with(None, None, None))
+    with_cleanup(m, body, failed, lambda: exit_with(None, None, None))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, definitions, iteration, operators, variables
+from anabranch.capture import attributes, calls, definitions, dropping, iteration, operators, variables
 from anabranch.capture.desugar import Comprehension, Lambda
 from anabranch.capture.models import dicts, lists, sets, text
 from anabranch.capture.signals import Refusal
+from anabranch.capture.values import class_of
 from anabranch.ir import ops
 
 if TYPE_CHECKING:
@@ -91,6 +93,7 @@ def _list(m: Machine, node: ast.List) -> Any:
 
 
 def _call(m: Machine, node: ast.Call) -> Any:
+    beginning = m.heap.now()
     function = evaluate(m, node.func)
     before = m.heap.now()
     args = _items(m, node.args)
@@ -108,9 +111,14 @@ def _call(m: Machine, node: ast.Call) -> Any:
         m.calling = node
         m.temporaries = temporaries
         try:
-            return calls.call(m, function, args, kwargs)
+            result = calls.call(m, function, args, kwargs)
         finally:
             m.temporaries = set()
+        if dropping.any_wait(m):
+            is_python = class_of(function) in (types.FunctionType, types.MethodType)
+            dying = [function, *args, *kwargs.values()]
+            dropping.release(m, beginning, dying, dropping.held(m, beginning, result), at_once=not is_python)
+        return result
 
     def merged(kwargs: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
         for name in kwargs.keys() & more.keys():

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from anabranch.capture import patterns
 from anabranch.capture.paths import Checkpoint, labels, leave
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import DEAD, Status, Unknown, class_of, options_of
+from anabranch.errors import Error
 from anabranch.ir import Node, Region, ops, structure
 
 if TYPE_CHECKING:
@@ -89,14 +90,40 @@ def handled_by(m: Machine, handler: Handler) -> Iterator[None]:
 
 
 def is_intercepted(m: Machine, kind: Kind) -> bool:
+    if m.running and issubclass(kind, StopIteration):  # It does not leave a generator as it is.
+        return True
     return any(handler.intercepts(kind) for handler in reversed(m.handlers))
+
+
+def raise_new(m: Machine, error: Any) -> NoReturn:
+    """Raise an exception that is not merely passed on. Its context is the one that is being handled."""
+    if m.handling and m.handling[-1] is not error and m.heap.is_fresh(error):
+        link = m.handling[-1]
+        while m.heap.is_fresh(link):  # As in Python, the chain must not become a ring.
+            slot = id(link), "__context__"
+            if (link := m.heap.get(slot)) is error:
+                m.heap.put(slot, None)
+                break
+        m.heap.put((id(error), "__context__"), m.handling[-1])
+    leave("raise", error)
+
+
+def raised(outcome: Any) -> list[Any]:
+    """The exceptions with which some path ends."""
+    statuses = [status for _, status in options_of(outcome) if status.label == "raise"]
+    return [error for status in statuses for _, error in options_of(status.parts[0])]
+
+
+def is_own(m: Machine, error: Any) -> bool:
+    """Whether the exception can be one whose arguments the graph has."""
+    rows = [args for _, args in options_of(m.heap.read(error, "args"))]
+    return any(not args or any(type(x) is not Unknown for _, x in options_of(args[0])) for args in rows)
 
 
 def unhandled(m: Machine, outcome: Any) -> Any:
     if labels(outcome) != {"raise"}:
         return outcome
-    errors = [error for _, status in options_of(outcome) for _, error in options_of(status.parts[0])]
-    if any(is_intercepted(m, class_of(error)) for error in errors):
+    if any(is_intercepted(m, class_of(error)) for error in raised(outcome)):
         return outcome
     pattern, leaves = patterns.of_value(m, m.simplified(outcome).parts[0], errors=True)
     ops.check(False, *leaves, error=pattern)
@@ -109,7 +136,8 @@ def _failure(m: Machine, kind: Kind) -> Any:
 
 def _kinds(node: Node) -> tuple[Kind, ...]:
     if node.op is ops.check:
-        return (node.attrs["error"].cls.real,)
+        kind = node.attrs["error"].cls.real
+        return () if issubclass(kind, Error) else (kind,)  # No handler of the program's may see a refusal.
     return _KINDS.get(node.op, (RuntimeError,))
 
 
@@ -140,7 +168,7 @@ def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[
         if not rest:
             return function()
         number = next(i for i, base in enumerate(ops.PROBED_ERRORS, 1) if issubclass(rest[0], base))
-        return m.fork(code.eq(number), lambda: leave("raise", _failure(m, rest[0])), lambda: check(rest[1:]))
+        return m.fork(code.eq(number), lambda: raise_new(m, _failure(m, rest[0])), lambda: check(rest[1:]))
 
     return check(kinds)
 
@@ -154,8 +182,8 @@ def recover(m: Machine, function: Callable[[], Any], kind: Kind, handle: Callabl
 
 def on_raise(m: Machine, outcome: Any, handle: Callable[[Any], Any], rest: Callable[[Any], Any] | None = None) -> Any:
     """Give the exception of the paths that raised to `handle`, and the outcome of the others to `rest`."""
-    condition, raised, others = m.partition(outcome, "raise")
+    condition, failed, others = m.partition(outcome, "raise")
     go_on = rest or m.resume
-    if raised is DEAD:
+    if failed is DEAD:
         return go_on(others)
-    return m.fork(condition, lambda: m.each(raised, lambda s: m.each(s.parts[0], handle)), lambda: go_on(others))
+    return m.fork(condition, lambda: m.each(failed, lambda s: m.each(s.parts[0], handle)), lambda: go_on(others))

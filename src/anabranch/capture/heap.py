@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from anabranch.capture.signals import Refusal
+from anabranch.capture.signals import Refusal, explain
 from anabranch.capture.values import COPIED, MISSING, Entity, Frame, is_heap_type, options_of
 from anabranch.errors import CaptureError
 from anabranch.ir import Builder, ops, structure
@@ -111,7 +111,7 @@ class Heap:
             if option is not MISSING and guard is True:
                 raise Refusal(cause, remedy)
             if option is not MISSING:
-                structure.require(ops.apply("not", guard), CaptureError, f"{cause}\nhint: {remedy}")
+                structure.require(ops.apply("not", guard), CaptureError, explain(cause, remedy, self.builder.location))
 
     def now(self) -> Moment:
         return Moment(len(self.journal), self.births)

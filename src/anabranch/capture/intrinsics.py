@@ -28,6 +28,11 @@ def certainly_same(a: Any, b: Any) -> bool:
     return a is b
 
 
+def result_of(iterator: Any) -> Any:
+    """What an iterator that has just ended returned: the value of `yield from`."""
+    raise RuntimeError("`result_of` has a meaning only under capture")
+
+
 def refuse(cause: str) -> Any:
     """Stop the capture."""
     raise RuntimeError(cause)

@@ -6,8 +6,9 @@ import collections
 import enum
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, constants, failures, generators, operators, prelude
+from anabranch.capture import attributes, calls, constants, failures, generators, mutation, operators, prelude
 from anabranch.capture.models import dicts, lists, sets, tensors
+from anabranch.capture.mutation import Watched
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     DONE,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 _LISTS = (list, collections.deque)
+_BEYOND = 2**62  # The position of an iterator that has ended, and that no growth of its list may revive.
 
 
 class Steps(Record):
@@ -80,19 +82,23 @@ def source_of(m: Machine, value: Any) -> Any:
     if isinstance(value, enum.EnumMeta) or (constants.is_frozen(value) and hasattr(value, "__iter__")):
         return constants.adopt(m, tuple(value))
     if type(value) is View:
-        return Entries(value.parts[0], label=(value.label, tuple(dicts.keys(m, value.parts[0]))))
+        table = m.concrete(value.parts[0])
+        keys = tuple(dicts.keys(m, table))
+        return mutation.watch(m, Entries(table, label=(value.label, keys)), table, len(keys))
     base = getattr(attributes.lookup(m, class_of(value), "__iter__"), "__objclass__", None)
     return base and builtin_source(m, value, base)
 
 
 def builtin_source(m: Machine, value: Any, base: type) -> Any:
-    if base is tuple or base in _LISTS:
+    if base is collections.deque:
+        return mutation.watch(m, value, value, None)
+    if base in (tuple, list):
         return tuple(value) if isinstance(value, tuple) else value
     if issubclass(base, dict):
         return source_of(m, View(value, label="keys"))
     if base is str:
         raise Refusal("a string that is made at run time is taken apart")
-    return sets.in_order(m, value) if base is set else None
+    return mutation.watch(m, sets.in_order(m, value), value, lists.length(m, value)) if base is set else None
 
 
 def over(m: Machine, source: Any) -> Cursor:
@@ -141,7 +147,7 @@ def length(m: Machine, source: Any) -> Any:
             return source.parts[2]
         case Reversed():
             return source.parts[1]
-        case Counted():
+        case Counted() | Watched():
             return length(m, source.parts[0])
         case Entries():
             return len(source.label[1])
@@ -163,13 +169,15 @@ def item(m: Machine, source: Any, position: Any) -> Any:
             return item(m, source.parts[0], source.parts[1] - 1 - position)
         case Counted():
             return source.parts[1] + position, item(m, source.parts[0], position)
+        case Watched():
+            return item(m, source.parts[0], position)
         case Zipped():
             return tuple(item(m, part, position) for part in source.parts)
         case Entries():
             kind, keys = source.label
             places = [position] if isinstance(position, int) else range(len(keys))
             key = keys[next((at for at in places[:-1] if m.decide(position.eq(at))), places[-1])]
-            value = None if kind == "keys" else without(dicts.fetch(m, source.parts[0], key), MISSING)
+            value = None if kind == "keys" else without(dicts.fetch(m, m.concrete(source.parts[0]), key), MISSING)
             return key if kind == "keys" else value if kind == "values" else (key, value)
     return tensors.row(m, source, position) if is_tensor(source) else lists.get(m, source, position)
 
@@ -183,7 +191,7 @@ def _bound(m: Machine, source: Any) -> tuple[int | None, bool]:
         count = length(m, source)
         long_and_plain = isinstance(source, tuple) and count > 64 and lists.are_alike(source)
         return count, not long_and_plain
-    if isinstance(source, (Zipped, Counted, Reversed)):
+    if isinstance(source, (Zipped, Counted, Reversed, Watched)):
         found = [_bound(m, part) for part in (source.parts if type(source) is Zipped else source.parts[:1])]
         counts = [count for count, _ in found if count is not None]
         return min(counts, default=None), any(fixed for _, fixed in found)
@@ -198,15 +206,39 @@ def outlook(m: Machine, walker: Any) -> tuple[int | None, bool]:
     return _bound(m, m.heap.read(walker, "source"))
 
 
+def _notice_changes(m: Machine, source: Any, position: Any, earlier: tuple[Any, ...] = ()) -> Any:
+    """Respond to what has changed under a cursor. False if that ends it. `zip` asks the `earlier` sources first."""
+    goes_on = True
+    match source := m.concrete(source):
+        case Watched() if (changed := mutation.has_changed(m, source)) is not False:
+            for other in earlier:
+                changed = ops.apply("and", changed, ops.apply("lt", position, length(m, other)))
+            if m.decide(changed):
+                mutation.complain(m, source, position)
+        case Reversed() if isinstance(items := m.concrete(source.parts[0]), list):
+            if (now := lists.length(m, items)) is not source.parts[1]:
+                goes_on = ops.apply("le", source.parts[1] - position, now)
+        case Counted() | Reversed():
+            goes_on = _notice_changes(m, source.parts[0], position, earlier)
+        case Zipped():
+            for place, part in enumerate(source.parts):
+                found = _notice_changes(m, part, position, (*earlier, *source.parts[:place]))
+                goes_on = ops.apply("and", goes_on, found)
+    return goes_on
+
+
 def has_next(m: Machine, walker: Any) -> Any:
     def test() -> Any:
         own = m.concrete(walker)
         source = m.concrete(m.heap.read(own, "source"))
         if type(source) is not Pulled:
             position, bound = m.heap.read(own, "index"), _bound(m, source)[0]
-            if isinstance(position, int) and bound is not None and position >= bound:
-                return False
-            return ops.apply("lt", position, length(m, source))
+            goes_on = _notice_changes(m, source, position)
+            is_beyond = isinstance(position, int) and bound is not None and position >= bound
+            goes_on = not is_beyond and ops.apply("and", goes_on, ops.apply("lt", position, length(m, source)))
+            if m.heap.read(own, "stays_ended") is True:
+                m.heap.write(own, "index", ops.apply("where", goes_on, position, _BEYOND))
+            return goes_on
         found = next_item(m, source.parts[0])
         m.heap.write(own, "item", found)
         done = [guard for guard, option in options_of(m.refine(found)) if option is DONE]
@@ -252,7 +284,7 @@ def as_tuple(m: Machine, iterable: Any) -> Any:
         if source is None:
             collected = calls.call(m, prelude.iterables.collect, (it,))
             return m.operation(lambda: lists.static_items(m, collected))
-        if isinstance(source, _LISTS):
+        if isinstance(source, list):
             return lists.static_items(m, source)
         count = length(m, source)
         return tuple(item(m, source, place) for place in range(count if isinstance(count, int) else m.pin(count)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import expressions, generators, iteration, packing, pinning, shapes, statements
+from anabranch.capture import dropping, exceptions, expressions, iteration, packing, pinning, shapes, statements
 from anabranch.capture.heap import Moment, Slot
 from anabranch.capture.paths import Checkpoint, leave, normal
 from anabranch.capture.shapes import Picture, Unifier
@@ -96,21 +96,42 @@ def _for(m: Machine, node: ast.For, cursor: Cursor, before: Moment | None) -> No
         statements.block(m, node.body)
 
     loop = Loop(node, test, body, lambda: iteration.outlook(m, cursor), isinstance(source, iteration.Pulled), cursor)
-    generator = source.parts[0] if loop.is_iterator else None
-    if (
-        before
-        and isinstance(generator, Frame)
-        and m.heap.is_newer(generator, before)
-        and isinstance(node.iter, ast.Call)
+    if loop.is_iterator and (
+        m.heap.is_newer(source.parts[0], before) if before else m.heap.read(cursor, "owns") is True
     ):
-        outcome = m.run(lambda: _statement(m, loop))
-        if outcome is not DEAD and m.partition(outcome, "yield")[1] is DEAD:
-            generators.close(m, generator)
-        m.resume(outcome)
+        _owning(m, loop, source.parts[0], before)
     else:
         _statement(m, loop)
     if frame.code.is_generator:
         m.heap.write(frame, node, MISSING)
+
+
+def _owning(m: Machine, loop: Loop, iterator: Any, before: Moment | None) -> None:
+    """A loop over an iterator that was made for it, and that is dropped when it ends."""
+    frame, kept, owned = m.frame, set[int](), [id(iterator)] * (type(iterator) is Frame)
+    if before:
+        slots = [slot for slot in m.heap.changes(before) if slot != (id(frame), loop.node)]
+        kept = {*dropping.reached(m, before, [*map(m.heap.get, slots)])}
+        owned = [key for key in dropping.reached(m, before, [iterator]) if key not in kept]
+        if frame.code.is_generator and id(iterator) in owned:
+            m.heap.write(loop.cursor, "owns", True)
+    if not any(type(m.heap.objects[key]) is Frame for key in owned):
+        return _statement(m, loop)
+
+    def release() -> None:
+        if before and dropping.any_wait(m):
+            dropping.release(m, before, [iterator], kept, at_once=True)
+        elif dropping.any_wait(m):
+            dropping.drop(m, iterator)
+
+    def failed(error: Any) -> None:
+        release()
+        leave("raise", error)
+
+    if dropping.needs_closing(m, owned):
+        return exceptions.with_cleanup(m, lambda: _statement(m, loop), failed, release)
+    outcome = m.run(lambda: _statement(m, loop))
+    return exceptions.after_cleanup(m, outcome, release) if dropping.any_wait(m) else m.resume(outcome)
 
 
 def _statement(m: Machine, loop: Loop) -> None:

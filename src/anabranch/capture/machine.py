@@ -9,11 +9,12 @@ from anabranch.capture import failures, pinning
 from anabranch.capture.boundary import Boundary
 from anabranch.capture.heap import Heap
 from anabranch.capture.outside import Outside
-from anabranch.capture.paths import Checkpoint, Paths, leave
+from anabranch.capture.paths import Checkpoint, Paths
 from anabranch.capture.plan import Plan, Report
-from anabranch.capture.signals import Failure, Refusal, Split
-from anabranch.capture.values import Cell, Choice, Unknown
-from anabranch.ir import CertainFailure, Location, Node, Value
+from anabranch.capture.signals import EAGER_REMEDY, Exit, Failure, Refusal, Split, explain
+from anabranch.capture.values import DEAD, Cell, Choice, Frame, Unknown
+from anabranch.errors import CaptureError
+from anabranch.ir import CertainFailure, Location, Node, Value, structure
 
 
 class Machine(Paths):
@@ -26,6 +27,10 @@ class Machine(Paths):
         self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
         self.handlers: list[failures.Handler] = []
         self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
+        self.handles_own = False  # Whether a clause has named an exception that the program itself raised.
+        self.running: list[Frame] = []  # The generators that are being resumed.
+        self.waiting = self.heap.new(Cell, {"count": 0})  # How many generators stand inside a `try` or a `with`.
+        self.last_wait: Location | None = None
         self.activations: list[Any] = []
         self.loops: list[Any] = []  # The graph loops that are being built.
         self.cursors: list[Any] = []  # Of the loops that are open.
@@ -79,7 +84,20 @@ class Machine(Paths):
 
     def throw(self, kind: type[BaseException], *args: Any) -> NoReturn:
         """Raise an exception in the user's program."""
-        leave("raise", self.heap.new(kind, {"args": args}))
+        failures.raise_new(self, self.heap.new(kind, {"args": args}))
+
+    def require(self, condition: Any, cause: str, remedy: str = EAGER_REMEDY) -> None:
+        """Refuse unless the bool holds. Where only a run can tell, it is the run that refuses."""
+        if self.known(condition) is False and len(self.scopes) == 1:
+            raise Refusal(cause, remedy)
+        structure.require(condition, CaptureError, explain(cause, remedy, self.location))
+
+    def lacks(self, value: Unknown) -> NoReturn:
+        """The program uses a value that the graph does not have. Its own exceptions may still take this path."""
+        if not self.handles_own:
+            raise Refusal(value.reason)
+        self.require(False, value.reason)
+        raise Exit(DEAD)
 
     def fail(self, error: Exception) -> NoReturn:
         """Stop for an exception that the interpreter itself raised. The user's program never sees it."""
@@ -124,7 +142,7 @@ class Machine(Paths):
             options = value.options
             value = self.refine(next((option for guard, option in options[:-1] if self.decide(guard)), options[-1][1]))
         if type(value) is Unknown:
-            raise Refusal(value.reason)
+            self.lacks(value)
         return value
 
     def _is_since(self, start: Checkpoint, value: Value) -> bool:

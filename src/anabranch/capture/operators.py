@@ -41,7 +41,7 @@ def _both(m: Machine, left: Any, right: Any, function: Callable[[Any, Any], Any]
         return m.each(right, lambda option: _both(m, left, option, function))
     for operand in (left, right):
         if type(operand) is Unknown:
-            raise Refusal(operand.reason)
+            m.lacks(operand)
     return function(left, right)
 
 
@@ -70,7 +70,7 @@ def special(m: Machine, owner: Any, name: str, *args: Any) -> Any:
     if type(owner) is Choice:
         return m.each(owner, lambda option: special(m, option, name, *args))
     if type(owner) is Unknown:
-        raise Refusal(owner.reason)
+        m.lacks(owner)
     method = _method(m, owner, name)
     if method is MISSING or method is None:
         m.throw(TypeError, f"'{class_of(owner).__name__}' object does not support {name}")
@@ -125,10 +125,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
             return m.emit(lambda: numbers.binary(m, name, left, right))
         if _needs_number(left, right):
             return _pinned(m, name, left, right)
-        if class_of(left) is str or class_of(right) is str:
-            found = m.operation(lambda: text.binary(m, name, left, right))
-            if found is not NotImplemented:
-                return found
+        if text.is_operation(name, left, right):
+            return m.operation(lambda: text.binary(m, name, left, right))
         attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(left, right, name, f"r{name}")
         return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import packing, shapes
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import ITEMS, ORDER, Entity, Items, OpenTuple, Order, Range, Text, Unknown
-from anabranch.ir import Value
+from anabranch.capture.values import CHAIN, ITEMS, ORDER, Entity, Items, OpenTuple, Order, Range, Text, Unknown
+from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ CONTAINERS = (list, dict, set, collections.deque)
 class Snapshot(Describer):
     """Describes objects by their present contents, the outside ones that `opens` picks too."""
 
-    def __init__(self, m: Machine, opens: Callable[[Any], bool]) -> None:
+    def __init__(self, m: Machine, opens: Callable[[Any], bool], hidden: tuple[str, ...] = ()) -> None:
         super().__init__(m.heap, m.refine, opens)
-        self.m = m
+        self.m, self.hidden = m, hidden  # The attributes that are left out.
 
     def __call__(self, value: Any, depth: int = 0) -> Shape:
         from anabranch.capture.models import lists
@@ -72,7 +72,7 @@ class Snapshot(Describer):
             found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
         elif isinstance(owner, CONTAINERS):
             found[ITEMS] = lists.resolved(m, owner)
-        return {key: value for key, value in found.items() if value is not p.MISSING}
+        return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
 
 
 def is_data(m: Machine, value: Any) -> bool:
@@ -85,22 +85,43 @@ def is_data(m: Machine, value: Any) -> bool:
     )
 
 
+def _unknown_in(shape: Shape) -> Unknown | None:
+    return next((s.value for s in shapes.walk(shape) if isinstance(s, shapes.Same) and type(s.value) is Unknown), None)
+
+
+def _require_known(m: Machine, described: Any, reached: Any) -> None:
+    """Refuse the paths on which a described value holds one that the graph does not have."""
+    if (unknown := _unknown_in(described)) is None:
+        return
+    if not m.handles_own or isinstance(described, shapes.Many):
+        raise Refusal(unknown.reason)
+    if isinstance(described, shapes.OneOf):
+        for guard, option in zip(described.guards, described.options, strict=True):
+            _require_known(m, option, ops.apply("and", reached, guard))
+    elif isinstance(described, shapes.Parts):
+        for part in described.parts:
+            _require_known(m, part, reached)
+    else:
+        m.require(ops.apply("not", reached), unknown.reason)
+
+
 def of_value(
     m: Machine,
     value: Any,
     opens: Callable[[Any], bool] | None = None,
     errors: bool = False,
     others: Callable[[Any], p.Pattern] = p.Const,
+    hidden: tuple[str, ...] = (),
 ) -> tuple[p.Pattern, list[Value]]:
     """A pattern for the value as it is now, and the leaves that it reads."""
-    snapshot = Snapshot(m, opens or functools.partial(is_data, m))
+    snapshot = Snapshot(m, opens or functools.partial(is_data, m), hidden)
     described = snapshot(value)
+    if not errors:
+        _require_known(m, described, True)
     shape = Unifier(shapes.MAX_ALTERNATIVES)(described)
     leaves = packing.defined(packing.flatten(shape, described, True), packing.leaf_types(shape, True))
 
     def constant(value: Any) -> p.Pattern:
-        if isinstance(value, Unknown) and not errors:
-            raise Refusal(value.reason)
         return p.Const("an operation failed at run time") if isinstance(value, Unknown) else others(value)
 
     return of_shape(shape, itertools.count(), constant), leaves
@@ -147,7 +168,8 @@ def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
     if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
         raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
     given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
-    attributes = tuple((key, value) for key, value in fields.items() if type(key) is str and key[:2] != "__")
+    names = [key for key in fields if type(key) is str and key[:2] != "__"] + [key for key in CHAIN if key in fields]
+    attributes = tuple((name, fields[name]) for name in names)
 
     def with_items(items: Any) -> p.Pattern:
         if isinstance(items, p.Repeated):

@@ -7,6 +7,7 @@ mutable object is only an identity: its contents are in the `Heap`, and the obje
 from __future__ import annotations
 
 import ast
+import sys
 import types
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -35,7 +36,10 @@ KEYS = Marker("keys")  # Those that an outside dict had when the call began.
 ORDER = Marker("order")  # The keys added to a dict.
 CONTENTS = Marker("contents")  # Of a cell or a context variable.
 STAMP = Marker("stamp")  # Changes when the positions of a list's items do.
+VERSION = Marker("version")  # Of a container that has been iterated.
+POSITION = Marker("position")  # Where a generator stopped.
 COPIED = Marker("copied")  # The graph holds a copy of this object, so it must not change.
+CHAIN = ("__cause__", "__context__", "__suppress_context__")  # The attributes that link exceptions.
 
 
 @dataclass(frozen=True)
@@ -228,6 +232,9 @@ def take_apart(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return (slice, (value.start, value.stop, value.step)) if type(value) is slice else None
 
 
+_ONLY_INSTANCES = {type(value): value for value in (sys.version_info, sys.flags)}  # Tuples that no one can make.
+
+
 def put_together(kind: Any, parts: Iterable[Any]) -> Any:
     if type(kind) is tuple:
         return kind[0](*parts, label=kind[1])
@@ -235,4 +242,6 @@ def put_together(kind: Any, parts: Iterable[Any]) -> Any:
         return slice(*parts)
     if kind is torch.Size:
         return torchlib.Size(parts)
+    if kind in _ONLY_INSTANCES:
+        return _ONLY_INSTANCES[kind]
     return tuple.__new__(kind, parts) if hasattr(kind, "_fields") or kind.__dictoffset__ else kind(tuple(parts))

@@ -7,8 +7,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, constants, iteration, operators, variables
-from anabranch.capture.models import lists
+from anabranch.capture import attributes, calls, constants, iteration, mutation, operators, variables
+from anabranch.capture.models import lists, numbers
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -64,7 +64,7 @@ def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
     key = m.concrete(key)
     if type(key) is Value and key.is_scalar:
         for other in keys(m, owner):
-            if is_number(other) and m.decide(ops.apply("eq", key, other)):
+            if is_number(other) and m.decide(numbers.compare("eq", key, other)):
                 return other
         if not adding:
             return _NO_KEY
@@ -88,6 +88,9 @@ def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
 def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
     """Set an entry or, to MISSING, delete it."""
     target, name = _slot(owner, key)
+    if mutation.is_watched(m, owner):
+        had = _has(m, m.heap.read(target, name))
+        mutation.advance(m, owner, had if value is MISSING else ops.apply("not", had))
     if type(owner) is not Attributes and m.heap.is_fresh(owner):
         order = _order(m, owner)
         if (key in order) == (value is MISSING):
@@ -204,12 +207,12 @@ def _delete(m: Machine, owner: Any, key: Any) -> None:
 models(dict.__len__)(lambda m, owner: len(keys(m, owner)))
 for _kind in ("keys", "values", "items"):
     models(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
-models(DictView.__len__)(lambda m, view: len(keys(m, view.parts[0])))
+models(DictView.__len__)(lambda m, view: len(keys(m, m.concrete(view.parts[0]))))
 
 
 @models(DictView.__contains__)
 def _view_contains(m: Machine, view: View, value: Any) -> Any:
-    return _contains(m, view.parts[0], value) if view.label == "keys" else DECLINED
+    return _contains(m, m.concrete(view.parts[0]), value) if view.label == "keys" else DECLINED
 
 
 @models(*methods("update", *BOTH), *methods("__init__", *BOTH))

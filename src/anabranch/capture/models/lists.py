@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import calls, iteration, loops, packing, shapes
+from anabranch.capture import calls, iteration, loops, mutation, packing, shapes
 from anabranch.capture.models import numbers
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.shapes import Describer, Unifier
@@ -23,6 +23,7 @@ from anabranch.capture.values import (
     ITEMS,
     MISSING,
     STAMP,
+    VERSION,
     Items,
     Marker,
     Member,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 SHARES = Marker("shares")  # The inner lists of this one are also items of another.
+_MARKS = (COPIED, STAMP, SHARES, VERSION)
 BOTH = (list, collections.deque)
 
 
@@ -94,6 +96,8 @@ def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None
         m.heap.forbid((id(parent), SHARES), cause, "copy the inner lists")
         copy = m.heap.new(list, {ITEMS: new})
         return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
+    if mutation.is_watched(m, owner):
+        mutation.advance(m, owner, ops.apply("ne", _count(m, old), _count(m, new)))
     if moves and _holds_lists(old):
         m.heap.put((id(owner), STAMP), Stamp())
     m.heap.write(owner, ITEMS, new)
@@ -105,7 +109,7 @@ class _Copier(Describer):
         self.m = m
 
     def contents(self, owner: Any) -> dict[Any, Any]:
-        found = {key: value for key, value in super().contents(owner).items() if key not in (COPIED, STAMP, SHARES)}
+        found = {key: value for key, value in super().contents(owner).items() if key not in _MARKS}
         return found | {ITEMS: resolved(self.m, owner)} if ITEMS in found else found
 
 
@@ -168,16 +172,16 @@ def _entry(m: Machine, rows: Rows, position: Any, copied: bool = True) -> Any:
     return packing.realise(m.heap, packing.fill(rows.item, iter(leaves), True), copied=copied)
 
 
-def length(m: Machine, owner: Any) -> Any:
-    def measure() -> Any:
-        found = contents(m, owner)
-        if type(found) is Items:
-            return len(found.parts)
-        first = found.columns[0]  # type: ignore[union-attr]
-        known = m.recall(("length", first))
-        return m.remember(("length", first), ops.list_len(first)) if known is None else known
+def _count(m: Machine, found: Any) -> Any:
+    if type(found) is Items:
+        return len(found.parts)
+    first = found.columns[0]
+    known = m.recall(("length", first))
+    return m.remember(("length", first), ops.list_len(first)) if known is None else known
 
-    return m.operation(measure)
+
+def length(m: Machine, owner: Any) -> Any:
+    return m.operation(lambda: _count(m, contents(m, owner)))
 
 
 def static_items(m: Machine, owner: Any) -> tuple[Any, ...]:

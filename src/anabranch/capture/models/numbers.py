@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from anabranch.capture import attributes, calls, constants, iteration, operators
 from anabranch.capture.models import lists
 from anabranch.capture.models.registry import DECLINED, models, pure
-from anabranch.capture.values import MISSING, Range, class_of, is_number, is_tensor
+from anabranch.capture.signals import Exit
+from anabranch.capture.values import DEAD, MISSING, Range, class_of, is_number, is_tensor
 from anabranch.ir import Value, ops, structure
 from anabranch.ir.ops.scalars import FUNCTIONS
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 _NAMES = {"truediv": "div", "lshift": "shl", "rshift": "shr"}
+_LARGEST = int(sys.float_info.max)
 pure(abs, bool, divmod, max, min, pow, round, sum, operator.index)
 
 
@@ -34,9 +37,25 @@ def binary(m: Machine, name: str, left: Any, right: Any) -> Any:
     kinds = ops.kind_of(left), ops.kind_of(right)
     if name in ("and", "or", "xor", "lshift", "rshift") and float in kinds:
         m.throw(TypeError, f"unsupported operand type for {name}: 'float'")
+    if float not in kinds and any(map(_is_long, (left, right))):
+        m.require(False, "an int of more than 64 bits meets one that is known only at run time", "use floats")
+        raise Exit(DEAD)
     if name == "pow" and float not in kinds and m.decide(ops.apply("lt", right, 0)):
         left = ops.apply("float", left)
+    if name == "pow" and kinds[1] is float:
+        _require_real_power(m, ops.apply("float", left), ops.known(right))
     return ops.apply(_NAMES.get(name, name), left, right)
+
+
+def _is_long(number: Any) -> bool:
+    return type(number) is int and not -(2**63) <= number < 2**63
+
+
+def _require_real_power(m: Machine, base: Any, exponent: Any) -> None:
+    if (is_fraction := ops.apply("lt", 0.0, ops.apply("mod", exponent, 1.0))) is not False:
+        is_negative = ops.apply("and", ops.apply("lt", base, 0.0), ops.apply("lt", -math.inf, base))
+        is_real = ops.apply("not", ops.apply("and", is_negative, is_fraction))
+        m.require(is_real, "this power is a complex number, which the graph cannot hold", "use `abs`, or `math.pow`")
 
 
 def unary(name: str, operand: Any) -> Any:
@@ -47,10 +66,49 @@ def unary(name: str, operand: Any) -> Any:
     return operand + 0 if ops.kind_of(operand) is bool else operand
 
 
+def _is_modest(number: Value, depth: int = 6) -> bool:
+    """Whether an int is a size, a small constant, or a few steps from those."""
+    node = number.node
+    if number.constant is not None:
+        return abs(number.constant) < 2**16
+    if node is None or node.op is not ops.scalar:
+        return node is not None and node.op in (ops.size, ops.list_len)
+    stays_modest = node.attrs["fn"] in ("add", "sub", "floordiv", "mod", "minimum", "maximum", "broadcast")
+    return depth > 0 and stays_modest and all(_is_modest(x, depth - 1) for x in node.operands)
+
+
+def _is_exact_as_float(number: Any) -> bool:
+    if not isinstance(number := ops.known(number), Value):
+        return type(number) is float or abs(number) <= 2**53
+    return number.type.kind is not int or _is_modest(number)
+
+
+def _rounded(number: Any) -> tuple[Any, Any]:
+    """The nearest float, and what the number has more than that."""
+    if _is_exact_as_float(number):
+        return ops.apply("float", number), 0.0
+    if not isinstance(number, Value):
+        nearest = float(max(-_LARGEST, min(number, _LARGEST)))
+        return nearest, float(max(-_LARGEST, min(number - int(nearest), _LARGEST)))
+    nearest = ops.apply("float", number)
+    half = ops.apply("int", nearest * 0.5)  # The whole may be 2**63.
+    return nearest, ops.apply("float", number - half - ops.apply("int", nearest - half))
+
+
 def compare(name: str, left: Any, right: Any) -> Any:
-    left, right = (float(x) if type(x) is int and abs(x) >= 2**63 else x for x in (left, right))
+    """As in Python, an int is not rounded to be compared with a float."""
     if name in ("gt", "ge"):
-        return ops.apply("lt" if name == "gt" else "le", right, left)
+        return compare("lt" if name == "gt" else "le", right, left)
+    pair = left, right = ops.known(left), ops.known(right)
+    if not any(isinstance(x, Value) for x in pair):
+        return getattr(operator, name)(left, right)
+    if any(type(x) is float and not math.isfinite(x) for x in pair) and int in map(ops.kind_of, pair):
+        return getattr(operator, name)(*(0 if isinstance(x, Value) else x for x in pair))
+    is_rounded = float in map(ops.kind_of, pair) and not all(map(_is_exact_as_float, pair))
+    is_near_zero = any(type(x) is float and abs(x) < 2**53 for x in pair)  # No int is rounded across such a float.
+    if any(map(_is_long, pair)) or (is_rounded and not is_near_zero):
+        (a, a_rest), (b, b_rest) = _rounded(left), _rounded(right)
+        left, right = (a - b) + (a_rest - b_rest), 0.0
     return ops.apply(name, left, right)
 
 
@@ -103,7 +161,7 @@ def _extreme(name: str) -> Any:
         if (
             options
             or len(values) != 2
-            or not all(map(is_number, values))
+            or not all(is_number(x) and not _is_long(x) for x in values)
             or {*map(ops.kind_of, values)} not in ({int}, {float})
         ):
             return DECLINED
@@ -166,6 +224,6 @@ def enum_member(m: Machine, cls: enum.EnumMeta, value: Any) -> Any:
         return constants.compute(m, cls, (value,), {}, insist=True)
     member: Any
     for member in cls:
-        if is_number(member.value) and m.decide(ops.apply("eq", value, member.value)):
+        if is_number(member.value) and m.decide(compare("eq", value, member.value)):
             return member
     m.throw(ValueError, f"the value is not a valid {cls.__qualname__}")

@@ -24,6 +24,7 @@ from anabranch.capture import (
     attributes,
     calls,
     constants,
+    exceptions,
     generators,
     intrinsics,
     iteration,
@@ -149,9 +150,22 @@ models(dataclasses.is_dataclass)(
     lambda m, x: dataclasses.is_dataclass(x if isinstance(x, type) else class_of(m.concrete(x)))
 )
 
+
+def _initialise_error(m: Machine, error: Any, /, *args: Any, **named: Any) -> None:
+    fields = {"args": args, **named}
+    if isinstance(error, (StopIteration, SystemExit)) and args:
+        fields["value" if isinstance(error, StopIteration) else "code"] = args[0]
+    elif isinstance(error, ImportError) and len(args) == 1:
+        fields["msg"] = args[0]
+    elif isinstance(error, OSError) and len(args) == 2:
+        fields["errno"], fields["strerror"] = args
+    for name, value in fields.items():
+        m.heap.write(error, name, value)
+
+
 for _class in vars(sys.modules["builtins"]).values():
     if isinstance(_class, type) and issubclass(_class, BaseException):
-        models(*methods("__init__", _class))(lambda m, error, *args, **named: m.heap.write(error, "args", args))
+        models(*methods("__init__", _class))(_initialise_error)
 
 
 @models(vars)
@@ -201,28 +215,42 @@ def _dataclass(m: Machine, cls: Any = None, /, **options: Any) -> Any:
 
 @models(iter)
 def _iter(m: Machine, iterable: Any, *sentinel: Any) -> Any:
-    return DECLINED if sentinel else iteration.iterator(m, iterable)
+    if sentinel:
+        return DECLINED
+    before = m.heap.now()
+    made = iteration.iterator(m, iterable)
+    if type(made) is iteration.Cursor and m.heap.is_newer(made, before) and not m.frame.code.is_internal:
+        m.heap.write(made, "stays_ended", isinstance(m.heap.read(made, "source"), list))
+    return made
 
 
-def _stop_if_done(m: Machine, item: Any, default: Any = MISSING) -> Any:
+def _stop_if_done(m: Machine, it: Any, item: Any, default: Any = MISSING) -> Any:
+    def stop(result: Any) -> None:
+        exceptions.raise_value(m, calls.call(m, StopIteration, () if result is None else (result,)))
+
+    def ended() -> Any:
+        return default if default is not MISSING else m.each(m.each(it, lambda x: generators.take_result(m, x)), stop)
+
     done = [guard for guard, option in options_of(m.refine(item)) if option is DONE]
-    otherwise = (lambda: m.throw(StopIteration)) if default is MISSING else lambda: default
-    return m.fork(done[0], otherwise, lambda: m.refine(item)) if done else item
+    return m.fork(done[0], ended, lambda: m.refine(item)) if done else item
 
 
 @models(next, types.GeneratorType.__next__, iteration.Cursor.stands_for.__next__)
 def _next(m: Machine, it: Any, default: Any = MISSING) -> Any:
-    return _stop_if_done(m, iteration.next_item(m, it), default)
+    return _stop_if_done(m, it, iteration.next_item(m, it), default)
 
 
-models(types.GeneratorType.send)(lambda m, it, value: _stop_if_done(m, generators.resume(m, it, normal(value))))
+models(types.GeneratorType.send)(lambda m, it, value: _stop_if_done(m, it, generators.resume(m, it, normal(value))))
 models(types.GeneratorType.close)(generators.close)
+models(intrinsics.result_of)(lambda m, it: generators.take_result(m, m.concrete(it)))
 
 
 @models(types.GeneratorType.throw)
 def _throw(m: Machine, it: Any, error: Any, value: Any = None, traceback: Any = None) -> Any:
-    error = value if value is not None else calls.call(m, error) if isinstance(error, type) else error
-    return _stop_if_done(m, generators.resume(m, it, Status(error, label="raise")))
+    error, value = m.concrete(error), m.concrete(value)
+    if isinstance(error, type):
+        error = value if isinstance(value, error) else calls.call(m, error, () if value is None else (value,))
+    return _stop_if_done(m, it, generators.resume(m, it, Status(error, label="raise")))
 
 
 @models(zip)

@@ -13,7 +13,7 @@ from anabranch.capture import attributes, calls, constants, iteration, operators
 from anabranch.capture.models import lists
 from anabranch.capture.models.registry import DECLINED, models, pure
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
+from anabranch.capture.values import CHAIN, MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
 from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
 
@@ -62,7 +62,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     if own := _own_method(m, value, conversion, spec):
         made = calls.call(m, own[0], own[1:])
         return made if len(own) == 3 else formatted(m, made, "", spec)
-    pattern, leaves = patterns.of_value(m, value)
+    pattern, leaves = patterns.of_value(m, value, hidden=CHAIN)
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
     return Text(
         *(ops.clone(leaf) if is_tensor(leaf) and leaf is value else leaf for leaf in leaves),
@@ -111,6 +111,12 @@ def percent(m: Machine, template: str, values: Any) -> Any:
     if pending and isinstance(values, tuple):
         m.throw(TypeError, "not all arguments converted during string formatting")
     return joined(m, [*pieces, template[end:]])
+
+
+def is_operation(name: str, left: Any, right: Any) -> bool:
+    """Whether this operator makes a string of these operands."""
+    classes = {class_of(left), class_of(right)}
+    return {"add": classes == {str}, "mod": type(left) is str, "mul": classes == {str, int}}.get(name, False)
 
 
 def binary(m: Machine, name: str, left: Any, right: Any) -> Any:

@@ -210,6 +210,16 @@ def _count_elements(counts: Any, values: Any) -> None:
         counts[value] = counts.get(value, 0) + 1
 
 
+@replaces(types.SimpleNamespace.__eq__)
+def _same_namespace(space: Any, other: Any) -> Any:
+    return vars(space) == vars(other) if isinstance(other, types.SimpleNamespace) else NotImplemented
+
+
+@replaces(types.SimpleNamespace.__ne__)
+def _other_namespace(space: Any, other: Any) -> bool:
+    return not space == other
+
+
 @replaces(types.SimpleNamespace.__init__)
 def _namespace(space: Any, /, **named: Any) -> None:
     vars(space).update(named)
