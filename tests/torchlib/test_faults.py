@@ -42,3 +42,16 @@ def test_a_wrong_call_raises_eagers_error_and_is_no_fault(wrong):
 def test_an_overload_without_a_definition_is_no_fault():
     x = torch.zeros(3, dtype=torch.int8)
     assert ab.jit(lambda x: x.random_(), backend="torch")(x).min() >= 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.einsum(x, [0], []),
+        lambda x: (x > 0).scatter_reduce(0, torch.tensor([1, 1]), x < 0, "amax", include_self=False),
+        lambda x: (x > 0).scatter_reduce(0, torch.tensor([1, 1]), x != 0, "amin", include_self=False),
+    ],
+)
+def test_rare_forms_are_no_fault(function):
+    x = torch.tensor([1.0, -2.0])
+    assert torch.equal(ab.jit(function, backend="torch")(x), function(x))

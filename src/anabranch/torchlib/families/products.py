@@ -186,6 +186,7 @@ def _labels(term: str, spare: int) -> list[Hashable]:
 
 @define("torch.einsum", view=True)
 def einsum(equation: str, *operands: Any) -> Value:
+    only(isinstance(equation, str))  # The other form gives each operand a list of numbers.
     tensors = items(operands[0]) if len(operands) == 1 and is_sequence(operands[0]) else list(operands)
     sources, arrow, target = equation.replace(" ", "").partition("->")
     terms = sources.split(",")

@@ -101,6 +101,8 @@ def _identity(combine: str, dtype: DType) -> Any:
         return int(combine == "mul")
     if dtype.is_float:
         return -math.inf if combine == "maximum" else math.inf
+    if dtype is DType.bool:
+        return combine == "minimum"
     limits = torch.iinfo(to_torch_dtype(dtype))
     return limits.min if combine == "maximum" else limits.max
 
