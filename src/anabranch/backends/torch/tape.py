@@ -331,13 +331,16 @@ def record(run: Run, outputs: list[Output], inputs: Sequence[Tensor]) -> None:
         for mask in sharing:
             tokens[mask].append(token)
 
-    @functools.cache
+    gates: dict[Output, Tensor] = {}
+
     def gate_of(output: Output) -> Tensor:
-        assert output.tap is not None
-        sources = _Sources({output.tap: output.tensor}, output.tensor.grad_fn)
-        if sources.node is not None:
-            sources.node.gate_sources = weakref.ref(sources)
-        return gate(sources)
+        if output not in gates:
+            assert output.tap is not None
+            sources = _Sources({output.tap: output.tensor}, output.tensor.grad_fn)
+            if sources.node is not None:
+                sources.node.gate_sources = weakref.ref(sources)
+            gates[output] = gate(sources)
+        return gates[output]
 
     for output, mask in zip(outputs, direct, strict=True):
         if output.is_leaf:
