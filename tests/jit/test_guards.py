@@ -12,7 +12,8 @@ from support import agree, vectors
 from torch import nn
 
 import anabranch as ab
-from anabranch.jit.quick_guards import QuickGuards
+from anabranch.backends.native.build import link
+from anabranch.guards import native
 
 SCALE = 2.0
 TABLE = {"shift": 1}
@@ -77,7 +78,7 @@ def test_an_outside_change_is_seen(name, quick, monkeypatch):
     before = compiled(X)
     if quick:
         entry = compiled._dispatcher.newest
-        entry.enter = QuickGuards(entry.guards).enter
+        entry.enter = native.checker(entry.guards, entry.enter, link.load_shared("guards.c"))
         for _ in range(3):
             assert torch.equal(compiled(X), before)
     change, captures = CHANGES[name]

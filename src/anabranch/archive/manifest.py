@@ -21,7 +21,7 @@ from anabranch.ir.op import expect
 from anabranch.ir.parser import Parser, parse_module, parse_pattern
 from anabranch.ir.printer import SOURCE_WIDTH, Printer, list_reasons
 from anabranch.ir.room import room
-from anabranch.ir.signature import Carry, Parameter, Signature, Update
+from anabranch.ir.signature import Alias, Carry, Parameter, RequiresGrad, Signature, Update
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type
 from anabranch.ir.verify import check_pattern, verify
 
@@ -58,6 +58,7 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
         held += [
             (None, f"the change to {update.parameter!r}", p) for p in (update.pattern, patterns.Const(update.path))
         ]
+    held += [(None, f"the argument {alias.parameter!r}", patterns.Const(alias.path)) for alias in signature.aliases]
     for node in module.walk():
         if node.op is ops.opaque:
             found.append((node.location, f"{node.attrs['name']} calls into PyTorch or Python"))
@@ -145,6 +146,10 @@ def _encode(contents: Contents, printer: Printer) -> dict[str, Any]:
         "result": printer.pattern(signature.result),
         "updates": [update(item) for item in signature.updates],
         "carries": [[carry.input, carry.result] for carry in signature.carries],
+        "partial_updates": [update(item) for item in signature.partial_updates],
+        "aliases": [[alias.parameter, printer.literal(alias.path), alias.identity] for alias in signature.aliases],
+        "identical": signature.identical,
+        "requires_grad": signature.requires_grad,
         "state": [_encode_state(value, printer) for value in contents.state],
         "axis_names": [[*key, name] for key, name in contents.axis_names.items()],
         "omitted": contents.omitted,
@@ -201,12 +206,18 @@ def _decode(manifest: dict[str, Any], arrays: list[np.ndarray]) -> Contents:
         )
         for entry in manifest["parameters"]
     )
-    updates = tuple(
-        Update(entry["parameter"], _literal(entry["path"], []), parse_pattern(entry["pattern"]))
-        for entry in manifest["updates"]
+    updates, partial = (
+        tuple(
+            Update(entry["parameter"], _literal(entry["path"], []), parse_pattern(entry["pattern"])) for entry in part
+        )
+        for part in (manifest["updates"], manifest.get("partial_updates", ()))
     )
     carries = tuple(Carry(*pair) for pair in manifest["carries"])
-    signature = Signature(parameters, manifest["arguments"], parse_pattern(manifest["result"]), updates, carries)
+    aliases = tuple(Alias(name, _literal(path, []), int(n)) for name, path, n in manifest.get("aliases", ()))
+    pairs = tuple((int(a), int(b), bool(same)) for a, b, same in manifest.get("identical", ()))
+    flags = tuple(RequiresGrad(*entry) for entry in manifest.get("requires_grad", ()))
+    result = parse_pattern(manifest["result"])
+    signature = Signature(parameters, manifest["arguments"], result, updates, carries, partial, aliases, pairs, flags)
     _verify_signature(signature, module)
     slots = zip(manifest["state"], module.main.params[signature.arguments :], strict=True)
     state = [_decode_state(entry, param.type, arrays) for entry, param in slots]
@@ -229,10 +240,17 @@ def _verify_signature(signature: Signature, module: Module) -> None:
     expect(len(filled) == count, "an input belongs to no argument")
     names = python_signature(signature).parameters
     check_pattern(signature.result, results)
-    for update in signature.updates:
-        steps = all(kind == "item" or (kind == "attribute" and type(step) is str) for kind, step in update.path)
-        expect(update.parameter in names and steps, "a bad update")
+    places: list[Update | Alias] = [*signature.updates, *signature.partial_updates, *signature.aliases]
+    for place in places:
+        steps = all(kind == "item" or (kind == "attribute" and type(step) is str) for kind, step in place.path)
+        expect(place.parameter in names and steps, "a bad update")
+    for update in (*signature.updates, *signature.partial_updates):
         check_pattern(update.pattern, results)
+    numbers = [number for pair in signature.identical for number in pair[:2]]
+    for number in numbers + [flag.input for flag in signature.requires_grad]:
+        expect(0 <= number < count and isinstance(inputs[number], TensorType), "an argument is no tensor")
+    for flag in signature.requires_grad:
+        expect(flag.result is None or results[flag.result] == types.BOOL, "a flag is no bool")
     for carry in signature.carries:
         valid = type(carry.input) is type(carry.result) is int
         expect(valid and count <= carry.input < len(inputs) and 0 <= carry.result < len(results), "a bad carry")

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import calls, constants, failures, prelude, variables
 from anabranch.capture.models import dicts, messages, registry, tensors
-from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     MISSING,
@@ -131,8 +130,7 @@ def _of_instance(m: Machine, owner: Any, name: str) -> Any:
         return calls.call(m, getter, (owner, name)) if overridden else generic(m, owner, name)
 
     if isinstance(owner, _FOREIGN) and lookup(m, cls, name) is MISSING:
-        source = m.outside.source(owner).step(f"getattr({{}}, {m.outside.constant(name)}, MISSING)", f".{name}")
-        return m.outside.adopt(getattr(owner, name, MISSING), source)
+        return m.outside.adopt(getattr(owner, name, MISSING), m.outside.source(owner).attribute(name))
     if fallback is MISSING:
         return first()
     runs_code = overridden or _is_data_descriptor(lookup(m, cls, name))
@@ -156,9 +154,9 @@ def _of_module(m: Machine, module: types.ModuleType, name: str) -> Any:
     m.outside.source(scope, module.__name__)
     if name in scope or name in m.key_order.get(id(scope), ()):
         return m.heap.read(scope, (name,))
-    code = f"getattr({m.outside.constant(module)}, {m.outside.constant(name)}, MISSING)"
+    source = m.outside.constant(module, module.__name__).attribute(name)
     value = getattr(module, name, MISSING)
-    return value if isinstance(value, (type, types.ModuleType, dict)) else m.outside.adopt(value, Source(code, name))
+    return value if isinstance(value, (type, types.ModuleType, dict)) else m.outside.adopt(value, source)
 
 
 def _of_closure(m: Machine, function: Closure, name: str) -> Any:

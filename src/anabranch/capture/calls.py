@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch import torchlib
 from anabranch.capture import attributes, constants, definitions, dropping, generators, recursion, statements
 from anabranch.capture.heap import blank
-from anabranch.capture.models import ambient, numbers, registry, tensors
+from anabranch.capture.models import ambient, caches, numbers, registry, tensors
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -51,6 +51,8 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
         m.lacks(function)
     if (other := torchlib.substitute(function)) and not any(a.function is other for a in m.activations):
         return call(m, other, args, kwargs)
+    if cls is caches.CACHED:
+        return m.operation(lambda: caches.call(m, function, args, kwargs))
     if id(function) in registry.PURE or constants.is_pure(function):
         found = constants.compute(m, function, args, kwargs)
         if found is not MISSING:

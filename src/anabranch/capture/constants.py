@@ -8,7 +8,6 @@ import dataclasses
 import decimal
 import enum
 import fractions
-import functools
 import inspect
 import re
 import types
@@ -64,7 +63,6 @@ _IMPURE = re.compile(
     r"random|load$|save|dump$|file|fromregex|fromtxt|loadtxt|memmap|^set|^put|^place|copyto|fill|resize|^sort$|partition$"
     r"|^empty|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|^register|^cast$|^at$"
 )
-_CACHED = type(functools.cache(len))
 
 
 class NotConstant(Exception):
@@ -85,7 +83,7 @@ def is_frozen(value: Any) -> bool:
 
 def is_pure(function: Any) -> bool:
     cls = type(function)
-    if id(function) in registry.INSPECTORS or cls is _CACHED or cls is enum.EnumMeta or cls is np.ufunc:
+    if id(function) in registry.INSPECTORS or cls is enum.EnumMeta or cls is np.ufunc:
         return True
     name = (
         getattr(function, "__name__", None)
@@ -94,6 +92,8 @@ def is_pure(function: Any) -> bool:
     )
     if cls.__module__ == "numpy":
         name = getattr(function, "__name__", None)
+    if cls is not type and name in ("__enter__", "__exit__"):
+        return False
     if not isinstance(name, str):
         return isinstance(function, type) and issubclass(function, _FROZEN)
     owner = getattr(function, "__self__", None)
@@ -197,9 +197,12 @@ class _Converter:
         return value
 
 
-def real(m: Machine, value: Any, insist: bool = False) -> Any:
-    """The real object for a value that is known. With `insist`, inside an operation, run-time numbers are pinned."""
-    return _Converter(m, insist, False).real(value)
+def real(m: Machine, value: Any, insist: bool = False, objects: bool = False) -> Any:
+    """The real object for a value that is known. With `insist`, inside an operation, run-time numbers are pinned.
+
+    With `objects`, any outside object counts as known.
+    """
+    return _Converter(m, insist, objects).real(value)
 
 
 def known(m: Machine, value: Any, what: str) -> Any:
@@ -215,16 +218,12 @@ def adopt(m: Machine, value: Any) -> Any:
 
 def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], insist: bool = False) -> Any:
     """The result, or MISSING if an argument is not known and `insist` is false."""
-    converter = _Converter(m, insist, id(function) in registry.INSPECTORS or type(function) is _CACHED)
+    converter = _Converter(m, insist, id(function) in registry.INSPECTORS)
     try:
         given, named = [converter.real(arg) for arg in args], {key: converter.real(arg) for key, arg in kwargs.items()}
     except NotConstant:
         if not insist:
             return MISSING
-        if type(function) is _CACHED:
-            from anabranch.capture import calls
-
-            return calls.call(m, function.__wrapped__, args, kwargs)
         name = getattr(function, "__qualname__", getattr(function, "__name__", "this function"))
         raise Refusal(
             f"`{name}` can only be computed at capture time, and an argument is known only at run time"
@@ -233,8 +232,6 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         raise Refusal("a NumPy array is written in place", "use a tensor")
     try:
         result = function(*given, **named)
-        if type(function) is _CACHED and not isinstance(result, (tuple, torch.Tensor)):
-            return result
         if isinstance(result, collections.abc.Iterator):
             result = iter(tuple(result))
     except (MemoryError, RecursionError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,21 @@ import torch
 
 from anabranch import faults
 from anabranch.capture import calls, dropping, patterns, recursion, source
-from anabranch.capture.boundary import State
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
-from anabranch.capture.models import ambient, autograd, modules, objects, python_calls, tensors  # noqa: F401
-from anabranch.capture.outside import Guards, Source, Spec
+from anabranch.capture.models import ambient, autograd, inference, leaves, modules, objects, python_calls, tensors  # noqa: F401
+from anabranch.capture.outputs import Outputs, is_structure, structures
+from anabranch.capture.outside import Source, Spec
 from anabranch.capture.plan import Plan, Report
 from anabranch.capture.signals import Failure, Refusal, Restart
+from anabranch.capture.state import State
 from anabranch.capture.values import DEAD, Frame
 from anabranch.errors import CaptureError
-from anabranch.ir import Module, Region, Value
+from anabranch.guards import Guards, Path, Predicate
+from anabranch.ir import Module, Region
 from anabranch.ir import patterns as p
 from anabranch.ir.room import room
-from anabranch.ir.signature import Carry, Parameter, Signature, Update
+from anabranch.ir.signature import Parameter, Signature
 
 MAX_ATTEMPTS = 64
 _TOP = Code(ast.parse("def call(): pass").body[0], "<anabranch>")  # type: ignore[arg-type]
@@ -38,10 +40,10 @@ class Captured:
     outside: list[Any]  # The present values of the inputs that follow the arguments.
     report: Report
     axis_names: dict[tuple[int, int], str]
-    guards: Guards
-    reasons: list[tuple[str, str]]
+    guards: Guards  # Their result is the inputs, and the outside objects that a call writes or returns.
     state: list[State]  # The owner of each is among the outside objects, at the same position.
     calls_python: bool
+    inference: inference.Results
 
 
 def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[inspect.Parameter]:
@@ -66,16 +68,11 @@ def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     return given
 
 
-def _is_structure(value: Any) -> bool:
-    return isinstance(value, patterns.CONTAINERS) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
-
-
 class _Attempt:
     def __init__(self, m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.m, self.target, self.args, self.kwargs = m, target, args, kwargs
         self.main = m.module.functions["main"] = Region()
-        self.objects: list[Any] = [state.owner for state in m.boundary.state.values()]
-        self.results: list[Value] = []
+        self.outputs = Outputs(m)
 
     def run(self) -> Captured | None:
         m = self.m
@@ -84,7 +81,7 @@ class _Attempt:
             ambient.begin(m)
             given, parameters = self.arguments()
             count, start = len(m.outside.inputs), m.heap.now()
-            function = m.outside.adopt(self.target, Source(m.outside.constant(self.target), _name(self.target)))
+            function = m.outside.adopt(self.target, m.outside.constant(self.target, _name(self.target)))
             named = dict(zip(self.kwargs, given[len(self.args) :], strict=True))
             outcome = m.unhandled(m.run(lambda: calls.call(m, function, given[: len(self.args)], named)))
             value = None if outcome is DEAD else m.resume(outcome)
@@ -92,34 +89,41 @@ class _Attempt:
                 ambient.end(m, start)
                 dropping.require_none_lost(m)
             for slot, (owner, _) in list(m.plan.state.items()):
-                m.heap.read(owner, slot[1])
-                self.results += m.boundary.leaves(slot) or []
+                m.heap.peek(owner, slot[1])
+                self.outputs.results += m.boundary.leaves(slot) or []
             if m.boundary.widened:
                 return None
-            result = self.pattern(value)
-            updates = [u for x, v in zip(parameters, given, strict=True) for u in self.updates(x.name, (), v)]
-        return self.finish(Signature(parameters, count, result, tuple(updates), self.carries()))
+            if m.plan.portable:
+                places = [s for x, v in zip(parameters, given, strict=True) for s in structures(x.name, (), v)]
+                aliases, updates = self.outputs.share_with_arguments(value, places)
+            else:
+                aliases, updates, places = (), (), []
+                self.outputs.share_with_state(value)
+            result = self.outputs.pattern(value)
+            flags = leaves.flags_of_arguments(m, self.outputs.results)
+        partial = tuple(self.outputs.partial_updates(places))
+        return self.finish(
+            Signature(parameters, count, result, updates, self.outputs.carries(), partial, aliases, (), flags)
+        )
 
     def arguments(self) -> tuple[list[Any], tuple[Parameter, ...]]:
         m, outside = self.m, self.m.outside
-        keys = f"tuple(kwargs) == {outside.constant(tuple(self.kwargs))}" if self.kwargs else "not kwargs"
-        outside.guard(f"len(args) == {len(self.args)} and {keys}", "the call", "has other arguments")
-        codes = [f"args[{place}]" for place in range(len(self.args))] + [
-            f"kwargs[{outside.constant(k)}]" for k in self.kwargs
-        ]
+        args, kwargs, problem = outside.guards.args, outside.guards.kwargs, "has other arguments"
+        outside.guard(Source(args.apply(len), "the call"), Predicate.EQUALS, len(self.args), problem)
+        if self.kwargs:
+            outside.guard(Source(kwargs.apply(tuple), "the call"), Predicate.EQUALS, tuple(self.kwargs), problem)
+        else:
+            outside.guard(Source(kwargs, "the call"), Predicate.EMPTY, problem=problem)
+        paths = [*map(args.item, range(len(self.args))), *map(kwargs.item, self.kwargs)]
         values, parameters = [], []
         declared = _parameters(self.target, self.args, self.kwargs)
-        for code, example, parameter in zip(codes, [*self.args, *self.kwargs.values()], declared, strict=True):
-            values.append(outside.adopt(example, Source(code, parameter.name, argument=True)))
+        for path, example, parameter in zip(paths, [*self.args, *self.kwargs.values()], declared, strict=True):
+            values.append(outside.adopt(example, Source(path, parameter.name, argument=True)))
             pattern: p.Pattern = p.Const(None)
             if m.plan.portable:
-                pattern, leaves = patterns.of_value(
-                    m, values[-1], lambda x: outside.is_argument(x) and _is_structure(x)
-                )
+                pattern, row = patterns.of_value(m, values[-1], lambda x: outside.is_argument(x) and is_structure(x))
                 places = {found.value: place for place, found in enumerate(outside.inputs)}
-                pattern = patterns.substitute(
-                    pattern, [p.Leaf(places[x]) if x in places else p.Const(0) for x in leaves]
-                )
+                pattern = patterns.substitute(pattern, [p.Leaf(places[x]) if x in places else p.Const(0) for x in row])
             has_default = parameter.default is not parameter.empty
             parameters.append(
                 Parameter(
@@ -132,63 +136,20 @@ class _Attempt:
             )
         return values, tuple(parameters)
 
-    def pattern(self, value: Any) -> p.Pattern:
-        """A pattern over the results, to which it adds. Under `jit`, outside objects follow the results in the row."""
-        m = self.m
-
-        def outside_object(found: Any) -> p.Pattern:
-            if m.plan.portable or m.outside.is_fixed(found):
-                return p.Const(found)
-            self.objects.append(found)
-            return p.Const(Fetched(len(self.objects) - 1))
-
-        pattern, leaves = patterns.of_value(
-            m, value, None if m.plan.portable else m.heap.is_fresh, others=outside_object
-        )
-        places = {result: place for place, result in reversed(list(enumerate(self.results)))}
-        for leaf in leaves:
-            if leaf not in places:
-                places[leaf] = len(self.results)
-                self.results.append(leaf)
-        return patterns.substitute(pattern, [p.Leaf(places[leaf]) for leaf in leaves])
-
-    def updates(self, name: str, path: tuple[Any, ...], value: Any) -> Iterator[Update]:
-        m = self.m
-        if not m.plan.portable:
-            return
-        if m.boundary.is_changed(value) and _is_structure(value):
-            yield Update(name, path, self.pattern(value))
-        elif isinstance(value, (tuple, list, dict)):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from self.updates(name, (*path, ("item", key)), item)
-        elif _is_structure(value) and hasattr(value, "__dict__"):
-            for key, item in vars(value).items():
-                yield from self.updates(name, (*path, ("attribute", key)), item)
-
-    def carries(self) -> tuple[Carry, ...]:
-        m = self.m
-        places = {found.value: place for place, found in enumerate(m.outside.inputs)}
-        for state in m.boundary.state.values():
-            if m.plan.portable and m.outside.is_argument(state.owner) and not _is_structure(state.owner):
-                raise Refusal(
-                    f"the program changes `{m.outside.source(state.owner).label}`, which is no list, dict or dataclass",
-                    "use `ab.jit`, or return the new value",
-                )
-        pairs = (zip(state.inputs or (), state.results, strict=False) for state in m.boundary.state.values())
-        return tuple(Carry(places[value], result) for pair in pairs for value, result in pair)
-
     def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
         main.params = [found.value for found in outside.inputs]
-        main.nodes[:0], main.results = m.boundary.prologue.nodes, self.results
+        main.nodes[:0], main.results = m.boundary.prologue.nodes, self.outputs.results
         recursion.close_functions(m.module)
-        tensors.check_identities(m, m.module)
-        for state in m.boundary.state.values():
-            for other, _, _ in list(outside.sources.values()):
-                if other is not state.owner:
-                    outside.tell_apart(state.owner, other)
-        inputs = "".join(f"{found.source.code}, " for found in outside.inputs)
-        fetched = "".join(f"{outside.source(found).code}, " for found in self.objects)
+        m.identities.check()
+        signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))
+        m.boundary.guard_identities()
+        ambient.guard_current_devices(m)
+        inputs = Path.tuple_of([found.source.path for found in outside.inputs])
+        fetched = Path.tuple_of([outside.source(found).path for found in self.outputs.objects])
+        outside.guards.result = Path.tuple_of(
+            [inputs, fetched if self.outputs.objects else outside.guards.constant(())]
+        )
         specs = [
             (place, found.example) for place, found in enumerate(outside.inputs) if isinstance(found.example, Spec)
         ]
@@ -198,18 +159,11 @@ class _Attempt:
             [found.example for found in outside.inputs[signature.arguments :]],
             m.report,
             {(place, axis): size for place, spec in specs for axis, size in enumerate(spec.shape) if type(size) is str},
-            outside.compile(f"({inputs}), ({fetched})"),
-            outside.reasons,
+            outside.guards,
             list(m.boundary.state.values()),
             m.calls_python,
+            inference.results(m),
         )
-
-
-@dataclass(frozen=True)
-class Fetched:
-    """In a `Const` of a result: the outside object at this position of what `enter` gives."""
-
-    position: int
 
 
 def _name(target: Any) -> str:

@@ -6,9 +6,9 @@ import collections
 import copy
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from anabranch.capture.signals import Refusal, explain
 from anabranch.capture.values import COPIED, MISSING, Entity, Frame, is_heap_type, options_of
@@ -35,11 +35,27 @@ def blank(cls: Any) -> Any:
     return base.__new__(cls)
 
 
+class Surroundings(Protocol):
+    """Stands for all that the program did not make."""
+
+    unread: Container[Slot]  # Slots that the program has so far only assigned.
+
+    def load(self, owner: Any, key: Any) -> Any:
+        """The value that a slot has when the call begins."""
+
+    def read_unread(self, slot: Slot) -> None:
+        """Hears that one of those is read."""
+
+    def overwrites(self, owner: Any, key: Any, value: Any) -> bool:
+        """Whether this write needs no look at what the slot holds."""
+
+    def changed(self, owner: Any, key: Any) -> None:
+        """Hears of each write that may change the state."""
+
+
 class Heap:
-    def __init__(self, builder: Builder, load: Callable[[Any, Any], Any], changed: Callable[[Any, Any], None]) -> None:
-        self.builder = builder
-        self.load = load  # Gives the value that a slot of an outside object has when the call begins.
-        self.changed = changed  # Hears of each write that may change the state.
+    def __init__(self, builder: Builder, surroundings: Surroundings) -> None:
+        self.builder, self.surroundings = builder, surroundings
         self.fields: dict[int, dict[Any, Any]] = {}
         self.objects: dict[int, Any] = {}
         self.born: dict[int, int] = {}  # Only for objects that the program made.
@@ -73,15 +89,22 @@ class Heap:
         return self.born.get(id(value), -math.inf) > moment.births
 
     def read(self, owner: Any, key: Any) -> Any:
+        value = self.peek(owner, key)
+        if (id(owner), key) in self.surroundings.unread:
+            self.surroundings.read_unread((id(owner), key))
+        if self.reads is not None:
+            self.reads.append((owner, key, value))
+        return value
+
+    def peek(self, owner: Any, key: Any) -> Any:
+        """What a slot holds. It is no read of the program's."""
         try:
             value = self.fields[id(owner)][key]
         except KeyError:
             value = MISSING
             if id(owner) not in self.born:
                 self.objects[id(owner)] = owner
-                value = self.fields.setdefault(id(owner), {})[key] = self.load(owner, key)
-        if self.reads is not None:
-            self.reads.append((owner, key, value))
+                value = self.fields.setdefault(id(owner), {})[key] = self.surroundings.load(owner, key)
         return value
 
     def put(self, slot: Slot, value: Any) -> None:
@@ -96,14 +119,16 @@ class Heap:
     def write(self, owner: Any, key: Any, value: Any) -> None:
         identity = id(owner)
         outside = identity not in self.born
-        if outside and self.read(owner, key) is value:
+        if outside and self.surroundings.overwrites(owner, key, value):
+            self.peek(owner, key)
+        elif outside and self.read(owner, key) is value:
             return
         if COPIED in self.fields[identity]:
             cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
             self.forbid((identity, COPIED), cause, "make a new object instead of changing this one")
         self.put((identity, key), value)
         if outside or (self.watching and type(owner) is not Frame):
-            self.changed(owner, key)
+            self.surroundings.changed(owner, key)
 
     def forbid(self, mark: Slot, cause: str, remedy: str) -> None:
         """Refuse if the slot is set. Where only a run can tell, it is the run that refuses."""

@@ -38,6 +38,11 @@ def refuse(cause: str) -> Any:
     raise RuntimeError(cause)
 
 
+def swap_inference(mode: bool | None) -> bool | None:
+    """Set inference mode, and give what it was set to. None stands for the mode in which the call began."""
+    raise RuntimeError("`swap_inference` has a meaning only under capture")
+
+
 def set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
     """Set the device types on which autocast is on, with their dtypes."""
     raise RuntimeError("`set_autocast` has a meaning only under capture")

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from anabranch.capture import failures, pinning
 from anabranch.capture.boundary import Boundary
 from anabranch.capture.heap import Heap
+from anabranch.capture.identity import Identities
 from anabranch.capture.outside import Outside
 from anabranch.capture.paths import Checkpoint, Paths
 from anabranch.capture.plan import Plan, Report
@@ -23,7 +24,7 @@ class Machine(Paths):
         self.plan, self.report = plan, Report(pins=plan.pins)
         self.outside = Outside(plan)
         self.boundary = Boundary(self)
-        self.heap = Heap(self, self.boundary.load, self.boundary.changed)
+        self.heap = Heap(self, self.boundary)
         self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
         self.handlers: list[failures.Handler] = []
         self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
@@ -36,7 +37,11 @@ class Machine(Paths):
         self.cursors: list[Any] = []  # Of the loops that are open.
         self.memory: dict[Hashable, Any] = {}  # What is known of each loop and function, by place and call path.
         self.key_order: dict[int, dict[Any, None]] = {}  # Keys written to dicts whose order is not tracked by path.
-        self.distinct: list[tuple[Value, Value, Location | None]] = []  # Tensors that `is` told apart.
+        self.identities = Identities(self)
+        self.inference: dict[
+            Node, bool
+        ] = {}  # The nodes under a `torch.inference_mode` of the program's, with its flag.
+        self.producers: dict[Value, Any] = {}  # The call of PyTorch that last gave or changed each tensor.
         self.horizon = 0  # Objects born up to here were made outside every region.
         self.work = 0  # How many nodes other than constants were emitted.
         self.rolled = False  # Whether a loop with a known count became a graph loop.
@@ -56,6 +61,8 @@ class Machine(Paths):
     def append(self, *args: Any, **kwargs: Any) -> Node:
         node = super().append(*args, **kwargs)
         self.work += bool(node.operands)
+        if (inference := self.heap.fields[id(self.ambient)].get("inference")) is not None:
+            self.inference[node] = inference
         return node
 
     def enter(self, region: Any) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from anabranch.capture import attributes, calls, constants, prelude
-from anabranch.capture.models import numbers, tensors, text
+from anabranch.capture.models import numbers, text
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import MISSING, Attributes, Choice, Text, Unknown, class_of, is_number, is_tensor
 from anabranch.ir import Value, ops
@@ -149,7 +149,7 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
         if left is right:
             return True
         if is_tensor(left) and is_tensor(right):
-            return tensors.identical(m, left, right)
+            return m.identities.identical(left, right)
         if is_number(left) and is_number(right) and Value in (type(left), type(right)):
             return ops.kind_of(left) is ops.kind_of(right) and ops.apply("eq", left, right)
         if type(left) is type(right) is Attributes:

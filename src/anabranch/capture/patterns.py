@@ -6,10 +6,11 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import packing, shapes
+from anabranch.capture.identity import Address
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import CHAIN, ITEMS, ORDER, Entity, Items, OpenTuple, Order, Range, Text, Unknown
@@ -28,16 +29,23 @@ class Snapshot(Describer):
     def __init__(self, m: Machine, opens: Callable[[Any], bool], hidden: tuple[str, ...] = ()) -> None:
         super().__init__(m.heap, m.refine, opens)
         self.m, self.hidden = m, hidden  # The attributes that are left out.
+        self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
 
     def __call__(self, value: Any, depth: int = 0) -> Shape:
         from anabranch.capture.models import lists
 
         if type(value) is OpenTuple:  # A pattern has no such tuple, so its length is pinned.
             value = self.m.operation(functools.partial(lists.static_items, self.m, value))
-        found = super().__call__(value, depth)
+        found = super().__call__(int(value) if type(value) is Address else value, depth)
         if isinstance(found, shapes.Many) and any(map(self._names_an_object, shapes.walk(found))):
             return self._by_value(found, depth)
         return found
+
+    def _object(self, value: Any, depth: int) -> Shape:
+        """An identity is part of the kind, so that no other object is unified with this one."""
+        found: Any = super()._object(value, depth)
+        identity = self.identities.get(id(value))
+        return dataclasses.replace(found, kind=(*found.kind, identity)) if identity else found
 
     def _names_an_object(self, shape: Shape) -> bool:
         return isinstance(shape, shapes.Same) and self.opens(shape.value)
@@ -73,6 +81,13 @@ class Snapshot(Describer):
         elif isinstance(owner, CONTAINERS):
             found[ITEMS] = lists.resolved(m, owner)
         return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
+
+
+def count_references(m: Machine, values: list[Any], opens: Callable[[Any], bool]) -> collections.Counter[int]:
+    """How often these values reach each object that `opens` picks, by id. A graph list may hold one many times."""
+    snapshot = Snapshot(m, opens)
+    snapshot.count(list(values))
+    return snapshot.references + collections.Counter(list(snapshot.kept))
 
 
 def is_data(m: Machine, value: Any) -> bool:
@@ -112,9 +127,11 @@ def of_value(
     errors: bool = False,
     others: Callable[[Any], p.Pattern] = p.Const,
     hidden: tuple[str, ...] = (),
+    identities: Mapping[int, int] | None = None,
 ) -> tuple[p.Pattern, list[Value]]:
     """A pattern for the value as it is now, and the leaves that it reads."""
     snapshot = Snapshot(m, opens or functools.partial(is_data, m), hidden)
+    snapshot.identities = identities or {}
     described = snapshot(value)
     if not errors:
         _require_known(m, described, True)
@@ -141,7 +158,10 @@ def of_shape(shape: Shape, numbers: Iterator[int], constant: Callable[[Any], p.P
             return p.Repeated(pattern if p.leaves(pattern) else p.Choice(next(numbers), (pattern,)))
         case shapes.Parts(kind, parts, model, keys):
             inner = [of_shape(part, numbers, constant) for part in parts]
-            return _group(kind, inner) if model is None else _object(model, dict(zip(keys, inner, strict=True)))
+            if model is None:
+                return _group(kind, inner)
+            made, identity = _object(model, dict(zip(keys, inner, strict=True))), kind[3:]  # type: ignore[index]
+            return _options(made, lambda form: dataclasses.replace(form, identity=identity[0])) if identity else made
     return p.Const(None)
 
 
@@ -178,10 +198,18 @@ def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
 
     def with_entries(order: Any) -> p.Pattern:
         keys = order.value.keys if order else ()
-        entries = [part for key in keys if (key,) in fields for part in (p.Const(key), fields[key,])]
+        entries = [part for key in keys if (key,) in fields for part in (p.Const(_real_key(key)), fields[key,])]
         return with_items(p.sequence(list, entries))
 
     return _options(fields.get(ORDER), with_entries) if isinstance(model, dict) else _options(given, with_items)  # type: ignore[arg-type]
+
+
+def _real_key(key: Any) -> Any:
+    if type(key) is Value:
+        raise Refusal("a dict whose keys are tensors cannot leave the graph", "use a list of pairs")
+    if type(key) is tuple:
+        return tuple(map(_real_key, key))
+    return int(key) if type(key) is Address else key
 
 
 def substitute(pattern: p.Pattern, leaves: Any) -> p.Pattern:
@@ -193,11 +221,11 @@ def substitute(pattern: p.Pattern, leaves: Any) -> p.Pattern:
             if isinstance(leaves[tag], p.Const):
                 return substitute(options[leaves[tag].value or 0], leaves)
             return p.Choice(leaves[tag].index, tuple(substitute(option, leaves) for option in options))
-        case p.Object(cls, items, attributes):
+        case p.Object(cls, items, attributes, identity):
             new = tuple((name, substitute(value, leaves)) for name, value in attributes)
-            return p.Object(cls, tuple(substitute(item, leaves) for item in items), new)
-        case p.Repeated(item):
-            return p.Repeated(substitute(item, leaves))
+            return p.Object(cls, tuple(substitute(item, leaves) for item in items), new, identity)
+        case p.Repeated(item, identity):
+            return p.Repeated(substitute(item, leaves), identity)
         case p.Formatted(value, conversion, spec):
             return p.Formatted(substitute(value, leaves), conversion, spec)
         case p.Text(parts):

@@ -10,6 +10,15 @@ from anabranch.capture.shapes import Shape
 from anabranch.ir import Location
 
 InputKey = tuple[str, int | None]  # The label of an input, and an axis if it is a tensor.
+Site = tuple[str, int] | None  # A file and a line.
+
+
+class Appended(list[Any]):
+    """Stands for the items that a call adds to an outside list or deque, whose other items it never looks at."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.sites: set[Site] = set()
 
 
 @dataclass
@@ -26,6 +35,13 @@ class Plan:
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)
     varying: set[str] = field(default_factory=set)  # Outside numbers that keep changing, and so are inputs.
     state: dict[Slot, tuple[Any, Shape]] = field(default_factory=dict)  # Written outside slots, with their owners.
+    # What the program does to outside slots without reading them, and the lines at which that has proved untrue.
+    unread: dict[Slot, Site] = field(default_factory=dict)
+    appended: dict[int, Appended] = field(default_factory=dict)  # By the id of the list.
+    reading_sites: set[Site] = field(default_factory=set)
+    memos: dict[Any, Any] = field(default_factory=dict)  # In a `Program`, these stand for entries of `lru_cache`s.
+    unfilled: str = ""  # A cached function that the graph calls, since its cache lacks the entry.
+    on_trial: tuple[Any, ...] = ()  # The cached functions that are being captured only to see what they do.
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.
     open_tuples: bool = False  # A tuple that is added to in a graph loop has a run-time length.

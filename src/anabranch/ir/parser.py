@@ -5,6 +5,7 @@ A parsed module is as its text says. `verify` it, and rebuild it before relying 
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import keyword
 import re
@@ -221,13 +222,15 @@ class Parser:
     def pattern(self) -> Pattern:
         if _LEAF.fullmatch(self.token):
             return Leaf(int(self.next()[1:]))
-        if self.token in ("each", "choice", "text", "format"):
+        if self.token in ("each", "choice", "text", "format", "shared"):
             word = self.next()
             match word, self.series(self.pattern):
                 case "each", [item]:
                     return Repeated(item)
                 case "choice", [Leaf(tag), *options] if options:
                     return Choice(tag, tuple(options))
+                case "shared", [Const(int(identity)), Object() | Repeated() as inner]:
+                    return dataclasses.replace(inner, identity=identity)
                 case "text", parts:
                     return Text(tuple(parts))
                 case "format", [value]:

@@ -58,12 +58,14 @@ class Object:
     """An instance, made without running its class's code.
 
     `items` are those of a tuple, list or set, the bounds of a slice, the arguments of an exception, or the keys
-    and values of a dict in turn. `attributes` are its instance attributes.
+    and values of a dict in turn. `attributes` are its instance attributes. Patterns with the same `identity`, other
+    than 0, stand for one object.
     """
 
     cls: ClassRef
     items: tuple[Pattern, ...] = ()
     attributes: tuple[tuple[str, Pattern], ...] = ()
+    identity: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Repeated:
     """A list of run-time length. Each leaf of `item`, and there is at least one, is a list with an entry per item."""
 
     item: Pattern
+    identity: int = 0
 
 
 @dataclass(frozen=True)
@@ -142,31 +145,51 @@ def walk(pattern: Pattern) -> Iterator[Pattern]:
         yield from walk(child)
 
 
+def shares_objects(pattern: Pattern) -> bool:
+    return any(isinstance(part, (Object, Repeated)) and part.identity for part in walk(pattern))
+
+
 def leaves(pattern: Pattern) -> list[int]:
     """The positions in the row that the pattern reads, tags included, each once."""
     found = (p.index if isinstance(p, Leaf) else p.tag for p in walk(pattern) if isinstance(p, (Leaf, Choice)))
     return list(dict.fromkeys(found))
 
 
-def build(pattern: Pattern, row: Any) -> Any:
-    """The Python value, given anything that yields graph values by position."""
+def build(pattern: Pattern, row: Any, made: dict[int, Any] | None = None) -> Any:
+    """The Python value, given anything that yields graph values by position. `made` has objects by their identity."""
+    made = {} if made is None else made
     match pattern:
         case Leaf(index):
             return row[index]
         case Const(value):
             return value
         case Choice(tag, options):
-            return build(options[row[tag]], row)
+            return build(options[row[tag]], row, made)
+        case Object(identity=identity) | Repeated(identity=identity) if identity:
+            if identity not in made:
+                made[identity] = build(dataclasses.replace(pattern, identity=0), row, made)
+            return made[identity]
         case Repeated(item):
             places = leaves(item)
             entries = zip(*(row[place] for place in places), strict=True)
-            return [build(item, dict(zip(places, entry, strict=True))) for entry in entries]
+            return [build(item, dict(zip(places, entry, strict=True)), made) for entry in entries]
         case Formatted(value, conversion, spec):
             return format(CONVERSIONS[conversion](build(value, row)), spec)
         case Text(parts):
             return "".join(build(part, row) for part in parts)
-    attributes = {name: build(value, row) for name, value in pattern.attributes}
-    return assemble(pattern.cls, [build(item, row) for item in pattern.items], attributes)
+    attributes = {name: build(value, row, made) for name, value in pattern.attributes}
+    return assemble(pattern.cls, [build(item, row, made) for item in pattern.items], attributes)
+
+
+def chosen(pattern: Pattern, row: Any) -> Pattern:
+    """The option that the row picks, if the pattern is a choice."""
+    return chosen(pattern.options[row[pattern.tag]], row) if isinstance(pattern, Choice) else pattern
+
+
+def build_contents(pattern: Pattern, row: Any, made: dict[int, Any]) -> Any:
+    """A new object with the pattern's contents, even if `made` has the one that it stands for."""
+    found = chosen(pattern, row)
+    return build(dataclasses.replace(found, identity=0) if isinstance(found, (Object, Repeated)) else found, row, made)
 
 
 def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import linecache
 import math
@@ -100,6 +101,8 @@ class Printer:
 
     def pattern(self, pattern: Pattern) -> str:
         match pattern:
+            case Object(identity=identity) | Repeated(identity=identity) if identity:
+                return f"shared({identity}, {self.pattern(dataclasses.replace(pattern, identity=0))})"
             case Leaf(index):
                 return f"_{index}"
             case Const(value):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.ir.patterns import Pattern
 
@@ -32,11 +32,28 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Alias:
+    """Patterns with this identity stand for a list, dict or object among the arguments. The path is as in `Update`."""
+
+    parameter: str
+    path: tuple[tuple[str, Any], ...]
+    identity: int
+
+
+@dataclass(frozen=True)
 class Carry:
     """State that is rebound: this result of one call is that input of the next."""
 
     input: int
     result: int
+
+
+class RequiresGrad(NamedTuple):
+    """A call sets this flag of a tensor argument."""
+
+    input: int
+    during: bool  # What it is set to for the run.
+    result: int | None  # What it is set to afterwards, if that may differ.
 
 
 @dataclass(frozen=True)
@@ -51,3 +68,8 @@ class Signature:
     result: Pattern  # Over the results.
     updates: tuple[Update, ...] = ()
     carries: tuple[Carry, ...] = ()
+    # For a run that fails: one entry, one attribute or the items of such an argument, as the run last stored them.
+    partial_updates: tuple[Update, ...] = ()
+    aliases: tuple[Alias, ...] = ()
+    identical: tuple[tuple[int, int, bool], ...] = ()  # Pairs of inputs, and whether they must be one tensor or two.
+    requires_grad: tuple[RequiresGrad, ...] = ()

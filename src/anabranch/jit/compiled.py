@@ -14,6 +14,7 @@ from anabranch import settings
 from anabranch.capture.models.registry import replaces
 from anabranch.execution.choice import check_backend
 from anabranch.jit.dispatcher import Dispatcher
+from anabranch.torchlib import private
 
 
 class _Compiled:
@@ -39,6 +40,9 @@ class _Compiled:
     def recaptures(self) -> list[str]:
         """Why each graph after the first was made."""
         return list(self._dispatcher.recaptures)
+
+
+private.hide_from_dynamo(_Compiled.__call__)
 
 
 @replaces(_Compiled.__call__)

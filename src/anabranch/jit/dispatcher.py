@@ -12,6 +12,7 @@ from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import Entry
 from anabranch.jit.progress import name_of, progress
+from anabranch.torchlib import private
 
 WARN_AT = 8
 MAX_CAPTURES = 64
@@ -39,7 +40,7 @@ class Dispatcher:
             found = entry.enter(args, kwargs)
             if type(found) is tuple:
                 return entry(found[0], found[1], args, kwargs)
-        if self.gave_up:
+        if self.gave_up or private.active_tool():
             return self.target(*args, **kwargs)
         try:
             with self.lock:
@@ -51,10 +52,7 @@ class Dispatcher:
                 return self.call(args, kwargs)
             found = made.enter(args, kwargs)
             if type(found) is not tuple:
-                label, problem = made.reasons[found]
-                raise CaptureError(
-                    f"`{label}` {problem} while it was being captured\nhint: it cannot be part of a graph"
-                )
+                raise CaptureError(f"{found} while it was being captured\nhint: it cannot be part of a graph")
             with progress("compiling and running", self.target):
                 return made(found[0], found[1], args, kwargs)
         return self.target(*args, **kwargs)
@@ -74,11 +72,13 @@ class Dispatcher:
             warnings.warn(f"`{name_of(self.target)}` runs eagerly, because {error}", stacklevel=4)
 
     def _reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        label, problem = self.entries[0].reasons[self.entries[0].enter(args, kwargs)]
-        if problem == "has another value":
+        failed = self.entries[0].enter(args, kwargs)
+        if type(failed) is tuple:
+            return "another thread changed what it reads"
+        if failed.problem == "has another value":
             # A number that has changed once will change again, so the graph takes it as an input.
-            self.varying.add(label)
-        return f"`{label}` {problem}"
+            self.varying.add(failed.label)
+        return str(failed)
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         name, reason = name_of(self.target), self._reason(args, kwargs) if self.entries else None
@@ -98,13 +98,21 @@ class Dispatcher:
         return entry
 
     def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-        captured = capture_call(self.target, args, kwargs, Plan(varying=self.varying))
+        plan = Plan(varying=self.varying)
         try:
-            return Entry(captured, self.backend)
+            captured = capture_call(self.target, args, kwargs, plan)
+        except CaptureError:
+            if plan.unfilled:  # With the entry in the cache, the graph would need no call of Python.
+                raise ResultUnknown(plan.unfilled) from None
+            raise
+        try:
+            return Entry(captured, self.backend, self.call)
         except CaptureError:
             # Writes through the tensors of a list argument are beyond a list of run-time length.
             if not any(param.is_list for param in captured.module.main.params):
                 raise
             return Entry(
-                capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)), self.backend
+                capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)),
+                self.backend,
+                self.call,
             )

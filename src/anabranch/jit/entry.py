@@ -3,45 +3,26 @@
 from __future__ import annotations
 
 import functools
+import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from anabranch import faults
+from anabranch.backends.host import Commit
+from anabranch.backends.native.build import link
 from anabranch.capture import Captured
-from anabranch.capture.driver import Fetched
 from anabranch.capture.models.python_calls import OBSERVER
-from anabranch.capture.outside import read_slot, write_slot
 from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
-from anabranch.ir import matching, patterns
-from anabranch.jit.quick_guards import QuickGuards
+from anabranch.guards import Checker, native, python
+from anabranch.ir import patterns
+from anabranch.jit import inference, state, turns
 from anabranch.torchlib import private
 
-Build = Callable[[Sequence[Any], Sequence[Any]], Any]  # From the results and the outside objects.
-
-
-def _builder(pattern: patterns.Pattern) -> Build:
-    match pattern:
-        case patterns.Leaf(index):
-            return lambda row, objects: row[index]
-        case patterns.Object(cls, items, ()) if cls.real is tuple:
-            parts = [_builder(item) for item in items]
-            return lambda row, objects: tuple([part(row, objects) for part in parts])
-    if any(isinstance(part, patterns.Const) and type(part.value) is Fetched for part in patterns.walk(pattern)):
-        return lambda row, objects: patterns.build(_with_objects(pattern, objects), row)
-    return lambda row, objects: patterns.build(pattern, row)
-
-
-def _with_objects(pattern: Any, objects: Sequence[Any]) -> Any:
-    if isinstance(pattern, patterns.Const):
-        return patterns.Const(objects[pattern.value.position]) if type(pattern.value) is Fetched else pattern
-    if isinstance(pattern, tuple):
-        return tuple(_with_objects(part, objects) for part in pattern)
-    if isinstance(pattern, (patterns.Object, patterns.Repeated, patterns.Choice)):
-        return type(pattern)(*(_with_objects(part, objects) for part in vars(pattern).values()))
-    return pattern
+_STALE = object()
 
 
 def _summary(value: Any) -> Any:
@@ -53,44 +34,81 @@ def _summary(value: Any) -> Any:
 
 
 class Entry:
-    def __init__(self, captured: Captured, backend: str) -> None:
-        self.guards, self.reasons, self.state = captured.guards, captured.reasons, captured.state
+    def __init__(self, captured: Captured, backend: str, dispatch: Callable[[Any, Any], Any]) -> None:
+        """`dispatch` takes a call whose guards another thread has undone in the meantime."""
+        self.guards, self.state = captured.guards, captured.state
         self.calls_python, self.report = captured.calls_python, captured.report
         self.executable = Executable(captured.module, backend, arrays="torch")
-        self.enter: Callable[[Any, Any], Any] = self.guards.enter
+        self.enter: Checker = python.checker(self.guards)
         self.attempt: Attempt | None = None  # For warm calls with nothing to commit.
-        self.build = _builder(captured.signature.result)
+        self.build = state.builder(captured.signature.result)
         self.gives_first = captured.signature.result == patterns.Leaf(0)
+        self._dispatch, self._flags = weakref.WeakMethod(dispatch), captured.signature.requires_grad
+        self._inference = captured.inference
+        # Python that runs midway may wait for another thread, so such a call must not hold that thread up.
+        self._contended = [] if self.calls_python else [place for place, x in enumerate(self.state) if x.is_read]
+        self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
         self._is_plain, self._calls = not self.state and not self.calls_python, 0
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         self._calls += 1
         if self._calls == 2:
             self._warm_up()
+        if not self._contended:
+            return self._call(inputs, objects, args, kwargs)
+        ids, known = [id(objects[place]) for place in self._contended], self._locks
+        if known[0] != ids:
+            known = self._locks = ids, turns.locks_for(ids)
+        result = turns.take(known[1], self._call_in_turn, inputs, objects, args, kwargs)
+        return self._dispatch()(args, kwargs) if result is _STALE else result  # type: ignore[misc]
+
+    def _call_in_turn(self, may_be_stale: bool, inputs: Any, objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        if may_be_stale:
+            found = self.enter(args, kwargs)
+            if type(found) is not tuple or not all(map(operator.is_, found[1], objects)):
+                return _STALE
+            inputs = found[0]
+        return self._call(inputs, objects, args, kwargs)
+
+    def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         if self._is_plain:
-            return self.build(self.executable(inputs), objects)
-        token = OBSERVER.set(lambda: _summary(self.guards.enter(args, kwargs, True)))
+            return self.build(self._run(inputs), objects)
+        writer = state.Writer(self.state, inputs, objects)
+        token = OBSERVER.set(lambda: self._observe(args, kwargs)) if self.calls_python else None
         try:
-            row = self.executable(inputs, functools.partial(self._commit, objects))
+            row = self._run(inputs, writer.commit)
         finally:
-            OBSERVER.reset(token)
-        self._commit(objects, dict(enumerate(row)))
-        return self.build(row, objects)
+            if token:
+                OBSERVER.reset(token)
+        return self.build(row, objects, writer.finish(row))
+
+    def _run(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        for flag in self._flags:
+            inputs[flag.input].requires_grad_(flag.during)
+        if self._inference.is_set or torch.is_inference_mode_enabled():
+            row = inference.run(self.executable, self._inference, inputs, commit)
+        else:
+            row = self.executable(inputs, commit)
+        for flag in self._flags:
+            if flag.result is not None:
+                inputs[flag.input].requires_grad_(row[flag.result])
+        return row
+
+    @functools.cached_property
+    def _look_midway(self) -> Checker:
+        return python.checker(self.guards, midway=True)
+
+    def _observe(self, args: Any, kwargs: Any) -> Any:
+        found = self._look_midway(args, kwargs)
+        return _summary(found[0] if type(found) is tuple else found)
 
     def _warm_up(self) -> None:
         """What is called twice will be called often, so it gets the shortest way."""
-        self.attempt = self.executable.attempt if self._is_plain else None
+        self.attempt = (
+            self.executable.attempt if self._is_plain and not self._inference.is_set and not self._flags else None
+        )
         if self.executable.chosen == "native":
             try:
-                self.enter = QuickGuards(self.guards).enter
+                self.enter = native.checker(self.guards, self.enter, link.load_shared("guards.c"))
             except Exception as error:
                 faults.report("the guards could not be compiled, so they run as Python, which is slower", error)
-
-    def _commit(self, objects: Sequence[Any], row: dict[int, Any]) -> None:
-        for owner, state in zip(objects, self.state, strict=False):
-            if all(place in row for place in state.results):
-                value = patterns.build(state.pattern, row)
-                if state.holds_objects and row[state.results[-1]]:
-                    matching.apply_update(read_slot(owner, state.key), value)
-                else:
-                    write_slot(owner, state.key, value)

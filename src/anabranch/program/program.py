@@ -94,7 +94,7 @@ class Program:
         """Later calls most likely bring the same kind of tensor as the first."""
         self._may_take_shortcut = False
         torch = optional_torch() if flavour is to_tensor else None
-        if not self._caller.check_sizes and (torch or not self._executable.lowered.written):
+        if self._caller.is_simple and (torch or not self._executable.lowered.written):
             run = self._executable
             attempt = self._executable.careful_attempt if torch else None
             self._call = shortcut(self.signature, self.input_types, torch, attempt, run, self._run)
@@ -112,8 +112,9 @@ class Program:
             row = _convert(flavour, row, self.input_types)
             self._state, self._state_flavour = row[count:], flavour
         converts = gives_arrays and (flavour is to_tensor or not classes)
-        if classes and not (converts or self._state or self.signature.updates):
+        if classes and not (converts or self._state or self.signature.updates or self.signature.aliases):
             results = self._executable(row)
+            self._caller.set_last_flags(given, results)
             if self._may_take_shortcut:
                 self._take_shortcut(flavour)
             return patterns.build(self.signature.result, results)
@@ -124,7 +125,7 @@ class Program:
         own = {id(new): old for new, old in zip(tensors(row[:count]), tensors(given[:count]), strict=True)}
         outward: Flavour = to_result_array if gives_arrays else to_tensor
 
-        def commit(stored: Mapping[int, Any]) -> None:
+        def commit(stored: Mapping[int, Any], is_final: bool = False) -> Any:
             for carry in self.signature.carries:
                 if carry.result in stored:
                     value = map_tensors(flavour, stored[carry.result], self._result_types[carry.result])
@@ -134,10 +135,12 @@ class Program:
                     (lambda x, type_: own[id(x)] if id(x) in own else outward(x, type_)) if gives_arrays else outward
                 )
                 latest[place] = map_tensors(change, stored[place], self._result_types[place])
-            self._caller.update(targets, latest)
+            return self._caller.update(targets, latest, is_final)
 
-        commit(dict(enumerate(self._executable(row, commit))))
-        return patterns.build(self.signature.result, latest)
+        results = self._executable(row, commit)
+        made = commit(dict(enumerate(results)), True)
+        self._caller.set_last_flags(given, results)
+        return patterns.build(self.signature.result, latest, made)
 
     def _require_writable(self, row: Sequence[Any], flavour: Flavour) -> None:
         for place in self._executable.lowered.written:
@@ -156,7 +159,7 @@ class Program:
     @cached_property
     def _visible(self) -> frozenset[int]:
         """The results that the caller gets to see."""
-        shown = (self.signature.result, *(update.pattern for update in self.signature.updates))
+        shown = (self.signature.result, *(update.pattern for update in self._caller.updates))
         return frozenset(place for pattern in shown for place in patterns.leaves(pattern))
 
     @cached_property

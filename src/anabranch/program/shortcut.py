@@ -43,12 +43,13 @@ class _Source:
         return kind + dense + [f"{x}.shape[{axis}] == {n}" for axis, n in enumerate(type_.shape) if type(n) is int]
 
     def result(self, pattern: Pattern, depth: int = 0) -> str:
+        shares = patterns.shares_objects(pattern)
         match pattern:
             case Leaf(index):
                 return f"r[{index:d}]"
             case Const(value):
                 return self.name(value)
-            case Object(cls, items, ()) if cls.name == cls.base == "tuple" and depth < _MOST_DEPTH:
+            case Object(cls, items, ()) if cls.name == cls.base == "tuple" and depth < _MOST_DEPTH and not shares:
                 return f"({''.join(self.result(item, depth + 1) + ', ' for item in items)})"
             case Choice(tag, (first, second)) if depth < _MOST_DEPTH:
                 return f"({self.result(second, depth + 1)} if r[{tag:d}] else {self.result(first, depth + 1)})"

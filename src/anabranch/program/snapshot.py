@@ -110,7 +110,8 @@ def snapshot(
     def main(*params: Value) -> list[Value]:
         inputs: dict[int, Any] = dict(zip(kept, params, strict=True))
         for place, value in fixed.items():
-            inputs[place] = constants.emit(value, old.params[place].type) if old.params[place] in read else None
+            type_ = old.params[place].type
+            inputs[place] = constants.emit(value, type_) if old.params[place] in read else Value(type_)
         return rewriter.region(old, [inputs[place] for place in range(len(old.params))])
 
     with Builder() as builder:

@@ -191,12 +191,6 @@ def address_of_generator(generator: torch.Generator) -> int | None:
     return getattr(generator, "_cdata", None)
 
 
-def places_in_memory(tensor: torch.Tensor) -> list[int]:
-    """The cache lines that describe a tensor. They are only ever prefetched, so a wrong one does no harm."""
-    storage = tensor.untyped_storage()._cdata
-    return [*range(tensor._cdata, tensor._cdata + 193, 64), storage + 16]
-
-
 # Autograd's engine, as the nodes of a call with several results need it.
 BACKWARD_PASS = find("torch._C:_current_graph_task_id", "a call with several results that require grad")
 after_backward = find(
@@ -270,3 +264,11 @@ def hide_from_dynamo(function: Any) -> None:
     if _FRAMES:
         skip = _FRAMES._FrameAction.SKIP
         _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+
+
+_add_suffixes = find("torch._tensor_str:_add_suffixes", "printing a tensor that requires grad")
+
+
+def with_suffix(text: str, suffix: str) -> str:
+    """A tensor's `repr` with one more entry, such as `grad_fn=...`, laid out as PyTorch would."""
+    return _add_suffixes(text.removesuffix(")"), [suffix], len("tensor("), False)

@@ -12,9 +12,9 @@ import torch
 from anabranch import torchlib
 from anabranch.capture import constants, intrinsics, variables
 from anabranch.capture.models.registry import inspects, models
-from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal, Restart
 from anabranch.capture.values import CONTENTS, MISSING, Record
+from anabranch.guards import Predicate
 from anabranch.torchlib import private
 
 if TYPE_CHECKING:
@@ -27,24 +27,48 @@ def begin(m: Machine) -> None:
 
     def guarded(function: Any, label: str) -> Any:
         value = function()
-        outside.guard(f"{outside.constant(function)}() == {outside.constant(value)} or midway", label)
+        outside.guards.add(outside.call(function, label=label).path, Predicate.EQUALS, value, label, at_entry=True)
         return value
 
     autocast = guarded(intrinsics.get_autocast, "autocast") if guarded(private.ANY_AUTOCAST, "autocast") else ()
     has_modes = guarded(private.FUNCTION_MODES, "the default device")
+    # Under a tool that must see each operation, no graph serves a call.
+    tool = "a tool of PyTorch's"
+    for probe in (
+        private.DISPATCH_MODES,
+        private.TRANSFORMS,
+        private.TRACING,
+        *[private.active_tool] * bool(has_modes),
+    ):
+        guarded(probe, tool)
+    scope, name = private.FORWARD_MODE
+    outside.guards.add(outside.guards.constant(scope).entry(name), Predicate.IS, scope.get(name, MISSING), tool)
     device = guarded(torch.get_default_device, "the default device") if has_modes else "cpu"
     modes = {"grad": guarded(torch.is_grad_enabled, "the grad mode"), "autocast": autocast, "device": str(device)}
-    m.heap.fields[id(m.ambient)] = modes | {"dtype": guarded(torch.get_default_dtype, "the default dtype")}
+    m.heap.fields[id(m.ambient)] = (
+        modes
+        | {"inference": None, "outer devices": ()}
+        | {"dtype": guarded(torch.get_default_dtype, "the default dtype")}
+    )
     m.plan.tracks_gradients |= modes["grad"]
 
 
 def end(m: Machine, start: Any) -> None:
     for (owner, key), first in m.heap.changes(start).items():
-        if owner == id(m.ambient) and m.refine(m.heap.get((owner, key))) != first:
+        if owner == id(m.ambient) and type(key) is not tuple and m.refine(m.heap.get((owner, key))) != first:
             what = f"PyTorch's {key} mode" if isinstance(key, str) else f"the context variable {key.name}"
             raise Refusal(
                 f"the call leaves {what} changed", "change it in a `with` block, or outside the compiled code"
             )
+
+
+def guard_current_devices(m: Machine) -> None:
+    """A device without a number, such as "cuda", is whichever is current, and the graph names it with its number."""
+    kinds = {x.device.partition(":")[0] for node in m.module.walk() for x in node.results if x.is_tensor}
+    for kind in sorted(kinds - {"cpu"}):
+        if current := getattr(getattr(torch, kind, None), "current_device", None):
+            label = f"the current {kind} device"
+            m.outside.guard(m.outside.call(current, label=label), Predicate.EQUALS, current())
 
 
 @functools.cache
@@ -55,7 +79,7 @@ def _mode(*settings: Any) -> torchlib.Mode:
 def mode(m: Machine) -> torchlib.Mode:
     """Inside an operation. Where no gradient is ever taken, nothing needs to be detached."""
     modes = m.heap.fields[id(m.ambient)]
-    grad = not m.plan.tracks_gradients or m.decide(modes["grad"])
+    grad = not m.plan.tracks_gradients or (m.decide(modes["grad"]) and not modes["inference"])
     return _mode(grad, m.concrete(modes["dtype"]), modes["device"], m.concrete(modes["autocast"]))
 
 
@@ -70,6 +94,22 @@ def _set_grad_enabled(m: Machine, enabled: Any) -> None:
     if m.known(enabled) is not False:
         track_gradients(m)
     m.heap.write(m.ambient, "grad", enabled)
+
+
+@models(torch.device.__enter__)
+def _enter_device(m: Machine, device: torch.device) -> torch.device:
+    m.heap.write(
+        m.ambient, "outer devices", (*m.heap.read(m.ambient, "outer devices"), m.heap.read(m.ambient, "device"))
+    )
+    m.heap.write(m.ambient, "device", str(device))
+    return device
+
+
+@models(torch.device.__exit__)
+def _exit_device(m: Machine, device: torch.device, *error: Any) -> None:
+    *others, last = m.heap.read(m.ambient, "outer devices")
+    m.heap.write(m.ambient, "outer devices", tuple(others))
+    m.heap.write(m.ambient, "device", last)
 
 
 def _autocast_dtype(m: Machine, device_type: str = "cuda") -> Any:
@@ -105,11 +145,10 @@ inspects(torch.cuda.is_current_stream_capturing, torch.xpu.is_current_stream_cap
 def setting(m: Machine, function: Any, /, *args: Any) -> Any:
     """The answer of a function that reports a setting. The guards ask it again at every call."""
     given = constants.known(m, args, "the arguments")
-    code = f"{m.outside.constant(function)}(*{m.outside.constant(given)})"
-    return m.outside.adopt(function(*given), Source(code, f"{function.__name__}()"))
+    return m.outside.adopt(function(*given), m.outside.call(function, *given, label=f"{function.__name__}()"))
 
 
-for _function in (torch.get_num_threads, torch.is_inference_mode_enabled, torch.is_anomaly_enabled):
+for _function in (torch.get_num_threads, torch.is_anomaly_enabled, torch.cuda.current_device):
     models(_function)(lambda m, *args, _function=_function: setting(m, _function, *args))
 
 

@@ -64,7 +64,7 @@ def _require_whole_history(m: Machine, xs: list[Value]) -> None:
     if any(x in m.outside.by_value for x in xs):
         for found in m.outside.inputs:
             if isinstance(found.example, torch.Tensor) and [found.value] != xs:
-                if not m.outside.ask(found.value, "{}.is_leaf", lambda t: t.is_leaf, "has a history now"):
+                if not m.outside.ask(found.value, "is_leaf", "has a history now"):
                     cause = f"`{found.source.label}` was computed outside, perhaps from an input of this gradient"
                     raise Refusal(cause, "detach it, or compute it inside the compiled function")
 

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, constants, iteration, mutation, operators, variables
+from anabranch.capture import attributes, calls, constants, identity, iteration, mutation, operators, variables
 from anabranch.capture.models import lists, numbers
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.signals import Refusal
@@ -26,6 +26,7 @@ from anabranch.capture.values import (
     options_of,
     without,
 )
+from anabranch.guards import Predicate
 from anabranch.ir import Value, ops
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def hashable(m: Machine, key: Any) -> Any:
     if isinstance(key, Record):
         raise Refusal("the key of a dict or a set is made at run time", "use constant keys, or a list")
     if type(key) is Value:
-        return m.pin(key) if key.is_scalar else key
+        return m.pin(key) if key.is_scalar else m.identities.canonical(key)
     if type(key).__hash__ is None:
         m.throw(TypeError, f"unhashable type: '{type(key).__name__}'")
     if m.heap.is_fresh(key) and type(key).__hash__ is not object.__hash__:
@@ -68,17 +69,22 @@ def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
                 return other
         if not adding:
             return _NO_KEY
-    return hashable(m, key)
+    key = hashable(m, key)
+    if type(owner) is not Attributes and identity.tensors_in(key):
+        m.identities.look_up(key, possible_keys(m, owner) if m.heap.is_fresh(owner) else ())
+    return key
 
 
-def _slot(owner: Any, key: Any) -> tuple[Any, Any]:
-    return (owner.parts[0], key) if type(owner) is Attributes else (owner, (key,))
+def _slot(m: Machine, owner: Any, key: Any) -> tuple[Any, Any]:
+    if type(owner) is Attributes:
+        return owner.parts[0], key
+    return owner, (key if m.heap.is_fresh(owner) else m.identities.real_key(key),)
 
 
 def fetch(m: Machine, owner: Any, key: Any) -> Any:
     if key is _NO_KEY or (type(owner) is Attributes and type(key) is not str):
         return MISSING
-    return m.heap.read(*_slot(owner, key))
+    return m.heap.read(*_slot(m, owner, key))
 
 
 def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
@@ -87,7 +93,7 @@ def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
 
 def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
     """Set an entry or, to MISSING, delete it."""
-    target, name = _slot(owner, key)
+    target, name = _slot(m, owner, key)
     if mutation.is_watched(m, owner):
         had = _has(m, m.heap.read(target, name))
         mutation.advance(m, owner, had if value is MISSING else ops.apply("not", had))
@@ -99,7 +105,10 @@ def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
             )
     elif not m.heap.is_fresh(target):
         m.key_order.setdefault(id(target), {})[key] = None
-        if type(owner) is not Attributes and dict.__contains__(owner, key) and m.heap.read(owner, name) is MISSING:
+        if identity.tensors_in(name):
+            raise Refusal("a tensor that the program computed becomes a key of an outside dict", "use another key")
+        was_deleted = m.heap.fields.get(id(target), {}).get(name) is MISSING
+        if type(owner) is not Attributes and was_deleted and dict.__contains__(owner, name[0]):
             raise Refusal("an entry of an outside dict is deleted and set again, which would move it", "only assign it")
     m.heap.write(target, name, value)
 
@@ -111,7 +120,7 @@ def attribute_names(m: Machine, owner: Any) -> list[str]:
     if not type(owner).__dictoffset__:
         return [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
     names, space = tuple(object.__getattribute__(owner, "__dict__")), m.outside.namespace(owner)
-    m.outside.guard(f"tuple({space.code}) == {m.outside.constant(names)}", space.label, "has other attributes")
+    m.outside.guard(space.step(space.path.apply(tuple)), Predicate.EQUALS, names, "has other attributes")
     written = () if isinstance(owner, dict) else m.key_order.get(id(owner), ())
     return list(dict.fromkeys([*names, *written, *(["args"] if isinstance(owner, BaseException) else [])]))
 
@@ -121,7 +130,8 @@ def possible_keys(m: Machine, owner: Any) -> list[Any]:
         return attribute_names(m, owner.parts[0])
     if m.heap.is_fresh(owner):
         return [key[0] for key in m.heap.fields[id(owner)] if type(key) is tuple]
-    return list(dict.fromkeys([*m.heap.read(owner, KEYS).keys, *m.key_order.get(id(owner), ())]))
+    present = map(m.identities.adopt_key, m.heap.read(owner, KEYS).keys)
+    return list(dict.fromkeys([*present, *m.key_order.get(id(owner), ())]))
 
 
 def _has(m: Machine, value: Any) -> Any:
@@ -132,11 +142,11 @@ def _has(m: Machine, value: Any) -> Any:
 def keys(m: Machine, owner: Any) -> list[Any]:
     if type(owner) is not Attributes and m.heap.is_fresh(owner):
         return list(_order(m, owner))
-    target = _slot(owner, None)[0]
+    target = _slot(m, owner, None)[0]
     changed = m.key_order.get(id(target), ())
 
     def exists(key: Any) -> bool:
-        slot = id(target), _slot(owner, key)[1]
+        slot = id(target), _slot(m, owner, key)[1]
         untouched = not m.heap.is_fresh(target) and key not in changed and slot not in m.plan.state
         return untouched or m.decide(_has(m, fetch(m, owner, key)))
 

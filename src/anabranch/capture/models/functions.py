@@ -15,6 +15,7 @@ from anabranch.capture.models import autograd, dicts, leaves
 from anabranch.capture.models.registry import models
 from anabranch.capture.outside import read_slot
 from anabranch.capture.prelude import functions as prelude
+from anabranch.capture.shapes import Leaf
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import Choice, class_of, is_tensor, put_together
 from anabranch.errors import CaptureError
@@ -61,7 +62,7 @@ def _outside_reads(m: Machine, reads: Sequence[tuple[Any, Any, Any]]) -> Iterato
             used: Any = lambda given, results, value=value: value  # noqa: E731
         elif type(value) is Value and value in inputs:
             used = lambda given, results, place=inputs[value]: given[place]  # noqa: E731
-        elif type(value) is Value and state is not None and len(state.results) == 1:
+        elif type(value) is Value and state is not None and isinstance(state.shape, Leaf):
             used = lambda given, results, place=state.results[0]: results[place]  # noqa: E731
         else:
             continue

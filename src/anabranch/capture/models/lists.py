@@ -320,12 +320,19 @@ def _set(m: Machine, owner: Any, key: Any, value: Any) -> Any:
 
 @models(list.append)
 def append(m: Machine, owner: Any, value: Any) -> None:
+    owner = m.boundary.appended_to(owner)
     found = contents(m, owner)
     if isinstance(found, Items):
         return store(m, owner, Items(*found.parts, value))
     value = _one_object(m, value)
     store(m, owner, _put(m, found, value, ops.list_append), moves=False)
     _adopt(m, owner, value, -1)
+
+
+@models(collections.deque.append)
+def _append_to_deque(m: Machine, owner: Any, value: Any) -> Any:
+    """The general case, which minds `maxlen`, is in the prelude."""
+    return DECLINED if m.boundary.appended_to(owner) is owner else append(m, owner, value)
 
 
 @models(*methods("insert", *BOTH))
@@ -369,6 +376,7 @@ def _extend(m: Machine, owner: Any, values: Any) -> Any:
     values = m.concrete(values)
     if type(values) not in (list, OpenTuple, tuple, torchlib.Size):
         return DECLINED
+    owner = m.boundary.appended_to(owner) if type(owner) is not collections.deque else owner
     found, more = contents(m, owner), contents(m, values) if isinstance(values, list) else Items(*values)
     if isinstance(more, Items):
         if isinstance(found, Items):

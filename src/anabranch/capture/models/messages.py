@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import calls, patterns
 from anabranch.capture.models import text
 from anabranch.capture.models.registry import inspects, models
-from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal
 from anabranch.ir import ops
 
@@ -90,5 +89,6 @@ for _name in ("debug", "info", "warning", "error", "critical"):
 
 @models(logging.Logger.isEnabledFor)
 def _is_enabled(m: Machine, logger: logging.Logger, level: int) -> Any:
-    code = f"{m.outside.source(logger).code}.isEnabledFor({m.outside.constant(level)})"
-    return m.outside.adopt(logger.isEnabledFor(level), Source(code, f"the level of the logger {logger.name!r}"))
+    m.outside.identify(logger)
+    source = m.outside.call(logger.isEnabledFor, level, label=f"the level of the logger {logger.name!r}")
+    return m.outside.adopt(logger.isEnabledFor(level), source)

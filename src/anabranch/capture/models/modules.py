@@ -10,6 +10,7 @@ from anabranch.capture import attributes, calls, iteration, operators, variables
 from anabranch.capture.models import dicts, lists, numbers
 from anabranch.capture.models.registry import DECLINED, models
 from anabranch.capture.values import MISSING, View
+from anabranch.guards import Predicate
 from anabranch.ir import Value
 from anabranch.torchlib import private
 
@@ -21,14 +22,15 @@ def _has_hooks(m: Machine, module: nn.Module) -> bool:
     outside, shared = m.outside, [private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES]
     if any(shared):
         return True
-    outside.guard(f"not ({' or '.join(map(outside.constant, shared))})", "the global hooks of modules")
+    for table in shared:
+        outside.guard(outside.constant(table, "the global hooks of modules"), Predicate.EMPTY)
     touched = any(name in m.heap.fields.get(id(module), ()) for name in private.HOOK_TABLES)
     if touched or any(vars(module)[name] for name in private.HOOK_TABLES):
         return any(m.decide(operators.truth(m, m.heap.read(module, name))) for name in private.HOOK_TABLES)
     space = outside.namespace(module)
-    names = [name for name in private.HOOK_TABLES if m.plan.tracks_gradients or "backward" not in name]
-    tables = " or ".join(f"{space.code}[{name!r}]" for name in names)
-    outside.guard(f"not ({tables})", space.label, "has a new hook")
+    for name in private.HOOK_TABLES:
+        if m.plan.tracks_gradients or "backward" not in name:
+            outside.guard(space.step(space.path.entry(name)), Predicate.EMPTY, problem="has a new hook")
     return False
 
 

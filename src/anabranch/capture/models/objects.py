@@ -83,7 +83,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
 
 models(isinstance)(lambda m, value, classes: _is_instance(m, m.concrete(value), m.concrete(classes)))
 models(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
-models(intrinsics.certainly_same)(lambda m, a, b: m.refine(a) is m.refine(b))
+models(intrinsics.certainly_same)(lambda m, a, b: m.identities.certainly_same(m.refine(a), m.refine(b)))
 models(typing.cast)(lambda m, hint, value: value)
 
 
@@ -97,6 +97,8 @@ def _type(m: Machine, value: Any, *rest: Any) -> Any:
 @models(id)
 def _id(m: Machine, value: Any) -> int:
     value = m.concrete(value)
+    if is_tensor(value):
+        return m.identities.address(value)
     m.outside.identify(value)
     m.heap.objects.setdefault(id(value), value)  # So that no later object has the same number.
     return id(value)
@@ -175,7 +177,8 @@ def _vars(m: Machine, owner: Any) -> Any:
 
 @models(weakref.ref.__call__)
 def _referent(m: Machine, reference: Any) -> Any:
-    return m.outside.adopt(reference(), m.outside.source(reference).step("{}()", "()"))
+    source = m.outside.source(reference)
+    return m.outside.adopt(reference(), source.step(source.path.call(), "()"))
 
 
 @models(globals)

@@ -36,20 +36,20 @@ class ResultUnknown(BaseException):
     """The graph needs the type of a result, and the function has never been called."""
 
 
-def _shape_of(value: Any) -> shapes.Shape:
+def shape_of(value: Any) -> shapes.Shape:
     if isinstance(value, torch.Tensor):
         return shapes.Leaf(types.erase(torchlib.type_of(value)))
     if type_ := shapes.number_type(value):
         return shapes.Leaf(type_)
     if isinstance(value, tuple):
-        return shapes.Parts(class_of(value), tuple(map(_shape_of, value)))
+        return shapes.Parts(class_of(value), tuple(map(shape_of, value)))
     if type(value) is list:
-        contents = shapes.Many(shapes.Unifier().item(*map(_shape_of, value)))
+        contents = shapes.Many(shapes.Unifier().item(*map(shape_of, value)))
         return shapes.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
     if type(value) is dict:
         keys = (ORDER, *((key,) for key in value))
         return shapes.Parts(
-            (dict, None, keys), (shapes.Same(Order(tuple(value))), *map(_shape_of, value.values())), {}, keys
+            (dict, None, keys), (shapes.Same(Order(tuple(value))), *map(shape_of, value.values())), {}, keys
         )
     return shapes.Same(value)
 
@@ -84,7 +84,7 @@ class Marked:
         versions = list(map(private.version, given))
         result = self.function(*args, **kwargs)
         shape = (
-            shapes.Unifier(0)(self.result, _shape_of(result))
+            shapes.Unifier(0)(self.result, shape_of(result))
             if len(shapes.alternatives(self.result)) < 16
             else self.result
         )
@@ -103,12 +103,12 @@ class Marked:
         return [x for each in list(self.weights.values()) if (x := each()) is not None]
 
 
-_marked = functools.lru_cache(256)(Marked)  # Marking a function again keeps what is known of it.
+marked_for = functools.lru_cache(256)(Marked)  # Marking a function again keeps what is known of it.
 
 
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark `function` to be called as Python when the graph runs, in program order."""
-    marked = _marked(function) if isinstance(function, Hashable) else Marked(function)
+    marked = marked_for(function) if isinstance(function, Hashable) else Marked(function)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +120,7 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
 inspects(eager)
 
 
-def _example(m: Machine, leaf: Value) -> Any:
+def example_of(m: Machine, leaf: Value) -> Any:
     if leaf.is_list:
         return []
     if leaf.is_scalar:
@@ -204,7 +204,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
             raise ResultUnknown(marked.name)
         try:
             with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
-                given, named = p.build(call, [_example(m, leaf) for leaf in leaves])
+                given, named = p.build(call, [example_of(m, leaf) for leaf in leaves])
                 marked.call(*given, **named)
         except Exception as error:
             raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
@@ -220,6 +220,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     function = PythonCall(function, dict(enumerate(weights, len(leaves))))
     found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
+    m.boundary.python_is_called()
     m.work += 1
     for place, value in zip(written, found[len(found) - len(written) :], strict=True):
         ops.write(leaves[place], value, tracked=records)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import calls
+from anabranch.capture.identity import Address
 from anabranch.capture.models import dicts, lists
 from anabranch.capture.models.registry import DECLINED, models
 from anabranch.capture.signals import Refusal
@@ -50,4 +51,6 @@ def _contains(m: Machine, owner: Any, value: Any) -> Any:
         return DECLINED
     for member in members if not m.outside.is_fixed(value) else ():
         m.outside.identify(member)
-    return dicts.hashable(m, value) in set(members)
+    key, keys = dicts.hashable(m, value), {m.identities.canonical(member) for member in members}
+    m.identities.look_up(key, keys)
+    return key in keys or (type(key) is Address and not m.heap.is_fresh(owner) and int(key) in keys)

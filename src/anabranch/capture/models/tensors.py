@@ -12,9 +12,8 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import calls, iteration, shapes
-from anabranch.capture.models import ambient, dicts, leaves, lists, numbers, text
+from anabranch.capture.models import ambient, dicts, leaves, lists, numbers, printing, text
 from anabranch.capture.models.registry import models
-from anabranch.capture.outside import Source
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     ITEMS,
@@ -29,7 +28,7 @@ from anabranch.capture.values import (
     is_tensor,
     put_together,
 )
-from anabranch.ir import ListType, Module, Value, ops
+from anabranch.ir import ListType, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -109,6 +108,7 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked = named.pop("requires_grad", False)
         result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
+        printing.note_producer(m, result, function, given, named, mode)
         return leaves.new_leaf(m, result) if tracked else result
 
     return m.operation(prepare)
@@ -120,7 +120,7 @@ def row(m: Machine, x: Value, position: Any) -> Any:
 
 
 def outside_tensor(m: Machine, tensor: torch.Tensor) -> Value:
-    return m.outside.adopt(tensor, Source(m.outside.constant(tensor), "a cached tensor"))
+    return m.outside.adopt(tensor, m.outside.constant(tensor, "a cached tensor"))
 
 
 def python_class(m: Machine, value: Any) -> type:
@@ -131,7 +131,7 @@ def python_class(m: Machine, value: Any) -> type:
     if found is None or not isinstance(found.example, torch.Tensor):
         return class_of(value)
     if found.source.argument and not m.plan.portable:
-        m.outside.ask(value, "type({})", type, "has another type")
+        m.outside.guard_class(found.source, type(found.example))
     return type(found.example)
 
 
@@ -154,7 +154,7 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
     given = m.outside.by_value.get(x)
     if given is None or not isinstance(given.example, torch.Tensor):
         return MISSING
-    source = given.source.step(f"getattr({{}}, {m.outside.constant(name)}, MISSING)", f".{name}")
+    source = given.source.attribute(name)
     return m.outside.adopt(getattr(given.example, name, MISSING), source._replace(argument=False))
 
 
@@ -169,53 +169,6 @@ def assign(m: Machine, x: Value, name: str, value: Any) -> None:
         and value.node.operands[0] is x
     ):
         raise Refusal(f"the attribute `{name}` of a tensor is set", "write with `copy_`, or rebind the variable")
-
-
-def identical(m: Machine, a: Value, b: Value) -> bool:
-    """`a is b` for two values. That they never meet at a join is checked when the graph is whole."""
-    first, second = m.outside.by_value.get(a), m.outside.by_value.get(b)
-    if first is None or second is None:
-        m.distinct.append((a, b, m.location))
-        return False
-    same = first.example is second.example
-    test = f"{first.source.code} {'is' if same else 'is not'} {second.source.code}"
-    m.outside.guard(test, first.source.label, f"is {'no longer' if same else 'now'} {second.source.label}")
-    return same
-
-
-def check_identities(m: Machine, module: Module) -> None:
-    flows: dict[Value, list[Value]] = collections.defaultdict(list)
-    for node in module.walk() if m.distinct else ():
-        if node.op is ops.if_:
-            pairs = [pair for region in node.regions for pair in zip(node.results, region.results, strict=True)]
-        elif node.op is ops.loop:
-            body = node.regions[0]
-            sides = [(ends, starts) for ends in (node.results, body.params) for starts in (node.operands, body.results)]
-            pairs = [pair for ends, starts in sides for pair in zip(ends, starts[1:], strict=True)]
-        else:
-            carries = (
-                node.op.name.startswith("list_")
-                and node.op not in (ops.list_stack, ops.list_cat)
-                or "callee" in node.attrs
-            )
-            pairs = [(result, operand) for result in node.results for operand in node.operands if carries]
-            if "callee" in node.attrs:
-                pairs += zip(module.functions[node.attrs["callee"]].params, node.operands, strict=False)
-        for end, start in pairs:
-            flows[end].append(start)
-
-    def origins(value: Value) -> set[Value]:
-        found = [value]
-        for known in found:
-            found += [start for start in flows[known] if start not in found]
-        return {value for value in found if value.is_tensor}
-
-    for a, b, location in m.distinct:
-        if origins(a) & origins(b):
-            m.location = location
-            raise Refusal(
-                "whether these two tensors are one object is known only at run time", "keep a flag instead of `is`"
-            )
 
 
 @models(torch.Tensor.__len__)

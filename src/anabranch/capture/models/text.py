@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, constants, iteration, operators, patterns
-from anabranch.capture.models import lists
+from anabranch.capture.models import lists, printing
 from anabranch.capture.models.registry import DECLINED, models, pure
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import CHAIN, MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
@@ -63,6 +63,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         made = calls.call(m, own[0], own[1:])
         return made if len(own) == 3 else formatted(m, made, "", spec)
     pattern, leaves = patterns.of_value(m, value, hidden=CHAIN)
+    pattern = patterns.substitute(pattern, [printing.as_printed(m, *pair) for pair in enumerate(leaves)])
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
     return Text(
         *(ops.clone(leaf) if is_tensor(leaf) and leaf is value else leaf for leaf in leaves),

@@ -72,13 +72,14 @@ def _seed(*args: Any) -> Any:
 
 @replaces(torch.inference_mode.__enter__)
 def _enter_inference(context: Any) -> None:
-    context.previous = torch.is_grad_enabled()
+    context.previous = torch.is_grad_enabled(), intrinsics.swap_inference(context.mode)
     private.SET_GRAD_ENABLED(not context.mode)
 
 
 @replaces(torch.inference_mode.__exit__)
 def _exit_inference(context: Any, *error: Any) -> None:
-    private.SET_GRAD_ENABLED(context.previous)
+    intrinsics.swap_inference(context.previous[1])
+    private.SET_GRAD_ENABLED(context.previous[0])
 
 
 @replaces(torch.autocast.__init__)

@@ -67,23 +67,35 @@ typedef struct {
     int (*describe)(PyObject *, ab_description *);
 } exchange;
 
+/* The classes of tensors that have been seen, as a rule `Tensor` and `Parameter`. Threads need no lock for them: a place
+ * is claimed once, its table is set before its class, and its class is kept for good. */
+enum { KNOWN_CLASSES = 8 };
+static struct {
+    PyObject *class;
+    const exchange *table;
+} known[KNOWN_CLASSES];
+
+static const exchange *exchange_of(PyObject *class) {
+    static int claimed;
+    for (int place = 0; place < KNOWN_CLASSES; place++)
+        if (__atomic_load_n(&known[place].class, __ATOMIC_ACQUIRE) == class) return known[place].table;
+    PyObject *capsule = PyObject_GetAttrString(class, "__dlpack_c_exchange_api__");
+    const exchange *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_DecRef(capsule);
+    while (table && table->major != 1) table = table->older;
+    if (!table || !table->describe) return NULL;
+    int place = __atomic_load_n(&claimed, __ATOMIC_RELAXED);
+    if (place < KNOWN_CLASSES && (place = __atomic_fetch_add(&claimed, 1, __ATOMIC_RELAXED)) < KNOWN_CLASSES)
+        known[place].table = table, __atomic_store_n(&known[place].class, another(class), __ATOMIC_RELEASE);
+    return table;
+}
+
 int ab_describe(PyObject *tensor, ab_description *description) {
-    static const exchange *found;
-    static PyObject *classes[2]; /* The last that gave `found`: as a rule `Tensor` and `Parameter`. */
     PyObject *class = PyObject_Type(tensor);
-    if (class != classes[0] && class != classes[1]) {
-        PyObject *capsule = PyObject_GetAttrString(class, "__dlpack_c_exchange_api__");
-        const exchange *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-        Py_DecRef(capsule);
-        while (table && table->major != 1) table = table->older;
-        if (!table || !table->describe || (found && found != table))
-            return Py_DecRef(class), refuse(PyExc_TypeError, "an input is neither a tensor nor an array");
-        PyObject *oldest = classes[1];
-        found = table, classes[1] = classes[0], classes[0] = another(class);
-        Py_DecRef(oldest);
-    }
+    const exchange *table = exchange_of(class);
     Py_DecRef(class);
-    return found->describe(tensor, description) != 0;
+    if (!table) return refuse(PyExc_TypeError, "an input is neither a tensor nor an array");
+    return table->describe(tensor, description) != 0;
 }
 
 /* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */

@@ -3,7 +3,7 @@
 import gc
 import logging
 import sys
-import tracemalloc
+import threading
 import weakref
 
 import pytest
@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import anabranch as ab
+from anabranch.backends.native.build import link
 from anabranch.capture import Plan, capture_call
-from anabranch.jit import quick_guards
-from anabranch.jit.quick_guards import QuickGuards
+from anabranch.guards import native, python
 
 X = torch.ones(2, 3)
 TICKS = 0
@@ -23,17 +23,17 @@ class Both:
     """Asks the C and the Python, and counts the calls in which the C had to ask the Python."""
 
     def __init__(self, target, *args, **kwargs):
-        self.guards, self.asked = capture_call(target, args, kwargs, Plan()).guards, 0
-        self.quick = QuickGuards(self.guards._replace(enter=self._count))
+        guards, self.asked = capture_call(target, args, kwargs, Plan()).guards, 0
+        self.in_python = python.checker(guards)
+        self.in_c = native.checker(guards, self._count, link.load_shared("guards.c"))
         assert self(*args, **kwargs) and self(*args, **kwargs)
-        self.asked = 0
 
     def _count(self, args, kwargs):
         self.asked += 1
-        return self.guards.enter(args, kwargs)
+        return self.in_python(args, kwargs)
 
     def __call__(self, *args, **kwargs):
-        got, want = self.quick.enter(args, kwargs), self.guards.enter(args, kwargs)
+        got, want = self.in_c(args, kwargs), self.in_python(args, kwargs)
         if type(want) is not tuple:
             assert got == want
             return False
@@ -43,7 +43,7 @@ class Both:
 
 @pytest.fixture(params=[True, False], ids=["versions", "no versions"], autouse=True)
 def versions(request, monkeypatch):
-    monkeypatch.setattr(quick_guards, "_HAS_VERSIONS", request.param and quick_guards._HAS_VERSIONS)
+    monkeypatch.setattr(native, "HAS_VERSIONS", request.param and native.HAS_VERSIONS)
 
 
 def test_a_model_needs_no_python_while_unrelated_things_change(monkeypatch):
@@ -109,33 +109,42 @@ def test_a_store_that_the_interpreter_has_specialised_is_seen():
         assert both(X) == options.flag
 
 
-def test_what_is_replaced_is_fetched_from_then_on_and_let_go():
+def test_a_replaced_weight_is_let_go_at_once_and_needs_no_python():
     layer = nn.Linear(3, 3)
-    both, first = Both(layer, X), weakref.ref(layer.weight)
-    for _ in range(20):
-        layer.weight = nn.Parameter(torch.ones(3, 3))
-        assert both(X)
+    both = Both(layer, X)
     gc.collect()
-    assert both.asked == 1 and first() is None
-
-
-def test_ever_new_changes_end_in_a_table_that_assumes_nothing():
-    layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(20)))
-    both = Both(layers, X)
-    for layer in layers:
+    for _ in range(3):
+        old = weakref.ref(layer.weight)
         layer.weight = nn.Parameter(torch.ones(3, 3))
-        assert both(X)
-    assert both.asked < 10
+        assert old() is None and both(X)
+    assert both.asked == 0
 
 
-def test_the_table_of_a_large_model_takes_little_memory_to_make():
-    layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(150)))
-    quick = QuickGuards(capture_call(layers, (X,), {}, Plan()).guards)
-    tracemalloc.start()
-    quick.enter((X,), {})
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert quick.tables == 1 and peak < 6e6
+def test_dtypes_and_devices_that_native_code_lacks_are_checked_too():
+    x = torch.ones(2, dtype=torch.complex64)
+    both = Both(lambda x: x + 1, x)
+    assert both(x) and both.asked == 0 and not both(x.to(torch.complex128)) and not both(x.to("meta"))
+    both = Both(lambda x: x + 1, X.to("meta"))
+    assert both(X.to("meta")) and not both(X)
+
+
+def test_another_thread_may_swap_a_weight():
+    """Without the GIL, this frees whatever the C has only borrowed."""
+    layer, results = nn.Linear(3, 3, bias=False), set()
+    layer.weight = nn.Parameter(torch.zeros(3, 3))
+    compiled = ab.jit(layer, backend="native")
+
+    @torch.no_grad()
+    def call():
+        results.update(float(compiled(X).sum()) for _ in range(1000))
+
+    call()
+    threads = [threading.Thread(target=call) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        layer.weight = nn.Parameter(torch.ones(3, 3))
+    assert results <= {0.0, 18.0} and compiled.captures == 1
 
 
 def test_no_reference_is_lost_or_kept():

@@ -1,0 +1,97 @@
+"""The checker in Python: one generated function, with a line for each guard. It defines what guards mean."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from anabranch.guards.model import Checker, Guard, Guards, Path, Predicate, Step, count_uses
+from anabranch.ir import matching
+from anabranch.ir.patterns import MISSING
+
+_STEPS = {
+    Step.ENTRY: "get({x}, {key}, MISSING)",
+    Step.NAMESPACE: "{x}.__dict__",
+    Step.ATTRIBUTE: "{x}.{key}",
+    Step.CELL: "contents({x})",
+    Step.ITEM: "{x}[{key}]",
+    Step.TYPE: "type({x})",
+    Step.APPLY: "{key}({x})",
+    Step.CALL: "{x}()",
+}
+_FAILURES = {
+    Predicate.IS: "{x} is not {expected}",
+    Predicate.IS_NOT: "{x} is {expected}",
+    Predicate.EQUALS: "{x} != {expected}",
+    Predicate.SAME: "not same({x}, {expected})",
+    Predicate.IN: "{x} not in {expected}",
+    Predicate.EMPTY: "{x}",
+    Predicate.DEVICE: "{x}.device != {expected}",
+    Predicate.DTYPE: "{x}.dtype is not {expected}",
+    Predicate.SHAPE: "{x}.shape != {expected}",
+}
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+class _Writer:
+    """The user's values never become text: the function finds them among its globals."""
+
+    def __init__(self, guards: Guards, checked: list[Guard]) -> None:
+        self.uses = count_uses(checked, guards.result)
+        self.variables = {guards.args: "args", guards.kwargs: "kwargs"}
+        self.lines = ["def check(args, kwargs):"]
+        self.globals: dict[str, Any] = {
+            "MISSING": MISSING,
+            "get": dict.get,
+            "same": matching.same,
+            "contents": _contents,
+        }
+
+    def name(self, value: Any) -> str:
+        self.globals[name := f"k{id(value):x}"] = value
+        return name
+
+    def value(self, path: Path) -> str:
+        if path.step is Step.CONSTANT:
+            return self.name(path.key)
+        if path in self.variables:
+            return self.variables[path]
+        bases = [self.value(base) for base in path.bases]
+        if path.step is Step.TUPLE:
+            text = f"({''.join(base + ', ' for base in bases)})"
+        else:
+            text = _STEPS[path.step].format(
+                x=bases[0], key=path.key if path.step is Step.ATTRIBUTE else self.name(path.key)
+            )
+        if self.uses[path] == 1:
+            return text
+        self.variables[path] = f"v{len(self.variables)}"
+        self.lines.append(f"{self.variables[path]} = {text}")
+        return self.variables[path]
+
+    def failure(self, guard: Guard) -> str:
+        x, wanted = self.value(guard.path), guard.expected.key
+        if guard.predicate is Predicate.DEVICE and wanted.type == "cpu":
+            return f"not {x}.is_cpu"
+        if guard.predicate is Predicate.SHAPE and None in wanted:
+            fixed = (f"{x}.shape[{axis}] != {size:d}" for axis, size in enumerate(wanted) if size is not None)
+            return " or ".join([f"{x}.ndim != {len(wanted)}", *fixed])
+        return _FAILURES[guard.predicate].format(x=x, expected=self.value(guard.expected))
+
+
+def checker(guards: Guards, *, midway: bool = False) -> Checker:
+    """With `midway` it is for a look during a run, and leaves out the guards that hold only at entry."""
+    checked = [guard for guard in guards.all() if not (midway and guard.at_entry)]
+    writer = _Writer(guards, checked)
+    for guard in checked:
+        failure = writer.failure(guard)
+        writer.lines.append(f"if {failure}: return {writer.name(guard)}")
+    result = writer.value(guards.result)
+    exec(compile("\n    ".join([*writer.lines, f"return {result}"]), "<guards>", "exec"), writer.globals)
+    return writer.globals["check"]
