@@ -1,4 +1,4 @@
-"""What holds for every test: no internal error goes unseen, and Ctrl-C can be simulated."""
+"""What holds for every test: no internal error goes unseen, all loop IR is verified, and Ctrl-C can be simulated."""
 
 import signal
 import traceback
@@ -6,6 +6,8 @@ import traceback
 import pytest
 
 from anabranch import faults
+from anabranch.backends.native import compile as generator
+from anabranch.backends.native.loops.verify import verify
 
 # A shell starts background jobs with SIGINT ignored, and Python then installs no handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -19,3 +21,15 @@ def reported_faults():
     faults.reported.clear()
     if found:
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_loop_ir():
+    def transform(program, transform=generator.transform):
+        verify(program)
+        verify(transform(program))
+        return program
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generator, "transform", transform)
+        yield

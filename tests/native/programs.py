@@ -8,6 +8,7 @@ from native.graphs import counter
 
 import anabranch as ab
 from anabranch.backends import native
+from anabranch.backends.native import loops
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +39,19 @@ def hot(target, *calls):
     runner = program._executable.runner("torch")
     module, defined = [(runner.module, ()), *runner._modules.items()][-1]
     return native.generate(module, defined=defined)
+
+
+def statements(generated, kind):
+    """Those of one class, in all functions and procedures of the loop IR."""
+    program = generated.program
+    bodies = [*program.functions.values(), *(procedure.body for procedure in program.procedures)]
+    return [each for body in bodies for each in loops.walk(body) if isinstance(each, kind)]
+
+
+def calls_of(generated, routine):
+    return [each for each in statements(generated, loops.Call) if each.routine == routine]
+
+
+def versioned_loops(generated):
+    branches = statements(generated, loops.If)
+    return [each for each in branches if [*map(type, each.then)] == [*map(type, each.otherwise)] == [loops.While]]

@@ -15,11 +15,12 @@ from native.graphs import agree, assert_same, build, counter, outcome
 
 from anabranch import settings
 from anabranch.backends import native, timeline
-from anabranch.backends.native import specialising
+from anabranch.backends.native import loops
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host.tiers import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
 from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
+from anabranch.passes import specialisation
 from anabranch.schedule import hands_off_everything
 
 VECTOR = TensorType(DType.float32, (None,))
@@ -245,8 +246,8 @@ def test_a_held_list_outlives_its_inputs():
 def kernels(body, *types):
     with Builder() as builder:
         structure.function("main", types, body)
-    generated = native.generate(builder.module)
-    return len(generated.kernels), generated.control.count("kernel_")
+    program = native.generate(builder.module).program
+    return len(program.procedures), sum(isinstance(each, loops.Launch) for each in program.functions[loops.MAIN])
 
 
 def test_what_fuses():
@@ -343,7 +344,7 @@ def test_sizes_reach_into_recursion_unless_they_change():
     general = runner([x, 3])
     runner.specialise([x, 3])
     assert_same(runner([x, 3]), general)
-    down = specialising.specialise(builder.module, [TensorType(DType.float32, (20,)), INT]).functions["down"]
+    down = specialisation.specialise(builder.module, [TensorType(DType.float32, (20,)), INT]).functions["down"]
     assert [value.type.shape == (20,) for value in (*down.params[:2], *down.results)] == [True, False, True, False]
 
 

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
-from native.programs import hot, seeded  # noqa: F401
+from native.programs import calls_of, hot, seeded, statements  # noqa: F401
 
 import anabranch as ab
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import routines
 
 
 def warping(a, b):
@@ -22,8 +24,8 @@ def warping(a, b):
 def test_a_table_is_filled_without_checks_or_copies():
     a, b = torch.randn(7), torch.randn(9)
     spoilt = b.index_fill(0, torch.tensor(4), math.nan)
-    control = hot(warping, (a, b), (a, spoilt), (b, a), (a[:1], b[:1]), (a[:0], b), (a, b[:0])).control
-    assert not any(sign in control for sign in ("AB_INDEX_ERROR", "overflow", "writable"))
+    code = hot(warping, (a, b), (a, spoilt), (b, a), (a[:1], b[:1]), (a[:0], b), (a, b[:0]))
+    assert not statements(code, loops.Check) and not calls_of(code, routines.WRITABLE)
 
 
 @pytest.mark.parametrize(("first", "more", "step", "shift"), [
@@ -48,7 +50,7 @@ def test_an_index_at_either_end_is_still_wrapped_or_refused(first, more, step, s
         hot(function, (torch.randn(6),), (torch.randn(5),), (torch.randn(1),))
 
 
-def test_a_limit_that_only_later_trips_obey_proves_nothing():
+def test_a_limit_that_only_later_iterations_obey_proves_nothing():
     def function(x, n: int):
         total, i = x[0], n
         while True:
@@ -75,7 +77,7 @@ def test_a_counter_near_the_largest_int_still_overflows():
             program(torch.zeros(4))
 
 
-def test_only_the_last_write_of_a_trip_is_passed_on():
+def test_only_the_last_write_of_an_iteration_is_passed_on():
     def function(x, y):
         x, y, z = x.clone(), y.clone(), x.clone()
         for i in range(1, x.shape[0]):

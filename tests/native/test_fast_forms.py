@@ -5,10 +5,12 @@ import math
 
 import pytest
 import torch
-from native.programs import hot, seeded  # noqa: F401
+from native.programs import calls_of, hot, seeded, statements  # noqa: F401
 from torch import nn
 
 import anabranch as ab
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import routines
 
 
 def test_masked_updates_need_no_list_of_places():
@@ -22,7 +24,7 @@ def test_masked_updates_need_no_list_of_places():
 
     x, y, n = torch.randn(5, 21), torch.randn(5, 21), torch.randint(-99, 99, (5, 21))
     masks = [x > 0, x > 99, x < 99, (x > 0)[:4]]
-    assert "ab_nonzero" not in hot(step, *((x, y, n, mask) for mask in masks)).source
+    assert not calls_of(hot(step, *((x, y, n, mask) for mask in masks)), routines.NONZERO)
 
 
 def test_a_masked_update_that_is_not_elementwise_keeps_its_meaning():
@@ -56,8 +58,8 @@ def test_reductions_side_by_side_and_rows_in_lanes(shape):
 
     plain, v = torch.randint(-4, 4, shape).float(), torch.randint(-4, 4, shape[1:]).float()
     odd = [plain.masked_fill(torch.rand(shape) < 0.15, value) for value in (math.nan, math.inf, -math.inf)]
-    source = hot(reduce, *((x, v) for x in [plain, *odd, torch.full(shape, -math.inf)])).source
-    assert "_1 = " in source or "v_load_columns" in source
+    code = hot(reduce, *((x, v) for x in [plain, *odd, torch.full(shape, -math.inf)]))
+    assert any(each.accumulators[1:] for each in statements(code, loops.Reduce)) or statements(code, loops.CopyRow)
 
 
 @pytest.mark.parametrize("shape", [(40, 37), (300, 300), (2, 30, 18), (1, 90)], ids=str)
@@ -83,7 +85,7 @@ def test_a_table_of_lists_is_changed_in_place():
             rows[i].append(i)
         return torch.tensor([rows[-1][-2], rows[1][-1], len(rows[0]), rows[1][2]])
 
-    assert "hot_list_vacate" in hot(table, (torch.tensor([1, 2, 3]), 4), (torch.tensor([5, 0, 1]), 6)).source
+    assert calls_of(hot(table, (torch.tensor([1, 2, 3]), 4), (torch.tensor([5, 0, 1]), 6)), routines.LIST_VACATE)
 
 
 def test_versions_for_other_sizes_share_one_copy_of_a_weight():
@@ -128,7 +130,9 @@ def test_a_matrix_read_back_and_forth_gives_the_same_product(size):
         return torch.stack(products)
 
     matrix, x = torch.randn(size, size), torch.randn(size)
-    assert "cx->turn" in hot(power, (matrix, x, 3)).control
+    assert any(
+        loops.RunState("turn") in each.arguments for each in statements(hot(power, (matrix, x, 3)), loops.Launch)
+    )
     program = ab.capture(power, matrix, x, 2)
     assert all(torch.equal(*program(matrix, x, 2)) for _ in range(6))
 
@@ -144,7 +148,7 @@ def test_comparisons_of_wide_types(dtype):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(5, 8), (7, 16), (6, 24), (9, 43), (24, 70)])
-def test_a_hasty_search_is_made_again_for_a_nan_in_any_place(rows, columns):
+def test_a_speculative_search_is_made_again_for_a_nan_in_any_place(rows, columns):
     def function(x, y):
         return (x + y[:, None]).max(0), (x * y[:, None]).argmin(0)
 
@@ -153,7 +157,7 @@ def test_a_hasty_search_is_made_again_for_a_nan_in_any_place(rows, columns):
     for row, column in itertools.product(range(rows), (0, columns // 2, columns - 1)):
         once = x.index_put((torch.tensor(row), torch.tensor(column)), torch.tensor(math.nan))
         calls += [(once, y), (once.index_fill(0, torch.tensor(rows // 2), math.nan), y)]
-    assert "v_hasty_max" in hot(function, *calls).source
+    assert any(each.is_speculative for each in statements(hot(function, *calls), loops.Reduce))
 
 
 @pytest.mark.parametrize("columns", [17, 24, 25, 40, 56, 72])
@@ -179,4 +183,4 @@ def test_a_step_that_reads_the_counter_does_not_part_two_kernels():
             history.append(origin)
         return score, torch.stack(history)
 
-    assert len(hot(function, (torch.randn(9, 24), torch.randn(24, 24))).kernels) == 1
+    assert len(hot(function, (torch.randn(9, 24), torch.randn(24, 24))).program.procedures) == 1

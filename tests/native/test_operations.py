@@ -9,8 +9,8 @@ from native.graphs import agree, assert_same, build, outcome
 
 from anabranch.backends import native
 from anabranch.backends import torch as reference
-from anabranch.backends.native import ctext
-from anabranch.backends.native.lowering import RULES
+from anabranch.backends.native.loops import COMPUTE_TYPES
+from anabranch.backends.native.lower.context import RULES
 from anabranch.errors import BackendError
 from anabranch.ir import OPS, DType, ops, structure
 from anabranch.ir.ops.scalars import FUNCTIONS
@@ -56,7 +56,7 @@ def test_elementwise(dtype):
         if x.dtype.is_float:
             results += [ops.gelu(ops.minimum(x, ops.like(x, 1e3)), approximate=flag) for flag in (False, True)]
             x = ops.apply("where", abs(x) < 101, x, 0)
-        return results + [ops.cast(x, dtype=other) for other in ctext.NAMES]
+        return results + [ops.cast(x, dtype=other) for other in COMPUTE_TYPES]
 
     agree(body, [a, b], [a[:1], b], [a[:0], b[:1]], [a[:2], b[:3]], specialised=False)
 

@@ -1,12 +1,19 @@
 """Many short rows: stored by columns, reduced twice in one kernel, and added up by group."""
 
 import math
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from native.programs import hot, seeded  # noqa: F401
+from native.programs import calls_of, hot, seeded, statements  # noqa: F401
+
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import routines
+
+
+def copies_once(code):
+    """Whether a loop allocates a copy in its first iteration, and keeps it."""
+    return bool(calls_of(code, routines.NEW))
 
 
 def spoilt(x, number):
@@ -26,8 +33,8 @@ def test_clustering_by_a_one_hot_matrix(rows, width, groups):
 
     points = torch.randn(rows, width)
     calls = [(x, points[:groups].clone()) for x in (points, spoilt(points, math.inf), spoilt(points, math.nan))]
-    sizes = re.findall(r"room\d+\[(\d+)\]|_new\(.*, (\d+)\)", hot(cluster, *calls).control)
-    large = [size for size in map("".join, sizes) if 4 * rows * groups <= int(size) < 4 * (rows + 32) * groups]
+    sizes = [buffer.size for each in statements(hot(cluster, *calls), loops.Statement) for buffer in each.allocates]
+    large = [size for size in sizes if size in range(4 * rows * groups, 4 * (rows + 32) * groups)]
     assert len(large) == 1, "only the one-hot matrix is stored, for points that are not finite"
 
 
@@ -83,7 +90,8 @@ def test_masked_rows_need_no_list_of_places(rows, width):
         return x, v, t
 
     x, v, t = torch.randn(rows, width), torch.randn(rows, width), torch.randn(rows)
-    assert "ab_nonzero" not in hot(step, *((x, v, t, mask) for mask in (t > 0, t > 99, t < 99, t[1:] > 0))).source
+    code = hot(step, *((x, v, t, mask) for mask in (t > 0, t > 99, t < 99, t[1:] > 0)))
+    assert not calls_of(code, routines.NONZERO)
 
 
 def test_masked_rows_that_depend_on_each_other_keep_their_meaning():
@@ -114,7 +122,7 @@ def test_a_stacked_list_has_a_known_length():
         return torch.cat(parts, 1), torch.stack(few)
 
     points = torch.randn(70, 2)
-    assert "AB_RARE(!o[" in hot(cluster, *((points, points[at : at + 6].clone(), 3) for at in (0, 9, 20))).control
+    assert copies_once(hot(cluster, *((points, points[at : at + 6].clone(), 3) for at in (0, 9, 20))))
 
 
 def test_columns_of_a_matrix_come_from_one_copy():
@@ -123,7 +131,7 @@ def test_columns_of_a_matrix_come_from_one_copy():
             rest = rest - (matrix[:, j] @ rest) * matrix.T[j] / 50
         return rest
 
-    assert "AB_RARE(!o[" in hot(descend, (torch.randn(37, 50), torch.randn(37))).control
+    assert copies_once(hot(descend, (torch.randn(37, 50), torch.randn(37))))
 
 
 def test_a_copy_by_columns_follows_the_tensor_that_an_outer_loop_changes():
@@ -134,7 +142,7 @@ def test_a_copy_by_columns_follows_the_tensor_that_an_outer_loop_changes():
             x = x * 0.5 + w[0]
         return x, w
 
-    assert "AB_RARE(!o[" in hot(function, (torch.randn(96, 6), torch.randn(5, 6), 3)).control
+    assert copies_once(hot(function, (torch.randn(96, 6), torch.randn(5, 6), 3)))
 
 
 def test_a_copy_by_columns_that_a_task_made_serves_the_next_trip(monkeypatch):
@@ -144,5 +152,5 @@ def test_a_copy_by_columns_that_a_task_made_serves_the_next_trip(monkeypatch):
         return w, v
 
     monkeypatch.setenv("ANABRANCH_HAND_OFF", "1")
-    control = hot(function, (torch.randn(96, 6), torch.randn(5, 6), torch.randn(9, 9), 3)).control
-    assert "AB_RARE(!o[" in control and "ab_run_stage" in control
+    code = hot(function, (torch.randn(96, 6), torch.randn(5, 6), torch.randn(9, 9), 3))
+    assert copies_once(code) and statements(code, loops.Parallel)

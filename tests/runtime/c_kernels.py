@@ -16,12 +16,16 @@ ACTIVATIONS = [
     torch.tanh,
     torch.sigmoid,
 ]
+FILES = {f"ab_{verb}_{dtype}": f"matmul_{dtype}.c" for verb in ("matmul", "pack") for dtype in ("f32", "f64")}
+FILES |= {"ab_max_pool": "pool.c", "ab_argsort": "sort.c"}
+FILES |= {f"ab_{name}": f"{name}.c" for name in ("conv", "attention", "random")}
 ELEMENTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64]
 
 
 @functools.cache
 def function(name, header):
-    library = link.load([link.Unit(f'#include "{header}"\nvoid *used = (void *){name};')])
+    file = next(file for start, file in FILES.items() if name.startswith(start))
+    library = link.load([link.Unit(f'#include "{header}"\nvoid *used = (void *){name};', calls=(file,))])
     return getattr(library, name)
 
 

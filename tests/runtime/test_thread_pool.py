@@ -50,7 +50,7 @@ def in_child(function):
     assert os.waitpid(child, 0)[1] == 0
 
 def meet():
-    return link.load([link.Unit(sys.argv[1])]).meet(2)
+    return link.load([link.Unit(sys.argv[1], calls=("thread_pool.c",))]).meet(2)
 
 torch.set_num_threads(2)
 torch.ones(1 << 20).exp()
@@ -66,7 +66,7 @@ in_child(meet)  # Now the parent has workers of its own.
 
 @pytest.fixture
 def library():
-    return link.load([link.Unit(MEETING)])
+    return link.load([link.Unit(MEETING, calls=("thread_pool.c",))])
 
 
 @pytest.mark.parametrize("count", [2, 8, 3])

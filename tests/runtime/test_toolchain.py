@@ -58,7 +58,7 @@ def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch
     monkeypatch.setattr(compiler.Compiler, "run", noted)
     link.build_ahead(products=False)
     assert began.wait(60)
-    assert answer(link._runtime_unit(sources.core()[0])) == 42
+    assert answer(link._runtime_unit(sources.CORE[0])) == 42
     for thread in threading.enumerate():
         if thread.name == "anabranch build":
             thread.join()
@@ -77,7 +77,7 @@ def test_a_failure_in_the_background_is_reported_by_the_next_build(monkeypatch, 
 
 
 def test_the_files_that_every_call_needs_are_one_library():
-    assert len({id(link.load_shared(name)) for name in sources.core()}) == 1 < len(sources.core())
+    assert len({id(link.load_shared(name)) for name in sources.CORE}) == 1 < len(sources.CORE)
 
 
 def test_the_baseline_tier_is_another_key_and_adds_its_flags(runs):
@@ -92,17 +92,21 @@ def test_another_processor_or_header_is_another_key(runs, monkeypatch):
     answer(user)
     monkeypatch.setitem(sources.runtime_files(), "kernels.h", sources.runtime_files()["kernels.h"] + "\n")
     answer(user)
-    assert len(runs) == 3 + 2
+    assert len(runs) == 3 + 3
     monkeypatch.setattr(compiler, "_processor", lambda: ["another"])
     monkeypatch.setattr(compiler, "_find", compiler._find.__wrapped__)
     answer(user)
-    assert len(runs) == 3 + 2 + 3
+    assert len(runs) == 3 + 3 + 3
 
 
 def test_a_program_gets_only_the_libraries_that_it_reaches():
-    includes = '#include "kernels.h"\n#include "matmul.h"\n'
-    assert sources.libraries([includes + "ab_small_matmul_f32"]) == []
-    assert sources.libraries([includes + "ab_conv_f32"]) == ["thread_pool.c", "matmul_f32.c", "conv.c"]
+    assert sources.libraries([]) == []
+    assert sources.libraries(["conv.c"]) == ["thread_pool.c", "matmul_f32.c", "conv.c"]
+
+
+def test_each_file_of_the_runtime_is_in_the_table():
+    files = [name for name in sources.runtime_files() if name.endswith(".c")]
+    assert sorted(sources.libraries(files)) == sorted(files)
 
 
 @pytest.mark.parametrize(

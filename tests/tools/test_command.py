@@ -108,6 +108,7 @@ def test_export_show_and_explain(command, folder):
     assert all((folder / name).stat().st_size for name in ("net.onnx", "halve_c/Makefile", "graph.html"))
     assert "loop(" in command("show halve.abp")[1]
     assert "#include" in command("show halve.abp --code")[1]
+    assert "function run_main:\n    enter " in command("show halve.abp --loops")[1]
     assert "<- graph" in command("explain model.py:halve x.npy 1.0")[1]
 
 

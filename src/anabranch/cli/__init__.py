@@ -72,6 +72,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     show = on_target("show", "print a program's graph, or draw it", "model.abp --html graph.html")
     views = show.add_mutually_exclusive_group()
     views.add_argument("--html", metavar="FILE", help="write the picture of the graph to this file")
+    views.add_argument("--loops", action="store_true", help="print the loop IR, from which the C is made")
     views.add_argument("--code", action="store_true", help="print the generated C")
     views.add_argument("--schedule", action="store_true", help="print the tasks and why each waits")
 

@@ -102,9 +102,9 @@ def show(options: Namespace) -> None:
         _require_folder(options.html)
         _on_target(options, tools.visualize).save(options.html)
         print(f"wrote {options.html}")
-    elif options.code or options.schedule:
+    elif options.loops or options.code or options.schedule:
         found = native.generate(for_backend(_on_target(options).module))
-        print(found.source if options.code else found.schedule)
+        print(found.loop_ir if options.loops else found.source if options.code else found.schedule)
     else:
         print(_on_target(options))
 

@@ -87,7 +87,8 @@ def reproduces(kind: str) -> bool:
                     want = kernels.random(kind, a, b, (count,), dtype, torch.device("cpu"), theirs)
                 if not (torch.equal(got, want) if whole else torch.allclose(got, want, rtol=1e-5, atol=1e-5)):
                     return False
-    return torch.allclose(*(torch.randn(3, generator=each, device="cpu") for each in (ours, theirs)))
+    got, want = (torch.randn(3, generator=each, device="cpu") for each in (ours, theirs))
+    return torch.allclose(got, want)
 
 
 @functools.cache

@@ -31,6 +31,7 @@ class Unit:
     source: str
     flags: tuple[str, ...] = ("-O2",)
     is_baseline: bool = False  # The baseline tier gives up a little speed to be built sooner.
+    calls: tuple[str, ...] = ()  # The runtime's .c files whose functions it uses.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def build_ahead(products: bool) -> None:
 def _build_ahead(products: bool, place: Path) -> None:
     try:
         cc = compiler.find()
-        for name in ["matmul_f32.c"] * products + list(sources.core()):
+        for name in ["matmul_f32.c"] * products + list(sources.CORE):
             ((key, unit),) = _library(cc, [_runtime_unit(name)]).units.items()
             if not (_may_build_ahead and threading.main_thread().is_alive()):
                 return
@@ -75,14 +76,14 @@ def _build_ahead(products: bool, place: Path) -> None:
 
 
 def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
-    """Build the units, with every .c file of the runtime whose functions they use, and load them.
+    """Build the units, with every .c file of the runtime that they need, and load them.
 
     The process-wide files `beside` are built at the same time. The same units give the same library, which is never
     unloaded. Raises `NoCompilerError` or `BuildError`.
     """
     cc = compiler.find()
-    needed = sources.libraries(unit.source for unit in units)
-    own = [_runtime_unit(name) for name in needed if not sources.is_process_wide(name)]
+    needed = sources.libraries(name for unit in units for name in unit.calls)
+    own = [_runtime_unit(name) for name in needed if name not in sources.PROCESS_WIDE]
     program = _library(cc, [*own, *units])
     if program.key not in _loaded:
         _install(cc, [*_absent(cc, [*needed, *beside]), program])
@@ -93,7 +94,7 @@ def load_shared(name: str) -> ctypes.CDLL:
     """The one copy of a process-wide file of the runtime, such as "thread_pool.c"."""
     if name not in _shared:
         cc = compiler.find()
-        _install(cc, _absent(cc, sources.libraries([sources.runtime_files()[name]])))
+        _install(cc, _absent(cc, sources.libraries([name])))
     return _shared[name]
 
 
@@ -101,20 +102,25 @@ def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) -> _Library:
+def _headers_key(with_python: bool) -> str:
     files = sources.runtime_files()
-    keyed = {_key(cc.identity, unit, [files[name] for name in sources.headers(unit.source)]): unit for unit in units}
+    return hashlib.sha256("".join(files[name] for name in sources.headers(with_python)).encode()).hexdigest()
+
+
+def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) -> _Library:
+    keyed = {_key(cc.identity, unit, _headers_key("python.c" in unit.calls)): unit for unit in units}
     return _Library(_key(_LINK_FLAGS, *keyed), keyed, shared)
 
 
 def _runtime_unit(name: str) -> Unit:
-    return Unit(sources.runtime_files()[name], is_baseline=name in (*sources.core(), "matmul_f32.c"))
+    is_baseline = name in (*sources.CORE, "matmul_f32.c")
+    return Unit(sources.runtime_files()[name], is_baseline=is_baseline, calls=tuple(sources.libraries([name])))
 
 
 def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
     """The libraries that are still to be loaded for the process-wide ones among these files."""
-    wanted = [name for name in names if sources.is_process_wide(name) and name not in _shared]
-    groups = dict.fromkeys(sources.core() if name in sources.core() else (name,) for name in wanted)
+    wanted = [name for name in names if name in sources.PROCESS_WIDE and name not in _shared]
+    groups = dict.fromkeys(sources.CORE if name in sources.CORE else (name,) for name in wanted)
     return [_library(cc, list(map(_runtime_unit, group)), group) for group in groups]
 
 

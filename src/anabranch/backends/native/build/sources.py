@@ -1,21 +1,36 @@
-"""Which files of the C runtime some generated code needs, so that a program compiles only what it uses."""
+"""The files of the C runtime and how they depend on each other, so that a program compiles only what it uses."""
 
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
 # Files are known by their bare names, so that an export can put them all into one folder.
 INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "python")]
-_INCLUDE = re.compile(r'^\s*#\s*include\s+"([\w.]+)"', re.MULTILINE)
-_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
-_NAME = re.compile(r"\bab_\w+")
-_DEFINITION = re.compile(r"^(?!static|typedef|AB_INLINE)\w[\w \t*]*?\b(ab_\w+)\([^;{}]*\)\s*\{", re.MULTILINE)
-# A file whose definitions come from macros names them in its opening comment.
-_DECLARED = re.compile(r"\A/\*[^\n]* Defines (.*?)\*/", re.DOTALL)
+# Each .c file, with those whose functions it calls. All programs in a process share one copy of these,
+PROCESS_WIDE = {
+    "memory.c": [],
+    "thread_pool.c": [],
+    "context.c": ["memory.c", "thread_pool.c"],
+    "lists.c": ["context.c"],
+    "inputs.c": ["context.c"],
+    "arrays.c": ["lists.c"],
+    "twister.c": [],
+    "python.c": ["inputs.c", "lists.c"],
+    "guards.c": ["python.c"],
+}
+# and each program has its own of these.
+_PER_PROGRAM = {
+    "matmul_f32.c": ["thread_pool.c"],
+    "matmul_f64.c": ["thread_pool.c"],
+    "attention.c": ["matmul_f32.c"],
+    "conv.c": ["matmul_f32.c"],
+    "pool.c": ["thread_pool.c"],
+    "random.c": ["thread_pool.c"],
+    "sort.c": ["thread_pool.c"],
+}
 
 
 @functools.cache
@@ -24,62 +39,14 @@ def runtime_files() -> dict[str, str]:
 
 
 @functools.cache
-def _definitions() -> dict[str, str]:
-    """The .c file of each function that the runtime defines for others."""
-    return {
-        function: name
-        for name, text in runtime_files().items()
-        if name.endswith(".c")
-        for function in _DEFINITION.findall(text) + _NAME.findall("".join(_DECLARED.findall(text)))
-    }
+def headers(with_python: bool = False) -> list[str]:
+    return sorted(path.name for path in RUNTIME.glob("*/*.h") if with_python or path.parent.name != "python")
 
 
-@functools.cache
-def _uses(name: str) -> tuple[frozenset[str], frozenset[str]]:
-    """The headers that a runtime file includes, and the names that it uses. A header uses what its bodies do."""
-    text = runtime_files()[name]
-    code = _COMMENT.sub("", text)
-    if name.endswith(".h"):
-        code = "".join(
-            re.findall(r"\)\s*\{(?:[^\n]*\}$|.*?^\})|^#define(?:\\\n|[^\n])*", code, re.DOTALL | re.MULTILINE)
-        )
-    return frozenset(_INCLUDE.findall(text)), frozenset(_NAME.findall(code))
+def libraries(called: Iterable[str]) -> list[str]:
+    """Some .c files and all that they need. Each comes after those that it calls."""
+    calls = PROCESS_WIDE | _PER_PROGRAM
+    return list(dict.fromkeys(found for name in called for found in (*libraries(calls[name]), name)))
 
 
-def headers(source: str) -> list[str]:
-    """The runtime's headers that the source includes, directly or not."""
-    found: set[str] = set()
-    waiting = set(_INCLUDE.findall(source))
-    while waiting := (waiting - found) & runtime_files().keys():
-        found |= waiting
-        waiting = {header for name in waiting for header in _uses(name)[0]}
-    return sorted(found)
-
-
-def libraries(sources: Iterable[str]) -> list[str]:
-    """The runtime's .c files that define a function which the sources reach. Each comes after those that it uses."""
-    seen: set[str] = set()
-    ordered: list[str] = []
-
-    def visit(source: str, names: Iterable[str]) -> None:
-        reached = set(names).union(*(_uses(header)[1] for header in headers(source)))
-        for name in sorted({_definitions()[function] for function in reached & _definitions().keys()}):
-            if name not in seen:
-                seen.add(name)
-                visit(runtime_files()[name], _uses(name)[1])
-                ordered.append(name)
-
-    for source in sources:
-        visit(source, _NAME.findall(source))
-    return ordered
-
-
-@functools.cache
-def core() -> tuple[str, ...]:
-    """The .c files that every call from Python needs. They are linked as one library."""
-    return tuple(libraries([runtime_files()["python.c"]]))
-
-
-def is_process_wide(name: str) -> bool:
-    """Whether all programs share one copy of this .c file, as its opening comment then says."""
-    return "One copy per process." in runtime_files()[name].partition("*/")[0]
+CORE = tuple(libraries(["python.c"]))  # Every call from Python needs these. They are linked as one library.

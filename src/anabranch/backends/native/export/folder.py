@@ -9,9 +9,9 @@ from pathlib import Path
 from string import Template
 from typing import Any, Protocol
 
-from anabranch.backends.native import generation
 from anabranch.backends.native.build import compiler, sources
 from anabranch.backends.native.build.link import Unit
+from anabranch.backends.native.compile import generate, obstacles
 from anabranch.backends.native.export import messages, updating
 from anabranch.backends.native.export.interface import Interface
 from anabranch.backends.native.export.weights import Weights
@@ -39,7 +39,7 @@ class Lowered(Protocol):
 
 def blockers(module: Module, signature: Signature) -> list[tuple[Location | None, str]]:
     """Everything that stops the export of a pure module, each once."""
-    found = [(place, f"native code cannot run {what}") for place, what in generation.obstacles(module)]
+    found = [(place, f"native code cannot run {what}") for place, what in obstacles(module)]
     opaque = (node for node in module.walk() if node.op is ops.opaque)
     found += [(node.location, f"{node.attrs['name']} calls into PyTorch or Python") for node in opaque]
     prints = (messages.Site(node) for node in module.walk() if node.op is ops.emit)
@@ -60,21 +60,21 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
     """`state` has the first values, as NumPy arrays, numbers, lists or None, of the inputs after the arguments."""
     if reasons := blockers(lowered.module, signature):
         raise ExportError(f"C cannot hold this program:{list_reasons(reasons)}")
-    generated = generation.generate(lowered.module)
+    generated = generate(lowered.module)
     interface, weights = Interface(lowered.module, signature, lowered.written), Weights()
-    sites = [messages.Site(node) for node in generated.sites]
+    sites = [messages.Site(node) for node in generated.program.sites]
     if places := dict.fromkeys(str(site.location) for site in sites if site.shows_tensor):
         warnings.warn(f"C writes tensors as plain numbers, at {', '.join(places)}", stacklevel=3)
 
-    tables = interface.tables(generated.constants, state, lowered.needed, weights)
-    units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.units())}
+    tables = interface.tables(generated.program.constants, state, lowered.needed, weights)
+    units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.code.units())}
     units["interface.c"] = Unit(f'#include "interface.h"\n\n{tables}\n\n{messages.visitor(sites)}\n', ("-O1",))
     units |= {name: Unit(_fixed(name)) for name in _FIXED_UNITS}
-    runtime = sources.runtime_files()
-    units |= {name: Unit(runtime[name]) for name in sources.libraries([unit.source for unit in units.values()])}
+    runtime, called = sources.runtime_files(), [name for unit in units.values() for name in unit.calls]
+    units |= {name: Unit(runtime[name]) for name in sources.libraries(called)}
 
     files = {f"src/{name}": unit.source for name, unit in units.items()} | {"src/interface.h": _fixed("interface.h")}
-    files |= {f"src/{name}": runtime[name] for source in files.values() for name in sources.headers(source)}
+    files |= {f"src/{name}": runtime[name] for name in sources.headers()}
     counts = {"inputs": signature.arguments, "outputs": len(interface.outputs)}
     files["model.h"] = Template(_fixed("model.h.in")).substitute(summary=interface.summary(), **counts)
     files["example.c"] = _fixed("example.c")

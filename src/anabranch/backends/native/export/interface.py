@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.backends.native.ctext import NUMBERS, literal, string
 from anabranch.backends.native.export.weights import Weights
+from anabranch.backends.native.loops import NUMBERS
+from anabranch.backends.native.render.types import literal, string
 from anabranch.ir import DType, ListType, Module, ScalarType, TensorType, Type, sizes
 from anabranch.ir import patterns as pat
 from anabranch.ir.signature import Signature

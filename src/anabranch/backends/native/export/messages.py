@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 
-from anabranch.backends.native.ctext import string
+from anabranch.backends.native.render.types import string
 from anabranch.ir import DType, Node, ScalarType, TensorType, Type, ops
 from anabranch.ir import patterns as pat
 

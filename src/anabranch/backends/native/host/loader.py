@@ -17,9 +17,9 @@ import numpy as np
 
 from anabranch import settings
 from anabranch.backends import host, timeline
-from anabranch.backends.native import ctext
 from anabranch.backends.native.build import link
-from anabranch.backends.native.generation import generate
+from anabranch.backends.native.compile import generate
+from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, words
 from anabranch.ir import Module, Node, TensorType, ops, patterns
 from anabranch.ir.nested import mapped
 from anabranch.ir.ops.inputs import COMBINATIONS
@@ -65,8 +65,9 @@ class Version:
         baseline: bool = False,
     ) -> None:
         generated = generate(module, timed, defined)
-        library = link.load(generated.units(baseline), beside=["python.c"])
-        self.timers, self.schedule = generated.timers, generated.schedule
+        program = generated.program
+        library = link.load(generated.code.units(baseline), beside=["python.c"])
+        self.timers, self.schedule = generated.code.control.timers, generated.schedule
         sizes: list[int] = []
         for place, param in enumerate(module.main.params):
             shape = param.type.shape if isinstance(param.type, TensorType) else ()
@@ -75,12 +76,12 @@ class Version:
                 sizes += [-1, 1 if place in defined else -1, *known]
             else:
                 sizes.append(param.constant if place in defined else -1)
-        constants = np.array([array.ctypes.data for array in generated.constants], np.uintp)
+        constants = np.array([array.ctypes.data for array in program.constants], np.uintp)
         made = {key: copy for version in earlier for key, copy in version.copies().items()}
-        caches = (ctypes.c_void_p * len(generated.caches))(*map(made.get, generated.caches))
-        self._keys, self._caches, expected = generated.caches, caches, np.array(sizes, np.int64)
+        caches = (ctypes.c_void_p * len(program.caches))(*map(made.get, program.caches))
+        self._keys, self._caches, expected = program.caches, caches, np.array(sizes, np.int64)
         written = np.array(_written_inputs(module), np.int64)
-        kinds = np.array([_site_kind(node, written.tolist()) for node in generated.sites], np.int32)
+        kinds = np.array([_site_kind(node, written.tolist()) for node in program.sites], np.int32)
         instance = _Instance(
             ctypes.addressof(ctypes.c_char.in_dll(library, "ab_entry")),
             constants.ctypes.data,
@@ -89,13 +90,13 @@ class Version:
             kinds.ctypes.data,
             written.ctypes.data,
             len(sizes),
-            sum(ctext.words(result.type) for result in module.main.results),
+            sum(words(result.type) for result in module.main.results),
             len(written),
         )
-        if generated.caches:
+        if program.caches:
             weakref.finalize(instance, _free_copies, caches, set(made.values())).atexit = False
-        sites = (_site(node, arrays) for node in generated.sites)
-        kept = instance, constants, expected, kinds, written, caches, generated.constants, tuple(earlier)
+        sites = (_site(node, arrays) for node in program.sites)
+        kept = instance, constants, expected, kinds, written, caches, program.constants, tuple(earlier)
         self.pair = ctypes.addressof(instance), (*sites, kept)
 
     def copies(self) -> dict[Any, int]:
@@ -144,14 +145,14 @@ def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
 def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
     """What python.c calls to copy an array, pick a generator, adopt a block, note writes, and make each dtype."""
     if arrays == "numpy":
-        makers = (functools.partial(_empty_array, dtype.numpy) for dtype in ctext.NAMES for _ in range(2))
+        makers = (functools.partial(_empty_array, dtype.numpy) for dtype in COMPUTE_TYPES for _ in range(2))
         return np.ascontiguousarray, _own_generator, _adopt, len, *makers
     import torch
 
     from anabranch.backends.torch.tensors import clone, note_writes
 
     with torch.inference_mode(False):
-        models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in ctext.NAMES]
+        models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in COMPUTE_TYPES]
     helpers = clone, _generator_for_tensors, (lambda *block: torch.from_numpy(_adopt(*block))), note_writes
     # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
     return *helpers, *(
@@ -164,7 +165,12 @@ def _empty_array(dtype: np.dtype[Any], *shape: int) -> np.ndarray:
 
 
 def _adopt(owner: object, address: int, dtype: int, shape: tuple[int, ...]) -> np.ndarray:
-    interface = {"data": (address, False), "typestr": list(ctext.NAMES)[dtype].numpy.str, "shape": shape, "version": 3}
+    interface = {
+        "data": (address, False),
+        "typestr": list(COMPUTE_TYPES)[dtype].numpy.str,
+        "shape": shape,
+        "version": 3,
+    }
     return np.asarray(types.SimpleNamespace(owner=owner, __array_interface__=interface))
 
 

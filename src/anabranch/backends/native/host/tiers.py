@@ -11,13 +11,13 @@ from typing import Any
 from anabranch import faults, forks, settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit, targets_of
-from anabranch.backends.native import specialising
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host import loader
 from anabranch.backends.native.host.loader import Version
 from anabranch.errors import InputError
 from anabranch.ir import Module, sizes
 from anabranch.ir.types import map_dims
+from anabranch.passes import specialisation
 
 CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
@@ -64,7 +64,7 @@ class Runner:
         self._is_general_final = False
         self._lock = forks.lock()
         self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
-        self._ints = specialising.ints_that_are_sizes(module)
+        self._ints = specialisation.ints_that_are_sizes(module)
         self._parts: list[Any] = [
             () if self._open or self._ints else self._general,
             self._functions,
@@ -121,7 +121,7 @@ class Runner:
         taken.update(ints)
         # Lists whose types speak of the same sizes learn them too.
         types = [map_dims(type_, lambda dim: seen.get(dim, sizes.substitute(dim, seen))) for type_ in types]
-        module = specialising.specialise(self.module, types)
+        module = specialisation.specialise(self.module, types)
         self._versions.append(version := Version(module, self.arrays, taken, self._versions))
         if steady_only:  # Its calls still count towards versions for all their sizes.
             self._general = version.pair, *self._general

@@ -1,0 +1,143 @@
+"""From a pure module to C, stage by stage: rewrite the graph, lower it, transform the loop IR, render it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import Block
+from anabranch.backends.native.loops.printer import program_text
+from anabranch.backends.native.lower import rules
+from anabranch.backends.native.lower.context import RULES, Lowering
+from anabranch.backends.native.render.units import Source
+from anabranch.backends.native.target import CPU, Target
+from anabranch.backends.native.transforms.bounds import eliminate_checks
+from anabranch.backends.native.transforms.dead_stores import remove_dead_stores
+from anabranch.backends.native.transforms.forward_stores import forward_stores
+from anabranch.backends.native.transforms.fuse import fuse
+from anabranch.backends.native.transforms.liveness import place_on_stack, release_buffers
+from anabranch.backends.native.transforms.outline import outline_kernels
+from anabranch.backends.native.transforms.ownership import share_slots, skip_copies_on_write
+from anabranch.backends.native.transforms.parallelise import parallelise
+from anabranch.backends.native.transforms.unroll_and_jam import unroll_and_jam
+from anabranch.backends.native.transforms.vectorise import vectorise
+from anabranch.backends.native.transforms.version_loops import version_loops
+from anabranch.errors import BackendError
+from anabranch.ir import ListType, Location, Module, TensorType, Type, ops
+from anabranch.ir.rewrite import expand_composites
+from anabranch.passes.masked_updates import densify_masked_updates
+from anabranch.passes.one_hot import scatter_one_hot_products
+from anabranch.passes.split_branches import split_branches
+
+MAX_RANK = 32
+GRAPH_PASSES: list[Callable[[Module], Module]] = [densify_masked_updates, scatter_one_hot_products, split_branches]
+FUNCTION_PASSES: list[Callable[[Block, loops.Program], None]] = [
+    eliminate_checks,
+    forward_stores,
+    fuse,
+    remove_dead_stores,
+    outline_kernels,
+    version_loops,
+    place_on_stack,
+    release_buffers,
+    skip_copies_on_write,
+    parallelise,
+    share_slots,
+]
+PROCEDURE_PASSES: list[Callable[[loops.Procedure, loops.Program], None]] = [vectorise, unroll_and_jam]
+Hints = Mapping[int, Sequence[int]]  # The shapes that some inputs are expected to have, by their places.
+
+
+@dataclass
+class Generated:
+    program: loops.Program
+    code: Source
+
+    @property
+    def source(self) -> str:
+        """The whole program as one file of C."""
+        return self.code.whole().source
+
+    @property
+    def loop_ir(self) -> str:
+        """The program after all passes, as text."""
+        return program_text(self.program)
+
+    @property
+    def schedule(self) -> str:
+        stages = [
+            each
+            for body in self.program.functions.values()
+            for each in loops.walk(body)
+            if isinstance(each, loops.Parallel)
+        ]
+        texts = [f"stage {number}\n{stage.schedule}" for number, stage in enumerate(stages)]
+        return "\n\n".join(texts) or "no work here is worth overlapping, so the steps run in program order"
+
+
+def _type_obstacle(type_: Type) -> str | None:
+    while isinstance(type_, ListType):
+        type_ = type_.item
+    if not isinstance(type_, TensorType):
+        return None
+    if type_.device != "cpu":
+        return f"a tensor on the device {type_.device}"
+    if type_.rank > MAX_RANK:
+        return f"a tensor of more than {MAX_RANK} dimensions"
+    return None if type_.dtype in loops.COMPUTE_TYPES else f"a tensor of dtype {type_.dtype}"
+
+
+def _obstacles(module: Module) -> Iterator[tuple[Location | None, str | None]]:
+    for function in module.functions.values():
+        yield from ((None, _type_obstacle(param.type)) for param in function.params)
+    for node in module.walk():
+        if not (node.op.name in RULES or node.op.decomposition) or (
+            node.op is ops.call and node.attrs["callee"] == "main"
+        ):
+            yield node.location, f"the operation {node.op.name}"
+        yield from ((node.location, _type_obstacle(result.type)) for result in node.results)
+
+
+def obstacles(module: Module) -> list[tuple[Location | None, str]]:
+    """Everything in a module that native code cannot run."""
+    return list(dict.fromkeys((place, what) for place, what in _obstacles(module) if what))
+
+
+def lower(
+    module: Module, defined: Collection[int] = (), hints: Hints | None = None, target: Target = CPU
+) -> loops.Program:
+    """The loop IR of a pure module without gradient marks, before any pass.
+
+    The caller makes sure that the inputs at the places `defined` are.
+    """
+    for place, what in obstacles(module):
+        raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
+    if not all(map(rules.has_rule, module.walk())):
+        module = expand_composites(module, rules.has_rule)
+    for rewrite in GRAPH_PASSES:
+        module = rewrite(module)
+    program, inputs = loops.Program(target), module.main.params
+    program.input_types, program.result_types = ([value.type for value in row] for row in (inputs, module.main.results))
+    low = Lowering(program, module, {inputs[place] for place in defined})
+    for name in module.functions:
+        low.function(name, {inputs[place]: shape for place, shape in (hints or {}).items()})
+    return program
+
+
+def transform(program: loops.Program) -> loops.Program:
+    for function_pass in FUNCTION_PASSES:
+        for body in program.functions.values():
+            function_pass(body, program)
+    for procedure_pass in PROCEDURE_PASSES:
+        for procedure in program.procedures:
+            procedure_pass(procedure, program)
+    return program
+
+
+def generate(
+    module: Module, timed: bool = False, defined: Collection[int] = (), hints: Hints | None = None
+) -> Generated:
+    """No C compiler is needed for this. With `timed`, the code records when each kernel and task ran."""
+    program = transform(lower(module, defined, hints))
+    return Generated(program, Source(program, timed))

@@ -1,0 +1,1 @@
+"""Lowering: from the nodes of a graph to the loop IR."""

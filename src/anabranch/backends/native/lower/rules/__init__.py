@@ -1,0 +1,35 @@
+"""How each operation is lowered, by family. Importing this fills `context.RULES`."""
+
+from anabranch.backends.native.lower.context import RULES
+from anabranch.backends.native.lower.rules import (
+    concat,
+    control,
+    elementwise,
+    lists,
+    movement,
+    products,
+    reductions,
+    scalars,
+    windows,
+)
+from anabranch.ir import DType, Node, ops
+
+__all__ = [
+    "has_rule",
+    "concat",
+    "control",
+    "elementwise",
+    "lists",
+    "movement",
+    "products",
+    "reductions",
+    "scalars",
+    "windows",
+]
+
+
+def has_rule(node: Node) -> bool:
+    """Whether there is one for these operands. A composite without one is decomposed."""
+    if node.op in (ops.conv, ops.max_pool, ops.attention):
+        return node.result.dtype is DType.float32 and node.result.rank <= 4
+    return node.op.name in RULES

@@ -1,0 +1,276 @@
+"""Views, indexing, and updates, which happen in place when nothing else holds the memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import Expr, Size, Var, affine, apply, expressions, routines
+from anabranch.backends.native.lower import tensors
+from anabranch.backends.native.lower.context import Lowering, rule
+from anabranch.backends.native.lower.tensors import Index, Lazy, Reader, Stored, Tensor
+from anabranch.ir import DType, Node, ops
+from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
+from anabranch.passes import masked_updates
+
+_FEW_ENDS, _QUICK_TO_TRANSPOSE = 4, 1 << 16
+OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
+
+
+def reshape(low: Lowering, x: Tensor, shape: Sequence[Size]) -> Tensor:
+    made = tensors.reshaped(x, shape) or tensors.reshaped(low.dense(x), shape)
+    assert made is not None
+    return made
+
+
+@rule("reshape")
+def _reshape(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    low.shape(node, shape)
+    if node.fallible and affine.product(shape) != affine.product(x.shape):
+        message = f"shape '[{', '.join(['{}'] * len(shape))}]' is invalid for input of size {{}}"
+        condition = apply("eq", expressions.saturating_product(shape), expressions.saturating_product(x.shape))
+        low.require(condition, RuntimeError, message, *shape, affine.product(x.shape))
+    return reshape(low, x, shape)
+
+
+@rule("permute")
+def _permute(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    return tensors.permuted(x, node.attrs["dims"])
+
+
+@rule("unsqueeze")
+def _unsqueeze(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    return tensors.unsqueezed(x, node.attrs["axis"])
+
+
+@rule("expand")
+def _expand(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
+    return low.stretched(x, low.shape(node, shape), node.fallible)
+
+
+@rule("select")
+def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
+    axis = node.attrs["axis"]
+    length = x.shape[axis]
+    place = low.wrapped(position, length)
+    if node.fallible:
+        low.require(apply("inside", place, length), IndexError, OUT_OF_BOUNDS, position, axis, length)
+    if (
+        isinstance(x, Stored)
+        and _picks_columns(low, x, axis, place)
+        and (columns := low.invariants.transposed(x, 1 - axis))
+    ):
+        x = low.invariants.fill(x, columns)
+    return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
+
+
+def _picks_columns(low: Lowering, x: Stored, axis: int, place: Size) -> bool:
+    """Whether a loop may well read each long column of a matrix that is quick to transpose."""
+    is_small = len(x.shape) == 2 and affine.guess(affine.product(x.shape)) <= _QUICK_TO_TRANSPOSE
+    return is_small and not isinstance(place, int) and affine.guess(x.shape[1 - axis]) >= 2 * low.target.lanes
+
+
+def _window_fits(start: Size, count: Size, step: Size, length: Size) -> Expr:
+    if count == step == 1:
+        return apply("inside", start, length)
+    inside = expressions.all_of(
+        apply("lt", 0, count), apply("le", 0, start), expressions.natural(length - 1 - start - (count - 1) * step)
+    )
+    return expressions.all_of(apply("lt", 0, step), expressions.any_of(apply("eq", count, 0), inside))
+
+
+def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Callable[[Tensor], Tensor]:
+    """Check a window of tensors of some shape, and give the function that takes it."""
+    starts: list[Size] = [0] * len(shape)
+    steps: list[Size] = [1] * len(shape)
+    counts = list(shape)
+    for place, axis in enumerate(node.attrs["axes"]):
+        start, count, step = starts[axis], counts[axis], steps[axis] = bounds[3 * place : 3 * place + 3]
+        if node.fallible and (start, count, step) != (0, shape[axis], 1):
+            error = RuntimeError, "{} elements from {} in steps of {} do not fit in {}", count, start, step, shape[axis]
+            low.require(_window_fits(start, count, step, shape[axis]), *error)
+    return lambda x: tensors.view(x, counts, lambda at: [a + i * s for a, i, s in zip(starts, at, steps, strict=True)])
+
+
+@rule("slice")
+def _slice(low: Lowering, node: Node, x: Tensor, *bounds: Size) -> Tensor:
+    return _window(low, node, x.shape, bounds)(x)
+
+
+@rule("flip")
+def _flip(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    axes = node.attrs["axes"]
+    return tensors.view(x, x.shape, lambda at: [x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)])
+
+
+def take_from_list(low: Lowering, node: Node) -> None:
+    """Where an item is changed and put back, a list that nobody else holds lets go of it first."""
+    getter = node.operands[0].node
+    if getter is None or getter.op is not ops.list_get:
+        return
+    for setter in low.uses.readers.get(node.result, ()):
+        if setter.op is ops.list_set and setter.operands == [*getter.operands, node.result]:
+            items, made = low.values[getter.operands[0]], low.buffer(None)
+            low.add(loops.Assign([(loops.Own(made), loops.Take(items))]))
+            low.add(loops.Call(routines.LIST_VACATE, [loops.Borrow(made), low.facts["place", getter]]))
+            low.facts["vacated", setter] = made
+            return
+
+
+def _writable(low: Lowering, node: Node, base: Tensor, *others: Tensor) -> tuple[Stored, list[Tensor]]:
+    """Memory with the elements of `base` that may be changed, and forms of the others that this does not disturb."""
+    base = tensors.current(base)
+    if isinstance(base, Stored) and base.is_dense and base.buffer.owned:
+        low.free_for_writing(node.operands[0])
+        others = tuple(low.copies(x)[0] if tensors.reads(x, base.buffer) else x for x in others)
+        low.release_store(node)
+        take_from_list(low, node)
+    return low.writable(base), list(others)
+
+
+def _is_stencil(low: Lowering, base: Tensor, value: Tensor, bounds: Sequence[Size]) -> bool:
+    """Whether most of a tensor is replaced by something computed from it. In place, that would take two passes."""
+    whole, part = affine.product(base.shape), affine.product(value.shape)
+    if not (isinstance(whole, int) and isinstance(part, int) and isinstance(base, Stored) and 4 * part > 3 * whole):
+        return False
+    read = {x.buffer for x in tensors.parts(value) if isinstance(x, Stored)}
+    is_plain = all(isinstance(bound, int) for bound in bounds) and set(bounds[2::3]) == {1}
+    return is_plain and base.buffer in read.union(*(low.origins.get(buffer, ()) for buffer in read))
+
+
+def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds: Sequence[Size]) -> Stored:
+    """A new tensor with `value` in the window, and the elements of `base` around it.
+
+    A few elements at the ends of each row are copied with that row, by the thread whose cache has it.
+    """
+    made, shape = low.empty(base.dtype, base.shape), list(base.shape)
+    starts: list[Size] = [0] * len(shape)
+    low.add(loops.Alloc(allocates=[made.buffer]))
+    ends: list[int] = []
+    for axis, start, count in sorted(zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True)):
+        if (
+            axis == len(shape) - 1
+            and affine.product(shape[:-1]) != 1
+            and affine.guess(shape[axis] - count) <= _FEW_ENDS
+        ):
+            ends = [*range(affine.guess(start)), *range(affine.guess(start + count), affine.guess(shape[axis]))]
+        for side in () if ends else ((0, start), (start + count, base.shape[axis] - start - count)):
+            starts[axis], shape[axis] = side
+            shifted = functools.partial(_shifted, tuple(starts))
+            low.write(tensors.view(made, shape, shifted), tensors.view(base, shape, shifted))
+        starts[axis], shape[axis] = start, count
+
+    def build(read: Reader, at: Index) -> list[loops.Output]:
+        inside = _shifted(starts, at)
+        copies = (
+            loops.Store(made.buffer, made.address(p), read(base, p)) for p in [(*inside[:-1], end) for end in ends]
+        )
+        return [*copies, loops.Store(made.buffer, made.address(inside), read(value, at))]
+
+    low.launch(shape, build)
+    return made
+
+
+def _shifted(by: Sequence[Size], at: Index) -> Index:
+    return tuple(a + b for a, b in zip(by, at, strict=True))
+
+
+@rule("update")
+def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Size) -> Tensor:
+    window = _window(low, node, base.shape, bounds)
+    shape = window(base).shape
+    stretched = low.stretched(value, shape, node.fallible)
+    if shape == base.shape and node.attrs["combine"] == "set":
+        return stretched
+    if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
+        return _with_border(low, node, base, stretched, bounds)
+    made, (value,) = _writable(low, node, base, value)
+    low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
+    return made
+
+
+def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[Tensor]) -> tuple[Index, list[Tensor]]:
+    """The shape that indices broadcast to, and the indices, all in range and none negative."""
+    kind, wrap = INDEX_ERRORS[node.attrs["error"]], node.attrs["wrap"]
+    common = low.broadcast_shape([index.shape for index in indices], kind)
+    checked = []
+    for axis, (index, length) in enumerate(zip(indices, shape, strict=False)):
+        index, limit = low.at_most(index, tensors.CHEAP), expressions.from_size(length)
+        is_single, value = affine.product(index.shape) == 1, node.operands[axis - len(indices)]
+        if not is_single and masked_updates.is_in_range(value, node.operands[0].type.shape[axis]):
+            checked.append(index)
+            continue
+        if is_single:
+            bounds = [low.single(index)] * 2
+        elif ("bounds", index) in low.known:
+            bounds = low.known["bounds", index]
+        else:
+            bounds = low.known["bounds", index] = low.fold(index, "min", "max") if 0 not in index.shape else []
+        lowest, highest = map(expressions.as_size, bounds) if bounds else (0, -1)
+        may_be_empty = not isinstance(affine.product(common), int) or 0 in common
+        nothing = [apply("eq", expressions.saturating_product(common), 0)] * may_be_empty
+        above, below = apply("le", -length if wrap else 0, lowest), apply("lt", highest, length)
+        low.require(expressions.any_of(above, *nothing), kind, OUT_OF_BOUNDS, lowest, axis, length)
+        low.require(expressions.any_of(below, *nothing), kind, OUT_OF_BOUNDS, highest, axis, length)
+        if is_single:
+            index = tensors.filled(expressions.from_size(low.wrapped(lowest, length) if wrap else lowest), index.shape)
+        elif wrap:
+            index = tensors.mapped(DType.int64, lambda i, n=limit: _from_the_end(i, n), [index])
+        checked.append(index)
+    return common, checked
+
+
+def _from_the_end(index: Expr, length: Expr) -> Expr:
+    only_counts = all(isinstance(atom, Var) and atom.role is loops.Role.AXIS for atom in affine.atoms(index.address))
+    if index.kind == "index" and only_counts and all(scale > 0 for _, scale in affine.terms(index.address)):
+        return index
+    return apply("where", apply("lt", index, 0), apply("add", index, length), index)
+
+
+def _picker(low: Lowering, common: Index, indices: Sequence[Tensor]) -> Callable[[Reader, Index], Index]:
+    stretched, rank = [low.stretched(index, common) for index in indices], len(common)
+    return lambda read, at: (*(expressions.as_size(read(index, at[:rank])) for index in stretched), *at[rank:])
+
+
+@rule("index")
+def _index(low: Lowering, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+    common, checked = _checked_indices(low, node, x.shape, indices)
+    shape, pick = (*common, *x.shape[len(indices) :]), _picker(low, common, checked)
+    if affine.product(common) == 1:
+        return tensors.view(x, shape, lambda at: pick(Reader(), at))
+    x = low.at_most(x, tensors.CHEAP)
+    return Lazy(x.dtype, shape, lambda read, at: read(x, pick(read, at)), [x, *checked], 1)
+
+
+@rule("index_put")
+def _index_put(low: Lowering, node: Node, base: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
+    common = low.broadcast_shape([index.shape for index in indices], INDEX_ERRORS[node.attrs["error"]])
+    shape = (*common, *base.shape[len(indices) :])
+    low.stretched(value, shape, check=True)
+    made, (value, *checked) = _writable(low, node, base, value, *_checked_indices(low, node, base.shape, indices)[1])
+    value, pick = low.stretched(value, shape), _picker(low, common, checked)
+
+    def build(read: Reader, at: Index) -> list[loops.Output]:
+        return [
+            loops.Store(
+                made.buffer, made.address(pick(read, at)), read(value, at), node.attrs["combine"], is_scattered=True
+            )
+        ]
+
+    if 0 not in shape:
+        low.launch(shape, build)
+    return made
+
+
+@rule("nonzero")
+def _nonzero(low: Lowering, node: Node, x: Tensor) -> Tensor:
+    mask, ((made,), places) = low.dense(x), low.places_for(node.results)
+    arguments: list[loops.Operand] = [
+        mask.pointer,
+        len(x.shape),
+        loops.Record("size", [*x.shape, 0]),
+        loops.Results(places),
+    ]
+    low.add(loops.Call(routines.NONZERO, arguments, is_timed=True, cost=affine.guess(affine.product(x.shape))))
+    return made

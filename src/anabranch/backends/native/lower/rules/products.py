@@ -1,0 +1,233 @@
+"""Matrix products and attention: calls of the runtime's kernels, or small loops of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.backends.native import loops
+from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, apply, routines
+from anabranch.backends.native.lower import tensors
+from anabranch.backends.native.lower.context import Lowering, rule
+from anabranch.backends.native.lower.invariant_copies import is_filled
+from anabranch.backends.native.lower.rules.movement import reshape
+from anabranch.backends.native.lower.rules.reductions import reduced
+from anabranch.backends.native.lower.tensors import Stored, Tensor
+from anabranch.ir import DType, Node
+
+_SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
+_SMALL_MATRIX = 1 << 17
+_SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
+_DEEP = 256  # Sums this long pay for adding up their lanes.
+_MANY_ROWS = 16  # They pay for a copy of the other operand.
+_PACKED_FOR_FEW_ROWS = 64 << 20  # Bytes.
+_ACTIVATIONS = {"relu", "gelu", "silu", "tanh", "sigmoid"}
+
+
+def library_call(
+    low: Lowering, routine: loops.Routine, arguments: Sequence[loops.Operand], made: Stored, cost: float
+) -> None:
+    """A kernel of the runtime that fills a new tensor, on as many threads as pays."""
+    low.add(loops.Call(routine, arguments, allocates=[made.buffer], cost=cost, is_threaded=True, is_timed=True))
+
+
+def activation_after(low: Lowering, result: Any, made: Tensor) -> loops.Option | None:
+    """Take over the activation that alone reads a value."""
+    reader = low.uses.only_reader(result)
+    if reader is None or reader.op.name not in _ACTIVATIONS or not made.dtype.is_float:
+        return None
+    low.absorbed[reader] = None
+    low.values[reader.result], low.checks_of[reader.result] = made, low.after
+    return loops.Option(reader.op.name + "_tanh" * reader.attrs.get("approximate", False))
+
+
+@rule("linear")
+def _linear(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    low.require_equal(x.shape[-1], weight.shape[1], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
+    for other in bias:
+        low.require_equal(other.shape[0], weight.shape[0], "a bias of size {} does not match {} outputs")
+    return _product(low, node, x, tensors.permuted(weight, (1, 0)), *bias)
+
+
+@rule("matmul")
+def _matmul(low: Lowering, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    low.require_equal(a.shape[-1], b.shape[-2], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
+    return _product(low, node, a, b) if len(b.shape) == 2 else _batched(low, a, b)
+
+
+def _as_loops(low: Lowering, a: Tensor, b: Tensor, batch: Sequence[Size]) -> Tensor:
+    """The product as a sum of products, which fuses with its neighbours."""
+    (m, _), (k, n), rank = a.shape[-2:], b.shape[-2:], len(batch)
+    k = k if isinstance(k, int) else a.shape[-1]
+    shape = (*batch, m, n, k)
+    rows = tensors.view(low.stretched(a, (*batch, *a.shape[-2:])), shape, lambda at: (*at[: rank + 1], at[-1]))
+    columns = tensors.view(low.stretched(b, (*batch, *b.shape[-2:])), shape, lambda at: (*at[:rank], at[-1], at[-2]))
+    return reduced(low, tensors.mapped(a.dtype, lambda x, y: apply("mul", x, y), [rows, columns]), "sum", [rank + 2])
+
+
+def _suits_loops(m: Size, n: Size, k: Size, dtype: DType) -> bool:
+    return (m == 1 and n == 1) or (isinstance(k, int) and k <= _SHALLOW) or not dtype.is_float
+
+
+def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Any leading axes of `a` are more rows."""
+    shape, m, n = (*a.shape[:-1], b.shape[1]), affine.product(a.shape[:-1]), b.shape[1]
+    k = b.shape[0] if isinstance(b.shape[0], int) else a.shape[-1]
+    if _suits_loops(m, n, k, a.dtype):
+        made = _as_loops(low, a, b, a.shape[:-2]) if a.shape[1:] else _as_loops(low, tensors.unsqueezed(a, 0), b, ())
+        made = reshape(low, made, shape)
+        if bias is None:
+            return made
+        return low.combined(a.dtype, lambda x, y: apply("add", x, y), [made, tensors.view(bias, (n,), lambda at: at)])
+    left, right = low.stored(reshape(low, low.stored(a), (m, k))), low.stored(b)
+    offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
+    if n == 1 and not bias:  # A column is a row of the transposed product.
+        left, right, m, n = _transposed(right), _transposed(left), n, m
+    if (
+        _is_narrow(low, right) and left.strides[1] == 1 and right.strides[0] != 1
+    ):  # Vectors should run along its columns.
+        if columns := low.invariants.transposed(right):
+            right = low.invariants.fill(right, columns)
+        elif affine.guess(m) >= _MANY_ROWS:
+            right = _transposed(low.dense(_transposed(right)))
+    cost = low.target.multiply_add * max(affine.guess(m), 4) * affine.guess(n) * affine.guess(k)
+    if _small(low, (m, n, k), left, right, made, offsets, cost):
+        return made
+    activation = activation_after(low, node.result, made)
+    fields = _operands((m, n, k), left, right, made)
+    fields |= {"bias": offsets, "activation": activation, "packed": _packed(low, m, right)}
+    library_call(low, routines.matmul(a.dtype), [loops.Record("product", fields)], made, cost)
+    return made
+
+
+def _is_narrow(low: Lowering, b: Stored) -> bool:
+    k, n = map(affine.guess, b.shape)
+    return n < _NARROW <= k or (n % low.target.lanes != 0 and n < 2 * low.target.lanes and k >= _DEEP)
+
+
+def _transposed(x: Stored) -> Stored:
+    return Stored(x.dtype, x.shape[::-1], x.buffer, x.strides[::-1], x.offset)
+
+
+def _operands(sizes: Sequence[Size], a: Stored, b: Stored, c: Stored) -> dict[str, Any]:
+    m, n, k = sizes
+    left = {"a": a.pointer, "a_row": a.strides[-2], "a_column": a.strides[-1] if k != 1 else 1}
+    right = {"b": b.pointer, "b_row": b.strides[-2], "b_column": b.strides[-1] if n != 1 else 1}
+    return {"m": m, "n": n, "k": k, **left, **right, "c": c.pointer, "c_row": n}
+
+
+def _cache_key(b: Stored, form: object) -> tuple[Any, ...]:
+    return form, id(b.buffer.constant), b.shape, b.strides, b.offset
+
+
+def _cached(
+    low: Lowering, b: Stored, form: object, routine: loops.Routine, arguments: Sequence[loops.Operand]
+) -> loops.Pointer:
+    """What the first run that needed it made of a constant."""
+    caches, made = low.program.caches, low.buffer(b.dtype, owned=False)
+    number, _ = caches.setdefault(_cache_key(b, form), (len(caches), b.buffer.constant))
+    low.add(loops.Call(routine, arguments, loops.Data(made), cache=number))
+    return loops.Pointer(made)
+
+
+def _packed(low: Lowering, m: Size, b: Stored) -> loops.Operand:
+    """A few rows read a large constant almost as fast as it lies, so only so many of those are stored twice."""
+    if b.buffer.constant is None or not b.is_fixed:
+        return None
+    count, rows = affine.guess(affine.product(b.shape)), m if isinstance(m, int) else 0
+    if count > _SMALL_MATRIX and rows <= _FEW_ROWS:
+        is_new = _cache_key(b, "packed") not in low.program.caches
+        spent = low.facts.get("packed bytes", 0) + is_new * count * b.dtype.itemsize
+        if rows <= _VERY_FEW_ROWS or spent > _PACKED_FOR_FEW_ROWS:
+            return None
+        low.facts["packed bytes"] = spent
+    return _cached(low, b, "packed", routines.pack(b.dtype), [b.pointer, *b.shape, *b.strides])
+
+
+def _takes_turns(low: Lowering, m: Size, b: Stored) -> int:
+    """A matrix that just overflows the first cache is read forwards and backwards in turn, which keeps a part there."""
+    size = affine.guess(affine.product(b.shape)) * b.dtype.itemsize
+    return int(m == 1 and low.target.first_cache <= size <= 4 * low.target.first_cache)
+
+
+def _panels(low: Lowering, m: Size, a: Stored, b: Stored) -> loops.Operand:
+    """A copy of `b` in panels, if one copy serves many rows: of a constant, in a loop, or at once."""
+    if not b.is_fixed or (_is_narrow(low, b) and a.strides[1] == 1):
+        return None
+    arguments: list[loops.Operand] = [b.pointer, b.dtype.itemsize, m, _takes_turns(low, m, b), *b.shape, *b.strides]
+    if b.buffer.constant is not None:
+        return _cached(low, b, min(affine.guess(m), 3), routines.PANELS, [None, *arguments])
+    outside = low.invariants.around_loop(b.buffer)
+    if outside is None and (b.strides[1] == 1 or affine.guess(m) < _MANY_ROWS):
+        return None
+    key = "panels", m, b.buffer, b.shape, b.strides, b.offset
+    made = low.invariants.reserved(key, outside or low.scopes[-1], b.dtype)
+    low.add(loops.Call(routines.PANELS, [loops.Slot(made), *arguments], unless=is_filled(made)))
+    return loops.Contents(made)
+
+
+def _small(
+    low: Lowering, sizes: Sequence[Size], a: Stored, b: Stored, c: Stored, bias: loops.Pointer | None, cost: float
+) -> bool:
+    """Compute a small product of known size with code of its own, where that is fast."""
+    m, n, k = sizes
+    if not all(isinstance(size, int) for size in (*sizes, *a.strides, *b.strides)) or 0 in sizes:
+        return False
+    if affine.guess(m * n * k) > _SMALL_WORK or affine.guess(n * k) > _SMALL_MATRIX:
+        return False
+    panels = _panels(low, m, a, b)
+    if not (panels or b.strides[1] == 1 or a.strides[1] == b.strides[0] == 1):
+        return False
+    parameters, turn = [low.program.parameter(place, a.dtype) for place in range(4)], Var("turn")
+    left, right, result, offsets = map(loops.Pointer, parameters)
+    fields, narrow = _operands(sizes, a, b, c), _takes_turns(low, m, b) if panels else 0
+    arguments = [m, n, k, left, fields["a_row"], fields["a_column"], right]
+    if panels:
+        arguments += [result, bias and offsets, narrow, turn]
+    else:
+        arguments += [fields["b_row"], fields["b_column"], result, n, bias and offsets]
+    body: Block = [loops.Assume(Expr("defined", DType.bool, detail=offsets.buffer))] if bias else []
+    body.append(loops.Call(routines.inline_matmul(a.dtype, bool(panels)), tuple(arguments)))
+    given = [a.pointer, panels or b.pointer, c.pointer, bias, loops.RunState("turn") if narrow else 0]
+    procedure = low.program.add(loops.Procedure([*parameters, turn], body))
+    low.add(loops.Launch(procedure, given, allocates=[c.buffer], cost=cost, is_timed=True))
+    return True
+
+
+def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    batch, (m, k), n = low.broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2:], b.shape[-1]
+    if _suits_loops(m, n, k, a.dtype):
+        return _as_loops(low, a, b, batch)
+    left, right = (low.stored(low.stretched(low.stored(x), (*batch, *x.shape[-2:]))) for x in (a, b))
+    made = low.empty(a.dtype, (*batch, m, n))
+    axes = [list(axis) for axis in zip(batch, left.strides, right.strides, strict=False)]
+    fields = _operands((m, n, k), left, right, made) | {
+        "batch_rank": len(batch),
+        "batch": loops.Record("batch_axis", axes),
+    }
+    cost = low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k)
+    library_call(low, routines.matmul(a.dtype), [loops.Record("product", fields)], made, cost)
+    return made
+
+
+@rule("attention")
+def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor) -> Tensor:
+    low.require_equal(q.shape[-1], k.shape[-1], "queries of size {} do not match keys of size {}")
+    scores = (*low.broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
+    masks = [low.stretched(low.stored(other), scores, node.fallible) for other in mask]
+    low.require_equal(k.shape[-2], v.shape[-2], "{} keys do not match {} values")
+    leading = low.broadcast_shape([scores[:-2], v.shape[:-2]])
+    batch, heads = (1, 1, *leading)[-2:]
+    fields: dict[str, Any] = {"batch": batch, "heads": heads, "queries": q.shape[-2], "keys": k.shape[-2]}
+    fields |= {"depth": q.shape[-1], "values": v.shape[-1], "scale": scale, "causal": int(node.attrs["causal"])}
+    for name, x in zip(("q", "k", "v", "mask"), (q, k, v, *masks), strict=False):
+        wide = low.stored(low.stretched(low.stored(x), (batch, heads, *x.shape[-2:])))
+        fields[name] = [wide.pointer, wide.strides]
+    # The heads lie side by side, as the projection that usually follows wants them.
+    made = low.empty(q.dtype, (batch, q.shape[-2], heads, v.shape[-1]))
+    result = low.stored(tensors.permuted(made, (0, 2, 1, 3)))
+    is_bool = int(any(other.dtype is DType.bool for other in mask))
+    fields |= {"mask_is_bool": is_bool, "y": made.pointer, "y_strides": result.strides[:3]}
+    cost = 2 * low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k.shape[-2])
+    library_call(low, routines.ATTENTION, [loops.Record("attention", fields)], made, cost)
+    return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])
