@@ -22,7 +22,7 @@ from anabranch.ir.nested import leaves, mapped
 from anabranch.ir.room import room
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
-from anabranch.passes.memory.origins import MOVED
+from anabranch.passes.memory.origins import MOVED, without_parted_results
 
 # It takes the inputs and perhaps a `commit`, and checks their types itself. It may give None, having done nothing.
 Attempt = Callable[..., "Sequence[Any] | None"]
@@ -75,6 +75,7 @@ class Executable:
     def __init__(self, source: Module, backend: str = "auto", *, arrays: str | None = None) -> None:
         """`arrays` is "torch" or "numpy". Without it, each call goes by its inputs."""
         choice.check_backend(backend)
+        source, self._views = without_parted_results(source)
         self.source, self.lowered = source, lower_for_call(source)
         self.backend, self.chosen, self.arrays = backend, "", arrays  # `chosen` is the back end of the last compile.
         lowered, module = self.lowered, self.lowered.module
@@ -111,7 +112,7 @@ class Executable:
     @property
     def attempt(self) -> Attempt | None:
         """The fast path for tensors, once there is native code. The caller sees to it that no tool of PyTorch is on."""
-        return self._attempts.get("torch")
+        return None if self._views else self._attempts.get("torch")
 
     @property
     def careful_attempt(self) -> Attempt | None:
@@ -176,8 +177,14 @@ class Executable:
         return "torch" if sys.modules.get("torch") else "numpy"
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        kind, lowered = self.arrays or self._kind(inputs), self.lowered
-        arrays = _arrays(kind)
+        kind = self.arrays or self._kind(inputs)
+        row: Any = self._call(kind, inputs, commit)
+        for place, view in self._views:
+            row[place] = view(row[place]) if kind == "torch" else _arrays("torch").on_array(view, row[place])
+        return row
+
+    def _call(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
+        lowered, arrays = self.lowered, _arrays(kind)
         if lowered.written and kind == "numpy":
             for array in leaves([inputs[place] for place in lowered.written]):
                 arrays.check_writable(array, False)

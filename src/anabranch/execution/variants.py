@@ -7,6 +7,7 @@ list. In the input's own place go ints: its number in the pool, its offset, its 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -58,10 +59,12 @@ def _clusters(arrays: Any, inputs: Sequence[Any], places: Collection[int]) -> li
 
 
 def _order(arrays: Any, x: Any) -> tuple[int, ...]:
-    """An axis that has one element, or repeats one, keeps its place."""
-    strides = arrays.strides(x)
+    """An axis that repeats keeps its place. So does one of size 1, but for the batch of a permuted image."""
+    strides = [abs(stride) for stride in arrays.strides(x)]
     real = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and strides[axis]]
-    moved = iter(sorted(real, key=lambda axis: -abs(strides[axis])))
+    if x.ndim > 3 and x.shape[0] == 1 and any(strides[a] < strides[b] for a, b in itertools.pairwise(real)):
+        real.insert(0, 0)
+    moved = iter(sorted(real, key=lambda axis: -strides[axis]))
     return tuple(next(moved) if axis in real else axis for axis in range(x.ndim))
 
 

@@ -11,12 +11,13 @@ import torch
 from anabranch import faults
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import CertainFailure, DType, Value, current, ops
-from anabranch.torchlib import autocast, fallback, signatures, storage
+from anabranch.torchlib import autocast, fallback, signatures, storage, strides
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
 from anabranch.torchlib.promotion import HALVES, cast, category
 from anabranch.torchlib.registry import Definition, definition_of, name_of
 
+_SCATTERS = {"scatter", "scatter_add", "scatter_reduce", "put", "index_put", "index_add", "index_copy"}
 _SPELLINGS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 
 
@@ -104,13 +105,25 @@ def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, An
         args, kwargs = autocast.apply(definition.name, (args, kwargs))
     result = definition.emit(*args, **kwargs) if definition.view else _computed(definition, args, kwargs)
     if target is not None:
-        return result if result is NotImplemented else _assign(target, result)
+        return result if result is NotImplemented else _assign(target, result, _sources(definition, args, kwargs))
     if out is not None:
-        return _into(out, result)
+        return _into(out, result, _sources(definition, args, kwargs))
     if definition.view:
         return result
-    made = set(nodes[start:])
-    return map_leaves(lambda x: storage.fresh(x, made), result)
+    made, operands = set(nodes[start:]), list(values_in((args, kwargs) if kwargs else args))
+
+    def own(x: Value) -> Value:
+        arranged = strides.as_eager(definition.name, x, operands, made)
+        return storage.fresh(x, made) if arranged is None else arranged
+
+    return map_leaves(own, result)
+
+
+def _sources(definition: Definition, args: Any, kwargs: Any) -> list[Value]:
+    """The operands of a call that writes, which eager requires not to overlap its target in part."""
+    name = definition.name.removeprefix("__i").strip("_")
+    is_checked = definition.name.startswith("__i") or name in _SCATTERS or strides.is_pointwise(name)
+    return list(values_in((args, kwargs))) if is_checked and "fill" not in name else []
 
 
 def _computed(definition: Definition, args: Any, kwargs: Any) -> Any:
@@ -128,16 +141,16 @@ def _computed(definition: Definition, args: Any, kwargs: Any) -> Any:
     return recast(definition.emit(*args, **kwargs), DType.float32, narrow)
 
 
-def _assign(target: Value, result: Value) -> Value:
+def _assign(target: Value, result: Value, sources: Sequence[Value]) -> Value:
     if category(result.dtype) > category(target.dtype):
         message = f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
         raise CertainFailure(RuntimeError, message)
     if result is not target:
-        storage.write(target, cast(result, target.dtype))
+        storage.write(target, cast(result, target.dtype), sources=sources)
     return target
 
 
-def _into(out: Any, result: Any) -> Any:
+def _into(out: Any, result: Any, sources: Sequence[Value]) -> Any:
     pairs = [(out, result)] if is_tensor(out) else list(zip(out, result, strict=True))
     only(all(target.dtype is value.dtype and target.device == value.device for target, value in pairs))
     for target, value in pairs:
@@ -146,5 +159,5 @@ def _into(out: Any, result: Any) -> Any:
         require(fits, fallback.RESIZED, kind=CaptureError)
     # The results may be views of the targets, so all are read before any is written.
     for target, value in [(target, ops.clone(value)) for target, value in pairs]:
-        storage.write(target, value)
+        storage.write(target, value, sources=sources)
     return out if is_tensor(out) else getattr(torch.return_types, f"{type(result).__name__}_out", tuple)(out)

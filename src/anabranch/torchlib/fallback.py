@@ -17,7 +17,7 @@ import torch
 
 from anabranch.errors import CaptureError
 from anabranch.ir import CertainFailure, ListType, ScalarType, TensorType, Type, Value, current, ops, sizes, types
-from anabranch.torchlib import private, storage
+from anabranch.torchlib import private, storage, strides
 from anabranch.torchlib.arguments import map_leaves, values_in
 from anabranch.torchlib.context import MODE, Mode, Unsupported
 from anabranch.torchlib.convert import to_device, to_torch_dtype, type_of
@@ -67,6 +67,10 @@ class Operator:
             raise CaptureError(RESIZED)
         tensors = [x for x in _leaves(operands) if isinstance(x, torch.Tensor)]
         return [_own(leaves[place], tensors) for place in self.kept] + [operands[place] for place in self.written]
+
+    def view(self, base: torch.Tensor) -> Any:
+        """The result itself, of an operator whose only result is a view of its only operand."""
+        return _leaves(self.invoke([base]))[0]
 
     def __repr__(self) -> str:
         return name_of(self.function)
@@ -233,7 +237,12 @@ def _emit(
     for place, value in zip(operator.written, values[len(operator.kept) :], strict=True):
         storage.write(operands[place], value, tracked=not any(place in sharing(x) for x in watcher.untracked))
     made = dict(zip(operator.kept, values, strict=False))
+    stem = getattr(operator.function, "__name__", "").removeprefix("special_")
     for at, value in made.items():
-        for place in sharing(leaves[at]):
-            storage.part(value, operands[place], name)
+        if bases := [operands[place] for place in sharing(leaves[at]) if operands[place].is_tensor]:
+            made[at] = storage.parted(value, *bases)
+        elif order := strides.order_of_opaque(stem, at, leaves[at], home):
+            made[at] = strides.in_order(value, order)
+        elif (arranged := strides.as_eager(stem, value, operands, [value.node])) is not None:
+            made[at] = arranged
     return _rebuild(result, (operands[own[at]] if at in own else made[at] for at in range(len(leaves))))

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from anabranch.ir import Node, TensorType, Value, ops
 from anabranch.torchlib.arguments import length_of
 from anabranch.torchlib.blocks import build_list
-from anabranch.torchlib.context import MODE, Unsupported
+from anabranch.torchlib.context import MODE
 
-# Tensors that share memory in eager but not in the graph, with the operator that made it so. Reading them is exact.
-_parted: weakref.WeakKeyDictionary[Value, str] = weakref.WeakKeyDictionary()
-_SAME_ORDER = (ops.detach, ops.watch, ops.clone, ops.slice_, ops.flip)
 _ROW_MAJOR = (ops.reshape, ops.unsqueeze)
 
 
@@ -22,26 +18,21 @@ def root(x: Value) -> Value:
     return x
 
 
-def part(view: Value, base: Value, name: str) -> None:
-    _parted[root(view)] = _parted[root(base)] = name
+def parted(copy: Value, *bases: Value) -> Value:
+    """A tensor that shares memory in eager, with these or with something outside, but that the graph has as a copy."""
+    return ops.arranged(copy, *bases, rule="parted")
 
 
-def write(target: Value, value: Value, tracked: bool = True) -> None:
-    if _parted and root(target) in _parted:
-        raise Unsupported(f"this writes to memory that {_parted[root(target)]} made a view of; clone one of the two")
-    ops.write(target, value, tracked=tracked and MODE.get().grad)
+def may_share(a: Value, b: Value) -> bool:
+    a, b = root(a), root(b)
+    are_handed_on = [x.node is None or bool(x.node.regions) or x.node.op in (ops.call, ops.list_get) for x in (a, b)]
+    return a is b or (a.dtype is b.dtype and all(are_handed_on))
 
 
-def memory_order(x: Value) -> list[int]:
-    """The axes of `x` from eager's largest stride to its smallest, taking inputs and loop variables as row-major."""
-    order, rank = list(range(x.rank)), x.rank  # Each axis of the current tensor, as an axis of the first one.
-    while (node := x.node) is not None:
-        if node.op is ops.permute:
-            order = [order[node.attrs["dims"].index(axis)] for axis in range(rank)]
-        elif not (node.op.elementwise or node.op in _SAME_ORDER):
-            break
-        x = next(operand for operand in node.operands if operand.is_tensor and operand.rank == rank)
-    return order
+def write(target: Value, value: Value, tracked: bool = True, sources: Iterable[Value] = ()) -> None:
+    """`sources` are the operands for which eager refuses a partial overlap with the target."""
+    checked = [x for x in sources if x.is_tensor and x is not target and may_share(x, target)]
+    ops.write(target, value, *checked, tracked=tracked and MODE.get().grad)
 
 
 def copy(x: Value) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,10 @@ def to_numpy(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
+
+
+def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndarray:
+    return to_numpy(function(torch.from_numpy(array)))
 
 
 def clone(x: Tensor) -> Tensor:

@@ -15,8 +15,11 @@ from anabranch.ir.types import TensorType, Type
 
 
 @primitive(effect=True, many=True)
-def write(c: Checks, target: TensorType, value: TensorType, *, tracked: bool) -> list[Type]:
-    """`target.copy_(value)`. Untracked, as under `no_grad`, the elements change and their gradient history stays."""
+def write(c: Checks, target: TensorType, value: TensorType, *sources: TensorType, tracked: bool) -> list[Type]:
+    """`target.copy_(value)`. Untracked, as under `no_grad`, the elements change and their gradient history stays.
+
+    The `sources` are what `value` was computed from. Eager refuses one that overlaps the target in part.
+    """
     alike(target, value)
     require_expands(c, value.shape, target.shape)
     return []

@@ -39,6 +39,10 @@ class Bundler(Rewriter):
         """The keys of `state` that a branch or loop changes."""
         return ()
 
+    def end_trip(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
+        """The bundles for the next trip. `before` is the threaded state as it was ahead of the loop."""
+        return self.gather(loop.regions[0].results)
+
     def operation(self, node: Node) -> None:
         """Emit a node that hands on no reference, and bind its results."""
         raise NotImplementedError
@@ -113,7 +117,11 @@ class Bundler(Rewriter):
         def emit(region: Region, arguments: Sequence[Value]) -> list[Any]:
             take(region.params, arguments)
             self.nodes(region)
-            return [*self.gather(region.results), *(self.state[key] for key in keys)]
+            is_loop = node.op is ops.loop
+            results = (
+                self.end_trip(node, dict(zip(keys, before, strict=True))) if is_loop else self.gather(region.results)
+            )
+            return [*results, *(self.state[key] for key in keys)]
 
         (condition,), first = self.pack(node.operands[0]), node.regions[0]
         if node.op is ops.if_:

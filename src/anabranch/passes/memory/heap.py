@@ -10,10 +10,14 @@ from anabranch.ir import BOOL, INT, ListType, ScalarType, TensorType, Type, Valu
 from anabranch.ir.types import loosen
 from anabranch.passes.memory.aliases import MARKS, Heap
 from anabranch.passes.memory.flow import tensor_in
-from anabranch.passes.memory.strided import Strided
+from anabranch.passes.memory.strided import Strided, equal, pick
 from anabranch.passes.memory.views import Step, expanded, flatten
 
 BAD_VIEW = "view size is not compatible with input tensor's size and stride. Use .reshape(...) instead."
+BAD_OVERLAP = (
+    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory "
+    "location. Please clone() the tensor before performing the operation."
+)
 
 
 def heap_type(heap: Heap) -> ListType:
@@ -131,6 +135,26 @@ def intern(heap: Heap, storages: Value, value: Value, order: Sequence[int] | Non
         return [*reference.pack(), storages]
     types = bundle_parts(heap, value.type.item)
     return map_lists([value], types, [storages], lambda items, longer: intern(heap, longer, items[0], order))
+
+
+def collected(storages: Value, floor: Any, handles: Sequence[Any]) -> list[Any]:
+    """The list without the storages from `floor` on that none of the handles refers to, and then the new handles."""
+
+    def collect() -> list[Any]:
+        kept, moved = ops.list_slice(storages, 0, floor, 1), list[Any]()
+        for handle in handles:
+            known = pick(handle < floor, handle, -2)
+            for earlier, new in zip(handles, moved, strict=False):
+                known = pick(equal(handle, earlier), new, known)
+            kept, new = structure.branch(
+                equal(known, -2),
+                lambda kept=kept, at=handle: [ops.list_append(kept, ops.list_get(storages, at)), ops.list_len(kept)],  # type: ignore[misc]
+                lambda kept=kept, known=known: [kept, known],  # type: ignore[misc]
+            )
+            moved.append(new)
+        return [kept, *moved]
+
+    return structure.branch(ops.list_len(storages) > floor + 2 * len(handles), collect, lambda: [storages, *handles])
 
 
 def bundle_parts(heap: Heap, type_: Any) -> list[Type]:

@@ -15,6 +15,7 @@ from anabranch.passes.memory.strided import channels_last
 #   "filled"    The same for a random draw, whose elements are those of the memory, in order.
 #   "channels"  Channels-last if any model is, and else row-major.
 #   "joined"    Channels-last if all models are.
+#   "parted"    Unknown: in eager it is a view of its models, as `refusals` explains.
 _LIKE_THE_FIRST = {ops.clone, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
 _UP_TO_THE_KERNEL = {ops.attention, ops.opaque, ops.gradient, ops.custom_gradient}
 
@@ -49,9 +50,11 @@ def _models(node: Node) -> tuple[str, list[Value]]:
         return node.attrs["rule"], node.operands[1:]
     if node.op.elementwise or node.op in _LIKE_THE_FIRST:
         return "like", node.operands if node.op.elementwise else node.operands[:1]
-    if node.op in (ops.conv, ops.max_pool):
-        return "channels", node.operands[:2]
-    return "joined", node.operands if node.op in (ops.concat, ops.list_cat) else []
+    if node.op is ops.conv and node.result.rank == 3:  # Eager makes the input of this one row-major.
+        return "channels", node.operands[1:2]
+    if node.op in (ops.conv, ops.max_pool, ops.concat, ops.list_cat) and node.result.rank in (4, 5):
+        return ("channels", node.operands[:2]) if node.op in (ops.conv, ops.max_pool) else ("joined", node.operands)
+    return "like", []
 
 
 def _shape(value: Value) -> Sequence[Any]:
@@ -142,10 +145,10 @@ class Layouts(dict[Value, Layout]):
 
     def allocated(self, node: Node, result: Value) -> Layout:
         shape, (rule, models) = _shape(result), _models(node)
-        if len(shape) > 1 and node.op in _UP_TO_THE_KERNEL:
+        if len(shape) > 1 and (node.op in _UP_TO_THE_KERNEL or (rule == "parted" and models)):
             return _layout(shape, None, True, frozenset())
         if rule in ("channels", "joined"):
-            models = [x for x in models if x in self and len(_shape(x)) == len(shape) and len(shape) in (4, 5)]
+            models = [x for x in models if x in self and len(_shape(x)) == len(shape)]
             order, leader = self.by_channels(models, len(shape), rule == "joined")
         else:
             models = [x for x in map(_unexpanded, models) if x in self and len(self.vote(x, len(shape))) > 1]
@@ -177,7 +180,8 @@ class Layouts(dict[Value, Layout]):
     def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> tuple[Sequence[int] | None, Value | None]:
         last = channels_last(rank)
         unknown = [x for x in models if self[x].order is None]
-        votes = [self.vote(x, rank) for x in models if x not in unknown]
+        # A batch of one counts too: it is not outermost where `unsqueeze` added it to a channels-last image.
+        votes = [self.vote(x, rank) if (self[x].order or [0])[0] == 0 else [] for x in models if x not in unknown]
         are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
         if unknown and (all(are_last) if needs_all else not any(are_last)):
             return None, unknown[0]
@@ -206,7 +210,9 @@ class Layouts(dict[Value, Layout]):
         elif node.op is ops.permute:
             order = tuple(map(node.attrs["dims"].index, order))
         elif node.op is ops.unsqueeze:
-            order = (axis, *(other + (other >= axis) for other in order))
+            others = [other + (other >= axis) for other in order]
+            at = others.index(axis + 1) if axis + 1 in others else len(others)
+            order = (*others[:at], axis, *others[at:])
         elif node.op is ops.select:
             order = tuple(other - (other > axis) for other in order if other != axis)
             dense = dense and (axis == outermost or old[axis] == 1)

@@ -8,7 +8,7 @@ an offset and strides, in elements of the origin taken as row-major. A list gets
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
@@ -18,6 +18,7 @@ from anabranch.passes.memory.aliases import Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in
 from anabranch.passes.memory.heap import map_lists
+from anabranch.passes.memory.refusals import is_parted, refuse_parted_results
 from anabranch.passes.memory.strided import Strided, equal, pick
 
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
@@ -198,6 +199,21 @@ class _Tracer(Bundler):
         self.traces[node.result] = trace
 
 
+def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Callable[[Any], Any]]]]:
+    """A result that only PyTorch can make a view of gives way to its base. The caller is to make the view, in order."""
+    stored = {node.attrs["result"] for node in module.walk() if node.op is ops.store}
+    results, views = list(module.main.results), []
+    for place in range(len(results)) if not any(node.attrs.get("callee") == "main" for node in module.walk()) else ():
+        while place not in stored and is_parted(node := results[place].node):
+            made = node.operands[0].made_by(ops.opaque)  # type: ignore[union-attr]
+            if not made or len(made.operands) != 1 or len(made.results) != 1:
+                break
+            results[place] = made.operands[0]
+            views.insert(0, (place, made.attrs["function"].view))
+    main = Region(module.main.params, module.main.nodes, results)
+    return Module({**module.functions, "main": main}) if views else module, views
+
+
 class Traced(NamedTuple):
     module: Module
     starts: dict[int, int]  # For each result that has an origin, the first of its further results.
@@ -217,6 +233,7 @@ def trace_origins(module: Module) -> Traced:
     repeating = {aliases.class_of(node.result) for node in aliases.order if aliases.repeats_an_item(node)}
     layouts, held = aliases.layouts, list(enumerate(main.results))
     held += [(node.attrs["result"], node.operands[0]) for node in aliases.order if node.op is ops.store]
+    refuse_parted_results(aliases, (value for _, value in held))
     held = [(place, value) for place, value in held if value in layouts]
     strided = {place for place, value in held if not layouts[value].row_major}
     ordered = layouts.drawn.union(

@@ -172,15 +172,9 @@ class Overwriter(Purifier):
                 return self.allocated(node.result, _stand_in(node.result, [shape[axis] for axis in scatter.order]))
         return super().operation(node)
 
-    def view_of(self, target: Value) -> Strided:
-        """Where a tensor lies in its storage."""
-        if reference := self.references.get(target):
-            return Strided.dense(reference.view.shape) if reference.whole else reference.view
-        return self.strided(target)
-
     def scattered(self, scatter: Scatter) -> Patch:
         node, target = scatter.node, scatter.write.operands[0]
-        whole = self.view_of(target)
+        whole = self.strided(target)
         is_reshaped = scatter.reshaped.type.shape != target.type.shape
         view = _permuted(Strided.dense(self.shape(scatter.reshaped)) if is_reshaped else whole, scatter.order)
         if node.op is ops.where:
@@ -252,7 +246,7 @@ class Overwriter(Purifier):
         value = expanded(value, self.shape(target))
         if reference.whole if reference else self.is_whole(target):
             return Patch(value)
-        view = self.view_of(target)
+        view = self.strided(target)
         return Patch(value, [view.offset, *view.strides])
 
     def overwrite(self, handle: Any, patch: Patch, inputs: tuple[int, ...]) -> list[Value]:

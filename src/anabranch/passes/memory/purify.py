@@ -21,9 +21,11 @@ from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
 from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
+    BAD_OVERLAP,
     BAD_VIEW,
     Reference,
     bundle_parts,
+    collected,
     extern,
     heap_type,
     input_contents,
@@ -32,7 +34,8 @@ from anabranch.passes.memory.heap import (
 )
 from anabranch.passes.memory.layouts import only_splits
 from anabranch.passes.memory.offers import renew_offers
-from anabranch.passes.memory.strided import Strided
+from anabranch.passes.memory.refusals import guard_layouts, refusal, refuse_parted_writes
+from anabranch.passes.memory.strided import Strided, equal
 from anabranch.passes.memory.views import Step, expanded, put
 from anabranch.passes.phis import remove_trivial_phis
 from anabranch.passes.simplify import PASS_THROUGH
@@ -59,10 +62,6 @@ class _View(NamedTuple):
     value: Value  # What the view held then.
 
 
-def _refuse(node: Node, cause: str, remedy: str) -> CaptureError:
-    return CaptureError(f"{cause}\n  at {node.location}\nhint: {remedy}" if node.location else f"{cause}: {remedy}")
-
-
 class Purifier(Bundler):
     def __init__(self, source: Module, aliases: Aliases, distinct: bool = False) -> None:
         """With `distinct`, a copy of a tensor is a value of its own."""
@@ -77,32 +76,8 @@ class Purifier(Bundler):
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.has_gradients = any(node.op is ops.gradient for node in aliases.order)
         self.watches_copies = distinct or self.has_gradients
-        self.row_major: set[int] = set()
-        if self.writes.classes:
-            self.guard_layouts()
-
-    def guard_layouts(self) -> None:
-        aliases, writes, exact = self.aliases, self.writes, {}
-        for node in aliases.order:
-            if node.op in (ops.reshape, ops.view, ops.contiguous):
-                x = node.operands[0]
-                if not writes.classes.isdisjoint(map(aliases.class_of, (x, node.result))):
-                    self.row_major |= self.layouts.assumes(node)
-                if writes.heap(x) and x in self.layouts and (node.op is ops.view or aliases.is_uncertain(node)):
-                    self.row_major |= self.layouts[x].inputs
-                    exact.update({x: node} if aliases.is_uncertain(node) else {})
-            elif node.op is ops.batch_call:
-                params = set(self.callee(node).params)
-                for each in self.callee(node).walk():
-                    roots = [aliases.root(target) for target, _ in writes.targets(each)]
-                    if roots and not params.isdisjoint(aliases.upstream(roots)):
-                        raise _refuse(each, "a function that runs on each row writes to its argument", "clone it first")
-        for root in aliases.upstream(map(aliases.root, exact)) if exact else ():
-            made = root.node
-            if made and aliases.allocates(made) and not made.op.view and self.layouts[root].order is None:
-                cause = f"whether this is a view or a copy depends on the strides of a `{made.op.name}` result"
-                node = next(node for x, node in exact.items() if writes.heap(x) is writes.heap(root))
-                raise _refuse(node, cause + ", and one of the two is written", "use `.clone()` or `.view(...)`")
+        self.row_major = guard_layouts(aliases, self.writes) if self.writes.classes else set()
+        self.fills = {node.operands[0]: node for node in aliases.order if node.attrs.get("rule") == "filled"}
 
     def callee(self, node: Node) -> Region:
         return self.source.functions[node.attrs["callee"]]
@@ -171,6 +146,22 @@ class Purifier(Bundler):
     def threaded(self, node: Node) -> Sequence[Hashable]:
         return list(self.writes.changed.get(node, ()))
 
+    def end_trip(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
+        """Let go of the storages that the loop has made and no longer carries."""
+        carried = loop.regions[0].results
+        bundles = [self.pack(value) for value in carried]
+        for heap, floor in before.items():
+            own = [at for at, value in enumerate(carried) if self.writes.heap(value) is heap]
+            if not isinstance(heap, Heap) or any(carried[at].is_list for at in own):
+                continue
+            inside = (node for node in loop.walk() if node.op in CALLS or self.aliases.allocates(node))
+            if any(self.writes.heap(result) is heap for node in inside for result in node.results):
+                handles = [bundles[at][0] for at in own]
+                self.state[heap], *handles = collected(self.state[heap], ops.list_len(floor), handles)
+                for at, handle in zip(own, handles, strict=True):
+                    bundles[at][0] = handle
+        return [part for bundle in bundles for part in bundle]
+
     def heaps_of(self, values: Sequence[Value]) -> list[Heap]:
         return list(dict.fromkeys(filter(None, map(self.writes.heap, values))))
 
@@ -226,6 +217,8 @@ class Purifier(Bundler):
         if first is not None and op.view:
             return self.view(node, first)
         if op is ops.write:
+            for source in node.operands[2:]:
+                self.check_overlap(node.operands[0], source)
             return self.write(node)
         if op is ops.size and first in self.references:
             return self.bind(node.results, [self.references[first].view.shape[node.attrs["axis"]]])
@@ -233,7 +226,8 @@ class Purifier(Bundler):
             return self.bind(node.results, [ops.list_len(self.bundles[first][0])])
         if first is not None and op is ops.store:
             return self.offer(node.attrs["result"], self.read(first))
-        operands = [self.read(x) if op in PASS_THROUGH else self.defined(x) for x in node.operands]
+        used = node.operands[:1] if op is ops.arranged else node.operands
+        operands = [self.read(x) if op in PASS_THROUGH else self.defined(x) for x in used]
         if op is ops.gradient:
             start = 2 * node.attrs["outputs"]
             operands[start:] = [self.variable(node, operand) for operand in node.operands[start:]]
@@ -241,9 +235,20 @@ class Purifier(Bundler):
             self.allocated(old, new)
 
     def computed(self, node: Node, operands: list[Value]) -> Sequence[Any]:
+        if node.op is ops.random and node.attrs["kind"] == "normal" and self.fill_order(node.result):
+            return [ops.random(*operands, **node.attrs | {"kind": "serial_normal"})]  # As eager does, if not row-major.
         if node.op not in (ops.clone, ops.arranged):
             return self.node(node, operands)
-        return [self.copied(operands[0])]
+        x = operands[0]
+        if node.op is ops.arranged and (order := self.fill_order(node.operands[0])):
+            x = ops.reshape(x, *(x.size(axis) for axis in order))
+            x = ops.permute(x, dims=tuple(map(order.index, range(x.rank))))
+        return [self.copied(x)]
+
+    def fill_order(self, draw: Value) -> tuple[int, ...] | None:
+        """The order of the tensor whose memory a random draw fills, unless that is row-major."""
+        layout = self.layouts[self.fills[draw].result] if draw in self.fills else None
+        return None if layout is None or layout.in_order else layout.order
 
     def copied(self, x: Value) -> Value:
         """A copy is the same value, unless a gradient may need to tell them apart."""
@@ -261,7 +266,7 @@ class Purifier(Bundler):
             cause = (
                 "a tensor that requires grad is written to a detached one, whose memory a branch, loop or list picks"
             )
-            message = str(_refuse(node, cause, "compute a new tensor, or detach what is written"))
+            message = str(refusal(node, cause, "compute a new tensor, or detach what is written"))
             structure.require(ops.apply("not", gains_history), CaptureError, message)
         self.assign(target, value, tracked)
 
@@ -292,7 +297,7 @@ class Purifier(Bundler):
             return self.state[view.chain[-1].history]
         if self.writes.heap(old) or (view and view.chain and self.state[view.root] is not view.contents):
             cause = "a gradient is taken with respect to a tensor that is written through an alias"
-            raise _refuse(node, cause, "differentiate with respect to a `.clone()` of it")
+            raise refusal(node, cause, "differentiate with respect to a `.clone()` of it")
         return self.read(old)
 
     def view(self, node: Node, source: Value) -> None:
@@ -300,7 +305,7 @@ class Purifier(Bundler):
         step = Step(node.op, [self.read(operand) for operand in node.operands[1:]], node.attrs)
         if source in self.references and node.op is ops.watch and node.attrs:
             cause = "`requires_grad_()` is called on a tensor that is written, and that a branch, loop or list picks"
-            raise _refuse(node, cause, "call it on a `.clone()`")
+            raise refusal(node, cause, "call it on a `.clone()`")
         if source in self.references and certain is not False:
             self.bundles.pop(result, None)
             if certain:
@@ -334,21 +339,43 @@ class Purifier(Bundler):
     def check_strides(self, node: Node, value: Value) -> None:
         """Refuse a `view` as eager does, where the chain of views starts at a tensor whose layout is beyond doubt."""
         source = node.operands[0]
-        if (
-            source not in self.layouts
-            or self.layouts[source].row_major
-            or only_splits(source.type.shape, node.result.type.shape)
-        ):
+        if source not in self.layouts or only_splits(source.type.shape, node.result.type.shape):
             return
         root = self.aliases.root(source)
         made, layout = root.node, self.layouts.get(root)
-        plain = root in self.source.main.params if made is None else made.op in _PLAIN or made.op.elementwise
-        if plain and layout and layout.row_major:
+        if made is not None and made.op is ops.list_get:
+            made, root = made.operands[0].node, made.operands[0]
+        is_input = root in self.source.main.params
+        plain = is_input if made is None else made.op in _PLAIN or made.op.elementwise
+        if plain and layout and layout.row_major and not self.layouts[source].row_major:
             structure.require(self.strided(source).can_view(value.shape), RuntimeError, BAD_VIEW)
             self.row_major |= layout.inputs
+        elif is_input and layout:
+            self.row_major |= layout.inputs
+
+    def check_overlap(self, target: Value, source: Value) -> None:
+        """Refuse a write as eager does, where both tensors are dense and they share some of their places."""
+        root, heap = self.aliases.root(target), self.writes.heap(target)
+        if heap and heap is self.writes.heap(source):
+            together = equal(self.references[target].handle, self.references[source].handle)
+        elif root is self.aliases.root(source) and root in self.layouts and self.layouts[root].row_major:
+            paths = [
+                [(view.op, view.attrs) for view in self.aliases.chain(x) if view.op not in MARKS]
+                for x in (target, source)
+            ]
+            together = paths[0] != paths[1] or any(
+                op is not ops.select for op, _ in paths[0]
+            )  # Two rows are apart, or one.
+        else:
+            return
+        if together is not False:
+            clash = together & self.strided(target).partly_overlaps(self.strided(source))
+            structure.require(ops.apply("not", clash), RuntimeError, BAD_OVERLAP)
 
     def strided(self, old: Value) -> Strided:
-        """Where a view lies in its root, if that is row-major."""
+        """Where a view lies in its storage. One outside a heap takes that to be row-major."""
+        if reference := self.references.get(old):
+            return Strided.dense(reference.view.shape) if reference.whole else reference.view
         view = Strided.dense(self.read(self.aliases.root(old)).shape)
         for each in reversed(list(self.aliases.chain(old))):
             operands = [self.read(operand) for operand in each.operands[1:]]
@@ -397,6 +424,7 @@ def purify(module: Module, make: Callable[[Module, Aliases], Purifier] = Purifie
             pass
         remove_dead_code(module, stores=False)
     aliases = Aliases(module)
+    refuse_parted_writes(aliases)
     purifier = make(module, aliases)
     pure, inputs = purifier.rewrite(), purifier.writes.inputs
     sure = {aliases.root(node.operands[0]) for node in module.main.nodes if node.op is ops.write}

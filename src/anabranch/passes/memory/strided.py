@@ -90,6 +90,18 @@ class Strided:
             result = result | ((size > 1) & equal(stride, 0))
         return result & (ops.product(self.shape) > 0)
 
+    def partly_overlaps(self, other: Strided) -> Any:
+        """What eager tests before a write: both are without gaps or repeats, they meet, and they are not the same."""
+        counts = [ops.product(view.shape) for view in (self, other)]
+        result: Any = (self.offset < other.offset + counts[1]) & (other.offset < self.offset + counts[0])
+        for view, count in zip((self, other), counts, strict=True):
+            reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+            result = result & equal(reach + 1, count) & (count > 0) & ops.apply("not", view.repeats())
+        same = equal(self.offset, other.offset) & equal(*counts)
+        for size, mine, theirs in zip(self.shape[::-1], self.strides[::-1], other.strides[::-1], strict=False):
+            same = same & (equal(mine, theirs) | equal(size, 1))
+        return result & ops.apply("not", same)
+
     def can_view(self, shape: Sequence[Any]) -> Any:
         """Whether strides exist for `shape`: wherever the steps in memory break off, a new axis must begin."""
         result: Any = True

@@ -266,7 +266,7 @@ def as_tensor_(data: Any, dtype: Any = None, device: Any = None) -> Value:
         return as_tensor(data, **placement(data.dtype, data.device, dtype=dtype, device=device))
     result = tensor(data, dtype=dtype, device=device)
     if isinstance(data, np.ndarray):
-        storage.part(result, result, "torch.as_tensor of a NumPy array")
+        return storage.parted(result)
     return result if result.node is None or not result.node.op.view else storage.copy(result)
 
 

@@ -125,7 +125,12 @@ def _pick(x: Value, indices: Indices) -> Value:
     indices = _positions(x, indices)
     first, last = _layout(x, indices)
     picked = b.lookup(b.permute(x, first), *(indices[axis] for axis in sorted(indices)), wrap=True)
-    return picked if last == sorted(last) else storage.copy(b.permute(picked, last))
+    if len(indices) > 1 or x.rank < 3:
+        return picked if last == sorted(last) else storage.copy(b.permute(picked, last))
+    # The other axes keep their order. An empty axis has no say in it.
+    ((axis, index),) = indices.items()
+    model = b.unsqueeze(ops.slice_(x, 0, 0, 1, axes=(axis,)), *[axis] * (index.rank - 1))
+    return ops.arranged(b.permute(picked, last), model, rule="like")
 
 
 def _without_leading_ones(value: Value, rank: int) -> Value:
@@ -168,7 +173,15 @@ def setitem(x: Value, key: Any, value: Any) -> None:
     if is_tensor(value) and indices and not surely(same(b.numel(value), 1)):
         require(value.dtype is x.dtype, "Index put requires the source and destination dtypes match")
     value = as_filling(value, x.dtype, x.device)
-    storage.write(part, _place(part, indices, value) if indices else _without_leading_ones(value, part.rank))
+    if indices:
+        is_itself = value is part and part.rank > 0
+        require(not is_itself or same(b.numel(part), 0), "unsupported operation: the value is the written-to tensor")
+        storage.write(part, _place(part, indices, value), sources=[value] if value.rank else [])
+    else:
+        value = _without_leading_ones(value, part.rank)
+        storage.write(
+            part, value, sources=[b.expand(value, part.shape)] if value.rank and storage.may_share(value, part) else []
+        )
 
 
 @define("index_put")

@@ -269,7 +269,7 @@ def unchanged(x: Value) -> Value:
 
 @define("Tensor.copy_", view=True)
 def copy_(x: Value, other: Any, non_blocking: bool = False) -> Value:
-    storage.write(x, as_tensor(other, x.dtype, x.device))
+    storage.write(x, as_tensor(other, x.dtype, x.device), sources=[other] if is_tensor(other) else [])
     return x
 
 

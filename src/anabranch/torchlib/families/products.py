@@ -10,7 +10,7 @@ from typing import Any
 from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage
+from anabranch.torchlib import storage, strides
 from anabranch.torchlib.arguments import (
     alike,
     axes_of,
@@ -208,7 +208,18 @@ def einsum(equation: str, *operands: Any) -> Value:
     if len(labelled) == 1 and len(set(used)) < len(used) and set(output) == set(used):  # A diagonal, which is a view.
         return ops.gather_view(tensors[0], _arranged(*_only((views.places_of(tensors[0]), used), set(output)), output))
     x = _arranged(*_only(result, set(output)), output)
+    if len(labelled) == 2 and not set(labelled[0][1]).intersection(labelled[1][1]) <= set(output):
+        return strides.in_order(x, _order_of_product(labelled[0][1], labelled[1][1], output))
     return x if storage.root(x) is storage.root(tensors[0]) else storage.copy(x)
+
+
+def _order_of_product(left: Any, right: Any, output: Any) -> list[int]:
+    """Eager's `einsum` permutes a batched product. It swaps the factors if that puts their axes in order."""
+    batch, rows, columns = (
+        [axis for axis, label in enumerate(output) if (label in left, label in right) == sides]
+        for sides in ((True, True), (True, False), (False, True))
+    )
+    return [*batch, *columns, *rows] if rows and columns and columns[-1] < rows[0] else [*batch, *rows, *columns]
 
 
 @define("torch.tensordot")

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import (
     Number,
     floats,
@@ -51,10 +52,10 @@ def draw_like(x: Value, kind: str, first: Number, second: Number = 0.0, shape: S
     return _as_laid_out(x, lambda shape: _draw(kind, first, second, shape, x.dtype, x.device))
 
 
-def _as_laid_out(x: Value, draw: Callable[[list[Number]], Value]) -> Value:
+def _as_laid_out(x: Value, draw: Callable[[list[Number]], Value], memory_format: Any = None) -> Value:
     """Eager fills a tensor like `x` in the order of its memory."""
-    order = storage.memory_order(x)
-    return b.permute(draw([x.size(axis) for axis in order]), [order.index(axis) for axis in range(x.rank)])
+    drawn = draw(list(x.shape))
+    return drawn if x.rank < 2 or memory_format is torch.contiguous_format else ops.arranged(drawn, x, rule="filled")
 
 
 def _standard(name: str, kind: str) -> None:
@@ -67,7 +68,11 @@ def _standard(name: str, kind: str) -> None:
     @like
     def make_like(x: Value, *, generator: None = None, **options: Any) -> Value:
         only(generator is None)
-        return _as_laid_out(x, lambda shape: _draw(kind, 0.0, 1.0, shape, **placement(x.dtype, x.device, **options)))
+        return _as_laid_out(
+            x,
+            lambda shape: _draw(kind, 0.0, 1.0, shape, **placement(x.dtype, x.device, **options)),
+            options.get("memory_format"),
+        )
 
 
 _standard("rand", "uniform")
@@ -97,7 +102,11 @@ def randint(
 def randint_like(x: Value, *bounds: Any, low: Any = 0, high: Any = None, **options: Any) -> Value:
     given = bounds if high is None else (*bounds, high)
     low, high = given if len(given) == 2 else (low, *given)
-    return _as_laid_out(x, lambda shape: _integers(low, high, shape, **placement(x.dtype, x.device, **options)))
+    return _as_laid_out(
+        x,
+        lambda shape: _integers(low, high, shape, **placement(x.dtype, x.device, **options)),
+        options.get("memory_format"),
+    )
 
 
 @define("Tensor.random")

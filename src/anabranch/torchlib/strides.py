@@ -1,0 +1,84 @@
+"""The order of strides that eager gives an operator's result, where that of its definition would be another.
+
+`tests/torchlib/strides.py` compares these rules with PyTorch's kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from anabranch.ir import Node, Value, ops
+from anabranch.torchlib import blocks as b
+
+_ROW_MAJOR = re.compile(
+    r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|(instance|rms)_norm|max_pool1d"
+    r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy"
+)
+_LIKE_THE_FIRST = re.compile(r"(arg|m)?sort|addr|(diagonal|select|slice)_scatter|index_(put|fill)")
+_KEEPS_CHANNELS_LAST = re.compile(
+    r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[23])d|\w*(batch|group)_norm\w*|\w*pad(_nd|[23]d)?"
+    r"|interpolate|_?upsample\w*|pixel_(un)?shuffle|channel_shuffle"
+)
+_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|rot90")  # Eager permutes these last, as the definitions do.
+_ALSO_POINTWISE = ("complex", "polar", "cfloat", "cdouble", "native_dropout_backward")
+# The meta kernels of these do not tell the strides of the CPU's, whose matrices lie by columns. `svd` transposes one.
+_MATRICES_BY_COLUMNS = {"linalg_svd": (0, 2), "linalg_eig": (1,), "svd": (0,)}
+_BY_COLUMNS = ("nonzero", "argwhere")
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether PyTorch runs the operator through its iterator over elements."""
+    packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet is not None else []
+    return name in _ALSO_POINTWISE or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def in_order(x: Value, order: Sequence[int]) -> Value:
+    """A copy whose axes lie in memory in this order, from the outermost."""
+    return b.permute(ops.arranged(b.permute(x, order), rule="like"), [order.index(axis) for axis in range(x.rank)])
+
+
+def order_of_opaque(name: str, place: int, trial: Any, device: str) -> list[int]:
+    """The axes of an opaque call's result from the largest stride, given that of a trial run. Empty if row-major."""
+    if not isinstance(trial, torch.Tensor) or trial.dim() < 2:
+        return []
+    if device == "cpu" and name in _MATRICES_BY_COLUMNS:
+        last = trial.dim() - 1
+        return [*range(last - 1), last, last - 1] if place in _MATRICES_BY_COLUMNS[name] else []
+    return [] if trial.is_contiguous() else sorted(range(trial.dim()), key=lambda axis: -trial.stride(axis))
+
+
+def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[Node]) -> Value | None:
+    """A copy of the result `x` with eager's strides, or None if those follow from the nodes that were `made` for it."""
+    if not x.is_tensor or x.rank < 2:
+        return None
+    models = [each for each in operands if each.is_tensor and each.rank > 1]
+    if name in _BY_COLUMNS:
+        return in_order(x, (1, 0))
+    if _ENDS_IN_A_VIEW.fullmatch(name) and x.node in made and x.node.op is ops.permute:
+        return in_order(x, [x.node.attrs["dims"].index(axis) for axis in range(x.rank)])
+    if name == "scaled_dot_product_attention" and x.rank == 4 and x.device == "cpu" and x.made_by(ops.attention):
+        return ops.arranged(x, models[0], rule="like")
+    if name in ("cat", "concat", "concatenate") and len(models) == 1:
+        return ops.arranged(x, *models[: x.rank in (4, 5)], rule="channels")
+    if _ROW_MAJOR.fullmatch(name):
+        return ops.arranged(x, rule="like")
+    if _LIKE_THE_FIRST.fullmatch(name):
+        return ops.arranged(x, *(model for model in models[:1] if model is operands[0]), rule="like")
+    if found := _KEEPS_CHANNELS_LAST.fullmatch(name):
+        spatial = found["pooled"] or found["transposed"]
+        is_batch = x.rank == int(spatial) + 2 if spatial else x.rank in (4, 5)
+        return ops.arranged(x, *models[: is_batch * (2 if found["transposed"] else 1)], rule="channels")
+    computing = [node for node in made if any(result.is_tensor and result.rank > 1 for result in node.results)]
+    if all(node.op.elementwise for node in computing) and len(models) < 2:
+        return None
+    is_direct = len(computing) == 1 and computing[0].op.elementwise
+    if is_direct and [each for each in computing[0].operands if each.rank > 1] == models:
+        return None
+    return ops.arranged(x, *models, rule="like") if is_pointwise(name) else None

@@ -1,0 +1,88 @@
+"""Views and writes that eager refuses are refused, and a heap does not grow with the trips of a loop."""
+
+import pytest
+import torch
+from support import agree
+
+import anabranch as ab
+from anabranch.backends.torch import kernels
+
+
+def assign(target, key, value):
+    target[key] = value
+
+
+def rows(x, y):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+
+
+WRITES = [
+    lambda x, y: x[1:].add_(x[:-1]),
+    lambda x, y: x[2:].add_(x[:2]),
+    lambda x, y: x.add_(x.t()),
+    lambda x, y: x.mul_(x[:]),
+    lambda x, y: x.__isub__(x[0]),
+    lambda x, y: x.div_(x[0, 1]),
+    lambda x, y: x.fill_(x[0, 1]),
+    lambda x, y: x.copy_(x[0]),
+    lambda x, y: x[:, 0].add_(x[:, 1]),
+    lambda x, y: x[1:].add_(x[:-1].clone()),
+    lambda x, y: torch.add(x[1:], 1, out=x[:-1]),
+    lambda x, y: assign(x, slice(1, None), x[:-1]),
+    lambda x, y: assign(x, slice(None), x[0]),
+    lambda x, y: assign(x, slice(None), x[0, 1]),
+    lambda x, y: assign(x, [1, 0, 3, 2], x),
+    lambda x, y: assign(x, [1], x[0]),
+    lambda x, y: x.index_add_(0, torch.tensor([1]), x[:1]),
+    lambda x, y: x[:2].add_(y),
+    lambda x, y: x[1:3].add_(y),
+    rows,
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_source_that_overlaps_its_target(write):
+    found = []
+    for run in (write, ab.jit(write, backend="torch")):
+        x = torch.arange(1.0, 17).view(4, 4)
+        try:
+            run(x, x[1:3])
+            found.append(x.tolist())
+        except RuntimeError as error:
+            found.append(str(error).startswith("unsupported operation") or error)
+    assert found[0] == found[1]
+
+
+def test_a_view_of_an_argument_needs_fit_strides():
+    compiled, x = ab.jit(lambda x: x.view(-1).sum(), backend="torch"), torch.ones(4, 4)
+    assert compiled(x) == 16 and compiled(x[:, ::2]) == 8
+    for unfit in (x.t(), x[:, :2]):
+        with pytest.raises(RuntimeError, match="view size"):
+            compiled(unfit)
+
+
+def wander(x, n: int):
+    best = other = x
+    for i in range(n):
+        x += 1
+        if i % 3 == 0:
+            best = x
+        if i % 2:
+            x, other = x / 2, x
+    return x + best + other
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_heap_that_is_collected(backend):
+    agree(wander, lambda: [(torch.arange(3.0), n) for n in (0, 1, 2, 9, 40)], backend)
+
+
+def test_a_heap_drops_what_a_loop_no_longer_carries(monkeypatch):
+    lengths, sliced = [], kernels.list_slice
+    monkeypatch.setattr(kernels, "list_slice", lambda items, *rest: lengths.append(len(items)) or sliced(items, *rest))
+    x, found = torch.ones(2, requires_grad=True), []
+    for run in (ab.jit(wander, backend="torch"), wander):
+        found.append(torch.autograd.grad(run(x * 1, 40).sum(), x))
+    torch.testing.assert_close(*found)
+    assert lengths and max(lengths) < 12

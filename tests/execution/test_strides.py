@@ -1,0 +1,125 @@
+"""Results have eager's strides and eager's sharing."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchlib import databases
+from torchlib.compare import tensors_in
+from torchlib.strides import differences, layouts
+
+import anabranch as ab
+
+
+def images(grad=False):
+    x = torch.randn(2, 4, 6, 6)
+    orders = [(0, 1, 2, 3), (0, 2, 3, 1), (3, 1, 0, 2), (0, 1, 2, 3)]
+    found = [x.permute(order).contiguous().permute([order.index(axis) for axis in range(4)]) for order in orders]
+    return [each.requires_grad_(grad) for each in (*found, found[1][:, :, ::2], found[1][:1], x[:1].expand(2, 4, 6, 6))]
+
+
+def same_strides(target, inputs, backend="torch"):
+    compiled = ab.jit(target, backend=backend)
+    for x in inputs:
+        got, want = compiled(x), target(x)
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+        assert layouts(got) == layouts(want), x.stride()
+        if x.requires_grad:
+            totals = [sum(y.square().sum() for y in tensors_in(each)) for each in (got, want)]
+            torch.testing.assert_close(*(torch.autograd.grad(total, x) for total in totals), atol=1e-3, rtol=1e-3)
+    assert compiled.captures == 1
+
+
+def through_control_flow(x):
+    y, steps = x * 2 if x.sum() > 0 else x.transpose(2, 3).contiguous().transpose(2, 3), []
+    for _ in range(x.shape[0]):
+        y = y.transpose(0, 1).relu() + 1
+        steps.append(y.clone())
+    return y, steps, torch.zeros_like(y), x.flatten(2) * 2, (x + 1)[:, -1], x.sum((2, 3), keepdim=True).expand_as(x)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_branches_loops_and_lists(grad):
+    same_strides(through_control_flow, [*images(grad), *(-x for x in images(grad))])
+
+
+def test_native_code():
+    same_strides(lambda x: (x.exp(), [x.mT * 2], x.sort(1)[0]), [*images()[:2], *images()[:1] * 6], "native")
+
+
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+def test_channels_last(weights):
+    layers = [nn.Conv2d(4, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True), nn.Upsample(scale_factor=2)]
+    layers += [nn.MaxPool2d(2), nn.GroupNorm(2, 8), nn.ConvTranspose2d(8, 8, 2), nn.PixelShuffle(2), nn.AvgPool2d(2)]
+    model = nn.Sequential(*layers).to(memory_format=weights).eval()
+    same_strides(model, images())
+    same_strides(model, [images()[1][0][None]])
+    same_strides(lambda x: (torch.cat([x, x], 1), torch.cat([x, x.contiguous()]), F.pad(x, (1, 1))), images())
+
+
+def test_kept_state():
+    class Keeper(nn.Module):
+        def forward(self, x):
+            self.last = x + 1
+            return self.last
+
+    keeper, x = Keeper(), images()[1]
+    assert ab.jit(keeper, backend="torch")(x) is keeper.last and keeper.last.stride() == x.stride()
+
+
+def test_programs():
+    program = ab.capture(lambda x: x * 2, torch.ones(2, 3))
+    assert program(torch.ones(3, 2).t()).stride() == (1, 2)
+    assert program(torch.ones(3, 2).numpy().T).flags.f_contiguous
+
+
+def test_random_draws_fill_memory_in_order():
+    def noisy(x):
+        return F.dropout(x), torch.randn_like(x), torch.rand_like(x, memory_format=torch.contiguous_format)
+
+    compiled = ab.jit(noisy, backend="torch")
+    for x in images():
+        got, want = (torch.manual_seed(0) and run(x) for run in (compiled, noisy))
+        torch.testing.assert_close(got, want)
+        assert layouts(got) == layouts(want)
+
+
+def test_a_sample_of_operators():
+    entries = {databases.name_of(entry): entry for entry in databases.load_databases()[0]}
+    names = """add gt lerp where clone to full_like masked_fill sort cat stack __getitem__ nonzero tril scatter_add
+        cumsum flip roll softmax linalg.inv nextafter erfinv index_select index_put nn.functional.conv2d
+        nn.functional.batch_norm nn.functional.layer_norm nn.functional.max_pool2d nn.functional.interpolate.bilinear"""
+    for name in random.Random(0).sample(names.split(), 20):
+        assert not list(differences(entries[name], 1)), name
+
+
+def test_views_that_only_pytorch_can_make():
+    def parts(z):
+        w = z * 2
+        return z.real, w, torch.view_as_real(w).view(torch.int32)
+
+    z = torch.tensor([1 + 2j])
+    real, w, bits = ab.jit(parts)(z)
+    real.zero_(), bits.zero_()
+    assert z == 2j and w == 0
+
+
+@pytest.mark.parametrize("name", ["returned", "picked", "carried"])
+def test_other_uses_of_such_views_are_refused(name):
+    def returned(z):
+        return z.real[1:]
+
+    def picked(z):
+        (z.real if z.abs().sum() > 0 else z.imag).zero_()
+
+    def carried(z):
+        part, total = z.abs(), 0
+        for _ in range(len(z)):
+            z.mul_(2)
+            total, part = total + part, z.real
+        return total
+
+    with pytest.raises(ab.CaptureError, match="test_strides.py"):
+        ab.jit(locals()[name])(torch.tensor([1 + 2j, 3j]))
