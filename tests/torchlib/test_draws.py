@@ -104,6 +104,22 @@ def test_layers_that_draw():
     same_draws(layers, "torch", (torch.randn(3, 6, 4),))
 
 
+def test_draws_follow_the_order_of_memory():
+    def fill(x, columns):
+        parts = [x.clone() for _ in range(3)]
+        parts[0][:, :columns].normal_()
+        parts[1][::2].normal_(1, 2)
+        parts[2].t().normal_()
+        likes = [torch.randn_like(x), torch.rand_like(x.t()), F.dropout(x), torch.normal(x, 1.0), torch.bernoulli(x)]
+        return parts, likes, x.clone().normal_(), torch.multinomial(x, 2)
+
+    same_draws(fill, "torch", (torch.rand(6, 7), 4), (torch.rand(6, 7), 7), (torch.rand(7, 6).t(), 4))
+
+
+def test_chances_fill_a_tensor_in_the_order_of_its_memory():
+    same_draws(lambda x: x.t().clone().bernoulli_(x.t()), "torch", (torch.rand(6, 7),))
+
+
 def test_a_checkpoint_draws_once():
     def loss(x):
         return checkpoint(lambda y: F.dropout(y) * torch.rand(()), x, use_reentrant=False).square().sum()

@@ -35,3 +35,14 @@ def test_a_nan_reaches_only_its_neighbours(mode, antialias):
     x[0, 0, 7, 11] = torch.nan
     for size in [(9, 13), (20, 70), (100, 41)]:
         torch.testing.assert_close(compiled(x, size), zoom(x, size), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("space, layout", [((3, 70), torch.channels_last), ((3, 3, 4), torch.channels_last_3d)])
+def test_nearest_follows_the_layout(space, layout):
+    def zoom(x):
+        return F.interpolate(x, scale_factor=2.2)
+
+    compiled = ab.jit(zoom, backend="torch")
+    for channels in (3, 4):
+        for x in (image(2, channels, *space), image(2, channels, *space).to(memory_format=layout)):
+            assert torch.equal(compiled(x), zoom(x))

@@ -88,7 +88,7 @@ from anabranch.ir.ops.lists import (
     list_stack,
     list_tensor,
 )
-from anabranch.ir.ops.memory import arranged, as_strided, clone, contiguous, gather_view, view, write
+from anabranch.ir.ops.memory import arranged, as_strided, clone, contiguous, gather_view, has_order, view, write
 from anabranch.ir.ops.movement import (
     concat,
     expand,

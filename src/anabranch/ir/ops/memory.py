@@ -11,7 +11,7 @@ from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops.elementwise import alike
 from anabranch.ir.ops.movement import require_expands, reshape
 from anabranch.ir.ops.tensors import shape_from
-from anabranch.ir.types import TensorType, Type
+from anabranch.ir.types import BOOL, TensorType, Type
 
 
 @primitive(effect=True, many=True)
@@ -61,3 +61,10 @@ def clone(c: Checks, x: TensorType) -> Type:
 def arranged(c: Checks, x: TensorType, *models: TensorType, rule: str) -> Type:
     """A copy whose order of strides follows from that of the models, by a rule of `passes.memory.layouts`."""
     return x
+
+
+@primitive()
+def has_order(c: Checks, x: TensorType, *, order: tuple[int, ...]) -> Type:
+    """Whether `x` lies in memory without gaps, with its axes in this order. Eager picks some kernels by that."""
+    expect(sorted(order) == list(range(x.rank)), "{} is no order of the axes of {}", order, x)
+    return BOOL

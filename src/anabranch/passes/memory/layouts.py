@@ -109,7 +109,7 @@ class Layouts(dict[Value, Layout]):
     def __init__(self, module: Module) -> None:
         # For a tensor whose order only a run can tell: the one that it follows, and by which rule.
         self.leaders: dict[Value, tuple[Value, str]] = {}
-        self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw.
+        self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw, or the choice of a kernel.
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
@@ -127,6 +127,8 @@ class Layouts(dict[Value, Layout]):
             changed |= source in self and self.meet(target, self[source])
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
+        if node.op is ops.has_order and node.operands[0] in self:
+            self.drawn |= self[node.operands[0]].inputs
         for result in filter(refers, node.results):
             if not node.op.view:
                 changed |= self.meet(result, self.allocated(node, result))

@@ -220,6 +220,8 @@ class Purifier(Bundler):
             for source in node.operands[2:]:
                 self.check_overlap(node.operands[0], source)
             return self.write(node)
+        if first is not None and op is ops.has_order:
+            return self.bind(node.results, [self.has_order(first, node.attrs["order"])])
         if op is ops.size and first in self.references:
             return self.bind(node.results, [self.references[first].view.shape[node.attrs["axis"]]])
         if op is ops.list_len and first in self.bundles:
@@ -371,6 +373,13 @@ class Purifier(Bundler):
         if together is not False:
             clash = together & self.strided(target).partly_overlaps(self.strided(source))
             structure.require(ops.apply("not", clash), RuntimeError, BAD_OVERLAP)
+
+    def has_order(self, old: Value, order: Sequence[int]) -> Any:
+        """A tensor whose order is unknown counts as row-major."""
+        layout, root = self.layouts.get(old), self.layouts.get(self.aliases.root(old))
+        if layout and not layout.dense and (old in self.references or (root and root.row_major)):
+            return self.strided(old).has_order(order)
+        return Strided.dense(self.read(old).shape, layout.order if layout else None).has_order(order)
 
     def strided(self, old: Value) -> Strided:
         """Where a view lies in its storage. One outside a heap takes that to be row-major."""

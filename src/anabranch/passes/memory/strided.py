@@ -42,6 +42,13 @@ class Strided:
         steps = dict(zip(order, _inner_counts([shape[axis] for axis in order]), strict=True))
         return Strided(0, shape, [steps[axis] for axis in range(len(shape))])
 
+    def has_order(self, order: Sequence[int]) -> Any:
+        """Whether it is without gaps, with its axes in this order. The stride of an axis of size 1 does not count."""
+        result: Any = True
+        for size, stride, wanted in zip(self.shape, self.strides, self.dense(self.shape, order).strides, strict=True):
+            result = result & (equal(stride, wanted) | equal(size, 1))
+        return result
+
     def dense_like(self, shape: Sequence[Any]) -> Strided:
         """Without gaps, and with the order of these strides. An axis that repeats counts as outermost."""
         keys = [pick(equal(stride, 0), 2**62, stride) for stride in self.strides]

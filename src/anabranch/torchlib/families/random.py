@@ -129,7 +129,12 @@ def uniform(x: Value, low: Any = 0.0, to: Any = 1.0, *, generator: None = None) 
 @define("Tensor.normal")
 def normal_(x: Value, mean: Any = 0.0, std: Any = 1.0, *, generator: None = None) -> Value:
     only(generator is None)
-    return draw_like(x, "normal", real(mean), real(std))
+    require(real(std) >= 0, "normal expects std >= 0.0, but found std ", std)
+    return b.either(
+        ops.has_order(x, order=tuple(range(x.rank))),
+        lambda: draw_like(x, "normal", real(mean), real(std), x.shape),
+        lambda: draw_like(x, "serial_normal", real(mean), real(std)),
+    )
 
 
 @define("Tensor.exponential")
@@ -162,8 +167,23 @@ def bernoulli(x: Value, p: Any = None, *, generator: None = None) -> Value:
     return draw_like(x, "bernoulli", real(p))
 
 
-# Unlike `bernoulli`, which reads its chances from the tensor, the in-place one has a default.
-define("Tensor.bernoulli_", in_place=True)(lambda x, p=0.5, **options: bernoulli(x, p, **options))
+@define("Tensor.bernoulli_", in_place=True)
+def bernoulli_(x: Value, p: Any = 0.5, *, generator: None = None) -> Value:
+    only(generator is None)
+    if not is_tensor(p):
+        return draw_like(x, "bernoulli", real(p))
+    chances = b.expand(ops.detach(p), x.shape)
+
+    def by_memory() -> Value:
+        """Each element still has its own chance, so the draws are PyTorch's fractions, laid out like `x`."""
+        require_all((chances >= 0) & (chances <= 1), "Expected p_in >= 0 && p_in <= 1 to be true")
+        dtype = DType.float64 if p.dtype is DType.float64 else DType.float32
+        fractions = _as_laid_out(x, lambda shape: _draw("uniform", 0.0, 1.0, shape, dtype, x.device))
+        return cast(fractions < cast(chances, dtype), x.dtype)
+
+    floats(p)
+    is_plain = x.device != "cpu" or ops.has_order(x, order=tuple(range(x.rank)))
+    return b.either(is_plain, lambda: cast(ops.bernoulli(chances), x.dtype), by_memory)
 
 
 @define("multinomial")

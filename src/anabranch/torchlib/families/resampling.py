@@ -52,7 +52,10 @@ def _scale(x: Value, axis: int, count: Number, factor: Any, dtype: DType) -> Val
 
 def _takes_pixel_kernel(x: Value, counts: list[Number]) -> Any:
     """Whether eager copies whole pixels, rather than go through its general kernel."""
-    return x.device != "cpu" or (x.rank == 4 and counts[0] + counts[1] <= 128)
+    if x.device != "cpu" or x.rank == 3:
+        return x.device != "cpu"
+    has_wide_pixels = ops.has_order(x, order=(0, *range(2, x.rank), 1)) & (x.size(1) > 3)
+    return has_wide_pixels | (x.rank == 4 and counts[0] + counts[1] <= 128)
 
 
 def _nearest(x: Value, axis: int, count: Number, factor: Any, exact: bool, by_pixels: Any) -> Value:
@@ -135,7 +138,7 @@ def interpolate(
         return adaptive_average(x, counts)
     for length in (*x.shape[1:], *counts):
         require(length > 0, "Input and output sizes should be greater than 0")
-    by_pixels = _takes_pixel_kernel(x, counts)
+    by_pixels = mode.startswith("nearest") and _takes_pixel_kernel(x, counts)
     for axis in reversed(range(2, x.rank)):
         settings = axis, counts[axis - 2], None if recompute_scale_factor else factors[axis - 2]
         if mode.startswith("nearest"):
