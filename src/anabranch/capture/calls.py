@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch import torchlib
 from anabranch.capture import attributes, constants, definitions, dropping, generators, recursion, statements
 from anabranch.capture.heap import blank
-from anabranch.capture.models import ambient, caches, numbers, registry, tensors
+from anabranch.capture.models import ambient, caches, numbers, registry, tables, tensors
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -154,6 +154,7 @@ def allocate(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         m.heap.write(made, ITEMS, Items())
     elif issubclass(cls, dict):
         m.heap.write(made, ORDER, Order(()))
+        tables.begin(m, made)
     return made
 
 

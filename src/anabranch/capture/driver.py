@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.capture import calls, dropping, patterns, recursion, source
+from anabranch.capture import calls, dropping, patterns, pinning, recursion, source
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
 from anabranch.capture.models import ambient, autograd, inference, leaves, modules, objects, python_calls, tensors  # noqa: F401
@@ -218,6 +218,10 @@ def _relax(m: Machine, plan: Plan) -> bool:
         plan.open_tuples = True
     elif m.rolled and not plan.unroll:
         plan.unroll = True
+    elif m.grows_strings and not plan.spells_strings:
+        plan.spells_strings = True
+    elif plan.tables:
+        plan.tables, plan.allows_tables, plan.spells_strings = set(), False, False
     else:
-        return False
+        return sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt) > 0
     return True

@@ -7,9 +7,9 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, definitions, dropping, iteration, operators, variables
+from anabranch.capture import attributes, calls, definitions, dropping, iteration, operators, prelude, variables
 from anabranch.capture.desugar import Comprehension, Lambda
-from anabranch.capture.models import dicts, lists, sets, text
+from anabranch.capture.models import dicts, lists, sets, strings, tables, text
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import class_of
 from anabranch.ir import ops
@@ -100,6 +100,8 @@ def _call(m: Machine, node: ast.Call) -> Any:
     made = [arg for arg, given in zip(args, node.args, strict=True) if isinstance(given, ast.Call)]
     temporaries = {id(arg) for arg in made if m.heap.is_newer(arg, before)}
     named = [(keyword.arg, evaluate(m, keyword.value)) for keyword in node.keywords]
+    if function is zip and len(args) == 1 and type(args[0]) is _Spread and lists.is_open(m, args[0].value):
+        function, args = prelude.iterables.transposed, [args[0].value]
 
     def finish(args: list[Any], place: int, kwargs: dict[str, Any]) -> Any:
         if place < len(named):
@@ -108,7 +110,7 @@ def _call(m: Machine, node: ast.Call) -> Any:
                 return finish(args, place + 1, merged(kwargs, {name: value}))
             return dicts.with_entries(m, value, lambda more: finish(args, place + 1, merged(kwargs, more)))
         m.locate(getattr(node.func, "end_lineno", None) or node.lineno)
-        m.calling = node
+        m.calling, m.own_call = node, m.own_call if m.frame.code.is_internal else node
         m.temporaries = temporaries
         try:
             result = calls.call(m, function, args, kwargs)
@@ -129,7 +131,7 @@ def _call(m: Machine, node: ast.Call) -> Any:
 
 
 def _dict(m: Machine, node: ast.Dict) -> Any:
-    made = dicts.new(m, {}, node)
+    made = tables.begin(m, dicts.new(m, {}, node))
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:
             calls.call(m, dict.update, (made, evaluate(m, value)))
@@ -141,6 +143,11 @@ def _dict(m: Machine, node: ast.Dict) -> Any:
 def _formatted(m: Machine, node: ast.FormattedValue) -> Any:
     value, spec = evaluate(m, node.value), evaluate(m, node.format_spec) if node.format_spec else ""
     return text.formatted(m, value, "" if node.conversion < 0 else chr(node.conversion), spec)
+
+
+def _joined(m: Machine, node: ast.JoinedStr) -> Any:
+    pieces = [evaluate(m, value) for value in node.values]
+    return strings.grown(m, text.joined(m, pieces)) if len(pieces) > 1 else text.joined(m, pieces)
 
 
 def _named(m: Machine, node: ast.NamedExpr) -> Any:
@@ -189,7 +196,7 @@ _EXPRESSIONS: dict[type, Callable[[Machine, Any], Any]] = {
     ast.List: _list,
     ast.Set: lambda m, node: _spread(m, _items(m, node.elts), lambda items: sets.new(m, items)),
     ast.Dict: _dict,
-    ast.JoinedStr: lambda m, node: text.joined(m, [evaluate(m, value) for value in node.values]),
+    ast.JoinedStr: _joined,
     ast.FormattedValue: _formatted,
     Lambda: lambda m, node: definitions.function(m, node.function),
     Comprehension: _comprehension,

@@ -60,6 +60,7 @@ class Heap:
         self.objects: dict[int, Any] = {}
         self.born: dict[int, int] = {}  # Only for objects that the program made.
         self.births = 0
+        self.origins: dict[int, Any] = {}  # For dicts, the line that made each.
         self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
@@ -80,7 +81,9 @@ class Heap:
 
     def twin(self, model: Any) -> Any:
         """A new, empty object of the same kind."""
-        return self.add(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
+        made = self.add(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
+        self.origins[id(made)] = self.origins.get(id(model))
+        return made
 
     def is_fresh(self, value: Any) -> bool:
         return id(value) in self.born

@@ -33,6 +33,24 @@ def result_of(iterator: Any) -> Any:
     raise RuntimeError("`result_of` has a meaning only under capture")
 
 
+def code_points(text: str) -> list[int]:
+    return list(map(ord, text))
+
+
+def string_of(codes: list[int]) -> str:
+    return "".join(map(chr, codes))
+
+
+def character(code: int) -> str:
+    return chr(code)
+
+
+def require(condition: bool, cause: str) -> None:
+    """Refuse unless the condition holds. Where only a run can tell, it is the run that refuses."""
+    if not condition:
+        raise RuntimeError(cause)
+
+
 def refuse(cause: str) -> Any:
     """Stop the capture."""
     raise RuntimeError(cause)

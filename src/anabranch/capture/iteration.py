@@ -7,7 +7,7 @@ import enum
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, constants, failures, generators, mutation, operators, prelude
-from anabranch.capture.models import dicts, lists, sets, tensors
+from anabranch.capture.models import dicts, lists, sets, tables, tensors
 from anabranch.capture.mutation import Watched
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -83,6 +83,8 @@ def source_of(m: Machine, value: Any) -> Any:
         return constants.adopt(m, tuple(value))
     if type(value) is View:
         table = m.concrete(value.parts[0])
+        if tables.table_of(m, table) is not None:
+            return None
         keys = tuple(dicts.keys(m, table))
         return mutation.watch(m, Entries(table, label=(value.label, keys)), table, len(keys))
     base = getattr(attributes.lookup(m, class_of(value), "__iter__"), "__objclass__", None)
@@ -97,7 +99,7 @@ def builtin_source(m: Machine, value: Any, base: type) -> Any:
     if issubclass(base, dict):
         return source_of(m, View(value, label="keys"))
     if base is str:
-        raise Refusal("a string that is made at run time is taken apart")
+        return calls.call(m, prelude.strings.characters, (value,))
     return mutation.watch(m, sets.in_order(m, value), value, lists.length(m, value)) if base is set else None
 
 
@@ -301,10 +303,15 @@ def unpack(m: Machine, value: Any, count: int, star: int | None) -> Any:
             m.throw(ValueError, f"not enough values to unpack (expected {fixed})")
         m.throw(ValueError, f"too many values to unpack (expected {fixed})")
 
+    def gather() -> Any:
+        source, it = private_source(m, value)
+        return calls.call(m, prelude.iterables.collect, (it,)) if source is None else source
+
+    gathered = value if type(value) is tuple else m.operation(gather)
+
     def split() -> Any:
-        source, it = (value, None) if type(value) is tuple else private_source(m, value)
-        if source is None:
-            source = calls.call(m, prelude.iterables.collect, (it,))
+        if isinstance(source := m.concrete(gathered), list):
+            lists.contents(m, source)  # Each of its lengths is a path of its own.
         have = length(m, source)
         if not m.decide(ops.apply("eq", have, count) if star is None else ops.apply("le", fixed, have)):
             wrong(have)

@@ -139,7 +139,7 @@ def _statement(m: Machine, loop: Loop) -> None:
     if statements.holds_resumption(m, node.orelse):
         return statements.block(m, node.orelse)
     m.locate(node.lineno)
-    loop.memory = m.memory.setdefault((node, id(m.location)), loop.memory)
+    loop.memory = m.memory.setdefault((node, id(m.location), frame.code.is_internal and m.own_call), loop.memory)
     outer, frame.loop_live = frame.loop_live, frame.code.live_in[node] | frame.code.live_out[node]
 
     def ended(status: Status) -> Status:

@@ -47,13 +47,15 @@ class Machine(Paths):
         self.rolled = False  # Whether a loop with a known count became a graph loop.
         self.peeling = 0  # How many peeled iterations are open.
         self.calls_python = False
-        self.grows_tuples = False
+        self.grows_tuples = self.grows_strings = False
+        self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.failures: list[Failure] = []
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.
         self.discarded: Any = None  # The expression whose value the current statement drops.
         self.calling: Any = None  # The call expression that was evaluated last.
+        self.own_call: Any = None  # The same, in the user's code.
         self.temporaries: set[int] = set()  # Iterators that were made as arguments of the call under way.
         self._places: dict[Hashable, Location] = {}
         self._operation: tuple[Checkpoint, list[bool]] | None = None

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from anabranch.capture import attributes, calls, constants, prelude
-from anabranch.capture.models import numbers, text
+from anabranch.capture import attributes, calls, constants, intrinsics, prelude
+from anabranch.capture.models import numbers, strings, text
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import MISSING, Attributes, Choice, Text, Unknown, class_of, is_number, is_tensor
 from anabranch.ir import Value, ops
@@ -119,7 +119,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         if in_place and isinstance(left, np.ndarray):
             raise Refusal("a NumPy array is written in place", "use a tensor")
         if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
-            return constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
+            found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
+            return strings.grown(m, found) if name == "add" and type(found) is str else found
         left, right = numbers.plain(left), numbers.plain(right)
         if is_number(left) and is_number(right) and name != "matmul":
             return m.emit(lambda: numbers.binary(m, name, left, right))
@@ -172,7 +173,7 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
 
     def otherwise(left: Any, right: Any) -> Any:
         if Text in (type(left), type(right)) and class_of(left) is class_of(right):
-            raise Refusal("a string that is made at run time is compared", "compare the numbers in it")
+            return compare(m, op, *(calls.call(m, intrinsics.code_points, (x,)) for x in (left, right)))
         if op is ast.Eq:
             return identical(m, left, right)
         if op is not ast.NotEq:
@@ -202,7 +203,7 @@ def _contains(m: Machine, container: Any, item: Any) -> Any:
     if _is_plain(item) and (_is_plain(container) or (type(container) is tuple and all(map(_is_plain, container)))):
         return constants.compute(m, operator.contains, (container, item), {})
     if class_of(container) is str:
-        raise Refusal("a string that is made at run time is searched")
+        return ops.apply("le", 0, calls.call(m, prelude.strings.find, (container, item)))
     if isinstance(container, (frozenset, range)) or _method(m, container, "__contains__") is MISSING:
         return calls.call(m, prelude.iterables.contains, (container, item))
     return truth(m, special(m, container, "__contains__", item))
@@ -219,8 +220,8 @@ def truth(m: Machine, value: Any) -> Any:
         return ops.known(value) if value.type.kind is bool else value.ne(0)
     if _is_plain(value) or isinstance(value, tuple):
         return constants.compute(m, bool, (value,), {}) if isinstance(value, np.ndarray) else bool(value)
-    if kind is Text:
-        return text.truth(value)
+    if kind is Text and text.is_never_empty(value):
+        return True
     if _method(m, value, "__bool__") is not MISSING or kind is Unknown:
         return truth(m, special(m, value, "__bool__"))
     return truth(m, special(m, value, "__len__")) if _method(m, value, "__len__") is not MISSING else True

@@ -13,7 +13,7 @@ from anabranch.capture import packing, shapes
 from anabranch.capture.identity import Address
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import CHAIN, ITEMS, ORDER, Entity, Items, OpenTuple, Order, Range, Text, Unknown
+from anabranch.capture.values import CHAIN, ITEMS, ORDER, TABLE, Entity, Items, OpenTuple, Order, Range, Text, Unknown
 from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
 
@@ -29,6 +29,7 @@ class Snapshot(Describer):
     def __init__(self, m: Machine, opens: Callable[[Any], bool], hidden: tuple[str, ...] = ()) -> None:
         super().__init__(m.heap, m.refine, opens)
         self.m, self.hidden = m, hidden  # The attributes that are left out.
+        self.spreads = False  # Whether a dict or set of run-time length is described, by lists.
         self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
 
     def __call__(self, value: Any, depth: int = 0) -> Shape:
@@ -74,7 +75,14 @@ class Snapshot(Describer):
                 f"a {owner.stands_for.__name__} object cannot leave the graph", "pass on the values that it gives"
             )
         found: dict[Any, Any] = {name: m.heap.read(owner, name) for name in dicts.attribute_names(m, owner)}
-        if isinstance(owner, dict):
+        table = m.refine(m.heap.read(owner, TABLE)) if isinstance(owner, dict) and m.heap.is_fresh(owner) else p.MISSING
+        if table is not p.MISSING:
+            if not self.spreads or not m.heap.is_fresh(table):
+                raise _has_run_time_keys()
+            found[ITEMS] = Items(*(m.heap.read(table, name) for name in ("keys", "values", "present")))
+        elif self.spreads and isinstance(owner, set) and lists.is_open(m, owner):
+            found[ITEMS] = Items(m.heap.new(list, {ITEMS: lists.resolved(m, owner)}))
+        elif isinstance(owner, dict):
             keys = dicts.possible_keys(m, owner)
             found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
             found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
@@ -83,9 +91,14 @@ class Snapshot(Describer):
         return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
 
 
+def _has_run_time_keys() -> Refusal:
+    return Refusal("a dict with run-time keys cannot leave the graph in this way", "use `list(d.items())`")
+
+
 def count_references(m: Machine, values: list[Any], opens: Callable[[Any], bool]) -> collections.Counter[int]:
     """How often these values reach each object that `opens` picks, by id. A graph list may hold one many times."""
     snapshot = Snapshot(m, opens)
+    snapshot.spreads = True
     snapshot.count(list(values))
     return snapshot.references + collections.Counter(list(snapshot.kept))
 
@@ -131,7 +144,7 @@ def of_value(
 ) -> tuple[p.Pattern, list[Value]]:
     """A pattern for the value as it is now, and the leaves that it reads."""
     snapshot = Snapshot(m, opens or functools.partial(is_data, m), hidden)
-    snapshot.identities = identities or {}
+    snapshot.identities, snapshot.spreads = identities or {}, not m.plan.portable
     described = snapshot(value)
     if not errors:
         _require_known(m, described, True)
@@ -183,6 +196,8 @@ def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Patter
 
 def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
     cls = type(model)
+    if TABLE in fields:
+        raise _has_run_time_keys()
     if cls is list:
         return fields[ITEMS]
     if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
@@ -201,7 +216,8 @@ def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
         entries = [part for key in keys if (key,) in fields for part in (p.Const(_real_key(key)), fields[key,])]
         return with_items(p.sequence(list, entries))
 
-    return _options(fields.get(ORDER), with_entries) if isinstance(model, dict) else _options(given, with_items)  # type: ignore[arg-type]
+    has_entries = isinstance(model, dict) and given is None
+    return _options(fields.get(ORDER), with_entries) if has_entries else _options(given, with_items)  # type: ignore[arg-type]
 
 
 def _real_key(key: Any) -> Any:

@@ -37,6 +37,10 @@ def _candidates(value: Value, depth: int = 0) -> list[Any] | None:
     return None if None in found else list({repr(x): x for side in found for x in side or ()}.values())
 
 
+def has_few_values(value: Value) -> bool:
+    return 0 < len(_candidates(value) or ()) <= MAX_CANDIDATES
+
+
 def _inputs(m: Machine, value: Value) -> set[InputKey] | None:
     """The input sizes and numbers that decide the value, or None if data has a say."""
     keys: set[InputKey] = set()
@@ -59,13 +63,17 @@ def _inputs(m: Machine, value: Value) -> set[InputKey] | None:
     return keys
 
 
-def pin_inputs(m: Machine, value: Value, why: str) -> None:
-    """Start again with the example's inputs as constants, if they alone decide the value."""
+def mark_inputs(m: Machine, value: Value, why: str) -> bool:
+    """Plan for the example's inputs to be constants, if they alone decide the value. False if that is no change."""
     keys = (_inputs(m, value) or set()) - m.plan.pinned
     for label, axis in sorted(keys, key=str):
         m.plan.pinned.add((label, axis))
         m.plan.pins.append((m.location, label if axis is None else f"{label}.shape[{axis}]", why))
-    if keys:
+    return bool(keys)
+
+
+def pin_inputs(m: Machine, value: Value, why: str) -> None:
+    if mark_inputs(m, value, why):
         raise Restart
 
 

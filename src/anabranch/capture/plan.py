@@ -45,4 +45,7 @@ class Plan:
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.
     open_tuples: bool = False  # A tuple that is added to in a graph loop has a run-time length.
+    spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
+    tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts with run-time keys are made.
+    allows_tables: bool = True
     tracks_gradients: bool = False

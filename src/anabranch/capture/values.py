@@ -36,6 +36,7 @@ KEYS = Marker("keys")  # Those that an outside dict had when the call began.
 ORDER = Marker("order")  # The keys added to a dict.
 CONTENTS = Marker("contents")  # Of a cell or a context variable.
 STAMP = Marker("stamp")  # Changes when the positions of a list's items do.
+TABLE = Marker("table")  # Of a dict whose keys are known only at run time.
 VERSION = Marker("version")  # Of a container that has been iterated.
 POSITION = Marker("position")  # Where a generator stopped.
 COPIED = Marker("copied")  # The graph holds a copy of this object, so it must not change.

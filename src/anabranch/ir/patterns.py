@@ -60,6 +60,9 @@ class Object:
     `items` are those of a tuple, list or set, the bounds of a slice, the arguments of an exception, or the keys
     and values of a dict in turn. `attributes` are its instance attributes. Patterns with the same `identity`, other
     than 0, stand for one object.
+
+    A set of run-time length has one item: the list of its members. Such a dict has three lists: its keys, its values,
+    and whether each entry is present.
     """
 
     cls: ClassRef
@@ -86,7 +89,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Formatted:
-    """`f"{value!conversion:spec}"`, where the conversion is "", "s", "r" or "a"."""
+    """`f"{value!conversion:spec}"`, where the conversion is "", "s", "r", "a", or "j" to join a list of strings."""
 
     value: Pattern
     conversion: str = ""
@@ -105,7 +108,7 @@ BASES: dict[str, type] = {
     cls.__name__: cls
     for cls in (object, tuple, list, dict, set, frozenset, slice, range, collections.OrderedDict, collections.deque)
 }
-CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii}
+CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii, "j": "".join}
 
 
 class Missing(enum.Enum):
@@ -194,6 +197,10 @@ def build_contents(pattern: Pattern, row: Any, made: dict[int, Any]) -> Any:
 
 def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any:
     cls, base = ref.real or stand_in(ref), ref.base_class
+    if base is set and len(items) == 1 and type(items[0]) is list:
+        items = items[0]
+    elif issubclass(base, dict) and len(items) == 3:
+        items = [part for *entry, is_present in zip(*items, strict=True) if is_present for part in entry]
     if base in (slice, range):
         return base(*items)
     if base in (tuple, frozenset):

@@ -1,14 +1,15 @@
-"""Dicts, whose keys are known at capture time. An entry is a slot, so only the entries that are read are guarded."""
+"""Dicts whose keys are known at capture time. An entry is a slot, so only the entries that are read are guarded."""
 
 from __future__ import annotations
 
+import ast
 import collections
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, constants, identity, iteration, mutation, operators, variables
-from anabranch.capture.models import lists, numbers
+from anabranch.capture import attributes, calls, constants, identity, iteration, mutation, operators, pinning, variables
+from anabranch.capture.models import lists, numbers, tables
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -20,6 +21,7 @@ from anabranch.capture.values import (
     OpenTuple,
     Order,
     Record,
+    Text,
     View,
     class_of,
     is_number,
@@ -60,9 +62,21 @@ def hashable(m: Machine, key: Any) -> Any:
     return key
 
 
-def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
-    """A run-time number is compared with each key."""
+def _has_many_values(m: Machine, key: Any) -> bool:
     key = m.concrete(key)
+    if isinstance(key, tuple):
+        return any(_has_many_values(m, part) for part in key)
+    return type(key) in (Text, OpenTuple) or (type(key) is Value and key.is_scalar and not pinning.has_few_values(key))
+
+
+def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
+    """A run-time number or string is compared with each key."""
+    key = m.concrete(key)
+    if (adding or isinstance(key, tuple)) and _has_many_values(m, key) and not any(x.can_unroll for x in m.loops):
+        tables.needs_table(m, owner)
+    if type(key) is Text and not adding:
+        names = [other for other in keys(m, owner) if isinstance(other, str)]
+        return next((x for x in names if m.decide(operators.compare(m, ast.Eq, key, x))), _NO_KEY)
     if type(key) is Value and key.is_scalar:
         for other in keys(m, owner):
             if is_number(other) and m.decide(numbers.compare("eq", key, other)):
@@ -140,6 +154,7 @@ def _has(m: Machine, value: Any) -> Any:
 
 
 def keys(m: Machine, owner: Any) -> list[Any]:
+    tables.require_none(m, owner)
     if type(owner) is not Attributes and m.heap.is_fresh(owner):
         return list(_order(m, owner))
     target = _slot(m, owner, None)[0]
@@ -175,6 +190,8 @@ class _Named(Record):
 @models(dict.__getitem__)
 def _get_item(m: Machine, owner: Any, key: Any) -> Any:
     key = m.concrete(key)
+    if (table := tables.table_of(m, owner)) is not None:
+        return calls.method(m, table, "item", owner, key)
 
     def missing() -> Any:
         if attributes.lookup(m, class_of(owner), "__missing__") is MISSING:
@@ -185,21 +202,25 @@ def _get_item(m: Machine, owner: Any, key: Any) -> Any:
 
 
 @models(dict.get)
+@tables.or_method("get")
 def _get(m: Machine, owner: Any, key: Any, default: Any = None) -> Any:
     return variables.present(m, fetch(m, owner, _key(m, owner, key)), lambda: default)
 
 
 @models(dict.__contains__)
+@tables.or_method("contains")
 def _contains(m: Machine, owner: Any, key: Any) -> Any:
     return _has(m, fetch(m, owner, _key(m, owner, key)))
 
 
 @models(*methods("__setitem__", *BOTH))
+@tables.or_method("set")
 def _set_item(m: Machine, owner: Any, key: Any, value: Any) -> None:
     store(m, owner, _key(m, owner, key, adding=True), value)
 
 
 @models(*methods("pop", *BOTH))
+@tables.or_method("pop")
 def _pop(m: Machine, owner: Any, key: Any, default: Any = MISSING) -> Any:
     found = _key(m, owner, key)
     value = fetch(m, owner, found)
@@ -210,14 +231,20 @@ def _pop(m: Machine, owner: Any, key: Any, default: Any = MISSING) -> Any:
 
 
 @models(*methods("__delitem__", *BOTH))
+@tables.or_method("delete")
 def _delete(m: Machine, owner: Any, key: Any) -> None:
     _pop(m, owner, key)
 
 
-models(dict.__len__)(lambda m, owner: len(keys(m, owner)))
+@models(dict.__len__)
+@tables.or_method("length")
+def _length(m: Machine, owner: Any) -> Any:
+    return len(keys(m, owner))
+
+
 for _kind in ("keys", "values", "items"):
     models(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
-models(DictView.__len__)(lambda m, view: len(keys(m, m.concrete(view.parts[0]))))
+models(DictView.__len__)(lambda m, view: _length(m, m.concrete(view.parts[0])))
 
 
 @models(DictView.__contains__)
@@ -230,6 +257,8 @@ def _update(m: Machine, owner: Any, other: Any = (), /, **named: Any) -> Any:
     other = m.concrete(other)
     if class_of(owner) is not dict or not (class_of(other) is dict or (type(other) is tuple and not other)):
         return DECLINED
+    if any(tables.table_of(m, x) is not None for x in (owner, other)):
+        return DECLINED
     for key, value in ((entries(m, other) if other != () else {}) | named).items():
         store(m, owner, key, value)
     return None
@@ -237,7 +266,7 @@ def _update(m: Machine, owner: Any, other: Any = (), /, **named: Any) -> Any:
 
 @models(dict)
 def _dict(m: Machine, /, *args: Any, **named: Any) -> Any:
-    made = new(m, {}, m.calling)
+    made = tables.begin(m, new(m, {}, m.calling))
     calls.call(m, dict.update, (made, *args), named)
     return made
 
@@ -247,5 +276,14 @@ def _proxy(m: Machine, mapping: Any) -> Any:
     return types.MappingProxyType(constants.known(m, mapping, "the contents of a read-only mapping"))
 
 
-for _base in (tuple, list, collections.deque, set, *BOTH):
+@models(DictView.__iter__)
+def _iterate(m: Machine, view: View) -> Any:
+    owner = m.concrete(view.parts[0])
+    if (table := tables.table_of(m, owner)) is None:
+        return iteration.over(m, iteration.source_of(m, view))
+    return calls.method(m, table, "iterate", view.label, isinstance(owner, collections.OrderedDict))
+
+
+models(*methods("__iter__", *BOTH))(lambda m, owner: _iterate(m, View(owner, label="keys")))
+for _base in (tuple, list, collections.deque, set):
     models(_base.__iter__)(lambda m, owner, base=_base: iteration.over(m, iteration.builtin_source(m, owner, base)))

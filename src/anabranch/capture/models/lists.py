@@ -17,13 +17,15 @@ from anabranch.capture import calls, iteration, loops, mutation, packing, shapes
 from anabranch.capture.models import numbers
 from anabranch.capture.models.registry import DECLINED, methods, models
 from anabranch.capture.shapes import Describer, Unifier
-from anabranch.capture.signals import Refusal
+from anabranch.capture.signals import Exit, Refusal
 from anabranch.capture.values import (
     COPIED,
+    DEAD,
     ITEMS,
     MISSING,
     STAMP,
     VERSION,
+    Choice,
     Items,
     Marker,
     Member,
@@ -61,10 +63,13 @@ def _one_object(m: Machine, value: Any) -> Any:
 
 def _parent(m: Machine, member: Member) -> tuple[Any, Any]:
     parent, position, stamp = map(m.concrete, member.parts)
-    if stamp is not m.heap.get((id(parent), STAMP)):
-        raise Refusal(
-            "an inner list is used after the list of run-time length around it was rearranged", "read it again"
-        )
+    now = m.heap.get((id(parent), STAMP))
+    if stamp is not m.concrete(now):
+        cause = "an inner list is used after the list of run-time length around it was rearranged"
+        if type(now) is not Choice:
+            raise Refusal(cause, "read it again")
+        m.require(False, cause, "read it again")  # Perhaps no run takes this path.
+        raise Exit(DEAD)
     return parent, position
 
 
@@ -182,6 +187,11 @@ def _count(m: Machine, found: Any) -> Any:
 
 def length(m: Machine, owner: Any) -> Any:
     return m.operation(lambda: _count(m, contents(m, owner)))
+
+
+def is_open(m: Machine, value: Any) -> bool:
+    """Whether this is a list, or a set, whose length may be known only at run time."""
+    return isinstance(value, (list, set)) and any(type(x) is Rows for _, x in options_of(m.refine(_own(m, value))))
 
 
 def static_items(m: Machine, owner: Any) -> tuple[Any, ...]:

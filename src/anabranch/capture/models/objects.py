@@ -32,7 +32,7 @@ from anabranch.capture import (
     prelude,
     variables,
 )
-from anabranch.capture.models import dicts, lists, numbers, tensors
+from anabranch.capture.models import dicts, lists, numbers, tables, tensors
 from anabranch.capture.models.registry import DECLINED, inspects, methods, models, pure
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
@@ -48,6 +48,7 @@ from anabranch.capture.values import (
     Record,
     Status,
     Super,
+    View,
     class_of,
     is_tensor,
     options_of,
@@ -84,6 +85,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
 models(isinstance)(lambda m, value, classes: _is_instance(m, m.concrete(value), m.concrete(classes)))
 models(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
 models(intrinsics.certainly_same)(lambda m, a, b: m.identities.certainly_same(m.refine(a), m.refine(b)))
+models(intrinsics.require)(lambda m, condition, cause: m.require(operators.truth(m, condition), cause))
 models(typing.cast)(lambda m, hint, value: value)
 
 
@@ -329,7 +331,9 @@ def _copy(m: Machine, value: Any) -> Any:
     made = calls.allocate(m, type(value))
     for name, part in dicts.entries(m, Attributes(value)).items():
         dicts.store(m, Attributes(made), name, part)
-    if isinstance(value, dict):
+    if isinstance(value, dict) and any(tables.table_of(m, x) is not None for x in (value, made)):
+        calls.call(m, dict.update, (made, View(value, label="items")))
+    elif isinstance(value, dict):
         for key, part in dicts.entries(m, value).items():
             dicts.store(m, made, key, part)
     elif isinstance(value, (list, set, collections.deque)):

@@ -1,4 +1,4 @@
-"""Strings that hold run-time values. They can be joined, printed and raised, but not looked into."""
+"""Strings that hold run-time values. They are built only when they are printed, raised or returned."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, constants, iteration, operators, patterns
-from anabranch.capture.models import lists, printing
+from anabranch.capture import attributes, calls, constants, iteration, operators, patterns, prelude
+from anabranch.capture.models import lists, printing, strings
 from anabranch.capture.models.registry import DECLINED, models, pure
-from anabranch.capture.signals import Refusal
 from anabranch.capture.values import CHAIN, MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
 from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
@@ -78,12 +77,10 @@ def joined(m: Machine, pieces: Sequence[Any]) -> Any:
     return Text(*leaves, label=p.Text(whole.items))  # type: ignore[union-attr]
 
 
-def truth(value: Text) -> bool:
-    if not isinstance(value.label, p.Formatted) and not any(
-        isinstance(x, p.Const) and x.value for x in p.children(value.label)
-    ):
-        raise Refusal("whether a string that is made at run time is empty is not known")
-    return True
+def is_never_empty(value: Text) -> bool:
+    if isinstance(value.label, p.Formatted):
+        return value.label.conversion != "j" and not isinstance(value.label.value, (p.Formatted, p.Text))
+    return any(isinstance(x, p.Const) and x.value for x in p.children(value.label))
 
 
 def percent(m: Machine, template: str, values: Any) -> Any:
@@ -122,11 +119,14 @@ def is_operation(name: str, left: Any, right: Any) -> bool:
 
 def binary(m: Machine, name: str, left: Any, right: Any) -> Any:
     if name == "add" and class_of(left) is class_of(right):
-        return joined(m, [left, right])
+        return strings.grown(m, joined(m, [left, right]))
     if name == "mod" and type(left) is str:
         return percent(m, left, right)
     if name == "mul" and {class_of(left), class_of(right)} == {str, int}:
         piece, count = (left, right) if class_of(left) is str else (right, left)
+        if isinstance(count, Value) and strings.can_spell(piece):
+            m.spelt.append(count)
+            return calls.call(m, prelude.strings.repeated, (piece, count))
         return joined(m, [piece] * constants.known(m, count, "how often a string is repeated"))
     return NotImplemented
 
@@ -150,7 +150,11 @@ def _join(m: Machine, separator: Any, values: Any) -> Any:
     collected = calls.call(m, list, (values,))
     found = lists.contents(m, collected)
     if isinstance(found, Rows):
-        raise Refusal("a number of strings that is known only at run time is joined", "format the list itself")
+        pattern, leaves = patterns.of_value(m, calls.call(m, prelude.strings.separated, (separator, collected)))
+        items = [getattr(leaf.type, "item", leaf.type) for leaf in leaves]
+        if isinstance(pattern, p.Repeated) and strings.is_spellable(pattern.item, items):
+            return calls.call(m, prelude.strings.concatenated, (separator, collected))
+        return Text(*leaves, label=p.Formatted(pattern, "j"))
     pieces = m.concrete(iteration.as_tuple(m, collected))
     return joined(m, [part for piece in pieces for part in (separator, piece)][1:])
 

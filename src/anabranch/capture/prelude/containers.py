@@ -52,8 +52,13 @@ def _repeated(items: Any, count: Any) -> Any:
 
 @replaces(list.__setitem__)
 def _set_slice(items: Any, key: slice, values: Any) -> None:
-    if key.step is not None:
-        intrinsics.refuse("a slice with a step is assigned in a list of run-time length")
+    if key.step is not None and key.step != 1:
+        places, given = list(range(len(items)))[key], list(values)
+        if len(given) != len(places):
+            raise ValueError(f"attempt to assign sequence of size {len(given)} to extended slice of size {len(places)}")
+        for place, value in zip(places, given, strict=False):
+            items[place] = value
+        return
     head = [] if key.start is None else items[: key.start]
     tail = [] if key.stop is None else items[max(len(head), len(items[: key.stop])) :]
     whole = [*head, *values, *tail]
@@ -63,7 +68,11 @@ def _set_slice(items: Any, key: slice, values: Any) -> None:
 
 @replaces(list.__delitem__)
 def _delete_slice(items: Any, key: slice) -> None:
-    _set_slice(items, key, ())
+    if key.step is None:
+        return _set_slice(items, key, ())
+    places = list(range(len(items)))[key]
+    for place in places[::-1] if key.step > 0 else places:
+        list.pop(items, place)
 
 
 @replaces(list.reverse)
@@ -124,6 +133,8 @@ replaces(Deque.__contains__)(contains)
 
 @replaces(Deque.__init__)
 def _deque(items: Any, iterable: Any = (), maxlen: Any = None) -> None:
+    if maxlen is not None and maxlen < 0:
+        raise ValueError("maxlen must be non-negative")
     object.__setattr__(items, "maxlen", maxlen)
     list.clear(items)
     _push_all(items, iterable)
@@ -138,7 +149,7 @@ def _push(items: Any, value: Any) -> None:
 
 @replaces(Deque.extend)
 def _push_all(items: Any, values: Any) -> None:
-    for value in values:
+    for value in list(values) if values is items else values:
         _push(items, value)
 
 
@@ -192,6 +203,14 @@ def _remove_member(members: Any, value: Any) -> None:
     if value not in members:
         raise KeyError(value)
     _remove(members, value)
+
+
+@replaces(set.pop)
+def _pop_member(members: Any) -> Any:
+    if not members:
+        raise KeyError("pop from an empty set")
+    intrinsics.require(len(members) == 1, "which of several members `set.pop` takes is not known")
+    return list.pop(members)
 
 
 @replaces(set.union, set.__or__, set.__ror__, DictView.__or__)

@@ -304,9 +304,63 @@ def _product(*iterables: Any, repeat: int = 1) -> Any:
     return iter(rows)
 
 
-@replaces(itertools.combinations)
-def _combinations(values: Any, r: int) -> Any:
+def _selections(values: Any, length: Any, gap: Any) -> Any:
+    """Tuples of items, in the order of their positions. Those rise by at least `gap` or, with None, only differ."""
     items = list(values)
-    if r == 0:
-        return iter([()])
-    return iter([(items[i], *rest) for i in range(len(items)) for rest in _combinations(items[i + 1 :], r - 1)])
+    if length is not None and length < 0:
+        raise ValueError("r must be non-negative")
+    columns = (None,) * (len(items) if length is None else length)
+    found, places, place = [], [], 0  # type: ignore[var-annotated]
+    while True:
+        is_whole = len(places) == len(columns)
+        if is_whole:
+            found.append(tuple([items[places[column]] for column, _ in enumerate(columns)]))
+        if is_whole or place >= len(items):
+            if not places:
+                return iter(found)
+            place = places.pop() + 1
+        elif gap is None and place in places:
+            place += 1
+        else:
+            places.append(place)
+            place = 0 if gap is None else place + gap
+
+
+replaces(itertools.combinations)(lambda iterable, r: _selections(iterable, r, 1))
+replaces(itertools.combinations_with_replacement)(lambda iterable, r: _selections(iterable, r, 0))
+replaces(itertools.permutations)(lambda iterable, r=None: _selections(iterable, r, None))
+
+
+@replaces(itertools.compress)
+def _compress(data: Any, selectors: Any) -> Iterator[Any]:
+    return (item for item, is_kept in zip(data, selectors, strict=False) if is_kept)
+
+
+@replaces(itertools.filterfalse)
+def _filterfalse(test: Any, items: Any) -> Iterator[Any]:
+    return (item for item in items if not (item if test is None else test(item)))
+
+
+@replaces(itertools.dropwhile)
+def _dropwhile(test: Any, items: Any) -> Iterator[Any]:
+    dropping = True
+    for item in items:
+        dropping = dropping and bool(test(item))
+        if not dropping:
+            yield item
+
+
+def transposed(rows: Any, strict: bool = False) -> Any:
+    """`zip(*rows)`, for a list of run-time length."""
+    if not rows:
+        return iter(())
+    if not isinstance(rows[0], (tuple, list, torch.Tensor)):
+        intrinsics.refuse("`zip(*rows)` on a list of run-time length needs rows that are tuples, lists or tensors")
+    width = len(rows[0])
+    for row in rows:
+        if len(row) != width:
+            if strict:
+                raise ValueError("zip() arguments have different lengths")
+            width = min(width, len(row))
+    places = [place for place, _ in enumerate(rows[0]) if place < width]
+    return iter([tuple([row[place] for row in rows]) for place in places])

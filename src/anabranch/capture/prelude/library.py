@@ -154,17 +154,19 @@ def _attrgetter(path: str) -> Any:
 
 
 @replaces(bisect.bisect_right)
-def _bisect_right(items: Any, value: Any) -> int:
-    return _bisect(items, lambda item: value < item)
+def _bisect_right(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> int:
+    return _bisect(a, lambda item: x < (item if key is None else key(item)), lo, hi)
 
 
 @replaces(bisect.bisect_left)
-def _bisect_left(items: Any, value: Any) -> int:
-    return _bisect(items, lambda item: not item < value)
+def _bisect_left(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> int:
+    return _bisect(a, lambda item: not (item if key is None else key(item)) < x, lo, hi)
 
 
-def _bisect(items: Any, is_beyond: Any) -> int:
-    low, high = 0, len(items)
+def _bisect(items: Any, is_beyond: Any, low: int, high: Any) -> int:
+    if low < 0:
+        raise ValueError("lo must be non-negative")
+    high = len(items) if high is None or high == -1 else high
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if is_beyond(items[middle]) else (middle + 1, high)
@@ -172,8 +174,13 @@ def _bisect(items: Any, is_beyond: Any) -> int:
 
 
 @replaces(bisect.insort_right)
-def _insort(items: Any, value: Any) -> None:
-    items.insert(_bisect_right(items, value), value)
+def _insort_right(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> None:
+    a.insert(_bisect_right(a, x if key is None else key(x), lo, hi, key=key), x)
+
+
+@replaces(bisect.insort_left)
+def _insort_left(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> None:
+    a.insert(_bisect_left(a, x if key is None else key(x), lo, hi, key=key), x)
 
 
 def _rise(heap: Any, position: int, item: Any) -> None:
