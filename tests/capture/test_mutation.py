@@ -1,6 +1,8 @@
 """Containers that change while they are iterated."""
 
 import collections
+import copy
+import types
 
 import pytest
 from support import agree
@@ -105,3 +107,15 @@ def test_keys_that_are_replaced_are_refused():
 
     with pytest.raises(ab.CaptureError, match="replaced while it is iterated"):
         ab.jit(rename, backend="torch")()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, dict.copy])
+def test_a_copy_of_an_objects_attributes_is_another_dict(duplicate):
+    def rename(n):
+        config = types.SimpleNamespace(size=n)
+        fields = duplicate(vars(config))
+        for name in vars(config):
+            fields[name.upper()] = fields.pop(name)
+        return fields, config.size
+
+    agree(rename, lambda: [(1,)])

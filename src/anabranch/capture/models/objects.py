@@ -322,6 +322,8 @@ def _copy(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
     if is_tensor(value):
         return ops.detach(value)
+    if type(value) is Attributes:
+        return calls.call(m, dict, (value,))
     if prelude.library.is_atomic(value) or isinstance(value, (Value, Record, Entity, tuple)):
         return value
     if attributes.lookup(m, type(value), "__copy__") is not MISSING and not isinstance(
@@ -354,4 +356,6 @@ models(*methods("copy", list, dict, set, collections.OrderedDict, collections.de
 @models(prelude.library.is_atomic)
 def _is_atomic(m: Machine, value: Any) -> bool:
     value = m.concrete(value)
-    return not is_tensor(value) and (isinstance(value, (Value, Record, Closure)) or prelude.library.is_atomic(value))
+    if is_tensor(value) or type(value) is Attributes:
+        return False
+    return isinstance(value, (Value, Record, Closure)) or prelude.library.is_atomic(value)
