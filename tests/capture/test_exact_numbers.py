@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import sys
 
 import pytest
@@ -30,3 +31,13 @@ def test_an_int_is_compared_with_a_float(backend):
 
 def test_the_version_of_python_can_be_read():
     agree(lambda: (sys.version_info >= (3, 11), sys.version_info.minor, sys.flags.optimize), lambda: [()])
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_ints_are_divided_exactly(backend):
+    divide, draws = ab.jit(lambda a, b: a / b, backend=backend), random.Random(0)
+    long = [draws.randrange(-(2**63), 2**63) >> draws.randrange(12) for _ in range(20)]
+    for a, b in itertools.product([*INTS, *long], [*INTS[1:], *long]):
+        assert repr(divide(a, b)) == repr(a / b), (a, b)
+    with pytest.raises(ZeroDivisionError):
+        divide(1, 0)

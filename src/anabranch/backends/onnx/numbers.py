@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.backends.onnx.interface import as_tensor
 from anabranch.ir import OPS, DType, Node, Op, Value, ops
 from anabranch.ir.ops import apply
-from anabranch.ir.structure import require
+from anabranch.ir.structure import branch, repeat, require
 
 # These keep their scalar form, and with it what is known of sizes.
 _DIRECT = {"add", "sub", "mul", "div", "neg", "abs", "and", "or", "xor", "not", "eq", "ne", "lt", "le", "int", "float"}
@@ -25,6 +25,8 @@ def _scalar(*operands: Value, fn: str) -> Any:
     if fn in ("minimum", "maximum"):  # Python keeps the first unless the second beats it, which a NaN never does.
         a, b = operands
         return apply("where", b < a if fn == "minimum" else b > a, b, a)
+    if fn == "ratio":
+        return _ratio(*operands)
     x, *rest = map(as_tensor, operands)
     if fn == "log10":
         return ops.item(ops.log(x) / math.log(10))
@@ -36,6 +38,23 @@ def _scalar(*operands: Value, fn: str) -> Any:
     if fn == "mod":  # Unlike a tensor's, also a zero has the sign of the divisor.
         result = ops.copysign(result, rest[0])
     return ops.item(ops.cast(result, dtype=DType.int64) if fn in _ROUNDINGS else result)
+
+
+def _ratio(a: Value, b: Value) -> Any:
+    """Ints that a float cannot hold take a long division to 55 bits, of which the last says if a remainder is left."""
+
+    def next_bit(whole: Value, rest: Value, scale: Value) -> list[Any]:
+        lack = abs(b) - rest
+        whole = whole + whole + apply("int", rest >= lack)
+        return [whole < 2**54, whole, rest + apply("where", rest >= lack, -lack, rest), scale * 0.5]
+
+    def long_division() -> list[Any]:
+        whole, sign = abs(a) // abs(b), apply("where", (a < 0) ^ (b < 0), -1.0, 1.0)
+        whole, rest, scale = repeat(whole < 2**54, [whole, abs(a) % abs(b), sign], next_bit)
+        return [apply("float", whole + apply("int", rest.ne(0) & (whole % 2).eq(0))) * scale]
+
+    fits = (a >= -(2**53)) & (a <= 2**53) & (b >= -(2**53)) & (b <= 2**53)
+    return branch(fits | apply("eq", a, 0), lambda: [apply("div", a, b)], long_division)[0]
 
 
 def _is_small(value: Value, depth: int = 6) -> bool:
@@ -55,7 +74,7 @@ def _require_fits(estimate: Any) -> None:
 
 def guard(node: Node, operands: list[Value]) -> None:
     fn, kind = node.attrs["fn"], operands[-1].type.kind
-    if fn in ("div", "floordiv", "mod"):
+    if fn in ("div", "ratio", "floordiv", "mod"):
         require(operands[1].ne(0), ZeroDivisionError, "division by zero")
     elif kind is int:
         _guard_ints(fn, operands)

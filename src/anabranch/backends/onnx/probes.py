@@ -17,7 +17,8 @@ def _failure(node: Node) -> type[BaseException] | None:
         return kind if issubclass(kind, Exception) else None
     if node.op in (ops.select, ops.list_get, ops.list_set, ops.list_delete):
         return IndexError
-    return ZeroDivisionError if node.op is ops.scalar and node.attrs["fn"] in ("div", "floordiv", "mod") else None
+    divides = node.op is ops.scalar and node.attrs["fn"] in ("div", "ratio", "floordiv", "mod")
+    return ZeroDivisionError if divides else None
 
 
 def _succeeds(node: Node, operands: Sequence[Value]) -> Any:

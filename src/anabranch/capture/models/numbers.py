@@ -44,6 +44,8 @@ def binary(m: Machine, name: str, left: Any, right: Any) -> Any:
         left = ops.apply("float", left)
     if name == "pow" and kinds[1] is float:
         _require_real_power(m, ops.apply("float", left), ops.known(right))
+    if name == "truediv" and float not in kinds and not all(map(_is_exact_as_float, (left, right))):
+        return ops.apply("ratio", left, right)
     return ops.apply(_NAMES.get(name, name), left, right)
 
 

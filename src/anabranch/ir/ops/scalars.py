@@ -29,6 +29,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "sub": (operator.sub, _ORDERED),
     "mul": (operator.mul, _ORDERED),
     "div": (operator.truediv, "ff:f"),
+    "ratio": (operator.truediv, "ii:f"),  # Rounded once, where `div` of two `float`s may round three times.
     "floordiv": (operator.floordiv, _ORDERED),
     "mod": (operator.mod, _ORDERED),
     "pow": (_power, _ORDERED),
@@ -74,7 +75,7 @@ _FACTS: dict[str, Callable[..., Any]] = {
     "broadcast": sizes.broadcast,
     "abs": lambda a: sizes.maximum(a, -a),
 }
-_PARTIAL = {"div", "floordiv", "mod", "pow", "shl", "shr", "floor", "ceil", "round", "fmod", "lgamma"}
+_PARTIAL = {"div", "ratio", "floordiv", "mod", "pow", "shl", "shr", "floor", "ceil", "round", "fmod", "lgamma"}
 _PARTIAL |= set(_FLOAT_FUNCTIONS.split()) - {"atan", "tanh", "asinh"}
 
 

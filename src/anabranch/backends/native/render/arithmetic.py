@@ -21,6 +21,16 @@ _VECTOR_FUNCTIONS = {
 }
 
 
+def _ratio(a: str, b: str) -> str:
+    """Ints that a float cannot hold are divided to 64 bits or more, of which the last says if a remainder is left."""
+    fits = " && ".join(f"(uint64_t){x} + (1ull << 53) <= 1ull << 54" for x in (a, b))
+    top, bottom = (f"({x} < 0 ? -(uint64_t){x} : (uint64_t){x})" for x in (a, b))
+    shift = f"(64 + __builtin_clzll({top} | 1))"
+    scaled = f"((unsigned __int128){top} << {shift})"
+    magnitude = f"__builtin_ldexp((f64)({scaled} / {bottom} | ({scaled} % {bottom} != 0)), -{shift})"
+    return f"{fits} ? (f64){a} / (f64){b} : (({a} < 0) != ({b} < 0) ? -1 : 1) * {magnitude}"
+
+
 def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str:
     """An operation on single elements of `dtype`. The operands need no brackets, and may be read twice."""
     a, b = operands[0], operands[-1]
@@ -29,6 +39,8 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         return f"{a} != 0" if result is DType.bool else f"({NAMES[result]}){through}{a}"
     if fn in _OPERATORS or fn in _TESTS:
         return f"{a} {_OPERATORS.get(fn) or _TESTS[fn]} {b}"
+    if fn == "ratio":
+        return _ratio(a, b)
     if fn in _ON_SIZES:
         return _ON_SIZES[fn].format(a, b)
     if fn == "where":

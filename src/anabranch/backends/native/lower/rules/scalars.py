@@ -10,11 +10,12 @@ from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.ir import DType, Node, Value, ops
 
 _PLAIN = {"add", "sub", "mul", "div", "neg", "abs", "and", "or", "xor", "not", "eq", "ne", "lt", "le", "where"}
-_PLAIN |= {"floordiv", "mod", "shr", "atan", "tanh", "asinh", "erf", "erfc", "atan2", "copysign"}
+_PLAIN |= {"ratio", "floordiv", "mod", "shr", "atan", "tanh", "asinh", "erf", "erfc", "atan2", "copysign"}
 _BY_ZERO = {
     ("div", float): "float division by zero",
     ("floordiv", float): "float floor division by zero",
     ("mod", float): "float modulo",
+    ("ratio", int): "division by zero",
     ("floordiv", int): "integer division or modulo by zero",
     ("mod", int): "integer modulo by zero",
 }
