@@ -295,3 +295,49 @@ def test_a_batch_has_no_nan_from_rows_that_do_not_use_a_value(f):
     batched = ab.batch(f, (0, None), backend="torch")
     torch.testing.assert_close(grad(batched(x, w).sum(), [x, w]), wanted)
     torch.testing.assert_close(jit(ab.grad(lambda x, w: batched(x, w).sum(), (0, 1)))(x, w), wanted)
+
+
+def test_a_number_that_does_not_fit_the_tensor_beside_it_is_refused():
+    with pytest.raises(ab.CaptureError, match="does not fit"):
+        ab.batch(lambda x: x.argmax() if x.sum() > 0 else 0.5, backend="torch")(torch.ones(2, 2))
+
+
+def test_gradients_switched_on_inside_a_call_under_no_grad():
+    def f(x, w):
+        before = x * w
+        with torch.enable_grad():
+            return before, (before * w).sum()
+
+    def script(jit):
+        compiled, w = jit(f), leaf()
+        with torch.no_grad():
+            before, energy = [compiled(torch.ones(2), w) for _ in range(4)][-1]
+        return before.requires_grad, grad(energy, w)
+
+    same(script, "auto")
+
+
+def test_the_gradient_of_a_tensor_in_a_heap_is_refused_only_when_observed():
+    def f(x):
+        a, b = x * 2, x * 3
+        (a if x.sum() > 0 else b).add_(x)
+        return a, a[1:], (a * b).sum()
+
+    same(lambda jit: grad(sum(map(torch.sum, jit(f)(x := leaf()))), x))
+    a, _, loss = jit(f)(leaf())
+    with pytest.raises(ab.Error, match="cannot be observed"):
+        grad(loss + a.sum(), a)
+
+
+def test_a_view_that_is_read_after_a_write_shows_its_gradient():
+    def f(x):
+        y = x * 2
+        tail = y[1:]
+        y.add_(x)
+        return tail, tail.square().sum()
+
+    def script(jit):
+        tail, loss = jit(f)(leaf())
+        return grad(loss + tail.sum(), tail)
+
+    same(script)

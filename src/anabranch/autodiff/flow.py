@@ -18,6 +18,13 @@ def is_leaf_mark(node: Node | None) -> bool:
     return node is not None and node.op is ops.watch and node.attrs.get("leaf", False)
 
 
+def reads_a_heap(node: Node | None) -> bool:
+    """Whether it may be how purification gets a tensor out of a list of flat storages, anew for each use."""
+    if node is None or node.op not in (ops.reshape, ops.index):
+        return False
+    return node.operands[0].rank == 1 and node.operands[0].made_by(ops.list_get) is not None
+
+
 def follow_leaves(region: Region) -> None:
     """`requires_grad_()` changes a tensor in place, so later uses of its operand become uses of its result."""
     new: dict[Value, Value] = {}
@@ -54,7 +61,7 @@ class Flow:
     def __init__(self, module: Module, wanted: Sequence[bool]) -> None:
         self.module = module
         self.handed: Edges = defaultdict(list)  # What branches, loops, calls and lists make a value stand for.
-        self.rewritten: Edges = {}  # What it was before a write that left its history alone.
+        self.rewritten: Edges = {}  # The storage that it is read from, or what it was before an untracked write.
         self.computed: Edges = {}
         ends = [x for x, want in zip(module.main.params, wanted, strict=False) if want]
         starts = list(module.main.results)
@@ -63,7 +70,7 @@ class Flow:
                 self.handed[target].append(source)
             if not node.regions and node.op not in CALLS and node.op not in LIST_OPS:
                 operands = [x for x in sources(node) if is_differentiable(x.type)]
-                edges = self.rewritten if node.op is ops.keep_history else self.computed
+                edges = self.rewritten if node.op is ops.keep_history or reads_a_heap(node) else self.computed
                 edges.update((y, operands) for y in node.results if is_differentiable(y.type))
             ends += node.results if is_leaf_mark(node) else ()
             starts += node.operands if node.op is ops.requires_grad else ()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from anabranch.autodiff import opaque
 from anabranch.autodiff.activity import sources
-from anabranch.autodiff.flow import Flow, is_leaf_mark, merged, reversed_edges
+from anabranch.autodiff.flow import Flow, is_leaf_mark, merged, reads_a_heap, reversed_edges
 from anabranch.ir import INT, ListType, Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
@@ -131,6 +131,7 @@ class Traced:
     columns: Columns
     probes: tuple[ListType, ...]
     results: dict[int, frozenset[int]]  # The results that may require grad, with the inputs that any path leads to.
+    in_heaps: frozenset[int]  # Those whose taps may see the gradient of a whole storage instead.
 
 
 Terms = tuple[Any, ...]  # What a column is the join of: a constant, and then values.
@@ -146,7 +147,7 @@ def _join(is_word: bool, a: Any, b: Any) -> Any:
 def _repeated(module: Module) -> set[Node]:
     loops = (node for node in module.main.walk() if node.op is ops.loop)
     others = (function for name, function in module.functions.items() if name != "main")
-    return {node for holder in (*loops, *others) for node in holder.walk()}
+    return {node for loop in loops for node in loop.walk()} | {node for other in others for node in other.walk()}
 
 
 class _Tracer(Bundler):
@@ -310,10 +311,10 @@ class _Tracer(Bundler):
         rows = [self.of_items(self.lists[x]) if x.is_list else self.terms[x] for x in origins]
         if is_leaf_mark(node) and node.result not in self.sites:
             rows.append(self.as_terms(self.columns.row(None)))
-        identity = self.identities[origins[0]] if node.op is ops.keep_history and origins else 0
+        identity = self.identities[origins[0]] if origins and traced[0] in self.flow.rewritten else 0
         for y in traced:
             self.give(y, self.join(rows if y in self.flow.values else []))
-            if node.op is ops.keep_history:  # It is the same tensor still, but an input no longer holds its elements.
+            if y in self.flow.rewritten:  # It is the same tensor still, but an input no longer holds its elements.
                 self.identities[y] = ops.apply("where", ops.apply("lt", identity, 0), 0, identity)
             if y in self.sites:
                 self.tap(y, self.sites[y])
@@ -365,4 +366,6 @@ def trace_history(module: Module, wanted: Sequence[bool], relates: bool = True) 
         place: frozenset(tracer.inputs[x].place for x in tracer.flow.behind([y]) if x in tracer.inputs)
         for place, y in tracer.flow.results.items()
     }
-    return Traced(tracer.rewrite(), tracer.columns, tuple(tracer.probe_types), results)
+    names = {place: closure([y], tracer.flow.same) for place, y in tracer.flow.results.items()}
+    in_heaps = frozenset(place for place in names if any(reads_a_heap(x.node) for x in names[place]))
+    return Traced(tracer.rewrite(), tracer.columns, tuple(tracer.probe_types), results, in_heaps)

@@ -44,7 +44,8 @@ def overwritten(module: Module, wanted: Sequence[bool]) -> dict[int, Location | 
     writes = {node.operands[1]: node.location for node in marks}
     if not writes:
         return {}
-    flow, found = Flow(module, wanted), {}
+    flow = Flow(module, wanted)
+    found: dict[int, Location | None] = {}
     views = (node for node in module.walk() if node.op.view and (node.op is not ops.watch or node.attrs))
     memory = merged(flow.handed, {node.result: node.operands[:1] for node in views})
     for place, y in flow.results.items():

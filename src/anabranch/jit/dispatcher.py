@@ -106,7 +106,7 @@ class Dispatcher:
                 raise ResultUnknown(plan.unfilled) from None
             raise
         try:
-            return Entry(captured, self.backend, self.call)
+            return Entry(captured, self.backend, self.call, plan.tracks_gradients)
         except CaptureError:
             # Writes through the tensors of a list argument are beyond a list of run-time length.
             if not any(param.is_list for param in captured.module.main.params):
@@ -115,4 +115,5 @@ class Dispatcher:
                 capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)),
                 self.backend,
                 self.call,
+                plan.tracks_gradients,
             )

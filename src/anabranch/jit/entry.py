@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from anabranch import faults
+from anabranch.autodiff import Flow
 from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
@@ -33,8 +34,17 @@ def _summary(value: Any) -> Any:
     return value if isinstance(value, (int, float)) else id(value)
 
 
+def _gives_history(executable: Executable) -> bool:
+    """Whether a result may be computed from an input in a way that a gradient can follow."""
+    module = executable.lowered.module
+    flow = Flow(module, [True] * len(module.main.params))
+    return not flow.computed.keys().isdisjoint(flow.behind(flow.results.values()))
+
+
 class Entry:
-    def __init__(self, captured: Captured, backend: str, dispatch: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, captured: Captured, backend: str, dispatch: Callable[[Any, Any], Any], tracks_gradients: bool
+    ) -> None:
         """`dispatch` takes a call whose guards another thread has undone in the meantime."""
         self.guards, self.state = captured.guards, captured.state
         self.calls_python, self.report = captured.calls_python, captured.report
@@ -45,6 +55,8 @@ class Entry:
         self.gives_first = captured.signature.result == patterns.Leaf(0)
         self._dispatch, self._flags = weakref.WeakMethod(dispatch), captured.signature.requires_grad
         self._inference = captured.inference
+        # Called under `no_grad`, it switches gradients on. Its graph detaches all that it computes outside that part.
+        self._enables_grad = tracks_gradients and not torch.is_grad_enabled() and _gives_history(self.executable)
         # Python that runs midway may wait for another thread, so such a call must not hold that thread up.
         self._contended = [] if self.calls_python else [place for place, x in enumerate(self.state) if x.is_read]
         self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
@@ -87,6 +99,9 @@ class Entry:
             inputs[flag.input].requires_grad_(flag.during)
         if self._inference.is_set or torch.is_inference_mode_enabled():
             row = inference.run(self.executable, self._inference, inputs, commit)
+        elif self._enables_grad:
+            with torch.enable_grad():
+                row = self.executable(inputs, commit)
         else:
             row = self.executable(inputs, commit)
         for flag in self._flags:
@@ -104,9 +119,8 @@ class Entry:
 
     def _warm_up(self) -> None:
         """What is called twice will be called often, so it gets the shortest way."""
-        self.attempt = (
-            self.executable.attempt if self._is_plain and not self._inference.is_set and not self._flags else None
-        )
+        is_bare = self._is_plain and not (self._inference.is_set or self._flags or self._enables_grad)
+        self.attempt = self.executable.attempt if is_bare else None
         if self.executable.chosen == "native":
             try:
                 self.enter = native.checker(self.guards, self.enter, link.load_shared("guards.c"))

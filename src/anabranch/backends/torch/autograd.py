@@ -184,16 +184,16 @@ class _Differentiable:
         every_path, width = private.awaits_all_gradients(), self.traced.columns.width
         for start, (place, possible) in zip(itertools.count(self.results, width), self.traced.results.items()):
             for slot, tensor, row in _items((place,), results[place], found[start : start + width]):
-                history = self.read(row)
+                history, is_exact = self.read(row), place not in self.traced.in_heaps
                 if history.passed is not None:
                     _put(results, slot, edges.passed_on(*history.passed))
-                elif history.site is not None and history.number in by_number:
+                elif is_exact and history.site is not None and history.number in by_number:
                     repeats.append((slot, by_number[history.number]))
                 elif (inputs := self.edges_of(row, history, edges)) or history.has_leaf:
-                    is_leaf = not inputs and history.starts_here
+                    is_leaf = is_exact and not inputs and history.starts_here
                     inputs |= edges.of(dict.fromkeys(possible)) if every_path and not is_leaf else 0
-                    outputs.append(Output(slot, tensor, history, inputs, is_leaf))
-                    if history.site is not None:
+                    outputs.append(Output(slot, tensor, history, inputs, is_leaf, is_exact))
+                    if is_exact and history.site is not None:
                         by_number[history.number] = outputs[-1]
         if outputs:
             tape.record(run, outputs, edges.tensors)
@@ -255,9 +255,10 @@ class _Run:
         self.verify(seeds)
         adjoints = self.adjoints(seeds, replaced)
         sparse: dict[int, list[Tensor]] = defaultdict(list)
+        found: Sequence[Any]
         if adjoints is None:
-            found = [value for depth in parts.inputs.values() for value in encode(None, depth)]
-            found += encode([None] * self.taps, 1) * len(program.traced.probes)
+            nothing = [value for depth in parts.inputs.values() for value in encode(None, depth)]
+            found = nothing + encode([None] * self.taps, 1) * len(program.traced.probes)
         elif torch.is_grad_enabled():
             found = self.run_with_graph(adjoints, originals)
         else:

@@ -62,11 +62,12 @@ class Output:
     history: History
     inputs: int  # A bit for each input that it has an edge to.
     is_leaf: bool
+    is_exact: bool  # Whether its tap, if it has one, is certain to see the gradient of just this tensor.
     upstream: list[Output] = field(default_factory=list)  # The other results that it has an edge to.
 
     @property
     def tap(self) -> Tap | None:
-        return self.history.site and (self.history.site.probe, self.history.number)
+        return None if self.history.site is None else (self.history.site.probe, self.history.number)
 
 
 @functools.lru_cache(1024)
@@ -87,6 +88,14 @@ def _second_time() -> RuntimeError:
     return RuntimeError(
         "Trying to backward through the graph a second time. Its saved values were freed by the first "
         "backward pass: specify retain_graph=True to keep them."
+    )
+
+
+def _unobservable() -> Error:
+    return Error(
+        "the gradient of this result of a compiled call cannot be observed: other results were computed from it, and "
+        "it is a view of an argument or result, or was changed in place under another name\n"
+        "hint: call `.clone()` on it inside the compiled code, before its other uses"
     )
 
 
@@ -142,7 +151,8 @@ class _Sources:
 
     tensors: dict[int | Tap, Tensor]
     node: Any = None  # Of a result.
-    aliases: list[Tensor] = field(default_factory=list)  # What the caller got in place of that result.
+    # What the caller got in place of that result, each with its table of hooks. The first hook is ours.
+    aliases: list[tuple[Tensor, Any]] = field(default_factory=list)
 
 
 class _Pass:
@@ -190,13 +200,10 @@ class _Pass:
             yield gradient
 
     def for_result(self, tap: Tap, sources: _Sources, shape: torch.Size) -> Tensor | None:
-        if any(self.is_observed(alias, alias.grad_fn, False) for alias in sources.aliases):
-            raise Error(
-                "a compiled call returned a view of an argument or of another result, or an argument that it changed "
-                "in place, and computed further results from it: the gradient of that tensor cannot be observed\n"
-                "hint: call `.clone()` on it inside the compiled code, before its other uses"
-            )
-        if not self.is_observed(sources.tensors[tap], sources.node, True):
+        for alias, hooks in sources.aliases:
+            if len(hooks) > 1 or alias.retains_grad or alias.grad_fn in (self.requested or ()):
+                raise _unobservable()
+        if tap not in sources.tensors or not self.is_observed(sources.tensors[tap], sources.node):
             return None
         if self.replaced is None:
             self.replaced, self.found = {}, None
@@ -206,12 +213,11 @@ class _Pass:
         self.shown[tap] = flat.view(shape)
         return self.shown[tap].clone()  # A hook may change it in place.
 
-    def is_observed(self, tensor: Tensor, node: Any, in_doubt: bool) -> bool:
-        if node is None or tensor.grad_fn is not node:
-            return in_doubt
-        if tensor.retains_grad or private.has_hooks(tensor) or getattr(node, "has_hooks", False):
+    def is_observed(self, tensor: Tensor, node: Any) -> bool:
+        """True in doubt, which costs only time."""
+        if node is None or tensor.grad_fn is not node or tensor.retains_grad or private.has_hooks(tensor):
             return True
-        return in_doubt if self.requested is None else node in self.requested
+        return hasattr(node, "has_hooks") or self.requested is None or node in self.requested
 
 
 class _Call:
@@ -274,11 +280,28 @@ class CompiledGate(torch.autograd.Function):
         return None, None, None, current.for_result(first, ctx.sources[current.kept], ctx.shape)
 
 
+def feeds_other_results(computed: Tensor) -> bool:
+    return hasattr(computed.grad_fn, "gate_sources")
+
+
 def stands_for(alias: Tensor, computed: Tensor) -> None:
     """The caller gets `alias` in place of a result, and the gradients from the call's other results pass it by."""
-    reference = getattr(computed.grad_fn, "gate_sources", None)
-    if reference is not None and alias is not computed and (sources := reference()) is not None:
-        sources.aliases.append(alias)
+    if feeds_other_results(computed) and alias is not computed and alias.grad_fn is not None:
+        _refuse_observers(computed.grad_fn.gate_sources(), alias)  # type: ignore[union-attr]
+
+
+def _refuse_observers(sources: _Sources | None, alias: Tensor) -> None:
+    """The gate looks for hooks. But a pass that asks for nothing else than the alias never comes to the gate."""
+    if sources is None:
+        return
+    node = alias.grad_fn.metadata  # type: ignore[union-attr]
+
+    def check(gradient: Tensor) -> None:
+        # The metadata stands for the node, which its own hook must not hold.
+        if any(each is not None and each.metadata is node for each in private.requested_nodes() or ()):
+            raise _unobservable()
+
+    sources.aliases.append((alias, alias.register_hook(check).hooks_dict_ref()))
 
 
 def _find_upstream(outputs: Sequence[Output]) -> None:
@@ -340,6 +363,9 @@ def record(run: Run, outputs: list[Output], inputs: Sequence[Tensor]) -> None:
             if sources.node is not None:
                 sources.node.gate_sources = weakref.ref(sources)
             gates[output] = gate(sources)
+            if not output.is_exact:
+                sources.tensors = {}
+                _refuse_observers(sources, output.tensor)
         return gates[output]
 
     for output, mask in zip(outputs, direct, strict=True):

@@ -14,6 +14,7 @@ from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
+from anabranch.torchlib.promotion import category
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -140,6 +141,10 @@ def _as_leaves(m: Machine, value: Any) -> Any:
         model = next((option for _, option in value.options if is_tensor(option)), None)
         if model is None and all(is_number(option) for _, option in value.options):
             return m.each(value, lambda option: as_value(ops.apply("float", option)))
+        kinds = {_DTYPES[ops.kind_of(option)] for _, option in value.options if is_number(option)}
+        if model is not None and any(category(kind) > category(model.dtype) for kind in kinds):
+            cause = f"a batched function gives a {model.dtype} tensor on one path, and a number that does not fit it"
+            raise Refusal(cause, "convert the tensor, or return a number of its kind")
         return m.each(value, lambda x: ops.like(model, x) if model is not None and is_number(x) else _as_leaves(m, x))
     if isinstance(value, tuple):
         return put_together(class_of(value), [_as_leaves(m, part) for part in value])

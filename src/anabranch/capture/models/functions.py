@@ -130,11 +130,13 @@ def _define_backward(
             ),
         )
 
+    def or_none(cotangent: Value, is_given: Value) -> Any:
+        return m.fork(is_given, lambda: cotangent, lambda: None)
+
     def backward(arguments: Any) -> Any:
         row: list[Any] = [None] * len(outputs)
         for at, place in enumerate(places):
-            g = arguments[at]
-            row[place] = m.fork(arguments[len(places) + at], lambda g=g: g, lambda: None) if flags else g
+            row[place] = or_none(arguments[at], arguments[len(places) + at]) if flags else arguments[at]
         found = calls.call(
             m, prelude.run_backward, (function, is_boxed, is_once, context, tuple(row), tuple(outputs), given)
         )

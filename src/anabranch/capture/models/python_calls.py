@@ -134,9 +134,17 @@ def example_of(m: Machine, leaf: Value) -> Any:
 
 
 def _runner(
-    marked: Marked, call: p.Pattern, shape: shapes.Shape, written: list[int], weights: list[torch.Tensor] | None
+    marked: Marked,
+    call: p.Pattern,
+    shape: shapes.Shape,
+    written: list[int],
+    weights: list[torch.Tensor] | None,
+    trains: bool,
 ) -> Callable[..., Any]:
-    """The last operands stand for the `weights`, which are None where no gradient passes through the call."""
+    """The last operands stand for the `weights`, which are None where no gradient passes through the call.
+
+    It `trains` them unless it is part of a `Program`, whose own weights get no gradient either.
+    """
     leaves = packing.leaf_types(shape, True)
     match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
 
@@ -168,7 +176,7 @@ def _runner(
         found = [*_each(torch.clone, found), *(row[place] for place in written)]
         found = found if is_differentiated else _each(torch.detach, found)
         del result, row, args, kwargs
-        if weights is not None and (shape or written):
+        if weights is not None and trains:
             _require_known(marked, weights)
         return found
 
@@ -213,10 +221,11 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
         m.heap.read(marked, "revision")
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
     results = (*packing.leaf_types(shape, True), *(types.loosen(leaves[place].type) for place in written))
-    weights = marked.living_weights() if records and results and not m.plan.portable else []
+    trains = records and bool(results) and not m.plan.portable
+    weights = marked.living_weights() if trains else []
     operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
     operands += [tensors.outside_tensor(m, x) for x in weights]
-    function = _runner(marked, call, shape, written, weights if records else None)
+    function = _runner(marked, call, shape, written, weights if records else None, trains)
     function = PythonCall(function, dict(enumerate(weights, len(leaves))))
     found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True

@@ -30,7 +30,7 @@ def hidden_leaves(
     """The leaves that the results were computed from, other than by way of the arguments."""
     edge = torch.autograd.graph.get_gradient_edge
     with torch.enable_grad():
-        waiting = [edge(y).node for y in results if y.requires_grad]
+        waiting: list[Any] = [edge(y).node for y in results if y.requires_grad]
         seen = {edge(x).node for x in arguments if x.requires_grad} if waiting else set()
     found = []
     while waiting:

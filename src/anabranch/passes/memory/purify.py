@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Module, Node, Region, Type, Value, as_value, ops, structure
+from anabranch.ir import Module, Node, Region, Type, Value, as_value, current, ops, structure
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
 from anabranch.passes.dead import remove_dead_code
@@ -86,12 +86,19 @@ class Purifier(Bundler):
         """What the tensor or list holds now."""
         if old in self.views:
             view = self.views[old]
-            return view.value if self.state[view.root] is view.contents else self.follow(view.root, view.chain)
+            return view.value if self.state[view.root] is view.contents else self.read_again(old, view)
         if heap := self.writes.heap(old):
             if old not in self.bundles:
                 return self.references[old].read(self.state[heap])
             return extern(heap, self.state[heap], old.type, self.bundles[old])
         return self.new[old]
+
+    def read_again(self, old: Value, view: _View) -> Value:
+        """Reads between two writes give one value, as the gradient of the view is that of them all."""
+        histories = (self.state[step.history] for step in view.chain if step.history is not None)
+        key, builder = (old, self.state[view.root], *histories), current()
+        found = builder.recall(key) if view.chain else self.state[view.root]
+        return builder.remember(key, self.follow(view.root, view.chain)) if found is None else found
 
     def defined(self, old: Value) -> Value:
         """`read`, for an operand that is computed on."""
