@@ -72,6 +72,8 @@ def test_kept_state():
 def test_programs():
     program = ab.capture(lambda x: x * 2, torch.ones(2, 3))
     assert program(torch.ones(3, 2).t()).stride() == (1, 2)
+    layer, x = nn.Conv2d(4, 2, 3).to(memory_format=torch.channels_last), images()[0]
+    assert ab.capture(layer, x)(x).stride() == layer(x).stride()
     assert program(torch.ones(3, 2).numpy().T).flags.f_contiguous
 
 

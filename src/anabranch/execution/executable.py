@@ -22,7 +22,7 @@ from anabranch.ir.nested import leaves, mapped
 from anabranch.ir.room import room
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
-from anabranch.passes.memory.origins import MOVED, without_parted_results
+from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
 
 # It takes the inputs and perhaps a `commit`, and checks their types itself. It may give None, having done nothing.
 Attempt = Callable[..., "Sequence[Any] | None"]
@@ -147,26 +147,21 @@ class Executable:
         has_lists = any(main.results[place].is_list for place, *_ in (*pairs, *traced))
         has_lists |= any(main.params[number].is_list for _, number in pairs)
 
-        def is_finished(row: list[Any], inputs: Sequence[Any]) -> bool:
-            seen = []
-            for place, start, end in traced:
+        def call(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any] | None:
+            row, seen = run(inputs, commit and functools.partial(self._commit, arrays, inputs, commit)), [UNSHARED]
+            if row is None or has_lists:
+                return row and self._finish(kind, row, inputs)
+            for _, start, _ in traced:
                 if row[start] >= 0 or row[start] in seen:
-                    return False
-                if row[start + 1] & MOVED and (
-                    row[place] is None or row[start + 3 : end] != [*arrays.strides(row[place])]
-                ):
-                    return False
+                    return self._finish(kind, row, inputs)
                 seen.append(row[start])
             for place, number in pairs:
                 if row[place] is inputs[number]:
-                    return False
-            return True
-
-        def call(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any] | None:
-            row = run(inputs, commit and functools.partial(self._commit, arrays, inputs, commit))
-            if row is None:
-                return None
-            return row[: self._count] if not has_lists and is_finished(row, inputs) else self._finish(kind, row, inputs)
+                    return self._finish(kind, row, inputs)
+            for place, start, end in traced:
+                if row[start + 1] & MOVED:
+                    row[place] = arrays.laid_out(row[place], tuple(row[start + 3 : end]))
+            return row[: self._count]
 
         return call if pairs or traced or self._offers else run
 

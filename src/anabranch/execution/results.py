@@ -189,7 +189,7 @@ class Origins:
 
 
 def _alone(arrays: Any, found: _Found, x: Any) -> Any:
-    return arrays.laid_out(x, found.strides) if found.kind & MOVED else arrays.contiguous(x)
+    return arrays.laid_out(x, tuple(found.strides)) if found.kind & MOVED else arrays.contiguous(x)
 
 
 def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:

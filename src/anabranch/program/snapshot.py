@@ -25,14 +25,10 @@ def _storage(tensor: Any) -> tuple[Any, int]:
 
 
 class _Constants:
-    """Copies each weight once, however many names it has, and whether or not one of them is transposed."""
+    """Copies each weight once, however many names it has, with its axes in the order that they have in memory."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
+    def __init__(self) -> None:
         self.arrays: dict[Any, np.ndarray] = {}
-        views = collections.defaultdict(set)
-        for tensor in tensors(list(values)):
-            views[self.key(tensor.permute(self.order(tensor)))].add(self.key(tensor))
-        self.transposed = {key for key, found in views.items() if len(found) > 1}
 
     @staticmethod
     def order(tensor: Any) -> list[int]:
@@ -45,7 +41,7 @@ class _Constants:
 
     def tensor(self, tensor: Any, type_: TensorType) -> Value:
         order = self.order(tensor)
-        if order != sorted(order) and self.key(tensor.permute(order)) in self.transposed:
+        if not tensor.is_contiguous() and order != sorted(order):
             return ops.permute(self.tensor(tensor.permute(order), type_), dims=tuple(np.argsort(order).tolist()))
         if (key := self.key(tensor)) not in self.arrays:
             self.arrays[key] = np.array(to_array(tensor, type_), order="C")
@@ -105,7 +101,7 @@ def snapshot(
     kept, read = [*range(count), *state], {v for node in old.walk() for v in node.operands}
     read.update(old.results, *(region.results for node in old.walk() for region in node.regions))
     fixed = {place: value for place, value in given.items() if place not in state}
-    constants, rewriter = _Constants(list(fixed.values())), Rewriter(module)
+    constants, rewriter = _Constants(), Rewriter(module)
 
     def main(*params: Value) -> list[Value]:
         inputs: dict[int, Any] = dict(zip(kept, params, strict=True))

@@ -65,13 +65,19 @@ def blank(like: Tensor, count: int) -> Tensor:
     return like.new_zeros(count)
 
 
-def laid_out(x: Tensor, steps: Sequence[int]) -> Tensor:
+def laid_out(x: Tensor, steps: tuple[int, ...]) -> Tensor:
     """The tensor with these strides, in new memory unless it has them. It keeps its place in autograd's graph."""
-    if all(have == want or size < 2 for size, have, want in zip(x.shape, x.stride(), steps, strict=True)):
+    shape, have = x.shape, x.stride()
+    if have == steps or 0 in shape:
         return x
-    made = x.new_empty_strided(x.shape, steps)
-    cut = tuple(slice(None if step else 1) for step in steps) if 0 in steps else ...  # A repeat is written once.
-    made[cut] = x.detach()[cut] if x.requires_grad else x[cut]
+    if 1 in shape and all(a == b or size == 1 for size, a, b in zip(shape, have, steps, strict=True)):
+        return x
+    made, source = x.new_empty_strided(shape, steps), x.detach() if x.requires_grad else x
+    if 0 in steps:  # A repeat is written once.
+        cut = tuple(slice(None if step else 1) for step in steps)
+        made[cut] = source[cut]
+    else:
+        made.copy_(source)
     if not x.requires_grad:
         return made
     x = x if private.base_of(x) is None else x.clone()

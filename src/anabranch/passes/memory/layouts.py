@@ -12,6 +12,7 @@ from anabranch.passes.memory.strided import channels_last
 
 # The rules by which a new tensor follows its models. Without one it is row-major.
 #   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.
+#   "rows"      The same if the last axis stays innermost, and else row-major.
 #   "filled"    The same for a random draw, whose elements are those of the memory, in order.
 #   "channels"  Channels-last if any model is, and else row-major.
 #   "joined"    Channels-last if all models are.
@@ -155,6 +156,8 @@ class Layouts(dict[Value, Layout]):
         else:
             models = [x for x in map(_unexpanded, models) if x in self and len(self.vote(x, len(shape))) > 1]
             order, leader = self.by_votes(models, shape)
+            if rule == "rows" and order is not None and order[-1] != len(shape) - 1:
+                order = range(len(shape))
         if leader is not None and leader.is_tensor:
             self.leaders[result] = leader, "channels" if rule == "joined" else rule
         inputs = frozenset().union(*(self[x].inputs for x in models))

@@ -131,12 +131,22 @@ def _signature(values: Sequence[Value], sees_state: bool = False) -> loops.Signa
     return loops.Signature([value.type for value in values], sees_state)
 
 
-@rule("emit", "opaque", "load", "overwrite", "snapshot")
+@rule("emit", "opaque", "load", "overwrite")
 def _host(low: Lowering, node: Node, *operands: Any) -> list[Any]:
     given, (made, places) = loops.Words(low.words(node.operands, operands, give=False)), low.places_for(node.results)
     gives = _signature(node.results, node.op is ops.opaque and node.attrs["effect"])
     arguments: list[loops.Operand] = [_site(low, node), _signature(node.operands), given, gives, loops.Results(places)]
     low.add(loops.Call(routines.HOST, arguments, has_effect=True, is_pinned=True, is_timed=True))
+    return made
+
+
+@rule("snapshot")
+def _snapshot(low: Lowering, node: Node, x: Any) -> list[Any]:
+    """What fits in a variable needs only to be there in time."""
+    if node.result.is_tensor and node.result.rank:
+        return _host(low, node, x)
+    words, (made, places) = low.words(node.operands, [x], give=False), low.places_for(node.results)
+    low.add(loops.Assign(list(zip(places, words, strict=True)), has_effect=True, is_pinned=True))
     return made
 
 
