@@ -1,4 +1,4 @@
-"""Runs jobs in child processes, so that a crash or a hang costs only one of them."""
+"""Runs jobs in a child process, so that a crash or a hang costs only one of them."""
 
 import multiprocessing
 import signal
@@ -13,41 +13,53 @@ class Died(NamedTuple):
     detail: str
 
 
-def _serve(function, jobs, seconds, pipe):
-    for job in jobs:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process, in native code too.
-        pipe.send(function(job))
-    signal.setitimer(signal.ITIMER_PROF, 0)
+class Worker:
+    """Calls `function` in a forked process. `seconds` is the processor time that one job may take."""
 
+    def __init__(self, function, seconds):
+        self.function, self.seconds = function, seconds
+        self.child = None
 
-def isolated(function, jobs, seconds):
-    """Each job with `function(job)`, or with `Died`. `seconds` is the processor time that one job may take."""
-    context, pending = multiprocessing.get_context("fork"), list(jobs)
-    while pending:
-        batch = pending[:JOBS_PER_CHILD]
-        ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=_serve, args=(function, batch, seconds, theirs))
-        child.start()
-        theirs.close()
+    def __call__(self, job):
+        """`function(job)`, or `Died`."""
+        if self.child is None or self.jobs == JOBS_PER_CHILD:
+            self.close()
+            self._start()
+        self.jobs += 1
+        self.pipe.send(job)
+        if not self.pipe.poll(WAIT_FACTOR * self.seconds):
+            self.child.kill()
+            self._reap()
+            return Died("hang", "it waits for ever")
         try:
-            for job in batch:
-                del pending[0]
-                if not ours.poll(WAIT_FACTOR * seconds):
-                    yield job, Died("hang", "it waits for ever")
-                    break
-                try:
-                    answer = ours.recv()
-                except EOFError:
-                    child.join()
-                    yield (
-                        job,
-                        Died("hang" if child.exitcode == -signal.SIGPROF else "crash", f"exit code {child.exitcode}"),
-                    )
-                    break
-                yield job, answer
-            else:
-                child.join()
-        finally:
-            child.kill()
-            child.join()
-            ours.close()
+            return self.pipe.recv()
+        except EOFError:
+            code = self._reap()
+            return Died("hang" if code == -signal.SIGPROF else "crash", f"exit code {code}")
+
+    def close(self):
+        """Let the child end by itself, so that a coverage tool in it can save its data."""
+        if self.child is not None:
+            self.pipe.send(None)
+            self._reap()
+
+    def _start(self):
+        context = multiprocessing.get_context("fork")
+        self.pipe, theirs = context.Pipe()
+        self.child, self.jobs = context.Process(target=self._serve, args=[theirs], daemon=True), 0
+        self.child.start()
+        theirs.close()
+
+    def _serve(self, pipe):
+        self.pipe.close()
+        for job in iter(pipe.recv, None):
+            signal.setitimer(signal.ITIMER_PROF, self.seconds)  # Its signal ends the process, in native code too.
+            answer = self.function(job)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pipe.send(answer)
+
+    def _reap(self):
+        child, self.child = self.child, None
+        child.join()
+        self.pipe.close()
+        return child.exitcode

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter, defaultdict
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -21,7 +22,9 @@ sys.path[:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / 
 from fuzz import trial  # noqa: E402
 from fuzz.compare import Fault  # noqa: E402
 from fuzz.grammar import THEMES  # noqa: E402
-from fuzz.isolation import Died, isolated  # noqa: E402
+from fuzz.isolation import Died, Worker  # noqa: E402
+
+import anabranch as ab  # noqa: E402
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=undefined"
 SECONDS = 20  # Of processor time, for one program.
@@ -55,14 +58,16 @@ def prepare():
     """Do once what each child process would do again, and keep the collector away from all that is loaded."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    trial.ab.jit(lambda x: x + 1, backend="torch")(torch.ones(1))
+    ab.jit(lambda x: x + 1, backend="torch")(torch.ones(1))
     gc.freeze()
 
 
 def verdicts(seeds, options):
     """Each seed with its fault, or None."""
-    for seed, found in isolated(lambda seed: trial.check(seed, options), seeds, SECONDS):
-        yield seed, Fault(*found) if isinstance(found, Died) else found
+    with closing(Worker(lambda seed: trial.check(seed, options), SECONDS)) as check:
+        for seed in seeds:
+            found = check(seed)
+            yield seed, Fault(*found) if isinstance(found, Died) else found
 
 
 def is_defect(fault):
@@ -76,11 +81,12 @@ def heading(fault):
 
 
 def show_shrunk(cases, options):
-    for (seed, fault), found in isolated(
-        lambda case: trial.smallest(case[0], options, case[1].kind), cases, 3 * SECONDS
-    ):
-        source, shrunk = (trial.draw(seed, options)[0].source(), None) if isinstance(found, Died) else found
-        print(f"\nseed {seed}: {fault.kind}: {(shrunk or fault).detail}\n{source}", flush=True)
+    """A program that crashes or hangs is shown whole."""
+    with closing(Worker(lambda case: trial.smallest(*case, options), 3 * SECONDS)) as smallest:
+        for seed, fault in cases:
+            found = smallest((seed, fault.kind))
+            source, shrunk = (trial.draw(seed, options)[0].source(), None) if isinstance(found, Died) else found
+            print(f"\nseed {seed}: {fault.kind}: {(shrunk or fault).detail}\n{source}", flush=True)
 
 
 def main():
@@ -104,7 +110,7 @@ def main():
             print(dict(counts), flush=True)
     seconds = sum(os.times()[:4]) - began
     defects = [cases[0] for cases in groups.values() if is_defect(cases[0][1])]
-    show_shrunk([case for case in defects if case[1].kind not in ("crash", "hang")][: given.shrink], options)
+    show_shrunk(defects[: given.shrink], options)
     print()
     for name, cases in sorted(groups.items()):
         print(f"{len(cases):5} {name} (seeds {' '.join(str(seed) for seed, _ in cases[:6])})")

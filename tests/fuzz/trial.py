@@ -142,7 +142,7 @@ def check(seed, options):
     return draw(seed, options)[1].fault(options)
 
 
-def smallest(seed, options, kind):
+def smallest(seed, kind, options):
     """The seed's program, shrunk while it has this kind of fault: its source and that fault."""
     program, trial = draw(seed, options)
 
