@@ -27,7 +27,7 @@ def _simpler(node):
         for place in range(len(node.parts)):
             yield Node(node.rule, (*node.parts[:place], *node.parts[place + 1 :]))
     inner = [found for path, found in _nodes(node) if path]
-    if node.rule in ("compound", "jump", "simple", "risky"):
+    if node.rule in ("compound", "jump", "simple", "risky", "opening"):
         yield Node("block", ())
         yield from (found for found in inner if found.rule in ("block", "simple", "failure"))
     else:

@@ -14,6 +14,8 @@ HOLE = re.compile(r"<([a-z_:]+)>")
 PLAIN_BY_DEPTH = (0.5, 0.85, 1.0)  # How likely an expression is to be plain, by how many are around it.
 COMPOUNDS = (1, 1, 1, 2, 2)  # How many compound statements a program has.
 LARGE_SHARE, LARGE_COMPOUNDS = 0.01, 5
+SPARE_SHARE = 0.3  # Of the programs, those that set a variable aside.
+RETURNED_SHARES = (0.4, 0.7, 0.9)  # Of a program's variables.
 DEEPEST = 3  # Compound statements inside one another.
 
 
@@ -48,6 +50,7 @@ class Writer:
             self.needed += chosen
         self.variables = {name: found for theme in self.themes + self.needed for name, found in theme.variables.items()}
         self.used = {}  # The variables so far, in order.
+        self.has_spare = False  # Whether the spare variable waits for its one read.
         self.numbers = itertools.count(1)
         self.compounds = LARGE_COMPOUNDS if random.random() < LARGE_SHARE else random.choice(COMPOUNDS)
 
@@ -55,10 +58,14 @@ class Writer:
         place, statements = Place(), []
         if self.offers("opening", place) and self.random.random() < 0.2:
             statements.append(self.expand("opening", place))
+        if self.random.random() < SPARE_SHARE:
+            statements.append(self.expand("set_aside", place))
+            self.has_spare = True
         while self.compounds or len(statements) < 2:
             statements.append(self.statement(place))
         # A program that returned every variable would keep them all alive, and so hide faults of liveness.
-        kept = [name for name in self.used if name == "trace" or self.random.random() < 0.7]
+        share = self.random.choice(RETURNED_SHARES)
+        kept = [name for name in self.used if name == "trace" or self.random.random() < share]
         results = Node("results", tuple(self.shown(name) for name in kept or list(self.used)[-1:]))
         body = Node("program", (Node("block", tuple(statements)), "\nreturn ", results))
         return Program(body, {name: self.random.choice(found.starts) for name, found in self.variables.items()})
@@ -77,6 +84,8 @@ class Writer:
         if self.compounds and place.statement_depth < DEEPEST and self.random.random() < 0.55:
             self.compounds -= 1
             return self.expand("compound", place)
+        if self.has_spare and place.function == "main" and self.random.random() < 0.15:
+            return self.expand("overwrite", place)
         return self.expand("jump" if self.random.random() < (0.3 if place.loop else 0.08) else "simple", place)
 
     def offers(self, rule, place):
@@ -87,6 +96,9 @@ class Writer:
         return found or [theme.rules[rule] for theme in self.needed if rule in theme.rules]
 
     def expand(self, rule, place):
+        if rule == "int" and self.has_spare and place.function == "main" and self.random.random() < 0.2:
+            self.has_spare = False
+            return Node(rule, ("spare",))
         offers = self.offers(rule, place)
         if plain := self.offers(f"plain_{rule}", place):
             if self.random.random() < PLAIN_BY_DEPTH[min(place.expression_depth, len(PLAIN_BY_DEPTH) - 1)]:

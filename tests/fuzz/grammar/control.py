@@ -38,6 +38,16 @@ EXCEPTIONS = Theme(
             "try:\n    <risky>\nfinally:\n    <note>",
             "try:\n    <risky>\n<handler>\nelse:\n    <simple>\nfinally:\n    <simple>",
             "try:\n    <branch>\n    i, j = <int>, <int>\nexcept Exception:\n    <note>",
+            """\
+stage$ = 0
+if <test>:
+    stage$ = <int>
+try:
+    <failure>
+    stage$ = <int>
+    <risky>
+except Exception:
+    print(stage$)""",
         ],
         "handler": [
             "except Exception:\n    <block>",
@@ -80,6 +90,14 @@ MATCH = Theme(
             "match <int>:\n    <int_case>\n    <int_case>",
             "match <int>:\n    <int_case>\n    case _:\n        <block>",
             "match <subject>:\n    <structure_case>\n    <structure_case>\n    case _:\n        <simple>",
+            """\
+limit$ = 0
+if <test>:
+    limit$ = <int>
+match <int>:
+    case <int_name> if <int> > limit$:
+        <block>
+    <int_case>""",
             "match thing:\n    <structure_case>\n    <structure_case>",
         ],
         "int_case": [

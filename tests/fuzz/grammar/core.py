@@ -27,6 +27,7 @@ EXPRESSIONS = {
         "int(<vector>.sum())",
         "int(<vector>[<at>])",
         "len(<vector>)",
+        "int(x[:n].max())",  # It fails just when a loop over `n` does not run, so it must stay inside that loop.
     ],
     "at": ["0", "-1", "1", "<int> % len(x)", "<int> % len(x)", "<int>"],
     "bounds": ["1:", ":2", "::2", "<int>:", ":<int>", "<int>:<int>"],
@@ -46,7 +47,14 @@ EXPRESSIONS = {
     "plain_vector": ["x", "<vector_name>", "<vector_name>"],
     "vector": ["<fresh>", "<plain_vector>", "(<vector> if <test> else <vector>)"],
     # A vector that shares memory with no other.
-    "fresh": ["(<vector> + 1)", "(<vector> - <vector>)", "(<vector> * 0.5)", "(<vector> + <int>)", "(-<vector>)"],
+    "fresh": [
+        "(<vector> + 1)",
+        "(x + 6 // n)",
+        "(<vector> - <vector>)",
+        "(<vector> * 0.5)",
+        "(<vector> + <int>)",
+        "(-<vector>)",
+    ],
     "plain_value": ["<int>", "<int>", "<vector>", "<variable>"],
     "value": ["<plain_value>", "None", "(<value>, <value>)", "[<value>]"],
     # An iterable of ints, of which no loop's body can make more without end.
@@ -77,6 +85,9 @@ STATEMENTS = {
     "swap": ["i, j = j, i", "a, b = b, a", "i, j, k = j, k, i"],
     # These show what a variable holds here, without keeping it alive to the end.
     "note": ["trace = (trace * 3 + <int>) % 1009", "trace = (trace * 5 + <int_name>) % 1009", "print($, <int>)"],
+    # One later int reads `spare`, and nothing else keeps it alive.
+    "set_aside": ["spare = <int>\nif <test>:\n    spare = <int>", "spare = 0\nfor spare in <iterable>:\n    pass"],
+    "overwrite": ["spare = <int>"],
     "jump": ["if <test>:\n    <exit>", "if <test>:\n    <simple>\n    <exit>"],
     "compound": ["<branch>", "<branch>", "<loop>", "<loop>", "<loop>"],
     "branch": [

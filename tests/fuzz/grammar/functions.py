@@ -70,6 +70,7 @@ def down$(depth, given):
     <scope>
     if depth <= 0:
         return given
+    <int_name> = given + depth
     <block:int_function>
     <int_name> = down$(depth - 1, <int>)
     return <int> + <int_name>
@@ -84,7 +85,8 @@ def down$(depth, given):
             """\
 def down$(depth):
     <scope>
-    <failure>
+    if depth == <int> % 2:
+        <raise>
     if depth > 0:
         try:
             <int_name> = down$(depth - 1) + 1
