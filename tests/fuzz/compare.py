@@ -7,6 +7,7 @@ import contextlib
 import io
 import math
 import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -73,13 +74,15 @@ def _after_writes(written, watched):
 
 def record(run, arguments, target):
     result, error, printed = None, None, io.StringIO()
-    with contextlib.redirect_stdout(printed):
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True) as warned:
+        warnings.filterwarnings("always", "own")
         try:
             result = run(*arguments)
         except Exception as raised:
             error = raised
     describe = _Describer()
     parts = {"output": printed.getvalue(), "arguments": describe(arguments), "result": describe(result)}
+    parts["warnings"] = [text for warning in warned if (text := str(warning.message)).startswith("own")]
     passed, count = list(describe.tensors), len(describe.objects)
     parts["state"] = describe(_state(target))
     identities = list(map(id, describe.objects))

@@ -3,21 +3,45 @@
 # ruff: noqa: F401
 import bisect
 import collections
+import collections.abc
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import enum
 import functools
 import heapq
 import itertools
+import logging
 import math
 import operator
+import re
 import types
 import typing
+import warnings
 
+import numpy as np
 import torch
+import torch.utils.checkpoint
+
+import anabranch as ab
 
 PRIMES = (2, 3, 5, 7)
+SETTINGS = types.SimpleNamespace(
+    depth=2, sizes=[1, 3], names={0: 4, 2: 1}, allowed={0, 3}, scale=torch.tensor(0.5, dtype=torch.float64)
+)
+DEPTH = contextvars.ContextVar("depth")
+
+
+class Printer(logging.Handler):
+    def emit(self, record):
+        print(record.levelname, record.getMessage())
+
+
+LOG = logging.getLogger("random_program")
+LOG.addHandler(Printer())
+LOG.setLevel(logging.INFO)
+LOG.propagate = False
 
 
 class Stop(Exception):
@@ -30,6 +54,10 @@ class Halt(ValueError):
 
 class Color(enum.Enum):
     RED, GREEN, BLUE = 0, 1, 2
+
+
+class Rank(enum.IntEnum):
+    LOW, HIGH = 1, 2
 
 
 class Pair(typing.NamedTuple):
@@ -99,6 +127,82 @@ class Box:
 class Crate(Box):
     def bump(self, by):
         return super().bump(-by) + 1
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Version:
+    major: int
+    minor: int = 0
+    notes: list = dataclasses.field(default_factory=list, compare=False)
+    total: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        object.__setattr__(self, "total", self.major + self.minor + len(self.notes))
+
+
+class Slim:
+    __slots__ = ("only",)
+
+    def __init__(self, only):
+        self.only = only
+
+
+class Wrapped:
+    """A descriptor that keeps a number from 0 to 3."""
+
+    def __get__(self, owner, cls):
+        return owner.kept
+
+    def __set__(self, owner, value):
+        owner.kept = value % 4
+
+
+class Gauge:
+    level = Wrapped()
+
+    def __init__(self, level):
+        self.level = level
+
+    def __getattr__(self, name):
+        if name != "anything":
+            raise AttributeError(name)
+        return self.level + 1
+
+    @functools.cached_property
+    def squared(self):
+        return self.level**2
+
+    def __index__(self):
+        return self.level
+
+    __len__ = __int__ = __round__ = __index__
+
+    def __neg__(self):
+        return -self.level
+
+    def __rmatmul__(self, other):
+        return other - self.level
+
+    def __eq__(self, other):
+        return self.level == other
+
+    def __iter__(self):
+        yield from range(self.level)
+
+    def __reversed__(self):
+        return iter((self.level, 0))
+
+    def __setitem__(self, key, value):
+        self.level = key + value
+
+    def __delitem__(self, key):
+        self.level -= key
+
+    def __format__(self, spec):
+        return f"{spec} {self.level}"
+
+    def __str__(self):
+        return f"at {self.level}"
 
 
 class Countdown:
@@ -175,6 +279,16 @@ def weigh(one=0, two=1, **others):
     return one - 2 * two + len(others)
 
 
+@functools.lru_cache
+def cached_square(number):
+    return number * number
+
+
+@ab.eager
+def report(number, vector):
+    print(number, (vector + 0).tolist())
+
+
 def fibonacci(place):
     return place if place < 2 else fibonacci(place - 1) + fibonacci(place - 2)
 
@@ -216,6 +330,22 @@ class Shift(torch.nn.Module):
 
     def forward(self, vector):
         return vector + self.by
+
+
+HOOKED = Shift(2.0)
+HOOKED.register_forward_pre_hook(lambda module, args: (args[0] * 2,))
+HOOKED.register_forward_hook(lambda module, args, result: result - args[0].flip(0))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, vector):
+        context.save_for_backward(vector)
+        return vector + 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient * context.saved_tensors[0].sign()
 
 
 class Stateful(torch.nn.Module):

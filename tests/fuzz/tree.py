@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-PARAMETERS = ("x", "y", "m", "n", "d", "z", "counts", "batch")
+PARAMETERS = ("x", "y", "m", "n", "d", "z", "counts", "batch", "options", "origin", "mode")
 GLOBAL_STATE = """\
 LEVEL = 0
 def set_level(level):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from fuzz import compare, shrink, writer
+from fuzz import compare, library, shrink, writer
 from fuzz.grammar import THEMES
 
 import anabranch as ab
@@ -58,6 +58,9 @@ class Inputs:
             "z": lambda: float(rows[6, 1]) / 2,
             "counts": lambda: [int(count) for count in rows[7, : 1 + (number + 2) % 4]],
             "batch": lambda: [tensor(row) for row in (7, 8)[: 1 + number % 2]],
+            "options": lambda: {"steps": n, "start": tensor(8)},
+            "origin": lambda: library.Point(int(rows[6, 2]), n),
+            "mode": lambda: "up" if number < len(CALLS) - 1 else "down",
         }
         made = {name: makers[name]() for name in parameters}
         if number == 8:

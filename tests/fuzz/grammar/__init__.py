@@ -4,7 +4,7 @@ Each program takes the core and one or two themes. With all of them at once, few
 twice, and most faults need that.
 """
 
-from fuzz.grammar import containers, control, functions, numbers, tensors
+from fuzz.grammar import containers, control, functions, numbers, surroundings, tensors
 
 THEMES = {
     "ints": numbers.INTS,
@@ -32,4 +32,10 @@ THEMES = {
     "recursion": functions.RECURSION,
     "generators": functions.GENERATORS,
     "classes": functions.CLASSES,
+    "protocols": functions.PROTOCOLS,
+    "arguments": surroundings.ARGUMENTS,
+    "constants": surroundings.CONSTANTS,
+    "pinning": surroundings.PINNING,
+    "effects": surroundings.EFFECTS,
+    "gradients": surroundings.GRADIENTS,
 }

@@ -98,6 +98,12 @@ match <int>:
     case <int_name> if <int> > limit$:
         <block>
     <int_case>""",
+            """\
+match {'one': <int>, 'two': <int>}:
+    case {'one': 0 | 1, **others$}:
+        <int_name> = others$['two']
+    case {'two': i}:
+        <block>""",
             "match thing:\n    <structure_case>\n    <structure_case>",
         ],
         "int_case": [

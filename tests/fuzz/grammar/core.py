@@ -1,7 +1,8 @@
 """What every program may use: ints, tests, vectors, branches, loops and exits.
 
 The arguments are `x` and `y`, vectors of one size; `m`, a square matrix of that size; `n`, an int from 0 to 4; `d`, a
-small int of either sign; `z`, a float; and the lists `counts` and `batch`. None of them is ever bound again.
+small int of either sign; `z`, a float; the lists `counts` and `batch`; and those of `surroundings.ARGUMENTS`.
+None of them is ever bound again.
 
 Floats are small multiples of a power of two, so arithmetic is exact and both sides take the same branches. Each loop
 has a bound that its body cannot touch, so programs end.

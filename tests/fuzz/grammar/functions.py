@@ -220,3 +220,57 @@ class Local$(Box):
     },
     {"box": Variable(["Box(n)", "Crate(1)"], "box.value"), "spot": Variable(["Point(n, d)"])},
 )
+
+PROTOCOLS = Theme(
+    {
+        "int": [
+            "gauge.level",
+            "gauge.anything",
+            "gauge.squared",
+            "(-gauge)",
+            "int(gauge)",
+            "round(gauge)",
+            "(<int> @ gauge)",
+            "len(gauge)",
+            "PRIMES[gauge]",
+            "Version(<int>, <int>).total",
+            "max(Version(<int>), Version(n, d)).minor",
+            "Slim(<int>).only",
+            "len(vars(gauge))",
+            "len(type(gauge).__name__)",
+        ],
+        "test": [
+            "gauge",
+            "<int> in gauge",
+            "Version(<int>) <relation> Version(<int>, 1)",
+            "isinstance(gauge, collections.abc.Sized)",
+            "gauge != <int>",
+        ],
+        "iterable": ["gauge", "reversed(gauge)"],
+        "simple": [
+            "gauge.level = <int>",
+            "gauge = Gauge(<int>)",
+            "gauge[<int>] = <int>",
+            "del gauge[<int>]",
+            "gauge = copy.deepcopy(gauge)",
+            "print(f'{gauge:wide} {gauge!s}')",
+            "try:\n    <mistake>\nexcept (TypeError, AttributeError):\n    <simple>",
+        ],
+        # Errors that Python itself raises.
+        "mistake": [
+            "Version(<int>).major = 1",
+            "Slim(<int>).other = 1",
+            "<int_name> = checked(*(1,) * (<int> % 3))",
+            "<int_name> = checked(1, number=2)",
+            "<int_name> = checked(other=<int>)",
+            "<int_name> = (<int> if <test> else None) + 1",
+            "<int_name> = (abs if <test> else 3)(<int>)",
+            "<int_name> = (<int> if <test> else None).bit_length()",
+            "i, j = (1, 2) if <test> else <int>",
+            "<int_name> = PRIMES[0.5 if <test> else 1]",
+            "with <int>:\n    pass",
+            "raise <int>",
+        ],
+    },
+    {"gauge": Variable(["Gauge(n)", "Gauge(2)"], "gauge.level")},
+)

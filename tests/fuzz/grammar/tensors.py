@@ -26,6 +26,9 @@ ARITHMETIC = Theme(
             "torch.arange(len(x), dtype=x.dtype)",
             "torch.cat([<vector>[1:], <vector>[:1]])",
             "<vector>.sort().values",
+            "torch.cat([-(-<vector>)])",
+            "torch.full((len(x),), <int>).double()",
+            "torch.tensor([<int> for i in range(len(x))], dtype=x.dtype)",
         ],
         "scalar": [
             "<vector>.sum()",
@@ -155,6 +158,8 @@ STATE = Theme(
             "self.history.append(<int>)",
             "self.history = self.history[-2:]",
             "self.table['hits'] += 1",
+            "self.last = <fresh>\nfor _ in <plain_iterable>:\n    self.last += 1\n    <int_name> = 6 // <int>",
+            "self.last = <fresh>\nscale_tail(self.last, n)\n<int_name> = checked(<int>)",
             "set_level(<int> % 5)",
             "self.count += 1\nif <test>:\n    <int_name> = 6 // <int>\n    self.count = 0\nelse:\n    self.count = 2",
         ],
