@@ -20,9 +20,8 @@ import torch  # noqa: F401  (loaded once, for all the child processes)
 sys.path[:1] = [str(Path(__file__).parents[1])]
 
 from fuzz.isolation import Died, Worker  # noqa: E402
-from fuzz.plants import PLANTS  # noqa: E402
+from fuzz.plants import PLANTS, SOURCE  # noqa: E402
 
-SOURCE = Path(__file__).parents[2] / "src" / "anabranch"
 SECONDS = 10
 MAY_MISS = 2  # Of those after the first.
 

@@ -4,7 +4,10 @@ When the text of a plant changes in the source, restate the same bug for the new
 misses calls for a better generator, and never for another bug.
 """
 
+from pathlib import Path
 from typing import NamedTuple
+
+SOURCE = Path(__file__).parents[2] / "src" / "anabranch"
 
 
 class Plant(NamedTuple):

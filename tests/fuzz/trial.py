@@ -112,6 +112,7 @@ class Trial:
             return fault._replace(kind=f"{fault.kind} (ab.capture)")
         return fault
 
+    @torch.no_grad()
     def _captured_fault(self, backend):
         numbers = range(len(CAPTURED_CALLS)) if self.has_state else CAPTURED_CALLS
         try:

@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from fuzz.grammar import THEMES, core
+from fuzz.grammar import THEMES, WEIGHTS, core
 from fuzz.tree import Node, Program, names_in
 
 HOLE = re.compile(r"<([a-z_:]+)>")
@@ -123,4 +123,5 @@ class Writer:
 
 def write(random, themes=tuple(THEMES)):
     """A program with some of these themes."""
-    return Writer(random, random.sample(themes, min(len(themes), random.choice((1, 1, 2))))).program()
+    chosen = random.choices(themes, [WEIGHTS.get(name, 1) for name in themes], k=random.choice((1, 2)))
+    return Writer(random, dict.fromkeys(chosen)).program()

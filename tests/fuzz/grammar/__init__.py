@@ -39,3 +39,9 @@ THEMES = {
     "effects": surroundings.EFFECTS,
     "gradients": surroundings.GRADIENTS,
 }
+
+# How likely a theme is, where that is not 1: more for control flow and writes, less for what is slow to capture.
+WEIGHTS = {
+    **dict.fromkeys(("exceptions", "writes", "state", "lists", "unlike", "match"), 2),
+    **dict.fromkeys(("arguments", "pinning", "gradients", "sets", "tensor-lists"), 0.5),
+}
