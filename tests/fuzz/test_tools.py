@@ -32,13 +32,15 @@ def test_every_hole_of_a_theme_has_a_rule(name):
 
 
 def test_the_programs_hold_every_kind_of_statement_and_expression():
-    seen, chance = set(), random.Random(0)
-    for name in [*THEMES] * 20:
-        seen.update(map(type, ast.walk(ast.parse(writer.write(chance, [name]).source()))))
-    kinds = {kind for base in (ast.stmt, ast.expr, ast.pattern) for kind in base.__subclasses__()}
-    missing = {kind.__name__ for kind in kinds - seen if kind.__module__ == "ast"}
     refused = {"AsyncFunctionDef", "AsyncFor", "AsyncWith", "Await", "TryStar"}
-    assert missing <= refused | {"TypeAlias", "TemplateStr", "Interpolation"}  # These need a later Python.
+    later = {"TypeAlias", "TemplateStr", "Interpolation"}  # Python 3.11 cannot read these.
+    kinds = [kind for base in (ast.stmt, ast.expr, ast.pattern) for kind in base.__subclasses__()]
+    missing = {kind.__name__ for kind in kinds if kind.__module__ == "ast"} - refused - later
+    chance = random.Random(0)
+    for name in [*THEMES] * 200:
+        if missing:
+            missing -= {type(node).__name__ for node in ast.walk(ast.parse(writer.write(chance, [name]).source()))}
+    assert missing == set()
 
 
 def test_shrinking_keeps_only_what_the_fault_needs():

@@ -57,6 +57,17 @@ WRITES = Theme(
         "part": ["s", "s", "<plain_vector>[<bounds>]", "<plain_vector>[<bounds>][<bounds>]", "s[<bounds>]"],
         "int": ["len(s)", "int(s.sum())"],
         "simple": ["<write>", "<write>", "<write>", "<share>", "<share>"],
+        # What one trip writes, the next may read through a name that nothing reads after the loop.
+        "compound": [
+            "<loop>",
+            "<branch>",
+            """\
+seen$ = <plain_vector> if <test> else <plain_vector>
+<for_head>
+    <int_name> += int(seen$.sum())
+    <write>
+    <block:loop>""",
+        ],
         "write": [
             "<vector_name> += <fresh>",
             "c *= 0.5",
