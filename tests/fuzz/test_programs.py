@@ -9,7 +9,7 @@ def defects(seeds, options):
     return {seed: fault for seed in seeds if is_defect(fault := trial.check(seed, options))}
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(8, 24)), ("native", range(30, 31))])
+@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(16)), ("native", range(30, 31))])
 def test_random_programs_run_as_in_eager(backend, seeds):
     assert defects(seeds, trial.Options(backend)) == {}
 

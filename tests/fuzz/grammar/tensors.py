@@ -62,10 +62,11 @@ WRITES = Theme(
             "<loop>",
             "<branch>",
             """\
-seen$ = <plain_vector> if <test> else <plain_vector>
+first$ = <fresh>
+second$ = first$ if <test> else <plain_vector>
 <for_head>
-    <int_name> += int(seen$.sum())
-    <write>
+    trace = (trace * 3 + int(second$.sum())) % 1009
+    first$ += <int>
     <block:loop>""",
         ],
         "write": [
