@@ -36,7 +36,7 @@ PLANTS = {
         "capture/expressions.py", "(not conjunction) if test else m.refine(value)", "not conjunction"
     ),
     "range-rounds-down": Plant("capture/iteration.py", "(span + stride - 1) //", "span //"),
-    "dropped-generator-skips-exit": Plant("capture/generators.py", "(ast.Try, ast.With)", "ast.Try"),
+    "dropped-generator-skips-exit": Plant("capture/code.py", "return isinstance(node, ast.With)", "return False"),
     "slice-wraps-zero": Plant("capture/models/lists.py", "bound < 0, bound + count", "bound <= 0, bound + count"),
     "unstable-sort": Plant("capture/prelude/iterables.py", "score < scores[middle]", "score <= scores[middle]"),
     "recursion-ignores-handler": Plant("capture/recursion.py", "graph.catches = graph.widened = True", "pass"),
