@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import os
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -69,6 +70,9 @@ class Code:
             self.positional = len(given.posonlyargs) + len(given.args)
         nodes = [inner for statement in node.body for inner in _own_nodes(statement)]
         self.children = {n: Code(n, file) for n in nodes if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
+        self.parent: Code | None = None
+        for child in self.children.values():
+            child.parent = self
         self.globals = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
         shared = {name for n in nodes if isinstance(n, ast.Nonlocal) for name in n.names}
         bound = {*self.parameters, *(name for n in nodes for name in bound_names(n) if name)} - shared - self.globals
@@ -110,6 +114,11 @@ class Code:
     @functools.cache  # noqa: B019  (codes live as long as the process)
     def continues(self, loop: ast.AST) -> bool:
         return any(isinstance(node, ast.Continue) for node in ast.walk(loop))
+
+    def owns(self, name: str) -> bool:
+        """Whether Python counts a shared variable as local. From 3.12, a comprehension runs in its parent's frame."""
+        is_inlined = sys.version_info >= (3, 12) and self.name == "<comprehension>" and not self.is_generator
+        return name in self.cells or (is_inlined and self.parent is not None and self.parent.owns(name))
 
     def _reads(self, *nodes: ast.AST | None) -> int:
         mask = 0

@@ -177,6 +177,8 @@ def item(m: Machine, source: Any, position: Any) -> Any:
             return tuple(item(m, part, position) for part in source.parts)
         case Entries():
             kind, keys = source.label
+            if len(keys) <= (position if isinstance(position, int) else 0):  # No run has these keys and comes here.
+                m.throw(IndexError, "dict position out of range")
             places = [position] if isinstance(position, int) else range(len(keys))
             key = keys[next((at for at in places[:-1] if m.decide(position.eq(at))), places[-1])]
             value = None if kind == "keys" else without(dicts.fetch(m, m.concrete(source.parts[0]), key), MISSING)

@@ -41,7 +41,7 @@ def load(m: Machine, name: str) -> Any:
 
     def missing() -> Any:
         if type(key) is not tuple:
-            local = key is not CONTENTS or name in m.frame.code.cells
+            local = key is not CONTENTS or m.frame.code.owns(name)
             kind, what = (UnboundLocalError, "local") if local else (NameError, "free")
             m.throw(kind, f"cannot access {what} variable '{name}' where it is not associated with a value")
         if m.frame.code.is_internal:
