@@ -30,6 +30,15 @@ def _inner_counts(shape: Sequence[Any]) -> list[Any]:
     return [ops.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def _for_ones(shape: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
+    """An axis of size 1 has no second element to tell its stride. Eager's spans the next axis."""
+    found, span = list(strides), 1
+    for axis in reversed(range(len(shape))):
+        found[axis] = pick(equal(shape[axis], 1), span, found[axis])
+        span = found[axis] * shape[axis]
+    return found
+
+
 @dataclass(frozen=True)
 class Strided:
     offset: Any
@@ -139,7 +148,7 @@ class Strided:
             pairs = zip(self.shape, shape[added:], strides, strict=True)
             strides = [*[0] * added, *(pick(equal(old, new), stride, 0) for old, new, stride in pairs)]
         elif op in (ops.reshape, ops.view):
-            strides = [self.position(inner) - offset for inner in _inner_counts(shape)]
+            strides = _for_ones(shape, [self.position(inner) - offset for inner in _inner_counts(shape)])
         elif op is ops.as_strided:
             offset, strides = (
                 offset + operands[0] * strides[0],
@@ -147,6 +156,7 @@ class Strided:
             )
         elif op is ops.gather_view:
             offset, *strides = self._gathered(operands[0], shape)
+            strides = _for_ones(shape, strides)
         return Strided(offset, shape, strides)
 
     def _gathered(self, places: Value, shape: Sequence[Any]) -> list[Any]:
