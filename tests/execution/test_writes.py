@@ -180,6 +180,8 @@ def test_parameters_are_updated_in_place(backend):
     for _ in range(3):
         compiled(parameters, [torch.ones(n) for n in (1, 2, 3)])
     compiled(parameters, parameters)
+    compiled([torch.ones(2, dtype=torch.float64)], [torch.ones(2, dtype=torch.float64)])
+    assert compiled.captures == 2
     assert all(x.is_leaf and (x == -0.25).all() for x in parameters)
 
 
@@ -201,6 +203,8 @@ def test_lazy_signs_and_zeros(backend):
         assert raised(negative).tolist() == [2, 1] and raised(torch._efficientzerotensor(2)).tolist() == [3, 3]
     layer.weight.data = negative[None]
     assert ab.jit(layer, backend=backend)(torch.ones(2)) == -3 == ab.capture(layer, torch.ones(2))(torch.ones(2))
+    zeros = torch._efficientzerotensor(2)
+    assert ab.capture(lambda x: x + zeros, negative)(negative).tolist() == [-1, -2]
     z = torch.tensor([1 + 2j, 3 + 4j])
     for x in (negative, z.conj().imag):
         ab.jit(set_row, backend=backend)(x, 1, torch.tensor(7.0))

@@ -12,7 +12,8 @@ from anabranch import faults, passes
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError, BuildError, Error
 from anabranch.ir import Module
-from anabranch.ir.nested import leaves
+from anabranch.ir.arrays import to_array, to_tensor
+from anabranch.ir.nested import leaves, map_typed, mapped
 from anabranch.ir.room import room
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
@@ -78,19 +79,19 @@ def _announce_fallback(error: BackendError) -> None:
 
 
 def _on_numpy(runner: Runner, module: Module) -> Runner:
-    from anabranch.backends.torch.tensors import from_numpy, to_numpy, version
+    from anabranch.backends.torch.tensors import version
 
     def run(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         def converted(stores: dict[int, Any]) -> None:
             if commit is not None:
-                commit({slot: to_numpy(value) for slot, value in stores.items()})
+                commit({slot: mapped(to_array, value) for slot, value in stores.items()})
 
-        tensors = [from_numpy(x, param.type) for x, param in zip(inputs, module.main.params, strict=True)]
+        tensors = [map_typed(to_tensor, x, param.type) for x, param in zip(inputs, module.main.params, strict=True)]
         try:
-            return to_numpy(list(runner(tensors, converted)))
+            return mapped(to_array, list(runner(tensors, converted)))
         finally:
             for array, tensor in zip(leaves(list(inputs)), leaves(tensors), strict=True):
                 if version(tensor) > 0 and tensor.data_ptr() != array.ctypes.data:  # A copy, as on another device.
-                    array[...] = to_numpy(tensor)
+                    array[...] = to_array(tensor)
 
     return run

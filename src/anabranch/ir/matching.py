@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import math
+import operator
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -144,6 +145,25 @@ def _each(visit: Callable[[Any], Any], value: Any) -> list[Any]:
     return found
 
 
+def _in_bulk(match: Matcher, place: int) -> Matcher:
+    """For a list of CPU tensors of any sizes. Tensors like those that `match` has accepted need no Python each."""
+    traits = operator.attrgetter("dtype", "ndim", "is_cpu", "layout", "is_nested")
+    classes: set[type] = set()
+    accepted: set[Any] = set()
+
+    def bulk(value: Any, row: Any) -> None:
+        if type(value) is list:
+            row[place] = items = value.copy()
+            if classes.issuperset(map(type, items)) and accepted.issuperset(map(traits, items)):
+                return
+        match(value, row)
+        tensors = [x for x in row[place] if not isinstance(x, np.ndarray)]
+        accepted.update(map(traits, tensors))
+        classes.update(map(type, tensors))
+
+    return bulk
+
+
 def type_check(type_: Type, numpy: bool = True) -> Check:
     if isinstance(type_, ListType):
         item = type_check(type_.item, numpy)
@@ -266,7 +286,9 @@ class _Compiler:
             for place in places:
                 row[place] = [found[place] for found in entries]
 
-        return match
+        tensor = self.types[places[0]].item if isinstance(item, Leaf) else None
+        is_open = isinstance(tensor, TensorType) and not any(type(dim) is int for dim in tensor.shape)
+        return _in_bulk(match, places[0]) if is_open and tensor.device == "cpu" else match  # type: ignore[union-attr]
 
     def object(self, pattern: Object) -> Matcher:
         ref, base = pattern.cls, pattern.cls.base_class

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from anabranch.ir.types import ListType, TensorType, Type
+
 
 def leaves(value: Any) -> Iterator[Any]:
     """Its tensors, or arrays, in order."""
@@ -20,3 +22,12 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is list:
         return [mapped(change, item) for item in value]
     return value if value is None or isinstance(value, (int, float)) else change(value)
+
+
+def map_typed(change: Callable[[Any, TensorType], Any], value: Any, type_: Type) -> Any:
+    """`mapped`, for a change that needs each tensor's type. Native code has a number for an undefined one of rank 0."""
+    if value is not None and isinstance(type_, ListType):
+        return [map_typed(change, item, type_.item) for item in value]
+    if value is None or not isinstance(type_, TensorType):
+        return value
+    return None if isinstance(value, (int, float)) else change(value, type_)

@@ -4,28 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anabranch.capture.models.inference import Results
 from anabranch.execution import Executable
+from anabranch.ir.nested import leaves, mapped
 from anabranch.torchlib import private
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, torch.Tensor):
-        yield value
-
-
-def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if type(value) is list:
-        return [_mapped(change, item) for item in value]
-    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def _alias(x: torch.Tensor, inference: bool) -> torch.Tensor:
@@ -53,15 +40,15 @@ def run(executable: Executable, results: Results, inputs: Sequence[Any], commit:
         wanted = outer if kind is None else kind
         if id(x) not in known:
             # A view is of its base's kind.
-            bases = (base for place in places for base in _tensors(inputs[place]) if private.share_storage(base, x))
+            bases = (base for place in places for base in leaves(inputs[place]) if private.share_storage(base, x))
             base = next(bases, None) if x.is_inference() != wanted else None
             known[id(x)] = x, _alias(x, wanted if base is None else base.is_inference())
         return known[id(x)][1]
 
     for place in executable.lowered.written if results.leaves_mode or not outer else ():
-        given[place] = _mapped(writable, given[place])
+        given[place] = mapped(writable, given[place])
     with torch.inference_mode(False) if outer and results.leaves_mode else contextlib.nullcontext():
         row = executable(given, commit)
-    known.update((id(x), (x, x)) for place in set().union(*results.bases) for x in _tensors(inputs[place]))
+    known.update((id(x), (x, x)) for place in set().union(*results.bases) for x in leaves(inputs[place]))
     described = zip(row, results.kinds, results.bases, strict=True)
-    return [_mapped(functools.partial(outward, kind, places), value) for value, kind, places in described]
+    return [mapped(functools.partial(outward, kind, places), value) for value, kind, places in described]

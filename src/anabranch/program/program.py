@@ -19,6 +19,7 @@ from anabranch.execution.choice import check_backend, for_backend
 from anabranch.execution.executable import hide_from_compile
 from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
 from anabranch.ir.constants import optional_torch
+from anabranch.ir.nested import leaves, map_typed
 from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
 from anabranch.ir.room import room
 from anabranch.ir.signature import Signature
@@ -26,8 +27,6 @@ from anabranch.program.arrays import (
     Flavour,
     filled_copy,
     holds_tensors,
-    map_tensors,
-    tensors,
     to_array,
     to_result_array,
     to_tensor,
@@ -101,7 +100,7 @@ class Program:
 
     def _run(self, values: Sequence[Any]) -> Any:
         row = self._caller.flatten(values, self._state)
-        classes = {type(tensor) for place in self._tensor_arguments for tensor in tensors(row[place])}
+        classes = {type(tensor) for place in self._tensor_arguments for tensor in leaves(row[place])}
         has_arrays = np.ndarray in classes
         gives_arrays = classes == {np.ndarray} if classes else sys.modules.get("torch") is None
         flavour = to_array if gives_arrays and not self._wants_torch else to_tensor
@@ -122,19 +121,19 @@ class Program:
         targets = self._caller.targets(values)
         latest: dict[int, Any] = {}
         # An argument that comes back is the caller's own object again.
-        own = {id(new): old for new, old in zip(tensors(row[:count]), tensors(given[:count]), strict=True)}
+        own = {id(new): old for new, old in zip(leaves(row[:count]), leaves(given[:count]), strict=True)}
         outward: Flavour = to_result_array if gives_arrays else to_tensor
 
         def commit(stored: Mapping[int, Any], is_final: bool = False) -> Any:
             for carry in self.signature.carries:
                 if carry.result in stored:
-                    value = map_tensors(flavour, stored[carry.result], self._result_types[carry.result])
+                    value = map_typed(flavour, stored[carry.result], self._result_types[carry.result])
                     self._state[carry.input - count] = value
             for place in self._visible.intersection(stored):
                 change = (
                     (lambda x, type_: own[id(x)] if id(x) in own else outward(x, type_)) if gives_arrays else outward
                 )
-                latest[place] = map_tensors(change, stored[place], self._result_types[place])
+                latest[place] = map_typed(change, stored[place], self._result_types[place])
             return self._caller.update(targets, latest, is_final)
 
         results = self._executable(row, commit)
@@ -144,7 +143,7 @@ class Program:
 
     def _require_writable(self, row: Sequence[Any], flavour: Flavour) -> None:
         for place in self._executable.lowered.written:
-            for array in tensors(row[place]):
+            for array in leaves(row[place]):
                 if isinstance(array, np.ndarray) and not array.flags.writeable:
                     raise InputError(f"the argument {self._names[place]} is read-only, and the program writes to it")
                 if isinstance(array, np.ndarray) and flavour is to_tensor and min(array.strides, default=0) < 0:
@@ -220,7 +219,7 @@ class Program:
     def _overlaps(self, *, identical: bool) -> Reasons:
         """State that is written and shares memory with other state. Only a saved file can say "the same tensor"."""
         count, written = self.signature.arguments, self._executable.lowered.written
-        held = [(place, array) for place, value in enumerate(self._state_arrays(), count) for array in tensors(value)]
+        held = [(place, array) for place, value in enumerate(self._state_arrays(), count) for array in leaves(value)]
         return [
             (None, f"the state {self._names[p]} and {self._names[q]} share memory, and the program writes to it")
             for (p, a), (q, b) in itertools.combinations(held, 2)
@@ -288,7 +287,7 @@ def _convert(flavour: Flavour, values: Sequence[Any], types: Sequence[Type]) -> 
             made[id(tensor)] = flavour(tensor, type_)
         return made[id(tensor)]
 
-    return [map_tensors(once, value, type_) for value, type_ in zip(values, types, strict=True)]
+    return [map_typed(once, value, type_) for value, type_ in zip(values, types, strict=True)]
 
 
 def _from_contents(contents: archive.Contents, backend: str) -> Program:

@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.errors import CaptureError
 from anabranch.ir import Builder, ListType, Module, TensorType, Type, Value, ops, structure
+from anabranch.ir.arrays import to_array
+from anabranch.ir.nested import leaves, map_typed
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.signature import Carry, Signature
 from anabranch.passes import purify
 from anabranch.passes.memory.aliases import Aliases
-from anabranch.program.arrays import map_tensors, tensors, to_array
 
 
 def _storage(tensor: Any) -> tuple[Any, int]:
-    return tensor.device, tensor.untyped_storage().data_ptr() or id(tensor)
+    return tensor.device, tensor.untyped_storage().data_ptr() if tensor.data_ptr() else id(tensor)
 
 
 class _Constants:
@@ -44,7 +46,7 @@ class _Constants:
         if not tensor.is_contiguous() and order != sorted(order):
             return ops.permute(self.tensor(tensor.permute(order), type_), dims=tuple(np.argsort(order).tolist()))
         if (key := self.key(tensor)) not in self.arrays:
-            self.arrays[key] = np.array(to_array(tensor, type_), order="C")
+            self.arrays[key] = np.array(to_array(tensor), order="C")
         return ops.constant(value=self.arrays[key], dtype=type_.dtype, device=type_.device)
 
     def emit(self, value: Any, type_: Type) -> Any:
@@ -57,7 +59,7 @@ class _Constants:
 
 def copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
     """Copies with the strides of the originals, that share memory where those do."""
-    users = collections.Counter(_storage(tensor) for tensor in {id(t): t for t in tensors(list(values))}.values())
+    users = collections.Counter(_storage(tensor) for tensor in {id(t): t for t in leaves(list(values))}.values())
     copies: dict[int, Any] = {}
     storages: dict[Any, Any] = {}
 
@@ -66,14 +68,17 @@ def copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
             key = _storage(tensor)
             if users[key] == 1:
                 copies[id(tensor)] = tensor.detach().clone()
+            elif tensor.is_neg():
+                raise CaptureError("the state has a negative view that shares memory with other state\nhint: clone it")
             else:
                 if key not in storages:
                     storages[key] = tensor.untyped_storage().clone()
                 view = storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
-                copies[id(tensor)] = tensor.detach().new_empty(0).set_(*view)
+                made = tensor.detach().new_empty(0).set_(*view)
+                copies[id(tensor)] = made.conj() if tensor.is_conj() else made
         return copies[id(tensor)]
 
-    return [map_tensors(copy, value, type_) for value, type_ in zip(values, types, strict=True)]
+    return [map_typed(copy, value, type_) for value, type_ in zip(values, types, strict=True)]
 
 
 def changing_inputs(module: Module, signature: Signature) -> set[int]:
@@ -96,8 +101,8 @@ def snapshot(
     count, old = signature.arguments, module.main
     given = dict(enumerate(outside, count))
     # A write reaches every tensor that shares its storage.
-    written = {_storage(tensor) for place in changing if place in given for tensor in tensors(given[place])}
-    state = [p for p in given if p in changing or any(_storage(tensor) in written for tensor in tensors(given[p]))]
+    written = {_storage(tensor) for place in changing if place in given for tensor in leaves(given[place])}
+    state = [p for p in given if p in changing or any(_storage(tensor) in written for tensor in leaves(given[p]))]
     kept, read = [*range(count), *state], {v for node in old.walk() for v in node.operands}
     read.update(old.results, *(region.results for node in old.walk() for region in node.regions))
     fixed = {place: value for place, value in given.items() if place not in state}

@@ -2,7 +2,7 @@
 
 from anabranch.torchlib import families  # noqa: F401  (importing it fills the registry)
 from anabranch.torchlib.context import Mode, Unsupported
-from anabranch.torchlib.convert import constant, to_array, to_dtype, to_torch_dtype, type_of
+from anabranch.torchlib.convert import constant, to_dtype, to_torch_dtype, type_of
 from anabranch.torchlib.dispatch import call
 from anabranch.torchlib.families.metadata import Size, attribute
 from anabranch.torchlib.registry import defines, is_operator, register_op, substitute
@@ -18,7 +18,6 @@ __all__ = [
     "is_operator",
     "register_op",
     "substitute",
-    "to_array",
     "to_dtype",
     "to_torch_dtype",
     "type_of",

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from anabranch.ir import DType, TensorType, Value, ops
+from anabranch.ir.arrays import to_array
 from anabranch.torchlib.context import MODE, Unsupported
 
 _TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in DType}
@@ -49,12 +50,6 @@ def type_of(tensor: torch.Tensor) -> TensorType:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsupported("only dense tensors are supported, and this one is sparse or nested")
     return TensorType(to_dtype(tensor.dtype), tuple(tensor.shape), str(tensor.device))
-
-
-def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """The elements, sharing a CPU tensor's memory. The array for bfloat16 holds its bits."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
 def constant(tensor: torch.Tensor) -> Value:

@@ -21,8 +21,8 @@ from anabranch.backends.torch.expressions import Expressions, filling, number_pl
 from anabranch.backends.torch.inputs import copy_of
 from anabranch.backends.torch.ownership import CHANGES, REARRANGEMENTS, Ownership, allocates
 from anabranch.backends.torch.regions import compile_region, straight_runs
-from anabranch.backends.torch.tensors import from_numpy
 from anabranch.ir import Module, Node, Region, Value, ops, patterns
+from anabranch.ir.arrays import to_tensor
 from anabranch.ir.uses import Reads
 
 # Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
@@ -186,7 +186,7 @@ class Generator:
         elif node.op is ops.undefined:
             self.names[node.result] = "None"
         elif node.op is ops.constant:
-            self.names[node.result] = self.bind(from_numpy(node.attrs["value"], node.result.type))
+            self.names[node.result] = self.bind(to_tensor(node.attrs["value"], node.result.type))
         elif node.op is not ops.full or node.result.rank:
             return False
         elif node.result not in self.needed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,37 +11,16 @@ from torch import Tensor
 
 from anabranch.backends.torch import other_tools, tape  # noqa: F401
 from anabranch.errors import InputError
-from anabranch.ir import DType, TensorType
+from anabranch.ir import TensorType
+from anabranch.ir.arrays import to_array
 from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
 permuted, records_gradients, version = Tensor.permute, torch.is_grad_enabled, private.version
 
 
-def from_numpy(value: Any, type_: Any) -> Any:
-    """A tensor, or lists of them, that shares the array's memory where it can."""
-    if isinstance(value, list):
-        return [from_numpy(item, type_.item) for item in value]
-    if not isinstance(value, np.ndarray):
-        return value
-    if not value.flags.aligned or any(stride < 0 or stride % value.itemsize for stride in value.strides):
-        value = value.copy()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the array is read-only.
-        tensor = torch.from_numpy(value)
-    return (tensor.view(torch.bfloat16) if type_.dtype is DType.bfloat16 else tensor).to(type_.device)
-
-
-def to_numpy(value: Any) -> Any:
-    if isinstance(value, list):
-        return [to_numpy(item) for item in value]
-    if not isinstance(value, Tensor):
-        return value
-    return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
-
-
 def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndarray:
-    return to_numpy(function(torch.from_numpy(array)))
+    return to_array(function(torch.from_numpy(array)))
 
 
 def clone(x: Tensor) -> Tensor:
