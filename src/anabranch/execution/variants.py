@@ -44,7 +44,7 @@ class _Member(NamedTuple):
 
 def _clusters(arrays: Any, inputs: Sequence[Any], places: Collection[int]) -> list[list[_Member]]:
     """The tensors of these inputs, grouped where their spans of memory meet."""
-    members = [_Member(*arrays.span(x), place, x) for place in places for x in leaves(inputs[place])]
+    members = [_Member._make((*arrays.span(x), place, x)) for place in places for x in leaves(inputs[place])]
     groups: list[list[_Member]] = []
     reach = 0
     for member in sorted(members, key=lambda member: member[:2]):

@@ -51,7 +51,7 @@ def order_of_opaque(name: str, place: int, trial: Any, device: str) -> list[int]
     if device == "cpu" and name in _MATRICES_BY_COLUMNS:
         last = trial.dim() - 1
         return [*range(last - 1), last, last - 1] if place in _MATRICES_BY_COLUMNS[name] else []
-    return [] if trial.is_contiguous() else sorted(range(trial.dim()), key=lambda axis: -trial.stride(axis))
+    return [] if trial.is_contiguous() else sorted(range(trial.dim()), key=lambda axis: -trial.stride()[axis])
 
 
 def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[Node]) -> Value | None:
@@ -61,8 +61,8 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
     models = [each for each in operands if each.is_tensor and each.rank > 1]
     if name in _BY_COLUMNS:
         return in_order(x, (1, 0))
-    if _ENDS_IN_A_VIEW.fullmatch(name) and x.node in made and x.node.op is ops.permute:
-        return in_order(x, [x.node.attrs["dims"].index(axis) for axis in range(x.rank)])
+    if _ENDS_IN_A_VIEW.fullmatch(name) and (last := x.made_by(ops.permute)) in made:
+        return in_order(x, [last.attrs["dims"].index(axis) for axis in range(x.rank)])
     if name == "scaled_dot_product_attention" and x.rank == 4 and x.device == "cpu" and x.made_by(ops.attention):
         return ops.arranged(x, models[0], rule="rows")
     if name in ("cat", "concat", "concatenate") and len(models) == 1:

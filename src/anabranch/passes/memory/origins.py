@@ -202,7 +202,7 @@ class _Tracer(Bundler):
 def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Callable[[Any], Any]]]]:
     """A result that only PyTorch can make a view of gives way to its base. The caller is to make the view, in order."""
     stored = {node.attrs["result"] for node in module.walk() if node.op is ops.store}
-    results, views = list(module.main.results), []
+    results, views = list(module.main.results), list[tuple[int, Callable[[Any], Any]]]()
     for place in range(len(results)) if not any(node.attrs.get("callee") == "main" for node in module.walk()) else ():
         while place not in stored and is_parted(node := results[place].node):
             made = node.operands[0].made_by(ops.opaque)  # type: ignore[union-attr]

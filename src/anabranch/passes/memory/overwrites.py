@@ -209,7 +209,7 @@ class Overwriter(Purifier):
         is_shadowed = self.is_shadowed(target)
         if heap is None or reference is None:
             root = self.aliases.root(target)
-            inputs = (self.places[root],)
+            inputs: tuple[int, ...] = (self.places[root],)
             self.overwrite(0, patch, inputs)
             if is_shadowed:
                 return super().write(node)

@@ -352,8 +352,8 @@ class Purifier(Bundler):
             return
         root = self.aliases.root(source)
         made, layout = root.node, self.layouts.get(root)
-        if made is not None and made.op is ops.list_get:
-            made, root = made.operands[0].node, made.operands[0]
+        if item := root.made_by(ops.list_get):
+            made, root = item.operands[0].node, item.operands[0]
         is_input = root in self.source.main.params
         plain = is_input if made is None else made.op in _PLAIN or made.op.elementwise
         if plain and layout and layout.row_major and not self.layouts[source].row_major:
