@@ -9,7 +9,7 @@ import collections
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import calls
-from anabranch.capture.values import VERSION, Attributes, Record
+from anabranch.capture.values import VERSION, Attributes, Record, take_apart
 from anabranch.ir import ops
 
 if TYPE_CHECKING:
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Watched(Record):
-    """Parts: a source for a cursor, the container that it comes from, and that one's version and length then."""
+    """Parts: a source for a cursor, the container that it comes from, and that one's version and length then.
+
+    Label: the kind of the source, so that after a join a loop still knows its items on each path.
+    """
 
 
 def _fields(m: Machine, container: Any) -> tuple[int, dict[Any, Any]]:
@@ -27,7 +30,8 @@ def _fields(m: Machine, container: Any) -> tuple[int, dict[Any, Any]]:
 
 
 def watch(m: Machine, source: Any, container: Any, length: Any) -> Watched:
-    return Watched(source, container, _fields(m, container)[1].setdefault(VERSION, 0), length)
+    version, split = _fields(m, container)[1].setdefault(VERSION, 0), take_apart(source)
+    return Watched(source, container, version, length, label=split and (split[0], len(split[1])))
 
 
 def is_watched(m: Machine, container: Any) -> bool:
