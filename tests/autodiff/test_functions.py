@@ -68,11 +68,15 @@ def inner_gradient(x):
     return grad(Exp.apply(x, 0.1).sum(), x, create_graph=True)[0]
 
 
-@pytest.mark.parametrize(
-    "f", [lambda x: Exp.apply(x), lambda x: Exp.apply(x, scale=0.5), dirties_a_view, inner_gradient]
-)
+@pytest.mark.parametrize("f", [lambda x: Exp.apply(x), lambda x: Exp.apply(x, 0.5), dirties_a_view, inner_gradient])
 def test_a_saved_result_has_its_history(f):
     same(two_derivatives(f))
+
+
+def test_keywords_take_their_places():
+    torch.testing.assert_close(
+        two_derivatives(lambda x: Exp.apply(scale=0.5, x=x))(jit), two_derivatives(lambda x: Exp.apply(x, 0.5))(jit)
+    )
 
 
 def test_a_dirty_leaf_is_an_error():

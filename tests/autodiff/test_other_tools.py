@@ -49,7 +49,7 @@ def warm(f):
     return f
 
 
-TOOLS = pytest.mark.parametrize("tool", [tangent, swapped, counted, mapped, traced])
+TOOLS = pytest.mark.parametrize("tool", [tangent, swapped, counted, mapped, *[traced] * hasattr(torch.jit, "trace")])
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 

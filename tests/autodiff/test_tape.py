@@ -35,8 +35,8 @@ def recurrence(x, w, n: int):
 
 def test_one_loss_is_one_node_with_edges_to_what_the_path_used():
     a, b = leaf(), leaf()
-    node = jit(lambda x: (x * a if x.sum() > 0 else x * b).sum())(torch.ones(2)).grad_fn
-    assert [edge.variable is a for edge, _ in node.next_functions] == [True]
+    loss = jit(lambda x: (x * a if x.sum() > 0 else x * b).sum())(torch.ones(2))
+    assert [edge.variable is a for edge, _ in loss.grad_fn.next_functions] == [True]
 
 
 @pytest.mark.parametrize("backend", ["torch", "native"])
@@ -339,5 +339,19 @@ def test_a_view_that_is_read_after_a_write_shows_its_gradient():
     def script(jit):
         tail, loss = jit(f)(leaf())
         return grad(loss + tail.sum(), tail)
+
+    same(script)
+
+
+@pytest.mark.parametrize(("kind", "places"), [(dict, (0, 2)), (list, ())])
+def test_activation_maps_of_a_network_that_records_every_layer(kind, places):
+    def script(jit):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        model, seen = nn.Sequential(*layers, nn.Linear(2, 1)), kind()
+        for at, layer in enumerate(model):
+            layer.register_forward_hook(lambda _, x, y, at=at: seen.append(y) if kind is list else seen.update({at: y}))
+        score = jit(model)(torch.randn(2, 1, 4, 4)).square().sum()
+        return grad(score, [model[0].weight, *(seen[at] for at in places)])
 
     same(script)

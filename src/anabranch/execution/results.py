@@ -201,7 +201,10 @@ def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
         )
     members.sort(key=lambda each: (each.kind & VIEWED, bool(each.kind & DETACHED) != bool(each.kind & VIEWED)))
     values = [each.get(row) for each in members]
-    if members[0].kind & VIEWED:
+    windows = {(each.offset, *each.strides, *x.shape) for x, each in zip(values, members, strict=True)}
+    # One view, given several times, keeps the place in autograd's graph that other results lead to.
+    is_one = len(windows) == 1 and all(getattr(x, "requires_grad", False) for x in values)
+    if members[0].kind & VIEWED and not is_one:
         whole = None
         ends = (
             each.offset + sum((size - 1) * step for size, step in zip(x.shape, each.strides, strict=True))
@@ -214,5 +217,5 @@ def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
     else:
         base = whole = _alone(arrays, members[0], values[0])
     for x, each in zip(values, members, strict=True):
-        alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED else whole
+        alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED and not is_one else whole
         each.set(row, arrays.with_history_of(alias, x, each.kind & DETACHED))

@@ -151,7 +151,7 @@ class _Sources:
 
     tensors: dict[int | Tap, Tensor]
     node: Any = None  # Of a result.
-    # What the caller got in place of that result, each with its table of hooks. The first hook is ours.
+    # What the caller got in place of that result, each with its table of hooks.
     aliases: list[tuple[Tensor, Any]] = field(default_factory=list)
 
 
@@ -201,7 +201,8 @@ class _Pass:
 
     def for_result(self, tap: Tap, sources: _Sources, shape: torch.Size) -> Tensor | None:
         for alias, hooks in sources.aliases:
-            if len(hooks) > 1 or alias.retains_grad or alias.grad_fn in (self.requested or ()):
+            has_hooks = any(not isinstance(hook, _RefuseRequests) for hook in hooks.values())
+            if has_hooks or alias.retains_grad or alias.grad_fn in (self.requested or ()):
                 raise _unobservable()
         if tap not in sources.tensors or not self.is_observed(sources.tensors[tap], sources.node):
             return None
@@ -280,28 +281,28 @@ class CompiledGate(torch.autograd.Function):
         return None, None, None, current.for_result(first, ctx.sources[current.kept], ctx.shape)
 
 
-def feeds_other_results(computed: Tensor) -> bool:
-    return hasattr(computed.grad_fn, "gate_sources")
-
-
 def stands_for(alias: Tensor, computed: Tensor) -> None:
     """The caller gets `alias` in place of a result, and the gradients from the call's other results pass it by."""
-    if feeds_other_results(computed) and alias is not computed and alias.grad_fn is not None:
+    if hasattr(computed.grad_fn, "gate_sources") and alias is not computed:
         _refuse_observers(computed.grad_fn.gate_sources(), alias)  # type: ignore[union-attr]
 
 
-def _refuse_observers(sources: _Sources | None, alias: Tensor) -> None:
-    """The gate looks for hooks. But a pass that asks for nothing else than the alias never comes to the gate."""
-    if sources is None:
-        return
-    node = alias.grad_fn.metadata  # type: ignore[union-attr]
+@dataclass(frozen=True, eq=False)
+class _RefuseRequests:
+    """A hook of an alias. A pass that asks for nothing else than the alias never comes to the gate."""
 
-    def check(gradient: Tensor) -> None:
-        # The metadata stands for the node, which its own hook must not hold.
-        if any(each is not None and each.metadata is node for each in private.requested_nodes() or ()):
+    __torch_unserializable__ = True  # So that saving the alias gives no warning.
+    metadata: Any  # It stands for the alias's node, which its own hook must not hold.
+
+    def __call__(self, gradient: Tensor) -> None:
+        if any(node is not None and node.metadata is self.metadata for node in private.requested_nodes() or ()):
             raise _unobservable()
 
-    sources.aliases.append((alias, alias.register_hook(check).hooks_dict_ref()))
+
+def _refuse_observers(sources: _Sources | None, alias: Tensor) -> None:
+    if sources is not None and alias.grad_fn is not None:
+        handle = alias.register_hook(_RefuseRequests(alias.grad_fn.metadata))
+        sources.aliases.append((alias, handle.hooks_dict_ref()))
 
 
 def _find_upstream(outputs: Sequence[Output]) -> None:
