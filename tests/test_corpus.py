@@ -7,6 +7,7 @@ from pathlib import Path
 
 import check
 import pytest
+from native.corpus_specialised import always_specialised
 from subjects import SUBJECTS
 
 CORPUS = Path(check.__file__).parent
@@ -23,6 +24,12 @@ def run(checker, case, subject):
 @pytest.mark.parametrize("name", CASES)
 def test_values(name, subject):
     run(check.check_values, CASES[name], subject)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_on_specialised_code(name):
+    with always_specialised():
+        run(check.check_values, CASES[name], "native")
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.grad])

@@ -6,10 +6,12 @@ python tests/native/corpus_specialised.py native [--grad] [FILE ...]
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 from anabranch.backends.native import Runner
 
-if __name__ == "__main__":
+
+def always_specialised():
     call = Runner.__call__
 
     def specialised(self, inputs, *rest, **options):
@@ -17,7 +19,11 @@ if __name__ == "__main__":
             self.specialise(inputs)
         return call(self, inputs, *rest, **options)
 
-    Runner.__call__ = specialised
+    return mock.patch.object(Runner, "__call__", specialised)
+
+
+if __name__ == "__main__":
     corpus = Path(__file__).parents[1] / "corpus"
     sys.path.insert(0, str(corpus))
-    runpy.run_path(str(corpus / "check.py"), run_name="__main__")
+    with always_specialised():
+        runpy.run_path(str(corpus / "check.py"), run_name="__main__")

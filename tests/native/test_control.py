@@ -399,3 +399,12 @@ def test_baseline_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
         x = torch.rand(size)
         torch.testing.assert_close(runner([x])[0], x * x)
     assert tiers == [True, False] and runner.versions == 0
+
+
+def test_hints_reach_the_sizes_of_inputs_and_guide_the_plan():
+    def vector_loops(*shape):
+        module = build(lambda x, y: [ops.exp(ops.unsqueeze(x, axis=1) + y)], torch.ones(1), torch.ones(1))
+        (procedure,) = native.generate(module, hints={0: shape[:1], 1: shape[1:]}).program.procedures
+        return [each.plan.vectorise for each in loops.walk(procedure.body) if isinstance(each, loops.For)][:2]
+
+    assert vector_loops(1000, 1) == [True, False] and vector_loops(2, 1000) == [False, True]

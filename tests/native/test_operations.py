@@ -297,3 +297,9 @@ def test_an_operand_that_would_be_gathered_often_is_copied():
         ]
 
     agree(body, [torch.randint(-9, 9, (70, 2, 3)).float(), torch.randint(-9, 9, (19, 2, 3)).float()])
+
+
+def test_a_composite_without_a_rule_is_decomposed(monkeypatch):
+    for name in ("silu", "softmax"):
+        monkeypatch.delitem(RULES, name)
+    agree(lambda x: [ops.softmax(ops.silu(x), axis=1, log=False)], [torch.randn(3, 5)], specialised=False)

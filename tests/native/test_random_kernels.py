@@ -65,15 +65,22 @@ def grow(draw, pool):
         return x
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ANABRANCH_TEST_GRAPHS", 3))))
-def test_random_graph(seed):
+def random_program(seed, steps=30):
+    """The body of a graph, and the inputs of four calls."""
+
     def body(*inputs):
         draw, pool = random.Random(seed), list(inputs)
-        for _ in range(30):
+        for _ in range(steps):
             pool.append(grow(draw, pool))
         return [pool[-1], *draw.sample(pool, 8)]
 
     draw, dtype = random.Random(seed), torch.float64 if seed % 3 == 2 else torch.float32
     torch.manual_seed(seed)
     size = lambda: draw.choice([1, 2, 3, 4, 5, 7, 16, 17, 33])
-    agree(body, *([torch.randint(-5, 6, [size() for _ in range(rank)]).to(dtype) for rank in (3, 2)] for _ in range(4)))
+    return body, [[torch.randint(-5, 6, [size() for _ in range(rank)]).to(dtype) for rank in (3, 2)] for _ in range(4)]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ANABRANCH_TEST_GRAPHS", 3))))
+def test_random_graph(seed):
+    body, calls = random_program(seed)
+    agree(body, *calls)

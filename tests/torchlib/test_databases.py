@@ -27,10 +27,22 @@ def entries():
         ("operators", 12, torch.int64, Options(), False),
         ("operators", 8, torch.bfloat16, Options(), False),
         ("operators", 50, torch.float32, Options(), True),
-        ("operators", 2, torch.float32, Options("native"), False),
+        ("operators", 100, torch.float32, Options("native"), False),
+        ("operators", 15, torch.int64, Options("native"), False),
         ("modules", 8, torch.float32, Options(), False),
     ],
-    ids=["values", "gradients", "numbers", "autocast", "int64", "bfloat16", "errors", "native", "modules"],
+    ids=[
+        "values",
+        "gradients",
+        "numbers",
+        "autocast",
+        "int64",
+        "bfloat16",
+        "errors",
+        "native",
+        "native-int64",
+        "modules",
+    ],
 )
 def test_a_sample_matches_eager(entries, request, group, count, dtype, options, errors):
     """None is wrong, and what the table of operators lists as graph still is."""
