@@ -59,7 +59,7 @@ REFUSED = {
     "grad mode": leaves_grad_off,
     "one object": same_tensor_by_path,
     "cannot leave the graph": lambda x: lambda: x,
-    "backward": lambda x: x.sum().backward(),
+    "hook": lambda x: x.register_hook(print),
     "seeded": lambda x: torch.manual_seed(0),
 }
 

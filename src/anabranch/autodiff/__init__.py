@@ -6,10 +6,11 @@ reads of the forward pass. The result is ordinary IR, so it is optimised, compil
 """
 
 from anabranch.autodiff.expand import expand_gradients
-from anabranch.autodiff.flow import Flow, follow_leaves
+from anabranch.autodiff.flow import Flow
 from anabranch.autodiff.history import answer_requires_grad, trace_history
 from anabranch.autodiff.overwritten import overwritten
 from anabranch.autodiff.split import Split, pullback, split
+from anabranch.ir.derivatives import follow_leaves
 
 __all__ = [
     "Flow",

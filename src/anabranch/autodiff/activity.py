@@ -5,24 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from anabranch.autodiff.variables import copy_function
-from anabranch.ir import ListType, Module, Node, Region, TensorType, Type, Value, ops
-
-
-def is_differentiable(type_: Type) -> bool:
-    if isinstance(type_, ListType):
-        return is_differentiable(type_.item)
-    return isinstance(type_, TensorType) and (type_.dtype.is_float or type_.dtype.is_complex)
-
-
-def sources(node: Node) -> Sequence[Value]:
-    """The operands that the gradient of a node without regions goes to."""
-    if node.op is ops.detach:
-        return ()
-    if node.op is ops.keep_history:
-        return node.operands[1:]
-    if node.op is ops.custom_gradient:
-        return node.operands[node.attrs["outputs"] :][: node.attrs["inputs"]]
-    return node.operands
+from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.ir.derivatives import is_differentiable, sources
 
 
 def choices(function: Region) -> dict[Value, Sequence[Value]]:

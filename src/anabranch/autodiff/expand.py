@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from anabranch.autodiff import adjoints
-from anabranch.autodiff.activity import choices, is_differentiable, sources
+from anabranch.autodiff.activity import choices
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.reverse import Level, Reverser, Scope
 from anabranch.autodiff.sweep import Sweep
 from anabranch.autodiff.variables import promote
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Node, Region, Value, ops, structure
+from anabranch.ir.derivatives import is_differentiable, sources
 
 
 def expand_gradients(module: Module) -> Module:
@@ -80,7 +83,9 @@ def _expand(module: Module, name: str, scope: Scope) -> bool:
     def harvest(sweep: Sweep) -> list[Value]:
         nonlocal structured
         structured = bool(sweep.mirrors or sweep.extras)
-        return [_first_live([sweep.state.get(origin) for origin in _origins(x)], x)[0] for x in inputs]
+        found = [[sweep.state.get(origin) for origin in _origins(x)] for x in inputs]
+        gradients = [_first_live(candidates, x)[0] for candidates, x in zip(found, inputs, strict=True)]
+        return [*gradients, *(map(_any_live, found) if node.attrs.get("flags") else ())]
 
     reverser = Reverser(module)
     backward = reverser.backward(scope, reverser.activity(scope, seeds), seeds, seed, harvest)
@@ -88,9 +93,16 @@ def _expand(module: Module, name: str, scope: Scope) -> bool:
     region.nodes[place : place + 1] = backward.nodes
     # Each result stays a value of its own, since a later gradient may name it as an input.
     for result, gradient in zip(node.results, backward.results, strict=True):
-        result.node = Node(ops.watch, [gradient], {}, node.location, [], [result])
+        if result.is_tensor:
+            result.node = Node(ops.watch, [gradient], {}, node.location, [], [result])
+        else:
+            result.node = Node(ops.scalar, [gradient, gradient], {"fn": "or"}, node.location, [], [result])
         region.nodes.insert(place + len(backward.nodes), result.node)
     return structured
+
+
+def _any_live(candidates: Sequence[Adjoint | None]) -> Any:
+    return functools.reduce(operator.or_, (each.live for each in candidates if each is not None), False)
 
 
 def _first_live(candidates: Sequence[Adjoint | None], x: Value) -> list[Any]:

@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from anabranch.autodiff.activity import is_differentiable, sources
-from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.ir import Module, Node, Value, ops
+from anabranch.ir.derivatives import is_differentiable, is_leaf_mark, sources
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, transfers
 
 Edges = dict[Value, list[Value]]
-
-
-def is_leaf_mark(node: Node | None) -> bool:
-    """Whether the node stands for a call of `requires_grad_()`."""
-    return node is not None and node.op is ops.watch and node.attrs.get("leaf", False)
 
 
 def reads_a_heap(node: Node | None) -> bool:
@@ -23,20 +18,6 @@ def reads_a_heap(node: Node | None) -> bool:
     if node is None or node.op not in (ops.reshape, ops.index):
         return False
     return node.operands[0].rank == 1 and node.operands[0].made_by(ops.list_get) is not None
-
-
-def follow_leaves(region: Region) -> None:
-    """`requires_grad_()` changes a tensor in place, so later uses of its operand become uses of its result."""
-    new: dict[Value, Value] = {}
-    for node in region.nodes:
-        if new:
-            Region([], [node], []).substitute(new)
-        for inner in node.regions:
-            follow_leaves(inner)
-        if is_leaf_mark(node):
-            new = {old: node.result if x is node.operands[0] else x for old, x in new.items()}
-            new[node.operands[0]] = node.result
-    region.results = [new.get(value, value) for value in region.results]
 
 
 def merged(*graphs: Edges) -> Edges:

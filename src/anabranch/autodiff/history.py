@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anabranch.autodiff import opaque
-from anabranch.autodiff.activity import sources
-from anabranch.autodiff.flow import Flow, is_leaf_mark, merged, reads_a_heap, reversed_edges
+from anabranch.autodiff.flow import Flow, merged, reads_a_heap, reversed_edges
 from anabranch.ir import INT, ListType, Module, Node, Region, Type, Value, as_value, ops, structure
+from anabranch.ir.derivatives import is_leaf_mark, sources
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import closure

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.autodiff import replay
-from anabranch.autodiff.activity import Activity, is_differentiable
+from anabranch.autodiff.activity import Activity
 from anabranch.autodiff.residuals import Residuals
 from anabranch.autodiff.sweep import Sweep, flat_types
 from anabranch.ir import Builder, Module, Node, Region, Value, as_value
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.types import instantiate
 
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.autodiff import adjoints, replay
-from anabranch.autodiff.activity import is_differentiable
 from anabranch.autodiff.flow import Flow, merged
-from anabranch.autodiff.overwritten import is_linear
 from anabranch.autodiff.reverse import Reverser, whole
 from anabranch.autodiff.sweep import Sweep, flat_types
 from anabranch.autodiff.variables import Variable, promote
 from anabranch.errors import CaptureError
 from anabranch.ir import BOOL, Module, Node, Region, Value, ops, structure
+from anabranch.ir.derivatives import is_differentiable, is_linear
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import instantiate, loosen
 from anabranch.passes.memory.aliases import closure

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.autodiff import adjoints, replay
-from anabranch.autodiff.activity import Activity, is_differentiable
+from anabranch.autodiff.activity import Activity
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.rules import RULES
 from anabranch.autodiff.state import Gradients, Key, Products, part_types
 from anabranch.autodiff.variables import Variable, assign, inserting
 from anabranch.errors import CaptureError
 from anabranch.ir import BOOL, INT, Node, Region, Type, Value, as_value, current, ops, structure
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.types import common, instantiate
 
 _STRUCTURES = (ops.if_, ops.loop, ops.call, ops.checkpoint)
@@ -180,7 +181,11 @@ class Sweep(Gradients):
             return [as_value(value) for row in rows for value in row]
 
         with current().inside(backward):
-            backward.results = [as_value(body.params[-1] >= 0), body.params[-1], *flat(self.state)]
+            goes_on = body.params[-1] >= 0
+            if running:  # Most such gradients end one iteration back, and a loop that takes one each time stays linear.
+                flags = (self.state[param].live for param in body.params if param in self.state)
+                goes_on = goes_on & functools.reduce(operator.or_, flags, False)
+            backward.results = [as_value(goes_on), body.params[-1], *flat(self.state)]
         last = body.params[-1] if running else node.results[-1]
         outside = dict(zip(body.params, node.operands[1:], strict=True))
         types = [type_ for key in carried for type_ in part_types(outside.get(key, key)) + [BOOL] * (key in uncertain)]  # type: ignore[arg-type]

@@ -189,6 +189,8 @@ class Frame:
         if node.op is ops.gradient:
             if not self.imported.isdisjoint(_variables(node)):
                 raise _refusal(node, "batch cannot take this gradient: make its input inside the same branch or loop")
+            if node.attrs.get("flags"):
+                raise _refusal(node, "batch cannot take this `backward()`: use `ab.grad`")
             return ops.gradient(*(self.rows.spread(slot).value for slot in operands), **node.attrs)
         if node.op is ops.batch_call:
             return self.nested(node, operands)

@@ -21,8 +21,8 @@ import torch
 from anabranch import torchlib
 from anabranch.capture import packing, patterns, shapes
 from anabranch.capture.heap import Moment, Slot
-from anabranch.capture.outside import Source, read_slot
-from anabranch.capture.plan import Appended, Site
+from anabranch.capture.outside import Source, is_gradient, read_slot
+from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site
 from anabranch.capture.shapes import Shape, Unifier
 from anabranch.capture.signals import Refusal, Restart
 from anabranch.capture.state import Held, State
@@ -62,6 +62,15 @@ def _item_shape(value: Any) -> Shape:
         return shapes.Leaf(ScalarType(type(value)))
     parts = tuple(map(_item_shape, value)) if type(value) is tuple else ()
     return shapes.Parts(tuple, parts) if parts and None not in parts else None
+
+
+def _fixed_tensors(owner: Any, key: Any, source: Source) -> list[Any]:
+    """What a slot holds whose sizes are not expected to change: a buffer, or what training keeps for a parameter."""
+    if isinstance(owner, torch.nn.Parameter) or (source.label.endswith("._buffers") and type(key) is tuple):
+        return [read_slot(owner, key)]
+    if type(key) is tuple and isinstance(key[0], torch.nn.Parameter) and type(kept := read_slot(owner, key)) is dict:
+        return list(kept.values())
+    return []
 
 
 def _reader(pattern: Pattern, leaves: list[Type]) -> Any:
@@ -128,7 +137,8 @@ class Boundary:
 
     def overwrites(self, owner: Any, key: Any, value: Any) -> bool:
         slot = id(owner), key
-        if key is not ITEMS and self._may_skip_reading(slot) and read_slot(owner, key) is not value:
+        may_change = is_gradient(owner, key) or (key is not ITEMS and read_slot(owner, key) is not value)
+        if may_change and self._may_skip_reading(slot):
             self.m.plan.unread[slot] = self._site()
         return slot in self.unread
 
@@ -178,9 +188,11 @@ class Boundary:
         if key is ITEMS and id(owner) in m.plan.appended:
             self._read_after_all(m.plan.appended[id(owner)].sites)
         state, source = self.state.get(slot), m.outside.source(owner)
-        if source.label.endswith("._buffers") and type(key) is tuple:
-            m.outside.buffers.add(id(read_slot(owner, key)))
-        shape = state.shape if state and not source.argument else None
+        m.outside.buffers.update(map(id, _fixed_tensors(owner, key, source)))
+        shape = state.shape if state and not source.argument and not self._keeps_its_form(owner, key) else None
+        if is_gradient(owner, key) and shape is None and slot not in self.unread:
+            test = Predicate.IS if owner.grad is None else Predicate.IS_NOT
+            m.outside.guard(m.outside.slot_source(owner, key), test, None, GRADIENT_CHANGED)
         if source.argument and key is ITEMS and type(owner) is list:
             shape = self._argument_list(owner, source, state)
         if slot in self.unread or type(owner) is Appended:
@@ -194,6 +206,12 @@ class Boundary:
             m.heap.watching |= any(getattr(part, "model", None) is not None for part in shapes.walk(state.shape))
         self.first[slot] = value
         return value
+
+    def _keeps_its_form(self, owner: Any, key: Any) -> bool:
+        """Whether the graph is to serve only calls that find this state as the example does, None or missing."""
+        if is_gradient(owner, key):
+            return self.m.plan.fixes_gradients
+        return self.m.plan.fixes_optimiser_state and type(key) is tuple and isinstance(key[0], torch.Tensor)
 
     def _held(self, value: Any, path: tuple[Any, ...], condition: Any) -> Iterator[Held]:
         heap = self.m.heap

@@ -17,6 +17,7 @@ from anabranch.capture.models import ambient, caches, numbers, registry, tables,
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
+    CONTENTS,
     ITEMS,
     MISSING,
     ORDER,
@@ -77,6 +78,12 @@ def _call_unmodelled(m: Machine, function: Any, args: Sequence[Any], kwargs: dic
     is_covered = other or id(function) in registry.MODELS
     if is_covered and not isinstance(function, (type, types.FunctionType)) and not torchlib.is_operator(function):
         raise Refusal(f"`{name_of(function)}` is not supported with these arguments")
+    if type(function) is types.FunctionType and (maker := registry.MAKERS.get(id(function.__code__))):
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        named = {
+            name: m.heap.read(cells[name], CONTENTS) for name in inspect.signature(maker).parameters if name in cells
+        }
+        return call(m, call(m, maker, (), named), args, kwargs)
     if type(function) is types.FunctionType:
         return recursion.invoke(m, private.without_tracking(function), args, kwargs)
     if isinstance(function, type):

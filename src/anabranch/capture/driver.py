@@ -15,12 +15,25 @@ from anabranch import faults
 from anabranch.capture import calls, dropping, patterns, pinning, recursion, source
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
-from anabranch.capture.models import ambient, autograd, inference, leaves, modules, objects, python_calls, tensors  # noqa: F401
+from anabranch.capture.models import (  # noqa: F401
+    ambient,
+    autograd,
+    inference,
+    leaves,
+    modules,
+    objects,
+    optimisers,
+    python_calls,
+    tensors,
+)
 from anabranch.capture.outputs import Outputs, is_structure, structures
 from anabranch.capture.outside import Source, Spec
 from anabranch.capture.plan import Plan, Report
 from anabranch.capture.signals import Failure, Refusal, Restart
 from anabranch.capture.state import State
+from anabranch.capture.training import backward  # noqa: F401
+from anabranch.capture.training import ending as training
+from anabranch.capture.training.records import Ending
 from anabranch.capture.values import DEAD, Frame
 from anabranch.errors import CaptureError
 from anabranch.guards import Guards, Path, Predicate
@@ -44,6 +57,7 @@ class Captured:
     state: list[State]  # The owner of each is among the outside objects, at the same position.
     calls_python: bool
     inference: inference.Results
+    ending: Ending | None
 
 
 def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[inspect.Parameter]:
@@ -142,6 +156,7 @@ class _Attempt:
         main.nodes[:0], main.results = m.boundary.prologue.nodes, self.outputs.results
         recursion.close_functions(m.module)
         m.identities.check()
+        ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))
         m.boundary.guard_identities()
         ambient.guard_current_devices(m)
@@ -163,6 +178,7 @@ class _Attempt:
             list(m.boundary.state.values()),
             m.calls_python,
             inference.results(m),
+            ending,
         )
 
 

@@ -53,6 +53,7 @@ class Loop:
     can_unroll: bool = False
     trips: int | None = None
     params: list[Value] = field(default_factory=list)
+    initial: list[Value] = field(default_factory=list)  # What the parameters start as.
 
 
 def prefer_constant(m: Machine, number: Value) -> None:
@@ -346,7 +347,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             values = packing.defined(packing.flatten_picture(carried, first), packing.picture_types(carried))
             varying = memory.varying.setdefault(layout, structure.Varying())
             body = Region([Value(type_) for type_ in varying.types([value.type for value in values])])
-            inside, loop.params = m.checkpoint(), body.params
+            inside, loop.params, loop.initial = m.checkpoint(), body.params, values
             m.enter(body)
             packing.install(m.heap, carried, body.params)
             outcome = m.unhandled(m.run(step, head))

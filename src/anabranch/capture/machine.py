@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 from anabranch.capture import failures, pinning
@@ -13,9 +13,12 @@ from anabranch.capture.outside import Outside
 from anabranch.capture.paths import Checkpoint, Paths
 from anabranch.capture.plan import Plan, Report
 from anabranch.capture.signals import EAGER_REMEDY, Exit, Failure, Refusal, Split, explain
+from anabranch.capture.training.records import Records
 from anabranch.capture.values import DEAD, Cell, Choice, Frame, Unknown
 from anabranch.errors import CaptureError
-from anabranch.ir import CertainFailure, Location, Node, Value, structure
+from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structure
+
+_TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
 
 
 class Machine(Paths):
@@ -50,6 +53,7 @@ class Machine(Paths):
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
+        self.training = Records()
         self.failures: list[Failure] = []
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.
@@ -60,12 +64,25 @@ class Machine(Paths):
         self._places: dict[Hashable, Location] = {}
         self._operation: tuple[Checkpoint, list[bool]] | None = None
 
-    def append(self, *args: Any, **kwargs: Any) -> Node:
-        node = super().append(*args, **kwargs)
+    def append(self, op: Op, operands: Sequence[Value], *args: Any, **kwargs: Any) -> Node:
+        if self.training.switches and op not in _TAKE_FROZEN and not op.name.startswith("list_"):
+            operands = [ops.detach(x) if self.is_frozen(x) else x for x in operands]
+        node = super().append(op, operands, *args, **kwargs)
         self.work += bool(node.operands)
         if (inference := self.heap.fields[id(self.ambient)].get("inference")) is not None:
             self.inference[node] = inference
         return node
+
+    def is_frozen(self, x: Value) -> bool:
+        """Whether the program has switched off `requires_grad` of this leaf, on the path at hand."""
+        flag = self.known(self.heap.get(self.training.switches[x])) if x in self.training.switches else True
+        if flag is None:
+            raise Refusal("whether a leaf requires grad here is known only at run time", "set it alike on all paths")
+        return not flag
+
+    def is_visible(self, x: Value) -> bool:
+        """Whether the value is an input, or was made in a region that is still open."""
+        return x in self.outside.by_value or any(x.node in region.nodes for region, _ in self.scopes)
 
     def enter(self, region: Any) -> None:
         if len(self.scopes) == 1:

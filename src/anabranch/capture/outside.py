@@ -103,6 +103,10 @@ def write_slot(owner: Any, key: Any, value: Any) -> None:
         base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
 
 
+def is_gradient(owner: Any, key: Any) -> bool:
+    return isinstance(owner, torch.Tensor) and key == "grad"
+
+
 def builtin_slot(cls: type, name: str) -> Any:
     """The descriptor, if instances keep this attribute outside their `__dict__`."""
     found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
@@ -142,7 +146,7 @@ class Outside:
         self.examples: dict[Any, Any] = {}
         self._tensors: dict[int, Input] = {}
         self._named_sizes: dict[str, Any] = {}
-        self.buffers: set[int] = set()  # The ids of tensors that a module has registered.
+        self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
 
     def constant(self, value: Any, label: str) -> Source:
         return Source(self.guards.constant(value), label)
@@ -160,6 +164,11 @@ class Outside:
                 label = owner.__name__ if isinstance(owner, (type, types.FunctionType)) else type(owner).__name__
             self.sources[id(owner)] = owner, self.constant(owner, label), True
         return self.sources[id(owner)][1]
+
+    def as_object(self, given: Input) -> Any:
+        """The real tensor of an input, as the owner of slots. `Identities` must keep it apart from the others."""
+        self.sources.setdefault(id(given.example), (given.example, given.source._replace(argument=False), True))
+        return given.example
 
     def is_argument(self, value: Any) -> bool:
         return id(value) in self.sources and self.sources[id(value)][1].argument
@@ -193,7 +202,7 @@ class Outside:
             return source.step(source.path.cell())
         if type(key) is not str:
             return source.step(source.path.apply(_slot_reader(key)))
-        if isinstance(owner, types.FunctionType) and key in _FUNCTION_SLOTS:
+        if (isinstance(owner, types.FunctionType) and key in _FUNCTION_SLOTS) or is_gradient(owner, key):
             return source.step(source.path.attribute(key), f".{key}")
         if isinstance(owner, type) or (type(owner).__dictoffset__ and not builtin_slot(type(owner), key)):
             return source.step(self.namespace(owner).path.entry(key), f".{key}")
@@ -250,6 +259,8 @@ class Outside:
             self.source(value, label)
             return value
         self.guard_class(source, cls)
+        if cls is np.float64 and self._is_scheduled(source):
+            cls, value, source = float, float(value), source.step(source.path.apply(float))
         if cls in (int, float) and self._is_variable(value, source):
             made = self.add_input(ScalarType(cls), source, value)
             key = made.type.value if cls is int else made
@@ -278,9 +289,16 @@ class Outside:
         fits = type(value) is float or -(2**63) <= value < 2**63
         return (
             fits
-            and (source.argument or source.label in self.plan.varying)
+            and (source.argument or source.label in self.plan.varying or self._is_scheduled(source))
             and (source.label, None) not in self.plan.pinned
         )
+
+    def _is_scheduled(self, source: Source) -> bool:
+        """Learning rates are expected to change, and an option that changes in one group does so in the others."""
+        option = source.label.partition(".param_groups[")[2].partition("]")[2]
+        if not option or self.plan.portable:
+            return False
+        return option == "['lr']" or any(label.endswith(option) for label in self.plan.varying)
 
     def _object(self, value: Any, source: Source) -> Any:
         """An object that a later call may replace by another like it."""

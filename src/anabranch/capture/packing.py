@@ -136,13 +136,16 @@ def _flatten_any(shape: Shape, group: list[tuple[Any, Shape]], tagged: bool) -> 
 def merge(condition: Any, regions: Sequence[Region], first: Row, second: Row) -> Row:
     """Close an `if` over two rows. Leaves that need no result of it get none."""
     inner = {result for region in regions for node in region.nodes for result in node.results}
+    # A tensor that a side drops after its `backward()` must not seem to come out of that side with its history freed.
+    frees = [any(node.op is ops.gradient for node in region.nodes) for region in regions]
     merged: Row = []
     phis: dict[Any, tuple[Any, Any]] = {}
     for a, b in zip(first, second, strict=True):
         a, b = ops.known(a), ops.known(b)
         key = tuple(x if isinstance(x, Value) else repr(x) for x in (a, b))
         present = [x for x in (a, b) if x is not None]
-        if (len(present) < 2 or key[0] == key[1]) and not any(x in inner for x in present):
+        is_dropped = len(present) == 1 and frees[b is None] and type(present[0]) is Value and present[0].is_tensor
+        if (len(present) < 2 or key[0] == key[1]) and not is_dropped and not any(x in inner for x in present):
             merged.append(present[0] if present else None)
         elif isinstance(a, bool) and isinstance(b, bool):
             merged.append(condition if a else ops.apply("not", condition))

@@ -11,6 +11,7 @@ from anabranch.ir import Location
 
 InputKey = tuple[str, int | None]  # The label of an input, and an axis if it is a tensor.
 Site = tuple[str, int] | None  # A file and a line.
+GRADIENT_CHANGED = "has appeared or gone"  # The problem of a guard that `Plan.fixes_gradients` causes.
 
 
 class Appended(list[Any]):
@@ -49,3 +50,7 @@ class Plan:
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts with run-time keys are made.
     allows_tables: bool = True
     tracks_gradients: bool = False
+    doubts_backward: bool = False  # In a loop, only a run can tell which leaves `backward()` reaches.
+    # A graph that serves only calls in which these are as in the example is faster, but it may take more captures.
+    fixes_gradients: bool = False  # Whether a tensor has a `.grad`.
+    fixes_optimiser_state: bool = False  # Whether a dict has an entry for a tensor yet.

@@ -13,6 +13,7 @@ from torch import nn
 from anabranch import settings
 from anabranch.capture.models.registry import replaces
 from anabranch.execution.choice import check_backend
+from anabranch.jit import transforms  # noqa: F401
 from anabranch.jit.dispatcher import Dispatcher
 from anabranch.torchlib import private
 

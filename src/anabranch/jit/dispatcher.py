@@ -8,6 +8,7 @@ from typing import Any
 from anabranch import backends, forks
 from anabranch.capture import Plan, capture_call
 from anabranch.capture.models.python_calls import ResultUnknown
+from anabranch.capture.plan import GRADIENT_CHANGED
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import Entry
@@ -16,6 +17,7 @@ from anabranch.torchlib import private
 
 WARN_AT = 8
 MAX_CAPTURES = 64
+FIXED_CAPTURES = 2  # Later captures also serve calls that find more of an optimiser's state set up.
 
 
 class Dispatcher:
@@ -26,6 +28,7 @@ class Dispatcher:
         self.captures = 0
         self.recaptures: list[str] = []
         self.varying: set[str] = set()
+        self.gradients_vary = False
         self.gave_up = False
         self.learning = 0  # Calls that ran as Python, to see what an `ab.eager` function returns.
         self.lock = forks.lock()
@@ -78,6 +81,7 @@ class Dispatcher:
         if failed.problem == "has another value":
             # A number that has changed once will change again, so the graph takes it as an input.
             self.varying.add(failed.label)
+        self.gradients_vary |= failed.problem == GRADIENT_CHANGED
         return str(failed)
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
@@ -97,8 +101,16 @@ class Dispatcher:
             warnings.warn(f"`{name}` has been captured {WARN_AT} times; this time {reason}", stacklevel=4)
         return entry
 
+    def _plan(self, static_lists: bool = False) -> Plan:
+        return Plan(
+            varying=self.varying,
+            static_lists=static_lists,
+            fixes_gradients=not self.gradients_vary,
+            fixes_optimiser_state=self.captures < FIXED_CAPTURES,
+        )
+
     def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-        plan = Plan(varying=self.varying)
+        plan = self._plan()
         try:
             captured = capture_call(self.target, args, kwargs, plan)
         except CaptureError:
@@ -112,7 +124,7 @@ class Dispatcher:
             if not any(param.is_list for param in captured.module.main.params):
                 raise
             return Entry(
-                capture_call(self.target, args, kwargs, Plan(varying=self.varying, static_lists=True)),
+                capture_call(self.target, args, kwargs, self._plan(static_lists=True)),
                 self.backend,
                 self.call,
                 plan.tracks_gradients,

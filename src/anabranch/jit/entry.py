@@ -20,7 +20,7 @@ from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
 from anabranch.guards import Checker, native, python
 from anabranch.ir import patterns
-from anabranch.jit import inference, state, turns
+from anabranch.jit import histories, inference, state, turns
 from anabranch.torchlib import private
 
 _STALE = object()
@@ -54,7 +54,7 @@ class Entry:
         self.build = state.builder(captured.signature.result)
         self.gives_first = captured.signature.result == patterns.Leaf(0)
         self._dispatch, self._flags = weakref.WeakMethod(dispatch), captured.signature.requires_grad
-        self._inference = captured.inference
+        self._inference, self._ending = captured.inference, captured.ending
         # Called under `no_grad`, it switches gradients on. Its graph detaches all that it computes outside that part.
         self._enables_grad = tracks_gradients and not torch.is_grad_enabled() and _gives_history(self.executable)
         # Python that runs midway may wait for another thread, so such a call must not hold that thread up.
@@ -99,6 +99,8 @@ class Entry:
             inputs[flag.input].requires_grad_(flag.during)
         if self._inference.is_set or torch.is_inference_mode_enabled():
             row = inference.run(self.executable, self._inference, inputs, commit)
+        elif self._ending:
+            row = histories.run(self.executable, self._ending, inputs, commit)
         elif self._enables_grad:
             with torch.enable_grad():
                 row = self.executable(inputs, commit)
@@ -119,7 +121,7 @@ class Entry:
 
     def _warm_up(self) -> None:
         """What is called twice will be called often, so it gets the shortest way."""
-        is_bare = self._is_plain and not (self._inference.is_set or self._flags or self._enables_grad)
+        is_bare = self._is_plain and not (self._inference.is_set or self._flags or self._ending or self._enables_grad)
         self.attempt = self.executable.attempt if is_bare else None
         if self.executable.chosen == "native":
             try:

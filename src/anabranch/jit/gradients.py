@@ -23,7 +23,7 @@ def grad(fn: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = F
     _check(fn, argnums)
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = _value_and_grad(fn, argnums, has_aux, args, kwargs)
+        value, found = differentiate(fn, argnums, has_aux, args, kwargs)
         return (found, value[1]) if has_aux else found
 
     return _compiling(gradient, argnums)
@@ -34,7 +34,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux
     _check(fn, argnums)
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        return _value_and_grad(fn, argnums, has_aux, args, kwargs)
+        return differentiate(fn, argnums, has_aux, args, kwargs)
 
     return _compiling(value_and_gradient, argnums)
 
@@ -54,7 +54,7 @@ def _check(fn: Any, argnums: Any) -> None:
         raise TypeError(f"argnums is an int or a tuple of at least one int, not {argnums!r}")
 
 
-def _places(argnums: ArgumentNumbers, count: int) -> list[int]:
+def argument_places(argnums: ArgumentNumbers, count: int) -> list[int]:
     places: list[int] = []
     for number in argnums if isinstance(argnums, tuple) else (argnums,):
         if not -count <= number < count:
@@ -65,15 +65,15 @@ def _places(argnums: ArgumentNumbers, count: int) -> list[int]:
     return places
 
 
-def _map(change: Callable[[Any], Any], tree: Any, fix_lists: bool = False) -> Any:
+def map_tree(change: Callable[[Any], Any], tree: Any, fix_lists: bool = False) -> Any:
     if isinstance(tree, (list, _Fixed)):
-        items = [_map(change, item, fix_lists) for item in (tree.items if isinstance(tree, _Fixed) else tree)]
+        items = [map_tree(change, item, fix_lists) for item in (tree.items if isinstance(tree, _Fixed) else tree)]
         return _Fixed(tuple(items)) if fix_lists else items
     if isinstance(tree, tuple):
-        items = [_map(change, item, fix_lists) for item in tree]
+        items = [map_tree(change, item, fix_lists) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     if isinstance(tree, dict):
-        changed = {key: _map(change, item, fix_lists) for key, item in tree.items()}
+        changed = {key: map_tree(change, item, fix_lists) for key, item in tree.items()}
         return OrderedDict(changed) if isinstance(tree, OrderedDict) else changed
     return change(tree)
 
@@ -88,14 +88,14 @@ def _compiling(function: Callable[..., Any], argnums: ArgumentNumbers) -> Callab
             from anabranch.jit import jit
 
             compiled.append(jit(function))
-        places = _places(argnums, len(args))
-        fixed = [_map(lambda x: x, tree, True) if place in places else tree for place, tree in enumerate(args)]
+        places = argument_places(argnums, len(args))
+        fixed = [map_tree(lambda x: x, tree, True) if place in places else tree for place, tree in enumerate(args)]
         return compiled[0](*fixed, **kwargs)
 
     return call
 
 
-def _variable(x: Any) -> torch.Tensor:
+def variable(x: Any) -> torch.Tensor:
     """`x` with its history, as a new input to differentiate by."""
     if not isinstance(x, torch.Tensor) or not (x.is_floating_point() or x.is_complex()):
         what = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
@@ -105,19 +105,19 @@ def _variable(x: Any) -> torch.Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
-def _detached(x: Any) -> Any:
+def detached(x: Any) -> Any:
     return x.detach() if isinstance(x, torch.Tensor) else x
 
 
-def _value_and_grad(fn: Any, argnums: ArgumentNumbers, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    places, arguments = _places(argnums, len(args)), list(args)
+def differentiate(fn: Any, argnums: ArgumentNumbers, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    places, arguments = argument_places(argnums, len(args)), list(args)
     variables: list[torch.Tensor] = []
     with torch.enable_grad():
         for place in places:
-            arguments[place] = _map(_variable, args[place])
+            arguments[place] = map_tree(variable, args[place])
         # `fn` may change the containers that it is given.
-        inputs = _map(lambda x: x, tuple(arguments[place] for place in places))
-        _map(variables.append, inputs)
+        inputs = map_tree(lambda x: x, tuple(arguments[place] for place in places))
+        map_tree(variables.append, inputs)
         value = fn(*arguments, **kwargs)
         if has_aux and not (isinstance(value, tuple) and len(value) == 2):
             raise RuntimeError("with has_aux=True, the function must return a pair (result, aux)")
@@ -125,9 +125,9 @@ def _value_and_grad(fn: Any, argnums: ArgumentNumbers, has_aux: bool, args: Any,
         if not isinstance(result, torch.Tensor) or result.dim() != 0:
             raise RuntimeError("a gradient is taken of a function that returns a tensor with no dimensions")
         flat = list(_gradients(result, variables))
-    found = _map(lambda x: flat.pop(0), inputs)
+    found = map_tree(lambda x: flat.pop(0), inputs)
     pair = value, found if isinstance(argnums, tuple) else found[0]
-    return pair if torch.is_grad_enabled() else _map(_detached, pair)
+    return pair if torch.is_grad_enabled() else map_tree(detached, pair)
 
 
 def _gradients(result: torch.Tensor, variables: list[torch.Tensor]) -> Any:

@@ -88,6 +88,29 @@ CHECKS = {
 CHECK_IS_SIZE = find("torch:_check_is_size")
 MAP = find("torch._higher_order_ops:map")
 
+# Training inside a graph.
+TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+FOR_EACH = {
+    getattr(torch, name): name.removeprefix("_foreach_") for name in vars(torch) if name.startswith("_foreach_")
+}
+GROUP_TENSORS = find("torch._C:_group_tensors_by_device_and_dtype")
+CAPTURE_CHECKS = [
+    function for name, function in vars(torch.optim.Optimizer).items() if name.endswith("_graph_capture_health_check")
+]
+hidden_from_dynamo = find("torch:_disable_dynamo", otherwise=lambda function: lambda: function)
+_DelayedError = find("torch._C:_functions.DelayedError", "returning a loss after its `backward()`")
+
+
+def gathers_as_stock(optimiser_class: type) -> bool:
+    """Whether a stock `step` would call no code of a subclass."""
+    return getattr(getattr(optimiser_class, "_init_group", None), "__module__", "").startswith("torch.optim.")
+
+
+def with_failing_backward(leaf: torch.Tensor, message: str) -> torch.Tensor:
+    """An alias whose backward pass is a `RuntimeError`."""
+    return _DelayedError(message, 1)(leaf)
+
+
 share_storage = find("torch._C:_is_alias_of", "an operator without a definition")
 # Whether the backward pass that is running was started with `retain_graph`. Keeping it is always right.
 keeps_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", otherwise=lambda: True)
@@ -203,15 +226,13 @@ _active_ddp = find("torch.nn.parallel:DistributedDataParallel._get_active_ddp_mo
 
 def requested_nodes() -> set[Any] | None:
     """The nodes of the `inputs` of the backward pass that is running. None on a thread that did not start it."""
-    if _takes_all_gradients():
-        return set()
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _RUN_BACKWARD:
         frame = frame.f_back
     if frame is None:
-        return None
+        return set() if _takes_all_gradients() else None
     _, _, _, inputs, *_ = frame.f_locals["args"]
-    return {x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in inputs}
+    return {x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in inputs or ()}
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 from anabranch.capture import calls, intrinsics, iteration, packing, recursion, shapes
 from anabranch.capture.models import ambient
-from anabranch.capture.models.registry import models
+from anabranch.capture.models.registry import DECLINED, models
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
@@ -26,7 +26,7 @@ def records(m: Machine) -> bool:
     return m.plan.tracks_gradients and ambient.mode(m).grad
 
 
-def _several(m: Machine, values: Any) -> list[Any]:
+def several(m: Machine, values: Any) -> list[Any]:
     values = m.concrete(values)
     return (
         [values]
@@ -55,7 +55,7 @@ def _reaches(outputs: list[Value], x: Value) -> bool:
     return False
 
 
-def _require_one_element(y: Value) -> None:
+def require_one_element(y: Value) -> None:
     message = "grad can be implicitly created only for scalar outputs"
     structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message)
 
@@ -86,11 +86,11 @@ def _grad(
     if is_grads_batched:
         raise Refusal("`is_grads_batched` is not supported", "use `ab.batch` around `ab.grad`")
     ambient.track_gradients(m)
-    ys, xs = _several(m, outputs), _several(m, inputs)
-    seeds = [None] * len(ys) if grad_outputs is None else _several(m, grad_outputs)
+    ys, xs = several(m, outputs), several(m, inputs)
+    seeds = [None] * len(ys) if grad_outputs is None else several(m, grad_outputs)
     for place, y in enumerate(ys):
         if seeds[place] is None:
-            m.emit(functools.partial(_require_one_element, y))
+            m.emit(functools.partial(require_one_element, y))
             seeds[place] = ops.full(1.0, *y.shape, dtype=y.dtype, device=y.device)
     _require_whole_history(m, xs)
     writes = any(node.op is ops.write for region, _ in m.scopes for node in region.walk())
@@ -171,6 +171,10 @@ def _map_rows(m: Machine, function: Any, args: Any, batched: Any) -> Any:
         return _as_leaves(m, result)
 
     graph = define(m, "one_row", rows, body, "a batched function")
+    region = m.module.functions[graph.name]
+    gradients = (node for node in region.walk() if node.op is ops.gradient)
+    if {x for node in gradients for x in node.operands[2 * node.attrs["outputs"] :]} & set(region.free_values()):
+        return DECLINED
     count, device = stacked[0].type.shape[0], stacked[0].device
     results = tuple(
         t.with_shape((count, *t.shape)) if isinstance(t, TensorType) else TensorType(_DTYPES[t.kind], (count,), device)  # type: ignore[union-attr]

@@ -10,8 +10,10 @@ import torch
 from anabranch.capture.models import ambient
 from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
+from anabranch.capture.training.records import Variable
 from anabranch.capture.values import CONTENTS, Cell
-from anabranch.ir import ListType, Node, Region, TensorType, Value, as_value, ops
+from anabranch.ir import Node, Region, Value, as_value, ops
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.signature import RequiresGrad
 from anabranch.torchlib import storage
 
@@ -19,13 +21,6 @@ if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 _CALLS = (ops.call, ops.checkpoint, ops.batch_call)
-
-
-def _is_differentiable(value: Value) -> bool:
-    type_ = value.type
-    while isinstance(type_, ListType):
-        type_ = type_.item
-    return isinstance(type_, TensorType) and (type_.dtype.is_float or type_.dtype.is_complex)
 
 
 def _hands_on(node: Node) -> bool:
@@ -37,7 +32,7 @@ def _tracked_writes(m: Machine) -> Iterator[Value]:
     """The storages that writes so far may have given a history."""
     regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
     writes = (node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"])
-    return (storage.root(node.operands[0]) for node in writes if _is_differentiable(node.operands[0]))
+    return (storage.root(node.operands[0]) for node in writes if is_differentiable(node.operands[0].type))
 
 
 def known_requires_grad(m: Machine, x: Value) -> bool | None:
@@ -46,11 +41,13 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
     pending, seen = [(x, True)], set()  # Each value, with whether `x` depends on it in every run.
     while pending:
         value, is_certain = entry = pending.pop()
-        if entry in seen or not _is_differentiable(value) or not (tracks or value is x):
+        if entry in seen or not is_differentiable(value.type) or not (tracks or value is x):
             continue
         seen.add(entry)
         node, given = value.node, m.outside.by_value.get(value)
-        if value in m.variables:
+        if value is x and x in m.training.switches:
+            found = not m.is_frozen(x)
+        elif value in m.variables:
             found = value is x or (node is not None and node.op is ops.watch) or None
         elif given is not None and isinstance(given.example, torch.Tensor):
             found = m.outside.ask(value, "requires_grad", "has another `requires_grad`")
@@ -86,12 +83,27 @@ def requires_grad(m: Machine, x: Value) -> Any:
 
 
 def new_leaf(m: Machine, x: Value) -> Value:
-    if not _is_differentiable(x):
+    if not is_differentiable(x.type):
         m.throw(RuntimeError, "only Tensors of floating point and complex dtype can require gradients")
     ambient.track_gradients(m)
     made = ops.watch(x, leaf=True)
     m.variables |= {x, made}
+    if x not in m.outside.by_value:
+        m.training.variables[x] = new_variable(m, made, requires_grad=True)
     return made
+
+
+def new_variable(m: Machine, x: Value, requires_grad: bool) -> Variable:
+    made = m.training.variables[x] = m.heap.new(Variable, {"grad": None, "requires_grad": requires_grad})
+    made.tensor = x
+    return made
+
+
+def switch(m: Machine, variable: Variable, flag: bool) -> None:
+    """Set `requires_grad` of a leaf that the program made, under all its names."""
+    m.heap.write(variable, "requires_grad", flag)
+    for x in () if flag else (variable.tensor, *variable.tensor.node.operands):  # type: ignore[union-attr]
+        m.training.switches[x] = id(variable), "requires_grad"
 
 
 def _untrack(m: Machine, x: Value, regions: Iterable[Region]) -> None:
@@ -99,7 +111,8 @@ def _untrack(m: Machine, x: Value, regions: Iterable[Region]) -> None:
     with m.inside(m.boundary.prologue, closed=True):
         untracked = ops.detach(x)
     for node in (node for region in regions for node in region.walk() if node.op is not ops.watch):
-        node.operands = [untracked if operand is x else operand for operand in node.operands]
+        if node not in m.training.backward:
+            node.operands = [untracked if operand is x else operand for operand in node.operands]
 
 
 def _set_on_argument(m: Machine, x: Value, flag: bool) -> None:
@@ -114,6 +127,24 @@ def _set_on_argument(m: Machine, x: Value, flag: bool) -> None:
         flags[x] = True
         _untrack(m, x, [m.region]) if is_certain else m.boundary.sometimes_leaves.append(x)
     m.heap.put((id(m.ambient), key), flag)
+
+
+def _set_on_weight(m: Machine, x: Value, flag: bool) -> Value:
+    """An outside tensor has many names, so it keeps its value, and the machine detaches it while it is frozen."""
+    if not is_differentiable(x.type):
+        return new_leaf(m, x) if flag else x
+    key, is_there = ("requires_grad", x), isinstance(m.outside.by_value[x].example, torch.Tensor)
+    if is_there and x not in m.boundary.requires_grad:
+        first = m.outside.ask(x, "requires_grad", "has another `requires_grad`")
+        if first is flag:
+            return x
+        m.boundary.requires_grad[x] = m.heap.fields[id(m.ambient)][key] = first
+    if m.plan.portable or not is_there or (flag and not m.boundary.requires_grad[x] and len(m.scopes) > 1):
+        raise Refusal("`requires_grad` of an outside tensor is changed", "set it before the call, or `detach()` first")
+    ambient.track_gradients(m)
+    _set_on_argument(m, x, flag)
+    m.training.switches[x] = id(m.ambient), key
+    return x
 
 
 def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, ...]:
@@ -131,14 +162,22 @@ def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, 
 @models(torch.Tensor.requires_grad_)
 def set_requires_grad(m: Machine, x: Value, requires_grad: Any = True) -> Value:
     """The graph has a new value for the new variable, so the names that the current function has for it follow."""
-    if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
-        raise Refusal("`requires_grad` of an outside tensor is changed", "set it before the call, or `detach()` first")
     flag, given = m.decide(requires_grad), m.identities.renamed.get(x, x)
+    if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
+        return _set_on_weight(m, x, flag)
     if x.node is not None and x.node.op is ops.list_get and x.node.operands[0] in m.outside.by_value:
         raise Refusal("`requires_grad` of a tensor in an outside list is changed", "set it before the call")
-    if given in m.outside.by_value and _is_differentiable(x):
+    if given in m.outside.by_value and is_differentiable(x.type):
         _set_on_argument(m, given, flag)
-    made = new_leaf(m, x) if flag else ops.detach(x)
+    variable = None if given in m.outside.by_value else m.training.variables.get(x)
+    if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
+        switch(m, variable, flag)
+        made = variable.tensor if flag else ops.detach(x)
+        m.training.variables[made] = variable
+    elif variable is not None and variable.has_gradient:
+        raise Refusal("`requires_grad` is set on a tensor that already has a `.grad`", "set it first")
+    else:
+        made = new_leaf(m, x) if flag else ops.detach(x)
     m.identities.renamed[made] = given
     for name, value in list(m.heap.fields[id(m.frame)].items()):
         owner, key = (value, CONTENTS) if type(value) is Cell else (m.frame, name)

@@ -11,6 +11,7 @@ PURE: dict[int, Any] = {}  # Computed at capture time when all arguments are kno
 INSPECTORS: dict[int, Any] = {}  # The same, and any outside object counts as known.
 MODELS: dict[int, Callable[..., Any]] = {}  # Called with the machine, inside an operation.
 SUBSTITUTES: dict[int, Callable[..., Any]] = {}  # Python code that is interpreted instead.
+MAKERS: dict[int, Callable[..., Any]] = {}  # By the id of a code object: see `unwraps`.
 DECLINED = object()  # From a model: it does not cover this call.
 _registered: list[Any] = []  # Keeps the ids valid.
 
@@ -30,6 +31,11 @@ def models(*targets: Any) -> Callable[[Function], Function]:
 
 def replaces(*targets: Any) -> Callable[[Function], Function]:
     return _register(SUBSTITUTES, targets)
+
+
+def unwraps(example: Any) -> Callable[[Function], Function]:
+    """For all closures with the code of this one. The function makes a substitute from their variables, by name."""
+    return _register(MAKERS, (example.__code__,))
 
 
 def pure(*targets: Any) -> None:

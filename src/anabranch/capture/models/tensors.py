@@ -15,6 +15,7 @@ from anabranch.capture import calls, iteration, shapes
 from anabranch.capture.models import ambient, dicts, leaves, lists, numbers, printing, text
 from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
+from anabranch.capture.training import variables
 from anabranch.capture.values import (
     ITEMS,
     MISSING,
@@ -128,6 +129,8 @@ def python_class(m: Machine, value: Any) -> type:
     if type(value) is OpenTuple:
         return tuple
     found = m.outside.by_value.get(value) if type(value) is Value else None
+    if is_tensor(value) and variables.is_parameter(m, value):
+        return torch.nn.Parameter
     if found is None or not isinstance(found.example, torch.Tensor):
         return class_of(value)
     if found.source.argument and not m.plan.portable:
@@ -142,10 +145,12 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
         return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)
-    if name in ("grad", "grad_fn", "is_leaf", "backward", "register_hook", "retain_grad"):
-        raise Refusal(
-            f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad` or `ab.grad`, or do this outside"
-        )
+    if name == "grad":
+        return variables.gradient(m, x)
+    if name in ("is_leaf", "grad_fn"):
+        return m.operation(lambda: (variables.is_leaf if name == "is_leaf" else variables.gradient_function)(m, x))
+    if name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
+        raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad`, or do this outside")
     found = getattr(torch.Tensor, name, MISSING)
     if callable(found):
         return Method(found, x)
@@ -161,6 +166,8 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
 def assign(m: Machine, x: Value, name: str, value: Any) -> None:
     if name == "requires_grad":
         m.operation(lambda: leaves.set_requires_grad(m, x, value))
+    elif name == "grad":
+        m.operation(lambda: variables.assign_gradient(m, x, None if value is MISSING else value))
     elif not (
         name == "data"
         and is_tensor(value)

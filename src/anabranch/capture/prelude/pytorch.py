@@ -60,11 +60,6 @@ def _set_attribute(module: Any, name: str, value: Any) -> None:
     table[name] = value
 
 
-@replaces(nn.Parameter)
-def _parameter(*args: Any, **kwargs: Any) -> Any:
-    intrinsics.refuse("a new parameter is made in the compiled code, as by a module that is built in `forward`")
-
-
 @replaces(torch.manual_seed, torch.seed, torch.set_rng_state, torch.get_rng_state)
 def _seed(*args: Any) -> Any:
     intrinsics.refuse("the random generator is seeded or saved inside the compiled code")

@@ -42,10 +42,14 @@ def keep_history(c: Checks, value: TensorType, old: TensorType) -> Type:
 
 
 @primitive(many=True)
-def gradient(c: Checks, *operands: TensorType, outputs: int) -> list[Type]:
-    """Operands: the outputs, a cotangent for each, then the inputs. Gives a gradient for each input."""
+def gradient(c: Checks, *operands: TensorType, outputs: int, flags: bool = False) -> list[Type]:
+    """Operands: the outputs, a cotangent for each, then the inputs. Gives a gradient for each input.
+
+    With `flags`, as many bools follow: whether the outputs depend on that input, on the path that ran.
+    """
     expect(0 < 2 * outputs < len(operands), "a gradient needs outputs, cotangents and inputs")
-    return list(operands[2 * outputs :])
+    inputs = operands[2 * outputs :]
+    return [*inputs, *(BOOL for _ in inputs if flags)]
 
 
 @primitive(many=True)

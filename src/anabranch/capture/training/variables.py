@@ -1,0 +1,139 @@
+"""`.grad`, `is_leaf` and new parameters. A gradient is a slot of the real tensor, or of a leaf's `Variable`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture.identity import passes_on
+from anabranch.capture.models import leaves
+from anabranch.capture.models.registry import models
+from anabranch.capture.signals import Refusal
+from anabranch.capture.training import sources
+from anabranch.capture.training.records import Variable
+from anabranch.capture.values import class_of, is_tensor
+from anabranch.ir import Value, ops, structure
+from anabranch.ir.derivatives import is_differentiable
+from anabranch.torchlib.arguments import same_shape
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+PICKED = "which leaf this tensor is, is known only at run time: a branch, a loop or a list has handed it on"
+
+
+def origins(x: Value) -> set[Value]:
+    """The tensors that the finished branches and loops which gave `x` may have been given."""
+    found, seen, pending = set(), set(), [x]
+    starts: dict[Value, tuple[Value, Value]] = {}
+    while pending:
+        if (value := pending.pop()) in seen or structure.is_undefined(value):
+            continue
+        seen.add(value)
+        if node := value.made_by(ops.if_):
+            pending += [side.results[node.results.index(value)] for side in node.regions]
+        elif node := value.made_by(ops.loop):
+            (body,) = node.regions
+            starts.update(zip(body.params, zip(node.operands[1:], body.results[1:], strict=True), strict=True))
+            pending += starts[body.params[node.results.index(value)]]
+        elif value in starts:
+            pending += starts[value]
+        else:
+            found.add(value)
+    return found
+
+
+def resolved(m: Machine, x: Value) -> Value:
+    """The tensor that `x` is on every path, under its first name."""
+    if x.made_by(ops.if_, ops.loop) and len(found := origins(x)) == 1 and m.is_visible(only := found.pop()):
+        x = only
+    given = m.identities.renamed.get(x, x)
+    return given if given in m.outside.by_value else x
+
+
+def _owner(m: Machine, x: Value) -> Any:
+    """The object that has the slot "grad" for this tensor. None for one that has just been computed."""
+    x = resolved(m, x)
+    given, variable = m.outside.by_value.get(x), m.training.variables.get(x)
+    if given is not None and isinstance(given.example, torch.Tensor):
+        if m.plan.portable and given.source.argument:
+            raise Refusal("a `Program` cannot reach `.grad` of an argument", "use `ab.jit`, or `detach()` it first")
+        first = m.outside.by_value[m.identities.canonical(x)]
+        return m.outside.as_object(first)
+    if variable is not None and (variable.tensor is x or m.is_visible(variable.tensor)):
+        return variable
+    if variable is not None or x.node is None or passes_on(x.node):
+        raise Refusal(PICKED, "make the leaf where its gradient is used, or before the loop and update it in place")
+    return None
+
+
+def gradient(m: Machine, x: Value) -> Any:
+    owner = _owner(m, x)
+    return None if owner is None else m.heap.read(owner, "grad")
+
+
+def store_gradient(m: Machine, x: Value, value: Any) -> None:
+    owner = _owner(m, x)
+    if owner is None and value is not None:
+        if x.node not in m.scopes[0][0].nodes:
+            raise Refusal("`.grad` is set on a tensor that a run-time branch or loop computes", "make it a leaf")
+        with m.heap.before_the_call():
+            owner = leaves.new_variable(m, x, requires_grad=False)
+    if type(owner) is Variable:
+        owner.has_gradient |= value is not None
+    if owner is not None:
+        m.heap.write(owner, "grad", value)
+
+
+def assign_gradient(m: Machine, x: Value, value: Any) -> None:
+    """Inside an operation."""
+    value = m.concrete(value)
+    if value is not None and not is_tensor(value):
+        m.throw(TypeError, f"assigned grad expected to be a Tensor or None but got grad of type {class_of(value)}")
+    if value is not None:
+        if value is x or (value.dtype, value.device, value.rank) != (x.dtype, x.device, x.rank):
+            m.throw(RuntimeError, "an assigned gradient must be another tensor with the same dtype, device and size")
+        message = "attempting to assign a gradient of another size to a tensor"
+        m.emit(lambda: structure.require(same_shape(value.shape, x.shape), RuntimeError, message))
+    store_gradient(m, x, value)
+
+
+def is_leaf(m: Machine, x: Value) -> Any:
+    x = resolved(m, x)
+    given, variable = m.outside.by_value.get(x), m.training.variables.get(x)
+    if given is not None and isinstance(given.example, torch.Tensor):
+        return m.outside.ask(x, "is_leaf", "has another `is_leaf`")
+    if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
+        data = variable.tensor.node.operands[0]  # type: ignore[union-attr]
+        return bool(data.made_by(ops.detach, ops.full)) or sources.is_leaf(m, sources.tape_so_far(m), variable.tensor)
+    answer = leaves.requires_grad(m, x)
+    if answer is not False and (x.node is None or passes_on(x.node)):
+        raise Refusal(PICKED)
+    return ops.apply("not", answer)
+
+
+def is_parameter(m: Machine, x: Value) -> bool:
+    """For a tensor that the program made."""
+    variable = m.training.variables.get(resolved(m, x)) if m.training.variables else None
+    return variable is not None and variable.is_parameter
+
+
+def gradient_function(m: Machine, x: Value) -> Any:
+    if m.decide(is_leaf(m, x)):
+        return None
+    raise Refusal("the `grad_fn` of a tensor is not part of a graph", "ask for `is_leaf` or `requires_grad`")
+
+
+@models(torch.nn.Parameter)
+def _parameter(m: Machine, data: Any = None, requires_grad: Any = True) -> Value:
+    data, flag = m.concrete(data), m.decide(requires_grad)
+    if not is_tensor(data):
+        raise Refusal("a parameter is made without data")
+    if flag or is_differentiable(data.type):
+        made = leaves.new_leaf(m, ops.detach(data))
+        leaves.switch(m, m.training.variables[made], flag)
+    else:
+        made = leaves.new_variable(m, ops.detach(data), requires_grad=False).tensor
+    m.training.variables[made].is_parameter = True
+    return made

@@ -1,0 +1,268 @@
+"""`backward()` and `.grad` inside captured code."""
+
+import pytest
+import torch
+from scripts import agree, network, standing
+from torch import nn
+
+import anabranch as ab
+
+
+def test_a_gradient_is_accumulated_in_place():
+    def script(jit):
+        model = network()
+        run = jit(lambda x: model(x).sum().backward())
+        run(torch.randn(2, 3))
+        held = model[0].weight.grad
+        run(torch.randn(5, 3))
+        seen = held is model[0].weight.grad, held.clone(), held.requires_grad
+        model.zero_grad()
+        run(torch.randn(2, 3))
+        return seen, standing(model)
+
+    agree(script, captures=2)
+
+
+def test_arguments_get_gradients():
+    def run(x, y, z):
+        z.requires_grad_()
+        (x * y * z).sum().backward()
+        return x.grad, y.grad
+
+    def script(jit):
+        x, y, z, compiled = torch.randn(3, requires_grad=True), torch.randn(3), torch.randn(3), jit(run)
+        seen = [compiled(x, y, z)[0] is x.grad, x.grad.clone(), y.grad, z.grad.clone()]
+        compiled(x, x, z)
+        return seen, x.grad, z.grad
+
+    agree(script)
+
+
+def test_options_of_backward():
+    def script(jit):
+        model = network()
+
+        @jit
+        def run(x):
+            y = model(x)
+            y.backward(torch.full_like(y, 2), retain_graph=True, inputs=[model[0].bias])
+            first = [p.grad is None for p in model.parameters()]
+            torch.autograd.backward([y.sum(), y.square()], [None, y.detach()], retain_graph=True)
+            return y, first
+
+        y, first = run(torch.randn(2, 3))
+        seen = standing(model)
+        y.sum().backward()
+        return first, seen, standing(model)
+
+    agree(script)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_gradients_of_gradients():
+    def script(jit):
+        model = network()
+
+        @jit
+        def run(x):
+            x = x.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            slope.square().sum().backward()
+            w = torch.ones(2, requires_grad=True)
+            w.pow(3).sum().backward(create_graph=True)
+            return x.grad, torch.autograd.grad(w.grad.sum(), w)
+
+        return run(torch.randn(2, 3)), standing(model)[:3]
+
+    agree(script)
+
+
+def test_hooks_on_parameters():
+    def script(jit):
+        model, seen = network(), []
+        run = jit(lambda x: model(x).sum().backward())
+        run(torch.randn(2, 3))
+        handle = model[0].weight.register_hook(lambda g: g.clamp(-0.1, 0.1))
+        model[2].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+        run(torch.randn(2, 3))
+        handle.remove()
+        run(torch.randn(2, 3))
+        return seen, standing(model)
+
+    agree(script)
+
+
+def test_descent_by_hand():
+    def descend(x):
+        w = torch.zeros(3, requires_grad=True)
+        loss = (w - x).square().sum()
+        while loss > 1e-3:
+            loss.backward()
+            with torch.no_grad():
+                w -= 0.1 * w.grad
+            w.grad.zero_()
+            loss = (w - x).square().sum()
+        return w, loss
+
+    def script(jit):
+        w, loss = jit(descend)(torch.randn(3))
+        seen = w.grad.clone()
+        loss.backward()
+        return w, loss, seen, w.grad
+
+    agree(script)
+
+
+def test_gradients_that_are_assigned():
+    def run(x):
+        w = x.clone()
+        optimiser = torch.optim.Adam([w], 0.1)
+        while w.sum() > 0:
+            w.grad = w.exp()
+            optimiser.step()
+        return w, w.grad
+
+    agree(lambda jit: jit(run)(torch.ones(3)))
+
+
+def test_truncated_backpropagation():
+    def script(jit):
+        cell = nn.GRUCell(3, 2)
+
+        @jit
+        def run(xs):
+            h, loss = torch.zeros(2), 0
+            for t, x in enumerate(xs):
+                h = cell(x, h)
+                loss = loss + h.sum()
+                if t % 3 == 2:
+                    loss.backward()
+                    h, loss = h.detach(), 0
+            return h.detach()
+
+        return run(torch.randn(8, 3)), standing(cell)
+
+    agree(script)
+
+
+def test_a_leaf_that_only_later_iterations_reach():
+    def script(jit):
+        a, b = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+
+        @jit
+        def run(xs):
+            y, other = a * 2, b.sum()
+            for x in xs:
+                y.sum().backward(retain_graph=True)
+                y = b * x
+            return other
+
+        return run(torch.randn(1, 2)), b.grad is None, run(torch.randn(3, 2)), a.grad, b.grad
+
+    agree(script)
+
+
+def test_a_returned_loss_has_been_used_up():
+    model = network()
+
+    @ab.jit(backend="torch")
+    def run(x):
+        loss = model(x).square().sum()
+        loss.backward()
+        return loss
+
+    loss = run(torch.randn(2, 3))
+    assert loss.requires_grad and not loss.is_leaf
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_failure_keeps_the_gradients_so_far():
+    def script(jit):
+        model = network()
+
+        @jit
+        def run(x):
+            model(x).sum().backward()
+            assert x.sum() > 100
+
+        with pytest.raises(AssertionError):
+            run(torch.randn(2, 3))
+        return standing(model)
+
+    agree(script)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda w, x: x.sum().backward(),
+        lambda w, x: (w * x).backward(),
+        lambda w, x: (w * x).backward(torch.ones(5)),
+        lambda w, x: (w if x.sum() > 100 else x).sum().backward(),
+        lambda w, x: setattr(w, "grad", x[:1]),
+    ],
+)
+def test_errors_are_eagers(run):
+    for target in (run, ab.jit(run, backend="torch")):
+        with pytest.raises(RuntimeError) as raised:
+            target(torch.ones(3, requires_grad=True), torch.ones(3))
+        assert not isinstance(raised.value, ab.Error)
+
+
+def twice(w, x):
+    loss = (w * x).exp().sum()
+    loss.backward()
+    loss.backward()  # Refused
+
+
+def shared_by_iterations(w, x):
+    features = w.exp()
+    for row in x:
+        (features * row).sum().backward()  # Refused
+
+
+def never_detached(w, x):
+    h = torch.zeros(3)
+    for row in x:
+        h = (h * w + row).tanh()
+        h.sum().backward()  # Refused
+
+
+def after_a_step(w, x):
+    loss = w.square().sum()
+    with torch.no_grad():
+        w += 1
+    loss.backward()  # Refused
+
+
+def changes_a_leaf(w, x):
+    w.sum().backward()
+    w -= w.grad  # Refused
+
+
+def sparse(w, x):
+    nn.functional.embedding(x.long(), w[:, None], sparse=True).sum().backward()  # Refused
+
+
+def picked(w, x):
+    v = x.clone().requires_grad_()  # Refused
+    v.sum().backward()
+    return v if x.sum() > 0 else w
+
+
+@pytest.mark.parametrize(
+    "run", [twice, shared_by_iterations, never_detached, after_a_step, changes_a_leaf, sparse, picked]
+)
+def test_refusals_name_the_line(run):
+    w = torch.ones(3, requires_grad=True)
+    with pytest.raises(ab.CaptureError, match="# Refused"):
+        ab.jit(run, backend="torch")(w, torch.ones(3))
+    assert w.grad is None
+
+
+def test_history_from_before_the_call_is_refused():
+    w, run = torch.ones(3, requires_grad=True), ab.jit(lambda x: x.sum().backward(), backend="torch")
+    run(w)
+    with pytest.raises(ab.CaptureError, match="before the call"):
+        run(w * 2)

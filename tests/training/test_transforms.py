@@ -1,0 +1,105 @@
+"""`torch.func` inside captured code."""
+
+import pytest
+import torch
+from scripts import agree, network, standing
+from torch import func, nn
+
+
+def curve(x, y):
+    return (x[:, None] * y).sin() + x.sum()
+
+
+def total(x, y):
+    return curve(x, y).square().sum()
+
+
+def pulled_back_by_rows(x, y):
+    _, pullback = func.vjp(lambda x: x.cumsum(0).exp(), x)
+    return func.vmap(pullback)(torch.eye(x.shape[0]))
+
+
+OUTSIDE = func.vmap(func.grad(total, argnums=1), in_dims=(None, 0)), func.hessian(total), func.jacrev(curve, 1)
+CASES = {
+    "grad": lambda x, y: func.grad(total, argnums=(0, 1))(x, y),
+    "second": lambda x, y: func.grad(lambda x: func.grad(total)(x, y).square().sum())(x),
+    "grad_and_value": lambda x, y: func.grad_and_value(lambda p: (total(**p), p["y"]), has_aux=True)({"x": x, "y": y}),
+    "vjp": lambda x, y: func.vjp(curve, x, y)[1](curve(x, y)),
+    "jvp": lambda x, y: func.jvp(lambda x, y: {"a": curve(x, y), "b": y.detach()}, (x, y), (x.cos(), y)),
+    "jacrev": lambda x, y: func.jacrev(lambda x, y: ((curve(x, y), y), x), (0, 1), has_aux=True)(x, y),
+    "jacfwd": lambda x, y: func.jacfwd(lambda x, y: (curve(x, y), total(x, y)), (0, 1))(x, y),
+    "hessian": lambda x, y: func.hessian(total, (0, 1))(x, y),
+    "vmap": lambda x, y: func.vmap(curve, (1, None), 2)(curve(x, y), y),
+    "vmap_nested": lambda x, y: torch.vmap(torch.vmap(torch.mul, (None, 0)), (0, None))(x, y),
+    "vmap_trees": lambda x, y: func.vmap(lambda p: (p["a"] * p["b"], p["a"]), ({"a": 0, "b": None},))({"a": x, "b": y}),
+    "vmap_jacrev": lambda x, y: func.vmap(func.jacrev(curve, 1), (None, 0))(x, curve(x, y)),
+    "vmap_jacfwd": lambda x, y: func.vmap(func.jacfwd(curve, 1), (None, 0))(x, curve(x, y)),
+    "vmap_hessian": lambda x, y: func.vmap(func.hessian(total, 1), (None, 0))(x, curve(x, y)),
+    "vmap_jvp": lambda x, y: func.vmap(lambda t: func.jvp(lambda y: curve(x, y), (y,), (t,))[1])(curve(x, y)),
+    "vmap_vjp": pulled_back_by_rows,
+    "grad_vmap": lambda x, y: func.grad(lambda y: func.vmap(total, (None, 0))(x, curve(x, y)).sum())(y),
+    "hessian_product": lambda x, y: func.jvp(lambda x: func.grad(total)(x, y), (x,), (x,)),
+    "made_outside": lambda x, y: (OUTSIDE[0](x, curve(x, y)), OUTSIDE[1](x, y), OUTSIDE[2](x, y)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", CASES)
+def test_transform(name):
+    def script(jit):
+        run = jit(CASES[name])
+        return [run(torch.randn(rows), torch.randn(columns)) for rows, columns in ((3, 2), (1, 4))]
+
+    agree(script, captures=1)
+
+
+def test_gradients_for_each_sample():
+    def script(jit):
+        model = network()
+
+        def loss(weights, x):
+            return func.functional_call(model, weights, x).square().sum()
+
+        @jit
+        def run(xs):
+            weights = {name: p.detach() for name, p in model.named_parameters()}
+            return func.vmap(func.grad(loss), (None, 0))(weights, xs)
+
+        return run(torch.randn(5, 3)), run(torch.randn(2, 3)), standing(model)
+
+    agree(script, captures=1)
+
+
+def test_learning_through_an_inner_step():
+    def script(jit):
+        model = network()
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+
+        def loss(weights, x):
+            return func.functional_call(model, weights, (x,)).square().mean()
+
+        @jit
+        def step(x):
+            weights = dict(model.named_parameters())
+            slopes = func.grad(loss)(weights, x)
+            optimiser.zero_grad()
+            loss({name: w - 0.5 * slopes[name] for name, w in weights.items()}, -x).backward()
+            optimiser.step()
+
+        for _ in range(3):
+            step(torch.randn(4, 3))
+        return standing(model)
+
+    agree(script, captures=1)
+
+
+def test_functional_call_with_tied_weights_and_buffers():
+    def script(jit):
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+        model[2].weight = model[0].weight
+        weight, mean = torch.randn(3, 3, requires_grad=True), torch.zeros(3)
+        run = jit(lambda x: func.functional_call(model, ({"0.weight": weight}, {"1.running_mean": mean}), x))
+        run(torch.randn(4, 3)).square().sum().backward()
+        return weight.grad, mean, model.state_dict(), standing(model)
+
+    agree(script)
