@@ -355,3 +355,9 @@ def test_activation_maps_of_a_network_that_records_every_layer(kind, places):
         return grad(score, [model[0].weight, *(seen[at] for at in places)])
 
     same(script)
+
+
+def test_asking_for_nothing_but_a_rebuilt_view_is_refused_too():
+    first, _, loss = jit(lambda x: (*(halves := (x * 2).chunk(2)), (halves[0] * halves[1]).sum()))(leaf())
+    with pytest.raises(ab.Error, match="cannot be observed"):
+        grad(loss + first.sum(), first)
