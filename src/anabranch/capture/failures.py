@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from anabranch.capture import patterns
 from anabranch.capture.paths import Checkpoint, labels, leave
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import DEAD, Status, Unknown, class_of, options_of
+from anabranch.capture.values import DEAD, MISSING, Marker, Status, Unknown, class_of, options_of
 from anabranch.errors import Error
-from anabranch.ir import Node, Region, ops, structure
+from anabranch.ir import Location, Node, Region, ops, structure
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
 
 Kind = type[BaseException]
+RAISED_AT = Marker("raised at")  # The location where an exception was first raised.
 _KINDS: dict[Any, tuple[Kind, ...]] = {
     **dict.fromkeys(
         (ops.select, ops.reduce, ops.arg_reduce, ops.list_get, ops.list_set, ops.list_delete), (IndexError,)
@@ -105,6 +106,8 @@ def raise_new(m: Machine, error: Any) -> NoReturn:
                 m.heap.put(slot, None)
                 break
         m.heap.put((id(error), "__context__"), m.handling[-1])
+    if m.heap.is_fresh(error) and m.heap.get((id(error), RAISED_AT)) is MISSING:
+        m.heap.put((id(error), RAISED_AT), m.location)
     leave("raise", error)
 
 
@@ -125,9 +128,25 @@ def unhandled(m: Machine, outcome: Any) -> Any:
         return outcome
     if any(is_intercepted(m, class_of(error)) for error in raised(outcome)):
         return outcome
-    pattern, leaves = patterns.of_value(m, m.simplified(outcome).parts[0], errors=True)
-    ops.check(False, *leaves, error=pattern)
+    error, here = m.simplified(outcome).parts[0], m.location
+    pattern, leaves = patterns.of_value(m, error, errors=True)
+    *others, last = _origins(m, error).items()
+    for place, is_from_there in (*others, (last[0], True)):
+        m.location = place or here
+        ops.check(ops.apply("not", is_from_there), *leaves, error=pattern)
+    m.location = here
     return DEAD
+
+
+def _origins(m: Machine, error: Any) -> dict[Location | None, Any]:
+    """The places where an exception may have been raised, each with a bool that says whether it was."""
+    found: dict[Location | None, Any] = {}
+    for is_this, option in options_of(m.refine(error)):
+        places = m.heap.get((id(option), RAISED_AT)) if m.heap.is_fresh(option) else None
+        for is_here, place in options_of(m.refine(places)):
+            key = place if isinstance(place, Location) else None
+            found[key] = ops.apply("or", found.get(key, False), ops.apply("and", is_this, is_here))
+    return found or {None: True}
 
 
 def _failure(m: Machine, kind: Kind) -> Any:

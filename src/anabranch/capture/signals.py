@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import linecache
 from typing import Any
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Location, current
-
-EAGER_REMEDY = "move this into a function marked with `ab.eager`, or pass `fallback=True` to `ab.jit`"
+from anabranch.ir import current
+from anabranch.ir.explaining import EAGER_REMEDY, FromOutside, explain
 
 
 class Refusal(BaseException):
@@ -17,8 +15,8 @@ class Refusal(BaseException):
     def __init__(self, cause: str, remedy: str = EAGER_REMEDY) -> None:
         self.cause, self.remedy, self.location = cause, remedy, current().location
 
-    def error(self) -> CaptureError:
-        return CaptureError(explain(self.cause, self.remedy, self.location))
+    def error(self, can_fall_back: bool = True) -> CaptureError:
+        return CaptureError(explain(self.cause, self.remedy, self.location, can_fall_back))
 
 
 class Failure(Refusal):
@@ -26,19 +24,8 @@ class Failure(Refusal):
 
     def __init__(self, error: Exception) -> None:
         cause = f"capture failed here with {type(error).__name__}: {error}"
-        super().__init__(cause, f"this is a bug in Anabranch; until it is fixed, {EAGER_REMEDY}")
+        super().__init__(cause, FromOutside(f"this is a bug in Anabranch; until it is fixed, {EAGER_REMEDY}"))
         self.__cause__ = self.exception = error
-
-
-def explain(cause: str, remedy: str, location: Location | None) -> str:
-    lines, stack = [cause], location.stack() if location else []
-    if len(stack) > 24:
-        stack = stack[:8] + stack[-16:]
-    for place in stack:
-        lines.append(f"  {place}, in {place.function}")
-        if text := linecache.getline(place.file, place.line).strip():
-            lines.append(f"    {place.line} | {text}")
-    return "\n".join([*lines, f"hint: {remedy}"])
 
 
 class Exit(BaseException):

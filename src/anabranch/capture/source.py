@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from anabranch.capture.signals import Refusal
+from anabranch.ir.explaining import FromOutside
 
 Function = ast.FunctionDef | ast.Lambda
 # Instructions that depend on what else was compiled with the function, not on what it does.
@@ -161,7 +162,7 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
     if seen:
         raise Refusal(
             f"the source of `{name}` in {code.co_filename} is not the code that is loaded",
-            "the file has changed since it was imported: import it again, or restart Python",
+            FromOutside("the file has changed since it was imported: import it again, or restart Python"),
         )
     raise Refusal(
         f"the source of `{name}` ({code.co_filename}) is not available",

@@ -21,10 +21,11 @@ from anabranch.backends.torch.expressions import Expressions, filling, number_pl
 from anabranch.backends.torch.inputs import copy_of
 from anabranch.backends.torch.ownership import CHANGES, REARRANGEMENTS, Ownership, allocates
 from anabranch.backends.torch.regions import compile_region, straight_runs
-from anabranch.ir import Module, Node, Region, Value, ops, patterns
+from anabranch.ir import Location, Module, Node, Region, Value, ops, patterns
 from anabranch.ir.arrays import to_tensor
 from anabranch.ir.uses import Reads
 
+FILE = "<anabranch graph>"
 # Python refuses more than 20 nested blocks, so a node this deep becomes a function of its own.
 MAX_DEPTH = 12
 _LIST_STATEMENTS = {
@@ -46,8 +47,9 @@ class Generator:
         self.expressions, self.reads, self.serials = Expressions(self.name, self.bind), Reads(), itertools.count()
         self.names: dict[Value, str] = {}
         self.fixed: set[Value] = set()  # Literals and globals, which are never assigned or dropped.
-        self.finished: list[str] = []
-        self.lines: list[str] = []
+        self.finished: list[tuple[str, Location | None]] = []
+        self.lines: list[tuple[str, Location | None]] = []
+        self.location: Location | None = None  # Of the node that is being written.
         self.depth = 0
         self.ownership = Ownership(module, self.reads)
         self.flags: dict[Value, str] = {}  # Whether a value is owned, as an expression. Absent where it never is.
@@ -63,7 +65,8 @@ class Generator:
         for name, function in self.module.functions.items():
             flags = self.new_flags(function.params)
             self.function(self.functions[name], function, function.params, flags)
-        return "\n".join(self.finished)
+        self.namespace["locations"] = [location for _, location in self.finished]
+        return "\n".join(text for text, _ in self.finished)
 
     def name(self, value: Value) -> str:
         if value not in self.names:
@@ -79,7 +82,7 @@ class Generator:
         return name
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
+        self.lines.append(("    " * self.depth + text, self.location))
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
@@ -152,7 +155,7 @@ class Generator:
         runs = straight_runs(region) if self.compile_regions else {}
         done: set[Node] = set()
         for place, node in enumerate(region.nodes):
-            dead = deaths.get(node, [])
+            dead, self.location = deaths.get(node, []), node.location
             if node in done:
                 continue
             if node in runs:
@@ -274,9 +277,10 @@ class Generator:
         read = self.variables(value for node in nodes for value in node.operands)
         inputs, name = self.row(value for value in read if value not in made)[1:-1], f"run{next(self.serials)}"
         outputs = self.row(value for node in nodes for value in node.results if value not in gone or value.is_scalar)
-        self.finished.append(f"@{self.bind(compile_region)}")
+        self.finished.append((f"@{self.bind(compile_region)}", None))
         with self.definition(f"def {name}({inputs}):"):
             for node in nodes:
+                self.location = node.location
                 self.statement(node)
             self.line(f"return {outputs}")
         with self.timing(nodes):

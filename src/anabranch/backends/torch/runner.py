@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from anabranch import settings
-from anabranch.backends import timeline
+from anabranch.backends import timeline, tracebacks
 from anabranch.backends.host import Commit, targets_of
-from anabranch.backends.torch.generate import Generator
+from anabranch.backends.torch.generate import FILE, Generator
 from anabranch.backends.torch.inputs import Memory, without_needless_snapshots
 from anabranch.backends.torch.kernels import Stores
 from anabranch.ir import Module, ops
@@ -22,8 +22,17 @@ from anabranch.ir.room import room
 @room()
 def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
     source = generator.source()
-    exec(compile(source, "<anabranch graph>", "exec"), generator.namespace)
+    exec(compile(source, FILE, "exec"), generator.namespace)
     return source, generator.namespace[generator.functions["main"]]
+
+
+def _add_frames(error: BaseException) -> None:
+    """Put the user's frames in place of the generated ones, by the innermost line that has a location."""
+    entry = error.__traceback__
+    while entry is not None:
+        frame, line, entry = entry.tb_frame, entry.tb_lineno, entry.tb_next
+        if frame.f_code.co_filename == FILE and (location := frame.f_globals["locations"][line - 1]):
+            error.__traceback__ = tracebacks.through(location, entry)
 
 
 class TorchRunner:
@@ -63,8 +72,9 @@ class TorchRunner:
         try:
             main = self._main if timeline.spans is None else self._timed
             return main(list(inputs), stores)[: len(self._module.main.results)]
-        except BaseException:
+        except BaseException as error:
             stores.flush()
+            _add_frames(error)
             raise
         finally:
             if grad:

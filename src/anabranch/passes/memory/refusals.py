@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Node, Value, ops
+from anabranch.ir.explaining import explain
 from anabranch.passes.memory.aliases import Aliases, Writes
 
 
 def refusal(node: Node, cause: str, remedy: str) -> CaptureError:
-    return CaptureError(f"{cause}\n  at {node.location}\nhint: {remedy}" if node.location else f"{cause}: {remedy}")
+    return CaptureError(explain(cause, remedy, node.location))
 
 
 def is_parted(node: Node | None) -> bool:

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from anabranch import settings
-from anabranch.backends import host, timeline
+from anabranch.backends import host, timeline, tracebacks
 from anabranch.backends.native.build import link
 from anabranch.backends.native.compile import generate
 from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, words
-from anabranch.ir import Module, Node, TensorType, ops, patterns
+from anabranch.ir import Location, Module, Node, TensorType, ops, patterns
 from anabranch.ir.nested import mapped
 from anabranch.ir.ops.inputs import COMBINATIONS
 
@@ -97,7 +97,8 @@ class Version:
             weakref.finalize(instance, _free_copies, caches, set(made.values())).atexit = False
         sites = (_site(node, arrays) for node in program.sites)
         kept = instance, constants, expected, kinds, written, caches, program.constants, tuple(earlier)
-        self.pair = ctypes.addressof(instance), (*sites, kept)
+        trace = functools.partial(_traceback, list(generated.code.control.places))
+        self.pair = ctypes.addressof(instance), (*sites, kept, trace)
 
     def copies(self) -> dict[Any, int]:
         return {key: address for key, address in zip(self._keys, self._caches, strict=True) if address}
@@ -114,6 +115,10 @@ class Version:
             spans += (timeline.Span(*self.timers[timer], *rest) for timer, *rest in rows)
             for timer, (count, duration) in zip(self.timers, totals.tolist(), strict=True):
                 spans += [timeline.Span(*timer, 0, sum(rows[-1][2:]), duration, count)] if count else []
+
+
+def _traceback(places: list[Location], number: int, inner: types.TracebackType | None) -> types.TracebackType | None:
+    return tracebacks.through(places[number - 1], inner)
 
 
 def _written_inputs(module: Module) -> list[int]:

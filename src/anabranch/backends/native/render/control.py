@@ -20,9 +20,9 @@ _UNSAFE_IN_COMMENT = re.compile(r"[^\w.<>+\- ]", re.ASCII)
 _SHORT_LOOP = 300  # Statements. In a longer one, calls cost less time than compiling them away would.
 _FAILURES = {
     loops.Failure.NEVER: "{};",
-    loops.Failure.STATUS: "if ({}) goto fail;",
-    loops.Failure.NULL: "if (!({})) goto fail;",
-    loops.Failure.MEMORY: "if (AB_RARE({})) {{ ab_no_memory(cx); goto fail; }}",
+    loops.Failure.STATUS: "if ({}) {fail};",
+    loops.Failure.NULL: "if (!({})) {fail};",
+    loops.Failure.MEMORY: "if (AB_RARE({})) {{ ab_no_memory(cx); {fail}; }}",
 }
 
 
@@ -35,6 +35,7 @@ class Listing:
     needs: set[str] = field(default_factory=set)
     stages: int = 0
     timers: list[tuple[str, str, tuple[Location, ...]]] = field(default_factory=list)  # Name, kind, locations.
+    places: dict[Location, int] = field(default_factory=dict)  # Where a run can fail, each with its number from 1.
 
 
 def _is_short(block: Block) -> bool:
@@ -143,6 +144,13 @@ class ControlRenderer(Renderer):
         self.listing.timers.append((name, kind, locations))
         return braced("", ["i64 began = ab_now();", *lines, f"ab_record(cx, {len(self.listing.timers) - 1}, began);"])
 
+    def failing(self, statement: loops.Statement) -> str:
+        """The jump that follows an error, which notes the statement's place for the traceback."""
+        if not statement.locations:
+            return "goto fail"
+        places = self.listing.places
+        return f"AB_FAIL_AT({places.setdefault(statement.locations[0], len(places) + 1)})"
+
     def statement(self, statement: loops.Statement) -> list[str]:
         match statement:
             case loops.Let(variable, value):
@@ -158,7 +166,7 @@ class ControlRenderer(Renderer):
             case loops.Call():
                 return self.invocation(statement)
             case loops.Check(condition, error, arguments):
-                failing = f"{self.call(error, map(self.operand, arguments))}; goto fail;"
+                failing = f"{self.call(error, map(self.operand, arguments))}; {self.failing(statement)};"
                 return [f"if (AB_RARE(!{self.atom(condition)})) {{ {failing} }}"]
             case loops.Enter(places):
                 return self.unpacked(places, "in")
@@ -170,7 +178,8 @@ class ControlRenderer(Renderer):
                 return braced("", lines + self.unpacked(places, "item"))
             case loops.PutItem(routine, items, position, values):
                 call = self.call(routine, map(self.operand, [loops.Slot(items), position]))
-                return braced("", [f"ab_word *item = {call};", "if (!item) goto fail;", *self.packed(values, "item")])
+                lines = [f"ab_word *item = {call};", f"if (!item) {self.failing(statement)};"]
+                return braced("", lines + self.packed(values, "item"))
             case loops.Commit(result, first, has_block, values):
                 lines = [f"{self.counting('DROP', f'cx->run->stores[{first}].p')};"] * has_block
                 return [
@@ -211,7 +220,8 @@ class ControlRenderer(Renderer):
         if call.cache is not None:
             cache = f"cx->run->caches + {call.cache}"
             text = f"__atomic_load_n({cache}, __ATOMIC_ACQUIRE) ?: ab_cached({cache}, {text})"
-        text = _FAILURES[call.routine.failure].format(f"{self.place(call.result)} = {text}" if call.result else text)
+        text = f"{self.place(call.result)} = {text}" if call.result else text
+        text = _FAILURES[call.routine.failure].format(text, fail=self.failing(call))
         lines.append(f"if (AB_RARE(!{self.atom(call.unless)})) {text}" if call.unless else text)
         for places in (x.places for x in call.arguments if isinstance(x, loops.Results)):
             lines = braced(

@@ -50,7 +50,7 @@ int ab_enter(ab_context *cx, ab_run *run, ab_context *parent) {
     cx->run = run, cx->in_task = parent != NULL, cx->is_private = cx->turn = 0;
     cx->heap = ab_own_heap(), cx->stack_floor = stack_floor();
     cx->depth = parent ? parent->depth : 0, cx->fuel = FUEL;
-    cx->error.kind = 0, cx->error.row = NULL;
+    cx->error.kind = cx->error.place = 0, cx->error.row = NULL;
     return cx->heap ? 0 : ab_raise(cx, AB_RUNTIME_ERROR, "can't allocate memory");
 }
 
@@ -86,7 +86,7 @@ int ab_int_overflow(ab_context *cx) {
 
 void ab_clear_error(ab_context *cx) {
     if (cx->error.row) ab_release_row(cx->heap, cx->error.types, cx->error.row->words), AB_DROP(cx->error.row);
-    cx->error.kind = 0;
+    cx->error.kind = cx->error.place = 0;
 }
 
 i64 ab_now(void) {

@@ -63,7 +63,7 @@ enum {
 
 typedef struct {
     int kind, probed; /* `probed` is 0 for an error that no probe may catch. */
-    int site;
+    int site, place; /* `place` numbers a line of the source, or is 0. */
     const char *types;
     ab_block *row;
     char message[200];
@@ -188,6 +188,8 @@ int ab_raise_site(ab_context *cx, int site, int probed, const char *types, const
 int ab_no_memory(ab_context *cx) __attribute__((cold));
 int ab_int_overflow(ab_context *cx) __attribute__((cold));
 void ab_clear_error(ab_context *cx);
+/* An error keeps the place where it began. */
+#define AB_FAIL_AT(number) ({ cx->error.place = cx->error.place ?: number; goto fail; })
 
 /* Fill up `fuel`, and fail if the run has been interrupted or the task is no longer wanted. */
 int ab_refuel(ab_context *cx);

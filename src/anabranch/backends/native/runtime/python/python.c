@@ -421,6 +421,17 @@ static int seed_hook(ab_context *cx, uint64_t *generator) {
     return leave_python(cx, c, !answer);
 }
 
+/* The last of the sites makes the traceback for a place, given the one that the error has so far. */
+static void add_frames(call *c, int place) {
+    PyObject *kind, *error, *inner, *trace = PyTuple_GetItem(c->sites, PyTuple_Size(c->sites) - 1);
+    PyErr_Fetch(&kind, &error, &inner);
+    PyObject *number = PyLong_FromLongLong(place);
+    PyObject *whole = number ? PyObject_CallFunctionObjArgs(trace, number, inner ? inner : NONE, NULL) : NULL;
+    if (whole) Py_DecRef(inner), inner = whole;
+    Py_DecRef(number);
+    PyErr_Restore(kind, error, inner);
+}
+
 static void raise_failure(call *c) {
     ab_error *error = &c->cx->error;
     if (error->kind == AB_HOST_ERROR || c->cx->run->interrupted) {
@@ -431,6 +442,7 @@ static void raise_failure(call *c) {
     } else if (!commit(c)) {
         refuse(error_class(error->kind), error->message);
     }
+    if (error->place && PyErr_Occurred()) add_frames(c, error->place);
     ab_clear_error(c->cx);
 }
 
