@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ast
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import calls, expressions, statements, variables
+from anabranch.capture import calls, expressions, keywords, statements, variables
 from anabranch.capture.code import Code, code_of
 from anabranch.capture.models import dicts, generated
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import CONTENTS, MISSING, Cell, Closure, Frame, class_of
+from anabranch.capture.values import CONTENTS, MISSING, Cell, Choice, Closure, Frame, class_of
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -94,23 +95,35 @@ def _bind(m: Machine, function: Any, code: Code, args: Sequence[Any], kwargs: di
         m.throw(TypeError, f"{code.name}() takes {code.positional} positional arguments but {len(args)} were given")
     named = names[len(given.posonlyargs) : code.positional + len(given.kwonlyargs)]
     for name, value in kwargs.items():
+        if value is MISSING:
+            continue
         if name in named and name in bound:
-            m.throw(TypeError, f"{code.name}() got multiple values for argument '{name}'")
-        if name not in named and not given.kwarg:
-            m.throw(TypeError, f"{code.name}() got an unexpected keyword argument '{name}'")
-        (bound if name in named else extra)[name] = value
+            _reject(m, value, f"{code.name}() got multiple values for argument '{name}'")
+        elif name not in named and not given.kwarg:
+            _reject(m, value, f"{code.name}() got an unexpected keyword argument '{name}'")
+        else:
+            (bound if name in named else extra)[name] = value
     for place, name in enumerate(names[: code.positional + len(given.kwonlyargs)]):
-        if name not in bound:
-            bound[name] = variables.present(
-                m,
-                _default(m, function, name, place - code.positional),
-                lambda name=name: m.throw(TypeError, f"{code.name}() missing a required argument: '{name}'"),
-            )
+        if name not in bound or type(bound[name]) is Choice:
+            default = functools.partial(_unpassed, m, function, code, name, place)
+            bound[name] = variables.present(m, bound.get(name, MISSING), default)
     if given.vararg:
         bound[given.vararg.arg] = tuple(args[code.positional :])
     if given.kwarg:
-        bound[given.kwarg.arg] = dicts.new(m, extra)
+        bound[given.kwarg.arg] = keywords.as_dict(m, extra)
     return bound
+
+
+def _reject(m: Machine, value: Any, message: str) -> None:
+    """Raise on the paths that pass this keyword."""
+    m.each(value, lambda option: None if option is MISSING else m.throw(TypeError, message))
+
+
+def _unpassed(m: Machine, function: Any, code: Code, name: str, place: int) -> Any:
+    default = _default(m, function, name, place - code.positional)
+    return variables.present(
+        m, default, lambda: m.throw(TypeError, f"{code.name}() missing a required argument: '{name}'")
+    )
 
 
 def _default(m: Machine, function: Any, name: str, place: int) -> Any:

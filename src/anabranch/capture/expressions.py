@@ -7,7 +7,17 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture import attributes, calls, definitions, dropping, iteration, operators, prelude, variables
+from anabranch.capture import (
+    attributes,
+    calls,
+    definitions,
+    dropping,
+    iteration,
+    keywords,
+    operators,
+    prelude,
+    variables,
+)
 from anabranch.capture.desugar import Comprehension, Lambda
 from anabranch.capture.models import dicts, lists, sets, strings, tables, text
 from anabranch.capture.signals import Refusal
@@ -106,14 +116,13 @@ def _call(m: Machine, node: ast.Call) -> Any:
     def finish(args: list[Any], place: int, kwargs: dict[str, Any]) -> Any:
         if place < len(named):
             name, value = named[place]
-            if name is not None:
-                return finish(args, place + 1, merged(kwargs, {name: value}))
-            return dicts.with_entries(m, value, lambda more: finish(args, place + 1, merged(kwargs, more)))
+            add, more = (keywords.spread, value) if name is None else (keywords.join, {name: value})
+            return add(m, kwargs, more, lambda found: finish(args, place + 1, found))
         m.locate(getattr(node.func, "end_lineno", None) or node.lineno)
         m.calling, m.own_call = node, m.own_call if m.frame.code.is_internal else node
         m.temporaries = temporaries
         try:
-            result = calls.call(m, function, args, kwargs)
+            result = (keywords.call if kwargs else calls.call)(m, function, args, kwargs)
         finally:
             m.temporaries = set()
         if dropping.any_wait(m):
@@ -121,11 +130,6 @@ def _call(m: Machine, node: ast.Call) -> Any:
             dying = [function, *args, *kwargs.values()]
             dropping.release(m, beginning, dying, dropping.held(m, beginning, result), at_once=not is_python)
         return result
-
-    def merged(kwargs: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-        for name in kwargs.keys() & more.keys():
-            m.throw(TypeError, f"got multiple values for keyword argument '{name}'")
-        return kwargs | more
 
     return _spread(m, args, lambda found: finish(found, 0, {}))
 

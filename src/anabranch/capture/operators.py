@@ -15,7 +15,18 @@ import torch
 from anabranch.capture import attributes, calls, constants, intrinsics, prelude
 from anabranch.capture.models import numbers, strings, text
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import MISSING, Attributes, Choice, Text, Unknown, class_of, is_number, is_tensor
+from anabranch.capture.values import (
+    ITEMS,
+    MISSING,
+    Attributes,
+    Choice,
+    Items,
+    Text,
+    Unknown,
+    class_of,
+    is_number,
+    is_tensor,
+)
 from anabranch.ir import Value, ops
 
 if TYPE_CHECKING:
@@ -200,6 +211,9 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
 
 
 def _contains(m: Machine, container: Any, item: Any) -> Any:
+    if type(container) is list and type(items := m.refine(m.heap.read(container, ITEMS))) is Items:
+        if type(item) is str and all(type(other) is str for other in items.parts):
+            return item in items.parts
     if _is_plain(item) and (_is_plain(container) or (type(container) is tuple and all(map(_is_plain, container)))):
         return constants.compute(m, operator.contains, (container, item), {})
     if class_of(container) is str:

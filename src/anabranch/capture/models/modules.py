@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from anabranch.capture import attributes, calls, iteration, operators, variables
+from anabranch.capture import attributes, iteration, keywords, operators, variables
 from anabranch.capture.models import dicts, lists, numbers
 from anabranch.capture.models.registry import DECLINED, models
 from anabranch.capture.values import MISSING, View
@@ -38,7 +38,7 @@ def _has_hooks(m: Machine, module: nn.Module) -> bool:
 def _call(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _has_hooks(m, module):
         return DECLINED
-    return calls.call(m, attributes.get(m, module, "forward"), args, kwargs)
+    return keywords.call(m, attributes.get(m, module, "forward"), args, kwargs)
 
 
 @models(nn.Module.__getattr__)
