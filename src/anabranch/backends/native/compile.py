@@ -66,12 +66,8 @@ class Generated:
 
     @property
     def schedule(self) -> str:
-        stages = [
-            each
-            for body in self.program.functions.values()
-            for each in loops.walk(body)
-            if isinstance(each, loops.Parallel)
-        ]
+        statements = loops.walk(each for body in self.program.functions.values() for each in body)
+        stages = [each for each in statements if isinstance(each, loops.Parallel)]
         texts = [f"stage {number}\n{stage.schedule}" for number, stage in enumerate(stages)]
         return "\n\n".join(texts) or "no work here is worth overlapping, so the steps run in program order"
 
@@ -92,9 +88,8 @@ def _obstacles(module: Module) -> Iterator[tuple[Location | None, str | None]]:
     for function in module.functions.values():
         yield from ((None, _type_obstacle(param.type)) for param in function.params)
     for node in module.walk():
-        if not (node.op.name in RULES or node.op.decomposition) or (
-            node.op is ops.call and node.attrs["callee"] == "main"
-        ):
+        calls_main = node.op is ops.call and node.attrs["callee"] == "main"
+        if calls_main or not (node.op.name in RULES or node.op.decomposition):
             yield node.location, f"the operation {node.op.name}"
         yield from ((node.location, _type_obstacle(result.type)) for result in node.results)
 

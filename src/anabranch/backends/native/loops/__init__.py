@@ -4,9 +4,9 @@ Other stages use it through this module, as `loops.Let`, `loops.Pointer` and so 
 """
 # ruff: noqa: F401, F403
 
-from anabranch.backends.native.loops import affine, buffers, expressions, ranges, routines
+from anabranch.backends.native.loops import affine, expressions, ranges, routines
 from anabranch.backends.native.loops.affine import Poly, Size
-from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, NUMBERS, Buffer
+from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, NUMBERS, Buffer, has_block, words
 from anabranch.backends.native.loops.expressions import COMBINATIONS, LANES, Axes, Expr, Role, Var, apply, operation
 from anabranch.backends.native.loops.kernels import *
 from anabranch.backends.native.loops.operands import *

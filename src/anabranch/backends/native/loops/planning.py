@@ -139,12 +139,9 @@ class Plan:
 
     def _is_worth_copying(self, node: Expr, loops: frozenset[Var], vector: Var | None) -> bool:
         """Whether a load gathers the same lanes so often that a copy which has them side by side pays."""
-        if (
-            node.kind != "load"
-            or node.free == loops
-            or self._access(node.address, node.dtype, vector) < _GATHER
-            or node.children()
-        ):
+        if node.kind != "load" or node.free == loops or node.children():
+            return False
+        if self._access(node.address, node.dtype, vector) < _GATHER:
             return False
         repeats = affine.product(affine.guess(self.extents[axis]) for axis in loops - node.free - self.joined)
         is_certain = all(isinstance(self.extents[axis], int) for axis in node.free - self.joined)
@@ -167,9 +164,7 @@ class Plan:
         stores = sum(self._access(store.address, store.value.dtype, vector) for store in self.stores)
         work = everywhere * (stores + 3 * (len(self.outputs) - len(self.stores)))
         for node in self._outside:
-            work = work + self._node_work(
-                node, self._loops_around(node), vector if vector in node.free else None, guessed
-            )
+            work += self._node_work(node, self._loops_around(node), vector if vector in node.free else None, guessed)
         return work
 
     def _axis_of(self, reduction: Expr, vector: Var | None) -> Var | None:
@@ -196,13 +191,9 @@ class Plan:
                 iterations = -(-extent // lanes) if axis == self.vector else extent
                 # Threads share the first axis, and want an even number of pieces where there are few.
                 pieces = 2 if splits and axis == self.axes[0][0] else 1
-                counts = [
-                    count
-                    for count in range(most, 1, -1)
-                    if iterations % (count * pieces) == 0 or iterations > 8 * count
-                ]
-                if counts:
-                    return axis, counts[0]
+                for count in range(most, 1, -1):
+                    if iterations % (count * pieces) == 0 or iterations > 8 * count:
+                        return axis, count
         return None, 1
 
     @functools.cached_property

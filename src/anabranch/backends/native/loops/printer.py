@@ -128,11 +128,8 @@ def _lines(statement: loops.Statement) -> list[str]:
         case loops.Kernel(axes, outputs):
             return [*lines, f"kernel {_axes(axes)}".strip() + ":", *_indented(_with_names(outputs))]
         case loops.If(condition, then, otherwise):
-            return [
-                f"if {text(condition)}:",
-                *_indented(then),
-                *(["else:", *_indented(otherwise)] if otherwise else []),
-            ]
+            rest = ["else:", *_indented(otherwise)] if otherwise else []
+            return [f"if {text(condition)}:", *_indented(then), *rest]
         case loops.Parallel(tasks):
             inner = ([f"task {number}:", *_indented(task.body)] for number, task in enumerate(tasks))
             return ["parallel:", *("    " + line for task in inner for line in task)]
@@ -158,11 +155,8 @@ def _line(statement: loops.Statement) -> str:
         case loops.Let(variable, value, lanes):
             return f"{_typed(variable)} = {text(value)}{_in(lanes)}"
         case loops.Assign(pairs):
-            return (
-                f"{_list(place for place, _ in pairs)} = {_list((value for _, value in pairs), moves)}"
-                if pairs
-                else "pass"
-            )
+            places, values = _list(place for place, _ in pairs), _list((value for _, value in pairs), moves)
+            return f"{places} = {values}" if pairs else "pass"
         case loops.Store(buffer, address, value, combine, _, stride, lanes):
             how = f" by {text(stride)}" * (lanes is not None) + (" " if combine == "set" else f" {combine}")
             return f"{buffer.name}[{text(address)}]{how}= {text(value)}{_in(lanes)}"
@@ -171,10 +165,8 @@ def _line(statement: loops.Statement) -> str:
         case loops.SetElement(row, index, value):
             return f"{row.name}[{text(index)}] = {text(value)}"
         case loops.CopyRow(row, length, buffer, address, is_store, stride, lanes):
-            sides = [
-                f"{row.name}[:{length}]",
-                f"{buffer.name}[{text(address)}:]" + f" by {text(stride)}" * (lanes is not None),
-            ]
+            memory = f"{buffer.name}[{text(address)}:]" + f" by {text(stride)}" * (lanes is not None)
+            sides = [f"{row.name}[:{length}]", memory]
             return " = ".join(sides[::-1] if is_store else sides) + _in(lanes)
         case loops.Call(routine, arguments, result, unless, cache):
             call = f"{text(result)} = " * (result is not None) + f"{routine.name}({_list(arguments, moves)})"

@@ -40,8 +40,7 @@ def margins(condition: Expr) -> tuple[Size, Size] | None:
     if condition.kind == "inside":
         place, length = map(as_size, condition.operands)
         return place, length - 1 - place
-    if condition.kind == "fits" and is_simple(
-        result := ARITHMETIC[condition.detail](*map(as_size, condition.operands))
-    ):
-        return result + 2**63, 2**63 - 1 - result
+    if condition.kind == "fits":
+        result = ARITHMETIC[condition.detail](*map(as_size, condition.operands))
+        return (result + 2**63, 2**63 - 1 - result) if is_simple(result) else None
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from anabranch.backends.native.loops.affine import Size
 from anabranch.backends.native.loops.buffers import Buffer
@@ -53,6 +54,11 @@ class Statement:
     def handovers(self) -> list[tuple[Buffer, Buffer]]:
         """Where it takes a count from one buffer for the slot of another: from, to."""
         return [(x.source, x.buffer) for x in self.operands() if isinstance(x, Own) and x.source]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a statement that takes its place inherits."""
+        return {"name": self.name, "locations": self.locations, "after": self.after}
 
     @functools.cached_property
     def access(self) -> Access:

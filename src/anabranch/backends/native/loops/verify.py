@@ -53,10 +53,8 @@ def _block(block: Block, defined: set[loops.Symbol], in_procedure: bool) -> set[
         _insist(statement, fits and not (in_procedure and statement.may_fail), "it cannot stand here")
         defined.update(statement.allocates)
         for symbol in (*access.reads, *access.takes, *access.borrows, *access.changes):
-            is_own_axis = (
-                isinstance(statement, loops.Kernel) and isinstance(symbol, Var) and symbol.role is loops.Role.AXIS
-            )
-            _insist(statement, is_own_axis or symbol in defined, f"{symbol.name} is not defined, or has been released")
+            is_axis = isinstance(symbol, Var) and symbol.role is loops.Role.AXIS and not in_procedure
+            _insist(statement, is_axis or symbol in defined, f"{symbol.name} is not defined, or has been released")
         _types(statement)
         defined -= {statement.buffer} if isinstance(statement, loops.Release) else statement.moves
         defined.update(access.sets, access.fills)
@@ -79,22 +77,15 @@ def _types(statement: loops.Statement) -> None:
         case loops.Let(variable, value) | loops.Fold(variable, _, value):
             _insist(statement, _type(variable) == _type(value), "the value has another type than its variable")
         case loops.Assign(pairs):
-            numbers = [
-                (x, expressions.as_expr(y))
-                for x, y in pairs
-                if isinstance(x, Var) and isinstance(y, (Expr, int, loops.Poly))
-            ]
+            numbers = [(x, expressions.as_expr(y)) for x, y in pairs if isinstance(x, Var)]  # type: ignore[arg-type]
             _insist(statement, all(_type(x) == _type(y) for x, y in numbers), "a value has another type than its place")
         case loops.Store(buffer, _, value, lanes=lanes):
             _insist(statement, _type(value) == (buffer.dtype, lanes is not None), "the buffer takes another type")
         case loops.If(condition) | loops.While(condition) | loops.Check(condition):
             _insist(statement, _type(condition) == (DType.bool, False), "the condition is not a bool")
         case loops.Kernel(axes, outputs):
-            _insist(
-                statement,
-                all(x.free <= dict(axes).keys() for x in loops.roots(outputs)),
-                "it uses an axis that it lacks",
-            )
+            free = frozenset().union(*(x.free for x in loops.roots(outputs)))
+            _insist(statement, free <= dict(axes).keys(), "it uses an axis that it lacks")
             for output in outputs:
                 _types(output)
         case loops.Launch(procedure, arguments, results):
@@ -104,12 +95,10 @@ def _types(statement: loops.Statement) -> None:
             _insist(statement, agree and len(given) == len(wanted), "the procedure takes other arguments")
     for expr in expressions.walk(x for x in statement.operands() if isinstance(x, Expr)):
         operands = expr.operands[1:] if expr.kind == "where" else expr.operands
-        _insist(
-            statement, expr.kind not in _ELEMENTWISE or len({*map(_type, operands)}) == 1, f"{expr.kind} mixes types"
-        )
-        _insist(
-            statement, all(_type(x) == (DType.int64, False) for x in affine.atoms(expr.address)), "an address is no int"
-        )
+        agree = expr.kind not in _ELEMENTWISE or len({*map(_type, operands)}) == 1
+        _insist(statement, agree, f"{expr.kind} mixes types")
+        factors = {*map(_type, affine.atoms(expr.address))}
+        _insist(statement, factors <= {(DType.int64, False)}, "an address is no int")
 
 
 def _type(expr: Expr) -> tuple[DType, bool]:

@@ -70,10 +70,7 @@ class Lowering(Builder):
         # Nodes whose results an earlier rule has already given, and what that rule left to do when they come up.
         self.absorbed: dict[Node, Callable[[], None] | None] = {}
         self._written_anywhere = _written(module.walk())
-        self.result_words = [
-            0,
-            *itertools.accumulate(loops.buffers.words(result.type) for result in module.main.results),
-        ]
+        self.result_words = [0, *itertools.accumulate(loops.words(result.type) for result in module.main.results)]
         self.facts: dict[Any, Any] = {}  # What rules keep for the whole module.
 
     def function_name(self, name: str) -> str:

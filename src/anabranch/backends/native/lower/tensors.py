@@ -163,9 +163,8 @@ def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor | None:
     groups: dict[int, list[int]] = {}  # The last of some old axes that act as one, and the new axes that they become.
     while old:
         for taken, given in ((a, b) for a in range(1, len(old) + 1) for b in range(1, len(new) + 1)):
-            if affine.product(x.shape[axis] for axis in old[:taken]) == affine.product(
-                shape[axis] for axis in new[:given]
-            ):
+            before, after = (x.shape[axis] for axis in old[:taken]), (shape[axis] for axis in new[:given])
+            if affine.product(before) == affine.product(after):
                 break
         else:
             taken, given = len(old), len(new)

@@ -38,6 +38,11 @@ class Listing:
     places: dict[Location, int] = field(default_factory=dict)  # Where a run can fail, each with its number from 1.
 
 
+def _comment(locations: Sequence[Location]) -> str:
+    places = (f"{_UNSAFE_IN_COMMENT.sub('_', PurePath(at.file).name)}:{int(at.line)}" for at in locations[:8])
+    return " ".join(dict.fromkeys(places))
+
+
 def _is_short(block: Block) -> bool:
     return sum(1 for _ in loops.walk(block)) < _SHORT_LOOP
 
@@ -59,10 +64,9 @@ class ControlRenderer(Renderer):
             enter = [f"if (AB_TOO_DEEP()) {{ {too_deep}; goto fail; }}", f"if (AB_STOPPED({fuel(body)})) goto fail;"]
             leave, self.is_hot = "cx->depth--, ", _is_short(body)
         on_stack = dict.fromkeys(buffer for each in loops.walk(body) for buffer in each.allocates if buffer.on_stack)
-        lines = [
-            f"_Alignas(64) char {x.name}_stack[{x.size or 1}]; {self.name(x)} = (void *){x.name}_stack;"
-            for x in on_stack
-        ]
+        lines = []
+        for x in on_stack:
+            lines.append(f"_Alignas(64) char {x.name}_stack[{x.size or 1}]; {self.name(x)} = (void *){x.name}_stack;")
         lines += [*self.block(body[:1]), *enter, *self.block(body[1:]), f"return {leave}0;"]
         failure = [f"ab_release_all(cx, o, {len(self.slots)});", f"return {leave}1;"]
         self.define(f"int {name}(ab_context *cx, ab_word *in, ab_word *out)", lines, failure)
@@ -85,11 +89,9 @@ class ControlRenderer(Renderer):
 
     def place(self, place: loops.Place) -> str:
         assert place is not None
-        return (
-            self.slot(place.buffer)
-            if isinstance(place, loops.Own)
-            else self.name(place.buffer if isinstance(place, loops.Data) else place)
-        )
+        if isinstance(place, loops.Own):
+            return self.slot(place.buffer)
+        return self.name(place.buffer if isinstance(place, loops.Data) else place)
 
     def expr(self, expr: Expr) -> str:
         if expr.kind in ("length", "filled"):
@@ -98,12 +100,10 @@ class ControlRenderer(Renderer):
 
     def operand(self, operand: Any) -> str:
         match operand:
+            case loops.Take(buffer) if buffer in self.moves:
+                return f"AB_MOVE({self.slot(buffer)})"
             case loops.Take(buffer) if buffer.owned:
-                return (
-                    f"AB_MOVE({self.slot(buffer)})"
-                    if buffer in self.moves
-                    else self.counting("SHARE", self.slot(buffer))
-                )
+                return self.counting("SHARE", self.slot(buffer))
             case loops.Take(buffer) | loops.Borrow(buffer):
                 return self.slot(buffer)
             case loops.Slot(buffer) | loops.Own(buffer):
@@ -123,16 +123,12 @@ class ControlRenderer(Renderer):
     def block(self, block: Block) -> list[str]:
         lines = []
         for each in block:
-            places = (
-                f"{_UNSAFE_IN_COMMENT.sub('_', PurePath(at.file).name)}:{int(at.line)}" for at in each.locations[:8]
-            )
-            if (comment := " ".join(dict.fromkeys(places))) and comment != self.comment:
+            if (comment := _comment(each.locations)) and comment != self.comment:
                 lines.append(f"/* {comment} */")
                 self.comment = comment
             for buffer in (buffer for buffer in each.allocates if not buffer.on_stack):
-                lines += self.invocation(
-                    loops.Call(routines.NEW, [loops.Slot(buffer), buffer.size], loops.Data(buffer))
-                )
+                new = loops.Call(routines.NEW, [loops.Slot(buffer), buffer.size], loops.Data(buffer))
+                lines += self.invocation(new)
             self.moves = each.moves
             own = self.nested(each) if each.blocks else self.statement(each)
             lines += self.timed(own, each.name, "kernel", each.locations) if each.is_timed else own
@@ -182,11 +178,8 @@ class ControlRenderer(Renderer):
                 return braced("", lines + self.packed(values, "item"))
             case loops.Commit(result, first, has_block, values):
                 lines = [f"{self.counting('DROP', f'cx->run->stores[{first}].p')};"] * has_block
-                return [
-                    *lines,
-                    *self.packed(values, "cx->run->stores", first),
-                    f"cx->run->stored[{result}] = {bool(values):d};",
-                ]
+                lines += self.packed(values, "cx->run->stores", first)
+                return [*lines, f"cx->run->stored[{result}] = {bool(values):d};"]
             case loops.Alloc() | loops.Barrier() | loops.Assume():
                 return []
         raise TypeError(f"a function cannot hold a {type(statement).__name__}")
@@ -197,15 +190,12 @@ class ControlRenderer(Renderer):
         for number, (place, value) in enumerate(assignment.pairs):
             is_last = not isinstance(value, loops.Take) or all(value != x for _, x in assignment.pairs[number + 1 :])
             self.moves, to = assignment.moves if is_last else frozenset(), self.place(place)
-            if value is place or (
-                isinstance(value, loops.Take) and value.buffer in self.moves and self.slot(value.buffer) == to
-            ):
+            stays = isinstance(value, loops.Take) and value.buffer in self.moves and self.slot(value.buffer) == to
+            if stays or value is place:
                 continue
             symbol = place.buffer if isinstance(place, loops.OnBuffer) else place
-            if (
-                symbol in (access.takes if isinstance(place, loops.Own) else access.reads)
-                and assignment.pairs[number + 1 :]
-            ):
+            is_read = symbol in (access.takes if isinstance(place, loops.Own) else access.reads)
+            if is_read and assignment.pairs[number + 1 :]:
                 lines.append(f"ab_word next{number} = {self.word(value) if value is not None else '{0}'};")
                 last.append(f"{to} = next{number}.{self.member(place)};")
             else:
@@ -224,9 +214,8 @@ class ControlRenderer(Renderer):
         text = _FAILURES[call.routine.failure].format(text, fail=self.failing(call))
         lines.append(f"if (AB_RARE(!{self.atom(call.unless)})) {text}" if call.unless else text)
         for places in (x.places for x in call.arguments if isinstance(x, loops.Results)):
-            lines = braced(
-                "", [f"ab_word results[{len(places) + 1}] = {{{{0}}}};", *lines, *self.unpacked(places, "results")]
-            )
+            room = f"ab_word results[{len(places) + 1}] = {{{{0}}}};"
+            lines = braced("", [room, *lines, *self.unpacked(places, "results")])
         return lines
 
     def nested(self, statement: loops.Statement) -> list[str]:
@@ -245,9 +234,8 @@ class ControlRenderer(Renderer):
         made = dict.fromkeys(self.slot(x) for each in loops.walk(statement.body) for x in each.access.fills if x.owned)
         caught = [*(f"AB_DROP({slot});" for slot in made), f"if (!({outcome} = cx->error.probed)) goto fail;"]
         ending = [f"{outcome} = 0;", f"if (0) fail: __attribute__((unused)) {outcome} = 1;"]
-        return braced("", ["__label__ fail;", *first, *ending]) + braced(
-            f"if ({outcome})", [*caught, "ab_clear_error(cx);"]
-        )
+        lines = braced("", ["__label__ fail;", *first, *ending])
+        return lines + braced(f"if ({outcome})", [*caught, "ab_clear_error(cx);"])
 
     def parallel(self, stage: loops.Parallel) -> list[str]:
         """Tasks copy the variables and slots that they share from a frame, and copy back those that they write."""
@@ -272,19 +260,15 @@ class ControlRenderer(Renderer):
             "    return functions[task](cx, frame);",
             "}",
         ]
-        given, saving = (
-            "".join(f", .{x.name} = {self.name(x)}" for x in stage.inputs),
-            int(min(plan.work - plan.span, 1e15)),
-        )
+        given = "".join(f", .{x.name} = {self.name(x)}" for x in stage.inputs)
+        saving = int(min(plan.work - plan.span, 1e15))
         lines = [f"struct frame_{number} frame = {{o{given}}};"]
         lines.append(f"if (ab_run_stage(cx, &graph_{number}, stage_{number}, &frame, {saving})) goto fail;")
         return braced("", [*lines, *(f"{self.name(x)} = frame.{x.name};" for x in stage.outputs)])
 
     def task(self, head: str, task: loops.Task) -> None:
-        inner, locations = (
-            ControlRenderer(self.listing),
-            dict.fromkeys(at for each in task.body for at in each.locations[:1]),
-        )
+        inner = ControlRenderer(self.listing)
+        locations = dict.fromkeys(at for each in task.body for at in each.locations[:1])
         lines = [f"{inner.name(x)} = shared->{x.name};" for x in task.inputs]
         lines += inner.timed(inner.block(task.body), task.name, "task", tuple(locations))
         lines += [f"shared->{x.name} = {inner.name(x)};" for x in task.outputs]

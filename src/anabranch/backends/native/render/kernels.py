@@ -64,10 +64,8 @@ class KernelRenderer(Renderer):
     def sharing(self, procedure: loops.Procedure, split: loops.Split) -> list[str]:
         """Hand out the pieces, and fold their results in order."""
         words = ", ".join(f"{{.{self.member(x)} = {x.name}}}" for x in procedure.parameters)
-        count, work = (
-            len(procedure.results),
-            f"{self.size(split.extent)}, {split.grain}, {self.expr(split.nanoseconds)}",
-        )
+        count = len(procedure.results)
+        work = f"{self.size(split.extent)}, {split.grain}, {self.expr(split.nanoseconds)}"
         lines = [f"ab_word a[] = {{{words or '{0}'}}}, partial[AB_MAX_CHUNKS * {count} + 1];"]
         lines.append(f"{'int chunks = ' * bool(count)}ab_split({procedure.name}_part, a, {work}, partial, {count});")
         for at, (fn, x) in enumerate(procedure.results):
@@ -131,10 +129,10 @@ class KernelRenderer(Renderer):
         match expr.kind:
             case "splat":
                 return f"v_splat_{NAMES[expr.dtype]}({operands[0]})"
+            case "ramp" if expr.dtype is DType.int64:
+                return f"v_steps({operands[0]})"
             case "ramp":
-                return (
-                    f"v_steps({operands[0]})" if expr.dtype is DType.int64 else f"ab_lane_numbers_f32() * {operands[0]}"
-                )
+                return f"ab_lane_numbers_f32() * {operands[0]}"
             case "lanes_for":
                 return f"v_count({operands[0]})"
             case "first_lanes":
@@ -206,14 +204,11 @@ class KernelRenderer(Renderer):
             self.needs.add("search")
             state = self.watch or f"{total.name}_open"
             given = f"&{total.name}, &{place.name}, &{state}, {self.expr(value)}, {self.size(fold.at)}"
-            return [
-                f"v_hasty_{fold.fn}({given}, {self.operand(fold.lanes)});"
-                if self.watch
-                else f"v_search_{fold.fn}({given});"
-            ]
-        better = loops.operation(
-            "not", loops.operation("le", *((value, total) if fold.fn == "max" else (total, value)))
-        )
+            if self.watch:
+                return [f"v_hasty_{fold.fn}({given}, {self.operand(fold.lanes)});"]
+            return [f"v_search_{fold.fn}({given});"]
+        pair = (value, total) if fold.fn == "max" else (total, value)
+        better = loops.operation("not", loops.operation("le", *pair))
         if total.dtype.is_float:  # The first NaN beats everything.
             better = loops.operation("and", better, loops.operation("eq", total, total))
         at = expressions.cast(expressions.from_size(fold.at), place.dtype)

@@ -33,10 +33,8 @@ class Source:
         """With `is_timed`, the code records when each kernel and task ran."""
         self.kernels = [KernelRenderer(program.target).procedure(procedure) for procedure in program.procedures]
         self.control = listing = Listing(is_timed)
-        listing.lines += [
-            *(f"static int {name}(ab_context *, ab_word *, ab_word *);" for name in program.functions),
-            "",
-        ]
+        listing.lines += [f"static int {name}(ab_context *, ab_word *, ab_word *);" for name in program.functions]
+        listing.lines.append("")
         for name, body in program.functions.items():
             ControlRenderer(listing).function(name, body)
         types = ", ".join(string(describe(each)) for each in (program.input_types, program.result_types))

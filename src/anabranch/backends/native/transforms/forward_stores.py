@@ -45,9 +45,8 @@ def _forward(loop: loops.While, carried: Buffer, program: loops.Program) -> Bloc
     if store is None or carried.length is None:
         return []
     rest, scales = affine.linear(store.address, steps.__contains__)
-    if not loops.written_in(loop.body).isdisjoint(
-        atom for part in (rest, *scales.values()) for atom in affine.atoms(part)
-    ):
+    others = [atom for part in (rest, *scales.values()) for atom in affine.atoms(part)]
+    if not loops.written_in(loop.body).isdisjoint(others):
         return []
     earlier = store.address - affine.dot([steps[counter] for counter in scales], [*scales.values()])
     load, last = expressions.load(carried, earlier), loop.body[-1]

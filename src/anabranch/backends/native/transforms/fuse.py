@@ -54,13 +54,10 @@ def _only_fails(statement: loops.Statement) -> bool:
 def _conflicts(statement: loops.Statement, kernel: loops.Kernel) -> bool:
     """Whether either writes what the other uses. To take a buffer may be the first step to writing it."""
     ours, accesses = kernel.access, (inner.access for inner in loops.walk([statement]))
-    return any(
-        not (
-            ours.writes.keys().isdisjoint(theirs.symbols)
-            and ours.symbols.keys().isdisjoint([*theirs.writes, *theirs.takes])
-        )
-        for theirs in accesses
-    )
+    for theirs in accesses:
+        if ours.writes.keys() & theirs.symbols or ours.symbols.keys() & {*theirs.writes, *theirs.takes}:
+            return True
+    return False
 
 
 def _joined(first: loops.Kernel, second: loops.Kernel) -> loops.Kernel | None:

@@ -31,19 +31,11 @@ _ANY_NUMBER = frozenset({"add", "sub", "eq", "ne", "lt", "le", "where", "minimum
 def as_launch(kernel: loops.Statement, plan: loops.Plan, splits: bool, program: loops.Program) -> loops.Launch:
     nest = _Nest(plan, splits, program)
     procedure = program.add(nest.procedure())
-    return loops.Launch(
-        procedure,
-        list(nest.parameters),
-        [out.total for out in plan.outputs if isinstance(out, loops.Fold)],
-        kernel.access.changes,
-        name=kernel.name,
-        locations=kernel.locations,
-        allocates=kernel.allocates,
-        after=kernel.after,
-        cost=plan.cost(),
-        is_threaded=not plan.is_scattered,
-        is_timed=True,
-    )
+    totals = [out.total for out in plan.outputs if isinstance(out, loops.Fold)]
+    launch = loops.Launch(procedure, list(nest.parameters), totals, kernel.access.changes, **kernel.origin)
+    launch.allocates, launch.cost = kernel.allocates, plan.cost()
+    launch.is_threaded, launch.is_timed = not plan.is_scattered, True
+    return launch
 
 
 def _is_parameter(x: Expr, reader: str) -> bool:
@@ -135,9 +127,8 @@ class _Nest:
     def _size(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
-        return self._parameter(
-            expressions.from_size(size), loops.Role.FLAG if loops.is_flag(size) else loops.Role.PLAIN
-        ).size
+        role = loops.Role.FLAG if loops.is_flag(size) else loops.Role.PLAIN
+        return self._parameter(expressions.from_size(size), role).size
 
     def _temporary(self, dtype: DType) -> Var:
         return Var(f"t{next(self._temporaries)}", dtype)
@@ -241,9 +232,8 @@ class _Nest:
         around = _Scope(scope, scope.bound, scope.vector if in_lanes else None)
         own_axis = None if in_lanes else self.plan.own_axis(expr)
         nest = self._loops(axes, own_axis, around, body, unroll=affine.guess(steps) if unrolls else 1)
-        scope.block.append(
-            loops.Reduce([into], nest, is_plain and is_float_search and len(nodes) <= _SPECULATIVE_NODES)
-        )
+        speculates = is_plain and is_float_search and len(nodes) <= _SPECULATIVE_NODES
+        scope.block.append(loops.Reduce([into], nest, speculates))
         if place:
             scope.known[expressions.position(expr)] = self._let(expressions.cast(place, DType.int64), scope)
         return into.total

@@ -31,9 +31,8 @@ def skip_copies_on_write(function: Block, program: loops.Program) -> None:
     doubtful: set[Buffer] = set()
     for statement in loops.walk(function):
         access, moves = statement.access, _whole_moves(statement)
-        doubtful.update(
-            access.borrows, (x for x in access.takes if x not in statement.moves or access.takes.count(x) > 1)
-        )
+        shared = (x for x in access.takes if x not in statement.moves or access.takes.count(x) > 1)
+        doubtful.update(access.borrows, shared)
         if not _is_claim(statement):
             doubtful |= set(access.fills).difference(statement.allocates, (to for _, to in moves))
             for source, to in moves:
@@ -51,20 +50,14 @@ def skip_copies_on_write(function: Block, program: loops.Program) -> None:
 
 def _as_move(claim: Any) -> loops.Assign:
     own, pointer, _ = claim.arguments
-    pairs: list[tuple[loops.Place, loops.Operand]] = [
-        (loops.Own(own.buffer), loops.Take(own.source)),
-        (claim.result, pointer),
-    ]
-    return loops.Assign(
-        pairs, name=claim.name, locations=claim.locations, after=claim.after, moves=claim.moves, live=claim.live
-    )
+    pairs = (loops.Own(own.buffer), loops.Take(own.source)), (claim.result, pointer)
+    return loops.Assign(pairs, moves=claim.moves, live=claim.live, **claim.origin)
 
 
 def share_slots(function: Block, program: loops.Program) -> None:
     """Give a buffer the slot of the one that it takes over, unless the two are ever needed at once."""
-    if any(
-        isinstance(statement, loops.Parallel) for statement in loops.walk(function)
-    ):  # Tasks tell buffers apart by their slots.
+    # Tasks tell buffers apart by their slots.
+    if any(isinstance(statement, loops.Parallel) for statement in loops.walk(function)):
         return
     rivals: dict[Buffer, set[Buffer]] = defaultdict(set)
     pairs = []

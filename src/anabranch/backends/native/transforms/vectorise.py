@@ -77,10 +77,8 @@ class _Vectoriser:
         if is_whole or not loop.plan.peel:
             return [loops.For(counter, loop.start, loop.stop, body, loop.plan, loops.LANES.size)]
         rest = loops.If(apply("lt", counter.size, loop.stop), partial(expressions.cast(left, DType.int32)))
-        return [
-            loops.For(counter, loop.start, loop.stop, body, loop.plan, loops.LANES.size, loops.LANES.size - 1),
-            rest,
-        ]
+        whole = loops.For(counter, loop.start, loop.stop, body, loop.plan, loops.LANES.size, loops.LANES.size - 1)
+        return [whole, rest]
 
     def fresh(self, dtype: DType) -> Var:
         return Var(f"w{next(self.numbers)}", dtype, is_vector=True)
@@ -109,10 +107,8 @@ class _Vectoriser:
                 stride = affine.coefficient(address, lanes.counter)
                 return loops.Store(buffer, address, self.vector(value), stride=stride, lanes=lanes.in_use)
             case loops.CopyRow(row, length, buffer, address, is_store):
-                row, stride = (
-                    self.vectors[row] if is_store else self.widened(row),
-                    affine.coefficient(address, lanes.counter),
-                )
+                row = self.vectors[row] if is_store else self.widened(row)
+                stride = affine.coefficient(address, lanes.counter)
                 return loops.CopyRow(row, length, buffer, address, is_store, stride, lanes.in_use)
             case loops.SetElement(row, index, value):
                 return loops.SetElement(self.vectors.get(row) or self.widened(row), index, self.vector(value))
@@ -120,9 +116,8 @@ class _Vectoriser:
                 value = self.vector(value)
                 if total in self.across and lanes.in_use is not loops.LANES:
                     mask = Expr("first_lanes", DType.bool, [lanes.in_use], is_vector=True)
-                    value = self.let(
-                        loops.operation("where", mask, value, _splat(expressions.identity(fn, value.dtype))), made
-                    )
+                    harmless = _splat(expressions.identity(fn, value.dtype))
+                    value = self.let(loops.operation("where", mask, value, harmless), made)
                 return loops.Fold(self.vectors[total], fn, value, self.vectors.get(place), at, lanes.in_use)
         return statement
 
@@ -137,9 +132,8 @@ class _Vectoriser:
         terms += [Expr("ramp", DType.int64, [stride], is_vector=True)] if expressions.as_size(stride) != 0 else []
         for atom, scale in scales.items():
             factor = _splat(expressions.from_size(scale))
-            terms.append(
-                self.vectors[atom] if scale == 1 else self.let(loops.operation("mul", self.vectors[atom], factor), made)
-            )
+            term = self.vectors[atom]
+            terms.append(term if scale == 1 else self.let(loops.operation("mul", term, factor), made))
         total = functools.reduce(lambda a, b: self.let(loops.operation("add", a, b), made), terms)
         return total if value.kind == "index" else Expr("gather", value.dtype, [total], value.detail, first, True)
 

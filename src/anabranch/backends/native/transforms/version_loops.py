@@ -47,7 +47,7 @@ def _versioned(loop: loops.While) -> loops.Statement:
     if not copier.conditions:
         return loop
     test = expressions.all_of(*map(expressions.natural, copier.conditions))
-    return loops.If(test, [fast], [loop], name=loop.name, locations=loop.locations, after=loop.after)
+    return loops.If(test, [fast], [loop], **loop.origin)
 
 
 class _Copier:
@@ -66,12 +66,8 @@ class _Copier:
         for statement in block:
             copy = self.statement(statement, may_drop)
             reorder_after(copy, self.replaced)
-            if (
-                may_drop
-                and isinstance(copy, loops.Check)
-                and (found := loops.margins(copy.condition))
-                and self.requires(*found)
-            ):
+            margins = loops.margins(copy.condition) if may_drop and isinstance(copy, loops.Check) else None
+            if margins and self.requires(*margins):
                 self.replaced[statement] = copy.after
             else:
                 self.replaced[statement] = frozenset([copy])

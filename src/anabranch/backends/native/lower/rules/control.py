@@ -169,18 +169,14 @@ def _probed(pattern: patterns.Pattern, operands: Sequence[Any]) -> Expr:
 def _check(low: Lowering, node: Node, condition: Expr, *operands: Any) -> None:
     """The error's operands are put into memory only if it happens."""
     with low.inside() as failing:
-        given, probed = (
-            loops.Words(low.words(node.operands[1:], operands, give=False)),
-            _probed(node.attrs["error"], operands),
-        )
-        never = expressions.const(False, DType.bool)
-        low.add(
-            loops.Check(never, routines.RAISE_SITE, [_site(low, node), probed, _signature(node.operands[1:]), given])
-        )
+        values = node.operands[1:]
+        given = loops.Words(low.words(values, operands, give=False))
+        arguments = _site(low, node), _probed(node.attrs["error"], operands), _signature(values), given
+        low.add(loops.Check(expressions.const(False, DType.bool), routines.RAISE_SITE, arguments))
     low.add(loops.If(apply("not", condition), failing, is_rare=True))
 
 
 @rule("store")
 def _store(low: Lowering, node: Node, value: Any) -> None:
-    place, has_block = node.attrs["result"], loops.buffers.has_block(node.operands[0].type)
+    place, has_block = node.attrs["result"], loops.has_block(node.operands[0].type)
     low.add(loops.Commit(place, low.result_words[place], has_block, low.words(node.operands, [value]), has_effect=True))

@@ -32,12 +32,7 @@ def _position(low: Lowering, items: Buffer, position: Size, message: str) -> Siz
 
 def _new(low: Lowering, node: Node, capacity: Size) -> Buffer:
     made, item = low.buffer(None), node.result.type.item
-    low.add(
-        loops.Call(
-            routines.LIST_NEW,
-            [loops.Own(made), loops.buffers.words(item), int(loops.buffers.has_block(item)), capacity],
-        )
-    )
+    low.add(loops.Call(routines.LIST_NEW, [loops.Own(made), loops.words(item), int(loops.has_block(item)), capacity]))
     return made
 
 
@@ -110,12 +105,8 @@ def _extend(low: Lowering, made: Buffer, items: Buffer, *bounds: Size) -> Buffer
 @rule("list_slice")
 def _list_slice(low: Lowering, node: Node, items: Buffer, start: Size, count: Size, step: Size) -> Buffer:
     length, last = _length(low, items), start + (count - 1) * step
-    inside = expressions.all_of(
-        apply("lt", 0, count),
-        apply("inside", start, length),
-        expressions.natural(last),
-        expressions.natural(length - 1 - last),
-    )
+    ends = apply("inside", start, length), expressions.natural(last), expressions.natural(length - 1 - last)
+    inside = expressions.all_of(apply("lt", 0, count), *ends)
     low.require(expressions.any_of(apply("eq", count, 0), inside), IndexError, "list index out of range")
     return _extend(low, _new(low, node, count), items, start, count, step)
 

@@ -56,12 +56,9 @@ def _select(low: Lowering, node: Node, x: Tensor, position: Size) -> Tensor:
     place = low.wrapped(position, length)
     if node.fallible:
         low.require(apply("inside", place, length), IndexError, OUT_OF_BOUNDS, position, axis, length)
-    if (
-        isinstance(x, Stored)
-        and _picks_columns(low, x, axis, place)
-        and (columns := low.invariants.transposed(x, 1 - axis))
-    ):
-        x = low.invariants.fill(x, columns)
+    if isinstance(x, Stored) and _picks_columns(low, x, axis, place):
+        columns = low.invariants.transposed(x, 1 - axis)
+        x = low.invariants.fill(x, columns) if columns else x
     return tensors.view(x, replaced(x.shape, axis), lambda at: (*at[:axis], place, *at[axis:]))
 
 
@@ -74,9 +71,8 @@ def _picks_columns(low: Lowering, x: Stored, axis: int, place: Size) -> bool:
 def _window_fits(start: Size, count: Size, step: Size, length: Size) -> Expr:
     if count == step == 1:
         return apply("inside", start, length)
-    inside = expressions.all_of(
-        apply("lt", 0, count), apply("le", 0, start), expressions.natural(length - 1 - start - (count - 1) * step)
-    )
+    ends = apply("le", 0, start), expressions.natural(length - 1 - start - (count - 1) * step)
+    inside = expressions.all_of(apply("lt", 0, count), *ends)
     return expressions.all_of(apply("lt", 0, step), expressions.any_of(apply("eq", count, 0), inside))
 
 
@@ -149,11 +145,8 @@ def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds:
     low.add(loops.Alloc(allocates=[made.buffer]))
     ends: list[int] = []
     for axis, start, count in sorted(zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True)):
-        if (
-            axis == len(shape) - 1
-            and affine.product(shape[:-1]) != 1
-            and affine.guess(shape[axis] - count) <= _FEW_ENDS
-        ):
+        runs_along_rows = axis == len(shape) - 1 and affine.product(shape[:-1]) != 1
+        if runs_along_rows and affine.guess(shape[axis] - count) <= _FEW_ENDS:
             ends = [*range(affine.guess(start)), *range(affine.guess(start + count), affine.guess(shape[axis]))]
         for side in () if ends else ((0, start), (start + count, base.shape[axis] - start - count)):
             starts[axis], shape[axis] = side
@@ -163,9 +156,8 @@ def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds:
 
     def build(read: Reader, at: Index) -> list[loops.Output]:
         inside = _shifted(starts, at)
-        copies = (
-            loops.Store(made.buffer, made.address(p), read(base, p)) for p in [(*inside[:-1], end) for end in ends]
-        )
+        places = [(*inside[:-1], end) for end in ends]
+        copies = (loops.Store(made.buffer, made.address(place), read(base, place)) for place in places)
         return [*copies, loops.Store(made.buffer, made.address(inside), read(value, at))]
 
     low.launch(shape, build)
@@ -252,11 +244,8 @@ def _index_put(low: Lowering, node: Node, base: Tensor, value: Tensor, *indices:
     value, pick = low.stretched(value, shape), _picker(low, common, checked)
 
     def build(read: Reader, at: Index) -> list[loops.Output]:
-        return [
-            loops.Store(
-                made.buffer, made.address(pick(read, at)), read(value, at), node.attrs["combine"], is_scattered=True
-            )
-        ]
+        address = made.address(pick(read, at))
+        return [loops.Store(made.buffer, address, read(value, at), node.attrs["combine"], is_scattered=True)]
 
     if 0 not in shape:
         low.launch(shape, build)
@@ -266,11 +255,6 @@ def _index_put(low: Lowering, node: Node, base: Tensor, value: Tensor, *indices:
 @rule("nonzero")
 def _nonzero(low: Lowering, node: Node, x: Tensor) -> Tensor:
     mask, ((made,), places) = low.dense(x), low.places_for(node.results)
-    arguments: list[loops.Operand] = [
-        mask.pointer,
-        len(x.shape),
-        loops.Record("size", [*x.shape, 0]),
-        loops.Results(places),
-    ]
+    arguments = mask.pointer, len(x.shape), loops.Record("size", [*x.shape, 0]), loops.Results(places)
     low.add(loops.Call(routines.NONZERO, arguments, is_timed=True, cost=affine.guess(affine.product(x.shape))))
     return made

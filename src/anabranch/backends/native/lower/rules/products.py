@@ -83,9 +83,8 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
     if n == 1 and not bias:  # A column is a row of the transposed product.
         left, right, m, n = _transposed(right), _transposed(left), n, m
-    if (
-        _is_narrow(low, right) and left.strides[1] == 1 and right.strides[0] != 1
-    ):  # Vectors should run along its columns.
+    # Vectors should run along the columns of a narrow matrix.
+    if _is_narrow(low, right) and left.strides[1] == 1 and right.strides[0] != 1:
         if columns := low.invariants.transposed(right):
             right = low.invariants.fill(right, columns)
         elif affine.guess(m) >= _MANY_ROWS:

@@ -32,9 +32,8 @@ def _along(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Lazy:
         index = [nest[axis][0].size if axis in nest else next(rest) for axis in range(len(x.shape))]
         return Expr("reduce", x.dtype, [read(x, index)], (fn, tuple(nest.values())))
 
-    return Lazy(
-        x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in nest), element, [x], tensors.REDUCTION
-    )
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in nest)
+    return Lazy(x.dtype, shape, element, [x], tensors.REDUCTION)
 
 
 def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool = False) -> Tensor:
@@ -217,18 +216,12 @@ def _around(shape: Index, axis: int) -> list[Size]:
 
 def _scan_procedure(program: loops.Program, fn: str, dtype: DType) -> loops.Procedure:
     """Along the middle axis of a dense tensor. Floats are accumulated in float64."""
-    source, result, wide = (
-        program.parameter(0, dtype),
-        program.parameter(1, dtype),
-        DType.float64 if dtype.is_float else dtype,
-    )
+    source, result = program.parameter(0, dtype), program.parameter(1, dtype)
+    wide = DType.float64 if dtype.is_float else dtype
     outer, length, inner = map(Var, ("outer", "length", "inner"))
     row, column, step = map(expressions.axis, ("row", "column", "step"))
-    at, total, new = (
-        (row.size * length.size + step.size) * inner.size + column.size,
-        Var("total", wide),
-        Var("t0", wide),
-    )
+    at = (row.size * length.size + step.size) * inner.size + column.size
+    total, new = Var("total", wide), Var("t0", wide)
     each: Block = [
         loops.Let(new, expressions.cast(expressions.load(source, at), wide)),
         loops.Assign([(total, apply(expressions.COMBINATIONS[fn], new, total))]),

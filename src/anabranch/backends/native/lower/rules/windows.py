@@ -66,9 +66,8 @@ def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -
     groups, outputs = node.attrs["groups"], weight.shape[0]
     low.require_equal(weight.shape[1] * groups, x.shape[1], "expected input to have {} channels, but got {} channels")
     if node.fallible and groups > 1:
-        low.require(
-            apply("eq", apply("mod", outputs, groups), 0), RuntimeError, "the groups do not divide the output channels"
-        )
+        divides = apply("eq", apply("mod", outputs, groups), 0)
+        low.require(divides, RuntimeError, "the groups do not divide the output channels")
     for other in bias:
         low.require_equal(other.shape[0], outputs, "a bias of size {} does not match {} outputs")
     counts, windows = _windows(low, node, x.shape[2:], weight.shape[2:])
@@ -118,11 +117,6 @@ def _epilogue(
 def _max_pool(low: Lowering, node: Node, x: Tensor) -> Tensor:
     counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
     source, made = low.dense(x), low.empty(x.dtype, (*x.shape[:2], *counts))
-    arguments: list[loops.Operand] = [
-        loops.Record("windows", windows),
-        affine.product(x.shape[:2]),
-        source.pointer,
-        made.pointer,
-    ]
+    arguments = loops.Record("windows", windows), affine.product(x.shape[:2]), source.pointer, made.pointer
     library_call(low, routines.MAX_POOL, arguments, made, affine.guess(affine.product(x.shape)))
     return made

@@ -32,13 +32,11 @@ def lower(low: Lowering, loop: Node) -> list[Any] | None:
     counts = [induction.exact_count(each) or 0 for each in loops]
     if len(counts) > 2 or min(counts) < _FEWEST_ITERATIONS:
         return None
-    check, fill = (
-        (dependences.any_order, filling.at_once) if len(counts) == 1 else (dependences.diagonals, filling.by_diagonals)
-    )
+    is_nest = len(counts) == 2
     try:
         cells = Cells(low, loop, Iterations(low.ranges, counts))
-        check(cells)
+        (dependences.diagonals if is_nest else dependences.any_order)(cells)
     except Unsuitable:
         return None
-    fill(low, cells)
+    (filling.by_diagonals if is_nest else filling.at_once)(low, cells)
     return [x.memory if isinstance(x, Table) else x for x in cells.results]

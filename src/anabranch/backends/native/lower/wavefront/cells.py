@@ -184,12 +184,8 @@ class Cells:
             result = _LINEAR[fn](*operands)
             insist(iterations.is_natural(result + 2**62) and iterations.is_natural(2**62 - result))
             return result
-        if (
-            kind is int
-            and fn == "lt"
-            and all(map(is_linear, operands))
-            and iterations.is_natural(operator.sub(*operands))
-        ):
+        compares_counters = kind is int and fn == "lt" and all(map(is_linear, operands))
+        if compares_counters and iterations.is_natural(operator.sub(*operands)):
             return False  # As when an index is tested for counting from the end.
         if fn == "where" and operands[0] is False:
             return operands[2]
@@ -243,10 +239,8 @@ class Cells:
         insist(isinstance(view, View) and set(view.selected) == {None} and len(starts) == len(shape))
         insist({*bounds[1::3], *bounds[2::3], *node.operands[1].type.shape} == {1})
         place, x = tuple(starts[axis] for axis in range(len(shape))), self._tensor(given)
-        insist(
-            place == tuple(map(self.iterations.inside, place, shape))
-            and (not view.written or view.written.place == place)
-        )
+        insist(place == tuple(map(self.iterations.inside, place, shape)))
+        insist(not view.written or view.written.place == place)
         value = tensors.view(x, x.shape[len(shape) :], lambda at: (*[0] * len(shape), *at))
         if node.attrs["combine"] != "set":
             insist(view.is_current)

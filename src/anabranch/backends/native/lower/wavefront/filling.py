@@ -1,4 +1,4 @@
-"""The steps that fill the tables of a loop whose iterations may run side by side."""
+"""The statements that fill the tables of a loop whose iterations may run side by side."""
 
 from __future__ import annotations
 
