@@ -14,10 +14,6 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 from anabranch.passes.memory.views import Step, expanded, flatten
 
 BAD_VIEW = "view size is not compatible with input tensor's size and stride. Use .reshape(...) instead."
-BAD_OVERLAP = (
-    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory "
-    "location. Please clone() the tensor before performing the operation."
-)
 
 
 def heap_type(heap: Heap) -> ListType:

@@ -19,10 +19,9 @@ from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
+from anabranch.passes.memory.checks import check_overlaps, check_view
 from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
-    BAD_OVERLAP,
-    BAD_VIEW,
     Reference,
     bundle_parts,
     collected,
@@ -32,16 +31,12 @@ from anabranch.passes.memory.heap import (
     intern,
     undefined_bundle,
 )
-from anabranch.passes.memory.layouts import only_splits
 from anabranch.passes.memory.offers import renew_offers
 from anabranch.passes.memory.refusals import guard_layouts, refusal, refuse_parted_writes
-from anabranch.passes.memory.strided import Strided, equal
+from anabranch.passes.memory.strided import Strided
 from anabranch.passes.memory.views import Step, expanded, put
 from anabranch.passes.phis import remove_trivial_phis
 from anabranch.passes.simplify import PASS_THROUGH
-
-# Eager's layout of what these make is certain enough to refuse a `view` by.
-_PLAIN = {ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
 
 
 @dataclass(frozen=True)
@@ -224,8 +219,7 @@ class Purifier(Bundler):
         if first is not None and op.view:
             return self.view(node, first)
         if op is ops.write:
-            for source in node.operands[2:]:
-                self.check_overlap(node.operands[0], source)
+            check_overlaps(self.aliases, self.strided, self.references, node)
             return self.write(node)
         if first is not None and op is ops.has_order:
             return self.bind(node.results, [self.has_order(first, node.attrs["order"])])
@@ -324,7 +318,7 @@ class Purifier(Bundler):
             return
         value = step.read(self.read(source))
         if node.op is ops.view:
-            self.check_strides(node, value)
+            self.row_major |= check_view(self.aliases, self.strided, node, lambda: value.shape)
         if not certain:
             return self.allocated(result, self.pinned(node, value))
         self.bind([result], [value])
@@ -344,42 +338,6 @@ class Purifier(Bundler):
             lambda: intern(heap, storages, self.pinned(node, step.read(source.read(storages))), None),
         )
         self.unpack(node.result, bundle)
-
-    def check_strides(self, node: Node, value: Value) -> None:
-        """Refuse a `view` as eager does, where the chain of views starts at a tensor whose layout is beyond doubt."""
-        source = node.operands[0]
-        if source not in self.layouts or only_splits(source.type.shape, node.result.type.shape):
-            return
-        root = self.aliases.root(source)
-        made, layout = root.node, self.layouts.get(root)
-        if item := root.made_by(ops.list_get):
-            made, root = item.operands[0].node, item.operands[0]
-        is_input = root in self.source.main.params
-        plain = is_input if made is None else made.op in _PLAIN or made.op.elementwise
-        if plain and layout and layout.row_major and not self.layouts[source].row_major:
-            structure.require(self.strided(source).can_view(value.shape), RuntimeError, BAD_VIEW)
-            self.row_major |= layout.inputs
-        elif is_input and layout:
-            self.row_major |= layout.inputs
-
-    def check_overlap(self, target: Value, source: Value) -> None:
-        """Refuse a write as eager does, where both tensors are dense and they share some of their places."""
-        root, heap = self.aliases.root(target), self.writes.heap(target)
-        if heap and heap is self.writes.heap(source):
-            together = equal(self.references[target].handle, self.references[source].handle)
-        elif root is self.aliases.root(source) and root in self.layouts and self.layouts[root].row_major:
-            paths = [
-                [(view.op, view.attrs) for view in self.aliases.chain(x) if view.op not in MARKS]
-                for x in (target, source)
-            ]
-            together = paths[0] != paths[1] or any(
-                op is not ops.select for op, _ in paths[0]
-            )  # Two rows are apart, or one.
-        else:
-            return
-        if together is not False:
-            clash = together & self.strided(target).partly_overlaps(self.strided(source))
-            structure.require(ops.apply("not", clash), RuntimeError, BAD_OVERLAP)
 
     def has_order(self, old: Value, order: Sequence[int]) -> Any:
         """A tensor whose order is unknown counts as row-major."""

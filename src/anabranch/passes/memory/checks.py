@@ -1,0 +1,60 @@
+"""The errors that eager raises because of how tensors lie in memory, as checks in the pure graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from anabranch.ir import Node, Value, ops, structure
+from anabranch.passes.memory.aliases import MARKS, Aliases
+from anabranch.passes.memory.heap import BAD_VIEW, Reference
+from anabranch.passes.memory.layouts import only_splits
+from anabranch.passes.memory.strided import Strided, equal
+
+Locate = Callable[[Value], Strided]  # Where a tensor of the source lies in its storage.
+
+# Eager's layout of what these make is certain enough to refuse a `view` by.
+_PLAIN = {ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
+_BAD_OVERLAP = (
+    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory "
+    "location. Please clone() the tensor before performing the operation."
+)
+
+
+def check_view(aliases: Aliases, locate: Locate, node: Node, shape: Callable[[], Sequence[Any]]) -> frozenset[int]:
+    """Refuse a `view`, where its chain starts at a tensor whose layout is beyond doubt.
+
+    Gives the inputs that this takes to be row-major.
+    """
+    source, layouts = node.operands[0], aliases.layouts
+    root = aliases.root(source)
+    if source not in layouts or root not in layouts or only_splits(source.type.shape, node.result.type.shape):
+        return frozenset()
+    holder = item.operands[0] if (item := root.made_by(ops.list_get)) else root
+    is_input = holder in aliases.module.main.params
+    is_plain = is_input if holder.node is None else holder.node.op in _PLAIN or holder.node.op.elementwise
+    is_checked = is_plain and layouts[root].row_major and not layouts[source].row_major
+    if is_checked:
+        structure.require(locate(source).can_view(shape()), RuntimeError, BAD_VIEW)
+    return layouts[root].inputs if is_checked or is_input else frozenset()
+
+
+def _are_rows(aliases: Aliases, a: Value, b: Value) -> bool:
+    """Whether both only select along the same axes of one tensor, and so are either apart or the same."""
+    first, second = ([(view.op, view.attrs) for view in aliases.chain(x) if view.op not in MARKS] for x in (a, b))
+    return first == second and all(op is ops.select for op, _ in first)
+
+
+def check_overlaps(aliases: Aliases, locate: Locate, references: Mapping[Value, Reference], write: Node) -> None:
+    """Refuse a write whose target shares some of its places with a source, where neither has gaps."""
+    target, _, *sources = write.operands
+    root, layout = aliases.root(target), aliases.layouts.get(aliases.root(target))
+    for source in sources:
+        if target in references and source in references and references[target].heap is references[source].heap:
+            together = equal(references[target].handle, references[source].handle)
+        else:
+            is_known = root is aliases.root(source) and layout is not None and layout.row_major
+            together = is_known and not _are_rows(aliases, target, source)
+        if together is not False:
+            clash = together & locate(target).partly_overlaps(locate(source))
+            structure.require(ops.apply("not", clash), RuntimeError, _BAD_OVERLAP)
