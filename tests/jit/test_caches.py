@@ -1,6 +1,7 @@
 """`functools.lru_cache` acts under capture as it does in eager."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -129,3 +130,34 @@ def test_a_tensor_is_a_key():
     assert compiled(ONE)[0] == 3
     weight.add_(1)
     assert compiled(ONE)[0] == 3
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_a_warning_that_is_given_once_needs_one_capture(backend, capsys):
+    warn_once = functools.cache(print)
+
+    def function(x):
+        print("called")
+        warn_once("always")
+        if x.sum() < 0:
+            warn_once("negative")
+        return x + 1
+
+    compiled = ab.jit(function, backend=backend)
+    assert [compiled(x)[0] for x in (ONE, ONE, -ONE, -ONE)] == [2, 2, 0, 0]
+    warn_once.cache_clear()
+    compiled(ONE)
+    assert capsys.readouterr().out.split() == "called always called called negative called called always".split()
+    assert compiled.captures == 1
+
+
+def test_such_a_warning_hides_no_refusal():
+    warn_once = functools.cache(print)
+
+    def function(x):
+        if x.sum() < 0:
+            warn_once("negative")
+        return x + random.random()
+
+    with pytest.raises(ab.CaptureError, match="random"):
+        jit(function)(ONE)

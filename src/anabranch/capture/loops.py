@@ -317,6 +317,13 @@ def _held_once(m: Machine) -> set[int]:
     return {id(made) for made in once if type(made) in (list, dict)}
 
 
+def _note_changed_sizes(varying: structure.Varying, values: list[Value], carried: Picture, last: Picture) -> None:
+    """The pass that found what is carried ran on the initial values, so it shows which of their sizes change."""
+    before = [value.type for value in values]
+    after = [type_ for key, shape in carried.items() for type_ in packing.types_in(shape, last.get(key))]
+    varying.settle(before, [new or old for old, new in zip(before, after, strict=True)])
+
+
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
@@ -337,6 +344,8 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
         merged = Unifier(1).pictures(carried, *pictures)
         return {key: shapes.forget_sizes(shape, lambda dim: sizes.newest(dim) < older) for key, shape in merged.items()}
 
+    last: Picture = {}
+    had_params = True
     m.loops.append(loop)
     try:
         for _ in range(MAX_PASSES):
@@ -346,6 +355,9 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             layout = tuple((_site(m, k) if type(k) is tuple else k, shapes.outline(s)) for k, s in carried.items())
             values = packing.defined(packing.flatten_picture(carried, first), packing.picture_types(carried))
             varying = memory.varying.setdefault(layout, structure.Varying())
+            if not had_params:
+                _note_changed_sizes(varying, values, carried, last)
+            had_params = bool(values)
             body = Region([Value(type_) for type_ in varying.types([value.type for value in values])])
             inside, loop.params, loop.initial = m.checkpoint(), body.params, values
             m.enter(body)

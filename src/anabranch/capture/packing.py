@@ -20,12 +20,13 @@ from anabranch.capture.shapes import (
     Same,
     Shape,
     Shared,
+    alternatives,
     kind,
     outline,
 )
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import COPIED, DEAD, Rows, Stamp, choose, put_together
-from anabranch.ir import BOOL, INT, ListType, Region, Type, Value, as_value, ops, structure
+from anabranch.ir import BOOL, INT, ListType, Region, ScalarType, Type, Value, as_value, ops, structure
 
 Row = list[Any]
 
@@ -42,6 +43,21 @@ def leaf_types(shape: Shape, tagged: bool = False) -> list[Type]:
         case Many(item):
             return [ListType(type_) for type_ in leaf_types(item, True) or [INT]]
     return []
+
+
+def types_in(shape: Shape, value: Shape) -> list[Type | None]:
+    """The types of the leaves of a described value, laid out for `shape`. None where they are not plain to see."""
+    like = [option for option in alternatives(value) if kind(option) == kind(shape)]
+    match shape, like:
+        case OneOf(options), _:
+            return [None] * len(options) + [type_ for option in options for type_ in types_in(option, value)]
+        case Leaf(), [Leaf(type_)]:
+            return [type_]
+        case Leaf(), [Same(int(number))] if type(number) is int:
+            return [ScalarType(int, number)]
+        case Parts(_, parts), [Parts(_, others)]:
+            return [type_ for pair in zip(parts, others, strict=True) for type_ in types_in(*pair)]
+    return [None] * len(leaf_types(shape))
 
 
 def defined(row: Row, types: Sequence[Type]) -> list[Value]:

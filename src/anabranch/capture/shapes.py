@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
+
 from anabranch.capture.heap import Heap, Slot
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -32,6 +34,7 @@ MAX_ALTERNATIVES = 256
 MAX_LENGTHS = 4  # A list with more possible lengths than this becomes a graph list.
 MAX_DEPTH = 64
 ITEMS_KIND = (Items, None)
+_BY_VALUE = (str, bytes, int, range, torch.device, Order, Unknown)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -90,7 +93,7 @@ def number_type(value: Any) -> Type | None:
 
 def identity(value: Any) -> Any:
     """Equal for values that the program cannot tell apart."""
-    if isinstance(value, (str, bytes, int, range, Order, Unknown)) and not isinstance(value, enum.Enum):
+    if isinstance(value, _BY_VALUE) and not isinstance(value, enum.Enum):
         return type(value), value
     return (type(value), repr(value)) if isinstance(value, (float, complex)) else id(value)
 

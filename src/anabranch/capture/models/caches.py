@@ -2,7 +2,7 @@
 
 The cache stays Python's own: the guards call the function, and its result is an outside value like any other. They may
 do so only if the call is a hit, or if eager would certainly make it before doing anything else. For any other miss the
-graph itself calls the function, if and when it gets there, and the next capture finds the entry.
+graph itself calls the function, if and when it gets there. If the result is used, the next capture finds the entry.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ import torch
 
 from anabranch.capture import calls, constants, shapes
 from anabranch.capture.models import python_calls
+from anabranch.capture.outside import Source
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import MISSING, is_tensor
 from anabranch.errors import CaptureError
 from anabranch.guards import Predicate
-from anabranch.ir import Node, ops
+from anabranch.ir import BOOL, Node, ops
 from anabranch.ir import patterns as p
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
         if function in m.plan.on_trial:
             raise Refusal(f"`{name}` calls itself")
         return calls.call(m, function.__wrapped__, args, kwargs)
+    if _is_discarded(m) and not (is_hit or is_first or m.plan.portable):
+        return _fill_unless_cached(m, function, m.outside.call(_is_cached, table, key, label=label), given, named)
     if not (is_first or (is_certain and m.plan.portable)):
         if is_certain and not is_hit:
             raise python_calls.ResultUnknown(name)
@@ -106,6 +109,23 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     return m.outside.adopt(result, m.outside.call(bound, label=label))
 
 
+def _is_discarded(m: Machine) -> bool:
+    return m.discarded is not None and m.calling is m.discarded
+
+
+def _is_cached(table: dict[Any, Any], key: Any) -> bool:
+    """When a call begins. Midway the answer is always no, so that filling the cache counts as no change of an input."""
+    return python_calls.OBSERVER.get() is None and key in table
+
+
+def _fill_unless_cached(m: Machine, function: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> None:
+    """A call for its effect, such as a warning that is given once. One graph serves before and after."""
+    if len(m.module.functions) > 1:  # A gradient, for one, may not call Python.
+        m.plan.unfilled = calls.name_of(function)
+    marked, is_cached = python_calls.marked_for(function), m.outside.add_input(BOOL, source, False)
+    m.fork(is_cached, lambda: None, lambda: calls.call(m, prelude.fill, (marked, *args), kwargs))
+
+
 def _trial(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured | None:
     """A capture of the function alone, which shows what it does without running it."""
     from anabranch.capture.driver import capture_call
@@ -118,7 +138,7 @@ def _trial(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capt
 
 
 def _miss(m: Machine, function: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, is_discarded = calls.name_of(function), m.discarded is not None and m.calling is m.discarded
+    name = calls.name_of(function)
     trial = _trial(function, args, kwargs)
     nodes = list(trial.module.walk()) if trial else []
     is_pure = trial and not trial.state and not any(_shows_outside(node) for node in nodes)
@@ -131,8 +151,8 @@ def _miss(m: Machine, function: Any, key: Any, args: tuple[Any, ...], kwargs: di
         return calls.call(m, prelude.once, (memo, function.__wrapped__, *args), kwargs)
     m.plan.unfilled = name
     marked = python_calls.marked_for(function)
-    if is_pure or is_discarded:
-        value = None if is_discarded else calls.call(m, function.__wrapped__, args, kwargs)
+    if is_pure:
+        value = calls.call(m, function.__wrapped__, args, kwargs)
         return m.each(calls.call(m, prelude.fill, (marked, *args), kwargs), lambda _: value)
     if trial is None or not all(map(_is_plain, p.walk(trial.signature.result))):
         raise python_calls.ResultUnknown(name)
