@@ -130,12 +130,12 @@ def test_a_pinned_axis_captures_again():
 
 
 def test_a_side_that_cannot_be_captured_is_pinned_away():
-    def small_or_numpy(x):
-        return torch.from_numpy(x.numpy()) if len(x) > 4 else x * 2
+    def small_or_refused(x):
+        return x * x.data_ptr() if len(x) > 4 else x * 2
 
-    compiled = ab.jit(small_or_numpy, backend="torch")
+    compiled = ab.jit(small_or_refused, backend="torch")
     torch.testing.assert_close(compiled(X), X * 2)
-    with pytest.raises(ab.CaptureError, match="NumPy"):
+    with pytest.raises(ab.CaptureError, match="data_ptr"):
         compiled(torch.ones(5, 2))
 
 

@@ -17,7 +17,7 @@ from anabranch.jit import progress
 X = torch.tensor([3.0, -1.0, 2.0])
 STREAM = iter(range(5))
 HERE = pathlib.Path(__file__)
-ARRAY = np.zeros(2)
+ARRAY = np.zeros(2)[::-1]
 
 
 def draws(x):
@@ -51,8 +51,7 @@ REFUSED = {
     "randn": lambda x: x * np.random.randn(),
     "stat": lambda x: x * HERE.exists(),
     "open": lambda x: open("no such file"),
-    "NumPy array": lambda x: x.numpy(),
-    "__setitem__": write_array,
+    "written in place": write_array,
     "made outside": lambda x: x * next(STREAM),
     "nested more than|keeps growing": growing_tuple,
     "depends on the data": lambda x: x.sum(int(x[0])),

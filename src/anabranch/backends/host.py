@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from anabranch.backends import bars
+
 Commit = Callable[[dict[int, Any]], None]
 
 
@@ -42,6 +44,8 @@ def deliver(channel: str, message: Any) -> None:
     if channel == "warn":
         warning, file, line = message
         warnings.warn_explicit(warning, type(warning), file, line, registry=_warned.setdefault(file, {}))
+    elif channel == "bar":
+        bars.carry_out(*message)
     elif channel == "log":
         name, level, text, file, line = message
         logger = logging.getLogger(name)

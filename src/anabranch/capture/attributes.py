@@ -10,11 +10,16 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+
 from anabranch.capture import calls, constants, failures, prelude, variables
+from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.models import dicts, messages, registry, tensors
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     MISSING,
+    Array,
     Attributes,
     Choice,
     Closure,
@@ -41,6 +46,7 @@ _METHODS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     type(functools.cache(len)),
+    type(vars(torch.jit.ScriptFunction)["__call__"]),  # A method of a class that is written in C++.
 )
 _FOREIGN: Any = (threading.local, *weakref.ProxyTypes)  # Their attributes are not where they seem to be.
 _NO_INSTANCE = MISSING
@@ -188,6 +194,8 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return m.each(owner, lambda option: get(m, option, name))
     if is_tensor(owner):
         return tensors.attribute(m, owner, name)
+    if kind is Array:
+        return m.operation(lambda: arrays.attribute(m, owner, name))
     if constants.is_frozen(owner) or (isinstance(owner, enum.Enum) and name in ("name", "value")):
         if kind is str and name in ("join", "format"):
             return Method(getattr(str, name), owner)
@@ -238,6 +246,8 @@ def assign(m: Machine, owner: Any, name: str, value: Any) -> None:
         return m.each(owner, lambda option: assign(m, option, name, value))
     if is_tensor(owner):
         return tensors.assign(m, owner, name, value)
+    if class_of(owner) is np.ndarray:
+        raise Refusal(f"`{name}` of a NumPy array is set", "make a new array, as with `reshape`")
     if isinstance(owner, types.ModuleType):
         m.outside.source(vars(owner), owner.__name__)
         return dicts.store(m, vars(owner), name, value)

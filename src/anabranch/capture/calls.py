@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch import torchlib
 from anabranch.capture import attributes, constants, definitions, dropping, generators, recursion, statements
 from anabranch.capture.heap import blank
-from anabranch.capture.models import ambient, caches, numbers, registry, tables, tensors
+from anabranch.capture.models import ambient, bars, caches, numbers, registry, scripts, tables, tensors
 from anabranch.capture.paths import normal
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -69,6 +69,8 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
 def _call_unmodelled(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (other := registry.SUBSTITUTES.get(id(function))) and _accepts(other, len(args), tuple(kwargs)):
         return recursion.invoke(m, other, args, kwargs)
+    if stand_in := bars.stand_in(m, function) or scripts.stand_in(m, function):
+        return stand_in(*args, **kwargs)
     if torchlib.defines(function):
         return tensors.dispatch(m, function, args, kwargs)
     if isinstance(function, enum.EnumMeta) and len(args) == 1:

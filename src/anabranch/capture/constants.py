@@ -19,6 +19,8 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import iteration
+from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.arrays import held
 from anabranch.capture.models import dicts, lists, registry, sets, tensors
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -188,6 +190,8 @@ class _Converter:
             return (lists.new if cls is list else sets.new)(m, list(map(self.adopt, value)))
         if cls is dict:
             return dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
+        if held.is_needed(m, value):
+            return held.copy_of(value)
         if isinstance(value, torch.Tensor):
             return tensors.outside_tensor(m, value)
         if isinstance(value, collections.abc.Iterator):
@@ -218,6 +222,9 @@ def adopt(m: Machine, value: Any) -> Any:
 
 def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], insist: bool = False) -> Any:
     """The result, or MISSING if an argument is not known and `insist` is false."""
+    if insist and arrays.takes(m, function, args):
+        found = compute(m, function, args, kwargs)
+        return arrays.call(m, function, args, kwargs) if found is MISSING else found
     converter = _Converter(m, insist, id(function) in registry.INSPECTORS)
     try:
         given, named = [converter.real(arg) for arg in args], {key: converter.real(arg) for key, arg in kwargs.items()}
@@ -228,8 +235,8 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         raise Refusal(
             f"`{name}` can only be computed at capture time, and an argument is known only at run time"
         ) from None
-    if "out" in named:
-        raise Refusal("a NumPy array is written in place", "use a tensor")
+    if (place := arrays.output_place(function, given, named)) is not None:
+        held.writable(m, named[place] if place == "out" else given[place])
     try:
         result = function(*given, **named)
         if isinstance(result, collections.abc.Iterator):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.capture import calls, dropping, patterns, pinning, recursion, source
+from anabranch.capture import calls, dropping, patterns, pinning, recursion, reshaping, source
 from anabranch.capture.code import Code
 from anabranch.capture.machine import Machine
 from anabranch.capture.models import (  # noqa: F401
@@ -28,7 +28,7 @@ from anabranch.capture.models import (  # noqa: F401
 )
 from anabranch.capture.outputs import Outputs, is_structure, structures
 from anabranch.capture.outside import Source, Spec
-from anabranch.capture.plan import Plan, Report
+from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.signals import Failure, Refusal, Restart
 from anabranch.capture.state import State
 from anabranch.capture.training import backward  # noqa: F401
@@ -156,6 +156,7 @@ class _Attempt:
         main.nodes[:0], main.results = m.boundary.prologue.nodes, self.outputs.results
         recursion.close_functions(m.module)
         m.identities.check()
+        reshaping.check(m)
         ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))
         m.boundary.guard_identities()
@@ -205,7 +206,7 @@ def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan:
                     refusals.append(refusal)
                     if not _relax(m, plan):
                         first = [*failures, *refusals][0]
-                        raise first.error() from first.__cause__
+                        raise first.error(not plan.portable) from first.__cause__
     raise CaptureError(
         "the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers"
     )
@@ -238,6 +239,13 @@ def _relax(m: Machine, plan: Plan) -> bool:
         plan.spells_strings = True
     elif plan.tables:
         plan.tables, plan.allows_tables, plan.spells_strings = set(), False, False
-    else:
-        return sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt) > 0
+    elif not sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt):
+        return m.outside.meets_numpy and _relax_numpy(plan)
     return True
+
+
+def _relax_numpy(plan: Plan) -> bool:
+    plan.failed_numpy.add(plan.numpy)
+    left = [way for way in NumPy if way not in plan.failed_numpy]
+    plan.numpy = left[0] if left else plan.numpy
+    return bool(left)

@@ -114,6 +114,7 @@ class Identities:
     def __init__(self, m: Machine) -> None:
         self.m = m
         self.renamed: dict[Value, Value] = {}  # The tensors that `requires_grad_` gave new values for.
+        self.retired: list[Any] = []  # Where tensors became others in place: see `reshaping`.
         self._answers: dict[tuple[Value, Value], bool] = {}  # What `is` gave for two inputs.
         self._keys: dict[int, Input] = {}  # The inputs that have been hashed, by the id of the example.
         self._assumed: list[tuple[Value, Value, Location | None]] = []  # Taken for two tensors.

@@ -23,6 +23,16 @@ def watch(x: torch.Tensor) -> torch.Tensor:
     raise RuntimeError("`watch` has a meaning only under capture")
 
 
+def become(x: torch.Tensor, new: torch.Tensor, with_views: bool = False) -> torch.Tensor:
+    """Make `x` the tensor `new`, in place. `with_views` says that its views follow it to the new storage."""
+    raise RuntimeError("`become` has a meaning only under capture")
+
+
+def is_whole(x: torch.Tensor) -> bool:
+    """Whether `x` is row-major, and not known to be a part of a larger tensor."""
+    raise RuntimeError("`is_whole` has a meaning only under capture")
+
+
 def certainly_same(a: Any, b: Any) -> bool:
     """`a is b`, which under capture is also false where only a run could tell."""
     return a is b

@@ -7,13 +7,14 @@ import enum
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import attributes, calls, constants, failures, generators, mutation, operators, prelude
-from anabranch.capture.models import dicts, lists, sets, tables, tensors
+from anabranch.capture.models import bars, dicts, lists, sets, tables, tensors
 from anabranch.capture.mutation import Watched
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     DONE,
     ITEMS,
     MISSING,
+    Array,
     Cursor,
     Frame,
     Items,
@@ -55,6 +56,10 @@ class Entries(Record):
     """Label: (a kind of view, the keys). Part: the dict."""
 
 
+class Shown(Record):
+    """Parts: a source, and the handle of the progress bar that follows it."""
+
+
 class Pulled(Record):
     """Part: an iterator that is no cursor. The cursor's "item" holds the item that it gave last."""
 
@@ -74,6 +79,9 @@ def source_of(m: Machine, value: Any) -> Any:
     if is_tensor(value):
         if value.rank == 0:
             m.throw(TypeError, "iteration over a 0-d tensor")
+        return value
+    if type(value) is Array:
+        source_of(m, m.concrete(value.parts[0]))  # It raises if there is no axis.
         return value
     if type(value) is range:
         return Steps(value.start, value.step, len(value))
@@ -149,7 +157,7 @@ def length(m: Machine, source: Any) -> Any:
             return source.parts[2]
         case Reversed():
             return source.parts[1]
-        case Counted() | Watched():
+        case Counted() | Watched() | Shown() | Array():
             return length(m, source.parts[0])
         case Entries():
             return len(source.label[1])
@@ -171,8 +179,10 @@ def item(m: Machine, source: Any, position: Any) -> Any:
             return item(m, source.parts[0], source.parts[1] - 1 - position)
         case Counted():
             return source.parts[1] + position, item(m, source.parts[0], position)
-        case Watched():
+        case Watched() | Shown():
             return item(m, source.parts[0], position)
+        case Array():
+            return operators.get_item(m, source, position)
         case Zipped():
             return tuple(item(m, part, position) for part in source.parts)
         case Entries():
@@ -195,7 +205,7 @@ def _bound(m: Machine, source: Any) -> tuple[int | None, bool]:
         count = length(m, source)
         long_and_plain = isinstance(source, tuple) and count > 64 and lists.are_alike(source)
         return count, not long_and_plain
-    if isinstance(source, (Zipped, Counted, Reversed, Watched)):
+    if isinstance(source, (Zipped, Counted, Reversed, Watched, Shown, Array)):
         found = [_bound(m, part) for part in (source.parts if type(source) is Zipped else source.parts[:1])]
         counts = [count for count, _ in found if count is not None]
         return min(counts, default=None), any(fixed for _, fixed in found)
@@ -222,6 +232,9 @@ def _notice_changes(m: Machine, source: Any, position: Any, earlier: tuple[Any, 
         case Reversed() if isinstance(items := m.concrete(source.parts[0]), list):
             if (now := lists.length(m, items)) is not source.parts[1]:
                 goes_on = ops.apply("le", source.parts[1] - position, now)
+        case Shown():
+            goes_on = _notice_changes(m, source.parts[0], position, earlier)
+            bars.reach(m, source, position)
         case Counted() | Reversed():
             goes_on = _notice_changes(m, source.parts[0], position, earlier)
         case Zipped():

@@ -10,10 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anabranch.capture import patterns
+from anabranch.capture.arrays import held as arrays
 from anabranch.capture.machine import Machine
+from anabranch.capture.plan import NumPy
 from anabranch.capture.signals import Refusal
-from anabranch.ir import Value
+from anabranch.ir import Value, ndarrays
 from anabranch.ir import patterns as p
 from anabranch.ir.signature import Alias, Carry, Update
 
@@ -56,6 +60,8 @@ class Outputs:
         self.results: list[Value] = []
 
     def outside_object(self, found: Any) -> p.Pattern:
+        if type(found) is np.ndarray and ndarrays.can_share(found):  # Each call gives its own, which may be written.
+            arrays.prefer(self.m, NumPy.VALUES)
         if self.m.plan.portable or self.m.outside.is_fixed(found):
             return p.Const(found)
         self.objects.append(found)

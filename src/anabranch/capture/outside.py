@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture.plan import InputKey, Plan
+from anabranch.capture.plan import InputKey, NumPy, Plan
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import CONTENTS, ITEMS, KEYS, MISSING, Items, Method, Order, class_of, put_together
+from anabranch.capture.values import CONTENTS, ITEMS, KEYS, MISSING, Array, Items, Method, Order, class_of, put_together
 from anabranch.guards import Guards, Path, Predicate
-from anabranch.ir import ScalarType, Type, Value, sizes
+from anabranch.ir import ScalarType, Type, Value, ndarrays, sizes
 from anabranch.ir.types import instantiate
 
 MAX_GUARDED_ITEMS = 10_000
@@ -146,6 +146,7 @@ class Outside:
         self.examples: dict[Any, Any] = {}
         self._tensors: dict[int, Input] = {}
         self._named_sizes: dict[str, Any] = {}
+        self.meets_numpy = self.holds_arrays = False  # Whether the program has any NumPy value, and as an input.
         self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
 
     def constant(self, value: Any, label: str) -> Source:
@@ -266,13 +267,17 @@ class Outside:
             key = made.type.value if cls is int else made
             self.pinnable[key], self.examples[key] = (label, None), value
             return made
+        if isinstance(value, (np.ndarray, np.generic)) and self._holds(value, source):
+            self.guard(source.step(source.path.apply(ndarrays.can_share)), Predicate.IS, True, "has another layout")
+            tensor = ndarrays.to_tensor(value)
+            return Array(self._tensor(tensor, source.step(source.path.apply(ndarrays.to_tensor))), label=cls)
         if isinstance(value, _BY_VALUE):
             plain = cls in (int, str) or (cls is float and value != 0 and value == value)
             self.guard(source, Predicate.EQUALS if plain else Predicate.SAME, value, "has another value")
             return value
         if isinstance(value, np.ndarray):
             contents = source.step(source.path.apply(_array_contents))
-            self.guard(contents, Predicate.EQUALS, _array_contents(value), "has other contents")
+            self.guard(contents, Predicate.EQUALS, _array_contents(value), "has another value")
             return value
         if isinstance(value, tuple):
             return put_together(class_of(value), self._items(value, source))
@@ -281,6 +286,18 @@ class Outside:
             found = [self.adopt(getattr(value, part), source.step(source.path.attribute(part))) for part in parts]
             return slice(*found) if cls is slice else Method(*found)
         return self._object(value, source)
+
+    def _holds(self, value: Any, source: Source) -> bool:
+        """Whether a NumPy value is an input. Once one array is, a constant one might be a second name for it."""
+        self.meets_numpy, way = True, self.plan.numpy
+        if way is NumPy.CONSTANTS or not ndarrays.can_share(value):
+            return False
+        varies = source.argument or source.label in self.plan.varying
+        if isinstance(value, np.generic):
+            return varies
+        is_held = varies or self.holds_arrays or way is NumPy.VALUES
+        self.holds_arrays |= is_held
+        return is_held
 
     def guard_class(self, source: Source, cls: type) -> None:
         self.guard(source.step(source.path.type()), Predicate.IS, cls, "has another type")

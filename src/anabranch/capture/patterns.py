@@ -13,7 +13,20 @@ from anabranch.capture import packing, shapes
 from anabranch.capture.identity import Address
 from anabranch.capture.shapes import Describer, Shape, Unifier
 from anabranch.capture.signals import Refusal
-from anabranch.capture.values import CHAIN, ITEMS, ORDER, TABLE, Entity, Items, OpenTuple, Order, Range, Text, Unknown
+from anabranch.capture.values import (
+    CHAIN,
+    ITEMS,
+    ORDER,
+    TABLE,
+    Array,
+    Entity,
+    Items,
+    OpenTuple,
+    Order,
+    Range,
+    Text,
+    Unknown,
+)
 from anabranch.ir import Value, ops
 from anabranch.ir import patterns as p
 
@@ -183,6 +196,8 @@ def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
         return p.sequence(kind, parts)
     if kind[0] is Text:
         return substitute(kind[1], parts)
+    if kind[0] is Array:
+        return p.Object(p.ClassRef.of(kind[1]), tuple(parts))
     if kind[0] in (Items, Range):
         return p.sequence(list if kind[0] is Items else range, parts)
     raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,14 @@ from anabranch.ir import Location
 InputKey = tuple[str, int | None]  # The label of an input, and an axis if it is a tensor.
 Site = tuple[str, int] | None  # A file and a line.
 GRADIENT_CHANGED = "has appeared or gone"  # The problem of a guard that `Plan.fixes_gradients` causes.
+
+
+class NumPy(enum.Enum):
+    """Which NumPy values the graph holds."""
+
+    CONSTANTS = "constants"  # Only what tensors give. The numbers that NumPy is given are pinned.
+    MIXED = "mixed"  # Arguments, and what is computed from run-time values.
+    VALUES = "values"  # Every array, so that any may be written or returned.
 
 
 class Appended(list[Any]):
@@ -27,6 +36,7 @@ class Report:
     # For each `if`, `while` and `for`: "graph", "static" (decided at capture time) or "unrolled".
     decisions: dict[Location, set[str]] = field(default_factory=dict)
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)  # Where, what and why.
+    shows_bars: bool = False
 
 
 @dataclass
@@ -49,6 +59,8 @@ class Plan:
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts with run-time keys are made.
     allows_tables: bool = True
+    numpy: NumPy = NumPy.MIXED
+    failed_numpy: set[NumPy] = field(default_factory=set)
     tracks_gradients: bool = False
     doubts_backward: bool = False  # In a loop, only a run can tell which leaves `backward()` reaches.
     # A graph that serves only calls in which these are as in the example is faster, but it may take more captures.

@@ -126,6 +126,14 @@ class Text(Record):
     stands_for = str
 
 
+class Array(Record):
+    """A NumPy array or scalar that the graph holds. Label: its class. Part: a tensor."""
+
+    @property
+    def stands_for(self) -> type:  # type: ignore[override]
+        return self.label
+
+
 class Attributes(Record):
     """`vars(part)`."""
 

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anabranch.ir import patterns, sizes
+from anabranch.ir import ndarrays, patterns, sizes
 from anabranch.ir.constants import is_stand_in_for
 from anabranch.ir.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Pattern, Repeated
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type, dims
@@ -221,6 +221,8 @@ class _Compiler:
                 return self.choice(pattern)
             case Repeated(item):
                 return self.repeated(item)
+            case Object(cls, (item,)) if cls.base in ndarrays.BASES:
+                return self.array(cls, item)
             case Object():
                 return self.object(pattern)
         raise TypeError(f"no value can be matched against {pattern}")
@@ -289,6 +291,18 @@ class _Compiler:
         tensor = self.types[places[0]].item if isinstance(item, Leaf) else None
         is_open = isinstance(tensor, TensorType) and not any(type(dim) is int for dim in tensor.shape)
         return _in_bulk(match, places[0]) if is_open and tensor.device == "cpu" else match  # type: ignore[union-attr]
+
+    def array(self, ref: ClassRef, item: Pattern) -> Matcher:
+        contents = self.compile(item)
+
+        def match(value: Any, row: Any) -> None:
+            if not _is_instance(value, ref):
+                raise Mismatch(f"is {describe(value)}, not of type {ref.name}")
+            if not self.numpy and not ndarrays.can_share(value):
+                raise Mismatch("is an array that a tensor cannot stand for")
+            contents(value if self.numpy else ndarrays.to_tensor(value), row)
+
+        return match
 
     def object(self, pattern: Object) -> Matcher:
         ref, base = pattern.cls, pattern.cls.base_class

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anabranch.errors import Error
-from anabranch.ir import constants, sizes
+from anabranch.ir import constants, ndarrays, sizes
 from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Location, Module, Node, Region, Value
 from anabranch.ir.op import OPS
@@ -247,7 +247,9 @@ class Parser:
 
     def class_(self, details: list[Any]) -> ClassRef:
         match details:
-            case [str(name), str(base), tuple(fields), *origin] if base in BASES or constants.is_error(base):
+            case [str(name), str(base), tuple(fields), *origin] if base in BASES | ndarrays.BASES or constants.is_error(
+                base
+            ):
                 # Python makes source code from the fields of a dataclass.
                 if all(type(f) is str and f.isidentifier() and not keyword.iskeyword(f) for f in fields):
                     ref = ClassRef(name, base, fields, constants.library_class(name, *origin) if origin else None)

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from anabranch.ir import ndarrays
 from anabranch.ir.graph import Value
 
 
@@ -35,13 +36,13 @@ class ClassRef:
     """A class, with enough about it to make a stand-in where the class itself is not at hand."""
 
     name: str
-    base: str  # The nearest built-in base: a key of `BASES`, or the name of a built-in exception.
+    base: str  # The nearest built-in base: a key of `BASES` or of `ndarrays.BASES`, or a built-in exception.
     fields: tuple[str, ...] = ()  # Of a dataclass or a named tuple.
     real: type | None = field(default=None, compare=False)
 
     @staticmethod
     def of(cls: type) -> ClassRef:
-        base = next(c for c in cls.__mro__ if c.__module__ == "builtins" or c in BASES.values())
+        base = next(c for c in cls.__mro__ if c.__module__ == "builtins" or c in _ALL_BASES.values())
         if dataclasses.is_dataclass(cls):
             names = tuple(item.name for item in dataclasses.fields(cls))
         else:
@@ -50,7 +51,7 @@ class ClassRef:
 
     @property
     def base_class(self) -> Any:
-        return BASES.get(self.base) or getattr(builtins, self.base)
+        return _ALL_BASES.get(self.base) or getattr(builtins, self.base)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Object:
     than 0, stand for one object.
 
     A set of run-time length has one item: the list of its members. Such a dict has three lists: its keys, its values,
-    and whether each entry is present.
+    and whether each entry is present. A NumPy array or scalar has one: a tensor.
     """
 
     cls: ClassRef
@@ -108,6 +109,7 @@ BASES: dict[str, type] = {
     cls.__name__: cls
     for cls in (object, tuple, list, dict, set, frozenset, slice, range, collections.OrderedDict, collections.deque)
 }
+_ALL_BASES = BASES | ndarrays.BASES
 CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii, "j": "".join}
 
 
@@ -196,6 +198,8 @@ def build_contents(pattern: Pattern, row: Any, made: dict[int, Any]) -> Any:
 
 
 def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any:
+    if ref.base in ndarrays.BASES:
+        return ndarrays.from_tensor(items[0], ref.base_class)
     cls, base = ref.real or stand_in(ref), ref.base_class
     if base is set and len(items) == 1 and type(items[0]) is list:
         items = items[0]

@@ -12,6 +12,7 @@ import torch
 
 from anabranch import faults
 from anabranch.autodiff import Flow
+from anabranch.backends import bars
 from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
@@ -20,7 +21,7 @@ from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
 from anabranch.guards import Checker, native, python
 from anabranch.ir import patterns
-from anabranch.jit import histories, inference, state, turns
+from anabranch.jit import histories, inference, nested, state, turns  # noqa: F401
 from anabranch.torchlib import private
 
 _STALE = object()
@@ -60,7 +61,7 @@ class Entry:
         # Python that runs midway may wait for another thread, so such a call must not hold that thread up.
         self._contended = [] if self.calls_python else [place for place, x in enumerate(self.state) if x.is_read]
         self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
-        self._is_plain, self._calls = not self.state and not self.calls_python, 0
+        self._is_plain, self._calls = not (self.state or self.calls_python or self.report.shows_bars), 0
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         self._calls += 1
@@ -88,11 +89,15 @@ class Entry:
         writer = state.Writer(self.state, inputs, objects)
         token = OBSERVER.set(lambda: self._observe(args, kwargs)) if self.calls_python else None
         try:
-            row = self._run(inputs, writer.commit)
+            row = (self._run_with_bars if self.report.shows_bars else self._run)(inputs, writer.commit)
         finally:
             if token:
                 OBSERVER.reset(token)
         return self.build(row, objects, writer.finish(row))
+
+    def _run_with_bars(self, inputs: Sequence[Any], commit: Commit) -> Sequence[Any]:
+        with bars.closing():
+            return self._run(inputs, commit)
 
     def _run(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         for flag in self._flags:

@@ -60,6 +60,10 @@ MODULE_CALL = torch.nn.Module.__call__
 # A Python class method up to PyTorch 2.13, and a built-in one after it.
 _APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
+_SCRIPTED = find("torch.jit._state:_jit_caching_layer", otherwise={})
+FX_CALL = find("torch.fx.graph_module:_WrappedCall.__call__")
+EXPORT_GUARDS = find("torch.export._unlift:GuardsFn")
+INITIALISE_LAZY = find("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters")
 MODULE_GLOBALS: dict[str, Any] = vars(torch.nn.modules.module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -122,6 +126,12 @@ def is_builtin_operator(function: Any) -> bool:
     if isinstance(function, types.BuiltinFunctionType):
         return function.__module__ in _MODULES or getattr(FUNCTIONS, function.__name__, None) is function
     return False
+
+
+def python_behind(scripted: Any) -> Any:
+    """The function that `torch.jit.script` was given, or None for one that was traced or loaded."""
+    function = getattr(scripted, "_torchdynamo_inline", None)
+    return function if function and _SCRIPTED.get(function) == scripted.qualified_name else None
 
 
 def library_name(function: Any) -> str | None:

@@ -132,7 +132,6 @@ for _function in (
     torch.compiler.is_compiling,
     torch.compiler.is_exporting,
     torch.jit.is_tracing,
-    torch.jit.is_scripting,
 ):
     models(_function)(lambda m: False)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anabranch.capture import attributes, calls, constants, iteration, operators
+from anabranch.capture.arrays import held
 from anabranch.capture.models import lists
 from anabranch.capture.models.registry import DECLINED, models, pure
 from anabranch.capture.signals import Exit
@@ -116,7 +117,7 @@ def compare(name: str, left: Any, right: Any) -> Any:
 
 @models(operator.index)
 def index(m: Machine, value: Any) -> Any:
-    value = plain(m.concrete(value))
+    value = plain(held.number(m, m.concrete(value)))
     if is_number(value) and ops.kind_of(value) is not float:
         return ops.apply("int", value)
     if is_number(value) or attributes.lookup(m, class_of(value), "__index__") is MISSING:

@@ -74,6 +74,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
             return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (
                 value.device != "cpu"
             )
+        classes = torch.Tensor if classes is torch.autograd.Variable else classes
         return issubclass(torch.Tensor, classes) or (
             issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes)
         )

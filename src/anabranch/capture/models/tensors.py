@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import enum
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,9 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import calls, iteration, shapes
+from anabranch.capture import calls, iteration, reshaping, shapes
+from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.arrays import held
 from anabranch.capture.models import ambient, dicts, leaves, lists, numbers, printing, text
 from anabranch.capture.models.registry import models
 from anabranch.capture.signals import Refusal
@@ -19,6 +23,7 @@ from anabranch.capture.training import variables
 from anabranch.capture.values import (
     ITEMS,
     MISSING,
+    Array,
     Entity,
     Method,
     OpenTuple,
@@ -38,6 +43,7 @@ if TYPE_CHECKING:
 _TAKES_LISTS = {"stack", "cat", "concat", "concatenate", "vstack", "hstack", "tensor", "as_tensor", "new_tensor"}
 _TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes", "pad_sequence", "asarray"}
 _TAKES_LISTS |= {"dstack", "column_stack", "row_stack"}
+_TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w*Tensor")
 
 
 def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
@@ -45,6 +51,8 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     if type(value) is Value or value is None:
         return value
     value = m.concrete(value)
+    if type(value) is Array:
+        return held.number(m, value) if held.is_scalar(value) else held.tensor(m, value)
     if isinstance(value, tuple):
         parts = [_lower(m, part, whole_lists) for part in value]
         return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
@@ -104,6 +112,12 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
     name = getattr(function, "__name__", "")
 
     def prepare() -> Any:
+        if _TAKES_DATA.fullmatch(name) and (made := arrays.tensor_from(m, function, args, kwargs)) is not MISSING:
+            return made
+        if name not in ("__getitem__", "__setitem__") and any(
+            type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
+        ):
+            return arrays.call(m, function, args, kwargs)
         whole = name in _TAKES_LISTS
         given = [_lower(m, arg, whole) for arg in args]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
@@ -145,8 +159,11 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
         return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)
+    if name == "volatile":
+        calls.call(m, warnings.warn, ("volatile was removed (Variable.volatile is always False)",))
+        return False
     if name == "grad":
-        return variables.gradient(m, x)
+        return variables.gradient(m, m.identities.as_given(x) if m.identities.retired else x)
     if name in ("is_leaf", "grad_fn"):
         return m.operation(lambda: (variables.is_leaf if name == "is_leaf" else variables.gradient_function)(m, x))
     if name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
@@ -168,14 +185,10 @@ def assign(m: Machine, x: Value, name: str, value: Any) -> None:
         m.operation(lambda: leaves.set_requires_grad(m, x, value))
     elif name == "grad":
         m.operation(lambda: variables.assign_gradient(m, x, None if value is MISSING else value))
-    elif not (
-        name == "data"
-        and is_tensor(value)
-        and value.node
-        and value.node.op is ops.detach
-        and value.node.operands[0] is x
-    ):
-        raise Refusal(f"the attribute `{name}` of a tensor is set", "write with `copy_`, or rebind the variable")
+    elif name == "data":
+        m.operation(lambda: reshaping.set_data(m, x, value))
+    else:
+        raise Refusal(f"the attribute `{name}` of a tensor is set", "keep the value in a variable or a dict")
 
 
 @models(torch.Tensor.__len__)
@@ -187,8 +200,3 @@ models(torch.Tensor.__iter__)(lambda m, x: iteration.iterator(m, x))
 models(torch.Tensor.__format__)(lambda m, x, spec: text.formatted(m, x, "", spec))
 models(torch.Tensor.__repr__)(lambda m, x: text.formatted(m, x, "r"))
 models(torch.is_tensor)(lambda m, value: is_tensor(m.concrete(value)))
-
-
-@models(torch.Tensor.numpy, torch.Tensor.__array__)
-def _numpy(m: Machine, *args: Any, **kwargs: Any) -> Any:
-    raise Refusal("a tensor is turned into a NumPy array, and the graph holds no NumPy code")

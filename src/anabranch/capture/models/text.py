@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import attributes, calls, constants, iteration, operators, patterns, prelude
 from anabranch.capture.models import lists, printing, strings
 from anabranch.capture.models.registry import DECLINED, models, pure
-from anabranch.capture.values import CHAIN, MISSING, Choice, Closure, Rows, Text, class_of, is_tensor
-from anabranch.ir import Value, ops
+from anabranch.capture.values import CHAIN, MISSING, Array, Choice, Closure, Rows, Text, class_of, is_tensor
+from anabranch.ir import Value, ndarrays, ops
 from anabranch.ir import patterns as p
 
 if TYPE_CHECKING:
@@ -62,10 +62,17 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         made = calls.call(m, own[0], own[1:])
         return made if len(own) == 3 else formatted(m, made, "", spec)
     pattern, leaves = patterns.of_value(m, value, hidden=CHAIN)
-    pattern = patterns.substitute(pattern, [printing.as_printed(m, *pair) for pair in enumerate(leaves)])
+    arrays = {
+        at
+        for part in p.walk(pattern)
+        if isinstance(part, p.Object) and part.cls.base in ndarrays.BASES
+        for at in p.leaves(part)
+    }
+    printed = [p.Leaf(at) if at in arrays else printing.as_printed(m, at, leaf) for at, leaf in enumerate(leaves)]
+    pattern = patterns.substitute(pattern, printed)
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
     return Text(
-        *(ops.clone(leaf) if is_tensor(leaf) and leaf is value else leaf for leaf in leaves),
+        *(ops.clone(leaf) if is_tensor(leaf) and (leaf is value or type(value) is Array) else leaf for leaf in leaves),
         label=p.Formatted(pattern, conversion, spec),
     )
 

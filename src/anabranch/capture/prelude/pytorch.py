@@ -19,8 +19,18 @@ def _call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     tables = [getattr(module, name) or _HOOKS[f"_global{name}"] for name in private.HOOK_TABLES]
     if torch.is_grad_enabled() and (tables[2] or tables[3]):
         intrinsics.refuse("a module has a backward hook, which a compiled backward pass would not run")
-    if module._forward_hooks_always_called:
-        intrinsics.refuse("a module has a forward hook with `always_call`")
+    pending = [key for key in module._forward_hooks if key in module._forward_hooks_always_called]
+    if not pending:
+        return _forward_with_hooks(module, args, kwargs, pending)
+    try:
+        return _forward_with_hooks(module, args, kwargs, pending)
+    finally:
+        for key in pending:  # Only an error leaves any.
+            extra = (kwargs,) if key in module._forward_hooks_with_kwargs else ()
+            module._forward_hooks[key](module, args, *extra, None)
+
+
+def _forward_with_hooks(module: Any, args: Any, kwargs: Any, pending: list[int]) -> Any:
     for key, hook in (*_HOOKS["_global_forward_pre_hooks"].items(), *module._forward_pre_hooks.items()):
         if key in module._forward_pre_hooks_with_kwargs:
             changed = hook(module, args, kwargs)
@@ -32,6 +42,8 @@ def _call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 args = changed if isinstance(changed, tuple) else (changed,)
     result = module.forward(*args, **kwargs)
     for key, hook in (*_HOOKS["_global_forward_hooks"].items(), *module._forward_hooks.items()):
+        if key in pending:
+            pending.remove(key)
         with_kwargs = key in module._forward_hooks_with_kwargs or key in _HOOKS["_global_forward_hooks_with_kwargs"]
         changed = hook(module, args, kwargs, result) if with_kwargs else hook(module, args, result)
         if changed is not None:

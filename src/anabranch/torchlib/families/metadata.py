@@ -301,7 +301,7 @@ _refuse(
 _refuse(
     """Tensor.unsqueeze_ Tensor.squeeze_ Tensor.t_ Tensor.transpose_ Tensor.swapaxes_ Tensor.swapdims_ Tensor.resize_
     resize_as_ Tensor.set_""",
-    "changes the shape of a tensor in place, which a graph cannot do; write `x = x.unsqueeze(0)` or the like",
+    "changes the shape of a tensor in place, which a graph cannot do in this form; write `x = x.view(...)` or the like",
 )
 _refuse(
     """Tensor.numpy torch.frombuffer torch.from_file Tensor.apply_ Tensor.map_ Tensor.map2_ Tensor.as_subclass""",

@@ -1,0 +1,187 @@
+"""Calls that NumPy itself makes when the graph runs.
+
+A trial on small arrays gives the class, dtype and rank of the result by NumPy's own rules, and each run checks them.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch import torchlib
+from anabranch.capture import constants, packing, patterns, pinning, shapes
+from anabranch.capture.arrays import held
+from anabranch.capture.models import autograd, dicts, leaves
+from anabranch.capture.plan import NumPy
+from anabranch.capture.signals import Refusal
+from anabranch.capture.values import ITEMS, Array, Order, class_of, is_tensor
+from anabranch.errors import CaptureError
+from anabranch.ir import ListType, TensorType, Type, Value, matching, ndarrays, ops, sizes, types
+from anabranch.ir import patterns as p
+from anabranch.ir.explaining import EAGER_REMEDY, explain
+
+if TYPE_CHECKING:
+    from anabranch.capture.machine import Machine
+
+_GUESSES = ((3, 1), (2, 0), (4, 2), (1, 1), (8, 8))  # For sizes, and for ints, that only a run can tell.
+
+
+def _example(m: Machine, type_: Type, size: int, integer: int) -> Any:
+    def known(dim: Any, guess: int) -> Any:
+        symbols = sizes.symbols(dim) if dim is not None else ()
+        return guess if dim is None else sizes.substitute(dim, {x: m.outside.examples.get(x, guess) for x in symbols})
+
+    if isinstance(type_, ListType):
+        return [_example(m, type_.item, size, integer) for _ in range(size)]
+    if not isinstance(type_, TensorType):
+        return {int: known(type_.value, integer), float: 0.5, bool: True}[type_.kind]
+    shape = [known(dim, size) for dim in type_.shape]
+    made = torch.full(shape, 0.5 if type_.dtype.is_float else integer, device=type_.device)
+    if type_.dtype.is_float and type_.rank > 1:  # A matrix that can be inverted and factored.
+        made = made + torch.eye(*shape[-2:], device=type_.device)
+    return made.to(torchlib.to_torch_dtype(type_.dtype))
+
+
+def _shape(value: Any) -> shapes.Shape:
+    if isinstance(value, torch.Tensor):
+        return shapes.Leaf(types.erase(torchlib.type_of(value)))
+    if ndarrays.fits(value):
+        return shapes.Parts((Array, type(value)), (_shape(ndarrays.to_tensor(value)),))
+    if type_ := shapes.number_type(value):
+        return shapes.Leaf(type_)
+    if isinstance(value, tuple):
+        return shapes.Parts(class_of(value), tuple(map(_shape, value)))
+    if type(value) is list:
+        return shapes.Parts(
+            (list, None, (ITEMS,)), (shapes.Many(shapes.Unifier().item(*map(_shape, value))),), [], (ITEMS,)
+        )
+    if value is None or value is NotImplemented or isinstance(value, (np.dtype, type)):
+        return shapes.Same(value)
+    raise Refusal(f"NumPy gives a `{type(value).__name__}` here, with contents that a graph cannot hold")
+
+
+def _arrays_in(value: Any) -> Iterator[np.ndarray]:
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays_in(item)
+    elif isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.dtype is not torch.bfloat16):
+        yield ndarrays.from_tensor(value, np.ndarray)
+
+
+def _own(leaf: Any) -> Any:
+    if type(leaf) is list:
+        return [_own(item) for item in leaf]
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+class Call:
+    """A call with its trial. Make it inside an operation."""
+
+    def __init__(self, m: Machine, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.m, self.function = m, function
+        self.name = f"numpy.{getattr(function, '__name__', 'function').strip('_')}"
+        self.pattern, self.operands = patterns.of_value(m, (tuple(args), dicts.new(m, kwargs)), others=self._constant)
+        self._try()
+
+    def _constant(self, value: Any) -> p.Pattern:
+        if not (constants.is_frozen(value) or isinstance(value, (type, enum.Enum, Order)) or constants.is_pure(value)):
+            raise Refusal(f"`{self.name}` is given run-time values and a `{type(value).__name__}`")
+        return p.Const(value)
+
+    def _try(self) -> None:
+        errors = []
+        for guess in _GUESSES:
+            self.row = [_example(self.m, operand.type, *guess) for operand in self.operands]
+            self.given = p.build(self.pattern, self.row)
+            before = [array.tobytes() for array in _arrays_in(self.row)]
+            try:
+                self.result = self._quietly(self.given)
+            except Exception as error:
+                errors.append(error)
+                continue
+            if before != [array.tobytes() for array in _arrays_in(self.row)]:
+                raise Refusal(f"`{self.name}` writes to an argument here", "use the result of a call that makes a copy")
+            return
+        if all(isinstance(error, TypeError) for error in errors):  # No size or value has a say in those.
+            self.m.throw(TypeError, str(errors[0]))
+        raise Refusal(f"the result of `{self.name}` is not known, since a trial failed: {errors[0]}")
+
+    def _quietly(self, given: Any) -> Any:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            return self.function(*given[0], **given[1])
+
+    def _shape(self) -> shapes.Shape:
+        """The dtype of an empty list is float64, whatever its items would be."""
+        shape, lists = _shape(self.result), [operand for operand in self.operands if operand.is_list]
+        if not lists:
+            return shape
+        try:
+            other = _shape(self._quietly(p.build(self.pattern, [[] if type(x) is list else x for x in self.row])))
+        except (ValueError, TypeError, IndexError, ArithmeticError):  # The run raises it too.
+            return shape
+        differs = shapes.outline(other) != shapes.outline(shape)
+        return other if differs and self.m.decide(ops.list_len(lists[0]).eq(0)) else shape
+
+    def _prefer_constants(self) -> None:
+        """A call of NumPy cannot be saved, so a `Program` would rather have its input sizes pinned."""
+        m = self.m
+        if m.plan.portable and not m.outside.holds_arrays:
+            if all(operand.is_scalar for operand in self.operands):
+                for operand in self.operands:
+                    pinning.pin_inputs(m, operand, "NumPy computes with it")
+            held.prefer(m, NumPy.CONSTANTS)
+
+    def require_no_gradients(self, values: Sequence[Any]) -> None:
+        for x in filter(is_tensor, values) if autograd.records(self.m) else ():
+            cause = f"`{self.name}` is given a tensor that requires grad"
+            self.m.require(ops.apply("not", leaves.requires_grad(self.m, x)), cause, "call `detach()` first")
+
+    def emit(self) -> Any:
+        m, function, pattern = self.m, self.function, self.pattern
+        self._prefer_constants()
+        shape = self._shape()
+        results = packing.leaf_types(shape, True)
+        match = matching.matcher(patterns.of_shape(shape, itertools.count()), results, numpy=False)
+        cause = f"the dtype, rank or number of the results of `{self.name}` depends on the data"
+        message = explain(cause, EAGER_REMEDY, m.location)
+
+        def run(*operands: Any) -> list[Any]:
+            args, kwargs = p.build(pattern, operands)
+            found: list[Any] = [None] * len(results)
+            try:
+                match(_shareable(function(*args, **kwargs)), found)
+            except matching.Mismatch:
+                raise CaptureError(message) from None
+            return _own(found)
+
+        operands = [ops.detach(x) if x.is_tensor else x for x in self.operands]
+        found = m.emit(
+            lambda: ops.opaque(*operands, name=self.name, function=run, results=tuple(results), effect=False)
+        )
+        return packing.realise(m.heap, packing.fill(shape, iter(self._with_sharing(found)), True))
+
+    def _with_sharing(self, found: Sequence[Value]) -> list[Value]:
+        """The graph has a copy of what NumPy gave as a view, so a write to either is refused."""
+        outputs = list(_arrays_in(self.result))
+
+        def is_shared(value: Any) -> bool:
+            return any(np.may_share_memory(a, b) for a in _arrays_in(value) for b in outputs)
+
+        if not is_shared(self.given):
+            return list(found)
+        bases = [operand for operand, example in zip(self.operands, self.row, strict=True) if is_shared(example)]
+        return [ops.arranged(x, *bases, rule="parted") if x.is_tensor else x for x in found]
+
+
+def _shareable(result: Any) -> Any:
+    if isinstance(result, (tuple, list)):
+        items = list(map(_shareable, result))
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    return result.copy() if type(result) is np.ndarray and not ndarrays.can_share(result) else result
