@@ -242,3 +242,20 @@ def test_a_program_with_a_step_keeps_its_own_state(tmp_path):
     ab.capture(step, x).save(tmp_path / "step.abp")
     program = ab.load(tmp_path / "step.abp", backend="torch")
     torch.testing.assert_close([program(x) for _ in range(4)], [step(x) for _ in range(4)])
+
+
+def test_lbfgs_keeps_its_history_between_calls():
+    def script(jit):
+        x = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        optimiser = optim.LBFGS([x], lr=0.5, max_iter=3, history_size=4)
+
+        def closure():
+            optimiser.zero_grad()
+            loss = (x - torch.arange(3)).cosh().sum()
+            loss.backward()
+            return loss
+
+        step = jit(lambda: optimiser.step(closure))
+        return [step() for _ in range(3)], x, x.grad
+
+    agree(script, captures=3)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from anabranch.capture import attributes, calls, constants, intrinsics, prelude
+from anabranch.capture import attributes, calls, constants, intrinsics, mixed, prelude
 from anabranch.capture.models import numbers, strings, text
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
@@ -142,7 +142,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(left, right, name, f"r{name}")
         return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
 
-    return _both(m, left, right, apply)
+    found = MISSING if in_place else mixed.combine(m, name, left, right, apply)
+    return _both(m, left, right, apply) if found is MISSING else found
 
 
 def unary(m: Machine, op: type, operand: Any) -> Any:
@@ -207,7 +208,8 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
             return name == "ne"
         return _first_answer(m, _attempts(left, right, name, reflected), lambda: otherwise(left, right))
 
-    return _both(m, left, right, apply)
+    found = mixed.combine(m, name, left, right, apply)
+    return _both(m, left, right, apply) if found is MISSING else found
 
 
 def _contains(m: Machine, container: Any, item: Any) -> Any:

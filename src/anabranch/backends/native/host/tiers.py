@@ -22,6 +22,9 @@ from anabranch.passes import specialisation
 CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
+_MANY_INPUTS = (
+    100  # Of open sizes. Python checks each at every call of the general code, which then takes milliseconds.
+)
 _MOST_SIZES = 256
 _limits: object = None  # What `set_num_threads` and PyTorch allowed when the thread pool was last sized.
 _USUAL: list[Any] = [((object, None),)]  # The conditions for `attempt`, which fail until the pool is sized.
@@ -63,7 +66,7 @@ class Runner:
         self._general_heat = [0, 0.0]
         self._is_general_final = False
         self._lock = forks.lock()
-        self._is_small = sum(1 for _ in module.walk()) < _SMALL_MODULE
+        self._specialises_early = len(self._open) > _MANY_INPUTS or sum(1 for _ in module.walk()) < _SMALL_MODULE
         self._ints = specialisation.ints_that_are_sizes(module)
         self._parts: list[Any] = [
             () if self._open or self._ints else self._general,
@@ -160,7 +163,7 @@ class Runner:
             self._heat.clear()
         heat = self._heat.setdefault(key, [0, 0.0])
         heat[:] = heat[0] + 1, heat[1] + seconds
-        return heat[0] >= calls and ((self._is_small and not self._special) or heat[1] > self._build_time)
+        return heat[0] >= calls and ((self._specialises_early and not self._special) or heat[1] > self._build_time)
 
     def _try_to_specialise(self, inputs: Sequence[Any], with_ints: bool, steady_only: bool = False) -> None:
         if self._lock.acquire(blocking=False):
