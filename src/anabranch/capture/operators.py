@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from anabranch.capture import attributes, calls, constants, intrinsics, mixed, prelude
+from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.models import numbers, strings, text
 from anabranch.capture.signals import Refusal
 from anabranch.capture.values import (
     ITEMS,
     MISSING,
+    Array,
     Attributes,
     Choice,
     Items,
@@ -127,8 +129,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
     name = BINARY[op]
 
     def apply(left: Any, right: Any) -> Any:
-        if in_place and isinstance(left, np.ndarray):
-            raise Refusal("a NumPy array is written in place", "use a tensor")
+        if arrays.meet(m, left, right, in_place):
+            return m.operation(lambda: arrays.operate(m, name, left, right, in_place, apply))
         if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
             found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
             return strings.grown(m, found) if name == "add" and type(found) is str else found
@@ -161,6 +163,8 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
     def apply(left: Any, right: Any) -> Any:
         if left is right:
             return True
+        if type(left) is type(right) is Array:
+            return m.operation(lambda: arrays.identical(m, left, right))
         if is_tensor(left) and is_tensor(right):
             return m.identities.identical(left, right)
         if is_number(left) and is_number(right) and Value in (type(left), type(right)):
@@ -193,6 +197,10 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
         return ops.apply("not", truth(m, compare(m, ast.Eq, left, right)))
 
     def apply(left: Any, right: Any) -> Any:
+        if arrays.meet(m, left, right):
+            return m.operation(lambda: arrays.operate(m, name, left, right, False, apply))
+        if any(isinstance(x, np.dtype) for x in (left, right)):  # It equals classes such as `float`.
+            return _pinned(m, name, left, right)
         if _is_plain(left) and _is_plain(right):
             return constants.compute(m, getattr(operator, name), (left, right), {})
         left, right = numbers.plain(left), numbers.plain(right)
