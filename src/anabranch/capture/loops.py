@@ -18,7 +18,8 @@ from anabranch.capture.paths import Checkpoint, leave, normal
 from anabranch.capture.shapes import Picture, Unifier
 from anabranch.capture.signals import Refusal, Rewind
 from anabranch.capture.values import DEAD, MISSING, Choice, Cursor, Frame, Status, without
-from anabranch.ir import Region, Value, as_value, sizes, structure
+from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure
+from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
     from anabranch.capture.machine import Machine
@@ -324,6 +325,13 @@ def _note_changed_sizes(varying: structure.Varying, values: list[Value], carried
     varying.settle(before, [new or old for old, new in zip(before, after, strict=True)])
 
 
+def _writes_known_item(node: Node) -> bool:
+    """Whether it writes to one of a row of known tensors. Naming each is much cheaper than picking it at run time."""
+    item = storage.root(node.operands[0]).made_by(ops.list_get) if node.op is ops.write else None
+    items = item and item.operands[0].made_by(ops.list_new)
+    return bool(items) and len(items.operands) > SHORT_TRIPS
+
+
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
@@ -363,6 +371,8 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             m.enter(body)
             packing.install(m.heap, carried, body.params)
             outcome = m.unhandled(m.run(step, head))
+            if loop.can_unroll and any(map(_writes_known_item, body.walk())):
+                raise Rewind(loop)
             m.location = location
             live = m.live_after(outcome, head)
             slots = [slot for slot in (*shapes.slots_of(carried), *m.heap.changes(start.heap)) if m.is_live(slot, live)]

@@ -1,0 +1,59 @@
+"""Steps and fits in native code, saved, and exported."""
+
+import shutil
+from pathlib import Path
+
+import play
+import pytest
+import torch
+import torch.nn.functional as F
+from c_export.exported import assert_same, build, outputs, run
+from scripts import agree
+
+import anabranch as ab
+
+SCENARIOS = {each.name: each for each in play.load(Path(play.__file__).parent / "scenarios", ["steps"])}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("lbfgs" in name)) for name in SCENARIOS]
+)
+def test_scenario(name, backend):
+    play.play(SCENARIOS[name], backend)
+
+
+def fit(x, y):
+    line = torch.nn.Parameter(torch.zeros(x.shape[1]))
+    optimiser, steps = torch.optim.Adam([line], 0.1), 0
+    while (loss := F.mse_loss(x @ line, y)) > 1e-2:
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        steps += 1
+    return line.detach(), steps
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_a_fit_is_saved_and_exported(tmp_path):
+    x = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
+    ab.capture(fit, x[:5, :2], x[:5, 0]).save(tmp_path / "fit.abp")
+    program, expected = ab.load(tmp_path / "fit.abp"), fit(x, x.sum(1))
+    torch.testing.assert_close(program(x, x.sum(1)), expected)
+    assert_same(outputs(run(build(program, tmp_path / "c"), (x, x.sum(1)))), expected)
+
+
+def test_many_tensors_are_updated_in_place():
+    def script(jit):
+        rows = [torch.randn(2) for _ in range(70)]
+
+        @jit
+        def update(x):
+            for row in rows:
+                row += x
+
+        update(torch.ones(2))
+        return rows
+
+    agree(script, captures=1)
