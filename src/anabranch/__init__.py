@@ -22,11 +22,11 @@ from anabranch.settings import get_num_threads, set_fast_random, set_num_threads
 if TYPE_CHECKING:
     from anabranch.capture import Spec, eager
     from anabranch.jit import capture, jit
-    from anabranch.jit.gradients import grad, value_and_grad
-    from anabranch.jit.rows import batch, cond_rows, switch_rows
     from anabranch.program import Program, load
     from anabranch.tools import explain, profile, verify, visualize
     from anabranch.torchlib import register_op
+    from anabranch.transforms.gradients import grad, value_and_grad
+    from anabranch.transforms.rows import batch, cond_rows, switch_rows
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,8 +62,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Spec", "eager"), "capture"),
     **dict.fromkeys(("capture", "jit"), "jit"),
-    **dict.fromkeys(("grad", "value_and_grad"), "jit.gradients"),
-    **dict.fromkeys(("batch", "cond_rows", "switch_rows"), "jit.rows"),
+    **dict.fromkeys(("grad", "value_and_grad"), "transforms.gradients"),
+    **dict.fromkeys(("batch", "cond_rows", "switch_rows"), "transforms.rows"),
     **dict.fromkeys(("Program", "load"), "program"),
     **dict.fromkeys(("explain", "profile", "verify", "visualize"), "tools"),
     "register_op": "torchlib",

@@ -19,7 +19,7 @@ from check import load_cases  # noqa: E402
 from observe import is_explicit, leaves, observe  # noqa: E402
 
 import anabranch as ab  # noqa: E402
-from anabranch.ir import matching, patterns  # noqa: E402
+from anabranch.ir.interface import matching, patterns  # noqa: E402
 
 
 def flat_inputs(program, arguments):

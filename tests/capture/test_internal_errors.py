@@ -10,7 +10,7 @@ import torch
 from support import agree
 
 import anabranch as ab
-from anabranch.capture.models import registry
+from anabranch.capture.builtins import registry
 from anabranch.errors import InternalWarning
 
 

@@ -13,7 +13,7 @@ import anabranch as ab
 from anabranch.capture import capture_call
 from anabranch.execution import Executable, choice
 from anabranch.ir import INT, Builder, DType, TensorType, structure
-from anabranch.ir.room import room
+from anabranch.ir.limits import raised_limits
 
 
 def add_then_read(target, source):
@@ -116,7 +116,7 @@ def test_nesting_deeper_than_the_recursion_limit_allows():
     def nest(depth, x, n):
         return structure.branch(n > depth, lambda: nest(depth + 1, x + 1, n), lambda: [x]) if depth < 300 else [x]
 
-    with room(), Builder() as builder:
+    with raised_limits(), Builder() as builder:
         structure.function("main", [TensorType(DType.float32, ()), INT], lambda x, n: nest(0, x, n))
     limit = sys.getrecursionlimit()
     assert Executable(builder.module, "torch")([torch.zeros(()), 299])[0] == 299

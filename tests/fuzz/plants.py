@@ -23,24 +23,28 @@ class Plant(NamedTuple):
 
 # The first is a fault that Anabranch once had.
 PLANTS = {
-    "dead-after-break": Plant("capture/code.py", "read | live & kept | always", "read | always"),
-    "dead-in-match-guard": Plant("capture/code.py", "_reads(case.pattern, case.guard)", "_reads(case.pattern)"),
-    "dead-in-handler": Plant("capture/code.py", "_reads(*handlers, *final)", "_reads(*final)"),
+    "dead-after-break": Plant("capture/syntax/code.py", "read | live & kept | always", "read | always"),
+    "dead-in-match-guard": Plant("capture/syntax/code.py", "_reads(case.pattern, case.guard)", "_reads(case.pattern)"),
+    "dead-in-handler": Plant("capture/syntax/code.py", "_reads(*handlers, *final)", "_reads(*final)"),
     "dead-when-set-before-break": Plant(
-        "capture/loops.py", "frame.code.live_in[node] | frame.code.live_out[node]", "frame.code.live_in[node]"
+        "capture/flow/loops.py", "frame.code.live_in[node] | frame.code.live_out[node]", "frame.code.live_in[node]"
     ),
-    "true-or-proves-both": Plant("capture/paths.py", '("not", "and" if truth else "or")', '("not", "and", "or")'),
-    "cleanup-effect-unseen": Plant("capture/failures.py", "any(node.has_effect for node in m.region.nodes)", "False"),
-    "chain-keeps-left": Plant("capture/expressions.py", "rest(right, place + 1)", "rest(left, place + 1)"),
+    "true-or-proves-both": Plant("capture/flow/paths.py", '("not", "and" if truth else "or")', '("not", "and", "or")'),
+    "cleanup-effect-unseen": Plant(
+        "capture/flow/failures.py", "any(node.has_effect for node in m.region.nodes)", "False"
+    ),
+    "chain-keeps-left": Plant("capture/interpreter/expressions.py", "rest(right, place + 1)", "rest(left, place + 1)"),
     "boolean-gives-truth": Plant(
-        "capture/expressions.py", "(not conjunction) if test else m.refine(value)", "not conjunction"
+        "capture/interpreter/expressions.py", "(not conjunction) if test else m.refine(value)", "not conjunction"
     ),
-    "range-rounds-down": Plant("capture/iteration.py", "(span + stride - 1) //", "span //"),
-    "dropped-generator-skips-exit": Plant("capture/code.py", "return isinstance(node, ast.With)", "return False"),
-    "slice-wraps-zero": Plant("capture/models/lists.py", "bound < 0, bound + count", "bound <= 0, bound + count"),
+    "range-rounds-down": Plant("capture/flow/iteration.py", "(span + stride - 1) //", "span //"),
+    "dropped-generator-skips-exit": Plant(
+        "capture/syntax/code.py", "return isinstance(node, ast.With)", "return False"
+    ),
+    "slice-wraps-zero": Plant("capture/builtins/lists.py", "bound < 0, bound + count", "bound <= 0, bound + count"),
     "unstable-sort": Plant("capture/prelude/iterables.py", "score < scores[middle]", "score <= scores[middle]"),
-    "recursion-ignores-handler": Plant("capture/recursion.py", "graph.catches = graph.widened = True", "pass"),
-    "tag-forgets-earlier": Plant("capture/packing.py", "guards[-1], place, tag)", "guards[-1], place, 0)"),
+    "recursion-ignores-handler": Plant("capture/flow/recursion.py", "graph.catches = graph.widened = True", "pass"),
+    "tag-forgets-earlier": Plant("capture/flow/packing.py", "guards[-1], place, tag)", "guards[-1], place, 0)"),
     "third-branch-reads-stale": Plant(
         "passes/branches.py", "known.update(zip(node.results, other.results, strict=True))", "pass"
     ),

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from anabranch.ir import FLOAT, INT, DType, ListType, ScalarType, TensorType, patterns, sizes
-from anabranch.ir.matching import Mismatch, apply_update, flatten, size_check
-from anabranch.ir.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Repeated, sequence
+from anabranch.ir import FLOAT, INT, DType, ListType, ScalarType, TensorType, sizes
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.matching import Mismatch, apply_update, flatten, size_check
+from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Repeated, sequence
 
 ROWS = TensorType(DType.float32, (None, 2))
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from anabranch.ir import BOOL, INT, Builder, DType, ListType, Location, TensorType, ops, patterns, structure
+from anabranch.ir import BOOL, INT, Builder, DType, ListType, Location, TensorType, ops, structure
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Formatted, Leaf, Object, Repeated, Text
 from anabranch.ir.parser import MAX_NESTING, ParseError, parse_module, parse_pattern
-from anabranch.ir.patterns import MISSING, Choice, ClassRef, Const, Formatted, Leaf, Object, Repeated, Text
 from anabranch.ir.printer import Printer
 from anabranch.ir.verify import InvalidGraph, verify
 

@@ -19,7 +19,8 @@ from anabranch.backends.native import loops
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host.tiers import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
-from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, patterns, structure
+from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, structure
+from anabranch.ir.interface import patterns
 from anabranch.passes import specialisation
 from anabranch.schedule import hands_off_everything
 

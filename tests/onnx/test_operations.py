@@ -15,9 +15,10 @@ from anabranch.backends.onnx.legalise import RULES
 from anabranch.backends.onnx.operators import _ELEMENTWISE, TRANSLATIONS
 from anabranch.backends.torch import compile_module
 from anabranch.errors import ExportError
-from anabranch.ir import BOOL, FLOAT, INT, OPS, Builder, DType, ListType, TensorType, ops, patterns, structure
+from anabranch.ir import BOOL, FLOAT, INT, OPS, Builder, DType, ListType, TensorType, ops, structure
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.signature import Parameter, Signature
 from anabranch.ir.ops.scalars import FUNCTIONS
-from anabranch.ir.signature import Parameter, Signature
 from anabranch.ir.verify import IMPURE
 
 onnxruntime.set_default_logger_severity(4)

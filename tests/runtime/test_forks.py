@@ -15,7 +15,7 @@ import anabranch as ab
 from anabranch import forks
 from anabranch.backends.native.build import cache, compiler
 from anabranch.execution import choice
-from anabranch.ir.room import room
+from anabranch.ir.limits import raised_limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -79,7 +79,7 @@ def test_during_a_first_call(make, monkeypatch):
 
 def test_a_child_gets_its_collector_and_recursion_limit_back():
     def work(pause):
-        with room():
+        with raised_limits():
             pause()
 
     before = gc.isenabled(), sys.getrecursionlimit()

@@ -11,7 +11,8 @@ from anabranch import settings
 from anabranch.backends import native
 from anabranch.backends import torch as reference
 from anabranch.backends.native.build import link
-from anabranch.ir import INT, Builder, DType, TensorType, ops, patterns, structure
+from anabranch.ir import INT, Builder, DType, TensorType, ops, structure
+from anabranch.ir.interface import patterns
 from anabranch.schedule import hands_off_everything
 
 MATRIX = TensorType(DType.float32, (6, 6))

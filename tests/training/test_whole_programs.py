@@ -1,9 +1,7 @@
 """Steps and fits in native code, saved, and exported."""
 
 import shutil
-from pathlib import Path
 
-import play
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,17 +9,6 @@ from c_export.exported import assert_same, build, outputs, run
 from scripts import agree
 
 import anabranch as ab
-
-SCENARIOS = {each.name: each for each in play.load(Path(play.__file__).parent / "scenarios", ["steps"])}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("backend", ["torch", "auto"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("lbfgs" in name)) for name in SCENARIOS]
-)
-def test_scenario(name, backend):
-    play.play(SCENARIOS[name], backend)
 
 
 def fit(x, y):

@@ -16,12 +16,13 @@ import numpy as np
 from anabranch.archive import container
 from anabranch.archive.rebuild import rebuild
 from anabranch.errors import Error, ExportError, LoadError
-from anabranch.ir import Location, Module, ops, patterns, types
+from anabranch.ir import Location, Module, ops, types
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.signature import Alias, Carry, Parameter, RequiresGrad, Signature, Update
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.op import expect
 from anabranch.ir.parser import Parser, parse_module, parse_pattern
 from anabranch.ir.printer import SOURCE_WIDTH, Printer, list_reasons
-from anabranch.ir.room import room
-from anabranch.ir.signature import Alias, Carry, Parameter, RequiresGrad, Signature, Update
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type
 from anabranch.ir.verify import check_pattern, verify
 
@@ -70,7 +71,7 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
     return list(dict.fromkeys(found))
 
 
-@room()
+@raised_limits()
 def encode(contents: Contents) -> tuple[str, list[np.ndarray]]:
     """The manifest, and the arrays that it refers to."""
     if found := blockers(contents.module, contents.signature):
@@ -88,7 +89,7 @@ def encode(contents: Contents) -> tuple[str, list[np.ndarray]]:
     return json.dumps(manifest), printer.objects
 
 
-@room()
+@raised_limits()
 def decode(manifest: str, arrays: list[np.ndarray]) -> Contents:
     """The contents, verified, with all facts about sizes and failures inferred again."""
     found = _decode(json.loads(manifest), arrays)

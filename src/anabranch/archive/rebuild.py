@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.ir import Builder, Module, Node, Value, ops, structure
+from anabranch.ir.interface.signature import Signature
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.signature import Signature
 from anabranch.ir.types import Type, common, erase, loosen
 
 

@@ -12,35 +12,29 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.capture import calls, dropping, patterns, pinning, recursion, reshaping, source
-from anabranch.capture.code import Code
-from anabranch.capture.machine import Machine
-from anabranch.capture.models import (  # noqa: F401
-    ambient,
-    autograd,
-    inference,
-    leaves,
-    modules,
-    objects,
-    optimisers,
-    python_calls,
-    tensors,
-)
-from anabranch.capture.outputs import Outputs, is_structure, structures
-from anabranch.capture.outside import Source, Spec
+from anabranch.capture.builtins import objects, python_calls  # noqa: F401
+from anabranch.capture.flow import dropping, pinning, recursion
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.machine import Machine
+from anabranch.capture.interpreter.signals import Failure, Refusal, Restart
+from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
-from anabranch.capture.signals import Failure, Refusal, Restart
-from anabranch.capture.state import State
+from anabranch.capture.pytorch import ambient, autograd, inference, leaves, modules, optimisers, reshaping, tensors  # noqa: F401
+from anabranch.capture.syntax import source
+from anabranch.capture.syntax.code import Code
 from anabranch.capture.training import backward  # noqa: F401
 from anabranch.capture.training import ending as training
 from anabranch.capture.training.records import Ending
-from anabranch.capture.values import DEAD, Frame
+from anabranch.capture.world import patterns
+from anabranch.capture.world.outputs import Outputs, is_structure, structures
+from anabranch.capture.world.outside import Source, Spec
+from anabranch.capture.world.state import State
 from anabranch.errors import CaptureError
 from anabranch.guards import Guards, Path, Predicate
 from anabranch.ir import Module, Region
-from anabranch.ir import patterns as p
-from anabranch.ir.room import room
-from anabranch.ir.signature import Parameter, Signature
+from anabranch.ir.interface import patterns as p
+from anabranch.ir.interface.signature import Parameter, Signature
+from anabranch.ir.limits import raised_limits
 
 MAX_ATTEMPTS = 64
 _TOP = Code(ast.parse("def call(): pass").body[0], "<anabranch>")  # type: ignore[arg-type]
@@ -194,7 +188,7 @@ def _name(target: Any) -> str:
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
     plan, refusals, failures = plan or Plan(portable=True), list[Refusal](), list[Failure]()
-    with room():
+    with raised_limits():
         for _ in range(MAX_ATTEMPTS):
             with Machine(plan) as m:
                 assert isinstance(m, Machine)

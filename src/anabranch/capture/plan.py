@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-from anabranch.capture.heap import Slot
-from anabranch.capture.shapes import Shape
+from anabranch.capture.flow.abstract import AbstractValue
+from anabranch.capture.interpreter.heap import Slot
 from anabranch.ir import Location
 
 InputKey = tuple[str, int | None]  # The label of an input, and an axis if it is a tensor.
@@ -45,7 +45,9 @@ class Plan:
     pinned: set[InputKey] = field(default_factory=set)
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)
     varying: set[str] = field(default_factory=set)  # Outside numbers that keep changing, and so are inputs.
-    state: dict[Slot, tuple[Any, Shape]] = field(default_factory=dict)  # Written outside slots, with their owners.
+    state: dict[Slot, tuple[Any, AbstractValue]] = field(
+        default_factory=dict
+    )  # Written outside slots, with their owners.
     # What the program does to outside slots without reading them, and the lines at which that has proved untrue.
     unread: dict[Slot, Site] = field(default_factory=dict)
     appended: dict[int, Appended] = field(default_factory=dict)  # By the id of the list.

@@ -16,7 +16,8 @@ from anabranch.cli import inputs
 from anabranch.cli.inputs import UsageError
 from anabranch.errors import InputError
 from anabranch.execution.choice import for_backend
-from anabranch.ir import ScalarType, patterns
+from anabranch.ir import ScalarType
+from anabranch.ir.interface import patterns
 from anabranch.program import Program, load
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import anabranch
-from anabranch.capture.source import signature_of
+from anabranch.capture.syntax.source import signature_of
 from anabranch.cli import inputs
 from anabranch.cli.inputs import UsageError
 from anabranch.errors import Error

@@ -12,9 +12,9 @@ from anabranch import faults, passes
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError, BuildError, Error
 from anabranch.ir import Module
-from anabranch.ir.arrays import to_array, to_tensor
-from anabranch.ir.nested import leaves, map_typed, mapped
-from anabranch.ir.room import room
+from anabranch.ir.interface.arrays import to_array, to_tensor
+from anabranch.ir.interface.nested import leaves, map_typed, mapped
+from anabranch.ir.limits import raised_limits
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
 _warned = False
@@ -25,7 +25,7 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"the back end is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
-@room()
+@raised_limits()
 def for_backend(module: Module) -> Module:
     """An optimised module without its gradient marks, which may have hidden common subexpressions."""
     stripped = passes.strip_marks(module)

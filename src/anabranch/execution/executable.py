@@ -18,8 +18,8 @@ from anabranch.execution.results import Origins, Sharing
 from anabranch.execution.training import Training
 from anabranch.execution.variants import Variant, Variants, variant_module
 from anabranch.ir import ListType, Module, TensorType, Value, ops, sizes
-from anabranch.ir.nested import leaves, mapped
-from anabranch.ir.room import room
+from anabranch.ir.interface.nested import leaves, mapped
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
@@ -71,7 +71,7 @@ def _may_have_gradient(value: Value) -> bool:
 class Executable:
     """It compiles on the first call, and may be called from several threads."""
 
-    @room()
+    @raised_limits()
     def __init__(self, source: Module, backend: str = "auto", *, arrays: str | None = None) -> None:
         """`arrays` is "torch" or "numpy". Without it, each call goes by its inputs."""
         choice.check_backend(backend)
@@ -119,7 +119,7 @@ class Executable:
         """`attempt`, for a caller without guards."""
         return self.attempt and _arrays("torch").other_tools.unless_active(self.attempt)
 
-    @room()
+    @raised_limits()
     def runner(self, arrays: str = "torch", wanted: tuple[bool, ...] | None = None) -> Runner:
         key = wanted or arrays
         if key in self._runners:
@@ -134,7 +134,7 @@ class Executable:
         self._runners[key] = runner
         return runner
 
-    @room()
+    @raised_limits()
     def _compile(self, module: Module) -> Runner:
         runner, self.chosen = choice.compile_module(passes.optimise(passes.strip_marks(module)), self.backend, "torch")
         return runner

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anabranch import passes
 from anabranch.ir import Module, ops
-from anabranch.ir.room import room
+from anabranch.ir.limits import raised_limits
 from anabranch.passes.memory.origins import Traced, trace_origins
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
@@ -34,13 +34,13 @@ class Lowered:
     sees_history: bool  # Whether the program makes leaves, or depends on which tensors require grad.
 
 
-@room()
+@raised_limits()
 def lower(module: Module) -> Lowered:
     """For export: no input changes, and the final contents of those that the program writes are further results."""
     return _finish(module, Traced(module, {}, set(), set()), passes.purify(module))
 
 
-@room()
+@raised_limits()
 def lower_for_call(module: Module, differentiable: bool = False, distinct: bool = False) -> Lowered:
     """The module writes its inputs in place, and says how its results lie in memory.
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Value, ops
-from anabranch.ir.nested import leaves, mapped
+from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
 from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED, VIEWED

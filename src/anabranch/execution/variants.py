@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from anabranch.errors import InputError
 from anabranch.execution.lowering import Lowered
 from anabranch.ir import INT, Builder, ListType, Module, TensorType, Type, Value, ops, structure
-from anabranch.ir.nested import leaves, mapped
+from anabranch.ir.interface.nested import leaves, mapped
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.room import room
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.flow import refers, tensor_in
@@ -169,7 +169,7 @@ def _rebuilt(passed: Passed, type_: Any, given: Value, pools: Sequence[Value]) -
     return given if list(order) == sorted(order) else _each(given, type_, unsorted)
 
 
-@room()
+@raised_limits()
 def variant_module(module: Module, variant: Variant) -> Module:
     module = separate_entries(module)
     main, rewriter = module.main, Rewriter(module)

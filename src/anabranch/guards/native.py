@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from anabranch.guards.model import Checker, Guard, Guards, Path, Predicate, Step, count_uses
-from anabranch.ir import matching
-from anabranch.ir.patterns import MISSING
+from anabranch.ir.interface import matching
+from anabranch.ir.interface.patterns import MISSING
 
 # As in guards.c, where they continue `Step` and `Predicate`.
 _OPERAND, _VERSIONED_ENTRY = Step.CONSTANT, 10

@@ -6,8 +6,8 @@ import types
 from typing import Any
 
 from anabranch.guards.model import Checker, Guard, Guards, Path, Predicate, Step, count_uses
-from anabranch.ir import matching
-from anabranch.ir.patterns import MISSING
+from anabranch.ir.interface import matching
+from anabranch.ir.interface.patterns import MISSING
 
 _STEPS = {
     Step.ENTRY: "get({x}, {key}, MISSING)",

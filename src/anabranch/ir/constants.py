@@ -19,7 +19,7 @@ import numpy as np
 
 from anabranch import errors
 from anabranch.ir.dtypes import DType
-from anabranch.ir.patterns import MISSING
+from anabranch.ir.interface.patterns import MISSING
 
 _ENUM_BASES: dict[str, Any] = {"": enum.Enum, "int": enum.IntEnum, "str": enum.StrEnum}
 

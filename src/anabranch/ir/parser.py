@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anabranch.errors import Error
-from anabranch.ir import constants, ndarrays, sizes
+from anabranch.ir import constants, sizes
 from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Location, Module, Node, Region, Value
-from anabranch.ir.op import OPS
-from anabranch.ir.patterns import (
+from anabranch.ir.interface import ndarrays
+from anabranch.ir.interface.patterns import (
     BASES,
     CONVERSIONS,
     Choice,
@@ -34,6 +34,7 @@ from anabranch.ir.patterns import (
     Text,
     stand_in,
 )
+from anabranch.ir.op import OPS
 from anabranch.ir.printer import PLAIN_NAME
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type
 

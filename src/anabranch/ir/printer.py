@@ -15,7 +15,18 @@ import numpy as np
 from anabranch.ir import constants, sizes
 from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Location, Module, Node, Region, Value
-from anabranch.ir.patterns import BASES, Choice, ClassRef, Const, Formatted, Leaf, Object, Pattern, Repeated, Text
+from anabranch.ir.interface.patterns import (
+    BASES,
+    Choice,
+    ClassRef,
+    Const,
+    Formatted,
+    Leaf,
+    Object,
+    Pattern,
+    Repeated,
+    Text,
+)
 from anabranch.ir.types import ListType, ScalarType, TensorType
 
 PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")

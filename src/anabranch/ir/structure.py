@@ -8,8 +8,8 @@ from typing import Any
 from anabranch.ir import ops, sizes
 from anabranch.ir.builder import current
 from anabranch.ir.graph import Node, Region, Value
+from anabranch.ir.interface.patterns import error_pattern
 from anabranch.ir.op import as_value
-from anabranch.ir.patterns import error_pattern
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type, dims, floor, instantiate, join, with_dims
 
 

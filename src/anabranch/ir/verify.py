@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.errors import Error
-from anabranch.ir import ops, patterns
+from anabranch.ir import ops
 from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Module, Node, Region, Value
+from anabranch.ir.interface import patterns
 from anabranch.ir.op import OPS, CertainFailure, Op, expect
 from anabranch.ir.printer import Printer
 from anabranch.ir.sizes import Expr

@@ -13,14 +13,14 @@ from typing import Any
 from torch import nn
 
 from anabranch import settings
-from anabranch.capture.heap import blank
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.builtins.registry import replaces
+from anabranch.capture.interpreter.heap import blank
 from anabranch.execution.choice import check_backend
-from anabranch.jit import transforms  # noqa: F401
 from anabranch.jit.arguments import has_hooks
 from anabranch.jit.dispatcher import Dispatcher
 from anabranch.jit.methods import MethodDispatcher, RunsAsPython
 from anabranch.torchlib import private
+from anabranch.transforms import functorch  # noqa: F401
 
 
 class _Compiled:

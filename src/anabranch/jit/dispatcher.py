@@ -7,7 +7,7 @@ from typing import Any
 
 from anabranch import backends, forks
 from anabranch.capture import Plan, capture_call
-from anabranch.capture.models.python_calls import ResultUnknown
+from anabranch.capture.builtins.python_calls import ResultUnknown
 from anabranch.capture.plan import GRADIENT_CHANGED
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise

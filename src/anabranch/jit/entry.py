@@ -16,11 +16,11 @@ from anabranch.backends import bars
 from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
-from anabranch.capture.models.python_calls import OBSERVER
+from anabranch.capture.builtins.python_calls import OBSERVER
 from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
 from anabranch.guards import Checker, native, python
-from anabranch.ir import patterns
+from anabranch.ir.interface import patterns
 from anabranch.jit import histories, inference, nested, state, turns  # noqa: F401
 from anabranch.torchlib import private
 

@@ -11,8 +11,8 @@ import torch
 from anabranch.backends.host import Commit
 from anabranch.capture.training.records import Ending
 from anabranch.execution import Executable
-from anabranch.ir import patterns
-from anabranch.ir.nested import mapped
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.nested import mapped
 from anabranch.torchlib import private
 
 _MESSAGE = "Trying to backward through the graph a second time: the compiled call has run `backward()` on this tensor"

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from anabranch.capture.models.inference import Results
+from anabranch.capture.pytorch.inference import Results
 from anabranch.execution import Executable
-from anabranch.ir.nested import leaves, mapped
+from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.torchlib import private
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.builtins.registry import replaces
 from anabranch.execution.choice import check_backend
 from anabranch.jit import capture, jit
 

@@ -6,12 +6,12 @@ import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from anabranch.capture.outputs import Fetched
-from anabranch.capture.outside import read_slot, write_slot
+from anabranch.capture.interpreter.values import ITEMS
 from anabranch.capture.plan import Appended
-from anabranch.capture.state import State
-from anabranch.capture.values import ITEMS
-from anabranch.ir import matching, patterns
+from anabranch.capture.world.outputs import Fetched
+from anabranch.capture.world.outside import read_slot, write_slot
+from anabranch.capture.world.state import State
+from anabranch.ir.interface import matching, patterns
 
 
 def builder(pattern: patterns.Pattern) -> Callable[..., Any]:

@@ -99,7 +99,7 @@ def _drop_stores(region: Region, unseen: frozenset[Slot]) -> frozenset[Slot]:
 
 
 def remove_dead_code(module: Module, stores: bool = True) -> None:
-    """In place. With `stores`, the offers and overwrites that nothing can observe go too."""
+    """In place. With `stores`, the early commits and overwrites that nothing can observe go too."""
     nodes = [node for node in module.walk() if node.op in (ops.store, ops.overwrite) or "callee" in node.attrs]
     if stores and any("callee" not in node.attrs for node in nodes):
         last = not any(node.attrs.get("callee") == "main" for node in nodes)

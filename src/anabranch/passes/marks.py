@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.ir import Module, Node, Value, ops
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.room import room
 from anabranch.passes.functions import drop_uncalled
 
 MARKS = {ops.detach, ops.watch, ops.tap, ops.keep_history, ops.custom_gradient, ops.checkpoint, ops.requires_grad}
@@ -22,7 +22,7 @@ class _Stripper(Rewriter):
         return operands[: len(node.results)] if node.op in MARKS else super().node(node, operands)
 
 
-@room()
+@raised_limits()
 def strip_marks(module: Module) -> Module:
     """The module as a back end takes it. One that has no mark comes back as it is."""
     if not any(node.op in MARKS for node in module.walk()):

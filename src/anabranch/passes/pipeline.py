@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from anabranch.ir import Module, Type
-from anabranch.ir.room import room
+from anabranch.ir.limits import raised_limits
 from anabranch.passes.branches import merge_branches
 from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import drop_steady_params, drop_uncalled
@@ -18,7 +18,7 @@ STEPS: list[Callable[[Module], bool]] = [remove_trivial_phis, merge_branches, ho
 MAX_ROUNDS = 4
 
 
-@room()
+@raised_limits()
 def specialise(module: Module, main_types: Sequence[Type] | None) -> Module:
     """An optimised copy of a pure module, for inputs of these types. They may have constant sizes and ints."""
     for remaining in reversed(range(MAX_ROUNDS)):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.errors import InputError
-from anabranch.ir import DType, ListType, TensorType, Type, arrays
+from anabranch.ir import DType, ListType, TensorType, Type
+from anabranch.ir.interface import arrays
 
 Flavour = Callable[[Any, TensorType], Any]  # Converts one tensor or array.
 

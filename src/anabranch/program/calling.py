@@ -10,9 +10,10 @@ import numpy as np
 
 from anabranch.archive import python_signature
 from anabranch.errors import InputError
-from anabranch.ir import Type, patterns
-from anabranch.ir.matching import Mismatch, apply_update, follow, matcher, size_check
-from anabranch.ir.signature import Alias, Signature, Update
+from anabranch.ir import Type
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.matching import Mismatch, apply_update, follow, matcher, size_check
+from anabranch.ir.interface.signature import Alias, Signature, Update
 
 
 class Targets(NamedTuple):

@@ -17,12 +17,13 @@ from anabranch import archive, execution, forks
 from anabranch.errors import ExportError, InputError
 from anabranch.execution.choice import check_backend, for_backend
 from anabranch.execution.executable import hide_from_compile
-from anabranch.ir import Location, Module, TensorType, Type, ops, patterns
+from anabranch.ir import Location, Module, TensorType, Type, ops
 from anabranch.ir.constants import optional_torch
-from anabranch.ir.nested import leaves, map_typed
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.nested import leaves, map_typed
+from anabranch.ir.interface.signature import Signature
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
-from anabranch.ir.room import room
-from anabranch.ir.signature import Signature
 from anabranch.program.arrays import (
     Flavour,
     filled_copy,
@@ -44,7 +45,7 @@ class Program:
     Threads may share a program. If it has state, their calls take turns.
     """
 
-    @room()
+    @raised_limits()
     def __init__(
         self,
         module: Module,
@@ -195,7 +196,7 @@ class Program:
         """The line of source at a location of the graph, as it was at capture, or "" if the program lacks it."""
         return self._contents.source(location)
 
-    @room()
+    @raised_limits()
     def __str__(self) -> str:
         return Printer(source=self._contents.source).module(self.module)
 
@@ -230,7 +231,7 @@ class Program:
         if reasons:
             raise ExportError(f"{target} cannot hold this program:{list_reasons(reasons, self._contents.source)}")
 
-    @room()
+    @raised_limits()
     def obstacles(self) -> dict[str, Reasons]:
         """All that would stop `save`, `to_onnx` and `to_c`, under the keys "save", "onnx" and "c"."""
         from anabranch.backends import onnx

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.ir import DType, ScalarType, TensorType, Type, patterns
-from anabranch.ir.patterns import Choice, Const, Leaf, Object, Pattern
-from anabranch.ir.signature import Signature
+from anabranch.ir import DType, ScalarType, TensorType, Type
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.patterns import Choice, Const, Leaf, Object, Pattern
+from anabranch.ir.interface.signature import Signature
 
 Call = Callable[[Sequence[Any]], Any]
 _MOST_DEPTH = 8

@@ -14,10 +14,10 @@ import numpy as np
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Builder, ListType, Module, TensorType, Type, Value, ops, structure
-from anabranch.ir.arrays import to_array
-from anabranch.ir.nested import leaves, map_typed
+from anabranch.ir.interface.arrays import to_array
+from anabranch.ir.interface.nested import leaves, map_typed
+from anabranch.ir.interface.signature import Carry, Signature
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.signature import Carry, Signature
 from anabranch.passes import purify
 from anabranch.passes.memory.aliases import Aliases
 

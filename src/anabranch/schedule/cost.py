@@ -10,7 +10,7 @@ from anabranch.ir import Node, TensorType, Value
 from anabranch.schedule.dependencies import Task
 
 ASSUMED_SIZE = 64  # For a size that only a run can tell.
-ASSUMED_TRIPS = 64
+ASSUMED_ITERATIONS = 64
 # Nanoseconds of one core.
 _NODE, _ELEMENT, _MULTIPLY_ADD, _SORTED_ELEMENT, _UNKNOWN_CALL = 2.0, 0.1, 0.03, 20.0, 20_000.0
 _FREE = frozenset({"constant", "size", "item", "undefined"})
@@ -29,7 +29,7 @@ def node_cost(node: Node) -> float:
     name = node.op.name
     if node.regions:
         dearest = max(sum(map(node_cost, region.nodes)) for region in node.regions)
-        return _NODE + dearest * (ASSUMED_TRIPS if name == "loop" else 1)
+        return _NODE + dearest * (ASSUMED_ITERATIONS if name == "loop" else 1)
     if name in ("call", "opaque"):
         return _UNKNOWN_CALL
     if node.op.view or name in _FREE:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from anabranch.ir import DType, TensorType, Value, ops
-from anabranch.ir.arrays import to_array
+from anabranch.ir.interface.arrays import to_array
 from anabranch.torchlib.context import MODE, Unsupported
 
 _TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in DType}

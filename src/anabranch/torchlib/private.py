@@ -253,7 +253,11 @@ def note_hooks(function: Any, attribute: str) -> None:
     """A node of this `autograd.Function` sets the attribute on itself when it is given a hook."""
 
     def noting(register: Any) -> Any:
-        return lambda node, hook: setattr(node, attribute, True) or register(node, hook)
+        def note_and_register(node: Any, hook: Any) -> Any:
+            setattr(node, attribute, True)
+            return register(node, hook)
+
+        return note_and_register
 
     for name in ("register_hook", "register_prehook"):
         setattr(function._backward_cls, name, noting(getattr(function._backward_cls, name)))

@@ -34,7 +34,7 @@ _BY_COLUMNS = ("nonzero", "argwhere")
 @functools.cache
 def is_pointwise(name: str) -> bool:
     """Whether PyTorch runs the operator through its iterator over elements."""
-    packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
+    packet: Any = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     return name in _ALSO_POINTWISE or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 

@@ -20,14 +20,14 @@ from anabranch.backends.onnx.interface import flatten_interface
 from anabranch.backends.onnx.legalise import legalise
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module
+from anabranch.ir.interface.signature import Signature
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.printer import list_reasons, source_line
-from anabranch.ir.room import room
-from anabranch.ir.signature import Signature
 
 __all__ = ["Blocker", "blockers", "export"]
 
 
-@room()
+@raised_limits()
 def export(
     path: str | os.PathLike[str],
     module: Module,

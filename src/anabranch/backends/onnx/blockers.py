@@ -8,8 +8,8 @@ from typing import NamedTuple
 from anabranch.backends.onnx.interface import fields
 from anabranch.backends.onnx.probes import is_foreseeable
 from anabranch.ir import ListType, Location, Module, Node, TensorType, Type, ops
-from anabranch.ir.patterns import MISSING, Choice, Const, Formatted, Pattern, Repeated, Text
-from anabranch.ir.signature import Signature
+from anabranch.ir.interface.patterns import MISSING, Choice, Const, Formatted, Pattern, Repeated, Text
+from anabranch.ir.interface.signature import Signature
 from anabranch.passes.functions import reachable
 
 _NESTED = "a list of lists, and sequences do not nest"

@@ -18,7 +18,8 @@ from anabranch.backends.onnx.appends import appended_lists, known_items
 from anabranch.backends.onnx.graph import Writer, declare, element_type, is_widened, onnx_type
 from anabranch.backends.onnx.interface import Interface
 from anabranch.backends.onnx.operators import translate
-from anabranch.ir import BOOL, INT, ListType, Module, Node, Region, TensorType, Type, Value, ops, patterns
+from anabranch.ir import BOOL, INT, ListType, Module, Node, Region, TensorType, Type, Value, ops
+from anabranch.ir.interface import patterns
 
 _PASSING = {ops.if_, ops.loop, ops.list_new, ops.list_append, ops.list_insert}
 _SPLITTABLE = ("FLOAT", "DOUBLE", "INT32", "INT64")  # ONNX Runtime splits no other type into a sequence.

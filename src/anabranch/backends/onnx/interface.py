@@ -24,11 +24,11 @@ from anabranch.ir import (
     ops,
     structure,
 )
-from anabranch.ir import patterns as pat
 from anabranch.ir import sizes as sz
-from anabranch.ir.matching import flatten, same
+from anabranch.ir.interface import patterns as pat
+from anabranch.ir.interface.matching import flatten, same
+from anabranch.ir.interface.signature import Signature
 from anabranch.ir.rewrite import Rewriter
-from anabranch.ir.signature import Signature
 from anabranch.ir.types import dims, erase, loosen
 
 NUMBER_DTYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}

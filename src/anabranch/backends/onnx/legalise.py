@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch.backends.onnx import functions, guards, numbers, tensors
+from anabranch.backends.onnx import checks, functions, numbers, tensors
 from anabranch.ir import DType, Module, Node, Op, Region, Value, as_value, current, ops, sizes
 from anabranch.ir.rewrite import Rewriter
 
@@ -47,7 +47,7 @@ class _Legaliser(Rewriter):
         if computes and any(x.is_tensor and x.dtype in _WIDER for x in operands):
             return self.nested(lambda: _widened(node, operands), self.trusted) or []
         if not self.trusted:
-            self.nested(lambda: _guarded(node, operands), True)
+            self.nested(lambda: _checked(node, operands), True)
         if op.decomposition and not _is_native(node):
             return self.nested(lambda: op.decomposition(*operands, **attrs), self.trusted) or []  # type: ignore[misc]
         found = self.nested(lambda: RULES[op](*operands, **attrs), True) if op in RULES else None
@@ -72,8 +72,8 @@ class _Legaliser(Rewriter):
             self.trusted = outer
 
 
-def _guarded(node: Node, operands: list[Value]) -> list[Value]:
-    guards.guard(node, operands)
+def _checked(node: Node, operands: list[Value]) -> list[Value]:
+    checks.check(node, operands)
     return []
 
 

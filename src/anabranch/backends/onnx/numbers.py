@@ -72,12 +72,12 @@ def _require_fits(estimate: Any) -> None:
     require(abs(estimate) < 2.0**63, OverflowError, "the number is not finite, or does not fit in 64 bits")
 
 
-def guard(node: Node, operands: list[Value]) -> None:
+def check(node: Node, operands: list[Value]) -> None:
     fn, kind = node.attrs["fn"], operands[-1].type.kind
     if fn in ("div", "ratio", "floordiv", "mod"):
         require(operands[1].ne(0), ZeroDivisionError, "division by zero")
     elif kind is int:
-        _guard_ints(fn, operands)
+        _check_ints(fn, operands)
     elif fn in ("int", *_ROUNDINGS) and kind is float:
         _require_fits(operands[0])
     elif node.fallible:
@@ -90,7 +90,7 @@ def guard(node: Node, operands: list[Value]) -> None:
         require(apply("ne", abs(result), math.inf) | apply("not", all_finite), OverflowError, "math range error")
 
 
-def _guard_ints(fn: str, operands: list[Value]) -> None:
+def _check_ints(fn: str, operands: list[Value]) -> None:
     if fn in ("pow", "shl", "shr"):
         require(operands[1] >= 0, ValueError, "a negative exponent or shift count")
     # Adding a small number at a time, a run would take years to overflow.

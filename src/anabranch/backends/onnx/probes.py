@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.ir import Node, Region, Value, as_value, ops, patterns, structure
+from anabranch.ir import Node, Region, Value, as_value, ops, structure
+from anabranch.ir.interface import patterns
 from anabranch.ir.rewrite import Rewriter
 
 

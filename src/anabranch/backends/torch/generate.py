@@ -21,8 +21,9 @@ from anabranch.backends.torch.expressions import Expressions, filling, number_pl
 from anabranch.backends.torch.inputs import copy_of
 from anabranch.backends.torch.ownership import CHANGES, REARRANGEMENTS, Ownership, allocates
 from anabranch.backends.torch.regions import compile_region, straight_runs
-from anabranch.ir import Location, Module, Node, Region, Value, ops, patterns
-from anabranch.ir.arrays import to_tensor
+from anabranch.ir import Location, Module, Node, Region, Value, ops
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.arrays import to_tensor
 from anabranch.ir.uses import Reads
 
 FILE = "<anabranch graph>"
@@ -236,8 +237,8 @@ class Generator:
             for other in map(self.name, self.ownership.overlapping[node]):
                 self.line(f"{other} = kernels.apart({other}, {old})")
             if slots := self.ownership.changed[base]:
-                offers = (after for after in following if after.op is ops.store and after.operands[0] is node.result)
-                replaced = next((offer.attrs["result"] for offer in offers), None)
+                stores = (after for after in following if after.op is ops.store and after.operands[0] is node.result)
+                replaced = next((store.attrs["result"] for store in stores), None)
                 alone += f" and not stores.hold({old}, {self.bind(slots)}, {replaced})"
             copy = old if alone == "True" else f"{old} if {alone} else {copy}"
         self.line(f"{result} = {copy}")

@@ -12,7 +12,7 @@ from torch import Tensor
 from anabranch.backends.torch import kernels
 from anabranch.backends.torch.ownership import allocates
 from anabranch.ir import Module, Node, Value, ops
-from anabranch.ir.nested import leaves
+from anabranch.ir.interface.nested import leaves
 from anabranch.ir.rewrite import Rewriter
 
 

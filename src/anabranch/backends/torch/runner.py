@@ -16,10 +16,10 @@ from anabranch.backends.torch.generate import FILE, Generator
 from anabranch.backends.torch.inputs import Memory, without_needless_snapshots
 from anabranch.backends.torch.kernels import Stores
 from anabranch.ir import Module, ops
-from anabranch.ir.room import room
+from anabranch.ir.limits import raised_limits
 
 
-@room()
+@raised_limits()
 def _load(generator: Generator) -> tuple[str, Callable[..., Any]]:
     source = generator.source()
     exec(compile(source, FILE, "exec"), generator.namespace)
@@ -36,7 +36,7 @@ def _add_frames(error: BaseException) -> None:
 
 
 class TorchRunner:
-    @room()
+    @raised_limits()
     def __init__(self, module: Module, compile_regions: bool = False) -> None:
         module = without_needless_snapshots(module)
         self._writes = any(node.op in (ops.load, ops.overwrite) for node in module.walk())

@@ -12,7 +12,7 @@ from torch import Tensor
 from anabranch.backends.torch import other_tools, tape  # noqa: F401
 from anabranch.errors import InputError
 from anabranch.ir import TensorType
-from anabranch.ir.arrays import to_array
+from anabranch.ir.interface.arrays import to_array
 from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous

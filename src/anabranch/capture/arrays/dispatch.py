@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from anabranch.capture import attributes, calls, constants, iteration, shapes
 from anabranch.capture.arrays import foreign, held, lowered
-from anabranch.capture.models import autograd, leaves, lists, text
-from anabranch.capture.models.registry import DECLINED, models, pure
+from anabranch.capture.builtins import lists, text
+from anabranch.capture.builtins.registry import DECLINED, builtin, pure
+from anabranch.capture.flow import abstract, iteration
+from anabranch.capture.interpreter import attributes, calls, constants
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import MISSING, Array, Method, Rows, class_of, is_number, is_tensor
 from anabranch.capture.plan import NumPy
 from anabranch.capture.prelude import ndarrays as prelude
-from anabranch.capture.signals import Refusal
-from anabranch.capture.values import MISSING, Array, Method, Rows, class_of, is_number, is_tensor
+from anabranch.capture.pytorch import autograd, leaves
 from anabranch.ir import DType, Value, ops
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 _UFUNC_NAMES = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"},
@@ -216,7 +218,7 @@ def write(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _writer(function: Any, place: int) -> None:
-    @models(function)
+    @builtin(function)
     def model(m: Machine, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= place:
             return DECLINED
@@ -228,15 +230,13 @@ for _function in (np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.
 for _name in ("__setitem__", "fill", "sort", "partition", "put"):
     _writer(getattr(np.ndarray, _name), 0)
 _writer(np.ufunc.at, 1)
-models(np.empty)(lambda m, *args, **kwargs: calls.call(m, np.zeros, args, kwargs))
-models(np.empty_like)(lambda m, *args, **kwargs: calls.call(m, np.zeros_like, args, kwargs))
-for _function in (np.ufunc.reduce, np.ufunc.accumulate, np.ufunc.outer):
-    models(_function)(
-        lambda m, *args, _function=_function, **kwargs: constants.compute(m, _function, args, kwargs, True)
-    )
+builtin(np.empty)(lambda m, *args, **kwargs: calls.call(m, np.zeros, args, kwargs))
+builtin(np.empty_like)(lambda m, *args, **kwargs: calls.call(m, np.zeros_like, args, kwargs))
+for _method in (np.ufunc.reduce, np.ufunc.accumulate, np.ufunc.outer):
+    builtin(_method)(lambda m, *args, _method=_method, **kwargs: constants.compute(m, _method, args, kwargs, True))
 
 
-@models(torch.Tensor.numpy)
+@builtin(torch.Tensor.numpy)
 def _numpy(m: Machine, x: Any, *, force: bool = False) -> Array:
     x = m.concrete(x)
     if x.dtype is DType.bfloat16 or (x.device != "cpu" and not force):
@@ -246,19 +246,19 @@ def _numpy(m: Machine, x: Any, *, force: bool = False) -> Array:
     return held.array(calls.call(m, torch.Tensor.cpu, (ops.detach(x),)))
 
 
-@models(np.asarray, torch.Tensor.__array__)
+@builtin(np.asarray, torch.Tensor.__array__)
 def _as_array(m: Machine, x: Any) -> Any:
     return _numpy(m, x) if is_tensor(m.concrete(x)) else DECLINED
 
 
-def _is_array_shape(shape: shapes.Shape) -> bool:
-    return isinstance(shape, shapes.Parts) and type(shape.kind) is tuple and shape.kind[0] is Array
+def _is_array_shape(shape: abstract.AbstractValue) -> bool:
+    return isinstance(shape, abstract.Parts) and type(shape.kind) is tuple and shape.kind[0] is Array
 
 
 def _holds_arrays(m: Machine, value: Any) -> bool:
     value = m.concrete(value)
     if type(value) is list and type(found := lists.contents(m, value)) is Rows:
-        return any(map(_is_array_shape, shapes.walk(found.item)))
+        return any(map(_is_array_shape, abstract.walk(found.item)))
     items = lists.static_items(m, value) if type(value) is list else value if type(value) is tuple else ()
     return type(value) is Array or any(_holds_arrays(m, item) for item in items)
 

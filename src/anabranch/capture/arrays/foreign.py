@@ -15,19 +15,23 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import constants, packing, patterns, pinning, shapes
 from anabranch.capture.arrays import held
-from anabranch.capture.models import autograd, dicts, leaves
+from anabranch.capture.builtins import dicts
+from anabranch.capture.flow import abstract, packing, pinning
+from anabranch.capture.interpreter import constants
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import ITEMS, Array, Order, class_of, is_tensor
 from anabranch.capture.plan import NumPy
-from anabranch.capture.signals import Refusal
-from anabranch.capture.values import ITEMS, Array, Order, class_of, is_tensor
+from anabranch.capture.pytorch import autograd, leaves
+from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError
-from anabranch.ir import ListType, TensorType, Type, Value, matching, ndarrays, ops, sizes, types
-from anabranch.ir import patterns as p
+from anabranch.ir import ListType, TensorType, Type, Value, ops, sizes, types
 from anabranch.ir.explaining import EAGER_REMEDY, explain
+from anabranch.ir.interface import matching, ndarrays
+from anabranch.ir.interface import patterns as p
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 _GUESSES = ((3, 1), (2, 0), (4, 2), (1, 1), (8, 8))  # For sizes, and for ints, that only a run can tell.
 
@@ -48,21 +52,22 @@ def _example(m: Machine, type_: Type, size: int, integer: int) -> Any:
     return made.to(torchlib.to_torch_dtype(type_.dtype))
 
 
-def _shape(value: Any) -> shapes.Shape:
+def _shape(value: Any) -> abstract.AbstractValue:
     if isinstance(value, torch.Tensor):
-        return shapes.Leaf(types.erase(torchlib.type_of(value)))
+        return abstract.Leaf(types.erase(torchlib.type_of(value)))
     if ndarrays.fits(value):
-        return shapes.Parts((Array, type(value)), (_shape(ndarrays.to_tensor(value)),))
-    if type_ := shapes.number_type(value):
-        return shapes.Leaf(type_)
+        kind: Any = Array, type(value)
+        return abstract.Parts(kind, (_shape(ndarrays.to_tensor(value)),))
+    if type_ := abstract.number_type(value):
+        return abstract.Leaf(type_)
     if isinstance(value, tuple):
-        return shapes.Parts(class_of(value), tuple(map(_shape, value)))
+        return abstract.Parts(class_of(value), tuple(map(_shape, value)))
     if type(value) is list:
-        return shapes.Parts(
-            (list, None, (ITEMS,)), (shapes.Many(shapes.Unifier().item(*map(_shape, value))),), [], (ITEMS,)
+        return abstract.Parts(
+            (list, None, (ITEMS,)), (abstract.Many(abstract.Unifier().item(*map(_shape, value))),), [], (ITEMS,)
         )
     if value is None or value is NotImplemented or isinstance(value, (np.dtype, type)):
-        return shapes.Same(value)
+        return abstract.Same(value)
     raise Refusal(f"NumPy gives a `{type(value).__name__}` here, with contents that a graph cannot hold")
 
 
@@ -117,7 +122,7 @@ class Call:
             warnings.simplefilter("ignore")
             return self.function(*given[0], **given[1])
 
-    def _shape(self) -> shapes.Shape:
+    def _shape(self) -> abstract.AbstractValue:
         """The dtype of an empty list is float64, whatever its items would be."""
         shape, lists = _shape(self.result), [operand for operand in self.operands if operand.is_list]
         if not lists:
@@ -126,7 +131,7 @@ class Call:
             other = _shape(self._quietly(p.build(self.pattern, [[] if type(x) is list else x for x in self.row])))
         except (ValueError, TypeError, IndexError, ArithmeticError):  # The run raises it too.
             return shape
-        differs = shapes.outline(other) != shapes.outline(shape)
+        differs = abstract.outline(other) != abstract.outline(shape)
         return other if differs and self.m.decide(ops.list_len(lists[0]).eq(0)) else shape
 
     def _prefer_constants(self) -> None:

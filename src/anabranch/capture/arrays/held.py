@@ -8,14 +8,15 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import calls
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal, Restart
+from anabranch.capture.interpreter.values import Array
 from anabranch.capture.plan import NumPy
-from anabranch.capture.signals import Refusal, Restart
-from anabranch.capture.values import Array
-from anabranch.ir import DType, Value, ndarrays, ops
+from anabranch.ir import DType, Value, ops
+from anabranch.ir.interface import ndarrays
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 
 def is_numpy(value: Any) -> bool:

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture import calls
 from anabranch.capture.arrays import foreign, held
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.values import Array, class_of, is_number, options_of
 from anabranch.capture.prelude import ndarrays as prelude
-from anabranch.capture.values import Array, class_of, is_number, options_of
-from anabranch.ir import DType, Value, ndarrays, ops, sizes
+from anabranch.ir import DType, Value, ops, sizes
+from anabranch.ir.interface import ndarrays
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 _RENAMED = {"divide": "div", "power": "pow", "equal": "eq", "fabs": "abs", "rint": "round", "invert": "bitwise_not"}
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal".split()

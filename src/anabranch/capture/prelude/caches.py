@@ -1,4 +1,4 @@
-"""`functools.lru_cache` around a function that the program defines, and the calls that `models/caches.py` emits."""
+"""`functools.lru_cache` around a function that the program defines, and the calls that `builtins/caches.py` emits."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import constants
-from anabranch.capture.models.registry import DECLINED, models, replaces
-from anabranch.capture.values import ITEMS, Items
+from anabranch.capture.builtins.registry import DECLINED, builtin, replaces
+from anabranch.capture.interpreter import constants
+from anabranch.capture.interpreter.values import ITEMS, Items
 
 
 def _is_same_key(a: Any, b: Any) -> Any:
@@ -30,7 +30,7 @@ def _position(keys: Any, key: Any) -> int:
     return -1
 
 
-@models(_position)
+@builtin(_position)
 def _known_position(m: Any, keys: Any, key: Any) -> Any:
     """Interpreting the search would take quadratic time."""
     found = m.refine(m.heap.read(m.concrete(keys), ITEMS))

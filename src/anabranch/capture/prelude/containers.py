@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import methods, replaces
+from anabranch.capture.builtins.registry import methods, replaces
+from anabranch.capture.interpreter.values import DictView
 from anabranch.capture.prelude.iterables import NOTHING, contains, equal
-from anabranch.capture.values import DictView
 
 Deque, Ordered = collections.deque, collections.OrderedDict
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import methods, replaces
-from anabranch.capture.values import DictView
+from anabranch.capture.builtins.registry import methods, replaces
+from anabranch.capture.interpreter.values import DictView
 
 NOTHING = object()
 

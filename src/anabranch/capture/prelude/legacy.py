@@ -10,7 +10,7 @@ import torch
 from torch.autograd import Variable
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.builtins.registry import replaces
 
 
 @replaces(Variable)

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import constants, intrinsics
-from anabranch.capture.models.registry import methods, replaces
+from anabranch.capture import intrinsics
+from anabranch.capture.builtins.registry import methods, replaces
+from anabranch.capture.interpreter import constants
 from anabranch.capture.prelude import containers, iterables
 from anabranch.ir.floats import halves
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.builtins.registry import replaces
 from anabranch.torchlib import Unsupported, private
 
 _KEY_PADDING = 1  # The kind of mask.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anabranch.capture.models.registry import replaces, unwraps
+from anabranch.capture.builtins.registry import replaces, unwraps
 from anabranch.torchlib import private
 
 

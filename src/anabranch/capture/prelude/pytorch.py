@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from anabranch.capture import intrinsics
-from anabranch.capture.models.registry import replaces
+from anabranch.capture.builtins.registry import replaces
 from anabranch.torchlib import private
 
 _HOOKS = private.MODULE_GLOBALS

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from anabranch.capture.builtins.registry import replaces
 from anabranch.capture.intrinsics import character, code_points, refuse, require, string_of
-from anabranch.capture.models.registry import replaces
 
 ZERO, MINUS, PLUS, SPACE = map(ord, "0-+ ")
 _PREFIXES = {2: "0b", 8: "0o", 16: "0x"}

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture import calls, packing
-from anabranch.capture.models import ambient, autograd, dicts, leaves
-from anabranch.capture.models.registry import models
+from anabranch.capture.builtins import dicts
+from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.flow import packing
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.prelude import optimisers as prelude
-from anabranch.capture.signals import Refusal
+from anabranch.capture.pytorch import ambient, autograd, leaves
 from anabranch.capture.training import sources, variables
 from anabranch.capture.training.records import Backward
 from anabranch.capture.training.tape import REQUIRES_GRAD, Tape
@@ -21,7 +23,7 @@ from anabranch.torchlib.arguments import same_shape
 from anabranch.torchlib.promotion import cast
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 
 def _seed(m: Machine, y: Value, given: Any) -> Value:
@@ -76,7 +78,7 @@ def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> N
         calls.call(m, prelude.run_accumulation_hooks, (after, x, keeps_history))
 
 
-@models(torch.autograd.backward)
+@builtin(torch.autograd.backward)
 def _backward(
     m: Machine,
     tensors: Any,
@@ -120,7 +122,7 @@ def _backward(
         m.fork(flag, functools.partial(_accumulate, m, x, gradient, create_graph), lambda: None)
 
 
-@models(torch.Tensor.backward)
+@builtin(torch.Tensor.backward)
 def _backward_method(
     m: Machine, x: Value, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, inputs: Any = None
 ) -> None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from anabranch.capture.identity import Flows
-from anabranch.capture.signals import Refusal, Restart
+from anabranch.capture.interpreter.signals import Refusal, Restart
+from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.training import sources, variables
 from anabranch.capture.training.records import Ending, Returned, Spent, Variable
 from anabranch.capture.training.tape import REQUIRES_GRAD, Tape, Trace
@@ -19,8 +19,8 @@ from anabranch.ir.derivatives import follow_leaves, is_leaf_mark
 from anabranch.ir.types import loosen
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
-    from anabranch.capture.outputs import Outputs
+    from anabranch.capture.interpreter.machine import Machine
+    from anabranch.capture.world.outputs import Outputs
 
 _FLAWS = {
     "freed": ("may go a second time through what the one at {} has freed", "pass `retain_graph=True`, or detach"),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from anabranch.capture.heap import Slot
-from anabranch.capture.values import Entity
+from anabranch.capture.interpreter.heap import Slot
+from anabranch.capture.interpreter.values import Entity
 from anabranch.ir import Node, Value
-from anabranch.ir.patterns import Pattern
+from anabranch.ir.interface.patterns import Pattern
 
 
 class Variable(Entity):

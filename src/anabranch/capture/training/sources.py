@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture.outside import Spec
-from anabranch.capture.signals import Refusal
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.training.tape import REQUIRES_GRAD, Tape
+from anabranch.capture.world.outside import Spec
 from anabranch.guards import Predicate
-from anabranch.ir import Value, nested
+from anabranch.ir import Value
 from anabranch.ir.derivatives import is_differentiable
+from anabranch.ir.interface import nested
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 
 def _any_requires_grad(value: Any) -> bool:

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture.identity import passes_on
-from anabranch.capture.models import leaves
-from anabranch.capture.models.registry import models
-from anabranch.capture.signals import Refusal
+from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import class_of, is_tensor
+from anabranch.capture.pytorch import leaves
+from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import sources
 from anabranch.capture.training.records import Variable
-from anabranch.capture.values import class_of, is_tensor
 from anabranch.ir import Value, ops, structure
 from anabranch.ir.derivatives import is_differentiable
 from anabranch.torchlib.arguments import same_shape
 
 if TYPE_CHECKING:
-    from anabranch.capture.machine import Machine
+    from anabranch.capture.interpreter.machine import Machine
 
 PICKED = "which leaf this tensor is, is known only at run time: a branch, a loop or a list has handed it on"
 
@@ -125,7 +125,7 @@ def gradient_function(m: Machine, x: Value) -> Any:
     raise Refusal("the `grad_fn` of a tensor is not part of a graph", "ask for `is_leaf` or `requires_grad`")
 
 
-@models(torch.nn.Parameter)
+@builtin(torch.nn.Parameter)
 def _parameter(m: Machine, data: Any = None, requires_grad: Any = True) -> Value:
     data, flag = m.concrete(data), m.decide(requires_grad)
     if not is_tensor(data):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from anabranch.ir.interface.patterns import Pattern
 from anabranch.ir.op import Checks, expect, primitive
-from anabranch.ir.patterns import Pattern
 from anabranch.ir.types import BOOL, Type
 
 
@@ -31,7 +31,7 @@ def check(c: Checks, condition: Type, *operands: Type, error: Pattern) -> list[T
 
 @primitive(effect=True, many=True)
 def store(c: Checks, value: Type, *, result: int) -> list[Type]:
-    """Offer `value` as that result of "main", for when the run fails or calls Python before it ends."""
+    """Commit `value` early as that result of "main", for when the run fails or calls Python before it ends."""
     return []
 
 

@@ -39,8 +39,8 @@ class Bundler(Rewriter):
         """The keys of `state` that a branch or loop changes."""
         return ()
 
-    def end_trip(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
-        """The bundles for the next trip. `before` is the threaded state as it was ahead of the loop."""
+    def end_iteration(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
+        """The bundles for the next iteration. `before` is the threaded state as it was ahead of the loop."""
         return self.gather(loop.regions[0].results)
 
     def operation(self, node: Node) -> None:
@@ -119,7 +119,9 @@ class Bundler(Rewriter):
             self.nodes(region)
             is_loop = node.op is ops.loop
             results = (
-                self.end_trip(node, dict(zip(keys, before, strict=True))) if is_loop else self.gather(region.results)
+                self.end_iteration(node, dict(zip(keys, before, strict=True)))
+                if is_loop
+                else self.gather(region.results)
             )
             return [*results, *(self.state[key] for key in keys)]
 

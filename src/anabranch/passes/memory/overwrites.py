@@ -145,7 +145,7 @@ class Overwriter(Purifier):
     def enter(self, param: Value, given: Value) -> None:
         self.allocated(param, _copy(given) if param in self.shadowed and not self.differentiable else given)
 
-    def offer_inputs(self, target: Value) -> None:
+    def commit_inputs(self, target: Value) -> None:
         """The memory of an input is always up to date."""
 
     def dispatch(self, node: Node) -> None:

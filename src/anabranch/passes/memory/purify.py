@@ -20,6 +20,7 @@ from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
 from anabranch.passes.memory.checks import check_overlaps, check_view
+from anabranch.passes.memory.commits import renew_commits
 from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
     Reference,
@@ -31,7 +32,6 @@ from anabranch.passes.memory.heap import (
     intern,
     undefined_bundle,
 )
-from anabranch.passes.memory.offers import renew_offers
 from anabranch.passes.memory.refusals import guard_layouts, refusal, refuse_parted_writes
 from anabranch.passes.memory.strided import Strided
 from anabranch.passes.memory.views import Step, expanded, put
@@ -148,7 +148,7 @@ class Purifier(Bundler):
     def threaded(self, node: Node) -> Sequence[Hashable]:
         return list(self.writes.changed.get(node, ()))
 
-    def end_trip(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
+    def end_iteration(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
         """Let go of the storages that the loop has made and no longer carries."""
         carried = loop.regions[0].results
         bundles = [self.pack(value) for value in carried]
@@ -228,7 +228,7 @@ class Purifier(Bundler):
         if op is ops.list_len and first in self.bundles:
             return self.bind(node.results, [ops.list_len(self.bundles[first][0])])
         if first is not None and op is ops.store:
-            return self.offer(node.attrs["result"], self.read(first))
+            return self.commit(node.attrs["result"], self.read(first))
         used = node.operands[:1] if op is ops.arranged else node.operands
         operands = [self.read(x) if op in PASS_THROUGH else self.defined(x) for x in used]
         if op is ops.gradient:
@@ -370,21 +370,21 @@ class Purifier(Bundler):
             self.state[root] = (
                 new if (tracked and mark is None) or not new.dtype.is_float else ops.keep_history(new, old)
             )
-        self.offer_inputs(target)
+        self.commit_inputs(target)
 
-    def offer(self, slot: int, value: Value) -> None:
+    def commit(self, slot: int, value: Value) -> None:
         if not self.probing:
             ops.store(value, result=slot)
 
-    def offer_inputs(self, target: Value) -> None:
+    def commit_inputs(self, target: Value) -> None:
         """After a write. The written inputs of a heap are its first storages, in order."""
         heap, root = self.writes.heap(target), self.aliases.root(target)
         if heap is None:
-            return self.offer(self.slots[root], self.state[root]) if root in self.slots else None
+            return self.commit(self.slots[root], self.state[root]) if root in self.slots else None
         handle: Any = 0
         for param in (self.source.main.params[place] for place in heap.inputs):
             value, handle = input_contents(self.state[heap], self.originals[param], handle)
-            self.offer(self.slots[param], value)
+            self.commit(self.slots[param], value)
 
 
 def purify(module: Module, make: Callable[[Module, Aliases], Purifier] = Purifier) -> Purified:
@@ -392,7 +392,7 @@ def purify(module: Module, make: Callable[[Module, Aliases], Purifier] = Purifie
     module = separate_entries(module)
     used = {node.op for node in module.walk()}
     if ops.write in used and not used.isdisjoint((ops.if_, ops.loop, ops.store)):
-        module = renew_offers(module) if ops.store in used else Rewriter(module).run()
+        module = renew_commits(module) if ops.store in used else Rewriter(module).run()
         # A reference that only seems to be picked at run time, or to be needed later, would cost a heap.
         while remove_trivial_phis(module):
             pass

@@ -39,7 +39,7 @@ def refuse_parted_writes(aliases: Aliases) -> None:
     for parted in filter(is_parted, aliases.order):
         own = aliases.class_of(parted.result)
         classes = {own, *map(aliases.class_of, _bases(aliases, parted))}
-        # A view that is handed to another trip or function may be there at a write that stands before it.
+        # A view that is handed to another iteration or function may be there at a write that stands before it.
         born = [aliases.born[target] for target, _ in aliases.edges if aliases.class_of(target) is own]
         start = min([aliases.born[parted], *born]) if parted in aliases.module.main.walk() else -1
         for node in writes:

@@ -17,9 +17,9 @@ from anabranch.backends.native.export.interface import Interface
 from anabranch.backends.native.export.weights import Weights
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module, ops, sizes
-from anabranch.ir import patterns as pat
+from anabranch.ir.interface import patterns as pat
+from anabranch.ir.interface.signature import Signature
 from anabranch.ir.printer import list_reasons
-from anabranch.ir.signature import Signature
 from anabranch.ir.types import dims
 
 _FILES = Path(__file__).with_name("files")

@@ -15,8 +15,8 @@ from anabranch.backends.native.export.weights import Weights
 from anabranch.backends.native.loops import NUMBERS
 from anabranch.backends.native.render.types import literal, string
 from anabranch.ir import DType, ListType, Module, ScalarType, TensorType, Type, sizes
-from anabranch.ir import patterns as pat
-from anabranch.ir.signature import Signature
+from anabranch.ir.interface import patterns as pat
+from anabranch.ir.interface.signature import Signature
 from anabranch.ir.types import dims
 
 _SMALLEST, _LARGEST = -(2**63), 2**63 - 1

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from anabranch.backends.native.render.types import string
 from anabranch.ir import DType, Node, ScalarType, TensorType, Type, ops
-from anabranch.ir import patterns as pat
+from anabranch.ir.interface import patterns as pat
 
 _STATUSES = {
     RecursionError: "RECURSION",

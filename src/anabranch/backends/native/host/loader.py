@@ -20,8 +20,9 @@ from anabranch.backends import host, timeline, tracebacks
 from anabranch.backends.native.build import link
 from anabranch.backends.native.compile import generate
 from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, words
-from anabranch.ir import Location, Module, Node, TensorType, ops, patterns
-from anabranch.ir.nested import mapped
+from anabranch.ir import Location, Module, Node, TensorType, ops
+from anabranch.ir.interface import patterns
+from anabranch.ir.interface.nested import mapped
 from anabranch.ir.ops.inputs import COMBINATIONS
 
 _MOST_EVENTS = 100_000

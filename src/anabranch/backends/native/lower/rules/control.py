@@ -10,7 +10,8 @@ from anabranch.backends.native.loops import Expr, Var, affine, apply, expression
 from anabranch.backends.native.lower import wavefront
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.rules.concat import Growth
-from anabranch.ir import DType, Node, Value, ops, patterns
+from anabranch.ir import DType, Node, Value, ops
+from anabranch.ir.interface import patterns
 from anabranch.passes import induction
 from anabranch.schedule.cost import node_cost
 

@@ -1,0 +1,169 @@
+"""Calls of outside functions under `functools.lru_cache`.
+
+The cache stays Python's own: the guards call the function, and its result is an outside value like any other. They may
+do so only if the call is a hit, or if eager would certainly make it before doing anything else. For any other miss the
+graph itself calls the function, if and when it gets there. If the result is used, the next capture finds the entry.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import reprlib
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture.builtins import python_calls
+from anabranch.capture.flow import abstract
+from anabranch.capture.interpreter import calls, constants
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import MISSING, is_tensor
+from anabranch.capture.plan import Plan
+from anabranch.capture.prelude import caches as prelude
+from anabranch.capture.world.outside import Source
+from anabranch.errors import CaptureError
+from anabranch.guards import Predicate
+from anabranch.ir import BOOL, Node, ops
+from anabranch.ir.interface import patterns as p
+
+if TYPE_CHECKING:
+    from anabranch.capture.driver import Captured
+    from anabranch.capture.interpreter.machine import Machine
+
+CACHED = type(functools.cache(len))
+
+
+def _entry(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[Any, Any], Any]:
+    """The dict in which CPython keeps the cache, and its key for this call. No public way looks without calling."""
+    parts = gc.get_referents(function)
+    table = [part for part in parts if type(part) is dict and part is not vars(function)][-1]
+    separator = [part for part in parts if type(part) is object][-1]
+    key = (*args, separator, *(part for pair in kwargs.items() for part in pair)) if kwargs else args
+    if function.cache_parameters()["typed"]:
+        return table, (*key, *map(type, args), *map(type, kwargs.values()))
+    return table, key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
+
+
+def _real(m: Machine, value: Any) -> Any:
+    value = m.concrete(value)
+    given = m.outside.by_value.get(value) if is_tensor(value) else None
+    if given is not None and isinstance(given.example, torch.Tensor) and not m.plan.portable:
+        return m.identities.fix(value)
+    return constants.real(m, value, insist=True, objects=True)
+
+
+def _shows_outside(node: Node) -> bool:
+    if node.op is not ops.write:
+        return node.has_effect and node.op is not ops.check and not node.regions
+    target = node.operands[0]
+    while target.node is not None and target.node.op.view:
+        target = target.node.operands[0]
+    return target.node is None
+
+
+def _raised_by(call: Any) -> type | None:
+    try:
+        call()
+    except Exception as error:
+        return type(error)
+    return None
+
+
+def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        given = tuple(_real(m, arg) for arg in args)
+        named = {name: _real(m, arg) for name, arg in kwargs.items()}
+    except constants.NotConstant:  # What the call has made is a key that the cache cannot have.
+        return calls.call(m, function.__wrapped__, args, kwargs)
+    if function.cache_parameters()["maxsize"] == 0:
+        return calls.call(m, function.__wrapped__, args, kwargs)
+    table, key = _entry(function, given, named)
+    try:
+        is_hit = key in table
+    except TypeError as error:
+        m.throw(TypeError, *error.args)
+    name, bound = calls.name_of(function), functools.partial(function, *given, **named)
+    label = f"{name}({', '.join(map(reprlib.repr, (*given, *named.values())))})"
+    is_certain = len(m.scopes) == 1
+    is_first = is_certain and not m.boundary.writes and not any(_shows_outside(node) for node in m.region.walk())
+    if m.plan.on_trial and not is_hit:
+        if function in m.plan.on_trial:
+            raise Refusal(f"`{name}` calls itself")
+        return calls.call(m, function.__wrapped__, args, kwargs)
+    if _is_discarded(m) and not (is_hit or is_first or m.plan.portable):
+        return _fill_unless_cached(m, function, m.outside.call(_is_cached, table, key, label=label), given, named)
+    if not (is_first or (is_certain and m.plan.portable)):
+        if is_certain and not is_hit:
+            raise python_calls.ResultUnknown(name)
+        entry, predicate = m.outside.guards.constant(table).entry(key), Predicate.IS_NOT if is_hit else Predicate.IS
+        m.outside.guards.add(entry, predicate, MISSING, label, "has entered or left its cache", at_entry=True)
+        if not is_hit:
+            return _miss(m, function, key, given, named)
+    try:
+        result = bound()
+    except Exception as error:
+        m.outside.guard(m.outside.call(_raised_by, bound, label=label), Predicate.IS, type(error))
+        m.throw(type(error), *error.args)
+    return m.outside.adopt(result, m.outside.call(bound, label=label))
+
+
+def _is_discarded(m: Machine) -> bool:
+    return m.discarded is not None and m.calling is m.discarded
+
+
+def _is_cached(table: dict[Any, Any], key: Any) -> bool:
+    """When a call begins. Midway the answer is always no, so that filling the cache counts as no change of an input."""
+    return python_calls.OBSERVER.get() is None and key in table
+
+
+def _fill_unless_cached(m: Machine, function: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> None:
+    """A call for its effect, such as a warning that is given once. One graph serves before and after."""
+    if len(m.module.functions) > 1:  # A gradient, for one, may not call Python.
+        m.plan.unfilled = calls.name_of(function)
+    marked, is_cached = python_calls.marked_for(function), m.outside.add_input(BOOL, source, False)
+    m.fork(is_cached, lambda: None, lambda: calls.call(m, prelude.fill, (marked, *args), kwargs))
+
+
+def _trial(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured | None:
+    """A capture of the function alone, which shows what it does without running it."""
+    from anabranch.capture.driver import capture_call
+
+    try:
+        plan = Plan(on_trial=(function,))
+        return capture_call(functools.partial(function.__wrapped__, *args, **kwargs), (), {}, plan)
+    except (CaptureError, python_calls.ResultUnknown):
+        return None
+
+
+def _miss(m: Machine, function: Any, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = calls.name_of(function)
+    trial = _trial(function, args, kwargs)
+    nodes = list(trial.module.walk()) if trial else []
+    is_pure = trial and not trial.state and not any(_shows_outside(node) for node in nodes)
+    if m.plan.portable:
+        if trial is None:
+            raise Refusal(f"`{name}` cannot be captured, and its cache lacks this call", "call it once beforehand")
+        if is_pure:
+            return calls.call(m, function.__wrapped__, args, kwargs)
+        memo = m.plan.memos.setdefault((function, key), types.SimpleNamespace(is_filled=False, value=None))
+        return calls.call(m, prelude.once, (memo, function.__wrapped__, *args), kwargs)
+    m.plan.unfilled = name
+    marked = python_calls.marked_for(function)
+    if is_pure:
+        value = calls.call(m, function.__wrapped__, args, kwargs)
+        return m.each(calls.call(m, prelude.fill, (marked, *args), kwargs), lambda _: value)
+    if trial is None or not all(map(_is_plain, p.walk(trial.signature.result))):
+        raise python_calls.ResultUnknown(name)
+    example = p.build(trial.signature.result, [python_calls.example_of(m, x) for x in trial.module.main.results])
+    marked.result = abstract.Unifier(0)(marked.result, python_calls.shape_of(example))
+    return calls.call(m, prelude.ask, (marked, *args), kwargs)
+
+
+def _is_plain(pattern: p.Pattern) -> bool:
+    """Whether a copy of such a value is as good as the value."""
+    if isinstance(pattern, p.Const):
+        return constants.is_frozen(pattern.value)
+    return isinstance(pattern, p.Leaf) or (isinstance(pattern, p.Object) and pattern.cls.base_class is tuple)

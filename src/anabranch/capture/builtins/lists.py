@@ -1,0 +1,505 @@
+"""Lists and tuples. A list's contents are `Items` while its length is known, and `Rows` once it is not.
+
+`Rows` hold values, not references. A list that is put in them becomes a `Member`, a window on its row, for as long as
+no row moves. Any other mutable object is copied, and may not change afterwards.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch import torchlib
+from anabranch.capture.builtins import numbers
+from anabranch.capture.builtins.registry import DECLINED, builtin, methods
+from anabranch.capture.flow import abstract, iteration, loops, mutation, packing
+from anabranch.capture.flow.abstract import Describer, Unifier
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Exit, Refusal
+from anabranch.capture.interpreter.values import (
+    COPIED,
+    DEAD,
+    ITEMS,
+    MISSING,
+    STAMP,
+    VERSION,
+    Choice,
+    Items,
+    Marker,
+    Member,
+    OpenTuple,
+    Rows,
+    Stamp,
+    choose,
+    class_of,
+    is_tensor,
+    options_of,
+    put_together,
+)
+from anabranch.ir import Value, ops, structure, types
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+SHARES = Marker("shares")  # The inner lists of this one are also items of another.
+_MARKS = (COPIED, STAMP, SHARES, VERSION)
+BOTH = (list, collections.deque)
+
+
+def new(m: Machine, items: Iterable[Any], label: Any = None) -> Any:
+    return m.heap.new(list, {ITEMS: Items(*items)}, label)
+
+
+def _own(m: Machine, owner: Any) -> Any:
+    return m.heap.read(owner, ITEMS)
+
+
+def _one_object(m: Machine, value: Any) -> Any:
+    """A value that goes into rows. If it may be a mutable object, it must be clear which."""
+    return m.concrete(value) if any(m.heap.is_fresh(option) for _, option in options_of(m.refine(value))) else value
+
+
+def _parent(m: Machine, member: Member) -> tuple[Any, Any]:
+    parent, position, stamp = map(m.concrete, member.parts)
+    now = m.heap.get((id(parent), STAMP))
+    if stamp is not m.concrete(now):
+        cause = "an inner list is used after the list of run-time length around it was rearranged"
+        if type(now) is not Choice:
+            raise Refusal(cause, "read it again")
+        m.require(False, cause, "read it again")  # Perhaps no run takes this path.
+        raise Exit(DEAD)
+    return parent, position
+
+
+def contents(m: Machine, owner: Any) -> Items | Rows:
+    found = m.concrete(_own(m, owner))
+    if type(found) is not Member:
+        return found
+    parent, position = _parent(m, found)
+    return contents(m, m.concrete(_entry(m, _as_rows(m, parent), position)))
+
+
+def resolved(m: Machine, owner: Any) -> Any:
+    """The contents, which may be a choice."""
+    found = m.refine(_own(m, owner))
+    has_member = any(type(option) is Member for _, option in options_of(found))
+    return m.operation(lambda: contents(m, owner)) if has_member else found
+
+
+def _holds_lists(rows: Any) -> bool:
+    return type(rows) is Rows and any(type(getattr(s, "model", None)) is list for s in abstract.alternatives(rows.item))
+
+
+def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None:
+    """Replace the contents. `moves` says that the old positions no longer hold the old items."""
+    old = m.concrete(_own(m, owner))
+    if type(old) is Member:
+        parent, position = _parent(m, old)
+        cause = "an inner list changes while two lists of run-time length hold it"
+        m.heap.forbid((id(parent), SHARES), cause, "copy the inner lists")
+        copy = m.heap.new(list, {ITEMS: new})
+        return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
+    if mutation.is_watched(m, owner):
+        mutation.advance(m, owner, ops.apply("ne", _count(m, old), _count(m, new)))
+    if moves and _holds_lists(old):
+        m.heap.put((id(owner), STAMP), Stamp())
+    m.heap.write(owner, ITEMS, new)
+
+
+class _Copier(Describer):
+    def __init__(self, m: Machine) -> None:
+        super().__init__(m.heap, m.refine, m.is_transient)
+        self.m = m
+
+    def contents(self, owner: Any) -> dict[Any, Any]:
+        found = {key: value for key, value in super().contents(owner).items() if key not in _MARKS}
+        return found | {ITEMS: resolved(self.m, owner)} if ITEMS in found else found
+
+
+def _freeze(m: Machine, copied: Iterable[Any]) -> None:
+    for owner in copied:
+        m.heap.put((id(owner), COPIED), True)
+
+
+def _rows(m: Machine, found: Items | Rows, *others: abstract.AbstractValue) -> Rows:
+    """The contents as rows whose items can also have the other shapes."""
+    copier = _Copier(m)
+    described: Any = copier(found)
+    item = Unifier().item(*([described.item] if type(found) is Rows else described.parts), *others)
+    _freeze(m, copier.opened)
+    return Rows(item, tuple(packing.flatten(abstract.Many(item), described)))
+
+
+def _as_rows(m: Machine, owner: Any) -> Rows:
+    return _rows(m, contents(m, owner))
+
+
+def _put(m: Machine, found: Any, value: Any, change: Callable[[Value, Value], Value]) -> Rows:
+    copier = _Copier(m)
+    described = copier(value)
+    rows = _rows(m, found, described)
+    leaves = packing.item_row(rows.item, described)
+    columns = m.emit(lambda: tuple(change(*pair) for pair in zip(rows.columns, leaves, strict=True)))
+    _freeze(m, [owner for owner in copier.opened if owner is not value or type(value) is not list])
+    return Rows(rows.item, columns)
+
+
+def _window(m: Machine, inner: Any, owner: Any, position: Any) -> Member | None:
+    if type(inner) is not list or not m.heap.is_fresh(inner) or type(m.refine(_own(m, owner))) is Member:
+        return None
+    at = ops.apply("where", position < 0, position + length(m, owner), position)
+    return Member(owner, at, m.heap.get((id(owner), STAMP)))
+
+
+def _adopt(m: Machine, owner: Any, value: Any, position: Any) -> None:
+    """A list that has just become a row is, from now on, a window on that row."""
+    if type(value) is not list or not m.is_transient(value):
+        return
+    earlier, window = m.concrete(_own(m, value)), _window(m, value, owner, position)
+    if type(earlier) is Member:
+        _share(m, owner, m.concrete(earlier.parts[0]))
+    elif window:
+        m.heap.put((id(value), ITEMS), window)
+    else:
+        _freeze(m, [value])
+
+
+def _share(m: Machine, *owners: Any) -> None:
+    if any(_holds_lists(contents(m, owner)) for owner in owners):
+        for owner in owners:
+            m.heap.put((id(owner), SHARES), True)
+
+
+def _entry(m: Machine, rows: Rows, position: Any, copied: bool = True) -> Any:
+    leaves = m.emit(lambda: [ops.list_get(column, position) for column in rows.columns])
+    return packing.realise(m.heap, packing.fill(rows.item, iter(leaves), True), copied=copied)
+
+
+def _count(m: Machine, found: Any) -> Any:
+    if type(found) is Items:
+        return len(found.parts)
+    first = found.columns[0]
+    known = m.recall(("length", first))
+    return m.remember(("length", first), ops.list_len(first)) if known is None else known
+
+
+def length(m: Machine, owner: Any) -> Any:
+    return m.operation(lambda: _count(m, contents(m, owner)))
+
+
+def is_open(m: Machine, value: Any) -> bool:
+    """Whether this is a list, or a set, whose length may be known only at run time."""
+    return isinstance(value, (list, set)) and any(type(x) is Rows for _, x in options_of(m.refine(_own(m, value))))
+
+
+def static_items(m: Machine, owner: Any) -> tuple[Any, ...]:
+    found = contents(m, owner)
+    if isinstance(found, Items):
+        return found.parts
+    return tuple(get(m, owner, place) for place in range(m.pin(length(m, owner))))
+
+
+def are_alike(items: Sequence[Any]) -> bool:
+    """Whether one IR list can hold them."""
+    kinds = {types.erase(x.type) if type(x) is Value else abstract.number_type(x) for x in items}
+    return len(kinds) == 1 and None not in kinds
+
+
+def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -> Any:
+    """`items[position]`. With a run-time position, unlike items give a choice."""
+    position, count = ops.known(position), len(items)
+    if isinstance(position, int) or not count:
+        if not count or not -count <= position < count:
+            m.throw(IndexError, f"{what} index out of range")
+        return items[position]
+    if are_alike(items):
+        values = packing.defined(list(items), [types.INT] * count)
+        return m.emit(lambda: ops.list_get(ops.list_new(*values, item=values[0].type), position))
+    loops.prefer_constant(m, position)
+    if count > abstract.MAX_ALTERNATIVES:
+        raise Refusal(f"a run-time position picks among more than {abstract.MAX_ALTERNATIVES} unlike items")
+    inside = (position < count) & (position >= -count)
+    m.emit(lambda: structure.require(inside, IndexError, f"{what} index out of range"))
+    at = ops.apply("where", position < 0, position + count, position)
+    return m.simplified(choose((ops.apply("eq", at, place), value) for place, value in enumerate(items)))
+
+
+def _bounds(m: Machine, key: slice) -> slice:
+    parts = (m.concrete(part) for part in (key.start, key.stop, key.step))
+    return slice(*(None if part is None else numbers.index(m, part) for part in parts))
+
+
+def _is_known(key: slice) -> bool:
+    return not any(isinstance(part, Value) for part in (key.start, key.stop, key.step))
+
+
+def _pinned(m: Machine, key: slice) -> slice:
+    return slice(*(m.pin(part) if isinstance(part, Value) else part for part in (key.start, key.stop, key.step)))
+
+
+def _span(m: Machine, key: slice, count: Any) -> iteration.Steps:
+    step = 1 if key.step is None else key.step
+    if m.decide(ops.apply("eq", step, 0)):
+        m.throw(ValueError, "slice step cannot be zero")
+    low, high = (0, count) if m.decide(ops.apply("lt", 0, step)) else (-1, count - 1)
+
+    def clamped(bound: Any, default: Any) -> Any:
+        if bound is None:
+            return default
+        bound = ops.apply("where", bound < 0, bound + count, bound)
+        return ops.apply("minimum", ops.apply("maximum", bound, low), high)
+
+    first, last = (low, high) if low == 0 else (high, low)
+    return iteration.steps(clamped(key.start, first), clamped(key.stop, last), step)
+
+
+def _sliced(m: Machine, owner: Any, key: slice) -> Any:
+    found, key = contents(m, owner), _bounds(m, key)
+    if isinstance(found, Items) and (_is_known(key) or not are_alike(found.parts)) and key.step != 0:
+        return new(m, found.parts[_pinned(m, key)])
+    start, step, count = _span(m, key, length(m, owner)).parts
+    rows = _rows(m, found)
+    columns = tuple(ops.list_slice(column, ops.apply("maximum", start, 0), count, step) for column in rows.columns)
+    made = m.heap.new(OpenTuple if type(owner) is OpenTuple else list, {ITEMS: Rows(rows.item, columns)})
+    _share(m, made, owner)
+    return made
+
+
+@builtin(*methods("__getitem__", *BOTH))
+def get(m: Machine, owner: Any, key: Any) -> Any:
+    key = m.concrete(key)
+    if type(key) is slice:
+        return _sliced(m, owner, key)
+    found, position, before = contents(m, owner), numbers.index(m, key), m.heap.now()
+    if isinstance(found, Items):
+        return pick(m, found.parts, position, "list")
+    value = _entry(m, found, position)
+    for _, inner in options_of(value):
+        if m.heap.is_newer(inner, before) and (window := _window(m, inner, owner, position)):
+            m.heap.fields[id(inner)] = {ITEMS: window}
+    return value
+
+
+def _place(m: Machine, found: Items, position: int, message: str) -> int:
+    if not -len(found.parts) <= position < len(found.parts):
+        m.throw(IndexError, message)
+    return position % len(found.parts)
+
+
+def _is_fixed(m: Machine, found: Any, position: Any) -> bool:
+    """Whether a change at this position leaves the length and the items known."""
+    if isinstance(found, Items) and isinstance(position, Value) and not are_alike(found.parts):
+        loops.prefer_constant(m, position)
+    return isinstance(found, Items) and isinstance(position, int)
+
+
+def _splice(m: Machine, owner: Any, key: slice, values: Any) -> Any:
+    """Replace a slice, or with MISSING delete it. The general case is in the prelude."""
+    found, key = contents(m, owner), _bounds(m, key)
+    if not isinstance(found, Items) or not _is_known(key):
+        return DECLINED
+    parts = list(found.parts)
+    if key.step == 0:
+        m.throw(ValueError, "slice step cannot be zero")
+    if values is MISSING:
+        del parts[key]
+        return store(m, owner, Items(*parts))
+    given, room = m.concrete(iteration.as_tuple(m, values)), len(parts[key])
+    if key.step not in (None, 1) and len(given) != room:
+        m.throw(ValueError, f"attempt to assign sequence of size {len(given)} to extended slice of size {room}")
+    parts[key] = given
+    return store(m, owner, Items(*parts))
+
+
+@builtin(*methods("__setitem__", *BOTH))
+def _set(m: Machine, owner: Any, key: Any, value: Any) -> Any:
+    key = m.concrete(key)
+    if type(key) is slice:
+        return _splice(m, owner, key, value)
+    found: Any = contents(m, owner)
+    position = numbers.index(m, key)
+    if _is_fixed(m, found, position):
+        at = _place(m, found, position, "list assignment index out of range")
+        return store(m, owner, Items(*found.parts[:at], value, *found.parts[at + 1 :]))
+    value = _one_object(m, value)
+    store(m, owner, _put(m, found, value, lambda column, leaf: ops.list_set(column, position, leaf)))
+    return _adopt(m, owner, value, position)
+
+
+@builtin(list.append)
+def append(m: Machine, owner: Any, value: Any) -> None:
+    owner = m.boundary.appended_to(owner)
+    found = contents(m, owner)
+    if isinstance(found, Items):
+        return store(m, owner, Items(*found.parts, value))
+    value = _one_object(m, value)
+    store(m, owner, _put(m, found, value, ops.list_append), moves=False)
+    _adopt(m, owner, value, -1)
+
+
+@builtin(collections.deque.append)
+def _append_to_deque(m: Machine, owner: Any, value: Any) -> Any:
+    """The general case, which minds `maxlen`, is in the prelude."""
+    return DECLINED if m.boundary.appended_to(owner) is owner else append(m, owner, value)
+
+
+@builtin(*methods("insert", *BOTH))
+def _insert(m: Machine, owner: Any, key: Any, value: Any) -> None:
+    found: Any = contents(m, owner)
+    position = numbers.index(m, m.concrete(key))
+    if _is_fixed(m, found, position):
+        return store(m, owner, Items(*found.parts[:position], value, *found.parts[position:]))
+    value = _one_object(m, value)
+    store(m, owner, _put(m, found, value, lambda column, leaf: ops.list_insert(column, position, leaf)))
+    _freeze(m, [value] if m.is_transient(value) else [])
+
+
+@builtin(*methods("pop", *BOTH))
+def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
+    found: Any = contents(m, owner)
+    position = numbers.index(m, m.concrete(key))
+    if _is_fixed(m, found, position) or (isinstance(found, Items) and not found.parts):
+        at = _place(
+            m, found, position if found.parts else 0, "pop index out of range" if found.parts else "pop from empty list"
+        )
+        store(m, owner, Items(*found.parts[:at], *found.parts[at + 1 :]))
+        return found.parts[at]
+    rows = _rows(m, found)
+    value = _entry(m, rows, position, copied=m.heap.get((id(owner), SHARES)) is not MISSING)
+    store(m, owner, Rows(rows.item, tuple(ops.list_delete(column, position) for column in rows.columns)))
+    return value
+
+
+@builtin(*methods("__delitem__", *BOTH))
+def _delete(m: Machine, owner: Any, key: Any) -> Any:
+    key = m.concrete(key)
+    if type(key) is slice:
+        return _splice(m, owner, key, MISSING)
+    _pop(m, owner, key)
+    return None
+
+
+@builtin(list.extend)
+def _extend(m: Machine, owner: Any, values: Any) -> Any:
+    values = m.concrete(values)
+    if type(values) not in (list, OpenTuple, tuple, torchlib.Size):
+        return DECLINED
+    owner = m.boundary.appended_to(owner) if type(owner) is not collections.deque else owner
+    found, more = contents(m, owner), contents(m, values) if isinstance(values, list) else Items(*values)
+    if isinstance(more, Items):
+        if isinstance(found, Items):
+            return store(m, owner, Items(*found.parts, *more.parts))
+        for value in more.parts:
+            append(m, owner, value)
+        return None
+    if isinstance(found, Items) and not found.parts:
+        store(m, owner, more)
+    else:
+        first = _rows(m, found, more.item)
+        added = packing.flatten(abstract.Many(first.item), abstract.Many(more.item, more.columns))
+        columns = map(ops.list_concat, first.columns, added)
+        store(m, owner, Rows(first.item, tuple(columns)), moves=False)
+    return _share(m, owner, values)
+
+
+@builtin(*methods("clear", *BOTH, set))
+def _clear(m: Machine, owner: Any) -> None:
+    store(m, owner, Items())
+
+
+builtin(*methods("__len__", *BOTH, set))(length)
+
+
+@builtin(list)
+def _list(m: Machine, values: Any = ()) -> Any:
+    made = new(m, (), m.calling)
+    calls.call(m, list.extend, (made, values))
+    return made
+
+
+@builtin(
+    list.__mul__,
+    list.__rmul__,
+    tuple.__mul__,
+    tuple.__rmul__,
+    *methods("__mul__", torch.Size),
+    *methods("__rmul__", torch.Size),
+)
+def _repeat(m: Machine, owner: Any, count: Any) -> Any:
+    count = numbers.index(m, m.concrete(count))
+    if type(owner) is OpenTuple:
+        return _tuple(m, calls.call(m, list.__mul__, (_list(m, owner), count)))
+    if isinstance(owner, tuple):
+        return _like(owner, tuple(owner) * (m.pin(count) if isinstance(count, Value) else count))
+    found = contents(m, owner)
+    return new(m, found.parts * count) if isinstance(found, Items) and isinstance(count, int) else DECLINED
+
+
+def _like(model: tuple[Any, ...], items: Iterable[Any]) -> Any:
+    return torchlib.Size(items) if class_of(model) is torch.Size else tuple(items)
+
+
+@builtin(*methods("__getitem__", tuple, torch.Size))
+def _tuple_get(m: Machine, owner: Any, key: Any) -> Any:
+    key = m.concrete(key)
+    if type(owner) is OpenTuple:
+        return get(m, owner, key)
+    if type(key) is slice:
+        return _like(owner, tuple(owner)[_pinned(m, _bounds(m, key))])
+    return pick(m, owner, numbers.index(m, key))
+
+
+def _joined(m: Machine, first: Any, second: Any) -> Any:
+    made = _list(m, first)
+    calls.call(m, list.extend, (made, second))
+    return _tuple(m, made)
+
+
+@builtin(*methods("__add__", tuple, torch.Size))
+def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
+    other = m.concrete(other)
+    if not issubclass(class_of(other), tuple):
+        return NotImplemented
+    if OpenTuple in (type(owner), type(other)):
+        return _joined(m, owner, other)
+    if m.loops and type(owner) is tuple and are_alike([*owner, *other]) and is_tensor([*owner, *other][0]):
+        m.grows_tuples = True
+        if m.plan.open_tuples:
+            return _open(m, _rows(m, Items(*owner, *other)))
+    return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
+
+
+builtin(*methods("__radd__", torch.Size))(
+    lambda m, owner, other: _tuple_add(m, other, owner) if isinstance(other, tuple) else NotImplemented
+)
+builtin(tuple.__len__)(lambda m, owner: length(m, owner) if type(owner) is OpenTuple else len(owner))
+builtin(torch.Size.numel)(lambda m, owner: ops.product(owner))
+
+
+@builtin(tuple.__new__, torch.Size.__new__)
+def _new_tuple(m: Machine, cls: type, values: Any = ()) -> Any:
+    items = m.concrete(iteration.as_tuple(m, values))
+    return put_together(cls, [numbers.index(m, m.concrete(x)) for x in items] if cls is torch.Size else items)
+
+
+@builtin(tuple)
+def _tuple(m: Machine, values: Any = ()) -> Any:
+    values = m.concrete(values)
+    if type(values) is tuple:
+        return values
+    found = contents(m, values if type(values) is list else m.concrete(_list(m, values)))
+    if isinstance(found, Items):
+        return found.parts
+    return _open(m, found)
+
+
+def _open(m: Machine, rows: Any) -> Any:
+    if _holds_lists(rows):
+        raise Refusal("a tuple of run-time length holds lists", "keep them in a list")
+    return m.heap.new(OpenTuple, {ITEMS: rows})
+
+
+builtin(torch.Size)(lambda m, values=(): _new_tuple(m, torch.Size, values))

@@ -1,0 +1,239 @@
+"""`ab.eager`: functions that the graph calls as Python, in program order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch import torchlib
+from anabranch.capture.builtins import dicts
+from anabranch.capture.builtins.registry import builtin, inspects
+from anabranch.capture.flow import abstract, packing
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import ITEMS, ORDER, Order, class_of
+from anabranch.capture.pytorch import autograd, functions, tensors  # noqa: F401
+from anabranch.capture.pytorch.weights import PythonCall, hidden_leaves
+from anabranch.capture.world import patterns
+from anabranch.errors import CaptureError, Error
+from anabranch.ir import Value, ops, sizes, types
+from anabranch.ir.interface import matching
+from anabranch.ir.interface import patterns as p
+from anabranch.torchlib import private
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+# Set during a compiled call: gives a summary of all that the graph has read from outside.
+OBSERVER: ContextVar[Callable[[], Any] | None] = ContextVar("observer", default=None)
+
+
+class ResultUnknown(BaseException):
+    """The graph needs the type of a result, and the function has never been called."""
+
+
+def shape_of(value: Any) -> abstract.AbstractValue:
+    if isinstance(value, torch.Tensor):
+        return abstract.Leaf(types.erase(torchlib.type_of(value)))
+    if type_ := abstract.number_type(value):
+        return abstract.Leaf(type_)
+    if isinstance(value, tuple):
+        return abstract.Parts(class_of(value), tuple(map(shape_of, value)))
+    if type(value) is list:
+        contents = abstract.Many(abstract.Unifier().item(*map(shape_of, value)))
+        return abstract.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
+    if type(value) is dict:
+        keys = (ORDER, *((key,) for key in value))
+        return abstract.Parts(
+            (dict, None, keys), (abstract.Same(Order(tuple(value))), *map(shape_of, value.values())), {}, keys
+        )
+    return abstract.Same(value)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+def _each(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if type(value) is list:
+        return [_each(change, item) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+class Marked:
+    """A function, and what its calls have shown of it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, getattr(function, "__qualname__", type(function).__name__)
+        self.result: abstract.AbstractValue = None
+        self.writes = False  # To a tensor among its arguments.
+        self.weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Other leaves that its results depend on, by id.
+        self.has_recorded = False  # Whether it has run with gradients, as it must to show those.
+        self.revision = 0
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = list(_tensors((args, kwargs)))
+        versions = list(map(private.version, given))
+        result = self.function(*args, **kwargs)
+        shape = (
+            abstract.Unifier(0)(self.result, shape_of(result))
+            if len(abstract.alternatives(self.result)) < 16
+            else self.result
+        )
+        writes = self.writes or versions != list(map(private.version, given))
+        self.revision += abstract.outline(shape) != abstract.outline(self.result) or writes != self.writes
+        self.result, self.writes = shape, writes
+        self.has_recorded |= torch.is_grad_enabled()
+        if leaves := hidden_leaves(_tensors(result), given):
+            self.weights = {
+                id(x): weakref.ref(x) for each in (*self.weights.values(), *leaves) if (x := each()) is not None
+            }
+        return result
+
+    def living_weights(self) -> list[torch.Tensor]:
+        """A leaf that a call made for itself goes with that call's result."""
+        return [x for each in list(self.weights.values()) if (x := each()) is not None]
+
+
+marked_for = functools.lru_cache(256)(Marked)  # Marking a function again keeps what is known of it.
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark `function` to be called as Python when the graph runs, in program order."""
+    marked = marked_for(function) if isinstance(function, Hashable) else Marked(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return marked.call(*args, **kwargs)
+
+    return wrapper
+
+
+inspects(eager)
+
+
+def example_of(m: Machine, leaf: Value) -> Any:
+    if leaf.is_list:
+        return []
+    if leaf.is_scalar:
+        return m.example(leaf) or leaf.type.kind(1)
+    shape = [sizes.substitute(dim, m.outside.examples) for dim in leaf.type.shape]
+    return torch.ones(
+        [dim if isinstance(dim, int) else 2 for dim in shape],
+        dtype=torchlib.to_torch_dtype(leaf.dtype),
+        device=leaf.device,
+    )
+
+
+def _runner(
+    marked: Marked,
+    call: p.Pattern,
+    shape: abstract.AbstractValue,
+    written: list[int],
+    weights: list[torch.Tensor] | None,
+    trains: bool,
+) -> Callable[..., Any]:
+    """The last operands stand for the `weights`, which are None where no gradient passes through the call.
+
+    It `trains` them unless it is part of a `Program`, whose own weights get no gradient either.
+    """
+    leaves = packing.leaf_types(shape, True)
+    match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
+
+    def run(*operands: Any, is_differentiated: bool = False) -> list[Any]:
+        operands = operands[: len(operands) - len(weights or ())]
+        row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
+        args, kwargs = p.build(call, row)
+        lengths = [
+            (x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer
+        ]
+        observer = OBSERVER.get()
+        before, wrote_before = observer and observer(), marked.writes
+        with torch.set_grad_enabled(weights is not None):
+            result = marked.call(*args, **kwargs)
+        if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
+            raise Error(
+                f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
+            )
+        found: list[Any] = [None] * len(leaves)
+        try:
+            if marked.writes and not written and not wrote_before:
+                raise matching.Mismatch("is fine, but it wrote to an argument")
+            if match:
+                match(result, found)
+        except matching.Mismatch as mismatch:
+            raise Error(
+                f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
+            ) from None
+        found = [*_each(torch.clone, found), *(row[place] for place in written)]
+        found = found if is_differentiated else _each(torch.detach, found)
+        del result, row, args, kwargs
+        if weights is not None and trains:
+            _require_known(marked, weights)
+        return found
+
+    outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
+    return run
+
+
+def _require_known(marked: Marked, weights: list[torch.Tensor]) -> None:
+    known = set(map(id, weights))
+    if any(id(x) not in known and x.requires_grad for x in marked.living_weights()):
+        marked.revision += 1
+        raise CaptureError(
+            f"`{marked.name}` uses a tensor that requires grad, is not among its arguments, and was not there when the "
+            "graph was made, so its gradient would be lost\nhint: pass it as an argument, or call again under `ab.jit`"
+        )
+    if any(map(private.has_hooks, weights)):
+        raise CaptureError(f"`{marked.name}` uses a tensor that has a gradient hook\nhint: pass it as an argument")
+
+
+@builtin(Marked.call)
+def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
+    def others(value: Any) -> p.Pattern:
+        m.outside.identify(value)
+        return p.Const(value)
+
+    call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh, others=others)
+    discarded = m.activations[-1].discarded
+    records = autograd.records(m)
+    if records and not (marked.has_recorded or discarded or m.plan.portable):
+        raise ResultUnknown(marked.name)
+    if marked.result is None and not discarded:
+        if not m.plan.portable:
+            raise ResultUnknown(marked.name)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+                given, named = p.build(call, [example_of(m, leaf) for leaf in leaves])
+                marked.call(*given, **named)
+        except Exception as error:
+            raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
+    shape = None if discarded else marked.result
+    if not discarded:
+        m.heap.read(marked, "revision")
+    written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
+    results = (*packing.leaf_types(shape, True), *(types.loosen(leaves[place].type) for place in written))
+    trains = records and bool(results) and not m.plan.portable
+    weights = marked.living_weights() if trains else []
+    operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
+    operands += [tensors.outside_tensor(m, x) for x in weights]
+    function = _runner(marked, call, shape, written, weights if records else None, trains)
+    function = PythonCall(function, dict(enumerate(weights, len(leaves))))
+    found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
+    m.calls_python = True
+    m.boundary.python_is_called()
+    m.work += 1
+    for place, value in zip(written, found[len(found) - len(written) :], strict=True):
+        ops.write(leaves[place], value, tracked=records)
+    return None if shape is None else packing.realise(m.heap, packing.fill(shape, iter(found), True))

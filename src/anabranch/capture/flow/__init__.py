@@ -1,0 +1,1 @@
+"""Control flow: branches and their joins, loops, recursion, exceptions and generators."""

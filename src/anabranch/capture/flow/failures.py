@@ -1,0 +1,208 @@
+"""Exceptions at run time.
+
+One that nothing would catch becomes a `check` node, and its path ends. One that a handler would catch, or that a
+`finally` clause or a context manager would respond to, stays an exit of the interpreter. So the checks inside an
+operation cost nothing unless a handler waits for them: then the operation is first tried in a `probe`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from anabranch.capture.flow.paths import Checkpoint, labels, leave
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import DEAD, MISSING, Marker, Status, Unknown, class_of, options_of
+from anabranch.capture.world import patterns
+from anabranch.errors import Error
+from anabranch.ir import Location, Node, Region, ops, structure
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+Kind = type[BaseException]
+RAISED_AT = Marker("raised at")  # The location where an exception was first raised.
+_KINDS: dict[Any, tuple[Kind, ...]] = {
+    **dict.fromkeys(
+        (ops.select, ops.reduce, ops.arg_reduce, ops.list_get, ops.list_set, ops.list_delete), (IndexError,)
+    ),
+    ops.scalar: (ZeroDivisionError, OverflowError, ValueError),
+    ops.list_cat: (ValueError, RuntimeError),
+    ops.index: (IndexError, RuntimeError),
+    ops.index_put: (IndexError, RuntimeError),
+    ops.opaque: (IndexError, ValueError, TypeError, RuntimeError),
+}
+
+
+class Handler(Protocol):
+    def intercepts(self, kind: Kind) -> bool: ...
+
+
+class Catches:
+    def __init__(self, kinds: tuple[Kind, ...]) -> None:
+        self.kinds = kinds
+
+    def intercepts(self, kind: Kind) -> bool:
+        return issubclass(kind, self.kinds)
+
+
+class Cleanup:
+    """A `finally` clause or an `__exit__`. It intercepts a failure only if running it then would show."""
+
+    def __init__(self, m: Machine, respond: Callable[[Any], Any]) -> None:
+        self.m, self.respond = m, respond  # `respond(error)` runs it, and ends as the block would end.
+        self.outer, self.frame, self.caller = list(m.handlers), m.frame, m.caller
+        self.answers: dict[Kind, tuple[bool, list[Any]]] = {}  # Each with the reads that it depends on.
+
+    def intercepts(self, kind: Kind) -> bool:
+        heap = self.m.heap
+        if kind not in self.answers or any(heap.read(*read[:2]) is not read[2] for read in self.answers[kind][1]):
+            self.answers[kind] = self._trial(kind)
+        return self.answers[kind][0]
+
+    def _trial(self, kind: Kind) -> tuple[bool, list[Any]]:
+        m, start, writes = self.m, self.m.checkpoint(), self.m.boundary.writes
+        saved = m.handlers, m.frame, m.caller, m.location, m.heap.reads, m.boundary.writes, m.work
+        m.handlers, m.frame, m.caller = [Catches((BaseException,))], self.frame, self.caller
+        reads = m.heap.reads = []
+        try:
+            m.enter(Region())
+            error = _failure(m, kind)
+            outcome = m.run(lambda: self.respond(error))
+            passed_on = type(outcome) is Status and outcome.label == "raise" and outcome.parts[0] is error
+            shows = not passed_on or m.boundary.writes != writes or any(node.has_effect for node in m.region.nodes)
+        except Refusal:
+            shows = True
+        finally:
+            m.restore(start)
+            m.handlers, m.frame, m.caller, m.location, m.heap.reads, m.boundary.writes, m.work = saved
+        first = {(id(owner), key): (owner, key, value) for owner, key, value in reversed(reads)}
+        return shows, [read for read in first.values() if not m.heap.is_newer(read[0], start.heap)]
+
+
+@contextmanager
+def handled_by(m: Machine, handler: Handler) -> Iterator[None]:
+    m.handlers.append(handler)
+    try:
+        yield
+    finally:
+        m.handlers.pop()
+
+
+def is_intercepted(m: Machine, kind: Kind) -> bool:
+    if m.running and issubclass(kind, StopIteration):  # It does not leave a generator as it is.
+        return True
+    return any(handler.intercepts(kind) for handler in reversed(m.handlers))
+
+
+def raise_new(m: Machine, error: Any) -> NoReturn:
+    """Raise an exception that is not merely passed on. Its context is the one that is being handled."""
+    if m.handling and m.handling[-1] is not error and m.heap.is_fresh(error):
+        link = m.handling[-1]
+        while m.heap.is_fresh(link):  # As in Python, the chain must not become a ring.
+            slot = id(link), "__context__"
+            if (link := m.heap.get(slot)) is error:
+                m.heap.put(slot, None)
+                break
+        m.heap.put((id(error), "__context__"), m.handling[-1])
+    if m.heap.is_fresh(error) and m.heap.get((id(error), RAISED_AT)) is MISSING:
+        m.heap.put((id(error), RAISED_AT), m.location)
+    leave("raise", error)
+
+
+def raised(outcome: Any) -> list[Any]:
+    """The exceptions with which some path ends."""
+    statuses = [status for _, status in options_of(outcome) if status.label == "raise"]
+    return [error for status in statuses for _, error in options_of(status.parts[0])]
+
+
+def is_own(m: Machine, error: Any) -> bool:
+    """Whether the exception can be one whose arguments the graph has."""
+    rows = [args for _, args in options_of(m.heap.read(error, "args"))]
+    return any(not args or any(type(x) is not Unknown for _, x in options_of(args[0])) for args in rows)
+
+
+def unhandled(m: Machine, outcome: Any) -> Any:
+    if labels(outcome) != {"raise"}:
+        return outcome
+    if any(is_intercepted(m, class_of(error)) for error in raised(outcome)):
+        return outcome
+    error, here = m.simplified(outcome).parts[0], m.location
+    pattern, leaves = patterns.of_value(m, error, errors=True)
+    *others, last = _origins(m, error).items()
+    for place, is_from_there in (*others, (last[0], True)):
+        m.location = place or here
+        ops.check(ops.apply("not", is_from_there), *leaves, error=pattern)
+    m.location = here
+    return DEAD
+
+
+def _origins(m: Machine, error: Any) -> dict[Location | None, Any]:
+    """The places where an exception may have been raised, each with a bool that says whether it was."""
+    found: dict[Location | None, Any] = {}
+    for is_this, option in options_of(m.refine(error)):
+        places = m.heap.get((id(option), RAISED_AT)) if m.heap.is_fresh(option) else None
+        for is_here, place in options_of(m.refine(places)):
+            key = place if isinstance(place, Location) else None
+            found[key] = ops.apply("or", found.get(key, False), ops.apply("and", is_this, is_here))
+    return found or {None: True}
+
+
+def _failure(m: Machine, kind: Kind) -> Any:
+    return m.heap.new(kind, {"args": (Unknown("the message of an error that PyTorch raises at run time is not kept"),)})
+
+
+def _kinds(node: Node) -> tuple[Kind, ...]:
+    if node.op is ops.check:
+        kind = node.attrs["error"].cls.real
+        return () if issubclass(kind, Error) else (kind,)  # No handler of the program's may see a refusal.
+    return _KINDS.get(node.op, (RuntimeError,))
+
+
+def intercepted(m: Machine, nodes: Sequence[Node]) -> list[Kind]:
+    """The ways in which these nodes can fail that the program would notice."""
+    inner = [node for outer in nodes for node in outer.walk() if node.fallible]
+    kinds = [kind for kind in dict.fromkeys(kind for node in inner for kind in _kinds(node)) if is_intercepted(m, kind)]
+    for node in inner:
+        if node.op is not ops.opaque:
+            continue
+        own = [k for handler in m.handlers for k in getattr(handler, "kinds", ()) if k.__module__.startswith("torch")]
+        if own or (node.attrs["effect"] and is_intercepted(m, Exception)):
+            raise Refusal(
+                f"`{node.attrs['name']}` runs outside the graph, which cannot handle its errors", "move the `try`"
+            )
+    return kinds
+
+
+def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[], Any]) -> Any:
+    """Try the nodes emitted since `start`; raise in the interpreter if they fail, or else go on with `function`."""
+    nodes = m.region.nodes[start.nodes :]
+    m.restore(start)
+    # Writes do not last in a probe. A random draw would, so the probe stops before it.
+    stop = next((i for i, node in enumerate(nodes) if node.has_effect and node.op is not ops.write), len(nodes))
+    code = structure.attempt(Region([], nodes[:stop], []))
+
+    def check(rest: list[Kind]) -> Any:
+        if not rest:
+            return function()
+        number = next(i for i, base in enumerate(ops.PROBED_ERRORS, 1) if issubclass(rest[0], base))
+        return m.fork(code.eq(number), lambda: raise_new(m, _failure(m, rest[0])), lambda: check(rest[1:]))
+
+    return check(kinds)
+
+
+def recover(m: Machine, function: Callable[[], Any], kind: Kind, handle: Callable[[Any], Any]) -> Any:
+    """`try: return function()` with `except kind as error: return handle(error)`."""
+    with handled_by(m, Catches((kind,))):
+        outcome = m.run(function)
+    return on_raise(m, outcome, lambda error: handle(error) if isinstance(error, kind) else leave("raise", error))
+
+
+def on_raise(m: Machine, outcome: Any, handle: Callable[[Any], Any], rest: Callable[[Any], Any] | None = None) -> Any:
+    """Give the exception of the paths that raised to `handle`, and the outcome of the others to `rest`."""
+    condition, failed, others = m.partition(outcome, "raise")
+    go_on = rest or m.resume
+    if failed is DEAD:
+        return go_on(others)
+    return m.fork(condition, lambda: m.each(failed, lambda s: m.each(s.parts[0], handle)), lambda: go_on(others))

@@ -1,0 +1,249 @@
+"""Calls that are made at capture time: listed pure functions, on arguments that are known."""
+
+from __future__ import annotations
+
+import array
+import collections.abc
+import dataclasses
+import decimal
+import enum
+import fractions
+import inspect
+import re
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch import torchlib
+from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.arrays import held
+from anabranch.capture.builtins import dicts, lists, registry, sets
+from anabranch.capture.flow import iteration
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import (
+    ITEMS,
+    MISSING,
+    Items,
+    Method,
+    OpenTuple,
+    class_of,
+    is_stand_in,
+    put_together,
+    take_apart,
+)
+from anabranch.capture.pytorch import tensors
+from anabranch.ir import Value
+from anabranch.torchlib import private
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_PLAIN = (int, float, bool, str, bytes, complex, type(None), range, type(...), type(NotImplemented))
+_FROZEN = (
+    *_PLAIN,
+    *(frozenset, re.Pattern, re.Match, fractions.Fraction, decimal.Decimal, dataclasses.Field),
+    *(
+        inspect.Signature,
+        inspect.Parameter,
+        types.CodeType,
+        types.MappingProxyType,
+        types.GenericAlias,
+        types.UnionType,
+    ),
+    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
+    *(np.generic, np.dtype, np.ndarray, np.finfo, np.iinfo, *private.NAMESPACES),
+)
+_PURE_MODULES = (
+    *("math", "cmath", "fractions", "decimal", "statistics", "numpy"),
+    *("re", "string", "textwrap", "keyword", "unicodedata", "json"),
+    *("typing", "enum", "abc", "_abc", "platform", "packaging"),
+)
+# What in those modules, or among the methods of frozen classes, has an effect or reads one.
+_IMPURE = re.compile(
+    r"random|load$|save|dump$|file|fromregex|fromtxt|loadtxt|memmap|^set|^put|^place|copyto|fill|resize|^sort$|partition$"
+    r"|^empty|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|^register|^cast$|^at$"
+)
+
+
+class NotConstant(Exception):
+    pass
+
+
+def is_frozen(value: Any) -> bool:
+    """Whether Python itself can be trusted with every operation on this value."""
+    cls = type(value)
+    if cls in _PLAIN:
+        return True
+    if isinstance(value, enum.Enum) or cls is Value:
+        return False
+    return isinstance(value, _FROZEN) or (
+        cls.__module__.partition(".")[0] in ("typing", "packaging") and cls is not type
+    )
+
+
+def is_pure(function: Any) -> bool:
+    cls = type(function)
+    if id(function) in registry.INSPECTORS or cls is enum.EnumMeta or cls is np.ufunc:
+        return True
+    name = (
+        getattr(function, "__name__", None)
+        if cls is types.FunctionType or not cls.__dictoffset__ or cls is type
+        else None
+    )
+    if cls.__module__ == "numpy":
+        name = getattr(function, "__name__", None)
+    if cls is not type and name in ("__enter__", "__exit__"):
+        return False
+    if not isinstance(name, str):
+        return isinstance(function, type) and issubclass(function, _FROZEN)
+    owner = getattr(function, "__self__", None)
+    if cls is types.MethodType:
+        return is_frozen(owner)
+    module = getattr(function, "__module__", None) or ""
+    if owner is not None and not isinstance(owner, types.ModuleType):
+        home: Any = owner if isinstance(owner, type) else type(owner)
+    else:
+        home = function if isinstance(function, type) else getattr(function, "__objclass__", None)
+    if home is not None and issubclass(home, _FROZEN) and not issubclass(home, private.NAMESPACES):
+        return not issubclass(home, np.ndarray) or not _IMPURE.search(name)
+    if (
+        module.partition(".")[0] not in _PURE_MODULES
+        or ".random" in module
+        or (home is not None and home is not function)
+    ):
+        return False
+    return not _IMPURE.search(name) or (module.startswith("numpy") and name in ("sort", "partition", "argpartition"))
+
+
+class _Converter:
+    """Between interpreter values and the real objects that a pure function takes and gives.
+
+    `real` lets no stand-in through, so whatever such a function raises, it would raise in the eager program too.
+    """
+
+    def __init__(self, m: Machine, insist: bool, objects: bool) -> None:
+        self.m, self.insist, self.objects = m, insist, objects
+        self.originals: dict[int, tuple[Any, Any]] = {}
+
+    def real(self, value: Any) -> Any:
+        m = self.m
+        if type(value) in _PLAIN:
+            return value
+        value = m.concrete(value) if self.insist else m.refine(value)
+        if isinstance(value, Value):
+            if value.is_scalar and (self.insist or value.constant is not None):
+                return m.pin(value)
+            raise NotConstant
+        if type(value) is Method and self.objects:
+            function, owner = value.parts
+            m.outside.identify(function)
+            return types.MethodType(self.real(function), self.real(owner) if is_stand_in(owner) else owner)
+        if self.insist and type(value) is OpenTuple:
+            return self.real(lists.static_items(m, value))
+        if self.insist and iteration.is_iterator(value):
+            return iter(self.real(iteration.as_tuple(m, value)))
+        if is_stand_in(value) or self._has_interpreted_methods(value):
+            raise NotConstant
+        if split := take_apart(value):
+            made = put_together(split[0], map(self.real, split[1]))
+            return torch.Size(made) if type(made) is torchlib.Size else made
+        if type(value) in (list, set, dict, collections.OrderedDict):
+            made = self._container(value)
+            self.originals[id(made)] = made, value
+            return made
+        if is_frozen(value) or isinstance(value, (type, enum.Enum)) or is_pure(value):
+            return value
+        if not self.objects or m.heap.is_fresh(value):
+            raise NotConstant
+        m.outside.identify(value)
+        return value
+
+    def _has_interpreted_methods(self, value: Any) -> bool:
+        """Whether this is a class that the program defined, or an instance of one. Python could not call into it."""
+        if isinstance(value, type) and self.objects:
+            return False
+        classes = (value if isinstance(value, type) else type(value)).__mro__
+        return any(is_stand_in(x) for cls in classes if self.m.heap.is_fresh(cls) for x in vars(cls).values())
+
+    def _container(self, value: Any) -> Any:
+        m = self.m
+        if isinstance(value, dict):
+            if not self.insist:
+                raise NotConstant
+            return type(value)((self.real(key), self.real(item)) for key, item in dicts.entries(m, value).items())
+        items: Any = lists.static_items(m, value) if self.insist else m.refine(m.heap.read(value, ITEMS))
+        if not self.insist and type(items) is not Items:
+            raise NotConstant
+        return type(value)(map(self.real, items if self.insist else items.parts))
+
+    def adopt(self, value: Any) -> Any:
+        m, cls = self.m, type(value)
+        if cls in _PLAIN:
+            return value
+        if id(value) in self.originals:
+            return self.originals[id(value)][1]
+        if isinstance(value, tuple):
+            return put_together(class_of(value), map(self.adopt, value))
+        if cls in (list, set):
+            return (lists.new if cls is list else sets.new)(m, list(map(self.adopt, value)))
+        if cls is dict:
+            return dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
+        if held.is_needed(m, value):
+            return held.copy_of(value)
+        if isinstance(value, torch.Tensor):
+            return tensors.outside_tensor(m, value)
+        if isinstance(value, collections.abc.Iterator):
+            return iteration.iterator(m, tuple(map(self.adopt, value)))
+        if isinstance(value, (collections.abc.MappingView, array.array)):
+            return tuple(map(self.adopt, value))  # type: ignore[arg-type]
+        return value
+
+
+def real(m: Machine, value: Any, insist: bool = False, objects: bool = False) -> Any:
+    """The real object for a value that is known. With `insist`, inside an operation, run-time numbers are pinned.
+
+    With `objects`, any outside object counts as known.
+    """
+    return _Converter(m, insist, objects).real(value)
+
+
+def known(m: Machine, value: Any, what: str) -> Any:
+    try:
+        return real(m, value, True)
+    except NotConstant:
+        raise Refusal(f"{what} must be known at capture time", "use a constant here") from None
+
+
+def adopt(m: Machine, value: Any) -> Any:
+    return _Converter(m, False, False).adopt(value)
+
+
+def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], insist: bool = False) -> Any:
+    """The result, or MISSING if an argument is not known and `insist` is false."""
+    if insist and arrays.takes(m, function, args):
+        found = compute(m, function, args, kwargs)
+        return arrays.call(m, function, args, kwargs) if found is MISSING else found
+    converter = _Converter(m, insist, id(function) in registry.INSPECTORS)
+    try:
+        given, named = [converter.real(arg) for arg in args], {key: converter.real(arg) for key, arg in kwargs.items()}
+    except NotConstant:
+        if not insist:
+            return MISSING
+        name = getattr(function, "__qualname__", getattr(function, "__name__", "this function"))
+        raise Refusal(
+            f"`{name}` can only be computed at capture time, and an argument is known only at run time"
+        ) from None
+    if (place := arrays.output_place(function, given, named)) is not None:
+        held.writable(m, named[place] if place == "out" else given[place])
+    try:
+        result = function(*given, **named)
+        if isinstance(result, collections.abc.Iterator):
+            result = iter(tuple(result))
+    except (MemoryError, RecursionError):
+        raise Refusal("a value is too large to be computed at capture time") from None
+    except Exception as error:
+        m.throw(type(error), *error.args)
+    return converter.adopt(result)

@@ -1,0 +1,169 @@
+"""The contents of every mutable object, with a journal so that a path's writes can be listed and undone."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import math
+from collections.abc import Container, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from anabranch.capture.interpreter.signals import Refusal, explain
+from anabranch.capture.interpreter.values import COPIED, MISSING, Entity, Frame, is_heap_type, options_of
+from anabranch.errors import CaptureError
+from anabranch.ir import Builder, ops, structure
+from anabranch.ir.interface.patterns import BASES
+
+Slot = tuple[int, Any]  # The id of an object, and a key.
+
+
+class Moment(NamedTuple):
+    writes: int
+    births: int
+
+
+def blank(cls: Any) -> Any:
+    """An instance that no code of the class has touched."""
+    if issubclass(cls, functools.partial):
+        return functools.partial.__new__(cls, blank)
+    base = next(c for c in cls.__mro__ if not is_heap_type(c) or c in BASES.values())
+    if base not in (*BASES.values(), collections.defaultdict, property) and not issubclass(base, BaseException):
+        if base.__name__ != "SimpleNamespace":
+            raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")
+    return base.__new__(cls)
+
+
+class Surroundings(Protocol):
+    """Stands for all that the program did not make."""
+
+    unread: Container[Slot]  # Slots that the program has so far only assigned.
+
+    def load(self, owner: Any, key: Any) -> Any:
+        """The value that a slot has when the call begins."""
+
+    def read_unread(self, slot: Slot) -> None:
+        """Hears that one of those is read."""
+
+    def overwrites(self, owner: Any, key: Any, value: Any) -> bool:
+        """Whether this write needs no look at what the slot holds."""
+
+    def changed(self, owner: Any, key: Any) -> None:
+        """Hears of each write that may change the state."""
+
+
+class Heap:
+    def __init__(self, builder: Builder, surroundings: Surroundings) -> None:
+        self.builder, self.surroundings = builder, surroundings
+        self.fields: dict[int, dict[Any, Any]] = {}
+        self.objects: dict[int, Any] = {}
+        self.born: dict[int, int] = {}  # Only for objects that the program made.
+        self.births = 0
+        self.origins: dict[int, Any] = {}  # For dicts, the line that made each.
+        self.watching = False  # Whether objects that the program made can be part of its state.
+        self.journal: list[tuple[int, Any, Any]] = []
+        self.reads: list[tuple[Any, Any, Any]] | None = None
+        self.sites: dict[int, Any] = {}  # Where each object was made: this matches objects across loop passes.
+
+    def add(self, made: Any, label: Hashable = None) -> Any:
+        """Take in an object that the program has just made."""
+        key = id(made)
+        self.births += 1
+        self.objects[key], self.born[key], self.fields[key] = made, self.births, {}
+        self.sites[key] = id(self.builder.location), type(made), label
+        return made
+
+    def new(self, cls: type, fields: dict[Any, Any], label: Hashable = None) -> Any:
+        made = self.add(cls() if issubclass(cls, Entity) else blank(cls), label)
+        self.fields[id(made)] = fields
+        return made
+
+    def twin(self, model: Any) -> Any:
+        """A new, empty object of the same kind."""
+        made = self.add(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
+        self.origins[id(made)] = self.origins.get(id(model))
+        return made
+
+    def is_fresh(self, value: Any) -> bool:
+        return id(value) in self.born
+
+    def is_newer(self, value: Any, moment: Moment) -> bool:
+        return self.born.get(id(value), -math.inf) > moment.births
+
+    def read(self, owner: Any, key: Any) -> Any:
+        value = self.peek(owner, key)
+        if (id(owner), key) in self.surroundings.unread:
+            self.surroundings.read_unread((id(owner), key))
+        if self.reads is not None:
+            self.reads.append((owner, key, value))
+        return value
+
+    def peek(self, owner: Any, key: Any) -> Any:
+        """What a slot holds. It is no read of the program's."""
+        try:
+            value = self.fields[id(owner)][key]
+        except KeyError:
+            value = MISSING
+            if id(owner) not in self.born:
+                self.objects[id(owner)] = owner
+                value = self.fields.setdefault(id(owner), {})[key] = self.surroundings.load(owner, key)
+        return value
+
+    def put(self, slot: Slot, value: Any) -> None:
+        """Set a slot, as a join does: it is no write of the program's."""
+        fields = self.fields[slot[0]]
+        self.journal.append((*slot, fields.get(slot[1], MISSING)))
+        fields[slot[1]] = value
+
+    def get(self, slot: Slot) -> Any:
+        return self.fields[slot[0]].get(slot[1], MISSING)
+
+    def write(self, owner: Any, key: Any, value: Any) -> None:
+        identity = id(owner)
+        outside = identity not in self.born
+        if outside and self.surroundings.overwrites(owner, key, value):
+            self.peek(owner, key)
+        elif outside and self.read(owner, key) is value:
+            return
+        if COPIED in self.fields[identity]:
+            cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
+            self.forbid((identity, COPIED), cause, "make a new object instead of changing this one")
+        self.put((identity, key), value)
+        if outside or (self.watching and type(owner) is not Frame):
+            self.surroundings.changed(owner, key)
+
+    def forbid(self, mark: Slot, cause: str, remedy: str) -> None:
+        """Refuse if the slot is set. Where only a run can tell, it is the run that refuses."""
+        for when, option in options_of(self.get(mark)):
+            if option is not MISSING and when is True:
+                raise Refusal(cause, remedy)
+            if option is not MISSING:
+                structure.require(ops.apply("not", when), CaptureError, explain(cause, remedy, self.builder.location))
+
+    def now(self) -> Moment:
+        return Moment(len(self.journal), self.births)
+
+    def changes(self, moment: Moment) -> dict[Slot, Any]:
+        """The slots of older objects that differ from what they were at `moment`, each with its value then."""
+        before: dict[Slot, Any] = {}
+        for owner, key, old in self.journal[moment.writes :]:
+            if self.born.get(owner, 0) <= moment.births:
+                before.setdefault((owner, key), old)
+        return {slot: old for slot, old in before.items() if self.get(slot) is not old}
+
+    def undo(self, moment: Moment) -> None:
+        """Newer objects keep their contents, for the join that is still to look at them."""
+        for owner, key, old in reversed(self.journal[moment.writes :]):
+            if self.born.get(owner, 0) <= moment.births:
+                self.fields[owner][key] = old
+        del self.journal[moment.writes :]
+
+    @contextmanager
+    def before_the_call(self) -> Iterator[None]:
+        """Objects made in here count as older than every moment, whenever they are first needed."""
+        moment, known = self.now(), len(self.born)
+        yield
+        del self.journal[moment.writes :]
+        for key in list(self.born)[known:]:
+            self.born[key] = 0

@@ -1,0 +1,224 @@
+"""The state of one attempt at a capture, and the steps that every part of the interpreter is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+from anabranch.capture.flow import failures, pinning
+from anabranch.capture.flow.paths import Checkpoint, Paths
+from anabranch.capture.interpreter.heap import Heap
+from anabranch.capture.interpreter.signals import EAGER_REMEDY, Exit, Failure, Refusal, Split, explain
+from anabranch.capture.interpreter.values import DEAD, Cell, Choice, Frame, Unknown
+from anabranch.capture.plan import Plan, Report
+from anabranch.capture.pytorch.identity import Identities
+from anabranch.capture.training.records import Records
+from anabranch.capture.world.boundary import Boundary
+from anabranch.capture.world.outside import Outside
+from anabranch.errors import CaptureError
+from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structure
+
+_TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
+
+
+class Machine(Paths):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan, self.report = plan, Report(pins=plan.pins)
+        self.outside = Outside(plan)
+        self.boundary = Boundary(self)
+        self.heap = Heap(self, self.boundary)
+        self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
+        self.handlers: list[failures.Handler] = []
+        self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
+        self.handles_own = False  # Whether a clause has named an exception that the program itself raised.
+        self.running: list[Frame] = []  # The generators that are being resumed.
+        self.waiting = self.heap.new(Cell, {"count": 0})  # How many generators stand inside a `try` or a `with`.
+        self.last_wait: Location | None = None
+        self.activations: list[Any] = []
+        self.loops: list[Any] = []  # The graph loops that are being built.
+        self.cursors: list[Any] = []  # Of the loops that are open.
+        self.memory: dict[Hashable, Any] = {}  # What is known of each loop and function, by place and call path.
+        self.key_order: dict[int, dict[Any, None]] = {}  # Keys written to dicts whose order is not tracked by path.
+        self.identities = Identities(self)
+        self.inference: dict[
+            Node, bool
+        ] = {}  # The nodes under a `torch.inference_mode` of the program's, with its flag.
+        self.producers: dict[Value, Any] = {}  # The call of PyTorch that last gave or changed each tensor.
+        self.horizon = 0  # Objects born up to here were made outside every region.
+        self.work = 0  # How many nodes other than constants were emitted.
+        self.rolled = False  # Whether a loop with a known count became a graph loop.
+        self.peeling = 0  # How many peeled iterations are open.
+        self.calls_python = False
+        self.grows_tuples = self.grows_strings = False
+        self.spelt: list[Value] = []  # Ints whose text the program may look into.
+        self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
+        self.training = Records()
+        self.failures: list[Failure] = []
+        self.caller: Location | None = None
+        self.last_place: Location | None = None  # In the user's code.
+        self.discarded: Any = None  # The expression whose value the current statement drops.
+        self.calling: Any = None  # The call expression that was evaluated last.
+        self.own_call: Any = None  # The same, in the user's code.
+        self.temporaries: set[int] = set()  # Iterators that were made as arguments of the call under way.
+        self._places: dict[Hashable, Location] = {}
+        self._operation: tuple[Checkpoint, list[bool]] | None = None
+
+    def append(self, op: Op, operands: Sequence[Value], *args: Any, **kwargs: Any) -> Node:
+        if self.training.switches and op not in _TAKE_FROZEN and not op.name.startswith("list_"):
+            operands = [ops.detach(x) if self.is_frozen(x) else x for x in operands]
+        node = super().append(op, operands, *args, **kwargs)
+        self.work += bool(node.operands)
+        if (inference := self.heap.fields[id(self.ambient)].get("inference")) is not None:
+            self.inference[node] = inference
+        return node
+
+    def is_frozen(self, x: Value) -> bool:
+        """Whether the program has switched off `requires_grad` of this leaf, on the path at hand."""
+        flag = self.known(self.heap.get(self.training.switches[x])) if x in self.training.switches else True
+        if flag is None:
+            raise Refusal("whether a leaf requires grad here is known only at run time", "set it alike on all paths")
+        return not flag
+
+    def is_visible(self, x: Value) -> bool:
+        """Whether the value is an input, or was made in a region that is still open."""
+        return x in self.outside.by_value or any(x.node in region.nodes for region, _ in self.scopes)
+
+    def enter(self, region: Any) -> None:
+        if len(self.scopes) == 1:
+            self.horizon = self.heap.births
+        super().enter(region)
+
+    def is_transient(self, value: Any) -> bool:
+        """Whether the program made this object in a region that may not run, or may run many times."""
+        return len(self.scopes) > 1 and self.heap.born.get(id(value), 0) > self.horizon
+
+    def locate(self, line: int) -> None:
+        """Point at a line of the current function. The interpreter's own Python counts as part of its caller."""
+        code = self.frame.code
+        if code.is_internal:
+            self.location = self.caller
+            return
+        key = id(self.caller), code, line
+        if key not in self._places:
+            self._places[key] = Location(code.file, line, code.name, self.caller)
+        self.location = self.last_place = self._places[key]
+
+    def note(self, decision: str) -> None:
+        if self.location is not None and not self.frame.code.is_internal:
+            self.report.decisions.setdefault(self.location, set()).add(decision)
+
+    def throw(self, kind: type[BaseException], *args: Any) -> NoReturn:
+        """Raise an exception in the user's program."""
+        failures.raise_new(self, self.heap.new(kind, {"args": args}))
+
+    def require(self, condition: Any, cause: str, remedy: str = EAGER_REMEDY) -> None:
+        """Refuse unless the bool holds. Where only a run can tell, it is the run that refuses."""
+        if self.known(condition) is False and len(self.scopes) == 1:
+            raise Refusal(cause, remedy)
+        structure.require(condition, CaptureError, explain(cause, remedy, self.location))
+
+    def lacks(self, value: Unknown) -> NoReturn:
+        """The program uses a value that the graph does not have. Its own exceptions may still take this path."""
+        if not self.handles_own:
+            raise Refusal(value.reason)
+        self.require(False, value.reason)
+        raise Exit(DEAD)
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Stop for an exception that the interpreter itself raised. The user's program never sees it."""
+        self.failures.append(Failure(error))
+        raise self.failures[-1]
+
+    def unhandled(self, outcome: Any) -> Any:
+        return failures.unhandled(self, outcome)
+
+    def refused(self, condition: Value, refusal: Refusal) -> None:
+        if not self.loops or not any(loop.can_unroll for loop in self.loops):
+            pinning.pin_inputs(self, condition, f"one side of the branch cannot be captured: {refusal.cause}")
+
+    def pin(self, value: Value) -> Any:
+        return pinning.pin(self, value)
+
+    def example(self, value: Value) -> Any:
+        """The example's number behind a value, or None. Nothing may depend on the answer but a first guess."""
+        return pinning.example(self, value)
+
+    def decide(self, value: Any) -> bool:
+        """The truth of a run-time number, inside an `operation`."""
+        if isinstance(value, Value) and value.type.kind is not bool:
+            value = value.ne(0)
+        answer = self.known(value)
+        if answer is None:
+            assert self._operation is not None
+            start, answers = self._operation
+            if not answers or not self._is_since(start, value):
+                raise Split(value)
+            answer = answers.pop(0)
+            self.assume(value, answer)
+        return answer
+
+    def concrete(self, value: Any) -> Any:
+        """The one alternative of a value, inside an `operation`."""
+        value = self.refine(value)
+        while type(value) is Choice:
+            assert self._operation is not None
+            if not any(self._is_since(self._operation[0], when) for when, _ in value.options):
+                raise Split(value)
+            options = value.options
+            value = self.refine(next((option for when, option in options[:-1] if self.decide(when)), options[-1][1]))
+        if type(value) is Unknown:
+            self.lacks(value)
+        return value
+
+    def _is_since(self, start: Checkpoint, value: Value) -> bool:
+        regions = [start.scopes[-1][0].nodes[start.nodes :], *(r.nodes for r, _ in self.scopes[len(start.scopes) :])]
+        return any(value.node in nodes for nodes in regions)
+
+    def operation(self, function: Callable[[], Any], leaf: bool = False, answers: tuple[bool, ...] = ()) -> Any:
+        """Run a step that may `decide` things known only at run time: it starts again on each side of a branch.
+
+        A `leaf` step only emits nodes, and so it can be tried first where an `except` clause waits for its failure.
+        """
+        start, outer = self.checkpoint(), self._operation
+        self._operation = start, list(answers)
+        try:
+            result = function()
+            if self._operation[1]:
+                raise Refusal("this call asks about run-time values in an order that capture cannot repeat")
+            caught = failures.intercepted(self, self.region.nodes[start.nodes :]) if leaf and self.handlers else []
+            if not caught:
+                return result
+        except CertainFailure as failure:
+            if leaf:
+                self.restore(start)
+            self.throw(failure.kind, str(failure))
+        except Split as split:
+            caught, question = [], split.question
+        finally:
+            self._operation = outer
+        if caught:
+            return failures.probe(self, start, caught, lambda: self.operation(function, False, answers))
+
+        def again(*answer: bool) -> Any:
+            return self.operation(function, leaf, (*answers, *answer))
+
+        if type(question) is Choice or not self._is_since(start, question):
+            self.restore(start)
+            return (
+                self.each(question, lambda _: again())
+                if type(question) is Choice
+                else self.fork(question, again, again)
+            )
+        # The step computed the condition itself, and will compute another like it: that one is given the answer.
+        kept = self.region.nodes[start.nodes :]
+        if len(self.open_branches) > start.open_branches or any(node.has_effect for node in kept):
+            raise Refusal("this call has effects, and then needs a value that is known only at run time")
+        self.restore(start)
+        self.region.nodes += kept
+        if leaf and self.handlers and failures.intercepted(self, kept):
+            raise Refusal("the structure of this result is known only at run time, and so is its failure under `try`")
+        return self.fork(question, lambda: again(True), lambda: again(False), learn=False)
+
+    def emit(self, function: Callable[[], Any]) -> Any:
+        return self.operation(function, leaf=True)

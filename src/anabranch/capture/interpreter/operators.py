@@ -1,0 +1,264 @@
+"""Operators, truth and subscripts, by Python's protocols."""
+
+from __future__ import annotations
+
+import ast
+import decimal
+import operator
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch.capture import intrinsics, prelude
+from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.builtins import numbers, strings, text
+from anabranch.capture.interpreter import attributes, calls, constants, mixed
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import (
+    ITEMS,
+    MISSING,
+    Array,
+    Attributes,
+    Choice,
+    Items,
+    Text,
+    Unknown,
+    class_of,
+    is_number,
+    is_tensor,
+)
+from anabranch.ir import Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+BINARY: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
+}
+# Each with the method that is tried on the right operand.
+COMPARISONS: dict[type, tuple[str, str]] = {
+    **{ast.Eq: ("eq", "eq"), ast.NotEq: ("ne", "ne")},
+    **{ast.Lt: ("lt", "gt"), ast.Gt: ("gt", "lt"), ast.LtE: ("le", "ge"), ast.GtE: ("ge", "le")},
+}
+UNARY: dict[type, str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+
+
+def _both(m: Machine, left: Any, right: Any, function: Callable[[Any, Any], Any]) -> Any:
+    if type(left) is Choice:
+        return m.each(left, lambda option: _both(m, option, m.refine(right), function))
+    if type(right) is Choice:
+        return m.each(right, lambda option: _both(m, left, option, function))
+    for operand in (left, right):
+        if type(operand) is Unknown:
+            m.lacks(operand)
+    return function(left, right)
+
+
+def _is_plain(value: Any) -> bool:
+    return constants.is_frozen(value) or isinstance(value, (int, str, float))
+
+
+def _needs_number(left: Any, right: Any) -> bool:
+    """Whether a run-time number meets a constant that computes with numbers in code that is not Python."""
+    pairs = (left, right), (right, left)
+    return any(is_number(a) and isinstance(b, (complex, decimal.Decimal, bytes)) for a, b in pairs)
+
+
+def _pinned(m: Machine, name: str, left: Any, right: Any) -> Any:
+    return m.operation(lambda: constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {}, insist=True))
+
+
+def _method(m: Machine, owner: Any, name: str) -> Any:
+    if is_tensor(owner):
+        return getattr(torch.Tensor, name, MISSING)
+    return attributes.lookup(m, class_of(owner), name)
+
+
+def special(m: Machine, owner: Any, name: str, *args: Any) -> Any:
+    """Call a special method, which is looked up on the class."""
+    if type(owner) is Choice:
+        return m.each(owner, lambda option: special(m, option, name, *args))
+    if type(owner) is Unknown:
+        m.lacks(owner)
+    method = _method(m, owner, name)
+    if method is MISSING or method is None:
+        m.throw(TypeError, f"'{class_of(owner).__name__}' object does not support {name}")
+    return calls.call(m, attributes.bind(m, method, owner, class_of(owner)), args)
+
+
+def _first_answer(m: Machine, attempts: list[tuple[Any, str, Any]], otherwise: Callable[[], Any]) -> Any:
+    if not attempts:
+        return otherwise()
+    owner, name, other = attempts[0]
+    method = _method(m, owner, name)
+    # Numbers and strings know nothing of the other kinds of operand that reach this point.
+    inert = is_number(owner) or (
+        _is_plain(owner) and type(method) is types.WrapperDescriptorType and not isinstance(owner, str)
+    )
+    if method is MISSING or inert or getattr(method, "__objclass__", None) in (object, str):
+        return _first_answer(m, attempts[1:], otherwise)
+    result = calls.call(m, method, (owner, other))
+    if type(result) is Choice and all(option is not NotImplemented for _, option in result.options):
+        return result
+    return m.each(result, lambda found: _first_answer(m, attempts[1:], otherwise) if found is NotImplemented else found)
+
+
+def _attempts(left: Any, right: Any, name: str, reflected: str) -> list[tuple[Any, str, Any]]:
+    attempts = [(left, f"__{name}__", right), (right, f"__{reflected}__", left)]
+    first, second = class_of(left), class_of(right)
+    return (
+        attempts[::-1] if second is not first and issubclass(second, first) and second is not torch.Size else attempts
+    )
+
+
+def _unsupported(m: Machine, name: str, left: Any, right: Any) -> Any:
+    if any(isinstance(x, (np.ndarray, Text)) for x in (left, right)):
+        raise Refusal(
+            f"`{name}` of a `{class_of(left).__name__}` and a `{class_of(right).__name__}` needs their values"
+        )
+    m.throw(
+        TypeError, f"unsupported operand types for {name}: '{class_of(left).__name__}' and '{class_of(right).__name__}'"
+    )
+
+
+def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) -> Any:
+    name = BINARY[op]
+
+    def apply(left: Any, right: Any) -> Any:
+        if arrays.meet(m, left, right, in_place):
+            return m.operation(lambda: arrays.operate(m, name, left, right, in_place, apply))
+        if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
+            found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
+            return strings.grown(m, found) if name == "add" and type(found) is str else found
+        left, right = numbers.plain(left), numbers.plain(right)
+        if is_number(left) and is_number(right) and name != "matmul":
+            return m.emit(lambda: numbers.binary(m, name, left, right))
+        if _needs_number(left, right):
+            return _pinned(m, name, left, right)
+        if text.is_operation(name, left, right):
+            return m.operation(lambda: text.binary(m, name, left, right))
+        attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(left, right, name, f"r{name}")
+        return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
+
+    found = MISSING if in_place else mixed.combine(m, name, left, right, apply)
+    return _both(m, left, right, apply) if found is MISSING else found
+
+
+def unary(m: Machine, op: type, operand: Any) -> Any:
+    name = UNARY[op]
+
+    def apply(operand: Any) -> Any:
+        if _is_plain(operand):
+            return constants.compute(m, getattr(operator, name), (operand,), {})
+        return numbers.unary(name, operand) if is_number(operand) else special(m, operand, f"__{name}__")
+
+    return m.each(operand, apply)
+
+
+def identical(m: Machine, left: Any, right: Any) -> Any:
+    def apply(left: Any, right: Any) -> Any:
+        if left is right:
+            return True
+        if type(left) is type(right) is Array:
+            return m.operation(lambda: arrays.identical(m, left, right))
+        if is_tensor(left) and is_tensor(right):
+            return m.identities.identical(left, right)
+        if is_number(left) and is_number(right) and Value in (type(left), type(right)):
+            return ops.kind_of(left) is ops.kind_of(right) and ops.apply("eq", left, right)
+        if type(left) is type(right) is Attributes:
+            return left.parts[0] is right.parts[0]
+        m.outside.tell_apart(left, right)
+        return False
+
+    return _both(m, left, right, apply)
+
+
+def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
+    if op in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
+        found = (
+            identical(m, left, right)
+            if op in (ast.Is, ast.IsNot)
+            else _both(m, right, left, lambda a, b: _contains(m, a, b))
+        )
+        return found if op in (ast.Is, ast.In) else ops.apply("not", found)
+    name, reflected = COMPARISONS[op]
+
+    def otherwise(left: Any, right: Any) -> Any:
+        if Text in (type(left), type(right)) and class_of(left) is class_of(right):
+            return compare(m, op, *(calls.call(m, intrinsics.code_points, (x,)) for x in (left, right)))
+        if op is ast.Eq:
+            return identical(m, left, right)
+        if op is not ast.NotEq:
+            return _unsupported(m, name, left, right)
+        return ops.apply("not", truth(m, compare(m, ast.Eq, left, right)))
+
+    def apply(left: Any, right: Any) -> Any:
+        if arrays.meet(m, left, right):
+            return m.operation(lambda: arrays.operate(m, name, left, right, False, apply))
+        if any(isinstance(x, np.dtype) for x in (left, right)):  # It equals classes such as `float`.
+            return _pinned(m, name, left, right)
+        if _is_plain(left) and _is_plain(right):
+            return constants.compute(m, getattr(operator, name), (left, right), {})
+        left, right = numbers.plain(left), numbers.plain(right)
+        if is_number(left) and is_number(right):
+            return numbers.compare(name, left, right)
+        if _needs_number(left, right):
+            return _pinned(m, name, left, right)
+        if (
+            name in ("eq", "ne")
+            and any(is_tensor(x) for x in (left, right))
+            and any(x is None or type(x) is str for x in (left, right))
+        ):
+            return name == "ne"
+        return _first_answer(m, _attempts(left, right, name, reflected), lambda: otherwise(left, right))
+
+    found = mixed.combine(m, name, left, right, apply)
+    return _both(m, left, right, apply) if found is MISSING else found
+
+
+def _contains(m: Machine, container: Any, item: Any) -> Any:
+    if type(container) is list and type(items := m.refine(m.heap.read(container, ITEMS))) is Items:
+        if type(item) is str and all(type(other) is str for other in items.parts):
+            return item in items.parts
+    if _is_plain(item) and (_is_plain(container) or (type(container) is tuple and all(map(_is_plain, container)))):
+        return constants.compute(m, operator.contains, (container, item), {})
+    if class_of(container) is str:
+        return ops.apply("le", 0, calls.call(m, prelude.strings.find, (container, item)))
+    if isinstance(container, (frozenset, range)) or _method(m, container, "__contains__") is MISSING:
+        return calls.call(m, prelude.iterables.contains, (container, item))
+    return truth(m, special(m, container, "__contains__", item))
+
+
+def truth(m: Machine, value: Any) -> Any:
+    """A Python bool, or a run-time one."""
+    kind = type(value)
+    if kind is bool:
+        return value
+    if kind is Choice:
+        return m.each(value, lambda option: truth(m, option))
+    if kind is Value and value.is_scalar:
+        return ops.known(value) if value.type.kind is bool else value.ne(0)
+    if _is_plain(value) or isinstance(value, tuple):
+        return constants.compute(m, bool, (value,), {}) if isinstance(value, np.ndarray) else bool(value)
+    if kind is Text and text.is_never_empty(value):
+        return True
+    if _method(m, value, "__bool__") is not MISSING or kind is Unknown:
+        return truth(m, special(m, value, "__bool__"))
+    return truth(m, special(m, value, "__len__")) if _method(m, value, "__len__") is not MISSING else True
+
+
+def get_item(m: Machine, owner: Any, key: Any) -> Any:
+    if type(owner) is Choice:
+        return m.each(owner, lambda option: get_item(m, option, key))
+    if isinstance(owner, type) or (constants.is_frozen(owner) and hasattr(owner, "__getitem__")):
+        return m.operation(lambda: numbers.constant_item(m, owner, key))
+    return special(m, owner, "__getitem__", key)
+
+
+def set_item(m: Machine, owner: Any, key: Any, value: Any) -> None:
+    special(m, owner, "__setitem__", key, value)

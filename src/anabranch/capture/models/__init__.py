@@ -1,1 +1,0 @@
-"""What the built-in functions and classes do to interpreter values. `registry` says which has which model."""

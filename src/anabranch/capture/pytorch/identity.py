@@ -1,0 +1,234 @@
+"""The identity of tensors: `is`, `id`, and tensors as keys of dicts and members of sets.
+
+Whether two inputs are one tensor is guarded. Any other two values are taken for two tensors, and once the graph is
+whole it is checked that no branch, loop, list or call can make them one.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import is_tensor
+from anabranch.capture.world.outside import Input, Source, Spec
+from anabranch.guards import Path, Predicate
+from anabranch.ir import Location, Module, Node, Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+
+class Address(int):
+    """`id(tensor)`. While it only meets other addresses, the graph serves any tensors that are alike or apart as these
+    are. Any other use of the number makes the graph depend on this very tensor."""
+
+    identities: Identities
+    tensor: Value
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Address:
+            self.identities.look_up(self, [other])
+            return self.tensor is other.tensor
+        is_of_an_object = type(other) is int and other in self.identities.m.heap.objects
+        return isinstance(other, (int, float)) and not is_of_an_object and int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _using_the_number(name: str) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        for operand in operands:
+            if type(operand) is Address:
+                operand.identities.fix(operand.tensor)
+        return getattr(int, name)(*operands)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Address, _method, _using_the_number(_method))
+for _name in ("int", "float", "neg", "lt", "le", "gt", "ge", "repr", "format"):
+    setattr(Address, f"__{_name}__", _using_the_number(f"__{_name}__"))
+
+
+def tensors_in(key: Any) -> list[Value]:
+    """The tensors on whose identity a key depends."""
+    if isinstance(key, tuple):
+        return [tensor for part in key for tensor in tensors_in(part)]
+    return [key.tensor] if type(key) is Address else [key] if is_tensor(key) else []
+
+
+def passes_on(node: Node) -> bool:
+    """Whether a result of the node may be a tensor that was made elsewhere."""
+    is_list = node.op.name.startswith("list_") and node.op not in (ops.list_stack, ops.list_cat)
+    return is_list or node.op in (ops.if_, ops.loop) or "callee" in node.attrs
+
+
+class Flows:
+    """Which values a value may be, or, for lists, hold."""
+
+    def __init__(self, module: Module, through_views: bool = False) -> None:
+        self.sources: dict[Value, list[Value]] = collections.defaultdict(list)
+        for node in module.walk():
+            if through_views and node.op.view:
+                self.sources[node.results[0]].append(node.operands[0])
+            for end, start in self._pairs(module, node) if passes_on(node) else ():
+                self.sources[end].append(start)
+
+    @staticmethod
+    def _pairs(module: Module, node: Node) -> list[tuple[Value, Value]]:
+        if node.op is ops.if_:
+            return [pair for region in node.regions for pair in zip(node.results, region.results, strict=True)]
+        if node.op is ops.loop:
+            body = node.regions[0]
+            sides = [(ends, starts) for ends in (node.results, body.params) for starts in (node.operands, body.results)]
+            return [pair for ends, starts in sides for pair in zip(ends, starts[1:], strict=True)]
+        pairs = [(result, operand) for result in node.results for operand in node.operands]
+        if "callee" in node.attrs:
+            pairs += zip(module.functions[node.attrs["callee"]].params, node.operands, strict=False)
+        return pairs
+
+    def origins(self, value: Value) -> set[Value]:
+        found, pending = {value}, [value]
+        while pending:
+            new = {start for start in self.sources[pending.pop()] if not start.is_scalar} - found
+            found |= new
+            pending += new
+        return found
+
+
+def _count_distinct(values: Iterable[Any]) -> int:
+    return len(set(map(id, values)))
+
+
+class Identities:
+    def __init__(self, m: Machine) -> None:
+        self.m = m
+        self.renamed: dict[Value, Value] = {}  # The tensors that `requires_grad_` gave new values for.
+        self.retired: list[Any] = []  # Where tensors became others in place: see `reshaping`.
+        self._answers: dict[tuple[Value, Value], bool] = {}  # What `is` gave for two inputs.
+        self._keys: dict[int, Input] = {}  # The inputs that have been hashed, by the id of the example.
+        self._assumed: list[tuple[Value, Value, Location | None]] = []  # Taken for two tensors.
+
+    def _input(self, value: Any) -> Input | None:
+        return self.m.outside.by_value.get(value) if is_tensor(value) else None
+
+    def identical(self, a: Value, b: Value) -> bool:
+        """`a is b`, for two values."""
+        a, b = self.renamed.get(a, a), self.renamed.get(b, b)
+        first, second = self._input(a), self._input(b)
+        if a is b:
+            return True
+        if first is None or second is None:
+            self._assumed.append((a, b, self.m.location))
+            return False
+        same = self._answers[a, b] = first.example is second.example and type(first.example) is not Spec
+        problem = f"is {'no longer' if same else 'now'} {second.source.label}"
+        self.m.outside.guard(first.source, Predicate.IS if same else Predicate.IS_NOT, second.source.path, problem)
+        return same
+
+    def as_given(self, value: Value) -> Value:
+        """The argument itself, if this is what `requires_grad_` made of one."""
+        return self.renamed[value] if self._input(self.renamed.get(value)) else value
+
+    def certainly_same(self, a: Any, b: Any) -> bool:
+        return a is b or bool(self._input(a) and self._input(b) and self.identical(a, b))
+
+    def canonical(self, key: Any) -> Any:
+        """The key with one value for each tensor, so that Python's own hashing gives eager's answers."""
+        if type(key) is tuple:
+            return tuple(map(self.canonical, key))
+        if (given := self._input(key)) is None or not isinstance(given.example, torch.Tensor):
+            return key
+        first = self._keys.setdefault(id(given.example), given)
+        self.identical(given.value, first.value)
+        return first.value
+
+    def look_up(self, key: Any, among: Iterable[Any]) -> None:
+        """Hears that a key is looked for among others. `deepcopy` may take one tensor for two without harm."""
+        if not (wanted := tensors_in(key)) or (type(key) is Address and self.m.frame.code.is_internal):
+            return
+        for other in (tensor for each in among for tensor in tensors_in(each)):
+            for tensor in wanted:
+                if tensor is not other and any(self._may_be_another(x) for x in (tensor, other)):
+                    self._assumed.append((tensor, other, self.m.location))
+
+    def _may_be_another(self, value: Value) -> bool:
+        return passes_on(value.node) if value.node else self._input(value) is None
+
+    def address(self, tensor: Value) -> Address:
+        tensor = self.canonical(self.renamed.get(tensor, tensor))
+        given = self._input(tensor)
+        made = Address(id(given.example if given and isinstance(given.example, torch.Tensor) else tensor))
+        made.identities, made.tensor = self, tensor
+        self.m.heap.objects.setdefault(id(tensor), tensor)  # So that no later object has the same number.
+        return made
+
+    def fix(self, tensor: Value) -> Any:
+        """The real tensor behind an input, which every call must then have."""
+        given = self._input(tensor)
+        if (
+            given is None
+            or not isinstance(given.example, torch.Tensor)
+            or (self.m.plan.portable and given.source.argument)
+        ):
+            raise Refusal("the `id` of a tensor is not known before the graph runs", "compare tensors with `is`")
+        source = given.source.step(given.source.path.apply(id))
+        self.m.outside.guard(source, Predicate.EQUALS, id(given.example), "is another tensor")
+        return given.example
+
+    def real_key(self, key: Any) -> Any:
+        """A key as an outside dict has it. A tensor that the program computed is in none, and stays as it is."""
+        if type(key) is tuple:
+            return tuple(map(self.real_key, key)) if tensors_in(key) else key
+        if not (found := tensors_in(key)) or isinstance(key, tuple):
+            return key
+        if self._may_be_another(found[0]):
+            raise Refusal("which tensor this key of an outside dict is, is known only at run time", "use another key")
+        return key if self._input(found[0]) is None else int(key) if type(key) is Address else self.fix(key)
+
+    def adopt_key(self, key: Any) -> Any:
+        """The inverse of `real_key`."""
+        if type(key) is tuple:
+            return tuple(map(self.adopt_key, key))
+        if not isinstance(key, torch.Tensor):
+            return key
+        return self.canonical(self.m.outside.adopt(key, self.m.outside.constant(key, f"the key at {id(key):#x}")))
+
+    def check(self) -> None:
+        """Once the graph is whole."""
+        m = self.m
+        if len(self._keys) > 1:
+            paths = Path.tuple_of([given.source.path for given in self._keys.values()])
+            source = Source(paths.apply(_count_distinct), next(iter(self._keys.values())).source.label)
+            m.outside.guard(source, Predicate.EQUALS, len(self._keys), "or a tensor beside it is now tied to another")
+        flows = Flows(m.module) if self._assumed else None
+        for a, b, location in list(self._assumed):
+            assert flows is not None
+            if self._may_meet(flows.origins(a), flows.origins(b)):
+                m.location = location
+                raise Refusal(
+                    "whether these two tensors are one object is known only at run time", "keep a flag instead of `is`"
+                )
+
+    def among(self, inputs: list[Value]) -> tuple[tuple[int, int, bool], ...]:
+        """For a `Program`, which has no guards: the pairs of these inputs whose identity the graph depends on."""
+        places = {value: place for place, value in enumerate(inputs)}
+        apart = itertools.combinations((given.value for given in self._keys.values() if given.value in places), 2)
+        answers = (self._answers | dict.fromkeys(apart, False)).items()
+        return tuple((places[a], places[b], same) for (a, b), same in answers if a in places and b in places)
+
+    def _may_meet(self, first: set[Value], second: set[Value]) -> bool:
+        if any(value.is_tensor for value in first & second):
+            return True
+        given = [[x for x in side if x in self.m.outside.by_value] for side in (first, second)]
+        return any(a.is_list or b.is_list or self.identical(a, b) for a in given[0] for b in given[1])

@@ -1,0 +1,187 @@
+"""`requires_grad`: making a leaf of a tensor, and asking whether a tensor has a gradient history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import CONTENTS, Cell
+from anabranch.capture.pytorch import ambient
+from anabranch.capture.training.records import Variable
+from anabranch.ir import Node, Region, Value, as_value, ops
+from anabranch.ir.derivatives import is_differentiable
+from anabranch.ir.interface.signature import RequiresGrad
+from anabranch.torchlib import storage
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_CALLS = (ops.call, ops.checkpoint, ops.batch_call)
+
+
+def _hands_on(node: Node) -> bool:
+    """Whether its results come from only some of what it reads, which depends on the run."""
+    return bool(node.regions) or node.op in _CALLS or node.op.name.startswith("list_")
+
+
+def _tracked_writes(m: Machine) -> Iterator[Value]:
+    """The storages that writes so far may have given a history."""
+    regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
+    writes = (node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"])
+    return (storage.root(node.operands[0]) for node in writes if is_differentiable(node.operands[0].type))
+
+
+def known_requires_grad(m: Machine, x: Value) -> bool | None:
+    """None where the answer may depend on the run."""
+    tracks, is_sure = m.plan.tracks_gradients, True
+    pending, seen = [(x, True)], set()  # Each value, with whether `x` depends on it in every run.
+    while pending:
+        value, is_certain = entry = pending.pop()
+        if entry in seen or not is_differentiable(value.type) or not (tracks or value is x):
+            continue
+        seen.add(entry)
+        node, given = value.node, m.outside.by_value.get(value)
+        found: Any
+        if value is x and x in m.training.switches:
+            found = not m.is_frozen(x)
+        elif value in m.variables:
+            found = value is x or (node is not None and node.op is ops.watch) or None
+        elif given is not None and isinstance(given.example, torch.Tensor):
+            found = m.outside.ask(value, "requires_grad", "has another `requires_grad`")
+        elif node is None or node.op in _CALLS:
+            found = None
+        else:
+            found = False
+            sources = () if node.op is ops.detach else node.inputs()
+            if node.op is ops.custom_gradient:
+                sources = node.operands[node.attrs["outputs"] :]
+            pending += [(source, is_certain and not _hands_on(node)) for source in sources]
+        if found and is_certain:
+            return True
+        is_sure &= found is False
+    if not tracks or not seen:
+        return False
+    roots = {storage.root(value) for value, _ in seen}
+
+    def is_picked(root: Value) -> bool:
+        return root not in m.outside.by_value if root.node is None else _hands_on(root.node)
+
+    if any(root in roots or is_picked(root) or any(map(is_picked, roots)) for root in _tracked_writes(m)):
+        return None
+    # What the open loop or function has yet to write reaches its next run.
+    here = set(m.region.nodes)
+    is_older = len(m.scopes) > 1 and any(root.node is not None and root.node not in here for root in roots)
+    return False if is_sure and not is_older else None
+
+
+def requires_grad(m: Machine, x: Value) -> Any:
+    known = known_requires_grad(m, x)
+    return ops.requires_grad(x) if known is None else known
+
+
+def new_leaf(m: Machine, x: Value) -> Value:
+    if not is_differentiable(x.type):
+        m.throw(RuntimeError, "only Tensors of floating point and complex dtype can require gradients")
+    ambient.track_gradients(m)
+    made = ops.watch(x, leaf=True)
+    m.variables |= {x, made}
+    if x not in m.outside.by_value:
+        m.training.variables[x] = new_variable(m, made, requires_grad=True)
+    return made
+
+
+def new_variable(m: Machine, x: Value, requires_grad: bool) -> Variable:
+    made = m.training.variables[x] = m.heap.new(Variable, {"grad": None, "requires_grad": requires_grad})
+    made.tensor = x
+    return made
+
+
+def switch(m: Machine, variable: Variable, flag: bool) -> None:
+    """Set `requires_grad` of a leaf that the program made, under all its names."""
+    m.heap.write(variable, "requires_grad", flag)
+    for x in () if flag else (variable.tensor, *variable.tensor.node.operands):  # type: ignore[union-attr]
+        m.training.switches[x] = id(variable), "requires_grad"
+
+
+def _untrack(m: Machine, x: Value, regions: Iterable[Region]) -> None:
+    """Detach the uses of an argument, other than those that make a leaf of it."""
+    with m.inside(m.boundary.prologue, closed=True):
+        untracked = ops.detach(x)
+    for node in (node for region in regions for node in region.walk() if node.op is not ops.watch):
+        if node not in m.training.backward:
+            node.operands = [untracked if operand is x else operand for operand in node.operands]
+
+
+def _set_on_argument(m: Machine, x: Value, flag: bool) -> None:
+    """The caller's tensor requires grad throughout the run if it does at any point, and gets its last flag after it."""
+    flags, fields, key = m.boundary.requires_grad, m.heap.fields[id(m.ambient)], ("requires_grad", x)
+    is_certain = len(m.scopes) == 1
+    if x not in flags:
+        is_used = any(x in node.operands and node.op is not ops.size for node in m.scopes[0][0].walk())
+        matters = (is_used or not is_certain) and isinstance(m.outside.by_value[x].example, torch.Tensor)
+        flags[x] = fields[key] = matters and m.outside.ask(x, "requires_grad", "has another `requires_grad`")
+    if flag and not flags[x]:
+        flags[x] = True
+        _untrack(m, x, [m.region]) if is_certain else m.boundary.sometimes_leaves.append(x)
+    m.heap.put((id(m.ambient), key), flag)
+
+
+def _set_on_weight(m: Machine, x: Value, flag: bool) -> Value:
+    """An outside tensor has many names, so it keeps its value, and the machine detaches it while it is frozen."""
+    if not is_differentiable(x.type):
+        return new_leaf(m, x) if flag else x
+    key, is_there = ("requires_grad", x), isinstance(m.outside.by_value[x].example, torch.Tensor)
+    if is_there and x not in m.boundary.requires_grad:
+        first = m.outside.ask(x, "requires_grad", "has another `requires_grad`")
+        if first is flag:
+            return x
+        m.boundary.requires_grad[x] = m.heap.fields[id(m.ambient)][key] = first
+    if m.plan.portable or not is_there or (flag and not m.boundary.requires_grad[x] and len(m.scopes) > 1):
+        raise Refusal("`requires_grad` of an outside tensor is changed", "set it before the call, or `detach()` first")
+    ambient.track_gradients(m)
+    _set_on_argument(m, x, flag)
+    m.training.switches[x] = id(m.ambient), key
+    return x
+
+
+def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, ...]:
+    """At the end of the call. A flag that only a run can tell is added to the results."""
+    inputs, found = [given.value for given in m.outside.inputs], []
+    for x in m.boundary.sometimes_leaves:
+        _untrack(m, x, m.module.functions.values())
+    for x, during in m.boundary.requires_grad.items():
+        last = m.heap.get((id(m.ambient), ("requires_grad", x)))
+        found.append(RequiresGrad(inputs.index(x), during, None if last is during else len(results)))
+        results += [] if last is during else [as_value(last)]
+    return tuple(found)
+
+
+@builtin(torch.Tensor.requires_grad_)
+def set_requires_grad(m: Machine, x: Value, requires_grad: Any = True) -> Value:
+    """The graph has a new value for the new variable, so the names that the current function has for it follow."""
+    flag, given = m.decide(requires_grad), m.identities.renamed.get(x, x)
+    if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
+        return _set_on_weight(m, x, flag)
+    if x.node is not None and x.node.op is ops.list_get and x.node.operands[0] in m.outside.by_value:
+        raise Refusal("`requires_grad` of a tensor in an outside list is changed", "set it before the call")
+    if given in m.outside.by_value and is_differentiable(x.type):
+        _set_on_argument(m, given, flag)
+    variable = None if given in m.outside.by_value else m.training.variables.get(x)
+    if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
+        switch(m, variable, flag)
+        made = variable.tensor if flag else ops.detach(x)
+        m.training.variables[made] = variable
+    elif variable is not None and variable.has_gradient:
+        raise Refusal("`requires_grad` is set on a tensor that already has a `.grad`", "set it first")
+    else:
+        made = new_leaf(m, x) if flag else ops.detach(x)
+    m.identities.renamed[made] = given
+    for name, value in list(m.heap.fields[id(m.frame)].items()):
+        owner, key = (value, CONTENTS) if type(value) is Cell else (m.frame, name)
+        if m.heap.read(owner, key) is x:
+            m.heap.write(owner, key, made)
+    return made

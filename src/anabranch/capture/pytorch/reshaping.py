@@ -1,0 +1,184 @@
+"""Tensors that become others in place: `x.data = y`, `resize_`, `squeeze_` and their like.
+
+A value of the graph has one shape and one storage. So a new value takes the place of the old one in every slot of the
+heap, and once the graph is whole it is checked that nothing still uses the old one under a name that was missed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from anabranch.capture import intrinsics
+from anabranch.capture.builtins.registry import DECLINED, builtin
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import Choice, is_tensor, put_together, take_apart
+from anabranch.capture.pytorch import autograd, leaves
+from anabranch.capture.pytorch.identity import Flows
+from anabranch.capture.world.outside import Input
+from anabranch.ir import Module, Node, Region, Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_REMEDY = "write with `copy_`, or give the new tensor to a variable, as in `x = x.unsqueeze(0)`"
+
+
+class Retired(NamedTuple):
+    mark: Node  # Where it happened. Its operand is the old value.
+    with_views: bool  # Whether the storage itself was replaced.
+
+
+def _replaced(value: Any, old: Value, new: Value) -> Any:
+    if value is old:
+        return new
+    if type(value) is Choice:
+        options = tuple((when, _replaced(option, old, new)) for when, option in value.options)
+        return value if all(a[1] is b[1] for a, b in zip(options, value.options, strict=True)) else Choice(options)
+    if (split := take_apart(value)) is None:
+        return value
+    parts = [_replaced(part, old, new) for part in split[1]]
+    return value if all(a is b for a, b in zip(parts, split[1], strict=True)) else put_together(split[0], parts)
+
+
+def _outside_tensor(m: Machine, x: Value) -> Input | None:
+    return m.outside.by_value.get(m.identities.as_given(x))
+
+
+def _write_back(m: Machine, given: Input, data: Value) -> None:
+    """The real tensor gets its new data as any other state does."""
+    if m.plan.portable or not isinstance(given.example, torch.Tensor):
+        raise Refusal(f"`{given.source.label}` gets another shape or storage, which only `jit` can do", _REMEDY)
+    for other in m.outside.inputs:
+        may_be_it = other is not given and other.value.is_tensor and (other.source.argument or given.source.argument)
+        if may_be_it and m.identities.identical(other.value, given.value):
+            raise Refusal(f"`{given.source.label}` gets another shape or storage, and is also `{other.source.label}`")
+    m.outside.sources.setdefault(id(given.example), (given.example, given.source, False))
+    m.heap.write(given.example, "data", ops.detach(data))
+
+
+def become(m: Machine, old: Value, new: Value, data: Value, with_views: bool = False) -> Value:
+    """`data` is the memory that `new` stands for."""
+    given = _outside_tensor(m, old)
+    if new is old:
+        return old
+    if given:
+        _write_back(m, given, data)
+    for identity, fields in list(m.heap.fields.items()):
+        owner = m.heap.objects.get(identity)
+        for key, value in list(fields.items()):
+            if (changed := _replaced(value, old, new)) is not value:
+                is_write = owner is not None and (m.heap.is_fresh(owner) or not given)
+                m.heap.write(owner, key, changed) if is_write else m.heap.put((identity, key), changed)
+    m.identities.renamed[new] = m.identities.renamed.get(old, old)
+    m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), with_views))
+    return new
+
+
+def _has_history(m: Machine, x: Value) -> bool:
+    return m.plan.tracks_gradients and leaves.known_requires_grad(m, x) is not False
+
+
+def _is_recorded(m: Machine, x: Value) -> bool:
+    """Whether an operation may have saved the tensor for its gradient, and would then see the new data."""
+    nodes = (node for region, _ in m.scopes for node in region.walk())
+    return any(x in node.operands and node.op not in (ops.detach, ops.size, ops.clone, ops.store) for node in nodes)
+
+
+def set_data(m: Machine, x: Value, data: Any) -> None:
+    """`x.data = data`: other elements under the same gradient history."""
+    if not is_tensor(data := m.concrete(data)):
+        m.throw(TypeError, "Variable data has to be a tensor")
+    if (node := data.made_by(ops.detach)) and node.operands[0] is x:
+        return
+    data = ops.detach(data)
+    if not _has_history(m, x):
+        become(m, x, data, data)
+        return
+    if (data.dtype, data.device, data.rank) != (x.dtype, x.device, x.rank) or (
+        autograd.records(m) and _is_recorded(m, x)
+    ):
+        raise Refusal(
+            "`data` is set on a tensor whose gradient would then be wrong", "set it before the tensor is used"
+        )
+    for have, want in zip(data.shape, x.shape, strict=True):
+        m.require(ops.apply("eq", have, want), "`data` gives a tensor that requires grad another shape", _REMEDY)
+    new = ops.clone(x)
+    ops.write(new, data, tracked=False)
+    become(m, x, ops.arranged(new, data, rule="parted"), data)
+
+
+@builtin(intrinsics.become)
+def _become(m: Machine, x: Any, new: Any, with_views: bool = False) -> Value:
+    x, new = m.concrete(x), m.concrete(new)
+    if _outside_tensor(m, x) and _has_history(m, x):
+        raise Refusal("a tensor from outside the call that requires grad is changed in place", _REMEDY)
+    return become(m, x, new, new, with_views)
+
+
+@builtin(torch.Tensor.detach_, torch.detach_)
+def _detach(m: Machine, x: Any) -> Any:
+    x = m.concrete(x)
+    if _outside_tensor(m, x) or (x.node and x.node.op.view and x.node.op is not ops.detach):
+        return DECLINED
+    return calls.call(m, intrinsics.become, (x, ops.detach(x))) if _has_history(m, x) else x
+
+
+@builtin(intrinsics.is_whole)
+def _is_whole(m: Machine, x: Any) -> Any:
+    x = m.concrete(x)
+    while x.node is not None and x.node.op in (ops.detach, ops.view):
+        x = x.node.operands[0]
+    return not (x.node is not None and x.node.op.view) and ops.has_order(x, order=tuple(range(x.rank)))
+
+
+def _path(region: Region, mark: Node) -> list[tuple[Region, int]]:
+    """The regions around a node, innermost first, each with the position that leads to it."""
+    for place, node in enumerate(region.nodes):
+        inner = next(filter(None, (_path(each, mark) for each in node.regions)), [])
+        if inner or node is mark:
+            return [*inner, (region, place)]
+    return []
+
+
+def _made_in(nodes: list[Node]) -> set[Value]:
+    inner = [node for outer in nodes for node in outer.walk()]
+    return {value for node in inner for value in (*node.results, *(x for each in node.regions for x in each.params))}
+
+
+def _later_reads(path: list[tuple[Region, int]]) -> Iterator[Value]:
+    """The values from before a node that are read after it, in the same iteration of a loop or in the next."""
+    newer: set[Value] = set()
+    for region, place in path:
+        around, rest = region.nodes[place], region.nodes[place + 1 :]
+        if around.op is ops.loop:
+            yield from around.regions[0].free_values()
+        newer |= {*around.results, *_made_in(rest)}
+        inner = [node for outer in rest for node in outer.walk()]
+        reads = [x for node in inner for x in (*node.operands, *(x for each in node.regions for x in each.results))]
+        yield from (value for value in (*reads, *region.results) if value not in newer)
+
+
+def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
+    found = ((name, _path(function, retired.mark)) for name, function in module.functions.items())
+    name, path = next(((name, path) for name, path in found if path), ("", []))
+    if not path:
+        return False  # That part of the capture was taken back.
+    flows, old = Flows(module, retired.with_views), retired.mark.operands[0]
+    origins = {x for x in flows.origins(old) if x.is_tensor or x in m.outside.by_value}
+    if any(x is not old and x in m.outside.by_value for x in Flows(module).origins(old)):
+        return True
+    if name != "main" and not origins <= _made_in(module.functions[name].nodes):
+        return True
+    return any(not x.is_scalar and not origins.isdisjoint(flows.origins(x)) for x in set(_later_reads(path)))
+
+
+def check(m: Machine) -> None:
+    """Once the graph is whole."""
+    for retired in m.identities.retired:
+        if _is_missed(m, m.module, retired):
+            m.location = retired.mark.location
+            raise Refusal("a tensor gets another shape or storage in place, and may have another name", _REMEDY)

@@ -1,0 +1,208 @@
+"""Hands calls on tensors to torchlib, and answers what it cannot know: identity, gradients, Python's protocols."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch import torchlib
+from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.arrays import held
+from anabranch.capture.builtins import dicts, lists, numbers, text
+from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.flow import abstract, iteration
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import (
+    ITEMS,
+    MISSING,
+    Array,
+    Entity,
+    Method,
+    OpenTuple,
+    Range,
+    Record,
+    Rows,
+    class_of,
+    is_tensor,
+    put_together,
+)
+from anabranch.capture.pytorch import ambient, leaves, printing, reshaping
+from anabranch.capture.training import variables
+from anabranch.ir import ListType, Value, ops
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+# These take a list of run-time length as it is. For the others its length must be known.
+_TAKES_LISTS = {"stack", "cat", "concat", "concatenate", "vstack", "hstack", "tensor", "as_tensor", "new_tensor"}
+_TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes", "pad_sequence", "asarray"}
+_TAKES_LISTS |= {"dstack", "column_stack", "row_stack"}
+_TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w*Tensor")
+
+
+def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
+    """An argument as torchlib takes it."""
+    if type(value) is Value or value is None:
+        return value
+    value = m.concrete(value)
+    if type(value) is Array:
+        return held.number(m, value) if held.is_scalar(value) else held.tensor(m, value)
+    if isinstance(value, tuple):
+        parts = [_lower(m, part, whole_lists) for part in value]
+        return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
+    if type(value) is slice:
+        return slice(*(_lower(m, part, False) for part in (value.start, value.stop, value.step)))
+    if iteration.is_iterator(value):
+        m.throw(TypeError, "expected a sequence, not an iterator")
+    if type(value) is Range:
+        value = calls.call(m, list, (value,))
+    if isinstance(value, (list, collections.deque)):
+        found = lists.contents(m, value)
+        if whole_lists and type(found) is Rows and _is_plain(found.item):
+            return found.columns[0]
+        return [_lower(m, item, whole_lists) for item in lists.static_items(m, value)]
+    if type(value) is dict:
+        return {key: _lower(m, item, False) for key, item in dicts.entries(m, value).items()}
+    if isinstance(value, (Record, Entity)):
+        raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
+    return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
+
+
+def _raise(m: Machine, value: Any, kind: type = OpenTuple) -> Any:
+    """A result of torchlib as the interpreter holds it."""
+    if type(value) is Value:
+        if not value.is_list:
+            return ops.known(value)
+        return m.heap.new(kind, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
+    if type(value) is list:
+        return lists.new(m, [_raise(m, item) for item in value])
+    return put_together(class_of(value), [_raise(m, item) for item in value]) if isinstance(value, tuple) else value
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether one IR list holds these items just as they are."""
+    if (
+        type(getattr(item, "model", None)) is list
+        and item.keys == (ITEMS,)
+        and isinstance(item.parts[0], abstract.Many)
+    ):
+        return _is_plain(item.parts[0].item)
+    return isinstance(item, abstract.Leaf)
+
+
+def _item_shape(type_: Any) -> abstract.AbstractValue:
+    if not isinstance(type_, ListType):
+        return abstract.Leaf(type_)
+    return abstract.Parts((list, None, (ITEMS,)), (abstract.Many(_item_shape(type_.item)),), [], (ITEMS,))
+
+
+def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
+    def run() -> Any:
+        try:
+            return emit()
+        except torchlib.Unsupported as error:
+            raise Refusal(str(error)) from error
+
+    return _raise(m, m.emit(run), list if name == "tolist" else OpenTuple)
+
+
+def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+
+    def prepare() -> Any:
+        if _TAKES_DATA.fullmatch(name) and (made := arrays.tensor_from(m, function, args, kwargs)) is not MISSING:
+            return made
+        if name not in ("__getitem__", "__setitem__") and any(
+            type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
+        ):
+            return arrays.call(m, function, args, kwargs)
+        whole = name in _TAKES_LISTS
+        given = [_lower(m, arg, whole) for arg in args]
+        named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
+        tracked = named.pop("requires_grad", False)
+        result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
+        printing.note_producer(m, result, function, given, named, mode)
+        return leaves.new_leaf(m, result) if tracked else result
+
+    return m.operation(prepare)
+
+
+def row(m: Machine, x: Value, position: Any) -> Any:
+    """A row that is known to exist."""
+    return ops.select(x if ambient.mode(m).grad or not x.dtype.is_float else ops.detach(x), position, axis=0)
+
+
+def outside_tensor(m: Machine, tensor: torch.Tensor) -> Value:
+    return m.outside.adopt(tensor, m.outside.constant(tensor, "a cached tensor"))
+
+
+def python_class(m: Machine, value: Any) -> type:
+    """`type(value)`, which for a tensor may be `Parameter`."""
+    if type(value) is OpenTuple:
+        return tuple
+    found = m.outside.by_value.get(value) if type(value) is Value else None
+    if is_tensor(value) and variables.is_parameter(m, value):
+        return torch.nn.Parameter
+    if found is None or not isinstance(found.example, torch.Tensor):
+        return class_of(value)
+    if found.source.argument and not m.plan.portable:
+        m.outside.guard_class(found.source, type(found.example))
+    return type(found.example)
+
+
+def attribute(m: Machine, x: Value, name: str) -> Any:
+    if name == "data":
+        return ops.detach(x)
+    if name == "requires_grad":
+        return leaves.requires_grad(m, x)
+    if name == "__class__":
+        return python_class(m, x)
+    if name == "volatile":
+        calls.call(m, warnings.warn, ("volatile was removed (Variable.volatile is always False)",))
+        return False
+    if name == "grad":
+        return variables.gradient(m, m.identities.as_given(x) if m.identities.retired else x)
+    if name in ("is_leaf", "grad_fn"):
+        return m.operation(lambda: (variables.is_leaf if name == "is_leaf" else variables.gradient_function)(m, x))
+    if name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
+        raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad`, or do this outside")
+    found = getattr(torch.Tensor, name, MISSING)
+    if callable(found):
+        return Method(found, x)
+    if found is not MISSING:
+        return m.operation(lambda: _through_torchlib(m, name, lambda: torchlib.attribute(x, name, ambient.mode(m))))
+    given = m.outside.by_value.get(x)
+    if given is None or not isinstance(given.example, torch.Tensor):
+        return MISSING
+    source = given.source.attribute(name)
+    return m.outside.adopt(getattr(given.example, name, MISSING), source._replace(argument=False))
+
+
+def assign(m: Machine, x: Value, name: str, value: Any) -> None:
+    if name == "requires_grad":
+        m.operation(lambda: leaves.set_requires_grad(m, x, value))
+    elif name == "grad":
+        m.operation(lambda: variables.assign_gradient(m, x, None if value is MISSING else value))
+    elif name == "data":
+        m.operation(lambda: reshaping.set_data(m, x, value))
+    else:
+        raise Refusal(f"the attribute `{name}` of a tensor is set", "keep the value in a variable or a dict")
+
+
+@builtin(torch.Tensor.__len__)
+def _length(m: Machine, x: Value) -> Any:
+    return x.size(0) if x.rank else m.throw(TypeError, "len() of a 0-d tensor")
+
+
+builtin(torch.Tensor.__iter__)(lambda m, x: iteration.iterator(m, x))
+builtin(torch.Tensor.__format__)(lambda m, x, spec: text.formatted(m, x, "", spec))
+builtin(torch.Tensor.__repr__)(lambda m, x: text.formatted(m, x, "r"))
+builtin(torch.is_tensor)(lambda m, value: is_tensor(m.concrete(value)))

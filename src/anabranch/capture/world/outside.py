@@ -1,0 +1,391 @@
+"""What the program reads from outside itself. Each read becomes a path, with guards on what is found there."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import gc
+import types
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from anabranch import torchlib
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import (
+    CONTENTS,
+    ITEMS,
+    KEYS,
+    MISSING,
+    Array,
+    Items,
+    Method,
+    Order,
+    class_of,
+    put_together,
+)
+from anabranch.capture.plan import InputKey, NumPy, Plan
+from anabranch.guards import Guards, Path, Predicate
+from anabranch.ir import ScalarType, Type, Value, sizes
+from anabranch.ir.interface import ndarrays
+from anabranch.ir.types import instantiate
+
+MAX_GUARDED_ITEMS = 10_000
+_CONTAINERS = (list, dict, set, collections.deque, collections.OrderedDict)
+_BY_VALUE = (int, float, str, bytes, complex, range, frozenset, torch.device, np.generic)
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_FUNCTION_SLOTS = ("__code__", "__defaults__", "__kwdefaults__", "__name__")
+_BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.dtype)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Stands for a tensor argument. In `shape` an int is fixed, a string is a named size, and None is free."""
+
+    shape: tuple[int | str | None, ...]
+    dtype: torch.dtype = torch.float32
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        for size in self.shape:
+            if not (size is None or type(size) is str or (type(size) is int and size >= 0)):
+                raise ValueError(f"a size in a Spec is a non-negative int, a name or None, not {size!r}")
+        if not isinstance(self.dtype, torch.dtype):
+            raise TypeError(f"the dtype of a Spec is a torch.dtype, not {self.dtype!r}")
+
+
+class Source(NamedTuple):
+    path: Path
+    label: str  # How the user would write it.
+    argument: bool = False
+
+    def step(self, path: Path, label: str = "") -> Source:
+        return Source(path, self.label + label, self.argument)
+
+    def attribute(self, name: str) -> Source:
+        """`getattr`, with MISSING for an attribute that is not there."""
+        return self.step(self.path.apply(_attribute_reader(name)), f".{name}")
+
+
+class Input(NamedTuple):
+    value: Value
+    source: Source
+    example: Any
+
+
+def dict_base(owner: Any) -> Any:
+    return collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
+
+
+def read_slot(owner: Any, key: Any) -> Any:
+    """The real value of a slot, or MISSING, without running any code of the owner's class."""
+    if type(key) is tuple:
+        return dict.get(owner, key[0], MISSING)
+    if key is ITEMS:
+        return list(next(base for base in _CONTAINERS if isinstance(owner, base)).__iter__(owner))
+    if key is KEYS:
+        return tuple(dict_base(owner).keys(owner))
+    if isinstance(owner, type):
+        return vars(owner).get(key, MISSING)
+    try:
+        if key is CONTENTS:
+            return owner.cell_contents if isinstance(owner, types.CellType) else owner.get()
+        slot = builtin_slot(type(owner), key)
+        return slot.__get__(owner) if slot else object.__getattribute__(owner, "__dict__").get(key, MISSING)
+    except (AttributeError, ValueError, LookupError):
+        return MISSING
+
+
+def write_slot(owner: Any, key: Any, value: Any) -> None:
+    if key is ITEMS:
+        base: Any = next(base for base in _CONTAINERS if isinstance(owner, base))
+        base.clear(owner)
+        (base.update if base is set else base.extend)(owner, value)
+    elif value is MISSING and read_slot(owner, key) is MISSING:
+        return
+    elif type(key) is tuple:
+        base = dict_base(owner)
+        base.__delitem__(owner, *key) if value is MISSING else base.__setitem__(owner, *key, value)
+    else:
+        base, name = type if isinstance(owner, type) else object, "cell_contents" if key is CONTENTS else key
+        base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
+
+
+def is_gradient(owner: Any, key: Any) -> bool:
+    return isinstance(owner, torch.Tensor) and key == "grad"
+
+
+def builtin_slot(cls: type, name: str) -> Any:
+    """The descriptor, if instances keep this attribute outside their `__dict__`."""
+    found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    return found if isinstance(found, (types.MemberDescriptorType, types.GetSetDescriptorType)) else None
+
+
+@functools.cache
+def _attribute_reader(name: str) -> Any:
+    return lambda owner: getattr(owner, name, MISSING)
+
+
+@functools.cache
+def _slot_reader(key: Any) -> Any:
+    return functools.partial(read_slot, key=key)
+
+
+def _own_namespace(owner: Any) -> Any:
+    return object.__getattribute__(owner, "__dict__")
+
+
+def _classes(items: Any) -> list[type]:
+    return list(map(type, items))
+
+
+def _array_contents(array: np.ndarray) -> Any:
+    return array.dtype, array.shape, array.tobytes()
+
+
+class Outside:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.guards = Guards()
+        self.sources: dict[int, tuple[Any, Source, bool]] = {}  # With whether the object itself is guarded.
+        self.inputs: list[Input] = []
+        self.by_value: dict[Value, Input] = {}
+        self.pinnable: dict[Any, InputKey] = {}  # By symbol or, for floats and lists, by value.
+        self.examples: dict[Any, Any] = {}
+        self._tensors: dict[int, Input] = {}
+        self._named_sizes: dict[str, Any] = {}
+        self.meets_numpy = self.holds_arrays = False  # Whether the program has any NumPy value, and as an input.
+        self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
+
+    def constant(self, value: Any, label: str) -> Source:
+        return Source(self.guards.constant(value), label)
+
+    def call(self, function: Any, *args: Any, label: str) -> Source:
+        """What a function gives when the guards call it."""
+        return Source(self.guards.constant(functools.partial(function, *args) if args else function).call(), label)
+
+    def guard(self, source: Source, predicate: Predicate, expected: Any = None, problem: str = "changed") -> None:
+        self.guards.add(source.path, predicate, expected, source.label, problem)
+
+    def source(self, owner: Any, label: str | None = None) -> Source:
+        if id(owner) not in self.sources:
+            if label is None:
+                label = owner.__name__ if isinstance(owner, (type, types.FunctionType)) else type(owner).__name__
+            self.sources[id(owner)] = owner, self.constant(owner, label), True
+        return self.sources[id(owner)][1]
+
+    def as_object(self, given: Input) -> Any:
+        """The real tensor of an input, as the owner of slots. `Identities` must keep it apart from the others."""
+        self.sources.setdefault(id(given.example), (given.example, given.source._replace(argument=False), True))
+        return given.example
+
+    def is_argument(self, value: Any) -> bool:
+        return id(value) in self.sources and self.sources[id(value)][1].argument
+
+    def is_fixed(self, value: Any) -> bool:
+        """Whether every call sees this very object."""
+        return id(value) not in self.sources or self.sources[id(value)][2]
+
+    def identify(self, value: Any) -> None:
+        """The program depends on which object this is."""
+        if not self.is_fixed(value):
+            self.guard(self.source(value), Predicate.IS, value, "is another object")
+
+    def tell_apart(self, first: Any, second: Any) -> None:
+        if type(first) is type(second) and not (self.is_fixed(first) and self.is_fixed(second)):
+            other = self.source(second)
+            self.guard(self.source(first), Predicate.IS_NOT, other.path, f"is now the same object as {other.label}")
+
+    def slot_source(self, owner: Any, key: Any) -> Source:
+        source = self.source(owner)
+        if type(key) is tuple:
+            path = source.path.entry(key[0])
+            if source.label.endswith(("._parameters", "._buffers", "._modules")):
+                return source._replace(label=source.label.rpartition(".")[0]).step(path, f".{key[0]}")
+            if isinstance(key[0], torch.Tensor):
+                return source.step(path, f"[tensor at {id(key[0]):#x}]")
+            return source.step(path, f"[{key[0]!r}]" if source.label else str(key[0]))
+        if (key is KEYS and type(owner) is dict) or (key is ITEMS and type(owner) in (list, set)):
+            return source.step(source.path.apply(tuple if key is KEYS else list))
+        if isinstance(owner, types.CellType) and key is CONTENTS:
+            return source.step(source.path.cell())
+        if type(key) is not str:
+            return source.step(source.path.apply(_slot_reader(key)))
+        if (isinstance(owner, types.FunctionType) and key in _FUNCTION_SLOTS) or is_gradient(owner, key):
+            return source.step(source.path.attribute(key), f".{key}")
+        if isinstance(owner, type) or (type(owner).__dictoffset__ and not builtin_slot(type(owner), key)):
+            return source.step(self.namespace(owner).path.entry(key), f".{key}")
+        return source.step(source.path.apply(_slot_reader(key)), f".{key}")
+
+    def namespace(self, owner: Any) -> Source:
+        source, cls = self.source(owner), type(owner)
+        if isinstance(owner, type):
+            return source.step(self.guards.constant(*gc.get_referents(vars(owner))))  # The dict behind the proxy.
+        if isinstance(cls.__getattribute__, types.FunctionType) or not builtin_slot(cls, "__dict__"):
+            return source.step(source.path.apply(_own_namespace))
+        return source.step(source.path.namespace())
+
+    def load(self, owner: Any, key: Any) -> Any:
+        value, source = read_slot(owner, key), self.slot_source(owner, key)
+        if key is KEYS:
+            by_identity = any(isinstance(key, (torch.Tensor, tuple)) for key in value)
+            self.guard(source, Predicate.SAME if by_identity else Predicate.EQUALS, value, "has other keys")
+            return Order(value)
+        if key is ITEMS:
+            return Items(*self._items(value, source))
+        return self.adopt(value, source)
+
+    def _items(self, items: Any, source: Source) -> list[Any]:
+        path = source.path
+        if len(items) > 8 and not source.argument and all(type(x) in (int, float, str) and x == x for x in items):
+            self.guard(source.step(path.apply(_classes)), Predicate.EQUALS, _classes(items))
+            self.guard(source, Predicate.EQUALS, items)
+            return list(items)
+        if len(items) > MAX_GUARDED_ITEMS:
+            raise Refusal(f"`{source.label}` has more than {MAX_GUARDED_ITEMS} items", "keep them in one tensor")
+        self.guard(source.step(path.apply(len)), Predicate.EQUALS, len(items), "has another length")
+        return [self.adopt(item, source.step(path.item(place), f"[{place}]")) for place, item in enumerate(items)]
+
+    def add_input(self, type_: Type, source: Source, example: Any) -> Value:
+        name = example.name if type(example) is Spec else None
+        value = Value(instantiate(type_), name=name or source.label)
+        self.inputs.append(self.by_value.setdefault(value, Input(value, source, example)))
+        return value
+
+    def adopt(self, value: Any, source: Source) -> Any:
+        """The interpreter's value for what `source` gives now, guarded so that it holds for later calls."""
+        cls, label = type(value), source.label
+        if value is None or value is MISSING or cls is bool or isinstance(value, _BY_IDENTITY):
+            self.guard(source, Predicate.IS, value)
+            return value
+        if isinstance(value, (torch.Tensor, Spec)):
+            return self._tensor(value, source)
+        by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
+        if not (by_contents or source.argument or cls in _CONTAINERS) or (
+            cls is types.FunctionType and not source.argument
+        ):
+            self.guard(source, Predicate.IS, value, "is another object")
+            self.source(value, label)
+            return value
+        self.guard_class(source, cls)
+        if cls is np.float64 and self._is_scheduled(source):
+            cls, value, source = float, float(value), source.step(source.path.apply(float))
+        if cls in (int, float) and self._is_variable(value, source):
+            made = self.add_input(ScalarType(cls), source, value)
+            key = made.type.value if cls is int else made
+            self.pinnable[key], self.examples[key] = (label, None), value
+            return made
+        if isinstance(value, (np.ndarray, np.generic)) and self._holds(value, source):
+            self.guard(source.step(source.path.apply(ndarrays.can_share)), Predicate.IS, True, "has another layout")
+            tensor = ndarrays.to_tensor(value)
+            return Array(self._tensor(tensor, source.step(source.path.apply(ndarrays.to_tensor))), label=cls)
+        if isinstance(value, _BY_VALUE):
+            plain = cls in (int, str) or (cls is float and value != 0 and value == value)
+            self.guard(source, Predicate.EQUALS if plain else Predicate.SAME, value, "has another value")
+            return value
+        if isinstance(value, np.ndarray):
+            contents = source.step(source.path.apply(_array_contents))
+            self.guard(contents, Predicate.EQUALS, _array_contents(value), "has another value")
+            return value
+        if isinstance(value, tuple):
+            return put_together(class_of(value), self._items(value, source))
+        if cls in (slice, types.MethodType):
+            parts = ("start", "stop", "step") if cls is slice else ("__func__", "__self__")
+            found = [self.adopt(getattr(value, part), source.step(source.path.attribute(part))) for part in parts]
+            return slice(*found) if cls is slice else Method(*found)
+        return self._object(value, source)
+
+    def _holds(self, value: Any, source: Source) -> bool:
+        """Whether a NumPy value is an input. Once one array is, a constant one might be a second name for it."""
+        self.meets_numpy, way = True, self.plan.numpy
+        if way is NumPy.CONSTANTS or not ndarrays.can_share(value):
+            return False
+        varies = source.argument or source.label in self.plan.varying
+        if isinstance(value, np.generic):
+            return varies
+        is_held = varies or self.holds_arrays or way is NumPy.VALUES
+        self.holds_arrays |= is_held
+        return is_held
+
+    def guard_class(self, source: Source, cls: type) -> None:
+        self.guard(source.step(source.path.type()), Predicate.IS, cls, "has another type")
+
+    def _is_variable(self, value: Any, source: Source) -> bool:
+        fits = type(value) is float or -(2**63) <= value < 2**63
+        return (
+            fits
+            and (source.argument or source.label in self.plan.varying or self._is_scheduled(source))
+            and (source.label, None) not in self.plan.pinned
+        )
+
+    def _is_scheduled(self, source: Source) -> bool:
+        """Learning rates are expected to change, and an option that changes in one group does so in the others."""
+        option = source.label.partition(".param_groups[")[2].partition("]")[2]
+        if not option or self.plan.portable:
+            return False
+        return option == "['lr']" or any(label.endswith(option) for label in self.plan.varying)
+
+    def _object(self, value: Any, source: Source) -> Any:
+        """An object that a later call may replace by another like it."""
+        if id(value) in self.sources:
+            first = self.source(value)
+            self.guard(source, Predicate.IS, first.path, f"is no longer the same object as {first.label}")
+            return value
+        self.sources[id(value)] = value, source, False
+        if type(value) is types.FunctionType:
+            for part in ("__code__", "__globals__"):
+                self.guard(source.step(source.path.attribute(part)), Predicate.IS, getattr(value, part))
+            for place, cell in enumerate(value.__closure__ or ()):
+                name = value.__code__.co_freevars[place]
+                self._object(cell, source.step(source.path.attribute("__closure__").item(place), f".{name}"))
+        return value
+
+    def _tensor(self, value: Any, source: Source) -> Value:
+        label = source.label
+        if not source.argument and id(value) in self._tensors:
+            first = self._tensors[id(value)]
+            self.guard(source, Predicate.IS, first.source.path, f"is no longer tied to {first.source.label}")
+            return first.value
+        if type(value) is Spec:
+            named = self._named_sizes
+            shape: list[Any] = [
+                named.setdefault(size, sizes.symbol()) if type(size) is str else size for size in value.shape
+            ]
+            return self.add_input(torchlib.type_of(torch.empty(0, dtype=value.dtype)).with_shape(shape), source, value)
+        if type(value) not in _TENSORS or value.layout is not torch.strided or value.is_nested:
+            raise Refusal(f"`{label}` is not a plain dense tensor ({type(value).__name__}, {value.layout})")
+        type_ = torchlib.type_of(value)
+        is_weight = not source.argument and (isinstance(value, torch.nn.Parameter) or id(value) in self.buffers)
+        fixed = [axis for axis in range(value.dim()) if is_weight or (label, axis) in self.plan.pinned]
+        shape = [size if axis in fixed else sizes.symbol() for axis, size in enumerate(type_.shape)]
+        made = self.add_input(type_.with_shape(shape), source, value)
+        for axis, size in enumerate(shape):
+            if axis not in fixed:
+                self.pinnable[size], self.examples[size] = (label, axis), value.shape[axis]
+        if is_weight:
+            self.guard_class(source, type(value))
+        else:
+            self.guard(source.step(source.path.type()), Predicate.IN, _TENSORS, "has another type")
+        self.guard(source, Predicate.DTYPE, value.dtype, "has another dtype")
+        self.guard(source, Predicate.DEVICE, value.device, "is on another device")
+        if is_weight:
+            self.guard(source, Predicate.SHAPE, tuple(value.shape), "has another shape")
+        else:
+            self.guard(source, Predicate.SHAPE, (None,) * value.dim(), "has another rank")
+            for axis in fixed:
+                wanted = tuple(size if other == axis else None for other, size in enumerate(value.shape))
+                self.guard(source, Predicate.SHAPE, wanted, f"has another size in pinned axis {axis}")
+        if not source.argument:
+            self._tensors[id(value)] = self.inputs[-1]
+        return made
+
+    def ask(self, value: Value, attribute: str, problem: str) -> Any:
+        """An attribute of an input, such as `requires_grad`, guarded from here on."""
+        _, source, example = self.by_value[value]
+        answer = getattr(example, attribute)
+        self.guard(source.step(source.path.attribute(attribute)), Predicate.IS, answer, problem)
+        return answer

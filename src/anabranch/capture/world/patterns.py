@@ -1,0 +1,266 @@
+"""Turns interpreter values into IR patterns, from which a run builds the real Python value."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture.flow import abstract, packing
+from anabranch.capture.flow.abstract import AbstractValue, Describer, Unifier
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import (
+    CHAIN,
+    ITEMS,
+    ORDER,
+    TABLE,
+    Array,
+    Entity,
+    Items,
+    OpenTuple,
+    Order,
+    Range,
+    Text,
+    Unknown,
+)
+from anabranch.capture.pytorch.identity import Address
+from anabranch.ir import Value, ops
+from anabranch.ir.interface import patterns as p
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+CONTAINERS = (list, dict, set, collections.deque)
+
+
+class Snapshot(Describer):
+    """Describes objects by their present contents, the outside ones that `opens` picks too."""
+
+    def __init__(self, m: Machine, opens: Callable[[Any], bool], hidden: tuple[str, ...] = ()) -> None:
+        super().__init__(m.heap, m.refine, opens)
+        self.m, self.hidden = m, hidden  # The attributes that are left out.
+        self.spreads = False  # Whether a dict or set of run-time length is described, by lists.
+        self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
+
+    def __call__(self, value: Any, depth: int = 0) -> AbstractValue:
+        from anabranch.capture.builtins import lists
+
+        if type(value) is OpenTuple:  # A pattern has no such tuple, so its length is pinned.
+            value = self.m.operation(functools.partial(lists.static_items, self.m, value))
+        found = super().__call__(int(value) if type(value) is Address else value, depth)
+        if isinstance(found, abstract.Many) and any(map(self._names_an_object, abstract.walk(found))):
+            return self._by_value(found, depth)
+        return found
+
+    def _object(self, value: Any, depth: int) -> AbstractValue:
+        """An identity is part of the kind, so that no other object is unified with this one."""
+        found: Any = super()._object(value, depth)
+        identity = self.identities.get(id(value))
+        return dataclasses.replace(found, kind=(*found.kind, identity)) if identity else found
+
+    def _names_an_object(self, shape: AbstractValue) -> bool:
+        return isinstance(shape, abstract.Same) and self.opens(shape.value)
+
+    def _by_value(self, rows: abstract.Many, depth: int) -> AbstractValue:
+        """A graph list that names older objects by identity, with their present contents in their places."""
+
+        def opened(shape: Any) -> AbstractValue:
+            if isinstance(shape, abstract.Parts):
+                return dataclasses.replace(shape, parts=tuple(map(opened, shape.parts)))
+            if isinstance(shape, abstract.OneOf):
+                return dataclasses.replace(shape, options=tuple(map(opened, shape.options)))
+            if isinstance(shape, abstract.Many) and any(map(self._names_an_object, abstract.walk(shape))):
+                raise Refusal("an object is held two levels deep in lists of run-time length", "append a copy")
+            return self(shape.value, depth + 1) if self._names_an_object(shape) else shape
+
+        item = Unifier().item(opened(rows.item))
+        return abstract.Many(item, tuple(packing.converted(rows, item, opened)))
+
+    def contents(self, owner: Any) -> dict[Any, Any]:
+        from anabranch.capture.builtins import dicts, lists
+
+        m = self.m
+        if isinstance(owner, Entity):
+            raise Refusal(
+                f"a {owner.stands_for.__name__} object cannot leave the graph", "pass on the values that it gives"
+            )
+        found: dict[Any, Any] = {name: m.heap.read(owner, name) for name in dicts.attribute_names(m, owner)}
+        table = m.refine(m.heap.read(owner, TABLE)) if isinstance(owner, dict) and m.heap.is_fresh(owner) else p.MISSING
+        if table is not p.MISSING:
+            if not self.spreads or not m.heap.is_fresh(table):
+                raise _has_run_time_keys()
+            found[ITEMS] = Items(*(m.heap.read(table, name) for name in ("keys", "values", "present")))
+        elif self.spreads and isinstance(owner, set) and lists.is_open(m, owner):
+            found[ITEMS] = Items(m.heap.new(list, {ITEMS: lists.resolved(m, owner)}))
+        elif isinstance(owner, dict):
+            keys = dicts.possible_keys(m, owner)
+            found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
+            found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
+        elif isinstance(owner, CONTAINERS):
+            found[ITEMS] = lists.resolved(m, owner)
+        return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
+
+
+def _has_run_time_keys() -> Refusal:
+    return Refusal("a dict with run-time keys cannot leave the graph in this way", "use `list(d.items())`")
+
+
+def count_references(m: Machine, values: list[Any], opens: Callable[[Any], bool]) -> collections.Counter[int]:
+    """How often these values reach each object that `opens` picks, by id. A graph list may hold one many times."""
+    snapshot = Snapshot(m, opens)
+    snapshot.spreads = True
+    snapshot.count(list(values))
+    return snapshot.references + collections.Counter(list(snapshot.kept))
+
+
+def is_data(m: Machine, value: Any) -> bool:
+    """Whether a run needs the contents of this object, and not the object."""
+    return (
+        m.heap.is_fresh(value)
+        or isinstance(value, CONTAINERS)
+        or m.boundary.is_changed(value)
+        or (m.outside.is_argument(value) and dataclasses.is_dataclass(value))
+    )
+
+
+def _unknown_in(shape: AbstractValue) -> Unknown | None:
+    return next(
+        (s.value for s in abstract.walk(shape) if isinstance(s, abstract.Same) and type(s.value) is Unknown), None
+    )
+
+
+def _require_known(m: Machine, described: Any, reached: Any) -> None:
+    """Refuse the paths on which a described value holds one that the graph does not have."""
+    if (unknown := _unknown_in(described)) is None:
+        return
+    if not m.handles_own or isinstance(described, abstract.Many):
+        raise Refusal(unknown.reason)
+    if isinstance(described, abstract.OneOf):
+        for when, option in zip(described.conditions, described.options, strict=True):
+            _require_known(m, option, ops.apply("and", reached, when))
+    elif isinstance(described, abstract.Parts):
+        for part in described.parts:
+            _require_known(m, part, reached)
+    else:
+        m.require(ops.apply("not", reached), unknown.reason)
+
+
+def of_value(
+    m: Machine,
+    value: Any,
+    opens: Callable[[Any], bool] | None = None,
+    errors: bool = False,
+    others: Callable[[Any], p.Pattern] = p.Const,
+    hidden: tuple[str, ...] = (),
+    identities: Mapping[int, int] | None = None,
+) -> tuple[p.Pattern, list[Value]]:
+    """A pattern for the value as it is now, and the leaves that it reads."""
+    snapshot = Snapshot(m, opens or functools.partial(is_data, m), hidden)
+    snapshot.identities, snapshot.spreads = identities or {}, not m.plan.portable
+    described = snapshot(value)
+    if not errors:
+        _require_known(m, described, True)
+    shape = Unifier(abstract.MAX_ALTERNATIVES)(described)
+    leaves = packing.defined(packing.flatten(shape, described, True), packing.leaf_types(shape, True))
+
+    def constant(value: Any) -> p.Pattern:
+        return p.Const("an operation failed at run time") if isinstance(value, Unknown) else others(value)
+
+    return of_shape(shape, itertools.count(), constant), leaves
+
+
+def of_shape(shape: AbstractValue, numbers: Iterator[int], constant: Callable[[Any], p.Pattern] = p.Const) -> p.Pattern:
+    """The pattern of tagged flat values, whose leaves have these positions."""
+    match shape:
+        case abstract.Leaf():
+            return p.Leaf(next(numbers))
+        case abstract.Same(value):
+            return constant(value)
+        case abstract.OneOf(options):
+            return p.Choice(next(numbers), tuple(of_shape(option, numbers, constant) for option in options))
+        case abstract.Many(item):
+            pattern = of_shape(item, numbers, constant)
+            return p.Repeated(pattern if p.leaves(pattern) else p.Choice(next(numbers), (pattern,)))
+        case abstract.Parts(kind, parts, model, keys):
+            inner = [of_shape(part, numbers, constant) for part in parts]
+            if model is None:
+                return _group(kind, inner)
+            made, identity = _object(model, dict(zip(keys, inner, strict=True))), kind[3:]  # type: ignore[index]
+            return _options(made, lambda form: dataclasses.replace(form, identity=identity[0])) if identity else made
+    return p.Const(None)
+
+
+def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
+    if type(kind) is not tuple:
+        return p.sequence(kind, parts)
+    if kind[0] is Text:
+        return substitute(kind[1], parts)
+    if kind[0] is Array:
+        return p.Object(p.ClassRef.of(kind[1]), tuple(parts))
+    if kind[0] in (Items, Range):
+        return p.sequence(list if kind[0] is Items else range, parts)
+    raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")
+
+
+def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Pattern:
+    if isinstance(pattern, p.Choice):
+        return p.Choice(pattern.tag, tuple(_options(option, change) for option in pattern.options))
+    return change(pattern)
+
+
+def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
+    cls = type(model)
+    if TABLE in fields:
+        raise _has_run_time_keys()
+    if cls is list:
+        return fields[ITEMS]
+    if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
+        raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
+    given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
+    names = [key for key in fields if type(key) is str and key[:2] != "__"] + [key for key in CHAIN if key in fields]
+    attributes = tuple((name, fields[name]) for name in names)
+
+    def with_items(items: Any) -> p.Pattern:
+        if isinstance(items, p.Repeated):
+            raise Refusal(f"a `{cls.__name__}` of run-time length cannot leave the graph", "turn it into a list")
+        return p.Object(p.ClassRef.of(cls), items.items if items else (), attributes)
+
+    def with_entries(order: Any) -> p.Pattern:
+        keys = order.value.keys if order else ()
+        entries = [part for key in keys if (key,) in fields for part in (p.Const(_real_key(key)), fields[key,])]
+        return with_items(p.sequence(list, entries))
+
+    has_entries = isinstance(model, dict) and given is None
+    return _options(fields.get(ORDER), with_entries) if has_entries else _options(given, with_items)  # type: ignore[arg-type]
+
+
+def _real_key(key: Any) -> Any:
+    if type(key) is Value:
+        raise Refusal("a dict whose keys are tensors cannot leave the graph", "use a list of pairs")
+    if type(key) is tuple:
+        return tuple(map(_real_key, key))
+    return int(key) if type(key) is Address else key
+
+
+def substitute(pattern: p.Pattern, leaves: Any) -> p.Pattern:
+    """Put `leaves[index]`, a `Leaf` or a `Const`, for each leaf."""
+    match pattern:
+        case p.Leaf(index):
+            return leaves[index]
+        case p.Choice(tag, options):
+            if isinstance(leaves[tag], p.Const):
+                return substitute(options[leaves[tag].value or 0], leaves)
+            return p.Choice(leaves[tag].index, tuple(substitute(option, leaves) for option in options))
+        case p.Object(cls, items, attributes, identity):
+            new = tuple((name, substitute(value, leaves)) for name, value in attributes)
+            return p.Object(cls, tuple(substitute(item, leaves) for item in items), new, identity)
+        case p.Repeated(item, identity):
+            return p.Repeated(substitute(item, leaves), identity)
+        case p.Formatted(value, conversion, spec):
+            return p.Formatted(substitute(value, leaves), conversion, spec)
+        case p.Text(parts):
+            return p.Text(tuple(substitute(part, leaves) for part in parts))
+    return pattern
