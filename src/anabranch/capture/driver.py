@@ -16,7 +16,7 @@ from anabranch.capture.builtins import objects, python_calls  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine
-from anabranch.capture.interpreter.signals import Failure, Refusal, Restart
+from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, Restart, TooMuchWork
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.pytorch import ambient, autograd, inference, leaves, modules, optimisers, reshaping, tensors  # noqa: F401
@@ -91,11 +91,12 @@ class _Attempt:
             count, start = len(m.outside.inputs), m.heap.now()
             function = m.outside.adopt(self.target, m.outside.constant(self.target, _name(self.target)))
             named = dict(zip(self.kwargs, given[len(self.args) :], strict=True))
-            outcome = m.unhandled(m.run(lambda: calls.call(m, function, given[: len(self.args)], named)))
+            outcome = m.unhandled(
+                dropping.run_program(m, lambda: calls.call(m, function, given[: len(self.args)], named))
+            )
             value = None if outcome is DEAD else m.resume(outcome)
             if outcome is not DEAD:
                 ambient.end(m, start)
-                dropping.require_none_lost(m)
             for slot, (owner, _) in list(m.plan.state.items()):
                 m.heap.peek(owner, slot[1])
                 self.outputs.results += m.boundary.leaves(slot) or []
@@ -212,6 +213,8 @@ def _attempt(m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any
         return _Attempt(m, target, args, kwargs).run()
     except Restart:
         return None
+    except Exhausted as exhausted:
+        raise TooMuchWork(exhausted.message) from None
     except Exception as error:
         m.fail(error)
     finally:

@@ -55,6 +55,12 @@ def character(code: int) -> str:
     return chr(code)
 
 
+def sift(kept: list[bool], *others: list[Any]) -> None:
+    """Delete from all these lists the positions at which `kept` is false."""
+    for items in (*others, kept):
+        items[:] = [item for item, is_kept in zip(items, kept, strict=True) if is_kept]
+
+
 def require(condition: bool, cause: str) -> None:
     """Refuse unless the condition holds. Where only a run can tell, it is the run that refuses."""
     if not condition:

@@ -61,6 +61,8 @@ class Plan:
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts with run-time keys are made.
     allows_tables: bool = True
+    numbered: set[type] = field(default_factory=set)  # The classes whose objects have serial numbers.
+    regions: int = 0  # How many the attempts have entered so far.
     numpy: NumPy = NumPy.MIXED
     failed_numpy: set[NumPy] = field(default_factory=set)
     tracks_gradients: bool = False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.builtins import lists, numbers, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
-from anabranch.capture.flow import iteration, mutation, pinning
+from anabranch.capture.flow import copies, iteration, mutation, pinning
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
@@ -60,6 +60,7 @@ def hashable(m: Machine, key: Any) -> Any:
         m.throw(TypeError, f"unhashable type: '{type(key).__name__}'")
     if m.heap.is_fresh(key) and type(key).__hash__ is not object.__hash__:
         raise Refusal(f"a `{type(key).__name__}` with its own `__hash__` is a key", "use a tuple of its fields")
+    copies.require_original(m, key)
     m.outside.identify(key)
     return key
 
@@ -247,6 +248,14 @@ def _length(m: Machine, owner: Any) -> Any:
 for _kind in ("keys", "values", "items"):
     builtin(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
 builtin(DictView.__len__)(lambda m, view: _length(m, m.concrete(view.parts[0])))
+
+
+@builtin(DictView.__eq__)
+def _views_equal(m: Machine, view: View, other: Any) -> Any:
+    """The values of a dict are no set: they equal only themselves."""
+    other = m.concrete(other)
+    has_values = any(type(each) is View and each.label == "values" for each in (view, other))
+    return view is other if has_values else DECLINED
 
 
 @builtin(DictView.__contains__)

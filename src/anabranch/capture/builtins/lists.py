@@ -7,17 +7,20 @@ no row moves. Any other mutable object is copied, and may not change afterwards.
 from __future__ import annotations
 
 import collections
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from anabranch import torchlib
+from anabranch.capture import intrinsics
 from anabranch.capture.builtins import numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
-from anabranch.capture.flow import abstract, iteration, loops, mutation, packing
+from anabranch.capture.flow import abstract, copies, iteration, loops, mutation, packing
 from anabranch.capture.flow.abstract import Describer, Unifier
 from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.heap import SERIAL
 from anabranch.capture.interpreter.signals import Exit, Refusal
 from anabranch.capture.interpreter.values import (
     COPIED,
@@ -93,6 +96,10 @@ def _holds_lists(rows: Any) -> bool:
     return type(rows) is Rows and any(type(getattr(s, "model", None)) is list for s in abstract.alternatives(rows.item))
 
 
+def _serial_of(m: Machine, owner: Any) -> dict[Any, Any]:
+    return {key: value for key, value in m.heap.fields[id(owner)].items() if key is SERIAL}
+
+
 def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None:
     """Replace the contents. `moves` says that the old positions no longer hold the old items."""
     old = m.concrete(_own(m, owner))
@@ -100,7 +107,8 @@ def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None
         parent, position = _parent(m, old)
         cause = "an inner list changes while two lists of run-time length hold it"
         m.heap.forbid((id(parent), SHARES), cause, "copy the inner lists")
-        copy = m.heap.new(list, {ITEMS: new})
+        copy = m.heap.twin(owner)
+        m.heap.fields[id(copy)] = {**_serial_of(m, owner), ITEMS: new}
         return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
     if mutation.is_watched(m, owner):
         mutation.advance(m, owner, ops.apply("ne", _count(m, old), _count(m, new)))
@@ -124,11 +132,17 @@ def _freeze(m: Machine, copied: Iterable[Any]) -> None:
         m.heap.put((id(owner), COPIED), True)
 
 
+def _note_doubling(m: Machine, copier: _Copier) -> None:
+    seen = Counter(map(id, copier.opened))
+    copies.note_doubling(m, {type(x) for x in copier.opened if seen[id(x)] > 1 or copies.is_copy(m, x)})
+
+
 def _rows(m: Machine, found: Items | Rows, *others: abstract.AbstractValue) -> Rows:
     """The contents as rows whose items can also have the other shapes."""
     copier = _Copier(m)
     described: Any = copier(found)
     item = Unifier().item(*([described.item] if type(found) is Rows else described.parts), *others)
+    _note_doubling(m, copier)
     _freeze(m, copier.opened)
     return Rows(item, tuple(packing.flatten(abstract.Many(item), described)))
 
@@ -143,6 +157,7 @@ def _put(m: Machine, found: Any, value: Any, change: Callable[[Value, Value], Va
     rows = _rows(m, found, described)
     leaves = packing.item_row(rows.item, described)
     columns = m.emit(lambda: tuple(change(*pair) for pair in zip(rows.columns, leaves, strict=True)))
+    _note_doubling(m, copier)
     _freeze(m, [owner for owner in copier.opened if owner is not value or type(value) is not list])
     return Rows(rows.item, columns)
 
@@ -168,6 +183,8 @@ def _adopt(m: Machine, owner: Any, value: Any, position: Any) -> None:
 
 
 def _share(m: Machine, *owners: Any) -> None:
+    if type(found := contents(m, owners[0])) is Rows:
+        copies.note_doubling(m, copies.classes_in(found.item))
     if any(_holds_lists(contents(m, owner)) for owner in owners):
         for owner in owners:
             m.heap.put((id(owner), SHARES), True)
@@ -272,6 +289,8 @@ def _sliced(m: Machine, owner: Any, key: slice) -> Any:
 def get(m: Machine, owner: Any, key: Any) -> Any:
     key = m.concrete(key)
     if type(key) is slice:
+        if isinstance(owner, collections.deque):
+            m.throw(TypeError, "sequence index must be integer, not 'slice'")
         return _sliced(m, owner, key)
     found, position, before = contents(m, owner), numbers.index(m, key), m.heap.now()
     if isinstance(found, Items):
@@ -279,7 +298,7 @@ def get(m: Machine, owner: Any, key: Any) -> Any:
     value = _entry(m, found, position)
     for _, inner in options_of(value):
         if m.heap.is_newer(inner, before) and (window := _window(m, inner, owner, position)):
-            m.heap.fields[id(inner)] = {ITEMS: window}
+            m.heap.fields[id(inner)] = {**_serial_of(m, inner), ITEMS: window}
     return value
 
 
@@ -346,7 +365,7 @@ def _append_to_deque(m: Machine, owner: Any, value: Any) -> Any:
     return DECLINED if m.boundary.appended_to(owner) is owner else append(m, owner, value)
 
 
-@builtin(*methods("insert", *BOTH))
+@builtin(list.insert)
 def _insert(m: Machine, owner: Any, key: Any, value: Any) -> None:
     found: Any = contents(m, owner)
     position = numbers.index(m, m.concrete(key))
@@ -357,7 +376,7 @@ def _insert(m: Machine, owner: Any, key: Any, value: Any) -> None:
     _freeze(m, [value] if m.is_transient(value) else [])
 
 
-@builtin(*methods("pop", *BOTH))
+@builtin(list.pop)
 def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
     found: Any = contents(m, owner)
     position = numbers.index(m, m.concrete(key))
@@ -368,9 +387,15 @@ def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
         store(m, owner, Items(*found.parts[:at], *found.parts[at + 1 :]))
         return found.parts[at]
     rows = _rows(m, found)
-    value = _entry(m, rows, position, copied=m.heap.get((id(owner), SHARES)) is not MISSING)
+    is_shared = m.heap.get((id(owner), SHARES)) is not MISSING or copies.may_be_held_elsewhere(m, rows.item)
+    value = _entry(m, rows, position, copied=is_shared)
     store(m, owner, Rows(rows.item, tuple(ops.list_delete(column, position) for column in rows.columns)))
     return value
+
+
+@builtin(collections.deque.pop)
+def _pop_from_deque(m: Machine, owner: Any, *args: Any) -> Any:
+    return m.throw(TypeError, "deque.pop() takes no arguments") if args else _pop(m, owner)
 
 
 @builtin(*methods("__delitem__", *BOTH))
@@ -403,6 +428,24 @@ def _extend(m: Machine, owner: Any, values: Any) -> Any:
         columns = map(ops.list_concat, first.columns, added)
         store(m, owner, Rows(first.item, tuple(columns)), moves=False)
     return _share(m, owner, values)
+
+
+@builtin(intrinsics.sift)
+def _sift(m: Machine, kept: Any, *others: Any) -> None:
+    owners = [m.concrete(owner) for owner in (kept, *others)]
+    lists = [_as_rows(m, owner) for owner in owners]
+    columns = [column for rows in lists for column in rows.columns]
+
+    def step(position: Value, *made: Value) -> list[Value]:
+        def append() -> list[Value]:
+            return [ops.list_append(new, ops.list_get(old, position)) for new, old in zip(made, columns, strict=True)]
+
+        return structure.branch(ops.list_get(columns[0], position), append, lambda: made)
+
+    empty = [column for rows in lists for column in packing.flatten(abstract.Many(rows.item), None)]
+    sifted = iter(structure.count_up(ops.list_len(columns[0]), empty, step))
+    for owner, rows in zip(owners, lists, strict=True):
+        store(m, owner, Rows(rows.item, tuple(next(sifted) for _ in rows.columns)))
 
 
 @builtin(*methods("clear", *BOTH, set))

@@ -23,7 +23,7 @@ import torch
 from anabranch.capture import intrinsics, prelude
 from anabranch.capture.builtins import dicts, lists, numbers, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods, pure
-from anabranch.capture.flow import exceptions, generators, iteration
+from anabranch.capture.flow import copies, exceptions, generators, iteration
 from anabranch.capture.flow.paths import normal
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
@@ -94,6 +94,8 @@ def _id(m: Machine, value: Any) -> int:
     value = m.concrete(value)
     if is_tensor(value):
         return m.identities.address(value)
+    if not m.frame.code.is_internal:  # `deepcopy` may take one object for two without harm.
+        copies.require_original(m, value)
     m.outside.identify(value)
     m.heap.objects.setdefault(id(value), value)  # So that no later object has the same number.
     return id(value)

@@ -7,14 +7,13 @@ so a call that loses one in any other way is refused.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture.flow import generators
-from anabranch.capture.flow.paths import labels
+from anabranch.capture.flow import failures, generators
+from anabranch.capture.flow.paths import leave
 from anabranch.capture.interpreter.heap import Moment
-from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import DONE, MISSING, POSITION, Choice, Frame, take_apart
+from anabranch.capture.interpreter.values import DEAD, DONE, MISSING, POSITION, Choice, Frame, take_apart
 from anabranch.ir import ops
 
 if TYPE_CHECKING:
@@ -33,8 +32,7 @@ def any_wait(m: Machine) -> bool:
     return type(waiting) is not int or waiting != 0
 
 
-def require_none_lost(m: Machine) -> None:
-    """To be called when the program ends."""
+def _require_none_lost(m: Machine) -> None:
     if any_wait(m):
         m.location = m.last_wait
         m.require(
@@ -91,7 +89,38 @@ def release(m: Machine, since: Moment, dying: Sequence[Any], kept: Collection[in
 
 def drop(m: Machine, generator: Frame) -> None:
     if generator not in m.running:
-        outcome = m.run(lambda: generators.close(m, generator))
-        if "raise" in labels(outcome):
-            raise Refusal("a generator raises as it is dropped, which Python ignores", "call its `close()`")
-        m.resume(outcome)
+        # Python ignores what a generator raises as it is dropped.
+        failures.recover(m, lambda: generators.close(m, generator), BaseException, lambda error: None)
+
+
+class _Abandonment(failures.Cleanup):
+    """Notices an exception that ends the call while generators wait, if closing them would show."""
+
+    def __init__(self, m: Machine) -> None:
+        super().__init__(m, self._close_all)
+        self.wait = m.last_wait
+
+    def intercepts(self, kind: failures.Kind) -> bool:
+        if self.wait is not self.m.last_wait:
+            self.wait, self.answers = self.m.last_wait, {}
+        return any_wait(self.m) and super().intercepts(kind)
+
+    def _close_all(self, error: Any) -> None:
+        m = self.m
+        release(m, Moment(0, 0), [*m.roots, *m.cursors], ())
+        waiting = m.heap.read(m.waiting, "count")
+        if type(waiting) is not int or waiting == 0:
+            leave("raise", error)
+
+
+def run_program(m: Machine, program: Callable[[], Any]) -> Any:
+    """How the whole call ends. It is refused if it ends, in any way, with a generator that still waits."""
+
+    def run() -> Any:
+        with failures.handled_by(m, _Abandonment(m)):
+            outcome = m.run(program)
+        if outcome is not DEAD:
+            _require_none_lost(m)
+        return failures.on_raise(m, outcome, lambda error: leave("raise", error))
+
+    return m.run(run)

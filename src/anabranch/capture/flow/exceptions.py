@@ -138,11 +138,13 @@ def _try_except(m: Machine, node: ast.Try) -> None:
         clause = next((clause for clause, kinds in clauses if isinstance(error, kinds)), None)
         if clause is None:
             leave("raise", error)
-        if clause.name:
-            variables.store(m, clause.name, error)
-        _while_handling(m, error, lambda: statements.block(m, clause.body))
-        if clause.name:
+        if not clause.name:
+            return _while_handling(m, error, lambda: statements.block(m, clause.body))
+        variables.store(m, clause.name, error)
+        ended = m.run(lambda: _while_handling(m, error, lambda: statements.block(m, clause.body)))
+        if ended is not DEAD:
             variables.store(m, clause.name, MISSING)
+        m.resume(ended)
 
     def rest(outcome: Any) -> None:
         m.resume(outcome)
@@ -181,4 +183,8 @@ def _managed(m: Machine, node: ast.With, manager: Any, begin: Callable[[], Any] 
     def failed(error: Any) -> None:
         m.fork(operators.truth(m, exit_with(class_of(error), error, None)), lambda: None, lambda: leave("raise", error))
 
-    with_cleanup(m, body, failed, lambda: exit_with(None, None, None))
+    m.roots.append(manager)
+    try:
+        with_cleanup(m, body, failed, lambda: exit_with(None, None, None))
+    finally:
+        m.roots.pop()

@@ -12,12 +12,24 @@ from anabranch.capture.flow import dropping, exceptions, failures, iteration
 from anabranch.capture.flow.paths import leave, normal
 from anabranch.capture.interpreter import calls, definitions, expressions, statements
 from anabranch.capture.interpreter.signals import Exit, Refusal
-from anabranch.capture.interpreter.values import DONE, MISSING, POSITION, Choice, Cursor, Frame, Marker, Status, without
+from anabranch.capture.interpreter.values import (
+    DEAD,
+    DONE,
+    MISSING,
+    POSITION,
+    Choice,
+    Cursor,
+    Frame,
+    Marker,
+    Status,
+    without,
+)
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 BEGINNING = Marker("beginning")
+INTERRUPTED = Marker("interrupted")  # It stands for a built-in iterator, which may go on after an exception.
 RESULT = Marker("result")  # What the generator returned, until someone has heard of it.
 
 
@@ -77,6 +89,8 @@ def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
 
     def escape(error: Any) -> Any:
         if not isinstance(error, StopIteration):
+            if frame.code.is_internal and not isinstance(error, GeneratorExit):
+                m.heap.write(frame, POSITION, INTERRUPTED)
             leave("raise", error)
         if not frame.code.is_internal:  # Those stand for built-in iterators, which this exception ends.
             exceptions.raise_value(m, calls.call(m, RuntimeError, ("generator raised StopIteration",)), error)
@@ -93,7 +107,10 @@ def resume(m: Machine, frame: Frame, incoming: Status | None = None) -> Any:
         return DONE
 
     def go(position: Any) -> Any:
-        if position is DONE or (position is BEGINNING and sent.label == "raise"):
+        if position is INTERRUPTED and sent.label != "raise":
+            m.require(False, "a built-in iterator is advanced after it raised", "handle the error where it arises")
+            raise Exit(DEAD)
+        if position is DONE or (position in (BEGINNING, INTERRUPTED) and sent.label == "raise"):
             take_result(m, frame)
             m.heap.write(frame, POSITION, DONE)
             m.resume(sent)

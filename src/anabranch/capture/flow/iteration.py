@@ -323,7 +323,11 @@ def unpack(m: Machine, value: Any, count: int, star: int | None) -> Any:
 
     def gather() -> Any:
         source, it = private_source(m, value)
-        return calls.call(m, prelude.iterables.collect, (it,)) if source is None else source
+        if source is not None:
+            return source
+        if star is None and is_iterator(m.concrete(value)):  # It keeps what Python does not take from it.
+            return calls.call(m, prelude.iterables.first_items, (it, count + 1))
+        return calls.call(m, prelude.iterables.collect, (it,))
 
     gathered = value if type(value) is tuple else m.operation(gather)
 

@@ -158,6 +158,8 @@ def allocate(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         m.throw(TypeError, f"Can't instantiate abstract class {cls.__name__}")
     if hasattr(cls, "__del__"):
         raise Refusal(f"objects of class `{cls.__name__}` have a finaliser, which a graph would never run")
+    if cls is OSError and len(args) > 1:  # The number of the error picks a subclass.
+        cls = type(OSError(constants.known(m, args[0], "the number of an `OSError`"), ""))
     made = m.heap.add(blank(cls))
     if issubclass(cls, BaseException):
         m.heap.write(made, "args", args)

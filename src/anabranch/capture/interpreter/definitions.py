@@ -139,9 +139,11 @@ def within(m: Machine, frame: Frame, function: Callable[[], Any]) -> Any:
     """Run with `frame` as the current one."""
     outer = m.frame, m.caller, m.location
     m.frame, m.caller = frame, m.location
+    m.roots.append(frame)
     try:
         return function()
     except Exception as error:
         m.fail(error)
     finally:
         m.frame, m.caller, m.location = outer
+        m.roots.pop()

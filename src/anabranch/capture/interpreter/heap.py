@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from anabranch.capture.interpreter.signals import Refusal, explain
-from anabranch.capture.interpreter.values import COPIED, MISSING, Entity, Frame, is_heap_type, options_of
+from anabranch.capture.interpreter.values import COPIED, MISSING, Cell, Entity, Frame, Marker, is_heap_type, options_of
 from anabranch.errors import CaptureError
 from anabranch.ir import Builder, ops, structure
 from anabranch.ir.interface.patterns import BASES
 
 Slot = tuple[int, Any]  # The id of an object, and a key.
+SERIAL = Marker("serial")  # The key of an object's number. See `copies.py`.
 
 
 class Moment(NamedTuple):
@@ -54,8 +55,8 @@ class Surroundings(Protocol):
 
 
 class Heap:
-    def __init__(self, builder: Builder, surroundings: Surroundings) -> None:
-        self.builder, self.surroundings = builder, surroundings
+    def __init__(self, builder: Builder, surroundings: Surroundings, numbered: Container[type]) -> None:
+        self.builder, self.surroundings, self.numbered = builder, surroundings, numbered
         self.fields: dict[int, dict[Any, Any]] = {}
         self.objects: dict[int, Any] = {}
         self.born: dict[int, int] = {}  # Only for objects that the program made.
@@ -65,9 +66,17 @@ class Heap:
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
         self.sites: dict[int, Any] = {}  # Where each object was made: this matches objects across loop passes.
+        self.last_serial = id(self.new(Cell, {SERIAL: 0})), SERIAL
 
     def add(self, made: Any, label: Hashable = None) -> Any:
         """Take in an object that the program has just made."""
+        self._register(made, label)
+        if type(made) in self.numbered:
+            self.put(self.last_serial, self.get(self.last_serial) + 1)
+            self.fields[id(made)][SERIAL] = self.get(self.last_serial)
+        return made
+
+    def _register(self, made: Any, label: Hashable = None) -> Any:
         key = id(made)
         self.births += 1
         self.objects[key], self.born[key], self.fields[key] = made, self.births, {}
@@ -76,12 +85,12 @@ class Heap:
 
     def new(self, cls: type, fields: dict[Any, Any], label: Hashable = None) -> Any:
         made = self.add(cls() if issubclass(cls, Entity) else blank(cls), label)
-        self.fields[id(made)] = fields
+        self.fields[id(made)].update(fields)
         return made
 
     def twin(self, model: Any) -> Any:
         """A new, empty object of the same kind."""
-        made = self.add(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
+        made = self._register(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
         self.origins[id(made)] = self.origins.get(id(model))
         return made
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from anabranch.capture.flow import failures, pinning
 from anabranch.capture.flow.paths import Checkpoint, Paths
 from anabranch.capture.interpreter.heap import Heap
-from anabranch.capture.interpreter.signals import EAGER_REMEDY, Exit, Failure, Refusal, Split, explain
+from anabranch.capture.interpreter.signals import EAGER_REMEDY, Exhausted, Exit, Failure, Refusal, Split, explain
 from anabranch.capture.interpreter.values import DEAD, Cell, Choice, Frame, Unknown
 from anabranch.capture.plan import Plan, Report
 from anabranch.capture.pytorch.identity import Identities
@@ -20,6 +20,10 @@ from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structu
 
 _TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
 
+# The work of a capture, over all its attempts. A deep model has many weights, and so it gets more.
+MAX_REGIONS, REGIONS_PER_INPUT = 16_000, 100
+_SIMPLIFY = f"nest fewer generators, loops and recursive calls, or {EAGER_REMEDY}"
+
 
 class Machine(Paths):
     def __init__(self, plan: Plan) -> None:
@@ -27,11 +31,16 @@ class Machine(Paths):
         self.plan, self.report = plan, Report(pins=plan.pins)
         self.outside = Outside(plan)
         self.boundary = Boundary(self)
-        self.heap = Heap(self, self.boundary)
+        self.heap = Heap(self, self.boundary, plan.numbered)
         self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
         self.handlers: list[failures.Handler] = []
         self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
         self.handles_own = False  # Whether a clause has named an exception that the program itself raised.
+        self.roots: list[Any] = []  # The frames and the context managers that are under way.
+        # The classes whose objects may be in two rows of graph lists, and whether the user's own code put them there.
+        self.doubled: dict[type, bool] = {}
+        self.marks_arguments: set[Location | None] = set()  # Where `requires_grad_` has met an argument.
+        self.marked: list[tuple[Value, bool, Location | None]] = []  # The other tensors that it has met.
         self.running: list[Frame] = []  # The generators that are being resumed.
         self.waiting = self.heap.new(Cell, {"count": 0})  # How many generators stand inside a `try` or a `with`.
         self.last_wait: Location | None = None
@@ -87,6 +96,9 @@ class Machine(Paths):
     def enter(self, region: Any) -> None:
         if len(self.scopes) == 1:
             self.horizon = self.heap.births
+        self.plan.regions += 1
+        if self.plan.regions > MAX_REGIONS + REGIONS_PER_INPUT * len(self.outside.inputs):
+            raise Exhausted(f"capture has followed more than {MAX_REGIONS:,} run-time branches and loops", _SIMPLIFY)
         super().enter(region)
 
     def is_transient(self, value: Any) -> bool:

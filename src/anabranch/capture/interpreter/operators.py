@@ -15,6 +15,7 @@ import torch
 from anabranch.capture import intrinsics, prelude
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.builtins import numbers, strings, text
+from anabranch.capture.flow import copies
 from anabranch.capture.interpreter import attributes, calls, constants, mixed
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
@@ -173,7 +174,7 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
         if type(left) is type(right) is Attributes:
             return left.parts[0] is right.parts[0]
         m.outside.tell_apart(left, right)
-        return False
+        return copies.identical(m, left, right)
 
     return _both(m, left, right, apply)
 

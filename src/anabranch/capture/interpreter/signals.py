@@ -28,6 +28,17 @@ class Failure(Refusal):
         self.__cause__ = self.exception = error
 
 
+class Exhausted(BaseException):
+    """Capture has done all the work that it may, so it tries no other way."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        self.message = explain(cause, remedy, current().location)
+
+
+class TooMuchWork(CaptureError):
+    """What the user hears of that."""
+
+
 class Exit(BaseException):
     """No path that is being interpreted goes on from here. `outcome` says how each one left."""
 

@@ -19,6 +19,15 @@ from anabranch.capture.interpreter.values import DictView
 NOTHING = object()
 
 
+def first_items(iterator: Any, count: int) -> list[Any]:
+    items = []
+    for item in iterator:
+        items.append(item)
+        if len(items) == count:
+            break
+    return items
+
+
 def collect(iterator: Any) -> list[Any]:
     items = []
     for item in iterator:
@@ -28,7 +37,7 @@ def collect(iterator: Any) -> list[Any]:
 
 def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
-    if isinstance(a, (torch.Tensor, float)):
+    if isinstance(a, (torch.Tensor, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)
 
@@ -147,6 +156,8 @@ def _all(items: Any) -> bool:
 
 
 def _extreme(name: str, beats: Any, values: tuple[Any, ...], key: Any, default: Any) -> Any:
+    if len(values) != 1 and (not values or default is not NOTHING):
+        raise TypeError(f"{name}() takes one iterable, or several values and no default")
     items = iter(values[0] if len(values) == 1 else values)
     best = next(items, NOTHING)
     if best is NOTHING:
@@ -178,6 +189,8 @@ def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> list[A
     scores: list[Any] = []
     for item in list.__iter__(values) if type(values) is set else values:  # type: ignore[arg-type]
         score = item if key is None else key(item)
+        if isinstance(score, float):
+            intrinsics.require(score == score, "where sorting leaves a NaN is not known")
         low, high = 0, len(items)
         while low < high:
             middle = (low + high) // 2
@@ -227,7 +240,19 @@ def _repeat(item: Any, times: Any = None) -> Iterator[Any]:
 
 @replaces(itertools.cycle)
 def _cycle(values: Any) -> Iterator[Any]:
-    items, position = list(values), 0
+    return _cycle_lazily(values) if isinstance(values, Iterator) else _round_and_round(list(values))
+
+
+def _cycle_lazily(values: Any) -> Iterator[Any]:
+    items = []
+    for item in values:
+        items.append(item)
+        yield item
+    yield from _round_and_round(items)
+
+
+def _round_and_round(items: list[Any]) -> Iterator[Any]:
+    position = 0
     while items:
         yield items[position % len(items)]
         position += 1
@@ -235,9 +260,16 @@ def _cycle(values: Any) -> Iterator[Any]:
 
 @replaces(itertools.islice)
 def _islice(values: Any, *bounds: Any) -> Iterator[Any]:
-    window, items, position = slice(*bounds), iter(values), 0
-    start, step = window.start or 0, window.step or 1
-    while window.stop is None or position < window.stop:
+    window = slice(*bounds)
+    start, step = 0 if window.start is None else window.start, 1 if window.step is None else window.step
+    if start < 0 or step < 1 or (window.stop is not None and window.stop < 0):
+        raise ValueError("the bounds of islice() must not be negative, and its step must be positive")
+    return _window(iter(values), start, None if window.stop is None else max(start, window.stop), step)
+
+
+def _window(items: Any, start: int, stop: int | None, step: int) -> Iterator[Any]:
+    position = 0
+    while stop is None or position < stop:
         item = next(items, NOTHING)
         if item is NOTHING:
             return
@@ -291,9 +323,24 @@ def _takewhile(test: Any, items: Any) -> Iterator[Any]:
 
 @replaces(itertools.zip_longest)
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
+    if any(isinstance(items, Iterator) for items in iterables):
+        return _zip_longest_lazily(tuple([iter(items) for items in iterables]), fillvalue)
     lists = [list(items) for items in iterables]
     count = max([0] + [len(items) for items in lists])
     return iter([tuple([items[i] if i < len(items) else fillvalue for items in lists]) for i in range(count)])
+
+
+def _zip_longest_lazily(iterators: tuple[Any, ...], fill: Any) -> Iterator[Any]:
+    while True:
+        row: tuple[Any, ...] = ()
+        ended = 0
+        for iterator in iterators:
+            item = next(iterator, NOTHING)
+            ended += item is NOTHING
+            row += (fill if item is NOTHING else item,)
+        if ended == len(iterators):
+            return
+        yield row
 
 
 @replaces(itertools.product)

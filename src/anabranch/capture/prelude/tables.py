@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from anabranch.capture.intrinsics import code_points, refuse, require
+from anabranch.capture.intrinsics import code_points, refuse, require, sift
 from anabranch.capture.prelude.iterables import NOTHING, equal
 
 _PRIME = 2**31 - 1
@@ -31,7 +31,7 @@ def _hash(key: Any) -> int:
 
 
 class Table:
-    """Entries in the order of insertion, chained by hash. A deleted entry keeps its row, so that no row ever moves."""
+    """Entries in the order of insertion, chained by hash. A deleted entry keeps its row until the buckets are full."""
 
     def __init__(self) -> None:
         self.keys: list[Any] = []
@@ -80,6 +80,8 @@ class Table:
         self.count += 1
         first = len(self.links) - 1
         if len(self.links) > len(self.buckets):
+            if self.count < len(self.links):
+                sift(self.present, self.keys, self.values, self.hashes, self.links)
             self.buckets.clear()
             self.buckets.extend([-1] * (4 * len(self.links) + 1))
             first = 0

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.capture.arrays import held as arrays
+from anabranch.capture.flow import copies
 from anabranch.capture.interpreter.machine import Machine
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.plan import NumPy
@@ -91,6 +92,7 @@ class Outputs:
         values = {slot: m.heap.get(slot) for slot in m.boundary.state}
         held = [each for state in m.boundary.state.values() for each in state.held]
         stand_ins = [each.stand_in for each in held]
+        copies.before_leaving(m, [result, *values.values()])
         self.name_objects(patterns.count_references(m, [result, *values.values(), *stand_ins], self.opens))
         for each in held:
             each.identity = self.identities.setdefault(id(each.stand_in), len(self.identities) + 1)
@@ -99,12 +101,14 @@ class Outputs:
             each.contents = self.pattern(each.stand_in) if id(each.stand_in) in m.boundary.changed_held else None
         for slot, state in m.boundary.state.items():
             state.pattern = patterns.of_shape(state.shape, iter(state.results), self.outside_object)
-            if self.identities and self.identities.keys() & patterns.count_references(m, [values[slot]], self.opens):
+            inside = patterns.count_references(m, [values[slot]], self.opens) if self.identities else {}
+            if m.plan.numbered or self.identities.keys() & inside:
                 state.final = self.pattern(values[slot])
 
     def share_with_arguments(self, result: Any, places: list[Place]) -> tuple[tuple[Alias, ...], tuple[Update, ...]]:
         """In a `Program`: the arguments that leave the call again as themselves, and those that it changes."""
         m = self.m
+        copies.before_leaving(m, [result])
         kept = patterns.count_references(m, [m.heap.get(slot) for slot in m.boundary.state], m.heap.is_fresh)
         if m.boundary.changed_held and max(kept.values(), default=0) > 1:
             raise Refusal("one object is kept in two places of a program's state, and changes", "keep it in one")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.flow import abstract, packing
 from anabranch.capture.flow.abstract import AbstractValue, Describer, Unifier
+from anabranch.capture.interpreter.heap import SERIAL
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CHAIN,
@@ -43,6 +44,7 @@ class Snapshot(Describer):
         super().__init__(m.heap, m.refine, opens)
         self.m, self.hidden = m, hidden  # The attributes that are left out.
         self.spreads = False  # Whether a dict or set of run-time length is described, by lists.
+        self.numbers = False  # Whether the serial numbers of objects are described.
         self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
 
     def __call__(self, value: Any, depth: int = 0) -> AbstractValue:
@@ -101,6 +103,8 @@ class Snapshot(Describer):
             found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
         elif isinstance(owner, CONTAINERS):
             found[ITEMS] = lists.resolved(m, owner)
+        if self.numbers and m.heap.is_fresh(owner):
+            found[SERIAL] = m.heap.get((id(owner), SERIAL))
         return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
 
 
@@ -160,6 +164,7 @@ def of_value(
     """A pattern for the value as it is now, and the leaves that it reads."""
     snapshot = Snapshot(m, opens or functools.partial(is_data, m), hidden)
     snapshot.identities, snapshot.spreads = identities or {}, not m.plan.portable
+    snapshot.numbers = identities is not None
     described = snapshot(value)
     if not errors:
         _require_known(m, described, True)
@@ -188,8 +193,11 @@ def of_shape(shape: AbstractValue, numbers: Iterator[int], constant: Callable[[A
             inner = [of_shape(part, numbers, constant) for part in parts]
             if model is None:
                 return _group(kind, inner)
-            made, identity = _object(model, dict(zip(keys, inner, strict=True))), kind[3:]  # type: ignore[index]
-            return _options(made, lambda form: dataclasses.replace(form, identity=identity[0])) if identity else made
+            fields = dict(zip(keys, inner, strict=True))
+            made, identity = _object(model, fields), kind[3:]  # type: ignore[index]
+            if identity:
+                made = _options(made, lambda form: dataclasses.replace(form, identity=identity[0]))
+            return p.sequence(p.Numbered, [fields[SERIAL], made]) if SERIAL in fields else made
     return p.Const(None)
 
 
@@ -220,7 +228,8 @@ def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
     if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
         raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
     given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
-    names = [key for key in fields if type(key) is str and key[:2] != "__"] + [key for key in CHAIN if key in fields]
+    names = [key for key in fields if type(key) is str and key not in (*CHAIN, "__traceback__")]
+    names += [key for key in CHAIN if key in fields]
     attributes = tuple((name, fields[name]) for name in names)
 
     def with_items(items: Any) -> p.Pattern:

@@ -113,6 +113,10 @@ _ALL_BASES = BASES | ndarrays.BASES
 CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii, "j": "".join}
 
 
+class Numbered(tuple[Any, ...]):
+    """The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object."""
+
+
 class Missing(enum.Enum):
     """In a `Const`: this attribute or dict entry does not exist."""
 
@@ -151,7 +155,8 @@ def walk(pattern: Pattern) -> Iterator[Pattern]:
 
 
 def shares_objects(pattern: Pattern) -> bool:
-    return any(isinstance(part, (Object, Repeated)) and part.identity for part in walk(pattern))
+    objects = [part for part in walk(pattern) if isinstance(part, (Object, Repeated))]
+    return any(part.identity or (isinstance(part, Object) and part.cls.real is Numbered) for part in objects)
 
 
 def leaves(pattern: Pattern) -> list[int]:
@@ -174,6 +179,11 @@ def build(pattern: Pattern, row: Any, made: dict[int, Any] | None = None) -> Any
             if identity not in made:
                 made[identity] = build(dataclasses.replace(pattern, identity=0), row, made)
             return made[identity]
+        case Object(cls, (serial, value)) if cls.real is Numbered:
+            key = -build(serial, row)  # Serial numbers and identities are both positive.
+            if key not in made:
+                made[key] = build(value, row, made)
+            return made[key]
         case Repeated(item):
             places = leaves(item)
             entries = zip(*(row[place] for place in places), strict=True)
