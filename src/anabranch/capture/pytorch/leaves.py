@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch.capture.builtins.registry import builtin
-from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.signals import Refusal, Rewind
 from anabranch.capture.interpreter.values import CONTENTS, Cell
-from anabranch.capture.pytorch import ambient
+from anabranch.capture.pytorch import ambient, identity
 from anabranch.capture.training.records import Variable
 from anabranch.ir import Node, Region, Value, as_value, ops
 from anabranch.ir.derivatives import is_differentiable
@@ -148,8 +148,30 @@ def _set_on_weight(m: Machine, x: Value, flag: bool) -> Value:
     return x
 
 
+def _peel_first_trip(m: Machine, x: Value) -> None:
+    """A variable that a loop carries is an argument only in the first trip, so that one stays outside the loop."""
+    for loop in m.loops if m.location in m.marks_arguments else ():
+        if x in loop.params and not loop.memory.peel:
+            loop.memory.peel = 1
+            raise Rewind(loop.memory)
+
+
+def _require_no_hidden_input(m: Machine) -> None:
+    """Refuse a change of the flag of a tensor that is an input on some paths only."""
+    flows = identity.Flows(m.module) if m.marked else None
+    for x, flag, location in m.marked:
+        for origin in flows.origins(x) & m.outside.by_value.keys() if flows else ():
+            is_real = isinstance(m.outside.by_value[origin].example, torch.Tensor)
+            if not is_real or m.outside.ask(origin, "requires_grad", "has another `requires_grad`") != flag:
+                m.location = location
+                raise Refusal(
+                    "`requires_grad` is changed on a tensor that may be from outside the call", "`detach()` it first"
+                )
+
+
 def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, ...]:
     """At the end of the call. A flag that only a run can tell is added to the results."""
+    _require_no_hidden_input(m)
     inputs, found = [given.value for given in m.outside.inputs], []
     for x in m.boundary.sometimes_leaves:
         _untrack(m, x, m.module.functions.values())
@@ -170,6 +192,10 @@ def set_requires_grad(m: Machine, x: Value, requires_grad: Any = True) -> Value:
         raise Refusal("`requires_grad` of a tensor in an outside list is changed", "set it before the call")
     if given in m.outside.by_value and is_differentiable(x.type):
         _set_on_argument(m, given, flag)
+        m.marks_arguments.add(m.location)
+    elif is_differentiable(x.type):
+        _peel_first_trip(m, x)
+        m.marked.append((given, flag, m.location))
     variable = None if given in m.outside.by_value else m.training.variables.get(x)
     if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
         switch(m, variable, flag)
