@@ -8,6 +8,7 @@ from typing import Any
 from anabranch import backends, forks
 from anabranch.capture import Plan, capture_call
 from anabranch.capture.builtins.python_calls import ResultUnknown
+from anabranch.capture.interpreter.signals import TooMuchWork
 from anabranch.capture.plan import GRADIENT_CHANGED
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
@@ -30,6 +31,7 @@ class Dispatcher:
         self.varying: set[str] = set()
         self.gradients_vary = False
         self.gave_up = False
+        self.too_much_work: str | None = None  # Finding that out is slow, so it is done once.
         self.learning = 0  # Calls that ran as Python, to see what an `ab.eager` function returns.
         self.lock = forks.lock()
 
@@ -111,8 +113,13 @@ class Dispatcher:
 
     def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         plan = self._plan()
+        if self.too_much_work:
+            raise TooMuchWork(self.too_much_work)
         try:
             captured = capture_call(self.target, args, kwargs, plan)
+        except TooMuchWork as error:
+            self.too_much_work = str(error)
+            raise
         except CaptureError:
             if plan.unfilled:  # With the entry in the cache, the graph would need no call of Python.
                 raise ResultUnknown(plan.unfilled) from None
