@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,19 @@ class Caller:
             return follow(values[self.names.index(place.parameter)], place.path)
 
         aliases = {alias.identity: find(alias) for alias in self.signature.aliases}
-        return Targets(list(map(find, self.updates)), aliases)
+        updated = list(map(find, self.updates))
+        if updated:
+            self._require_unshared(values, updated)
+        return Targets(updated, aliases)
+
+    def _require_unshared(self, values: Sequence[Any], updated: list[Any]) -> None:
+        """The graph takes what it changes to have no other names than it had in the example."""
+        places = collections.Counter(id(part) for value in values for part in _containers(value))
+        whole = list(zip(updated, self.updates, strict=True))[len(self.signature.partial_updates) :]
+        for target, update in whole:
+            same = [other for found, other in whole if found is target and other.pattern == update.pattern]
+            if places[id(target)] > len(same):
+                raise InputError(f"the program changes `{update.parameter}`, which is also part of another argument")
 
     def update(self, targets: Targets, results: Mapping[int, Any], is_final: bool) -> dict[int, Any]:
         """Carry out the updates whose values are all among the results, which a failed run has only some of.
@@ -98,6 +111,15 @@ class Caller:
             else:
                 apply_update(target, patterns.build_contents(pattern, results, made))
         return made
+
+
+def _containers(value: Any) -> Iterator[Any]:
+    """The value and all within it, as far as they can hold others."""
+    is_record = dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
+    if is_record or isinstance(value, (tuple, list, dict, set, collections.deque)):
+        yield value
+        for part in vars(value).values() if is_record else value.values() if isinstance(value, dict) else value:
+            yield from _containers(part)
 
 
 def _assign(target: Any, pattern: Any, results: Mapping[int, Any]) -> None:

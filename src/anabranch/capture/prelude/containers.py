@@ -50,6 +50,12 @@ def _repeated(items: Any, count: Any) -> Any:
     return result
 
 
+@replaces(list.__imul__)
+def _repeated_in_place(items: Any, count: Any) -> Any:
+    items[:] = items * count
+    return items
+
+
 @replaces(list.__setitem__)
 def _set_slice(items: Any, key: slice, values: Any) -> None:
     if key.step is not None and key.step != 1:
@@ -88,8 +94,14 @@ def _sort(items: Any, *, key: Any = None, reverse: bool = False) -> None:
 
 
 @replaces(*methods("index", list, tuple, Deque))
-def _index(items: Any, wanted: Any, start: int = 0) -> int:
+def _index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    if start < 0:
+        start += len(items)
+    if stop is not None and stop < 0:
+        stop += len(items)
     for position, item in enumerate(items):
+        if stop is not None and position >= stop:
+            break
         if position >= start and equal(item, wanted):
             return position
     raise ValueError("the value is not in the sequence")
@@ -165,11 +177,32 @@ def _pop_left(items: Any) -> Any:
     return list.pop(items, 0)
 
 
+@replaces(Deque.extendleft)
+def _push_all_left(items: Any, values: Any) -> None:
+    for value in list(values) if values is items else values:
+        _push_left(items, value)
+
+
+@replaces(Deque.insert)
+def _insert(items: Any, position: int, value: Any) -> None:
+    if items.maxlen is not None and len(items) == items.maxlen:
+        raise IndexError("deque already at its maximum size")
+    list.insert(items, position, value)
+
+
+@replaces(Deque.rotate)
+def _rotate(items: Any, steps: int = 1) -> None:
+    for _ in range(steps % len(items) if items else 0):
+        list.insert(items, 0, list.pop(items))
+
+
 # Sets
 
 
 @replaces(set.__contains__)
 def _has_member(members: Any, value: Any) -> bool:
+    if isinstance(value, (list, dict)):
+        raise TypeError(f"unhashable type: '{type(value).__name__}'")
     return contains(list.__iter__(members), value)
 
 
@@ -213,37 +246,31 @@ def _pop_member(members: Any) -> Any:
     return list.pop(members)
 
 
-@replaces(set.union, set.__or__, set.__ror__, DictView.__or__)
+@replaces(set.union, DictView.__or__)
 def _union(*iterables: Any) -> set[Any]:
     result: set[Any] = set()
     _add_all(result, *iterables)
     return result
 
 
-@replaces(set.__ior__)
-def _united(members: Any, other: Any) -> Any:
-    _add_all(members, other)
-    return members
-
-
-@replaces(set.intersection, set.__and__, set.__rand__, DictView.__and__)
+@replaces(set.intersection, DictView.__and__)
 def _intersection(members: Any, other: Any) -> set[Any]:
     kept = set(other)
     return {value for value in list.__iter__(set(members)) if value in kept}  # type: ignore[arg-type, var-annotated]
 
 
-@replaces(set.difference, set.__sub__, DictView.__sub__)
+@replaces(set.difference, DictView.__sub__)
 def _difference(members: Any, other: Any) -> set[Any]:
     dropped = set(other)
     return {value for value in list.__iter__(set(members)) if value not in dropped}  # type: ignore[arg-type, var-annotated]
 
 
-@replaces(set.issubset, set.__le__, DictView.__le__)
+@replaces(set.issubset, DictView.__le__)
 def _is_subset(members: Any, other: Any) -> bool:
     return not _difference(members, other)
 
 
-@replaces(set.issuperset, set.__ge__, DictView.__ge__)
+@replaces(set.issuperset, DictView.__ge__)
 def _is_superset(members: Any, other: Any) -> bool:
     return not _difference(other, members)
 
@@ -251,6 +278,45 @@ def _is_superset(members: Any, other: Any) -> bool:
 @replaces(set.isdisjoint)
 def _is_disjoint(members: Any, other: Any) -> bool:
     return not _intersection(members, other)
+
+
+@replaces(set.symmetric_difference)
+def _symmetric_difference(members: Any, other: Any) -> set[Any]:
+    others = set(other)
+    return _union(_difference(members, others), _difference(others, members))
+
+
+def _set_operator(function: Any, *slots: Any) -> None:
+    """Unlike the methods, the operators take only sets."""
+
+    @replaces(*slots)
+    def operate(members: Any, other: Any) -> Any:
+        return function(members, other) if isinstance(other, (set, frozenset, DictView)) else NotImplemented
+
+
+def _in_place(function: Any) -> Any:
+    def operate(members: Any, other: Any) -> Any:
+        _set(members, function(members, other))
+        return members
+
+    return operate
+
+
+def _united(members: Any, other: Any) -> Any:
+    _add_all(members, other)
+    return members
+
+
+_set_operator(_union, set.__or__, set.__ror__)
+_set_operator(_intersection, set.__and__, set.__rand__)
+_set_operator(_difference, set.__sub__)
+_set_operator(_symmetric_difference, set.__xor__)
+_set_operator(_is_subset, set.__le__)
+_set_operator(_is_superset, set.__ge__)
+_set_operator(_united, set.__ior__)
+_set_operator(_in_place(_intersection), set.__iand__)
+_set_operator(_in_place(_difference), set.__isub__)
+_set_operator(_in_place(_symmetric_difference), set.__ixor__)
 
 
 @replaces(set.__eq__, DictView.__eq__)

@@ -184,8 +184,8 @@ def _insort_left(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None
     a.insert(_bisect_left(a, x if key is None else key(x), lo, hi, key=key), x)
 
 
-def _rise(heap: Any, position: int, item: Any) -> None:
-    while position > 0 and item < heap[(position - 1) // 2]:
+def _rise(heap: Any, position: int, item: Any, root: int = 0) -> None:
+    while position > root and item < heap[(position - 1) // 2]:
         heap[position] = heap[(position - 1) // 2]
         position = (position - 1) // 2
     heap[position] = item
@@ -199,17 +199,36 @@ def _heappush(heap: Any, item: Any) -> None:
 
 @replaces(heapq.heappop)
 def _heappop(heap: Any) -> Any:
-    """The hole sinks to a leaf and the last item rises from there, so the heap ends as CPython's does."""
     last = heap.pop()
-    if not heap:
-        return last
-    top, hole = heap[0], 0
+    return _heapreplace(heap, last) if heap else last
+
+
+@replaces(heapq.heapreplace)
+def _heapreplace(heap: Any, item: Any) -> Any:
+    top = heap[0]
+    _settle(heap, 0, item)
+    return top
+
+
+@replaces(heapq.heappushpop)
+def _heappushpop(heap: Any, item: Any) -> Any:
+    return _heapreplace(heap, item) if heap and heap[0] < item else item
+
+
+@replaces(heapq.heapify)
+def _heapify(heap: Any) -> None:
+    for root in range(len(heap) // 2 - 1, -1, -1):
+        _settle(heap, root, heap[root])
+
+
+def _settle(heap: Any, root: int, item: Any) -> None:
+    """The hole sinks to a leaf and the item rises from there, so the heap ends as CPython's does."""
+    hole = root
     while (child := 2 * hole + 1) < len(heap):
         if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
             child += 1
         heap[hole], hole = heap[child], child
-    _rise(heap, hole, last)
-    return top
+    _rise(heap, hole, item, root)
 
 
 @replaces(vars(collections)["_count_elements"])

@@ -1,0 +1,246 @@
+"""Built-in iterators, containers and exceptions, where their stand-ins could differ from them."""
+
+import collections
+import heapq
+import itertools
+
+import pytest
+import torch
+from support import agree
+
+import anabranch as ab
+from anabranch.capture.interpreter import machine
+from anabranch.capture.prelude.tables import Table
+
+
+def counts():
+    return [(5,), (2,), (7,)]
+
+
+def loud(n):
+    for i in range(n):
+        print(i)
+        yield i
+
+
+def cycle_is_lazy(n):
+    return next(itertools.cycle(loud(n)))
+
+
+def zip_longest_takes_turns(n):
+    items = iter(range(n))
+    return list(itertools.zip_longest(items, items, fillvalue=-1))
+
+
+def islice_skips_to_its_start(n):
+    items = iter(range(n))
+    next(itertools.islice(items, 2, 1), None)
+    return list(items)
+
+
+def islice_checks_its_bounds(n):
+    return list(itertools.islice(range(9), n - 3))
+
+
+def unpacking_takes_one_more(n):
+    items = (i for i in range(n))
+    try:
+        _, _ = items
+    except ValueError:
+        pass
+    return list(items)
+
+
+def index_has_bounds(n):
+    return [7, 2, 5, 2].index(n, -2, 3)
+
+
+def operators_change_in_place(n):
+    items = same_items = [n]
+    members = same_members = {1, 2, 3, 4}
+    items *= 2
+    members -= {1}
+    members &= {2, 3}
+    members ^= {3, 9}
+    return same_items, sorted(same_members)
+
+
+def set_operators_take_sets(n):
+    return {1} | [n]
+
+
+def members_are_hashable(n):
+    return [n] in {n}
+
+
+def values_are_no_set(n):
+    table = {1: 2}
+    return table.values() == table.values(), table.keys() == {1}
+
+
+def deque_turns(n):
+    items = collections.deque(range(n), maxlen=4)
+    items.rotate(n - 4)
+    items.extendleft([8])
+    items.insert(0, 9)
+    return list(items)
+
+
+def deque_has_no_slices(n):
+    return collections.deque([n])[:1]
+
+
+def heap_is_built(n):
+    heap = [i * 5 % 7 for i in range(n)]
+    heapq.heapify(heap)
+    return heapq.heappushpop(heap, 3), heapq.heapreplace(heap, 4), heap
+
+
+def default_needs_an_iterable(n):
+    return max(n, 2, default=1)
+
+
+def name_of_an_exception_is_unbound(n):
+    error = None
+    for i in range(n):
+        try:
+            raise KeyError(i)
+        except KeyError as error:
+            break
+    return error
+
+
+def number_picks_the_class(n):
+    try:
+        raise OSError(2, "missing")
+    except FileNotFoundError:
+        return n
+
+
+def keys_come_and_go(n):
+    table = {}
+    for i in range(30 * n):
+        table[i * 7] = [i]
+        if len(table) > 3:
+            del table[(i - 3) * 7]
+    table[(30 * n - 1) * 7].append(-1)
+    return list(table.items())
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(cycle_is_lazy, zip_longest_takes_turns, islice_skips_to_its_start, islice_checks_its_bounds),
+        *(unpacking_takes_one_more, index_has_bounds, operators_change_in_place, set_operators_take_sets),
+        *(members_are_hashable, values_are_no_set, deque_turns, deque_has_no_slices, heap_is_built),
+        *(default_needs_an_iterable, name_of_an_exception_is_unbound, number_picks_the_class, keys_come_and_go),
+    ],
+)
+def test_agrees_with_python(program):
+    agree(program, counts)
+
+
+def test_deleted_entries_give_their_rows_back():
+    table = Table()
+    for key in range(1000):
+        table.set(key, -key)
+        table.pop(key - 3, None)
+    assert len(table.keys) < 100 and list(table.iterate("items", False)) == [(key, -key) for key in range(997, 1000)]
+
+
+def test_sorting_a_nan_is_refused():
+    with pytest.raises(ab.CaptureError, match="NaN"):
+        ab.jit(lambda values: sorted(values), backend="torch")([3.0, float("nan"), 1.0])
+
+
+def test_going_on_with_a_map_that_raised_is_refused():
+    def second(values):
+        quotients = map(lambda value: 6 // value, values)
+        try:
+            return next(quotients)
+        except ZeroDivisionError:
+            return next(quotients)
+
+    compiled = ab.jit(second, backend="torch")
+    assert compiled([2, 3]) == 3
+    with pytest.raises(ab.CaptureError, match="after it raised"):
+        compiled([0, 3])
+
+
+def test_attributes_with_underscores_are_returned():
+    class Tagged:
+        pass
+
+    def tag(n):
+        made = Tagged()
+        made.__tag__ = n
+        return made
+
+    assert vars(ab.jit(tag, backend="torch")(1)) == {"__tag__": 1}
+
+
+def test_a_dropped_generator_raises_to_no_one():
+    def fragile(n):
+        try:
+            yield n
+        finally:
+            print(1 // (n - 2))
+
+    compiled = ab.jit(lambda n: next(fragile(n)), backend="torch")
+    assert [compiled(2), compiled(3)] == [2, 3]
+
+
+@pytest.mark.parametrize("position, rebinds", [(5, False), (-1, False), (-1, True)])
+def test_an_exception_that_abandons_a_generator_is_refused(position, rebinds):
+    log = []
+
+    def logged():
+        try:
+            yield 0
+        finally:
+            log.append("closed")
+
+    def pick(x, position):
+        items = logged()
+        next(items)
+        if rebinds:
+            items = None
+        if position < 0:
+            raise ValueError
+        return x[position]
+
+    with pytest.raises(ab.CaptureError, match=r"(?s)generator is dropped.*yield 0"):
+        ab.jit(pick, backend="torch")(torch.ones(2), position)
+
+
+def test_requires_grad_in_a_loop_reaches_the_argument():
+    def double(x, n):
+        for _ in range(n):
+            x.requires_grad_()
+            x = (x * 2).detach()
+        return x
+
+    compiled = ab.jit(double, backend="torch")
+    for n in (2, 0):
+        x = torch.ones(1)
+        assert compiled(x, n).item() == 2**n and x.requires_grad == (n > 0)
+
+
+def test_requires_grad_on_one_of_two_arguments_is_refused():
+    def mark(x, y):
+        return (x if x.sum() > 0 else y).requires_grad_()
+
+    with pytest.raises(ab.CaptureError, match="requires_grad"):
+        ab.jit(mark, backend="torch")(torch.ones(1), torch.ones(1))
+
+
+def test_too_much_work_is_refused_once_and_for_all(monkeypatch):
+    def nested(n):
+        return sum(i * j for i in range(n) for j in range(i) if j % 2)
+
+    compiled = ab.jit(nested, backend="torch")
+    for limit in (20, machine.MAX_REGIONS):
+        monkeypatch.setattr(machine, "MAX_REGIONS", limit)
+        monkeypatch.setattr(machine, "REGIONS_PER_INPUT", 0)
+        with pytest.raises(ab.CaptureError, match=r"(?s)more than 20 run-time branches.*test_builtin_corners.py"):
+            compiled(4)
