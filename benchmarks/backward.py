@@ -85,6 +85,7 @@ def measure(name: str, backend: str) -> list[tuple[float, float, float]]:
     )
     for _ in range(8):  # Native code is compiled again for the first sizes that recur, which takes memory too.
         torch.autograd.grad(compiled(*small), small)
+    ab.wait_for_compilation()
     inputs = [arguments(steps) for steps in STEPS]
     start, rows = peak_kilobytes(), []
     for steps, each in zip(STEPS, inputs, strict=True):

@@ -11,7 +11,9 @@ import anabranch as ab
 
 
 def microseconds(function, number):
-    function()
+    for _ in range(4):
+        function()
+    ab.wait_for_compilation()
     return min(timeit.repeat(function, number=number, repeat=15)) / number * 1e6
 
 

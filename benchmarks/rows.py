@@ -18,6 +18,9 @@ def best_times(contenders, seconds):
     want = np.asarray(next(iter(contenders.values()))())
     for name, run in contenders.items():
         np.testing.assert_allclose(np.asarray(run()), want, rtol=2e-3, atol=2e-3, err_msg=name)
+        for _ in range(4):
+            run()
+    ab.wait_for_compilation()
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(5):
         for name, run in contenders.items():

@@ -27,6 +27,9 @@ Call = Callable[[], Any]
 def medians(calls: Sequence[Call], before: Sequence[Call] = (), seconds: float = 0.06, rounds: int = 7) -> list[float]:
     """Median seconds of each call. They take turns, so that a slow spell of the machine falls on all of them."""
     samples: list[list[float]] = [[] for _ in calls]
+    for call in [*calls] * 4:
+        call()
+    ab.wait_for_compilation()
     for _ in range(rounds):
         for place, call in enumerate(calls):
             if before:

@@ -1,5 +1,6 @@
 """What holds for every test: no internal error goes unseen, all loop IR is verified, and Ctrl-C can be simulated."""
 
+import os
 import signal
 import traceback
 
@@ -11,6 +12,8 @@ from anabranch.backends.native.loops.verify import verify
 
 # A shell starts background jobs with SIGINT ignored, and Python then installs no handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Which call first runs specialised code must not depend on the speed of the machine.
+os.environ.setdefault("ANABRANCH_BACKGROUND", "0")
 
 
 @pytest.fixture(autouse=True)

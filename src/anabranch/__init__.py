@@ -20,6 +20,7 @@ from anabranch.errors import (
 from anabranch.settings import get_num_threads, set_fast_random, set_num_threads
 
 if TYPE_CHECKING:
+    from anabranch.background import wait_for_compilation
     from anabranch.capture import Spec, eager
     from anabranch.jit import capture, jit
     from anabranch.program import Program, load
@@ -57,6 +58,7 @@ __all__ = [
     "value_and_grad",
     "verify",
     "visualize",
+    "wait_for_compilation",
 ]
 # Imported on first use, so that a saved program runs without PyTorch.
 _HOMES = {
@@ -67,6 +69,7 @@ _HOMES = {
     **dict.fromkeys(("Program", "load"), "program"),
     **dict.fromkeys(("explain", "profile", "verify", "visualize"), "tools"),
     "register_op": "torchlib",
+    "wait_for_compilation": "background",
 }
 
 

@@ -55,6 +55,11 @@ def is_disabled() -> bool:
     return os.environ.get("ANABRANCH_DISABLE", "") not in ("", "0")
 
 
+def builds_in_background() -> bool:
+    """Whether better code is built while calls go on. If not, the call that earns it waits."""
+    return os.environ.get("ANABRANCH_BACKGROUND") != "0"
+
+
 def cache_folder() -> Path:
     """Where compiled code is kept."""
     chosen = os.environ.get("ANABRANCH_CACHE")

@@ -57,6 +57,7 @@ def restart_under_sanitizers():
 def prepare():
     """Do once what each child process would do again, and keep the collector away from all that is loaded."""
     warnings.simplefilter("ignore")
+    os.environ["ANABRANCH_BACKGROUND"] = "0"  # So that the fifth call runs specialised code.
     torch.set_num_threads(1)
     ab.jit(lambda x: x + 1, backend="torch")(torch.ones(1))
     gc.freeze()

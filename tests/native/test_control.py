@@ -19,7 +19,7 @@ from anabranch.backends.native import loops
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host.tiers import CALLS_BEFORE_SPECIALISING
 from anabranch.errors import InputError
-from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, structure
+from anabranch.ir import BOOL, INT, Builder, DType, Location, Region, TensorType, current, ops, sizes, structure
 from anabranch.ir.interface import patterns
 from anabranch.passes import specialisation
 from anabranch.schedule import hands_off_everything
@@ -169,7 +169,7 @@ def parallel_towers():
     with Builder() as builder:
         structure.function("main", [TensorType(DType.float32, (None, 2000)), INT, INT, INT], towers)
     runner = native.compile_module(builder.module)
-    runner.specialise = lambda *_: None
+    runner._count = lambda *_: None
     return runner
 
 
@@ -386,7 +386,7 @@ def test_sizes_that_never_change_get_a_version_while_others_do():
     for shape in [*((rows, 3) for rows in range(20)), (7, 5), *[(50, 3)] * 5, (51, 3)]:
         x = torch.rand(shape)
         torch.testing.assert_close(runner([x])[0], (x * x).sum(1))
-    partial, _ = (module.main.params[0].type.shape for module in runner._general_modules)
+    partial = runner._versions[1].module.main.params[0].type.shape
     assert not isinstance(partial[0], int) and partial[1] == 3
     assert runner.versions == 1, "sizes that then repeat get their own"
 
@@ -405,7 +405,9 @@ def test_baseline_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
 def test_hints_reach_the_sizes_of_inputs_and_guide_the_plan():
     def vector_loops(*shape):
         module = build(lambda x, y: [ops.exp(ops.unsqueeze(x, axis=1) + y)], torch.ones(1), torch.ones(1))
-        (procedure,) = native.generate(module, hints={0: shape[:1], 1: shape[1:]}).program.procedures
+        for param, size in zip(module.main.params, shape, strict=True):
+            sizes.set_hint(param.type.shape[0], size)
+        (procedure,) = native.generate(module).program.procedures
         return [each.plan.vectorise for each in loops.walk(procedure.body) if isinstance(each, loops.For)][:2]
 
-    assert vector_loops(1000, 1) == [True, False] and vector_loops(2, 1000) == [False, True]
+    assert vector_loops(1000, 2) == [True, False] and vector_loops(2, 1000) == [False, True]

@@ -53,7 +53,7 @@ def test_a_bug_in_a_code_generator_is_not_the_programs_exception(monkeypatch, ex
 
 
 def test_a_failed_specialisation(monkeypatch, expects_report):
-    monkeypatch.setattr(tiers.Runner, "specialise", fail)
+    monkeypatch.setattr(tiers.Runner, "_add_special", fail)
     expects_report("specialised.*planted", ab.jit(double), calls=12)
 
 

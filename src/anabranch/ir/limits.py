@@ -5,44 +5,79 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 from anabranch import forks
 
 RECURSION_LIMIT = 20_000
-_users: list[int] = []  # A thread's identifier for each time that it has asked.
-_before = 0, False
+_SWITCH_INTERVAL = 5e-5  # Seconds. With Python's own 5 ms, each call into PyTorch could wait that long for the GIL.
+
+
+class _Setting:
+    """A setting of the interpreter that threads borrow. The last one puts it back, unless the user has changed it."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], None], wanted: Callable[[Any], Any]) -> None:
+        self.get, self.put, self.wanted = get, put, wanted
+        self.users: list[int] = []  # A thread's identifier for each time that it has asked.
+        self.before = self.during = None
+        forks.in_child(self._forget_other_threads)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with forks.no_fork:
+            if not self.users:
+                self.before = self.get()
+                self.put(self.wanted(self.before))
+                self.during = self.get()
+            self.users.append(thread)
+        try:
+            yield
+        finally:
+            if thread in self.users:  # A child may unwind the work of a thread that it has forgotten.
+                self._leave(thread)
+
+    def _leave(self, thread: int) -> None:
+        with forks.no_fork:
+            self.users.remove(thread)
+            if not self.users and self.get() == self.during:
+                self.put(self.before)
+
+    def _forget_other_threads(self) -> None:
+        for thread in [thread for thread in self.users if thread != threading.get_ident()]:
+            self._leave(thread)
+
+
+_recursion = _Setting(sys.getrecursionlimit, sys.setrecursionlimit, lambda old: max(old, RECURSION_LIMIT))
+# A first threshold of 0 pauses the collector, and leaves `gc.enable` and `gc.disable` to the user.
+_collector = _Setting(gc.get_threshold, lambda new: gc.set_threshold(*new), lambda old: (0, *old[1:]))
+# Python keeps whole microseconds, and rounds down.
+_switching = _Setting(
+    sys.getswitchinterval, lambda new: sys.setswitchinterval(new + 5e-7), lambda old: min(old, _SWITCH_INTERVAL)
+)
+_needed: ContextVar[tuple[_Setting, _Setting]] = ContextVar("limits", default=(_recursion, _collector))
 
 
 @contextmanager
 def raised_limits() -> Iterator[None]:
     """Raise the recursion limit and pause the cycle collector, until the last thread that asked is done."""
-    global _before
-    thread = threading.get_ident()
-    with forks.no_fork:
-        if not _users:
-            _before = sys.getrecursionlimit(), gc.isenabled()
-            sys.setrecursionlimit(max(_before[0], RECURSION_LIMIT))
-            gc.disable()
-        _users.append(thread)
-    try:
+    first, second = _needed.get()
+    with first.borrowed(), second.borrowed():
         yield
+
+
+@contextmanager
+def beside_users_code(is_deep: bool) -> Iterator[None]:
+    """For a thread that works while the user's code runs: under `raised_limits` it hands the GIL back quickly.
+
+    The user's code would see another recursion limit, so that is raised only for work that `is_deep`.
+    """
+    token = _needed.set((_switching, _collector))
+    try:
+        with _recursion.borrowed() if is_deep else nullcontext():
+            yield
     finally:
-        if thread in _users:  # A child may unwind the work of a thread that it has forgotten.
-            _leave(thread)
-
-
-def _leave(thread: int) -> None:
-    with forks.no_fork:
-        _users.remove(thread)
-        if not _users:
-            sys.setrecursionlimit(_before[0])
-            if _before[1]:
-                gc.enable()
-
-
-@forks.in_child
-def _forget_other_threads() -> None:
-    for thread in [thread for thread in _users if thread != threading.get_ident()]:
-        _leave(thread)
+        _needed.reset(token)

@@ -20,11 +20,12 @@ _serials = itertools.count()
 class Atom:
     """A symbol (`kind` is "symbol"), or one of the `FUNCTIONS` applied to expressions."""
 
-    __slots__ = ("__weakref__", "arguments", "depth", "high", "kind", "low", "newest", "serial")
+    __slots__ = ("__weakref__", "arguments", "depth", "high", "hint", "kind", "low", "newest", "serial")
 
     def __init__(self, kind: str, arguments: tuple[Dim, ...], low: float, high: float) -> None:
         self.kind, self.arguments, self.low, self.high = kind, arguments, low, high
         self.serial = next(_serials)
+        self.hint: int | None = None  # A value that it has had in some call. Only plans may go by that.
         self.newest: int = max(map(newest, arguments), default=self.serial)
         self.depth: int = 1 + max((atom.depth for dim in arguments for atom in atoms(dim)), default=0)
 
@@ -114,6 +115,33 @@ def _apply(kind: str, arguments: tuple[Dim, ...], low: float, high: float) -> Di
 def symbol(low: int | None = 0) -> Expr:
     """A new unknown, at least `low`."""
     return _of(Atom("symbol", (), -math.inf if low is None else low, math.inf))
+
+
+def set_hint(dim: Dim, value: int) -> None:
+    """Note a value that a size has had, if that size is a single atom."""
+    for atom in atoms(dim):
+        if dim == _of(atom):
+            atom.hint = value
+
+
+def hint(dim: Dim) -> int | None:
+    """The value that follows from the hints of its atoms, if they have them."""
+    total = 0
+    for monomial, coefficient in _terms(dim):
+        for atom in monomial:
+            if (value := _atom_hint(atom)) is None:
+                return None
+            coefficient *= value
+        total += coefficient
+    return total
+
+
+def _atom_hint(atom: Atom) -> int | None:
+    if atom.hint is not None or not atom.arguments:
+        return atom.hint
+    arguments = list(map(hint, atom.arguments))
+    found = None if None in arguments else FUNCTIONS[atom.kind](*arguments)
+    return found if isinstance(found, int) else None
 
 
 def mark() -> int:

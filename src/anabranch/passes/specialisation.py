@@ -6,12 +6,13 @@ kept if the module that was built on it bears it out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from anabranch.ir import Builder, Module, Node, TensorType, Type, Value, ops, sizes, structure
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.ops.movement import replaced
-from anabranch.ir.types import loosen
+from anabranch.ir.types import loosen, map_dims
 from anabranch.passes import induction, pipeline
 from anabranch.passes.functions import reachable
 from anabranch.passes.simplify import Simplifier
@@ -20,6 +21,13 @@ _MOST_ROUNDS = 6
 Key = tuple[str, str, int, int]  # "size", "constant" or "result"; a function; a parameter or result; an axis.
 
 
+def for_sizes(module: Module, known: Mapping[Any, int]) -> Module:
+    """The module for inputs in whose types some sizes or ints have these values. Lists learn them too."""
+    types = [param.type for param in module.main.params]
+    return specialise(module, [map_dims(t, lambda dim: known.get(dim, sizes.substitute(dim, known))) for t in types])
+
+
+@raised_limits()
 def specialise(module: Module, types: Sequence[Type]) -> Module:
     guesses: dict[Key, Any] = {}  # None for one that has proved wrong.
     for _ in range(_MOST_ROUNDS):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from anabranch.backends.native import loops
@@ -25,6 +25,7 @@ from anabranch.backends.native.transforms.vectorise import vectorise
 from anabranch.backends.native.transforms.version_loops import version_loops
 from anabranch.errors import BackendError
 from anabranch.ir import ListType, Location, Module, TensorType, Type, ops
+from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import expand_composites
 from anabranch.passes.masked_updates import densify_masked_updates
 from anabranch.passes.one_hot import scatter_one_hot_products
@@ -46,7 +47,6 @@ FUNCTION_PASSES: list[Callable[[Block, loops.Program], None]] = [
     share_slots,
 ]
 PROCEDURE_PASSES: list[Callable[[loops.Procedure, loops.Program], None]] = [vectorise, unroll_and_jam]
-Hints = Mapping[int, Sequence[int]]  # The shapes that some inputs are expected to have, by their places.
 
 
 @dataclass
@@ -99,9 +99,7 @@ def obstacles(module: Module) -> list[tuple[Location | None, str]]:
     return list(dict.fromkeys((place, what) for place, what in _obstacles(module) if what))
 
 
-def lower(
-    module: Module, defined: Collection[int] = (), hints: Hints | None = None, target: Target = CPU
-) -> loops.Program:
+def lower(module: Module, defined: Collection[int] = (), target: Target = CPU) -> loops.Program:
     """The loop IR of a pure module without gradient marks, before any pass.
 
     The caller makes sure that the inputs at the places `defined` are.
@@ -116,7 +114,7 @@ def lower(
     program.input_types, program.result_types = ([value.type for value in row] for row in (inputs, module.main.results))
     low = Lowering(program, module, {inputs[place] for place in defined})
     for name in module.functions:
-        low.function(name, {inputs[place]: shape for place, shape in (hints or {}).items()})
+        low.function(name)
     return program
 
 
@@ -130,9 +128,8 @@ def transform(program: loops.Program) -> loops.Program:
     return program
 
 
-def generate(
-    module: Module, timed: bool = False, defined: Collection[int] = (), hints: Hints | None = None
-) -> Generated:
+@raised_limits()
+def generate(module: Module, timed: bool = False, defined: Collection[int] = ()) -> Generated:
     """No C compiler is needed for this. With `timed`, the code records when each kernel and task ran."""
-    program = transform(lower(module, defined, hints))
+    program = transform(lower(module, defined))
     return Generated(program, Source(program, timed))

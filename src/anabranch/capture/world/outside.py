@@ -278,6 +278,8 @@ class Outside:
             made = self.add_input(ScalarType(cls), source, value)
             key = made.type.value if cls is int else made
             self.pinnable[key], self.examples[key] = (label, None), value
+            if cls is int:
+                sizes.set_hint(key, value)
             return made
         if isinstance(value, (np.ndarray, np.generic)) and self._holds(value, source):
             self.guard(source.step(source.path.apply(ndarrays.can_share)), Predicate.IS, True, "has another layout")
@@ -366,6 +368,7 @@ class Outside:
         for axis, size in enumerate(shape):
             if axis not in fixed:
                 self.pinnable[size], self.examples[size] = (label, axis), value.shape[axis]
+                sizes.set_hint(size, value.shape[axis])
         if is_weight:
             self.guard_class(source, type(value))
         else:

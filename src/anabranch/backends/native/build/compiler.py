@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -13,7 +14,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from anabranch import forks
+from anabranch import background, forks
 from anabranch.errors import BackendError, BuildError
 
 # Contraction stays off so that each operation rounds as it does in eager PyTorch; kernels fuse where they mean to.
@@ -53,17 +54,19 @@ def _execute(command: list[str], folder: Path | None = None) -> tuple[int, str]:
     """The exit status, and all that the command wrote."""
     environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": str(folder)} if folder else {})}
     environment.pop("LD_PRELOAD", None)  # A sanitizer that Python runs under would report on the compiler.
+    is_aside = background.is_current()  # Then it gives way to the user's threads, and Ctrl-C does not reach it.
     # A child that inherited the writing end of a pipe would keep its reader waiting for as long as it lived.
     with forks.no_fork:
         process = subprocess.Popen(
-            command,
+            ["nice", *command] if is_aside and shutil.which("nice") else command,
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            process_group=0 if is_aside else None,
         )
-    with process:
+    with process, background.ending_at_exit(process.pid) if is_aside else contextlib.nullcontext():
         try:
             output, _ = process.communicate()
         finally:

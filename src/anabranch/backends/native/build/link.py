@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch import faults, forks, processors
+from anabranch import background, faults, forks, processors
 from anabranch.backends.native.build import cache, compiler, sources
 from anabranch.backends.native.build.compiler import Compiler, NoCompilerError
 from anabranch.backends.native.host import threads
@@ -131,7 +131,7 @@ def _install(cc: Compiler, libraries: list[_Library]) -> None:
     causes = []
     for place in dict.fromkeys([cache.folder(), None]):
         try:
-            with cache.work_folder(place) as work:
+            with background.using_files(), cache.work_folder(place) as work:
                 _build(cc, libraries, work)
                 for library in libraries:
                     _open(library, work / f"{library.key}.so")
@@ -193,7 +193,7 @@ def _make(cc: Compiler, arguments: list[str], name: str, work: Path) -> None:
 
 
 def _on_all_cores(job: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Plain threads, because a pool refuses work at exit."""
+    """Plain threads, because a pool refuses work at exit. A build in the background takes only one core."""
     waiting = iter(items)
     failures: list[Exception] = []
 
@@ -207,7 +207,7 @@ def _on_all_cores(job: Callable[[Any], None], items: Sequence[Any]) -> None:
 
     helpers = []
     with contextlib.suppress(RuntimeError):  # No further thread can be started, so fewer do the work.
-        for _ in range(min(len(items), processors.available()) - 1):
+        for _ in range(0 if background.is_current() else min(len(items), processors.available()) - 1):
             helper = threading.Thread(target=serve)
             helper.start()
             helpers.append(helper)

@@ -65,6 +65,7 @@ class Version:
         timed: bool = False,
         baseline: bool = False,
     ) -> None:
+        self.module, self.defined = module, defined
         generated = generate(module, timed, defined)
         program = generated.program
         library = link.load(generated.code.units(baseline), beside=["python.c"])

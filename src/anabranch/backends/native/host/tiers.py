@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch import faults, forks, settings
+from anabranch import background, forks, settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit, targets_of
 from anabranch.backends.native.build import link
@@ -16,16 +16,18 @@ from anabranch.backends.native.host import loader
 from anabranch.backends.native.host.loader import Version
 from anabranch.errors import InputError
 from anabranch.ir import Module, sizes
-from anabranch.ir.types import map_dims
+from anabranch.ir.types import dims
 from anabranch.passes import specialisation
+from anabranch.passes.fixed_sizes import fixed_sizes
 
 CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
-_MANY_INPUTS = (
-    100  # Of open sizes. Python checks each at every call of the general code, which then takes milliseconds.
-)
+_MANY_INPUTS = 100  # Of open sizes. Python checks each at every call of the general code, which takes milliseconds.
+_SHORT_CALL = 1e-3  # Seconds.
 _MOST_SIZES = 256
+_FAILURE = "a program could not be specialised for its sizes, so it keeps its general code"
+Sizes = dict[tuple[int, int | None], int]  # By input and axis. An int has no axis.
 _limits: object = None  # What `set_num_threads` and PyTorch allowed when the thread pool was last sized.
 _USUAL: list[Any] = [((object, None),)]  # The conditions for `attempt`, which fail until the pool is sized.
 
@@ -40,7 +42,7 @@ def compile_module(module: Module, arrays: str = "torch") -> Runner:
 class Runner:
     """The general code serves all sizes. Sizes that come again and again get a version of their own.
 
-    The first such version of a small module is cheap, so it comes after a few calls. Any other waits until its sizes
+    The first such version of a small module with short calls comes after a few calls. Any other waits until its sizes
     have taken as long to run as a version takes to build, so compiling never costs much more than running.
     Where sizes keep changing, one version knows just those that do not, which may be none. So the first general code
     never stays in heavy use, and is built as a baseline tier, with less optimisation.
@@ -50,22 +52,20 @@ class Runner:
         self.module, self.arrays = module, arrays
         params = enumerate(module.main.params)
         self._open = [at for at, p in params if p.is_tensor and not all(isinstance(size, int) for size in p.type.shape)]
-        began = time.perf_counter()
-        general = Version(module, arrays, baseline=bool(self._open))
-        self.schedule = general.schedule
-        self._general: tuple[Any, ...] = (general.pair,)
-        self._build_time = time.perf_counter() - began
-        self._run, self._functions = loader.entry(), loader.array_functions(arrays)
-        self._versions = [general]
-        self._special: tuple[Any, ...] = ()
-        self._modules: dict[Module, set[int]] = {}  # Of those versions, with the inputs whose sizes they took.
-        self._general_modules: dict[Module, set[int]] = {module: set()}
-        self._timed: dict[Module, Version] = {}
-        self._heat: dict[Any, list[float]] = {}
-        self._steady: dict[tuple[int, int], int] | None = None  # By input and axis: sizes that have never changed.
-        self._general_heat = [0, 0.0]
-        self._is_general_final = False
+        self._versions: list[Version] = []
+        self._build_time = 0.0
         self._lock = forks.lock()
+        first = self._build({**fixed_sizes(module)}, baseline=bool(self._open))
+        self.schedule = first.schedule
+        self._general: tuple[Any, ...] = (first.pair,)  # The versions that leave sizes open, best first.
+        self._special: tuple[Any, ...] = ()
+        self._run, self._functions = loader.entry(), loader.array_functions(arrays)
+        self._timed: dict[Version, Version] = {}
+        self._job: background.Job | None = None
+        self._heat: dict[Any, list[float]] = {}  # Calls and seconds, by the sizes that a version would know.
+        self._latest: Any = None  # The shapes and ints of the last call of general code.
+        self._steady: Sizes | None = None  # Those that have never changed.
+        self._steady_heat: list[float] | None = [0, 0.0]  # None once there is a version for them.
         self._specialises_early = len(self._open) > _MANY_INPUTS or sum(1 for _ in module.walk()) < _SMALL_MODULE
         self._ints = specialisation.ints_that_are_sizes(module)
         self._parts: list[Any] = [
@@ -110,81 +110,120 @@ class Runner:
         """How many specialised versions there are."""
         return len(self._special)
 
-    def specialise(self, inputs: Sequence[Any], with_ints: bool = True, steady_only: bool = False) -> None:
-        """Compile a version for the sizes of these inputs, and for the ints among them that become sizes."""
+    def specialise(self, inputs: Sequence[Any]) -> None:
+        """Compile a version now for the sizes of these inputs, and for the ints among them that become sizes."""
+        self._add_special(self._sizes(*self._key(inputs)))
+
+    def _key(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return tuple(getattr(inputs[at], "shape", None) for at in self._open), tuple(inputs[at] for at in self._ints)
+
+    def _sizes(self, shapes: Sequence[Any], ints: Sequence[Any] = ()) -> Sizes:
+        found: Sizes = {(at, None): n for at, n in zip(self._ints, ints, strict=False) if n is not None and n >= 0}
+        for at, shape in zip(self._open, shapes, strict=True):
+            found.update(((at, axis), size) for axis, size in enumerate(shape or ()))
+        return found
+
+    def _dims(self, known: Sizes) -> dict[Any, int]:
+        params = self.module.main.params
+        return {dims(params[at].type)[axis or 0]: size for (at, axis), size in known.items()}
+
+    def _build(self, known: Sizes, baseline: bool = False) -> Version:
         began = time.perf_counter()
-        types = [param.type for param in self.module.main.params]
-        seen: dict[Any, int] = {}
-        taken = {place for place in self._open if inputs[place] is not None}
-        for place in taken:
-            pairs = enumerate(zip(types[place].shape, inputs[place].shape, strict=True))
-            seen.update(pair for axis, pair in pairs if not steady_only or (place, axis) in (self._steady or ()))
-        ints = [place for place in self._ints if with_ints and inputs[place] is not None and inputs[place] >= 0]
-        seen.update((types[place].value, inputs[place]) for place in ints)
-        taken.update(ints)
-        # Lists whose types speak of the same sizes learn them too.
-        types = [map_dims(type_, lambda dim: seen.get(dim, sizes.substitute(dim, seen))) for type_ in types]
-        module = specialisation.specialise(self.module, types)
-        self._versions.append(version := Version(module, self.arrays, taken, self._versions))
-        if steady_only:  # Its calls still count towards versions for all their sizes.
-            self._general = version.pair, *self._general
-            self._general_modules = {module: taken, **self._general_modules}
-        else:
-            self._parts[0] = self._special = *self._special, version.pair
-            self._modules[module] = taken
-        self._build_time = max(self._build_time, time.perf_counter() - began)
+        module = specialisation.for_sizes(self.module, self._dims(known)) if known else self.module
+        version = Version(module, self.arrays, {at for at, _ in known}, self._versions, baseline=baseline)
+        self._versions = [*self._versions, version]
+        if not background.is_current():  # There it gives way to others, which may take any time.
+            self._build_time = max(self._build_time, time.perf_counter() - began)
+        return version
+
+    def _add_special(self, known: Sizes) -> None:
+        pair = self._build(known).pair
+        self._parts[0] = self._special = *self._special, pair
+
+    def _add_steady(self, known: Sizes) -> None:
+        """Its calls still count towards versions for all their sizes."""
+        pair = self._build(known).pair
+        with self._lock:
+            self._general = pair, *self._general
+            self._steady_heat = None if known == self._steady else self._steady_heat
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
-        shapes = tuple(getattr(inputs[place], "shape", None) for place in self._open)
-        ints = tuple(inputs[place] for place in self._ints)
-        began = time.perf_counter()
+        if background.failures:
+            background.report_failures()
+        key, began = self._key(inputs), time.perf_counter()
         results = self._run_first(self._general, inputs, commit, first_held)
+        if results is None and not any(version.module is self.module for version in self._versions):
+            pair = self._build({}, baseline=True).pair  # As a rule this call fails, and that code says how.
+            with self._lock:
+                self._general = *self._general, pair
+            return self._run_general(inputs, commit, first_held)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")
-        seconds, has_room = time.perf_counter() - began, len(self._special) < MOST_VERSIONS
-        if (shapes or ints) and has_room and self._is_hot((shapes, ints), seconds, CALLS_BEFORE_SPECIALISING):
-            self._try_to_specialise(inputs, True)
-        elif shapes and ints and has_room and self._is_hot(shapes, seconds, 4 * CALLS_BEFORE_SPECIALISING):
-            self._try_to_specialise(inputs, False)
-        elif shapes and not self._is_general_final and self._is_partly_hot(shapes, seconds):
-            self._try_to_specialise(inputs, False, True)
-            self._is_general_final = True
+        if any(key) and self._lock.acquire(blocking=False):
+            try:
+                self._count(*key, time.perf_counter() - began)
+            finally:
+                self._lock.release()
         return results
 
-    def _is_partly_hot(self, shapes: Sequence[Any], seconds: float) -> bool:
-        places = zip(self._open, shapes, strict=False)
-        now = {(place, axis): size for place, shape in places for axis, size in enumerate(shape or ())}
-        self._steady = steady = now if self._steady is None else dict(self._steady.items() & now.items())
-        heat = self._general_heat = [self._general_heat[0] + 1, self._general_heat[1] + seconds]
-        return len(steady) < len(now) and heat[0] >= 4 * CALLS_BEFORE_SPECIALISING and heat[1] > self._build_time
-
-    def _is_hot(self, key: Any, seconds: float, calls: int) -> bool:
+    def _count(self, shapes: tuple[Any, ...], ints: tuple[Any, ...], seconds: float) -> None:
+        if self._latest is None:
+            with forks.no_fork:
+                background.warming.add(self)
+        if self._latest is None or shapes != self._latest[0]:
+            now = self._sizes(shapes)
+            steady = now if self._steady is None else dict(self._steady.items() & now.items())
+            if steady != self._steady:
+                self._steady, self._steady_heat = steady, self._steady_heat or [0, 0.0]
         if len(self._heat) > _MOST_SIZES:
             self._heat.clear()
-        heat = self._heat.setdefault(key, [0, 0.0])
-        heat[:] = heat[0] + 1, heat[1] + seconds
-        return heat[0] >= calls and ((self._specialises_early and not self._special) or heat[1] > self._build_time)
+        self._latest = shapes, ints
+        heats = [self._heat.setdefault(key, [0, 0.0]) for key in {(shapes, ints), (shapes, ())}]
+        for heat in filter(None, [*heats, self._steady_heat]):
+            heat[:] = heat[0] + 1, heat[1] + seconds
+        is_short = seconds < _SHORT_CALL or not settings.builds_in_background()
+        is_early = is_short and self._specialises_early and not self._special
+        self._ask(CALLS_BEFORE_SPECIALISING, 4 * CALLS_BEFORE_SPECIALISING, self._build_time, is_early)
 
-    def _try_to_specialise(self, inputs: Sequence[Any], with_ints: bool, steady_only: bool = False) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                self.specialise(inputs, with_ints, steady_only)
-            except Exception as error:
-                self._open = self._ints = []
-                faults.report("a program could not be specialised for its sizes, so it keeps its general code", error)
-            finally:
-                self._heat.clear()
-                self._lock.release()
+    def promote(self) -> None:
+        with self._lock:
+            calls = 2 if len(self._heat) <= 2 else CALLS_BEFORE_SPECIALISING  # Two are enough if all were alike.
+            self._ask(calls, calls, 0.0, True)
+
+    def _ask(self, calls: int, calls_for_some: int, seconds: float, is_early: bool) -> None:
+        """Have a version built for all or some of the latest sizes, if they have come so often and run for so long."""
+        if self._job and (self._job.has_failed or self._job.is_pending):
+            return
+        shapes, ints = self._latest
+        heat, has_changed = self._steady_heat, len(self._steady or ()) < sum(len(shape or ()) for shape in shapes)
+        choices = [((shapes, ints), calls), ((shapes, ()), calls_for_some)][: 1 + bool(shapes)]
+        for key, least in choices if len(self._special) < MOST_VERSIONS else ():
+            count, spent = self._heat.get(key, (0, 0.0))
+            if count >= least and (is_early or spent > seconds):
+                return self._submit(self._add_special, self._sizes(*key))
+        if heat and has_changed and heat[0] >= calls_for_some and heat[1] > seconds:
+            self._submit(self._add_steady, self._steady or {})
+
+    def _submit(self, add: Callable[[Sizes], None], known: Sizes) -> None:
+        def work() -> None:
+            add(known)
+            self._heat = {}
+
+        for dim, size in self._dims(self._sizes(*self._latest)).items():
+            sizes.set_hint(dim, size)
+        self._job = background.Job(work, _FAILURE)
+        background.submit(self._job)
 
     def _profile(
         self, inputs: Sequence[Any], commit: Commit | None, first_held: int, spans: list[timeline.Span]
     ) -> Any:
         """Run the timed form of the version that would have run."""
-        for module, taken in (self._modules | self._general_modules).items():
-            if module not in self._timed:
-                self._timed[module] = Version(module, self.arrays, taken, self._versions, timed=True)
-            with self._timed[module].recording(spans) as profile:
-                results = self._run_first((self._timed[module].pair,), inputs, commit, first_held, profile)
+        for pair in (*self._special, *self._general):
+            version = next(version for version in self._versions if version.pair is pair)
+            if version not in self._timed:
+                self._timed[version] = Version(version.module, self.arrays, version.defined, self._versions, timed=True)
+            with self._timed[version].recording(spans) as profile:
+                results = self._run_first((self._timed[version].pair,), inputs, commit, first_held, profile)
             if results is not None:
                 return results
         return self._run_general(inputs, commit, first_held)

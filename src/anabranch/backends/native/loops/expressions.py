@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -97,6 +98,10 @@ class Expr:
 
     def children(self) -> list[Expr]:
         return [*self.operands, *indirect(self.address)] if self.address else [*self.operands]
+
+
+_ON_HINTS: dict[str, Any] = {"minimum": min, "maximum": max, "eq": operator.eq, "where": lambda c, a, b: a if c else b}
+_ON_HINTS |= {"shift": operator.rshift, **dict.fromkeys(("div", "floordiv"), lambda a, b: a // (b or 1))}
 
 
 class Role(enum.IntEnum):
@@ -270,6 +275,17 @@ def _by_bits(fn: str, x: Expr, number: int) -> Expr | None:
     if fn in ("shl", "shr") and 0 <= number < 8 * x.dtype.itemsize - 1:
         return apply("mul", x, 1 << number) if fn == "shl" else apply("shift", x, number)
     return None
+
+
+def hint(expr: Expr) -> int | None:
+    """What the hints of its variables make of a size that is computed."""
+    if isinstance(expr, Var):
+        return expr.hint
+    if expr.kind in ("const", "index") and expr.dtype is DType.int64:
+        is_hinted = all(isinstance(atom, Var) and atom.hint is not None for atom in affine.atoms(expr.address))
+        return affine.guess(as_size(expr)) if is_hinted else None
+    operands = [hint(x) for x in expr.operands] if expr.kind in _ON_HINTS else [None]
+    return None if None in operands else int(_ON_HINTS[expr.kind](*operands))
 
 
 def any_of(*conditions: Expr) -> Expr:

@@ -63,7 +63,7 @@ class Builder:
 
     def let(self, value: Expr, role: loops.Role = loops.Role.PLAIN) -> Var:
         if value not in self.known:
-            self.known[value] = self.variable(value.dtype, role)
+            self.known[value] = self.variable(value.dtype, role, expressions.hint(value))
             self.add(loops.Let(self.known[value], value))
         return self.known[value]
 

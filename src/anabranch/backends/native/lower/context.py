@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.builder import Builder
 from anabranch.backends.native.lower.tensors import Lazy, Stored, Tensor, current
 from anabranch.ir import DType, ListType, Module, Node, Region, ScalarType, Type, Value, ops, sizes
-from anabranch.ir.types import erase
+from anabranch.ir.types import dims, erase
 
 # A rule takes the lowering, the node and its lowered operands, and gives its lowered result, or a list of them.
 # An int is a `Size`, another number an `Expr` that is a constant or a variable, and a list a `Buffer`.
@@ -77,12 +77,12 @@ class Lowering(Builder):
         """Names in a graph are anyone's text, so functions get numbers."""
         return loops.MAIN if name == "main" else f"function_{list(self.module.functions).index(name)}"
 
-    def function(self, name: str, hints: Mapping[Value, Sequence[int]]) -> None:
+    def function(self, name: str) -> None:
         """A function takes over the blocks of its arguments. The tensors of the main one belong to the host."""
         region = self.module.functions[name]
         self.name, self.location = "enter", None
         with self.inside() as block:
-            made, places = self.places_for(region.params, name != "main", hints)
+            made, places = self.places_for(region.params, name != "main")
             self.add(loops.Enter(places, is_pinned=True))
             results = self.region(region, made)
             self.name = "leave"
@@ -181,25 +181,21 @@ class Lowering(Builder):
             return size
         return fact if isinstance(fact, int) else self.known.setdefault(fact, size)
 
-    def places_for(
-        self, values: Sequence[Value], owned: bool = True, hints: Mapping[Value, Sequence[int]] | None = None
-    ) -> tuple[list[Any], list[loops.Place]]:
+    def places_for(self, values: Sequence[Value], owned: bool = True) -> tuple[list[Any], list[loops.Place]]:
         """New variables and buffers for some values: what they lower to, and a place for each of their words."""
-        made = [self._place_for(value.type, owned, (hints or {}).get(value)) for value in values]
+        made = [self._place_for(value.type, owned) for value in values]
         return [x for x, _ in made], [place for _, places in made for place in places]
 
-    def _place_for(self, type_: Type, owned: bool, hints: Sequence[int] | None) -> tuple[Any, list[loops.Place]]:
+    def _place_for(self, type_: Type, owned: bool) -> tuple[Any, list[loops.Place]]:
         if isinstance(type_, ListType):
             made = self.buffer(None)
             return made, [loops.Own(made)]
         if isinstance(type_, ScalarType) or not type_.rank:
-            number = self.variable(loops.NUMBERS[type_.kind] if isinstance(type_, ScalarType) else type_.dtype)
+            dtype = loops.NUMBERS[type_.kind] if isinstance(type_, ScalarType) else type_.dtype
+            number = self.variable(dtype, hint=_hint(*dims(type_)))
             return self.number(type_, number), [number]
         made = self.buffer(type_.dtype, owned)
-        unknown = [
-            None if isinstance(size, int) else self.variable(DType.int64, hint=hints[axis] if hints else None)
-            for axis, size in enumerate(type_.shape)
-        ]
+        unknown = [None if isinstance(n, int) else self.variable(DType.int64, hint=_hint(n)) for n in type_.shape]
         shape = [variable.size if variable else size for variable, size in zip(unknown, type_.shape, strict=True)]
         made.length = affine.product(shape)
         return Stored.dense(type_.dtype, shape, made), [loops.Own(made) if owned else None, loops.Data(made), *unknown]
@@ -283,6 +279,12 @@ class Lowering(Builder):
                 following.add(later.result)
             elif later.op not in (ops.store, ops.list_delete) and (later.fallible or later.regions or later.has_effect):
                 return
+
+
+def _hint(dim: sizes.Dim | None = None) -> int | None:
+    """A first call is often a trial on one example or none, which says nothing of the later ones."""
+    found = None if dim is None else sizes.hint(dim)
+    return found if found and found > 1 else None
 
 
 def _written(nodes: Iterable[Node]) -> set[Type]:

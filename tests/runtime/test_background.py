@@ -1,0 +1,142 @@
+"""Better versions are built while calls go on."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from runtime.test_forks import holds_in_child
+
+import anabranch as ab
+from anabranch import background
+from anabranch.backends.native.host import loader, tiers
+from anabranch.ir.limits import raised_limits
+
+pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+
+
+@pytest.fixture(autouse=True)
+def in_background(monkeypatch):
+    monkeypatch.delenv("ANABRANCH_BACKGROUND")
+    monkeypatch.setattr(background, "warming", weakref.WeakSet())
+    monkeypatch.setattr(tiers, "_SHORT_CALL", 60.0)
+    yield
+    background.warming.clear()
+    ab.wait_for_compilation()
+
+
+def double(x):
+    return x * 2
+
+
+def interpreter():
+    return sys.getrecursionlimit(), sys.getswitchinterval(), gc.get_threshold()
+
+
+def warmed(sizes):
+    function = ab.jit(double, backend="native")
+    for size in sizes:
+        assert function(torch.ones(size)).tolist() == [2] * size
+    (runner,) = background.warming
+    return function, runner
+
+
+def test_calls_and_forks_go_on_during_a_build(monkeypatch):
+    reached, released, generate, parent = threading.Event(), threading.Event(), loader.generate, os.getpid()
+
+    @raised_limits()
+    def held(*arguments):
+        if background.is_current() and os.getpid() == parent:
+            reached.set()
+            released.wait()
+        return generate(*arguments)
+
+    def specialises_again():
+        is_as_before = interpreter() == before
+        function(torch.ones(2))
+        ab.wait_for_compilation()
+        return is_as_before and runner.versions == 1 and function(torch.ones(2)).tolist() == [2, 2]
+
+    monkeypatch.setattr(loader, "generate", held)
+    before = interpreter()
+    try:
+        function, runner = warmed([2] * 8)
+        assert reached.wait(60) and runner.versions == 0
+        assert sys.getrecursionlimit() == before[0] and sys.getswitchinterval() < 1e-4
+        assert holds_in_child(specialises_again)
+    finally:
+        released.set()
+    ab.wait_for_compilation()
+    assert runner.versions == 1 and interpreter() == before
+    assert function(torch.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("sizes, special, general", [([2], 0, 1), ([2, 2], 1, 1), ([2, 3, 4, 5], 0, 2)])
+def test_waiting_builds_what_a_short_warm_up_suggests(sizes, special, general):
+    _, runner = warmed(sizes)
+    ab.wait_for_compilation()
+    assert (runner.versions, len(runner._general)) == (special, general)
+
+
+def test_a_failure_is_reported_in_the_callers_thread(monkeypatch, reported_faults):
+    function, runner = warmed([2] * 3)
+    monkeypatch.setattr(loader, "generate", lambda *_: [][0])
+    function(torch.ones(2))
+    runner._job.ended.wait()
+    with pytest.warns(ab.InternalWarning, match="specialised.*IndexError"):
+        assert function(torch.ones(2)).tolist() == [2, 2]
+    reported_faults.clear()
+
+
+def test_work_that_recurses_deeply_gets_a_higher_limit():
+    def depth(n):
+        return n and 1 + depth(n - 1)
+
+    found, limit = [], sys.getrecursionlimit()
+    background.submit(background.Job(lambda: found.append(depth(limit + 100)), "it failed"))
+    ab.wait_for_compilation()
+    assert found == [limit + 100] and sys.getrecursionlimit() == limit
+
+
+def test_exit_ends_the_compiler_and_leaves_nothing(tmp_path):
+    (tmp_path / "cc").write_text(
+        f'[ "$1" = --version ] && exit\necho $$ > {tmp_path}/new\nmv {tmp_path}/new {tmp_path}/pid\nsleep 600\n'
+    )
+    code = f"""if True:
+        import os, time
+        from anabranch import background
+        from anabranch.backends.native.build import link
+        background.submit(background.Job(lambda: link.load([link.Unit("int x;")]), "it failed"))
+        while not os.path.exists({str(tmp_path / "pid")!r}):
+            time.sleep(0.01)
+    """
+    environment = {**os.environ, "CC": f"sh {tmp_path / 'cc'}", "ANABRANCH_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"") and not list((tmp_path / "native").iterdir())
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_the_first_version_knows_the_sizes_that_weights_fix():
+    layer, shift = torch.nn.Linear(6, 3), torch.nn.Parameter(torch.randn(4))
+
+    def program(x, y):
+        return layer(x).sum() + (y + shift).sum()
+
+    function = ab.jit(program, backend="native")
+    with torch.no_grad():
+        for rows in (6, 2):
+            x, y = torch.randn(rows, 6), torch.randn(4)
+            torch.testing.assert_close(function(x, y), program(x, y))
+        (runner,) = background.warming
+        (first,) = runner._versions
+        known = [[n for n in param.type.shape if isinstance(n, int)] for param in first.module.main.params[:2]]
+        assert known == [[6], [4]]
+        torch.testing.assert_close(function(x, y[:1]), program(x, y[:1]))
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            function(x[:, :5], y)
+    assert len(runner._versions) == 2
