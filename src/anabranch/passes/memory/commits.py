@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
 
 from anabranch.ir import Module, Node, Region, Value, as_value, ops, structure
 from anabranch.ir.types import erase
@@ -14,6 +16,12 @@ from anabranch.passes.memory.flow import CALLS
 
 def _slots(region: Region | Node) -> set[int]:
     return {node.attrs["result"] for node in region.walk() if node.op is ops.store}
+
+
+def _store_again(committed: Value, slot: int) -> Any:
+    """A list that is still needed after a write to one of its items would put them all in a heap."""
+    made = committed.made_by(ops.list_new)
+    return ops.store(ops.list_new(*made.operands, **made.attrs) if made else committed, result=slot)
 
 
 class _Renewer(Bundler):
@@ -58,8 +66,7 @@ class _Renewer(Bundler):
     def renew(self, written: Sequence[Value]) -> None:
         for slot, classes in self.classes.items():
             if not self.probing and not classes.isdisjoint(map(self.aliases.class_of, written)):
-                committed = self.state[slot, "value"]
-                structure.branch(self.state[slot, "made"], lambda s=slot, x=committed: ops.store(x, result=s), list)  # type: ignore[misc]
+                structure.branch(self.state[slot, "made"], partial(_store_again, self.state[slot, "value"], slot), list)
 
 
 def renew_commits(module: Module) -> Module:

@@ -7,6 +7,7 @@ threaded through branches, loops and calls, and whose views are read again after
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,6 +73,11 @@ class Purifier(Bundler):
         self.has_gradients = any(node.op is ops.gradient for node in aliases.order)
         self.watches_copies = distinct or self.has_gradients
         self.row_major = guard_layouts(aliases, self.writes) if self.writes.classes else set()
+        # The caller may ask for the gradient of a view that it is given. That takes one value for all of its reads.
+        lists = (node.operands for node in source.main.nodes if node.op is ops.list_new)
+        given = dict.fromkeys(itertools.chain(source.main.results, *lists) if distinct else ())
+        top = set(source.main.nodes)
+        self.given_views = {x: aliases.root(x) for x in given if x in aliases.roots and x.node in top}
         self.fills = {node.operands[0]: node for node in aliases.order if node.attrs.get("rule") == "filled"}
 
     def callee(self, node: Node) -> Region:
@@ -81,6 +87,8 @@ class Purifier(Bundler):
         """What the tensor or list holds now."""
         if old in self.views:
             view = self.views[old]
+            if (old,) in self.state:
+                return self.state[old,]
             return view.value if self.state[view.root] is view.contents else self.read_again(old, view)
         if heap := self.writes.heap(old):
             if old not in self.bundles:
@@ -146,7 +154,8 @@ class Purifier(Bundler):
             *self.bundles[old], self.state[heap] = intern(heap, self.state[heap], new, order)
 
     def threaded(self, node: Node) -> Sequence[Hashable]:
-        return list(self.writes.changed.get(node, ()))
+        changed = list(self.writes.changed.get(node, ()))
+        return [*changed, *((x,) for x, root in self.given_views.items() if root in changed and (x,) in self.state)]
 
     def end_iteration(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
         """Let go of the storages that the loop has made and no longer carries."""
@@ -327,6 +336,8 @@ class Purifier(Bundler):
                 self.state[result], step = value, step._replace(history=result)
             root, chain = self.views[source][:2]
             self.views[result] = _View(root, (*chain, step), self.state[root], value)
+            if result in self.given_views:
+                self.state[result,] = value
 
     def view_or_copy(self, node: Node, source: Reference, step: Step) -> None:
         heap, storages = source.heap, self.state[source.heap]
@@ -370,6 +381,8 @@ class Purifier(Bundler):
             self.state[root] = (
                 new if (tracked and mark is None) or not new.dtype.is_float else ops.keep_history(new, old)
             )
+            for x in (x for x, own in self.given_views.items() if own is root and (x,) in self.state):
+                self.state[x,] = self.follow(root, self.views[x].chain)
         self.commit_inputs(target)
 
     def commit(self, slot: int, value: Value) -> None:
