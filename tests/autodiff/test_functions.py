@@ -1,5 +1,7 @@
 """The contract of `torch.autograd.Function`, and weights inside `ab.eager`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -195,7 +197,7 @@ def test_outside_state_may_change_only_between_steps():
         assert grad(setting(x, strength), x)[0][0] == -2 * strength
     for loss in (compiled(x), setting(x, 1.0)):
         Reversal.strength = 9.0
-        with pytest.raises(ab.CaptureError, match=r"test_functions.py:\d+.*`strength`"):
+        with pytest.raises(ab.CaptureError, match=r"(?s)`strength`.*test_functions.py:\d+"):
             loss.backward()
 
 
@@ -262,3 +264,69 @@ def test_an_eager_function_may_make_leaves_of_its_own():
 )
 def test_gradients_at_the_ends_of_a_domain(f, points):
     same(lambda jit: (y := jit(lambda x: f(x))(x := leaf(*points)), grad(y.sum(), x)))
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(ctx, x, options):
+        ctx.options = options
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.options.scales[0], None
+
+
+def test_state_that_backward_reaches_through_an_argument():
+    x, compiled = leaf(), jit(lambda x, options: Scaled.apply(x, options).sum())
+    for scale in (2.0, 3.0, 4.0):
+        assert grad(compiled(x, SimpleNamespace(scales=[scale])), x)[0][0] == scale
+    assert compiled.captures == 1
+    loss = compiled(x, options := SimpleNamespace(scales=[2.0]))
+    options.scales[0] = 5.0
+    with pytest.raises(ab.CaptureError, match="changes after `apply`"):
+        loss.backward()
+
+
+def changed_later(x, n):
+    y = Scaled.apply(x, options := SimpleNamespace(scales=[2.0]))
+    options.scales = [3.0]
+    return y
+
+
+def written_later(x, n):
+    y = Scaled.apply(x, SimpleNamespace(scales=(scales := torch.ones(1))))
+    scales.mul_(3)
+    return y
+
+
+def changed_in_each_iteration(x, n: int):
+    for step in range(n):
+        Reversal.strength = float(step)
+        x = Reversal.apply(x)
+    return x
+
+
+def written_in_each_iteration(x, n: int):
+    options = SimpleNamespace(scales=torch.ones(1))
+    for _ in range(n):
+        options.scales.add_(1)
+        x = Scaled.apply(x, options)
+    return x
+
+
+@pytest.mark.parametrize("f", [changed_later, written_later, changed_in_each_iteration, written_in_each_iteration])
+def test_what_backward_reads_must_not_change_within_the_call(f):
+    y = jit(f)(leaf(), 3)
+    with pytest.raises(ab.CaptureError, match="changes after `apply`"):
+        y.sum().backward()
+
+
+def test_what_backward_reads_may_change_after_a_backward_pass_inside_the_call():
+    def steps(x, options, n: int):
+        for _ in range(n):
+            Scaled.apply(x, options).sum().backward()
+            options.scales.add_(1)
+        return x.grad
+
+    same(lambda jit: jit(steps)(leaf(), SimpleNamespace(scales=torch.ones(1)), 3))

@@ -343,7 +343,7 @@ def test_a_view_that_is_read_after_a_write_shows_its_gradient():
     same(script)
 
 
-@pytest.mark.parametrize(("kind", "places"), [(dict, (0, 2)), (list, ())])
+@pytest.mark.parametrize(("kind", "places"), [(dict, (0, 2)), (list, (0, 2))])
 def test_activation_maps_of_a_network_that_records_every_layer(kind, places):
     def script(jit):
         torch.manual_seed(0)
@@ -361,3 +361,21 @@ def test_asking_for_nothing_but_a_rebuilt_view_is_refused_too():
     first, _, loss = jit(lambda x: (*(halves := (x * 2).chunk(2)), (halves[0] * halves[1]).sum()))(leaf())
     with pytest.raises(ab.Error, match="cannot be observed"):
         grad(loss + first.sum(), first)
+
+
+def test_a_view_of_a_written_tensor_that_branches_and_loops_read():
+    def f(x, n: int):
+        y = x * 2
+        tail, total = y[1:], x.sum()
+        y.add_(x)
+        for _ in range(n):
+            total = total + tail.square().sum()
+        if x.sum() > 0:
+            total = total * tail.sum()
+        return tail, total
+
+    def script(jit):
+        tail, loss = jit(f)(leaf(), 2)
+        return grad(loss + tail.sum(), tail)
+
+    same(script)

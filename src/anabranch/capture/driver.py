@@ -22,9 +22,9 @@ from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.pytorch import ambient, autograd, inference, leaves, modules, optimisers, reshaping, tensors  # noqa: F401
 from anabranch.capture.syntax import source
 from anabranch.capture.syntax.code import Code
-from anabranch.capture.training import backward  # noqa: F401
+from anabranch.capture.training import backward, checkpoints, late_reads  # noqa: F401
 from anabranch.capture.training import ending as training
-from anabranch.capture.training.records import Ending
+from anabranch.capture.training.records import Ending, LateRead
 from anabranch.capture.world import patterns
 from anabranch.capture.world.outputs import Outputs, is_structure, structures
 from anabranch.capture.world.outside import Source, Spec
@@ -52,6 +52,7 @@ class Captured:
     calls_python: bool
     inference: inference.Results
     ending: Ending | None
+    late_reads: tuple[LateRead, ...]
 
 
 def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[inspect.Parameter]:
@@ -152,6 +153,7 @@ class _Attempt:
         recursion.close_functions(m.module)
         m.identities.check()
         reshaping.check(m)
+        read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))
         m.boundary.guard_identities()
@@ -175,6 +177,7 @@ class _Attempt:
             m.calls_python,
             inference.results(m),
             ending,
+            read_late,
         )
 
 

@@ -21,7 +21,7 @@ from anabranch.execution import Executable
 from anabranch.execution.executable import Attempt
 from anabranch.guards import Checker, native, python
 from anabranch.ir.interface import patterns
-from anabranch.jit import histories, inference, nested, state, turns  # noqa: F401
+from anabranch.jit import histories, inference, late_reads, nested, state, turns  # noqa: F401
 from anabranch.torchlib import private
 
 _STALE = object()
@@ -62,6 +62,7 @@ class Entry:
         self._contended = [] if self.calls_python else [place for place, x in enumerate(self.state) if x.is_read]
         self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
         self._is_plain, self._calls = not (self.state or self.calls_python or self.report.shows_bars), 0
+        self._late_reads = captured.late_reads
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         self._calls += 1
@@ -84,6 +85,11 @@ class Entry:
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        if self._late_reads:
+            return late_reads.watching(self._late_reads, self._run_and_write, inputs, objects, args, kwargs)
+        return self._run_and_write(inputs, objects, args, kwargs)
+
+    def _run_and_write(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         if self._is_plain:
             return self.build(self._run(inputs), objects)
         writer = state.Writer(self.state, inputs, objects)

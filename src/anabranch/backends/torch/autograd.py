@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -23,6 +25,17 @@ from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
 _MOST_PATHS = 1024
+_checks: ContextVar[Sequence[Callable[[], None]]] = ContextVar("checks", default=())
+
+
+@contextlib.contextmanager
+def checks_before_backward() -> Iterator[list[Callable[[], None]]]:
+    """Whatever is put in the list, now or later, is called before each backward pass of a run in this block."""
+    token = _checks.set(checks := list[Callable[[], None]]())
+    try:
+        yield checks
+    finally:
+        _checks.reset(token)
 
 
 def differentiable(
@@ -134,7 +147,6 @@ class _Differentiable:
         used = {node.op for node in self.module.walk()}
         self.calls_python = ops.opaque in used
         self.has_custom = ops.custom_gradient in used  # Such a backward function may give a constant or a saved tensor.
-        self.reads = list(dict.fromkeys(read for node in self.module.walk() for read in node.attrs.get("reads", ())))
         self.flat_inputs = not any(parts.inputs.values())
         self.lists = [place for place, param in enumerate(module.main.params) if param.is_list]
         self.pullbacks: dict[tuple[bool, ...], Runner] = {}
@@ -230,7 +242,7 @@ class _Run:
         self.versions = self.current_versions()
         # The inputs that native lists may point into, with their addresses.
         self.borrowed = [(x, x.data_ptr()) for x in self.tensors(parts.shared)] if program.holds else ()
-        self.used = [(read, read.used(inputs, found)) for read in program.reads]
+        self.checks = _checks.get()
         self.watching: dict[int, list[Tensor]] = {}
 
     def tensors(self, places: Sequence[int]) -> list[Tensor]:
@@ -288,8 +300,8 @@ class _Run:
             )
         if any(x.data_ptr() != address for x, address in self.borrowed):
             raise RuntimeError("the memory of a tensor needed for gradient computation was replaced after the call")
-        for read, used in self.used:
-            read.verify(used)
+        for check in self.checks:
+            check()
         for place in self.program.overwritten.keys() & (slot[0] for slot in seeds):
             raise CaptureError(
                 f"{self.program.overwritten[place]}: a tensor needed for gradient computation is modified in place "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anabranch.capture import intrinsics
+from anabranch.errors import CaptureError
 
 _BASE = torch.autograd.Function
 
@@ -89,6 +90,24 @@ class _OnlyOnce(_BASE):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
+
+
+class Refusing(_BASE):
+    """Gives its argument. A backward pass through it is a `CaptureError`."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, message: str) -> torch.Tensor:
+        context.message = message
+        return x
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        raise CaptureError(context.message)
+
+
+def without_gradients(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return function(*args, **kwargs)
 
 
 def _as_tuple(found: Any) -> tuple[Any, ...]:

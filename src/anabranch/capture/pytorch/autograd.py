@@ -1,4 +1,4 @@
-"""Gradients, checkpoints and batches inside captured code: each becomes a request to a later stage."""
+"""Gradients and batches inside captured code: each becomes a request to a later stage."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.utils.checkpoint
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import DECLINED, builtin
@@ -15,6 +14,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.capture.pytorch import ambient
+from anabranch.capture.training import late_reads
 from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
 from anabranch.torchlib.promotion import category
 
@@ -99,6 +99,7 @@ def _grad(
     used = [materialize_grads or writes or _reaches(ys, x) for x in xs]
     if not all(used) and not allow_unused:
         m.throw(RuntimeError, "One of the differentiated Tensors appears to not have been used in the graph.")
+    late_reads.go_backward(m, ys, not (create_graph or retain_graph))
     found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys))
     return tuple((g if create_graph else ops.detach(g)) if keep else None for g, keep in zip(found, used, strict=True))
 
@@ -123,19 +124,6 @@ def define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recur
         )
     m.location = outer
     return graph
-
-
-@builtin(torch.utils.checkpoint.checkpoint)
-def _checkpoint(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for name in ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"):
-        kwargs.pop(name, None)
-    if "context_fn" in kwargs:
-        raise Refusal("`checkpoint` with a `context_fn` is not supported")
-    if not records(m):
-        return calls.call(m, function, args, kwargs)
-    graph = recursion.declare(m, "checkpointed")
-    recursion.define(m, graph, (), lambda given: calls.call(m, function, args, kwargs))
-    return recursion.emit_call(m, graph, (), ops.checkpoint)
 
 
 def _as_leaves(m: Machine, value: Any) -> Any:

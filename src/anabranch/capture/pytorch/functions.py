@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import types
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,64 +10,19 @@ import torch
 from anabranch.capture.builtins import dicts
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import recursion
-from anabranch.capture.flow.abstract import Leaf
 from anabranch.capture.interpreter import attributes, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, class_of, is_tensor, put_together
 from anabranch.capture.prelude import functions as prelude
 from anabranch.capture.pytorch import autograd, leaves
-from anabranch.capture.world.outside import read_slot
-from anabranch.errors import CaptureError
-from anabranch.ir import BOOL, Location, Value, as_value, ops
-from anabranch.ir.interface import matching
+from anabranch.capture.training import late_reads
+from anabranch.ir import BOOL, Value, as_value, ops
 from anabranch.torchlib import private, storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 _ONCE = torch.autograd.function.once_differentiable(len).__code__
-_PLAIN = (bool, int, float, str, type(None))
-
-
-@dataclass(frozen=True, eq=False)
-class OutsideRead:
-    """A slot that a backward function reads. Eager reads it in the backward pass, and the graph in the forward pass."""
-
-    owner: Any
-    key: Any
-    used: Callable[[Sequence[Any], Sequence[Any]], Any]  # The graph's value, from the inputs and results of a call.
-    location: Location | None
-
-    def verify(self, used: Any) -> None:
-        now = read_slot(self.owner, self.key)
-        if isinstance(used, torch.Tensor) and isinstance(now, torch.Tensor):
-            is_same = now.is_set_to(used) or (now.shape == used.shape and bool(now.isclose(used, 0, 0, True).all()))
-        else:
-            is_same = matching.same(now, used)
-        if not is_same:
-            name = self.key[0] if type(self.key) is tuple else self.key if type(self.key) is str else "a variable"
-            raise CaptureError(
-                f"{self.location}: the `backward` of this `torch.autograd.Function` reads `{name}`, which has changed "
-                "since the compiled call\nhint: change it before the call, or after the backward pass"
-            )
-
-
-def _outside_reads(m: Machine, reads: Sequence[tuple[Any, Any, Any]]) -> Iterator[OutsideRead]:
-    inputs = {found.value: place for place, found in enumerate(m.outside.inputs)}
-    for slot, (owner, key, value) in {(id(read[0]), read[1]): read for read in reads}.items():
-        if m.heap.is_fresh(owner) or m.outside.is_argument(owner) or isinstance(owner, types.FunctionType):
-            continue
-        state = m.boundary.state.get(slot)
-        if type(value) in _PLAIN:
-            used: Any = lambda given, results, value=value: value  # noqa: E731
-        elif type(value) is Value and value in inputs:
-            used = lambda given, results, place=inputs[value]: given[place]  # noqa: E731
-        elif type(value) is Value and state is not None and isinstance(state.shape, Leaf):
-            used = lambda given, results, place=state.results[0]: results[place]  # noqa: E731
-        else:
-            continue
-        m.outside.identify(owner)
-        yield OutsideRead(owner, key, used, m.location)
 
 
 def _refuse_outside_writes(m: Machine, name: str, what: str) -> None:
@@ -147,26 +99,22 @@ def _define_backward(
         pairs = [gradient_for(given[place], g) for place, g in zip(inputs, by_input, strict=True)]
         return (*(g for g, _ in pairs), *(as_value(live) for _, live in pairs if flags))
 
-    what, outer, m.heap.reads = f"`{cls.__name__}.backward`", m.heap.reads, []
-    try:
-        while True:
-            arguments = (*(outputs[place] for place in places), *(Value(BOOL) for _ in places if flags))
-            graph: recursion.Function = autograd.define(m, "backward", arguments, backward, what)
-            if flags or not varies:
-                break
-            flags = True
-    finally:
-        reads, m.heap.reads = m.heap.reads, outer
+    what = f"`{cls.__name__}.backward`"
+    while True:
+        arguments = (*(outputs[place] for place in places), *(Value(BOOL) for _ in places if flags))
+        graph: recursion.Function = autograd.define(m, "backward", arguments, backward, what)
+        if flags or not varies:
+            break
+        flags = True
     _refuse_outside_writes(m, graph.name, what)
     attrs = {"outputs": len(places), "inputs": len(inputs), "callee": graph.name}
-    watched = () if m.plan.portable else tuple(_outside_reads(m, reads))
-    return attrs | ({"flags": True} if flags else {}) | ({"reads": watched} if watched else {})
+    return attrs | ({"flags": True} if flags else {})
 
 
 @builtin(private.FUNCTION_APPLY)
 def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tuple(map(m.concrete, args)), {name: m.concrete(x) for name, x in kwargs.items()}
-    given = args
+    given, start = args, m.heap.now()
     if kwargs or prelude.has_setup(cls):
         bound = _bound(m, cls, args, kwargs)
         args, kwargs, given = bound.args, bound.kwargs, (*bound.args, *bound.kwargs.values())
@@ -194,8 +142,13 @@ def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         elif place not in places and _is_differentiable(y):
             outputs[place] = ops.detach(y)
     if places:
-        attrs = _define_backward(m, cls, context, outputs, places, given, inputs)
+        outer, m.heap.reads = m.heap.reads, []
+        try:
+            attrs = _define_backward(m, cls, context, outputs, places, given, inputs)
+        finally:
+            reads, m.heap.reads = m.heap.reads, outer
         made = ops.custom_gradient(*(outputs[at] for at in places), *(given[at] for at in inputs), **attrs)
+        late_reads.note(m, made[0].node, reads, start, marked("to_save"))
         for place, y in zip(places, made, strict=True):
             outputs[place] = written.get(place, y)
             if place in written:

@@ -14,7 +14,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.prelude import optimisers as prelude
 from anabranch.capture.pytorch import ambient, autograd, leaves
-from anabranch.capture.training import sources, variables
+from anabranch.capture.training import late_reads, sources, variables
 from anabranch.capture.training.records import Backward
 from anabranch.capture.training.tape import REQUIRES_GRAD, Tape
 from anabranch.ir import Value, ops, structure
@@ -109,6 +109,7 @@ def _backward(
     asked = [x for x in reached if x in visible]
     certain = set() if is_unsure else set(tape.sources_in(trace.must)).intersection(asked)
     seeds = [_seed(m, y, g) for y, g in zip(outputs, given, strict=True)]
+    late_reads.go_backward(m, outputs, not retains)
     named = asked or [ops.watch(ops.detach(outputs[0]))]  # The node also marks where the history is freed.
     options = {"flags": True} if len(certain) < len(asked) else {}
     found = ops.gradient(*outputs, *seeds, *named, outputs=len(outputs), **options)

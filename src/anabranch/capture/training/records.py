@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anabranch.capture.interpreter.heap import Slot
 from anabranch.capture.interpreter.values import Entity
-from anabranch.ir import Node, Value
+from anabranch.ir import Location, Node, Value
 from anabranch.ir.interface.patterns import Pattern
 
 
@@ -29,11 +29,35 @@ class Backward(NamedTuple):
     known: set[Value]  # All the sources that there were.
 
 
+class Read(NamedTuple):
+    owner: Any
+    key: Any
+    value: Any
+
+
+@dataclass(eq=False)
+class Applied:
+    """One `Function.apply` that a backward pass may yet go through, with what its backward function reads."""
+
+    node: Node
+    reads: list[Read]
+    tensors: set[Value]  # Storages, other than those of `saved_tensors`.
+
+
 @dataclass
 class Records:
     variables: dict[Value, Variable] = field(default_factory=dict)  # Under each name that a leaf has had.
     switches: dict[Value, Slot] = field(default_factory=dict)  # The `requires_grad` of leaves that are ever frozen.
     backward: dict[Node, Backward] = field(default_factory=dict)
+    applied: list[Applied] = field(default_factory=list)
+
+
+class LateRead(NamedTuple):
+    """An outside slot that must not change between the call and its backward pass."""
+
+    owner: int  # Its position among the outside objects that the guards give.
+    key: Any
+    location: Location | None
 
 
 class Spent(NamedTuple):

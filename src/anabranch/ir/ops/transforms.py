@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.types import BOOL, ListType, TensorType, Type
 
@@ -54,13 +52,12 @@ def gradient(c: Checks, *operands: TensorType, outputs: int, flags: bool = False
 
 @primitive(many=True)
 def custom_gradient(
-    c: Checks, *operands: Type, outputs: int, inputs: int, callee: str, flags: bool = False, reads: tuple[Any, ...] = ()
+    c: Checks, *operands: Type, outputs: int, inputs: int, callee: str, flags: bool = False
 ) -> list[Type]:
     """Operands: outputs, inputs, then saved values. Gives copies of the outputs, with a backward pass of their own.
 
     The function `callee` takes a cotangent for each output and the saved values, and gives a gradient for each input.
     With `flags`, the cotangents and the gradients are each followed by as many bools, false for those that are None.
-    `reads` are the outside values that it uses, for the caller to verify before the backward pass.
     """
     return list(operands[:outputs])
 

@@ -1,0 +1,124 @@
+"""What the `backward` of an `autograd.Function` reads. Eager reads it in the backward pass, and a graph at `apply`.
+
+So it must not change in between. If the call itself changes it, that backward function becomes an error. For changes
+after the call, the caller gets the outside slots to watch.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from anabranch.capture.interpreter.heap import Moment
+from anabranch.capture.interpreter.signals import explain
+from anabranch.capture.interpreter.values import DEAD, MISSING, Frame, options_of
+from anabranch.capture.plan import Appended
+from anabranch.capture.training.records import Applied, LateRead, Read
+from anabranch.errors import CaptureError
+from anabranch.ir import Location, Node, Region, Value, ops, structure
+from anabranch.passes.memory.aliases import closure
+from anabranch.torchlib import storage
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, staticmethod, property)
+
+
+def cause(what: str) -> str:
+    return f"the `backward` of a `torch.autograd.Function` reads {what}, which changes after `apply`"
+
+
+def name_of(key: Any) -> str:
+    return f"`{key[0]}`" if type(key) is tuple else f"`{key}`" if type(key) is str else "a variable or a list"
+
+
+def note(m: Machine, node: Node, reads: Sequence[Any], start: Moment, saved: Sequence[Any]) -> None:
+    """`reads` are those of the heap while this node's backward function was built. `start` is before `apply`."""
+    older = (Read(*read) for read in reads if not m.heap.is_newer(read[0], start) and read[0] is not m.ambient)
+    kept = {(id(read.owner), read.key): read for read in older if not isinstance(read.owner, Frame | Appended)}
+    function = m.module.functions[node.attrs["callee"]]
+    used = {x for each in function.walk() if each.op is not ops.size for x in each.operands}.union(function.results)
+    tensors = {storage.root(x) for x in function.free_values() if x.is_tensor and x in used}
+    tensors -= {storage.root(x) for x in saved if type(x) is Value}
+    m.training.applied.append(Applied(node, list(kept.values()), tensors))
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and type(a) in (bool, int, float, str) and a == b
+
+
+def _holds_still(now: Any, then: Any, node: Node) -> bool:
+    """Whether a slot that held `then` when the node ran holds the same, on the paths through that node."""
+    if now is then or now is DEAD:
+        return True
+    if type(now) is not Value:
+        options = [option for _, option in options_of(now) if option is not now]
+        return any(_holds_still(option, then, node) for option in options) or _is_equal(now, then)
+    for region in now.node.regions if now.node is not None else ():
+        if node in (inside := set(region.walk())):
+            if now.node.op is ops.loop and type(then) is Value and (then.node in inside or then in region.params):  # type: ignore[union-attr]
+                return False  # Each iteration has its own.
+            place = now.node.results.index(now) - len(now.node.results)  # type: ignore[union-attr]
+            return _holds_still(region.results[place], then, node)
+    return now.is_scalar and _is_equal(now.constant, then)
+
+
+def _changes(m: Machine, applied: Applied, nodes: Sequence[Node]) -> Iterator[tuple[str, Location | None]]:
+    for owner, key, value in applied.reads:
+        if not _holds_still(m.heap.get((id(owner), key)), value, applied.node):
+            yield name_of(key), applied.node.location
+    if not applied.tensors:
+        return
+    place = nodes.index(applied.node)
+    later = [(nodes[place:], applied.tensors)]
+    for loop in (node for node in nodes[:place] if node.op is ops.loop and applied.node in node.walk()):
+        later.append((list(loop.walk()), applied.tensors.intersection(map(storage.root, loop.inputs()))))
+    for following, tensors in later:
+        writes = (node for node in following if node.op is ops.write)
+        yield from (("a tensor", node.location) for node in writes if storage.root(node.operands[0]) in tensors)
+
+
+def _check(m: Machine, regions: Sequence[Region]) -> None:
+    """A backward pass may start at the end of these regions."""
+    nodes = [node for region in regions for node in region.walk()]
+    present = set(nodes)
+    for applied in [each for each in m.training.applied if each.node in present]:
+        if change := next(_changes(m, applied, nodes), None):
+            message = explain(cause(change[0]), "keep a copy in `ctx`", change[1])
+            with m.inside(Region(), closed=True) as failure:
+                structure.require(False, CaptureError, message)
+            m.module.functions[applied.node.attrs["callee"]].nodes[:0] = failure.nodes
+            m.training.applied.remove(applied)
+
+
+def go_backward(m: Machine, outputs: Sequence[Value], frees: bool) -> None:
+    """For a backward pass inside the call. What it frees is of no further concern."""
+    if not m.training.applied:
+        return
+    regions = [region for region, _ in m.scopes]
+    _check(m, regions)
+    edges = {y: list(node.inputs()) for region in regions for node in region.nodes for y in node.results}
+    passed = {node for y in closure(outputs, edges) if frees and y.node is not None for node in y.node.walk()}
+    m.training.applied = [each for each in m.training.applied if each.node not in passed]
+
+
+def _is_data(m: Machine, read: Read) -> bool:
+    if m.heap.is_fresh(read.owner) or isinstance(read.owner, types.FunctionType) or isinstance(read.value, _CODE):
+        return False
+    return not (read.value is MISSING and isinstance(read.owner, type | dict))
+
+
+def finish(m: Machine, objects: list[Any]) -> tuple[LateRead, ...]:
+    """At the end of the call. The owners of the slots to watch are added to `objects`."""
+    if not m.training.applied:
+        return ()
+    _check(m, list(m.module.functions.values()))
+    nodes, found = () if m.plan.portable else set(m.module.walk()), {}
+    for applied in m.training.applied:
+        for read in applied.reads if applied.node in nodes else ():
+            if _is_data(m, read) and (id(read.owner), read.key) not in found:
+                found[id(read.owner), read.key] = LateRead(len(objects), read.key, applied.node.location)
+                objects.append(read.owner)
+    return tuple(found.values())
