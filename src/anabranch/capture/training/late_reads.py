@@ -17,7 +17,6 @@ from anabranch.capture.plan import Appended
 from anabranch.capture.training.records import Applied, LateRead, Read
 from anabranch.errors import CaptureError
 from anabranch.ir import Location, Node, Region, Value, ops, structure
-from anabranch.passes.memory.aliases import closure
 from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
@@ -99,8 +98,11 @@ def go_backward(m: Machine, outputs: Sequence[Value], frees: bool) -> None:
         return
     regions = [region for region, _ in m.scopes]
     _check(m, regions)
-    edges = {y: list(node.inputs()) for region in regions for node in region.nodes for y in node.results}
-    passed = {node for y in closure(outputs, edges) if frees and y.node is not None for node in y.node.walk()}
+    reached, passed = set(outputs if frees else ()), set[Node]()
+    for node in (node for region in reversed(regions) for node in reversed(region.nodes)):
+        if not reached.isdisjoint(node.results):
+            reached.update(node.inputs())
+            passed.update(node.walk())
     m.training.applied = [each for each in m.training.applied if each.node not in passed]
 
 
