@@ -91,8 +91,6 @@ def _sum(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
     a, b = first[0], second[0]
     if a.is_list:
         return structure.count_up(ops.list_len(b), first, lambda i, *parts: add_item(parts, i, get_item(second, i)))
-    if a.dtype.is_complex:  # No elementwise operation takes these.
-        return [ops.update(a, b, axes=(), combine="add")]
     return [a + b]
 
 

@@ -58,7 +58,7 @@ def elementwise(rows: Rows, node: Node, *operands: Slot) -> Value:
 
 
 @rule(ops.reduce, ops.arg_reduce, ops.scan, ops.argsort, ops.flip, ops.unsqueeze)
-@rule(ops.softmax, ops.logsumexp, ops.linear, ops.layer_norm)
+@rule(ops.softmax, ops.logsumexp, ops.linear, ops.layer_norm, ops.fft, ops.to_pairs, ops.from_pairs)
 def along_axes(rows: Rows, node: Node, x: Slot, *rest: Slot) -> Any:
     return node.op(x.value, *_shared(rest), **_shifted(node.attrs))
 

@@ -11,10 +11,12 @@ from typing import Any
 from anabranch import faults, passes
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError, BuildError, Error
+from anabranch.execution.pairs import on_pairs
 from anabranch.ir import Module
 from anabranch.ir.interface.arrays import to_array, to_tensor
 from anabranch.ir.interface.nested import leaves, map_typed, mapped
 from anabranch.ir.limits import raised_limits
+from anabranch.passes.complex_numbers import split_complex
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
 _warned = False
@@ -51,7 +53,7 @@ def compile_module(module: Module, backend: str, arrays: str) -> tuple[Runner, s
 
         try:
             with _building("native"):
-                return native.compile_module(module, arrays=arrays), "native"
+                return on_pairs(native.compile_module(split_complex(module), arrays=arrays), module), "native"
         except BackendError as error:
             if backend == "native" or importlib.util.find_spec("torch") is None:
                 raise

@@ -129,7 +129,7 @@ class Executable:
         else:
             runner, self.chosen = choice.compile_module(self.module, self.backend, arrays)
             self._native[key] = self.chosen == "native"
-            if self._native[key] and not (arrays == "torch" and self._training.makes_leaves):
+            if hasattr(runner, "attempt") and not (arrays == "torch" and self._training.makes_leaves):
                 self._attempts[arrays] = self._fast_path(runner, arrays)
         self._runners[key] = runner
         return runner

@@ -12,6 +12,7 @@ from anabranch.ir.types import ListType, TensorType, Type
 _LINEAR = {ops.add, ops.sub, ops.neg, ops.cast, ops.concat, ops.update, ops.list_stack, ops.list_cat, ops.where}
 _LINEAR |= {ops.index, ops.index_put, ops.flip, ops.sum_to, ops.to_device, ops.clone, ops.keep_history}
 _LINEAR |= {ops.floor, ops.ceil, ops.round_, ops.trunc}
+_LINEAR |= {ops.real, ops.imag, ops.conj, ops.complex_, ops.to_pairs, ops.from_pairs, ops.fft}
 _BILINEAR = {ops.mul, ops.matmul, ops.linear, ops.conv}
 _SAVE_RESULTS = {ops.exp, ops.expm1, ops.sqrt, ops.rsqrt, ops.sigmoid, ops.tan, ops.tanh, ops.relu, ops.softmax}
 

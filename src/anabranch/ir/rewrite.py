@@ -25,10 +25,15 @@ class Rewriter:
         with Builder() as builder:
             for name, old in self.source.functions.items():
                 types = main_types if name == "main" and main_types is not None else [p.type for p in old.params]
+                types = list(map(self.parameter, types))
                 made = structure.function(name, types, lambda *params, old=old: self.region(old, params))
                 for param, original in zip(made.params, old.params, strict=True):
                     param.name = original.name
         return builder.module
+
+    def parameter(self, type_: Type) -> Type:
+        """The new type of a function's parameter."""
+        return type_
 
     def region(self, region: Region, arguments: Sequence[Value] = ()) -> list[Value]:
         """Emit the nodes of `region` into the current one, and give its results."""

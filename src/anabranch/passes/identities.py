@@ -27,7 +27,7 @@ def rule(*matched: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def _number(x: Value) -> Any:
     """The constant in a tensor of rank 0. A float that filled another dtype has been changed."""
-    return None if isinstance(x.filling, float) and not x.dtype.is_float else x.filling
+    return None if x.dtype.is_complex or (isinstance(x.filling, float) and not x.dtype.is_float) else x.filling
 
 
 def _has_shape(x: Value, shape: Sequence[Value]) -> bool:
@@ -169,6 +169,16 @@ def concat_of_one(*parts: Value, axis: int) -> Any:
 @rule(ops.flip, ops.reduce)
 def no_axes(x: Value, *, axes: tuple[int, ...], fn: str = "") -> Any:
     return None if axes else x
+
+
+@rule(ops.to_pairs)
+def pairs_again(z: Value) -> Any:
+    return (inner := z.made_by(ops.from_pairs)) and inner.operands[0]
+
+
+@rule(ops.from_pairs)
+def complex_again(x: Value) -> Any:
+    return (inner := x.made_by(ops.to_pairs)) and inner.operands[0]
 
 
 @rule(ops.detach)

@@ -15,7 +15,7 @@ from anabranch.torchlib import autocast, fallback, signatures, storage, strides
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
 from anabranch.torchlib.promotion import HALVES, cast, category
-from anabranch.torchlib.registry import Definition, definition_of, name_of
+from anabranch.torchlib.registry import ON_COMPLEX, Definition, definition_of, name_of
 
 _SCATTERS = {"scatter", "scatter_add", "scatter_reduce", "put", "index_put", "index_add", "index_copy"}
 _SPELLINGS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
@@ -128,7 +128,9 @@ def _sources(definition: Definition, args: Any, kwargs: Any) -> list[Value]:
 
 def _computed(definition: Definition, args: Any, kwargs: Any) -> Any:
     dtypes = [x.dtype for x in values_in((args, kwargs) if kwargs else args) if x.is_tensor]
-    only(not any(dtype.is_complex for dtype in dtypes))
+    if any(dtype.is_complex for dtype in dtypes) or any(isinstance(x, complex) for x in (*args, *kwargs.values())):
+        only(definition.name in ON_COMPLEX and not MODE.get().autocast and not any(dtype in HALVES for dtype in dtypes))
+        return ON_COMPLEX[definition.name](definition.emit, *args, **kwargs)
     narrow = next((dtype for dtype in dtypes if dtype.is_float), None)
     if not definition.widen or narrow not in HALVES or kwargs.get("dtype") is not None:
         return definition.emit(*args, **kwargs)

@@ -26,6 +26,8 @@ def promote_types(a: DType, b: DType) -> DType:
 
 
 def dtype_of_number(x: Any) -> DType:
+    if isinstance(x, complex):
+        return promote_types(default_float(), DType.complex64)
     kind = ops.kind_of(number(x))
     return default_float() if kind is float else DType.int64 if kind is int else DType.bool
 
@@ -36,11 +38,14 @@ def result_type(*operands: Any) -> DType:
         tier, dtype = (0 if x.rank else 1, x.dtype) if is_tensor(x) else (2, dtype_of_number(x))
         before = tiers[tier]
         tiers[tier] = dtype if before is None or before is dtype else promote_types(before, dtype)
-    return max((dtype for dtype in tiers if dtype is not None), key=category)
+    present = [dtype for dtype in tiers if dtype is not None]
+    highest, first_inexact = max(present, key=category), next((each for each in present if category(each) > 1), None)
+    # A complex number takes the width of the floats that outrank it.
+    return ops.COMPLEX_OF.get(first_inexact or highest, highest) if highest.is_complex else highest
 
 
 def float_type(dtype: DType) -> DType:
-    return dtype if dtype.is_float else default_float()
+    return dtype if category(dtype) > 1 else default_float()
 
 
 def working_type(dtype: DType) -> DType:
@@ -65,6 +70,8 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def as_tensor(x: Any, dtype: DType, device: str) -> Value:
+    if isinstance(x, complex) and dtype.is_complex:
+        return ops.complex_(*(as_tensor(part, ops.REAL_OF[dtype], device) for part in (x.real, x.imag)))
     if not is_tensor(x):
         return ops.full(number(x), dtype=dtype, device=device)
     return cast(x if x.device == device else ops.to_device(x, device=device), dtype)
@@ -91,4 +98,4 @@ def checked(value: Any, dtype: DType) -> Any:
 
 def as_filling(value: Any, dtype: DType, device: str) -> Value:
     """What to fill a tensor with, as a tensor. A number must fit the dtype; a tensor is cast."""
-    return as_tensor(value if is_tensor(value) else checked(value, dtype), dtype, device)
+    return as_tensor(value if is_tensor(value) or dtype.is_complex else checked(value, dtype), dtype, device)

@@ -27,6 +27,7 @@ class Definition:
 
 
 DEFINITIONS: dict[Any, Definition] = {}
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}  # By the name of a definition: see `on_complex`.
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 _NAMESPACES = {
     "torch": torch,
@@ -60,6 +61,16 @@ def define(names: str, **traits: Any) -> Callable[[Function], Function]:
                     DEFINITIONS[function], found = replace(definition, in_place=True), True
             if not found:
                 private.missing.append(name)
+        return emit
+
+    return register
+
+
+def on_complex(names: str) -> Callable[[Function], Function]:
+    """Register what these definitions do with complex operands. The function gets a definition and its arguments."""
+
+    def register(emit: Function) -> Function:
+        ON_COMPLEX.update(dict.fromkeys(names.split(), emit))
         return emit
 
     return register

@@ -1,6 +1,15 @@
 """The derivative of each operation."""
 
-from anabranch.autodiff.rules import composites, elementwise, foreign, lists, movement, reductions, taps  # noqa: F401
+from anabranch.autodiff.rules import (  # noqa: F401
+    complex_numbers,
+    composites,
+    elementwise,
+    foreign,
+    lists,
+    movement,
+    reductions,
+    taps,
+)
 from anabranch.autodiff.rules.table import RULES
 
 __all__ = ["RULES"]

@@ -7,13 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 from anabranch.autodiff.adjoints import zeros_like
-from anabranch.autodiff.rules.table import tensor_rule, unbroadcast, where
+from anabranch.autodiff.rules.table import conjugate, tensor_rule, unbroadcast, where
 from anabranch.autodiff.state import Gradients
 from anabranch.ir import Op, Value, ops
+from anabranch.ir.derivatives import is_linear
 
 
 def _sign(x: Value) -> Value:
     return ops.cast(x > 0, dtype=x.dtype) - ops.cast(x < 0, dtype=x.dtype)
+
+
+def _real(x: Value) -> Value:
+    return ops.real(x) if x.dtype.is_complex else x
 
 
 def _zero(g: Value, *_: Value) -> Value:
@@ -88,7 +93,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.cosh: (lambda g, y, x: g * ops.sinh(x),),
     ops.tanh: (lambda g, y, x: g * (1 - y * y),),
     ops.asinh: (lambda g, y, x: g * ops.rsqrt(x * x + 1),),
-    ops.acosh: (lambda g, y, x: g * ops.rsqrt(x * x - 1),),
+    ops.acosh: (lambda g, y, x: g * ops.rsqrt(x + 1) * ops.rsqrt(x - 1),),
     ops.atanh: (lambda g, y, x: g / (1 - x * x),),
     ops.erf: (lambda g, y, x: _ERF * ops.exp(-(x * x)) * g,),
     ops.erfc: (lambda g, y, x: -_ERF * ops.exp(-(x * x)) * g,),
@@ -99,7 +104,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.relu: (lambda g, y, x: where(y <= 0, 0, g),),
     ops.silu: (_silu,),
     ops.gelu: (_gelu,),
-    ops.cast: (lambda g, y, x, dtype: ops.cast(g, dtype=x.dtype),),
+    ops.cast: (lambda g, y, x, dtype: ops.cast(g if x.dtype.is_complex else _real(g), dtype=x.dtype),),
     ops.to_device: (lambda g, y, x, device: ops.to_device(g, device=x.device),),
     **dict.fromkeys((ops.watch, ops.clone), (lambda g, y, x, leaf=False: g,)),
     ops.keep_history: (None, lambda g, y, value, old: g),
@@ -110,7 +115,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.floordiv: (_zero, _zero),
     ops.mod: (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)),
     ops.fmod: (lambda g, y, a, b: g, lambda g, y, a, b: -g * ops.trunc(a / b)),
-    ops.pow_: (_power_base, lambda g, y, a, b: g * where(a.eq(0) & (b >= 0), 0, y * ops.log(a))),
+    ops.pow_: (_power_base, lambda g, y, a, b: g * where(a.eq(0) & (_real(b) >= 0), 0, y * ops.log(a))),
     ops.maximum: (lambda g, y, a, b: _larger(g, a, b), lambda g, y, a, b: _larger(g, b, a)),
     ops.minimum: (lambda g, y, a, b: _larger(g, b, a), lambda g, y, a, b: _larger(g, a, b)),
     ops.atan2: (lambda g, y, a, b: _over_radius(g * b, a, b), lambda g, y, a, b: _over_radius(g * -a, a, b)),
@@ -122,7 +127,8 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
 @tensor_rule(*_PARTIALS)
 def _elementwise(d: Gradients, g: Value, y: Value, *operands: Value, **attrs: Any) -> None:
     assert y.node is not None
+    at = [value if is_linear(y.node) else conjugate(value) for value in (y, *operands)]
     for x, partial in zip(operands, _PARTIALS[y.node.op], strict=True):
         if partial is not None:
             shape = x.type.shape if y.node.op is ops.keep_history else y.type.shape
-            d.give(x, lambda: unbroadcast(partial(g, y, *operands, **attrs), x, shape))  # noqa: B023
+            d.give(x, lambda: unbroadcast(partial(g, *at, **attrs), x, shape))  # noqa: B023

@@ -6,7 +6,7 @@ from typing import Any
 
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.rules.movement import add_along, positions
-from anabranch.autodiff.rules.table import fold, keep_axes, rule, tensor_rule, transpose, unbroadcast, where
+from anabranch.autodiff.rules.table import conjugate, fold, keep_axes, rule, tensor_rule, transpose, unbroadcast, where
 from anabranch.autodiff.state import Gradients
 from anabranch.ir import Node, Value, ops, structure
 
@@ -33,7 +33,7 @@ def _reduce(d: Gradients, g: Value, y: Value, x: Value, *, fn: str, axes: tuple[
         d.give(x, lambda: ops.expand(g, *(x.size(axis) if axis in axes else g.size(axis) for axis in range(x.rank))))
     elif fn == "prod":
         # The product of the other elements, without a division: it holds with zeros, in every order of derivative.
-        rest = x
+        rest = conjugate(x)
         for axis in axes:
             g = g * _product_before(rest, axis) * _flip(_product_before(_flip(rest, axis), axis), axis)
             rest = fold(rest, axis, fn="prod")
@@ -79,7 +79,7 @@ def _scan(d: Gradients, g: Value, y: Value, x: Value, *, fn: str, axis: int) -> 
     if fn == "sum":
         d.give(x, lambda: _sum_after(g, axis))
     elif fn == "prod":
-        d.give(x, lambda: _running_product(g, y, x, axis))
+        d.give(x, lambda: _running_product(g, conjugate(y), conjugate(x), axis))
     else:
         latest = ops.scan(where(x.eq(y) | x.ne(x), positions(x, axis), 0), fn="max", axis=axis)
         add_along(d, x, g, latest, axis)
@@ -95,11 +95,12 @@ def _matmul(d: Gradients, g: Value, y: Value, a: Value, b: Value) -> None:
     def summed(gradient: Value, x: Value) -> Value:
         return unbroadcast(gradient, x, (*y.type.shape[:-2], *x.type.shape[-2:]))
 
+    left, right = conjugate(a), conjugate(b)
     if a.rank == b.rank == 2 and d.wants(a):
-        d.add_product(a, transpose(g), transpose(b))
+        d.add_product(a, transpose(g), transpose(right))
     else:
-        d.give(a, lambda: summed(ops.matmul(g, transpose(b)), a))
+        d.give(a, lambda: summed(ops.matmul(g, transpose(right)), a))
     if b.rank == 2 and d.wants(b):
-        d.add_product(b, rows(a), rows(g))
+        d.add_product(b, rows(left), rows(g))
     else:
-        d.give(b, lambda: summed(ops.matmul(transpose(a), g), b))
+        d.give(b, lambda: summed(ops.matmul(transpose(left), g), b))

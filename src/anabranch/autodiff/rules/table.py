@@ -60,5 +60,10 @@ def transpose(x: Value) -> Value:
     return ops.permute(x, dims=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
+def conjugate(x: Value) -> Value:
+    """The gradient of an analytic function is that of the real one, taken at the conjugates of its values."""
+    return ops.conj(x) if x.dtype.is_complex else x
+
+
 def where(condition: Value, a: Any, b: Any) -> Value:
     return ops.apply("where", condition, a, b)

@@ -27,6 +27,7 @@ from anabranch.errors import BackendError
 from anabranch.ir import ListType, Location, Module, TensorType, Type, ops
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import expand_composites
+from anabranch.passes.complex_numbers import split_complex
 from anabranch.passes.masked_updates import densify_masked_updates
 from anabranch.passes.one_hot import scatter_one_hot_products
 from anabranch.passes.split_branches import split_branches
@@ -96,7 +97,7 @@ def _obstacles(module: Module) -> Iterator[tuple[Location | None, str | None]]:
 
 def obstacles(module: Module) -> list[tuple[Location | None, str]]:
     """Everything in a module that native code cannot run."""
-    return list(dict.fromkeys((place, what) for place, what in _obstacles(module) if what))
+    return list(dict.fromkeys((place, what) for place, what in _obstacles(split_complex(module)) if what))
 
 
 def lower(module: Module, defined: Collection[int] = (), target: Target = CPU) -> loops.Program:
@@ -104,7 +105,7 @@ def lower(module: Module, defined: Collection[int] = (), target: Target = CPU) -
 
     The caller makes sure that the inputs at the places `defined` are.
     """
-    for place, what in obstacles(module):
+    for place, what in obstacles(module := split_complex(module)):
         raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
     if not all(map(rules.has_rule, module.walk())):
         module = expand_composites(module, rules.has_rule)

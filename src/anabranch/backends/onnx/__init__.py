@@ -23,6 +23,7 @@ from anabranch.ir import Location, Module
 from anabranch.ir.interface.signature import Signature
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.printer import list_reasons, source_line
+from anabranch.passes.complex_numbers import split_complex
 
 __all__ = ["Blocker", "blockers", "export"]
 
@@ -53,6 +54,6 @@ def export(
     from anabranch.backends.onnx.emit import emit_model
     from anabranch.backends.onnx.graph import save
 
-    module, interface = flatten_interface(module, signature, written, axis_names or {}, omitted)
+    module, interface = flatten_interface(split_complex(module), signature, written, axis_names or {}, omitted)
     module = legalise(hoist_appends(passes.optimise(module)))
     save(emit_model(module, interface), Path(path), external_data)

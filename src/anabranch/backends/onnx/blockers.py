@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anabranch.backends.onnx.interface import fields
 from anabranch.backends.onnx.probes import is_foreseeable
-from anabranch.ir import ListType, Location, Module, Node, TensorType, Type, ops
+from anabranch.ir import ListType, Location, Module, Node, Type, ops
 from anabranch.ir.interface.patterns import MISSING, Choice, Const, Formatted, Pattern, Repeated, Text
 from anabranch.ir.interface.signature import Signature
 from anabranch.passes.functions import reachable
@@ -40,9 +40,7 @@ def blockers(module: Module, signature: Signature) -> list[Blocker]:
 
 
 def _type_reason(type_: Type) -> str | None:
-    if isinstance(type_, ListType):
-        return _NESTED if isinstance(type_.item, ListType) else _type_reason(type_.item)
-    return "complex" if isinstance(type_, TensorType) and type_.dtype.is_complex else None
+    return _NESTED if isinstance(type_, ListType) and isinstance(type_.item, ListType) else None
 
 
 def _node_reasons(node: Node, function: str, module: Module) -> Iterator[str]:

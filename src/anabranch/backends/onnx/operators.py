@@ -42,6 +42,7 @@ TRANSLATIONS: dict[Op, Callable[..., Any]] = {
     ops.softmax: lambda w, n, x, *, axis, log: w("LogSoftmax" if log else "Softmax", x, axis=axis),
     ops.gelu: lambda w, n, x, *, approximate: w("Gelu", x, approximate="tanh" if approximate else "none"),
     ops.matmul: lambda w, n, a, b: w("MatMul", a, b),
+    ops.fft: lambda w, n, x, length, *, kind: w("DFT", x),
     ops.list_len: lambda w, n, items: w("SequenceLength", items),
     ops.list_get: lambda w, n, items, position: w("SequenceAt", items, position),
     ops.list_append: lambda w, n, items, value: w("SequenceInsert", items, value),

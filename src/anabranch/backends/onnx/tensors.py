@@ -210,6 +210,25 @@ def _random(a: Value, b: Value, *shape: Value, kind: str, dtype: DType, device: 
     return _as(draws < a if kind == "bernoulli" else -ops.log1p(-draws) / a, dtype)
 
 
+@_rule(ops.fft)
+def _fft(x: Value, length: Value, *, kind: str) -> Value | None:
+    """Every kind as a forward transform of a batch in float64, since ONNX Runtime loses digits at odd lengths."""
+    if kind == "forward" and x.rank == 3 and x.dtype is DType.float64:
+        return None
+    if kind == "real_forward":
+        whole = ops.fft(ops.pairs_of(x, ops.like(x, 0)), length, kind="forward")
+        return _part(whole, x.rank - 1, 0, length // 2 + 1)
+    axis, last = x.rank - 2, x.rank - 1
+    if kind == "real_inverse":
+        rest = ops.flip(_part(x, axis, 1, length - (length // 2 + 1)), axes=(axis,))
+        mirrored = ops.pairs_of(ops.select(rest, 0, axis=last), -ops.select(rest, 1, axis=last))
+        return ops.select(ops.fft(ops.concat(x, mirrored, axis=axis), length, kind="inverse"), 0, axis=last)
+    if kind == "inverse":
+        return ops.flip(ops.fft(ops.flip(x, axes=(last,)), length, kind="forward"), axes=(last,))
+    batch = ops.reshape(_as(x, DType.float64), ops.product(x.shape[:-2]), length, 2)
+    return ops.reshape(_as(ops.fft(batch, length, kind="forward"), x.dtype), *x.shape)
+
+
 @_rule(ops.bernoulli)
 def _bernoulli(chance: Value) -> Value:
     draws = ops.random(0.0, 1.0, *chance.shape, kind="uniform", dtype=DType.float64, device=chance.device)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
+from anabranch.ir.interface.arrays import as_complex, as_pairs
 from anabranch.ir.ops import PROBED_ERRORS
 from anabranch.torchlib import private
 
@@ -182,6 +183,14 @@ def max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -
         x, padding = F.pad(x, [pad for pad in reversed(padding) for _ in range(2)], value=-math.inf), 0
     pools: list[Any] = [F.max_pool1d, F.max_pool2d, F.max_pool3d]
     return pools[len(kernel) - 1](x, kernel, stride, padding, dilation)
+
+
+def fft(x: Tensor, length: int, kind: str) -> Tensor:
+    if kind == "real_inverse":
+        return torch.fft.irfft(as_complex(x), length, norm="forward")
+    if kind == "inverse":
+        return as_pairs(torch.fft.ifft(as_complex(x), length, norm="forward"))
+    return as_pairs(torch.fft.rfft(x, length) if kind == "real_forward" else torch.fft.fft(as_complex(x), length))
 
 
 def list_slice(items: list[Any], start: int, count: int, step: int) -> list[Any]:

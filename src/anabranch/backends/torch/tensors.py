@@ -99,7 +99,7 @@ def _root(x: Tensor) -> Tensor:
 
 def is_negated(x: Tensor) -> bool:
     """Whether its memory holds the elements with the other sign."""
-    return x.is_neg()
+    return x.is_neg() or x.is_conj()
 
 
 def _is_leaf(x: Tensor) -> bool:

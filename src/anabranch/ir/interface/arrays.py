@@ -6,13 +6,15 @@ An array for bfloat16 holds its bits. What is of the wanted kind already stays a
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from anabranch.ir.constants import optional_torch
 from anabranch.ir.dtypes import DType
-from anabranch.ir.types import TensorType
+from anabranch.ir.interface.nested import map_typed
+from anabranch.ir.types import TensorType, Type
 
 
 def to_array(tensor: Any) -> np.ndarray:
@@ -37,3 +39,28 @@ def to_tensor(array: Any, type_: TensorType) -> Any:
         with warnings.catch_warnings(action="ignore"):
             tensor = torch.from_numpy(array)
     return (tensor.view(torch.bfloat16) if type_.dtype is DType.bfloat16 else tensor).to(type_.device)
+
+
+def as_pairs(z: Any) -> Any:
+    """A complex tensor or array as a real one with a last axis of two, over the same memory where that can be."""
+    if isinstance(z, np.ndarray):
+        return z[..., None].view(z.real.dtype)
+    return optional_torch().view_as_real(z.resolve_conj())
+
+
+def as_complex(pairs: Any) -> Any:
+    """The inverse of `as_pairs`."""
+    if isinstance(pairs, np.ndarray):
+        pairs = pairs if pairs.strides[-1] == pairs.itemsize else pairs.copy()
+        return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
+    torch, (*strides, last) = optional_torch(), pairs.stride()
+    fits = last == 1 and not any(step % 2 for step in (*strides, pairs.storage_offset()))
+    return torch.view_as_complex(pairs if fits else pairs.clone(memory_format=torch.contiguous_format))
+
+
+def map_complex(change: Callable[[Any], Any], values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+    """The values, with each tensor changed whose type is complex."""
+    return [
+        map_typed(lambda x, own: change(x) if own.dtype.is_complex else x, value, type_)
+        for value, type_ in zip(values, types, strict=True)
+    ]

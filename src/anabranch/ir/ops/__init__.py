@@ -3,6 +3,21 @@
 # ruff: noqa: F401
 from anabranch.ir.op import const
 from anabranch.ir.ops.arithmetic import apply, kind_of, known, like, product
+from anabranch.ir.ops.complex_numbers import (
+    COMPLEX_OF,
+    REAL_OF,
+    angle,
+    complex_,
+    conj,
+    fft,
+    from_pairs,
+    hypot,
+    imag,
+    modulus,
+    pairs_of,
+    real,
+    to_pairs,
+)
 from anabranch.ir.ops.composites import (
     attention,
     conv,

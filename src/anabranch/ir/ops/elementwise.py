@@ -50,6 +50,14 @@ def _floats(name: str, arity: int = 1) -> Op:
     return _declare(name, arity, lambda dtype: dtype.is_float)
 
 
+def _analytic(name: str, arity: int = 1) -> Op:
+    return _declare(name, arity, lambda dtype: dtype.is_float or dtype.is_complex)
+
+
+def _arithmetic(name: str, arity: int = 2) -> Op:
+    return _declare(name, arity, lambda dtype: dtype is not DType.bool)
+
+
 def _numbers(name: str, arity: int) -> Op:
     return _declare(name, arity, lambda dtype: dtype.is_float or dtype.is_integer)
 
@@ -58,21 +66,21 @@ def _bits(name: str, arity: int) -> Op:
     return _declare(name, arity, lambda dtype: dtype.is_integer or dtype is DType.bool)
 
 
-exp, expm1, log, log1p, log2 = map(_floats, "exp expm1 log log1p log2".split())
-sqrt, rsqrt, sigmoid = map(_floats, "sqrt rsqrt sigmoid".split())
-sin, cos, tan, asin, acos, atan = map(_floats, "sin cos tan asin acos atan".split())
-sinh, cosh, tanh, asinh, acosh, atanh = map(_floats, "sinh cosh tanh asinh acosh atanh".split())
+exp, expm1, log, log1p, log2 = map(_analytic, "exp expm1 log log1p log2".split())
+sqrt, rsqrt, sigmoid = map(_analytic, "sqrt rsqrt sigmoid".split())
+sin, cos, tan, asin, acos, atan = map(_analytic, "sin cos tan asin acos atan".split())
+sinh, cosh, tanh, asinh, acosh, atanh = map(_analytic, "sinh cosh tanh asinh acosh atanh".split())
 erf, erfc, lgamma = map(_floats, "erf erfc lgamma".split())
 floor, ceil, trunc, round_ = map(_floats, "floor ceil trunc round".split())  # Halves round to even.
-div, atan2, copysign = (_floats(name, 2) for name in ("div", "atan2", "copysign"))
-neg, abs_ = _numbers("neg", 1), _numbers("abs", 1)
+div, atan2, copysign = _analytic("div", 2), _floats("atan2", 2), _floats("copysign", 2)
+neg, abs_ = _arithmetic("neg", 1), _numbers("abs", 1)
+add, sub, mul, pow_ = map(_arithmetic, "add sub mul pow".split())
 # `mod` has the sign of the divisor, `fmod` of the dividend. `minimum` and `maximum` pass NaN on.
-add, sub, mul, floordiv, mod, fmod, pow_, minimum, maximum = (
-    _numbers(name, 2) for name in "add sub mul floordiv mod fmod pow minimum maximum".split()
-)
+floordiv, mod, fmod, minimum, maximum = (_numbers(name, 2) for name in "floordiv mod fmod minimum maximum".split())
 not_, and_, or_, xor = _bits("not", 1), _bits("and", 2), _bits("or", 2), _bits("xor", 2)
 shl, shr = (_declare(name, 2, lambda dtype: dtype.is_integer) for name in ("shl", "shr"))
-eq, ne, lt, le = (_declare(name, 2, lambda dtype: not dtype.is_complex, DType.bool) for name in "eq ne lt le".split())
+eq, ne = (_declare(name, 2, lambda dtype: True, DType.bool) for name in ("eq", "ne"))
+lt, le = (_declare(name, 2, lambda dtype: not dtype.is_complex, DType.bool) for name in ("lt", "le"))
 
 
 @primitive(elementwise=True)

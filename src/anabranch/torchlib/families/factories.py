@@ -37,7 +37,7 @@ from anabranch.torchlib.promotion import as_tensor, cast, checked, dtype_of_numb
 from anabranch.torchlib.registry import define
 
 
-def placement(
+def _placement(
     default: DType,
     home: str | None = None,
     /,
@@ -54,8 +54,14 @@ def placement(
     if requires_grad:
         raise Unsupported("pass no `requires_grad` to a factory; call `.requires_grad_()` on its result")
     found = default if dtype is None else to_dtype(dtype)
-    only(not found.is_complex)
     return {"dtype": found, "device": home if device is None and home else to_device(device)}
+
+
+def placement(default: DType, home: str | None = None, /, **options: Any) -> dict[str, Any]:
+    """The same, for a factory that makes no complex tensors."""
+    place = _placement(default, home, **options)
+    only(not place["dtype"].is_complex)
+    return place
 
 
 def like(emit: Callable[..., Value]) -> Callable[..., Value]:
@@ -72,10 +78,10 @@ def like(emit: Callable[..., Value]) -> Callable[..., Value]:
 
 def _constant_factories(name: str, value: int) -> None:
     def make(*sizes: Any, size: Any = None, **options: Any) -> Value:
-        return ops.full(value, *spread(sizes, size), **placement(default_float(), **options))
+        return ops.full(value, *spread(sizes, size), **_placement(default_float(), **options))
 
     def new(x: Value, *sizes: Any, size: Any = None, **options: Any) -> Value:
-        return ops.full(value, *spread(sizes, size), **placement(x.dtype, x.device, **options))
+        return ops.full(value, *spread(sizes, size), **_placement(x.dtype, x.device, **options))
 
     define(f"torch.{name}")(make)
     define(f"Tensor.new_{name}")(new)
@@ -157,7 +163,7 @@ def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any)
 
 @define("torch.eye")
 def eye(n: Any, m: Any = None, **options: Any) -> Value:
-    place = placement(default_float(), **options)
+    place = _placement(default_float(), **options)
     rows, columns = (ops.iota(integer(size), device=place["device"]) for size in (n, n if m is None else m))
     return cast(b.unsqueeze(rows, 1).eq(columns), place["dtype"])
 
@@ -228,7 +234,7 @@ def _assemble(data: Any, dtype: DType, device: str) -> Value:
             require(same_shape(row.shape, rows[0].shape), "expected sequences of equal length", kind=ValueError)
         return b.stack(rows, 0)
     if isinstance(data.type.item, ScalarType):
-        return ops.list_tensor(data, dtype=dtype, device=device)
+        return cast(ops.list_tensor(data, dtype=ops.REAL_OF.get(dtype, dtype), device=device), dtype)
     length = length_of(data)
 
     def stacked() -> Value:
@@ -252,8 +258,8 @@ def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None =
 @define("torch.tensor")
 def tensor(data: Any, **options: Any) -> Value:
     if is_tensor(data):
-        return ops.clone(as_tensor(ops.detach(data), **placement(data.dtype, data.device, **options)))
-    place = placement(default_float(), **options)
+        return ops.clone(as_tensor(ops.detach(data), **_placement(data.dtype, data.device, **options)))
+    place = _placement(default_float(), **options)
     try:
         return from_data(data, None if options.get("dtype") is None else place["dtype"], place["device"])
     except RuntimeError as error:  # PyTorch itself rejected constant data.
@@ -263,7 +269,7 @@ def tensor(data: Any, **options: Any) -> Value:
 @define("torch.as_tensor", view=True)
 def as_tensor_(data: Any, dtype: Any = None, device: Any = None) -> Value:
     if is_tensor(data):
-        return as_tensor(data, **placement(data.dtype, data.device, dtype=dtype, device=device))
+        return as_tensor(data, **_placement(data.dtype, data.device, dtype=dtype, device=device))
     result = tensor(data, dtype=dtype, device=device)
     if isinstance(data, np.ndarray):
         return storage.parted(result)

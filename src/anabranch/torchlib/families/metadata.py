@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from anabranch.ir import BOOL, FLOAT, INT, CertainFailure, DType, ListType, Value, ops
+from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import fallback, storage
+from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import (
     Number,
     axis_of,
@@ -53,11 +53,28 @@ def _matrix_transpose(x: Value) -> Value:
 
 def _hermitian(x: Value) -> Value:
     require(x.rank in (0, 2), f"tensor.H is only supported on matrices (2-D tensors). Got {x.rank}-D tensor.")
-    return _matrix_transpose(x)
+    return _adjoint(x)
 
 
+@define("torch.imag", view=True)
 def _imaginary(x: Value) -> Value:
-    raise CertainFailure(RuntimeError, "imag is not implemented for tensors with non-complex dtypes.")
+    require(x.dtype.is_complex, "imag is not implemented for tensors with non-complex dtypes.")
+    return storage.parted(ops.imag(x), x)
+
+
+@define("torch.real", view=True)
+def _real(x: Value) -> Value:
+    return storage.parted(ops.real(x), x) if x.dtype.is_complex else x
+
+
+@define("conj", view=True)
+def conjugate(x: Value) -> Value:
+    return storage.parted(ops.conj(x), x) if x.dtype.is_complex else x
+
+
+@define("adjoint", view=True)
+def _adjoint(x: Value) -> Value:
+    return conjugate(_matrix_transpose(x))
 
 
 _FACTS: dict[str, Callable[[Value], Any]] = {
@@ -78,8 +95,8 @@ _VIEWS: dict[str, Callable[[Value], Value]] = {
     "T": lambda x: b.permute(x, range(x.rank)[::-1]),
     "mT": _matrix_transpose,
     "H": _hermitian,
-    "mH": _matrix_transpose,
-    "real": lambda x: x,
+    "mH": _adjoint,
+    "real": _real,
     "imag": _imaginary,
 }
 
@@ -93,8 +110,6 @@ def attribute(x: Value, name: str, mode: Mode) -> Any:
             raise Unsupported(f"a graph does not keep a tensor's `{name}`")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
     x = x if mode.grad else ops.detach(x)
-    if x.dtype.is_complex and name not in ("T", "mT"):
-        return fallback.opaque(getattr(torch, name, torch.adjoint), (x,), {})
     return _VIEWS[name](x)
 
 
@@ -261,9 +276,20 @@ def type_(x: Value, dtype: Any = None, non_blocking: bool = False) -> Any:
     return to(x, sample.device, sample.dtype)
 
 
-@define("conj conj_physical real resolve_conj resolve_neg positive", view=True)
+define("conj_physical", view=True)(lambda x: ops.conj(x) if x.dtype.is_complex else x)
+
+
+@define("resolve_conj", view=True)
+def resolve_conj(x: Value) -> Value:
+    """It copies a lazy conjugate, and only a run can tell whether a complex input is one."""
+    only(not x.dtype.is_complex or storage.root(x).node is not None)
+    made = storage.root(x).made_by(ops.arranged)
+    return ops.clone(x) if made and made.operands[0].made_by(ops.conj) else x
+
+
+@define("resolve_neg positive", view=True)
 def unchanged(x: Value) -> Value:
-    only(not x.dtype.is_complex and x.dtype is not DType.bool)
+    only(x.dtype is not DType.bool)
     return x
 
 

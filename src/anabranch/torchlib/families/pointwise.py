@@ -20,6 +20,7 @@ from anabranch.torchlib.promotion import (
     as_filling,
     as_tensor,
     cast,
+    category,
     device_of,
     float_type,
     promoted,
@@ -59,7 +60,8 @@ def _direct(op: Formula, on_bools: Formula | None, x: Any, other: Any) -> Value:
 
 def _scaled(op: Formula, x: Any, other: Any, alpha: Any) -> Value:
     alpha, dtype = number(alpha), result_type(x, other)
-    require(dtype.is_float or ops.kind_of(alpha) is not float, "For integral input tensors, alpha must not be a float")
+    fits = category(dtype) > 1 or ops.kind_of(alpha) is not float
+    require(fits, "For integral input tensors, alpha must not be a float")
     only(dtype is not DType.bool and ops.kind_of(alpha) is not bool)
     return compute(lambda x, y: op(x, y * alpha), x, other, dtype=dtype)
 
@@ -96,7 +98,7 @@ def div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     return compute(ops.floordiv, x, other) if rounding_mode == "floor" else _truncated(*promoted(x, other))
 
 
-_POWERS: dict[float, Formula] = {
+POWERS: dict[float, Formula] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -114,8 +116,8 @@ def power(x: Any, exponent: Any) -> Value:
         exponent = number(exponent)
         if not dtype.is_float:
             require(exponent >= 0, "Integers to negative integer powers are not allowed.")
-        if not isinstance(exponent, Value) and exponent in _POWERS:
-            return compute(_POWERS[exponent], x, dtype=dtype)
+        if not isinstance(exponent, Value) and exponent in POWERS:
+            return compute(POWERS[exponent], x, dtype=dtype)
     return compute(ops.pow_, x, exponent)
 
 

@@ -27,6 +27,8 @@ _PER_PROGRAM = {
     "matmul_f64.c": ["thread_pool.c"],
     "attention.c": ["matmul_f32.c"],
     "conv.c": ["matmul_f32.c"],
+    "fft_f32.c": ["thread_pool.c"],
+    "fft_f64.c": ["thread_pool.c"],
     "pool.c": ["thread_pool.c"],
     "random.c": ["thread_pool.c"],
     "sort.c": ["thread_pool.c"],

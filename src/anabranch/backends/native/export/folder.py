@@ -18,9 +18,11 @@ from anabranch.backends.native.export.weights import Weights
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module, ops, sizes
 from anabranch.ir.interface import patterns as pat
+from anabranch.ir.interface.arrays import as_pairs, map_complex
 from anabranch.ir.interface.signature import Signature
 from anabranch.ir.printer import list_reasons
 from anabranch.ir.types import dims
+from anabranch.passes.complex_numbers import split_complex
 
 _FILES = Path(__file__).with_name("files")
 _FIXED_UNITS = ("model.c", "weights.c", "processors.c", "values.c", "formats.c")
@@ -60,8 +62,10 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
     """`state` has the first values, as NumPy arrays, numbers, lists or None, of the inputs after the arguments."""
     if reasons := blockers(lowered.module, signature):
         raise ExportError(f"C cannot hold this program:{list_reasons(reasons)}")
-    generated = generate(lowered.module)
-    interface, weights = Interface(lowered.module, signature, lowered.written), Weights()
+    module = split_complex(lowered.module)
+    state = map_complex(as_pairs, state, [param.type for param in lowered.module.main.params[signature.arguments :]])
+    generated = generate(module)
+    interface, weights = Interface(module, signature, lowered.written), Weights()
     sites = [messages.Site(node) for node in generated.program.sites]
     if places := dict.fromkeys(str(site.location) for site in sites if site.shows_tensor):
         warnings.warn(f"C writes tensors as plain numbers, at {', '.join(places)}", stacklevel=3)

@@ -60,6 +60,10 @@ def inline_matmul(dtype: DType, from_panels: bool) -> Routine:
     return Routine(name, Failure.NEVER, name, False, dtype)
 
 
+def fft(dtype: DType) -> Routine:
+    return Routine("fft", Failure.MEMORY, f"fft_f{8 * dtype.itemsize}", False, dtype)
+
+
 def random(kind: str) -> Routine:
     """It gives whether the parameters were outside the range of the distribution."""
     return Routine(f"random_{kind}", Failure.NEVER, "random", False)

@@ -24,7 +24,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     "panel_matmul": (["panels.h"], None),
     "conv": (["matmul.h", "kernels.h"], "conv.c"),
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},
-    **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "pool", "random", "sort")},
+    **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "fft_f32", "fft_f64", "pool", "random", "sort")},
 }
 
 

@@ -44,6 +44,11 @@ typedef struct {
 } ab_attention;
 int ab_attention_f32(const ab_attention *attention);
 
+/* The operation `fft`, on `rows` dense signals. */
+enum { AB_FORWARD, AB_INVERSE, AB_REAL_FORWARD, AB_REAL_INVERSE };
+int ab_fft_f32(int kind, int64_t rows, int64_t length, const float *x, float *y);
+int ab_fft_f64(int kind, int64_t rows, int64_t length, const double *x, double *y);
+
 /* Element types of the kernels below. */
 enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_I64, AB_ELEMENT_F32, AB_ELEMENT_F64 };
 

@@ -1,0 +1,31 @@
+"""Runs code that has real pairs in place of complex tensors (`passes.complex_numbers`) on the complex tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.backends.host import Commit, Redirected, Runner
+from anabranch.ir import Module
+from anabranch.ir.interface.arrays import as_complex, as_pairs, map_complex
+from anabranch.passes.complex_numbers import is_complex
+
+
+def on_pairs(runner: Runner, module: Module) -> Runner:
+    """A runner of `module`, given one of its split form."""
+    inputs, results = ([value.type for value in values] for values in (module.main.params, module.main.results))
+    if not any(map(is_complex, (*inputs, *results))):
+        return runner
+
+    def run(given: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        def converted(stores: dict[int, Any]) -> None:
+            if commit is not None:
+                values = map_complex(as_complex, list(stores.values()), [results[slot] for slot in stores])
+                commit(dict(zip(stores, values, strict=True)))
+
+        inner: Commit = converted
+        if type(commit) is Redirected:
+            inner = Redirected(converted, map_complex(as_pairs, commit.targets, inputs))
+        return map_complex(as_complex, runner(map_complex(as_pairs, given, inputs), inner), results)
+
+    return run

@@ -1,0 +1,3 @@
+"""Complex tensors and Fourier transforms."""
+
+from anabranch.torchlib.families.complex import arithmetic, fourier  # noqa: F401
