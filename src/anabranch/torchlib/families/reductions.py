@@ -32,7 +32,7 @@ from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import to_dtype
 from anabranch.torchlib.families import pointwise
 from anabranch.torchlib.families.views import sliced
-from anabranch.torchlib.promotion import cast, float_type, promoted, working_type
+from anabranch.torchlib.promotion import cast, category, float_type, promoted, working_type
 from anabranch.torchlib.registry import define
 
 Axes = tuple[int, ...]
@@ -50,7 +50,7 @@ def reduced_axes(x: Value, dim: Any) -> Axes:
 
 def _accumulated(x: Value, dtype: Any) -> Value:
     """The operand of a sum or a product, in which integers are 64 bits wide."""
-    return cast(x, to_dtype(dtype) if dtype is not None else x.dtype if x.dtype.is_float else DType.int64)
+    return cast(x, to_dtype(dtype) if dtype is not None else x.dtype if category(x.dtype) > 1 else DType.int64)
 
 
 def _total(fn: str, on_bools: str) -> Callable[..., Value]:
