@@ -17,7 +17,7 @@ from anabranch.errors import InternalWarning
 @pytest.fixture
 def broken_model(monkeypatch):
     """Capture of `math.cbrt` on a run-time number fails with a KeyError."""
-    monkeypatch.setitem(registry.MODELS, id(math.cbrt), lambda m, x: {}["planted"])
+    monkeypatch.setitem(registry.BUILTINS, id(math.cbrt), lambda m, x: {}["planted"])
 
 
 def test_the_program_cannot_catch_it(broken_model, reported_faults):

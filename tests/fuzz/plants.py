@@ -44,7 +44,7 @@ PLANTS = {
     "slice-wraps-zero": Plant("capture/builtins/lists.py", "bound < 0, bound + count", "bound <= 0, bound + count"),
     "unstable-sort": Plant("capture/prelude/iterables.py", "score < scores[middle]", "score <= scores[middle]"),
     "recursion-ignores-handler": Plant("capture/flow/recursion.py", "graph.catches = graph.widened = True", "pass"),
-    "tag-forgets-earlier": Plant("capture/flow/packing.py", "guards[-1], place, tag)", "guards[-1], place, 0)"),
+    "tag-forgets-earlier": Plant("capture/flow/packing.py", "conditions[-1], place, tag)", "conditions[-1], place, 0)"),
     "third-branch-reads-stale": Plant(
         "passes/branches.py", "known.update(zip(node.results, other.results, strict=True))", "pass"
     ),

@@ -137,7 +137,7 @@ def test_complex_views_can_be_read_but_not_written():
     [
         (lambda x: x.unsqueeze_(0), "shape of a tensor in place"),
         (lambda x: x.stride(), "lies in memory"),
-        (lambda x: x.numpy(), "leaves the graph"),
+        (lambda x: x.apply_(abs), "leaves the graph"),
         (lambda x: x.to_sparse(), "dense"),
         (lambda x: torch.add(x, 1, out=torch.empty(0)), "shape of a tensor in place"),
     ],
