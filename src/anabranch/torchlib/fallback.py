@@ -45,6 +45,7 @@ class Operator:
     written: list[int] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)  # The leaves of the result that are not written operands.
     expected: list[Type] = field(default_factory=list)  # Of all leaves.
+    has_effect: bool = False
 
     def invoke(self, operands: Sequence[Any]) -> Any:
         args, kwargs = map_leaves(lambda slot: operands[slot.place], self.arguments, _Slot)
@@ -56,7 +57,7 @@ class Operator:
             return self.function(*args, **kwargs)
 
     def __call__(self, *given: Any) -> list[Any]:
-        operands = [x.clone() if place in self.written else x for place, x in enumerate(given)]
+        operands = [self._copy(x) if place in self.written else x for place, x in enumerate(given)]
         leaves = _leaves(self.invoke(operands))
         if [types.erase(_type_of(leaf)) for leaf in leaves] != self.expected:
             raise CaptureError(
@@ -67,6 +68,10 @@ class Operator:
             raise CaptureError(RESIZED)
         tensors = [x for x in _leaves(operands) if isinstance(x, torch.Tensor)]
         return [_own(leaves[place], tensors) for place in self.kept] + [operands[place] for place in self.written]
+
+    def _copy(self, x: torch.Tensor) -> torch.Tensor:
+        """A draw depends on the gaps of the tensor that it fills."""
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x) if self.has_effect and all(x.stride()) else x.clone()
 
     def view(self, base: torch.Tensor) -> Any:
         """The result itself, of an operator whose only result is a view of its only operand."""
@@ -232,7 +237,7 @@ def _emit(
     operator.kept = [at for at in range(len(leaves)) if at not in own]
     results = [found[at] if exact else operator.expected[at] for at in operator.kept]
     results += [operands[place].type for place in operator.written]
-    effect = watcher.has_effect or not results
+    operator.has_effect = effect = watcher.has_effect or not results
     values = ops.opaque(*operands, name=name, function=operator, results=tuple(results), effect=effect)
     for place, value in zip(operator.written, values[len(operator.kept) :], strict=True):
         storage.write(operands[place], value, tracked=not any(place in sharing(x) for x in watcher.untracked))
@@ -241,6 +246,8 @@ def _emit(
     for at, value in made.items():
         if bases := [operands[place] for place in sharing(leaves[at]) if operands[place].is_tensor]:
             made[at] = storage.parted(value, *bases)
+        elif stem.startswith(("fft_", "rrelu")):  # Their strides depend on the operand's in ways of their own.
+            continue
         elif order := strides.order_of_opaque(stem, at, leaves[at], home):
             made[at] = strides.in_order(value, order)
         elif (arranged := strides.as_eager(stem, value, operands, [value.node])) is not None:

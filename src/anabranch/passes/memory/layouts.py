@@ -12,18 +12,18 @@ from anabranch.passes.memory.strided import channels_last
 
 # The rules by which a new tensor follows its models. Without one it is row-major.
 #   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.
-#   "rows"      The same if the last axis stays innermost, and else row-major.
 #   "filled"    The same for a random draw, whose elements are those of the memory, in order.
+#   "attention" Like the first of three models if each has a last stride of 1, and no fourth requires grad.
 #   "channels"  Channels-last if any model is, and else row-major.
 #   "joined"    Channels-last if all models are.
-#   "parted"    Unknown: in eager it is a view of its models, as `refusals` explains.
+#   "parted"    Like the tensor that it copies. In eager it is a view of its models, as `refusals` explains.
+#   "kernel"    Whatever an opaque call gives for operands with eager's strides.
 _LIKE_THE_FIRST = {ops.clone, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
-_UP_TO_THE_KERNEL = {ops.attention, ops.opaque, ops.gradient, ops.custom_gradient}
 
 
 @dataclass(frozen=True)
 class Layout:
-    order: tuple[int, ...] | None  # The axes from the largest stride to the smallest, or None if unknown.
+    order: tuple[int, ...] | None  # The axes from the largest stride to the smallest, or None if only a run can tell.
     dense: bool = True  # Certainly without gaps or repeats.
     inputs: frozenset[int] = frozenset()  # All this holds if these inputs are row-major.
 
@@ -45,10 +45,14 @@ def _layout(shape: Sequence[Any], order: Iterable[int] | None, dense: bool, inpu
     return Layout(axes, dense, inputs)
 
 
-def _models(node: Node) -> tuple[str, list[Value]]:
+def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
     """The rule for what a node allocates, and the operands that it applies to."""
     if node.op is ops.arranged:
-        return node.attrs["rule"], node.operands[1:]
+        return node.attrs["rule"], node.operands[:1] if node.attrs["rule"] == "parted" else node.operands[1:]
+    if node.op is ops.opaque:
+        return "kernel", [x for x in node.operands if x.is_tensor]
+    if node.op is ops.custom_gradient:
+        return "like", [node.operands[node.results.index(result)]]
     if node.op.elementwise or node.op in _LIKE_THE_FIRST:
         return "like", node.operands if node.op.elementwise else node.operands[:1]
     if node.op is ops.conv and node.result.rank == 3:  # Eager makes the input of this one row-major.
@@ -108,8 +112,7 @@ class Layouts(dict[Value, Layout]):
     """The layout of each tensor, and of the tensors in each list. One that is never defined has no entry."""
 
     def __init__(self, module: Module) -> None:
-        # For a tensor whose order only a run can tell: the one that it follows, and by which rule.
-        self.leaders: dict[Value, tuple[Value, str]] = {}
+        self.rules: dict[Value, tuple[str, list[Value]]] = {}  # How each new tensor follows which models.
         self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw, or the choice of a kernel.
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
@@ -128,8 +131,10 @@ class Layouts(dict[Value, Layout]):
             changed |= source in self and self.meet(target, self[source])
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
-        if node.op is ops.has_order and node.operands[0] in self:
-            self.drawn |= self[node.operands[0]].inputs
+        if node.op is ops.has_order or (node.op is ops.opaque and node.attrs["effect"]):
+            self.drawn.update(*(self[x].inputs for x in node.operands if x.is_tensor and x in self))
+        if node.op is ops.watch:
+            self.rules[node.result] = "like", node.operands[:1]
         for result in filter(refers, node.results):
             if not node.op.view:
                 changed |= self.meet(result, self.allocated(node, result))
@@ -147,19 +152,20 @@ class Layouts(dict[Value, Layout]):
         return new != old
 
     def allocated(self, node: Node, result: Value) -> Layout:
-        shape, (rule, models) = _shape(result), _models(node)
-        if len(shape) > 1 and (node.op in _UP_TO_THE_KERNEL or (rule == "parted" and models)):
-            return _layout(shape, None, True, frozenset())
-        if rule in ("channels", "joined"):
-            models = [x for x in models if x in self and len(_shape(x)) == len(shape)]
-            order, leader = self.by_channels(models, len(shape), rule == "joined")
+        shape, (rule, models) = _shape(result), _models(node, result)
+        models = [x for x in models if x in self]
+        order: Sequence[int] | None
+        if rule == "kernel" or node.op is ops.gradient:
+            order, models = None, models if len(shape) > 1 else []
+        elif rule == "attention":
+            order = self.of_attention(models)
+        elif rule in ("channels", "joined"):
+            models = [x for x in models if len(_shape(x)) == len(shape)]
+            order = self.by_channels(models, len(shape), rule == "joined")
         else:
-            models = [x for x in map(_unexpanded, models) if x in self and len(self.vote(x, len(shape))) > 1]
-            order, leader = self.by_votes(models, shape)
-            if rule == "rows" and order is not None and order[-1] != len(shape) - 1:
-                order = range(len(shape))
-        if leader is not None and leader.is_tensor:
-            self.leaders[result] = leader, "channels" if rule == "joined" else rule
+            models = self.voters(models, shape)
+            order = self.by_votes(models, shape)
+        self.rules[result] = rule, models
         inputs = frozenset().union(*(self[x].inputs for x in models))
         self.drawn |= inputs if rule == "filled" else set()
         return _layout(shape, order, True, inputs)
@@ -169,28 +175,40 @@ class Layouts(dict[Value, Layout]):
         shape = _shape(x)
         return [axis + rank - len(shape) for axis in self[x].order or range(len(shape)) if shape[axis] not in (0, 1)]
 
-    def by_votes(self, models: list[Value], shape: Sequence[Any]) -> tuple[Sequence[int] | None, Value | None]:
-        """The order, or else the model that decides it at run time."""
-        rank, votes = len(shape), []
-        for x in models:
-            vote = self.vote(x, rank)
-            is_full = len(vote) >= sum(dim not in (0, 1) for dim in shape) and len(_shape(x)) == rank
-            if self[x].order is None and is_full:
-                return None, x
-            votes.append(vote)
-            if is_full:
-                break
-        return _voted(rank, votes), None
+    def voters(self, models: list[Value], shape: Sequence[Any]) -> list[Value]:
+        """The models that may have a say in the order, which ends with one that is not broadcast."""
+        found = []
+        for x in map(_unexpanded, models):
+            if x in self and len(self.vote(x, len(shape))) > 1:
+                found.append(x)
+                if tuple(_shape(x)) == tuple(shape):
+                    break
+        return found
 
-    def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> tuple[Sequence[int] | None, Value | None]:
+    def by_votes(self, models: list[Value], shape: Sequence[Any]) -> Sequence[int] | None:
+        rank, votes = len(shape), [self.vote(x, len(shape)) for x in models]
+        if any(self[x].order is None for x in models):
+            return None
+        # An axis that turns out to be broadcast loses its place in the vote.
+        pairs = (pair for x in models[:1] for pair in zip(_shape(x)[::-1], shape[::-1], strict=False))
+        may_yield = any(own not in (1, wanted) and not sizes.less(1, own) for own, wanted in pairs)
+        return None if may_yield and any(vote != sorted(vote) for vote in votes) else _voted(rank, votes)
+
+    def of_attention(self, models: list[Value]) -> Sequence[int] | None:
+        operands = [self[x] for x in models[:3]]
+        if not operands or operands[0].in_order or any(x.order and x.order[-1] != 3 for x in operands):
+            return range(4)
+        return operands[0].order if len(models) == 3 and all(x.order and x.dense for x in operands) else None
+
+    def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> Sequence[int] | None:
         last = channels_last(rank)
         unknown = [x for x in models if self[x].order is None]
         # A batch of one counts too: it is not outermost where `unsqueeze` added it to a channels-last image.
         votes = [self.vote(x, rank) if (self[x].order or [0])[0] == 0 else [] for x in models if x not in unknown]
         are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
         if unknown and (all(are_last) if needs_all else not any(are_last)):
-            return None, unknown[0]
-        return last if are_last and (all if needs_all else any)(are_last) else range(rank), None
+            return None
+        return last if are_last and (all if needs_all else any)(are_last) else range(rank)
 
     def viewed(self, node: Node, source: Layout) -> Layout:
         old, shape, order, dense = node.operands[0].type.shape, node.result.type.shape, source.order, source.dense

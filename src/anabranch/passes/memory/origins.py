@@ -3,22 +3,28 @@ and strides.
 
 A result that may share a storage, or may not be row-major, gets further int results: its origin, its kind, and
 an offset and strides, in elements of the origin taken as row-major. A list gets a list of each.
+
+The same strides go to the nodes that depend on them, where only a run can tell them: draws, `has_order` and opaque calls.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
+from anabranch.passes.memory import orders
 from anabranch.passes.memory.aliases import Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in
 from anabranch.passes.memory.heap import map_lists
+from anabranch.passes.memory.layouts import Layout
 from anabranch.passes.memory.refusals import is_parted, refuse_parted_results
+from anabranch.passes.memory.restrided import Restrided
 from anabranch.passes.memory.strided import Strided, equal, pick
 
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
@@ -46,20 +52,45 @@ def _fresh(value: Value, origin: Any, step: int) -> list[Any]:
     return map_lists([value], types, [origin], lambda items, at: _fresh(items[0], at, step))
 
 
-def _with_leaders(aliases: Aliases, values: Sequence[Value]) -> dict[Value, None]:
+def _is_plain(layout: Layout | None) -> bool:
+    """Whether the shape tells the strides."""
+    return layout is None or (layout.order is not None and layout.dense)
+
+
+def _with_models(aliases: Aliases, values: Sequence[Value]) -> dict[Value, None]:
     """The classes of these values, and those of the tensors whose run-time strides they follow."""
-    leaders: dict[Value, list[Value]] = defaultdict(list)
-    for follower, (leader, _) in aliases.layouts.leaders.items():
-        leaders[aliases.class_of(follower)].append(aliases.class_of(leader))
-    return dict.fromkeys(sorted(closure(map(aliases.class_of, values), leaders), key=aliases.born.__getitem__))
+    layouts, followed = aliases.layouts, defaultdict[Value, list[Value]](list)
+    for follower, (_, models) in layouts.rules.items():
+        if follower in layouts and layouts[follower].order is None:
+            followed[aliases.class_of(follower)] += [
+                aliases.class_of(x) for x in models if not _is_plain(layouts.get(x))
+            ]
+    return dict.fromkeys(sorted(closure(map(aliases.class_of, values), followed), key=aliases.born.__getitem__))
+
+
+def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
+    """The nodes whose values depend on strides that purification does not know, with the tensors that have those."""
+    layouts, found = aliases.layouts, {}
+    for node in aliases.order:
+        if node.op is ops.has_order and not _is_plain(layouts.get(node.operands[0])):
+            found[node] = node.operands[:1]
+        elif node.op is ops.arranged and node.attrs["rule"] == "filled" and layouts[node.result].order is None:
+            found[node] = [node.result]
+        elif node.op is ops.opaque and node.attrs["effect"]:
+            tensors = [x for x in node.operands if x.is_tensor and x in layouts]
+            if any(x.rank > 1 or not layouts[x].dense for x in tensors):
+                found[node] = [x for x in tensors if not _is_plain(layouts[x])]
+    return found
 
 
 class _Tracer(Bundler):
-    def __init__(self, source: Module, aliases: Aliases, places: list[int]) -> None:
+    def __init__(self, source: Module, aliases: Aliases, places: list[int], observed: dict[Node, list[Value]]) -> None:
         super().__init__(source)
-        self.aliases = aliases
+        self.aliases, self.observed = aliases, observed
+        self.fills = {node.operands[0]: node.result for node in observed if node.op is ops.arranged}
         stored = (node.operands[0] for node in aliases.order if node.op is ops.store and node.attrs["result"] in places)
-        self.classes = _with_leaders(aliases, [*(source.main.results[place] for place in places), *stored])
+        seen = (x for tensors in observed.values() for x in tensors)
+        self.classes = _with_models(aliases, [*(source.main.results[place] for place in places), *stored, *seen])
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.traces: dict[Value, Sequence[Any]] = {}
         self.row_major: set[int] = set()
@@ -139,7 +170,9 @@ class _Tracer(Bundler):
         self.spread(node.results, iter(results[len(self.classes) :]))
 
     def operation(self, node: Node) -> None:
-        results = self.node(node, [self.new[operand] for operand in node.operands])
+        if node.op is ops.opaque and (node in self.observed or any(map(self.is_up_to_the_kernel, node.results))):
+            return self.opaque(node)
+        results = self.computed(node, [self.new[operand] for operand in node.operands])
         if node.op is ops.store and node.attrs["result"] in self.slots:
             for slot, part in enumerate(self.traces[node.operands[0]], self.slots[node.attrs["result"]]):
                 ops.store(part, result=slot)
@@ -150,22 +183,59 @@ class _Tracer(Bundler):
                 self.begin(old, new)
                 self.lay_out(old)
 
+    def computed(self, node: Node, operands: list[Value]) -> Sequence[Any]:
+        if node.op is ops.random and node.result in self.fills:
+            target = self.following(self.fills[node.result], operands[2:])
+            return [orders.drawn_into(target, node, operands)]
+        if node.op is ops.arranged and node in self.observed:
+            return [ops.arranged(*operands, rule="like")]
+        if node.op is ops.has_order and node in self.observed:
+            return [self.strided(node.operands[0]).has_order(node.attrs["order"])]
+        return self.node(node, operands)
+
+    def is_up_to_the_kernel(self, old: Value) -> bool:
+        return old.is_tensor and self.is_traced(old) and self.aliases.layouts[old].order is None
+
+    def opaque(self, node: Node) -> None:
+        """The call gets eager's strides of its operands, and tells those of its results."""
+        given = {place: x for place, x in enumerate(node.operands) if x.is_tensor and x in self.aliases.layouts}
+        told = {place: x.rank for place, x in enumerate(node.results) if self.is_up_to_the_kernel(x)}
+        ranks = {place: x.rank for place, x in given.items()}
+        attrs = node.attrs | {
+            "function": Restrided(node.attrs["function"], ranks, told, gaps=node.attrs["effect"]),
+            "results": (*node.attrs["results"], *[INT] * sum(told.values())),
+        }
+        steps = [step for x in given.values() for step in self.strided(x).strides]
+        results = ops.opaque(*(self.new[x] for x in node.operands), *steps, **attrs)
+        strides = iter(results[len(node.results) :])
+        for place, old in enumerate(node.results):
+            self.begin(old, results[place])
+            if place in told:
+                self.traces[old] = [self.traces[old][0], MOVED, 0, *islice(strides, old.rank)]
+
     def lay_out(self, old: Value) -> None:
         """An allocation that is not row-major counts as a view of one that is."""
-        layout = self.aliases.layouts.get(old)
-        if not (old.is_tensor and self.is_traced(old) and layout) or layout.in_order:
+        layouts = self.aliases.layouts
+        if not (old.is_tensor and self.is_traced(old) and old in layouts) or layouts[old].in_order:
             return
-        shape, origin = self.new[old].shape, self.traces[old][0]
-        if old not in self.aliases.layouts.leaders:
-            kind, made = MOVED if layout.order else UNKNOWN_STRIDES, Strided.dense(shape, layout.order)
+        shape, origin, order = self.new[old].shape, self.traces[old][0], layouts[old].order
+        models = layouts.rules[old][1] if order is None else []
+        if not models or not all(x.is_tensor for x in models):
+            kind, made = MOVED if order else UNKNOWN_STRIDES, Strided.dense(shape, order)
         else:
-            leader, rule = self.aliases.layouts.leaders[old]
-            model = self.strided(leader)
-            made = model.channels_like(shape) if rule == "channels" else model.dense_like(shape)
-            kind = self.traces[leader][1] & UNKNOWN_STRIDES | MOVED
+            kind, made = MOVED, self.following(old, shape)
+            for x in models:
+                kind |= 0 if _is_plain(layouts[x]) else self.traces[x][1] & UNKNOWN_STRIDES
         self.traces[old] = [origin, kind, 0, *made.strides]
 
+    def following(self, old: Value, shape: Sequence[Any]) -> Strided:
+        rule, models = self.aliases.layouts.rules[old]
+        is_trained = rule == "attention" and len(models) > 3 and ops.requires_grad(self.new[models[3]])
+        return orders.following(rule, list(map(self.strided, models)), shape, is_trained)
+
     def strided(self, old: Value) -> Strided:
+        if not self.is_traced(old):
+            return Strided.dense(self.new[old].shape, self.aliases.layouts[old].order)
         _, kind, offset, *strides = self.traces[old]
         whole, shape = equal(kind & MOVED, 0), self.new[old].shape
         return Strided(
@@ -247,7 +317,11 @@ def trace_origins(module: Module) -> Traced:
         or any(other in ends for other in aliases.shared.get(root, ()))
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
-    if not places:
-        return Traced(module, {}, set(), ordered)
-    tracer = _Tracer(module, aliases, places)
-    return Traced(tracer.rewrite(), tracer.slots, tracer.row_major, ordered)
+    # The gaps of an input matter too, where eager picks a kernel by them.
+    tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
+    given = set(map(aliases.class_of, main.params))
+    row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
+    if not (observed := _observed(aliases)) and not places:
+        return Traced(module, {}, row_major, ordered)
+    tracer = _Tracer(module, aliases, places, observed)
+    return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered)

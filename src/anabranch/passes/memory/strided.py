@@ -69,14 +69,12 @@ class Strided:
         axes = range(len(shape))
         return Strided(0, shape, [ops.product(factor(axis, other) for other in axes if other != axis) for axis in axes])
 
-    def channels_like(self, shape: Sequence[Any]) -> Strided:
-        """Channels-last if this is, and else row-major."""
-        order = channels_last(len(shape))
-        is_last: Any = (self.shape[1] > 1) & (ops.product(self.shape[2:]) > 1)
-        for outer, inner in itertools.combinations(order, 2):
-            is_last &= (self.strides[outer] > self.strides[inner]) | (self.shape[outer] < 2) | (self.shape[inner] < 2)
-        pairs = zip(Strided.dense(shape, order).strides, Strided.dense(shape).strides, strict=True)
-        return Strided(0, shape, [pick(is_last, *pair) for pair in pairs])
+    def is_channels_last(self) -> Any:
+        """Whether its strides are in that order, which is not the row-major one too."""
+        result: Any = (self.shape[1] > 1) & (ops.product(self.shape[2:]) > 1)
+        for outer, inner in itertools.combinations(channels_last(len(self.shape)), 2):
+            result &= (self.strides[outer] > self.strides[inner]) | (self.shape[outer] < 2) | (self.shape[inner] < 2)
+        return result
 
     def position(self, flat: Any) -> Any:
         """Where the element with this row-major number lies."""

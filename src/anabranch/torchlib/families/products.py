@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -322,7 +323,7 @@ def linalg_vander(x: Value, *, N: Any = None, least: int = 2) -> Value:
     return ops.scan(where(ops.iota(count, device=x.device).eq(0), 1, b.unsqueeze(x, x.rank)), fn="prod", axis=x.rank)
 
 
-@define("nn.scaled_dot_product_attention")
+@define("nn.scaled_dot_product_attention", view=True)
 def scaled_dot_product_attention(
     query: Value,
     key: Value,
@@ -348,6 +349,15 @@ def scaled_dot_product_attention(
         only(not (causal and masks) or isinstance(is_causal, Value) or q.rank == 4)
         return ops.attention(q, k, v, factor, *masks, causal=causal)
 
+    def attend_plainly() -> Value:
+        result = b.either(is_causal, lambda: attend(True), lambda: attend(False))
+        trained = [mask for mask in masks if mask.dtype.is_float and MODE.get().grad]
+        return b.either(
+            _may_be_fused(query, key, value, attn_mask, enable_gqa),
+            lambda: ops.arranged(result, query, key, value, *trained, rule="attention"),
+            lambda: result,
+        )
+
     def attend_with_dropout() -> Value:
         scores = ops.matmul(q, b.swap(k)) * factor
         visible = (b.positions(scores, q.rank - 1) <= b.positions(scores, q.rank - 2)) | ops.apply("not", is_causal)
@@ -357,11 +367,17 @@ def scaled_dot_product_attention(
         weights = where(blind, 0, ops.softmax(where(blind, 0, scores), axis=q.rank - 1, log=False))
         return ops.matmul(random.dropout(weights, dropout_p, True), v)
 
-    return b.either(
-        real(dropout_p) > 0,
-        attend_with_dropout,
-        lambda: b.either(is_causal, lambda: attend(True), lambda: attend(False)),
-    )
+    return b.either(real(dropout_p) > 0, attend_with_dropout, attend_plainly)
+
+
+def _may_be_fused(query: Value, key: Value, value: Value, mask: Any, enable_gqa: Any) -> Any:
+    """Whether the sizes suit eager's fused kernel, whose result lies like the query. That of the other is row-major."""
+    if any(x.rank != 4 for x in (query, key, value)) or (mask is not None and mask.rank not in (2, 4)):
+        return False
+    fits: Any = True
+    for x, axis in itertools.product((key, value), (0, 3) if enable_gqa else (0, 1, 3)):
+        fits = fits & same(x.size(axis), query.size(axis))
+    return fits
 
 
 def _for_each_head(x: Value, heads: Any) -> Value:

@@ -157,14 +157,18 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: None
     return noise * ops.detach(std) + (ops.detach(mean) if is_tensor(mean) else real(mean))
 
 
+def _by_chances(chances: Value) -> Value:
+    return ops.bernoulli(chances)
+
+
 @define("bernoulli")
 def bernoulli(x: Value, p: Any = None, *, generator: None = None) -> Value:
     only(generator is None)
     if p is None:
-        return ops.bernoulli(ops.detach(x))
+        return _by_chances(ops.detach(x))
     if is_tensor(p):
-        return cast(ops.bernoulli(b.expand(ops.detach(p), x.shape)), x.dtype)
-    return draw_like(x, "bernoulli", real(p))
+        return cast(_by_chances(b.expand(ops.detach(p), x.shape)), x.dtype)
+    return draw_like(x, "bernoulli", real(p), shape=x.shape)
 
 
 @define("Tensor.bernoulli_", in_place=True)

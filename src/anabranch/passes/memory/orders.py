@@ -1,0 +1,77 @@
+"""The rules of `layouts` as code of the graph, for the tensors whose order only a run can tell."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.ir import Node, Value, ops, structure
+from anabranch.passes.memory.strided import Strided, channels_last, equal, pick
+
+
+def _either(condition: Any, then: Strided, otherwise: Strided) -> Strided:
+    return Strided(
+        0, then.shape, [pick(condition, *pair) for pair in zip(then.strides, otherwise.strides, strict=True)]
+    )
+
+
+def _comparison(first: Sequence[Any], second: Sequence[Any]) -> Any:
+    """Given two axes' strides in each model: the difference in the first model that has both axes."""
+    result: Any = 0
+    for a, b in zip(first[::-1], second[::-1], strict=True):
+        result = pick((a > 0) & (b > 0), a - b, result)
+    return result
+
+
+def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
+    """The insertion sort of PyTorch's `TensorIterator`, unrolled. A row has an axis, its size and its strides."""
+    rank = len(shape)
+    votes = [
+        [0] * (rank - len(x.shape)) + [pick(size > 1, step, 0) for size, step in zip(x.shape, x.strides, strict=True)]
+        for x in models
+    ]
+    inward = [[axis, shape[axis], *(vote[axis] for vote in votes)] for axis in reversed(range(rank))]
+
+    def put(place: int, condition: Any, row: Sequence[Any]) -> None:
+        inward[place] = [pick(condition, new, old) for new, old in zip(row, inward[place], strict=True)]
+
+    for start in range(1, rank):
+        moving, place, goes_on = inward[start], start, True
+        for other in reversed(range(start)):
+            comparison = _comparison(inward[other][2:], moving[2:])
+            swaps = goes_on & (comparison > 0)
+            for later in range(other + 1, start + 1):
+                put(later, swaps & equal(place, later), inward[other])
+            put(other, swaps, moving)
+            place, goes_on = pick(swaps, other, place), goes_on & (comparison >= 0)
+    strides: list[Any] = [0] * rank
+    span: Any = 1
+    for axis, size, *_ in inward:
+        strides, span = [pick(equal(axis, at), span, step) for at, step in enumerate(strides)], span * size
+    return Strided(0, shape, strides)
+
+
+def following(rule: str, models: Sequence[Strided], shape: Sequence[Any], is_trained: Any = False) -> Strided:
+    """How a new tensor lies. `is_trained` says whether the mask of an attention requires grad."""
+    if rule in ("channels", "joined"):
+        is_last = functools.reduce(
+            operator.and_ if rule == "joined" else operator.or_, [x.is_channels_last() for x in models]
+        )
+        return _either(is_last, Strided.dense(shape, channels_last(len(shape))), Strided.dense(shape))
+    if rule == "attention":
+        is_fused = functools.reduce(operator.and_, [equal(x.strides[-1], 1) for x in models[:3]])
+        return _either(is_fused & ops.apply("not", is_trained), models[0].dense_like(shape), Strided.dense(shape))
+    return _voted(models, shape)
+
+
+def drawn_into(target: Strided, draw: Node, operands: Sequence[Value]) -> Value:
+    """The `random` node's numbers as eager puts them in a tensor that has no gaps: in the order of its memory."""
+
+    def reordered() -> list[Value]:
+        kind = "serial_normal" if draw.attrs["kind"] == "normal" else draw.attrs["kind"]
+        flat = ops.random(*operands[:2], ops.product(target.shape), **draw.attrs | {"kind": kind})
+        return [ops.index(flat, target.places(flat.device), wrap=False, error="RuntimeError")]
+
+    return structure.branch(target.is_row_major(), lambda: [ops.random(*operands, **draw.attrs)], reordered)[0]
