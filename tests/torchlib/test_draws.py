@@ -158,3 +158,44 @@ def test_fast_draws_are_repeatable_and_not_eagers():
     assert torch.equal(outcome(compiled, 5)[0], outcome(many_integers, 5)[0])
     with pytest.raises(TypeError, match="True or False"):
         ab.set_fast_random("no")
+
+
+@BACKENDS
+def test_draws_follow_an_order_that_only_a_run_can_tell(backend):
+    def noisy(x, turns):
+        for _ in range(turns):
+            x = x.transpose(1, 2) + 1
+        heads = x[None].transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return F.dropout(x), torch.randn_like(x), x.clone().normal_(), F.dropout(attended), x.clone().log_normal_()
+
+    same_draws(noisy, backend, *[(torch.rand(3, 4, 5), turns) for turns in (2, 3)])
+
+
+def test_draws_after_an_opaque_call():
+    def noisy(x):
+        return torch.randn_like(torch.nextafter(x, x + 1)), F.dropout(torch.fft.irfft(x, dim=0)), x.clone().cauchy_()
+
+    same_draws(noisy, "torch", (torch.rand(6, 7),), (torch.rand(7, 6).t(),))
+
+
+def test_draws_into_an_argument_with_gaps():
+    def fill(x):
+        return x.normal_().clone(), x.log_normal_().clone(), x.bernoulli_(0.5).clone(), x.uniform_()
+
+    table = torch.zeros(8, 12)
+    same_draws(lambda x: fill(x)[:3], "torch", *[(x,) for x in (table, table[:, :6], table[::2].t())])
+    same_draws(lambda x: x.normal_().clone(), "torch", (table[0, ::2],), (table.view(-1)[::2],))
+
+
+@BACKENDS
+def test_a_handler_sees_chances_that_do_not_fit(backend):
+    def toss(chances):
+        try:
+            first = torch.bernoulli(chances[0])
+            return first + torch.empty_like(chances.t()).bernoulli_(chances.t()).sum()
+        except RuntimeError:
+            return torch.rand(2)
+
+    rows = [[[0.5, 0.5], [0.1, 0.9]], [[0.5, 1.5], [0.1, 0.9]], [[0.5, 0.5], [0.1, -1.0]]]
+    same_draws(toss, backend, *[(torch.tensor(each),) for each in rows])

@@ -175,12 +175,22 @@ def intercepted(m: Machine, nodes: Sequence[Node]) -> list[Kind]:
     return kinds
 
 
+def _would_last(node: Node) -> bool:
+    """Whether a probe that passes would have had an effect. Writes do not last in one, but a random draw does."""
+    if node.op is ops.if_:
+        return any(any(map(_would_last, side.nodes)) for side in node.regions if not _always_fails(side))
+    return node.has_effect and node.op is not ops.write
+
+
+def _always_fails(region: Region) -> bool:
+    return any(node.op is ops.check and ops.known(node.operands[0]) is False for node in region.nodes)
+
+
 def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[], Any]) -> Any:
     """Try the nodes emitted since `start`; raise in the interpreter if they fail, or else go on with `function`."""
     nodes = m.region.nodes[start.nodes :]
     m.restore(start)
-    # Writes do not last in a probe. A random draw would, so the probe stops before it.
-    stop = next((i for i, node in enumerate(nodes) if node.has_effect and node.op is not ops.write), len(nodes))
+    stop = next((i for i, node in enumerate(nodes) if _would_last(node)), len(nodes))
     code = structure.attempt(Region([], nodes[:stop], []))
 
     def check(rest: list[Kind]) -> Any:

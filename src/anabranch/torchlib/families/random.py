@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anabranch.ir import DType, Value, ops
+from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import (
     Number,
@@ -157,7 +157,20 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: None
     return noise * ops.detach(std) + (ops.detach(mean) if is_tensor(mean) else real(mean))
 
 
+def _require_chances(chances: Value) -> None:
+    """A check that can be tried ahead for a handler. Eager has drawn for the elements before the first wrong one."""
+
+    def fail() -> list[Value]:
+        ops.bernoulli(chances)
+        structure.require(False, RuntimeError, "Expected p_in >= 0 && p_in <= 1 to be true")
+        return []
+
+    floats(chances)
+    structure.branch(ops.item(b.fold((chances >= 0) & (chances <= 1), "all")), list, fail)
+
+
 def _by_chances(chances: Value) -> Value:
+    _require_chances(chances)
     return ops.bernoulli(chances)
 
 
@@ -180,12 +193,11 @@ def bernoulli_(x: Value, p: Any = 0.5, *, generator: None = None) -> Value:
 
     def by_memory() -> Value:
         """Each element still has its own chance, so the draws are PyTorch's fractions, laid out like `x`."""
-        require_all((chances >= 0) & (chances <= 1), "Expected p_in >= 0 && p_in <= 1 to be true")
         dtype = DType.float64 if p.dtype is DType.float64 else DType.float32
         fractions = _as_laid_out(x, lambda shape: _draw("uniform", 0.0, 1.0, shape, dtype, x.device))
         return cast(fractions < cast(chances, dtype), x.dtype)
 
-    floats(p)
+    _require_chances(chances)
     is_plain = x.device != "cpu" or ops.has_order(x, order=tuple(range(x.rank)))
     return b.either(is_plain, lambda: cast(ops.bernoulli(chances), x.dtype), by_memory)
 
