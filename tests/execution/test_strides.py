@@ -125,3 +125,39 @@ def test_other_uses_of_such_views_are_refused(name):
 
     with pytest.raises(ab.CaptureError, match="test_strides.py"):
         ab.jit(locals()[name])(torch.tensor([1 + 2j, 3j]))
+
+
+def test_products_without_a_sum():
+    def products(x):
+        image, row = x[0], x[0, :, 0, 0]
+        equations = [("chw,chw->whc", image, image), ("chw,c->chw", image, row), ("nchw,c,kw->nhcw", x, row, image[0])]
+        return [torch.einsum(*each) for each in equations]
+
+    same_strides(products, images()[:3])
+
+
+@ab.eager
+def outside(x):
+    return x * 2, x.transpose(1, 3).contiguous().transpose(1, 3), x.is_contiguous()
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_python_sees_and_gives_eagers_strides(backend):
+    outside(images()[0])
+    same_strides(lambda x: (outside(x), outside(x.mT)[0] + 1, torch.nextafter(x, x + 1)), images()[:2], backend)
+
+
+def test_attention():
+    def attend(x):
+        query = x.transpose(1, 2)
+        return [F.scaled_dot_product_attention(query, key, key) for key in (query, query[:1], x[:, :1, :4])]
+
+    same_strides(attend, images())
+
+
+def test_batch_norm_of_huge_elements_in_any_order():
+    def normalise(x):
+        running = torch.zeros(4), torch.ones(4)
+        return F.batch_norm(x, *running, training=True, momentum=0.01), running[1] / 1e37
+
+    same_strides(normalise, [x * 1e20 for x in images()[:3]] + [(images()[0] * 1e20)[:, :, ::2]])

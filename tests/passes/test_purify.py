@@ -174,7 +174,7 @@ def test_gradients(function):
 
 def test_an_undecidable_layout_is_refused():
     def function(x, n: int):
-        y = torch.nn.functional.scaled_dot_product_attention(x[None], x[None], x[None])
+        y = torch.rrelu(x, training=True)
         y.reshape(-1).zero_()
         return y
 

@@ -63,8 +63,6 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         return in_order(x, (1, 0))
     if _ENDS_IN_A_VIEW.fullmatch(name) and (last := x.made_by(ops.permute)) in made:
         return in_order(x, [last.attrs["dims"].index(axis) for axis in range(x.rank)])
-    if name == "scaled_dot_product_attention" and x.rank == 4 and x.device == "cpu" and x.made_by(ops.attention):
-        return ops.arranged(x, models[0], rule="rows")
     if name in ("cat", "concat", "concatenate") and len(models) == 1:
         return ops.arranged(x, *models[: x.rank in (4, 5)], rule="channels")
     if _ROW_MAJOR.fullmatch(name):

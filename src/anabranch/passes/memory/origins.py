@@ -4,7 +4,8 @@ and strides.
 A result that may share a storage, or may not be row-major, gets further int results: its origin, its kind, and
 an offset and strides, in elements of the origin taken as row-major. A list gets a list of each.
 
-The same strides go to the nodes that depend on them, where only a run can tell them: draws, `has_order` and opaque calls.
+Where only a run can tell them, the same strides go to the nodes that depend on them: draws, `has_order` and opaque
+calls.
 """
 
 from __future__ import annotations
@@ -230,6 +231,12 @@ class _Tracer(Bundler):
 
     def following(self, old: Value, shape: Sequence[Any]) -> Strided:
         rule, models = self.aliases.layouts.rules[old]
+        if (
+            rule in ("like", "filled")
+            and self.aliases.layouts[models[0]].dense
+            and models[0].type.shape == old.type.shape
+        ):
+            return Strided(0, shape, self.strided(models[0]).strides)
         is_trained = rule == "attention" and len(models) > 3 and ops.requires_grad(self.new[models[3]])
         return orders.following(rule, list(map(self.strided, models)), shape, is_trained)
 

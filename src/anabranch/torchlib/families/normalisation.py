@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from anabranch.ir import Value, ops
+from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import private, storage
 from anabranch.torchlib.arguments import (
@@ -38,10 +39,18 @@ def _working(x: Value, *others: Any) -> list[Any]:
     return [None if each is None else cast(each, dtype) for each in (x, *others)]
 
 
-def _statistics(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    mean = b.exact_average(x, axes)
-    centred = x - mean
-    return mean, b.average(centred * centred, axes, True)
+def _spread(centred: Value, axes: Sequence[int], momentum: Any, eps: Any, dtype: DType) -> list[Value]:
+    """One over the deviation, and what a running variance gains, from squares that are summed in this dtype."""
+    count, wide = ops.product(centred.size(axis) for axis in axes), cast(centred, dtype)
+    variance = b.average(wide * wide, axes, True)
+    gain = ops.detach(variance) * count / (count - 1) * momentum
+    return [cast(each, centred.dtype) for each in (ops.rsqrt(variance + eps), gain)]
+
+
+def _is_packed(x: Value) -> Any:
+    """Unless it is, eager's batch norm sums the squares in float64, where they cannot overflow."""
+    row_major = ops.has_order(x, order=tuple(range(x.rank)))
+    return row_major | ops.has_order(x, order=(0, *range(2, x.rank), 1)) if x.rank in (4, 5) else row_major
 
 
 def _affine(x: Value, weight: Any, bias: Any) -> Value:
@@ -110,9 +119,9 @@ def group_norm(
     return cast(_affine(b.reshape(result, shape), *_per_channel(x, weight, bias)), dtype)
 
 
-def _track(running: Value, sample: Value, momentum: Any, has_data: Any) -> None:
-    old = cast(ops.detach(running), sample.dtype)
-    new = b.reshape(ops.detach(sample), old.shape) * momentum + old * (1 - momentum)
+def _track(running: Value, gain: Value, momentum: Any, has_data: Any) -> None:
+    old = cast(ops.detach(running), gain.dtype)
+    new = b.reshape(gain, old.shape) + old * (1 - momentum)
     storage.write(running, cast(b.where(has_data, new, old), running.dtype), tracked=False)
 
 
@@ -129,15 +138,16 @@ def _normalise(
         require(
             mean is not None and variance is not None, "running_mean and running_var must be defined in evaluation mode"
         )
-        mean, variance = ops.detach(mean), ops.detach(variance)
+        mean, scale = ops.detach(mean), ops.rsqrt(ops.detach(variance) + real(eps))
     else:
-        mean, variance = _statistics(x, axes)
-        count = ops.product(x.size(axis) for axis in axes)
-        for target, sample in zip(running, (mean, variance * count / (count - 1)), strict=True):
+        mean, momentum = b.exact_average(x, axes), 0.0 if all(each is None for each in running) else real(momentum)
+        spread = functools.partial(_spread, x - mean, axes, momentum, real(eps))
+        is_plain = 0 not in axes or dtype is not DType.float32 or x.device != "cpu" or _is_packed(x)
+        scale, variance_gain = structure.branch(is_plain, lambda: spread(x.dtype), lambda: spread(DType.float64))
+        for target, gain in zip(running, (ops.detach(mean) * momentum, variance_gain), strict=True):
             if target is not None:
-                _track(target, b.average(sample, [] if 0 in axes else [0]), real(momentum), b.numel(x) > 0)
-    scale = _affine(ops.rsqrt(variance + real(eps)), weight, None)
-    return cast(_affine((x - mean) * scale, None, bias), dtype)
+                _track(target, b.average(gain, [] if 0 in axes else [0]), momentum, b.numel(x) > 0)
+    return cast(_affine((x - mean) * _affine(scale, weight, None), None, bias), dtype)
 
 
 @define("torch.batch_norm")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -146,6 +147,12 @@ def _arranged(x: Value, labels: list[Hashable], order: Sequence[Hashable]) -> Va
     return b.permute(x, [labels.index(label) for label in order])
 
 
+def _aligned(x: Value, labels: list[Hashable], order: Sequence[Hashable]) -> Value:
+    """With an axis for each label of the order, so that it broadcasts."""
+    x = _arranged(x, labels, [label for label in order if label in labels])
+    return b.unsqueeze(x, *(axis for axis, label in enumerate(order) if label not in labels))
+
+
 def _only(operand: Labelled, wanted: set[Hashable]) -> Labelled:
     """Take the diagonals of repeated labels, and sum over those that are not wanted."""
     x, labels = operand
@@ -201,6 +208,8 @@ def einsum(equation: str, *operands: Any) -> Value:
         target = "..." + "".join(sorted(label for label in used if isinstance(label, str) and used.count(label) == 1))
     output = _labels(target, max((label for label in used if isinstance(label, int)), default=0))
     require(len(set(output)) == len(output) and set(output) <= set(used), "einsum(): invalid output subscripts")
+    if len(labelled) > 1 and all(sum(label in labels for _, labels in labelled) == 1 for label in {*used} - {*output}):
+        return functools.reduce(operator.mul, [_aligned(*_only(each, set(output)), output) for each in labelled])
     result = labelled[0]
     for place in range(1, len(labelled)):
         result = _contract(

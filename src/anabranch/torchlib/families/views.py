@@ -14,6 +14,7 @@ from anabranch.torchlib.arguments import (
     axes_of,
     axis_of,
     differ,
+    fixed,
     integer,
     integers,
     is_sequence,
@@ -208,7 +209,7 @@ def select(x: Value, dim: Any, index: Any) -> Value:
     return b.select(x, axis_of(dim, x.rank), integer(index))
 
 
-@view("narrow", "narrow_copy")
+@view("narrow")
 def narrow(x: Value, dim: Any, start: Any, length: Any) -> Value:
     require(x.rank > 0, "narrow() cannot be applied to a 0-dim tensor.")
     axis, start, length = axis_of(dim, x.rank), integer(start), integer(length)
@@ -218,6 +219,12 @@ def narrow(x: Value, dim: Any, start: Any, length: Any) -> Value:
     start = b.where(start < 0, start + size, start)
     require(start + length <= size, "start + length exceeds dimension size (", size, ").")
     return b.narrow(x, axis, start, length)
+
+
+@define("narrow_copy")
+def narrow_copy(x: Value, dim: Any, start: Any, length: Any) -> Value:
+    require(fixed(dim) < x.rank, "narrow_copy(): the tensor has no dimension ", dim)
+    return narrow(x, dim, start, length)
 
 
 def window(size: Number, start: Any, stop: Any, step: Any = None) -> tuple[Number, Number, Number]:
