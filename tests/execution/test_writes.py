@@ -56,6 +56,29 @@ def masks(table, rows, n: int):
     return table.sum()
 
 
+@torch.library.custom_op("test_writes::raise_row", mutates_args=["table"])
+def raise_row(table: torch.Tensor, row: int) -> None:
+    table[row] += 1
+
+
+raise_row.register_fake(lambda table, row: None)
+
+
+@ab.eager
+def negate_row(table, row):
+    table[row].neg_()
+
+
+def reductions_and_calls(table, rows, n: int):
+    table.scatter_reduce_(0, rows[None], torch.full((1, 2), 9.0), "mean")
+    table.scatter_reduce_(0, rows[:, None], torch.ones(2, 1), "amax", include_self=False)
+    table.t()[4:6].index_reduce_(1, rows[[0, 0, 1]], torch.arange(6.0).view(2, 3), "mean", include_self=False)
+    table[2:, :2].tril_()
+    raise_row(table, n)
+    negate_row(table, n + 1)
+    return table.sum()
+
+
 def picked(table, rows, n: int):
     parts = [table[i] for i in range(n, n + 2)]
     for part in parts:
@@ -65,8 +88,9 @@ def picked(table, rows, n: int):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("function", [windows, scatters, masks, picked])
+@pytest.mark.parametrize("function", [windows, scatters, masks, picked, reductions_and_calls])
 def test_other_elements_are_not_stored_to(function, backend):
+    negate_row(torch.ones(1), 0)
     rows, compiled = torch.tensor([2, 3]), ab.jit(function, backend=backend)
     for _ in range(2):
         table = guarded_table()
@@ -209,3 +233,28 @@ def test_lazy_signs_and_zeros(backend):
     for x in (negative, z.conj().imag):
         ab.jit(set_row, backend=backend)(x, 1, torch.tensor(7.0))
     assert negative.tolist() == [-1, 7] and z.tolist() == [1 + 2j, 3 - 7j]
+
+
+def test_nor_are_other_elements_of_a_bool_tensor():
+    def mark(flags, rows):
+        flags.scatter_add_(0, rows[None], torch.ones(1, 2, dtype=torch.bool))
+        flags[:, 4:6].index_add_(0, rows, torch.ones(2, 2, dtype=torch.bool))
+        flags.index_put_((rows, rows + 9), torch.tensor(True), accumulate=True)
+
+    flags, rows = guarded_table().view(torch.bool), torch.tensor([2, 3])
+    flags[2:4] = False
+    expected = flags[:4].clone()
+    ab.jit(mark, backend="torch")(flags[:4].view(4, -1), rows), mark(expected, rows)
+    assert torch.equal(flags[2:4], expected[2:4]) and expected[2:4].sum() == 8
+
+
+def test_gradients_pass_a_masked_write():
+    def average(x, y):
+        return x.scatter_reduce_(0, torch.tensor([0, 0, 2]), y, "mean").square().sum()
+
+    found = []
+    for run in (average, ab.jit(average, backend="torch")):
+        x, y = torch.arange(4.0).requires_grad_(), torch.ones(3, requires_grad=True)
+        written = x * 1
+        found.append((written, *torch.autograd.grad(run(written, y) + written.sum(), (x, y))))
+    torch.testing.assert_close(*found)

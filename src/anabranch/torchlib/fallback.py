@@ -8,6 +8,7 @@ A result size counts as known only where nothing that it could depend on varies,
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,19 @@ from typing import Any
 import torch
 
 from anabranch.errors import CaptureError
-from anabranch.ir import CertainFailure, ListType, ScalarType, TensorType, Type, Value, current, ops, sizes, types
+from anabranch.ir import (
+    CertainFailure,
+    DType,
+    ListType,
+    ScalarType,
+    TensorType,
+    Type,
+    Value,
+    current,
+    ops,
+    sizes,
+    types,
+)
 from anabranch.torchlib import private, storage, strides
 from anabranch.torchlib.arguments import map_leaves, values_in
 from anabranch.torchlib.context import MODE, Mode, Unsupported
@@ -27,6 +40,7 @@ RESIZED = (
     "this call changes the shape of a tensor in place, which a graph cannot do; use the result of the call instead"
 )
 _TRIAL_SIZES = (4, 2, 1, 3, 8)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ERRORS = (NotImplementedError, IndexError, ValueError, TypeError, RuntimeError)
 
 
@@ -37,7 +51,7 @@ class _Slot:
 
 @dataclass(eq=False)
 class Operator:
-    """The function of an opaque node. It gives the call's results, and then the new contents of what it writes."""
+    """The function of an opaque node. It gives the call's results, the new contents of what it writes, and masks."""
 
     function: Any
     arguments: Any  # (args, kwargs), with slots for the operands.
@@ -46,6 +60,7 @@ class Operator:
     kept: list[int] = field(default_factory=list)  # The leaves of the result that are not written operands.
     expected: list[Type] = field(default_factory=list)  # Of all leaves.
     has_effect: bool = False
+    is_partial: bool = False  # Whether it may leave elements of a written operand alone. Only then are there masks.
 
     def invoke(self, operands: Sequence[Any]) -> Any:
         args, kwargs = map_leaves(lambda slot: operands[slot.place], self.arguments, _Slot)
@@ -58,6 +73,7 @@ class Operator:
 
     def __call__(self, *given: Any) -> list[Any]:
         operands = [self._copy(x) if place in self.written else x for place, x in enumerate(given)]
+        before = {place: operands[place].detach().clone() for place in self.written if self.is_partial}
         leaves = _leaves(self.invoke(operands))
         if [types.erase(_type_of(leaf)) for leaf in leaves] != self.expected:
             raise CaptureError(
@@ -67,7 +83,11 @@ class Operator:
         if any(operands[place].shape != given[place].shape for place in self.written):
             raise CaptureError(RESIZED)
         tensors = [x for x in _leaves(operands) if isinstance(x, torch.Tensor)]
-        return [_own(leaves[place], tensors) for place in self.kept] + [operands[place] for place in self.written]
+        return [
+            *(_own(leaves[place], tensors) for place in self.kept),
+            *(operands[place] for place in self.written),
+            *(changed_elements(old, operands[place]) for place, old in before.items()),
+        ]
 
     def _copy(self, x: torch.Tensor) -> torch.Tensor:
         """A draw depends on the gaps of the tensor that it fills."""
@@ -79,6 +99,14 @@ class Operator:
 
     def __repr__(self) -> str:
         return name_of(self.function)
+
+
+def changed_elements(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Where the bits differ. Storing only those leaves alone what another thread writes meanwhile."""
+    if old.is_complex():
+        return changed_elements(*(torch.view_as_real(x.detach().resolve_conj()) for x in (old, new))).any(-1)
+    bits = _INTEGERS[old.itemsize]
+    return old.detach().view(bits) != new.detach().view(bits)
 
 
 def _own(leaf: Any, operands: list[torch.Tensor]) -> Any:
@@ -237,12 +265,16 @@ def _emit(
     operator.kept = [at for at in range(len(leaves)) if at not in own]
     results = [found[at] if exact else operator.expected[at] for at in operator.kept]
     results += [operands[place].type for place in operator.written]
+    stem = getattr(operator.function, "__name__", "").removeprefix("special_")
+    operator.is_partial = not strides.is_pointwise(stem.removeprefix("__i").strip("_"))
+    results += [replace(operands[place].type, dtype=DType.bool) for place in operator.written if operator.is_partial]
     operator.has_effect = effect = watcher.has_effect or not results
     values = ops.opaque(*operands, name=name, function=operator, results=tuple(results), effect=effect)
-    for place, value in zip(operator.written, values[len(operator.kept) :], strict=True):
-        storage.write(operands[place], value, tracked=not any(place in sharing(x) for x in watcher.untracked))
-    made = dict(zip(operator.kept, values, strict=False))
-    stem = getattr(operator.function, "__name__", "").removeprefix("special_")
+    made, rest = dict(zip(operator.kept, values, strict=False)), values[len(operator.kept) :]
+    contents, masks = rest[: len(operator.written)], rest[len(operator.written) :]
+    for place, value, mask in itertools.zip_longest(operator.written, contents, masks):
+        tracked = not any(place in sharing(x) for x in watcher.untracked)
+        storage.write(operands[place], value, tracked=tracked, mask=mask)
     for at, value in made.items():
         if bases := [operands[place] for place in sharing(leaves[at]) if operands[place].is_tensor]:
             made[at] = storage.parted(value, *bases)

@@ -29,10 +29,18 @@ def may_share(a: Value, b: Value) -> bool:
     return a is b or (a.dtype is b.dtype and all(are_handed_on))
 
 
-def write(target: Value, value: Value, tracked: bool = True, sources: Iterable[Value] = ()) -> None:
-    """`sources` are the operands for which eager refuses a partial overlap with the target."""
+def write(
+    target: Value, value: Value, tracked: bool = True, sources: Iterable[Value] = (), mask: Value | None = None
+) -> None:
+    """`sources` are the operands for which eager refuses a partial overlap with the target.
+
+    Outside the `mask`, the value holds what the target does, and eager stores nothing.
+    """
     checked = [x for x in sources if x.is_tensor and x is not target and may_share(x, target)]
-    ops.write(target, value, *checked, tracked=tracked and MODE.get().grad)
+    if mask is None:
+        ops.write(target, value, *checked, tracked=tracked and MODE.get().grad)
+    else:
+        ops.write(target, value, *checked, mask, tracked=tracked and MODE.get().grad, masked=True)
 
 
 def copy(x: Value) -> Value:

@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,10 +24,11 @@ from anabranch.capture.pytorch import autograd, functions, tensors  # noqa: F401
 from anabranch.capture.pytorch.weights import PythonCall, hidden_leaves
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
-from anabranch.ir import Value, ops, sizes, types
+from anabranch.ir import DType, Value, ops, sizes, types
 from anabranch.ir.interface import matching
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
+from anabranch.torchlib.fallback import changed_elements
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -154,6 +156,7 @@ def _runner(
     def run(*operands: Any, is_differentiated: bool = False) -> list[Any]:
         operands = operands[: len(operands) - len(weights or ())]
         row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
+        originals = [row[place].detach().clone() for place in written]
         args, kwargs = p.build(call, row)
         lengths = [
             (x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer
@@ -176,9 +179,10 @@ def _runner(
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
-        found = [*_each(torch.clone, found), *(row[place] for place in written)]
+        contents = [row[place] for place in written]
+        found = [*_each(torch.clone, found), *contents, *map(changed_elements, originals, contents)]
         found = found if is_differentiated else _each(torch.detach, found)
-        del result, row, args, kwargs
+        del result, row, contents, args, kwargs
         if weights is not None and trains:
             _require_known(marked, weights)
         return found
@@ -223,7 +227,8 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     if not discarded:
         m.heap.read(marked, "revision")
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
-    results = (*packing.leaf_types(shape, True), *(types.loosen(leaves[place].type) for place in written))
+    contents = [types.loosen(leaves[place].type) for place in written]
+    results = (*packing.leaf_types(shape, True), *contents, *(replace(each, dtype=DType.bool) for each in contents))
     trains = records and bool(results) and not m.plan.portable
     weights = marked.living_weights() if trains else []
     operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
@@ -234,6 +239,6 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     m.calls_python = True
     m.boundary.python_is_called()
     m.work += 1
-    for place, value in zip(written, found[len(found) - len(written) :], strict=True):
-        ops.write(leaves[place], value, tracked=records)
+    for number, place in enumerate(written, len(found) - 2 * len(written)):
+        ops.write(leaves[place], found[number], found[number + len(written)], tracked=records, masked=True)
     return None if shape is None else packing.realise(m.heap, packing.fill(shape, iter(found), True))

@@ -15,12 +15,16 @@ from anabranch.ir.types import BOOL, TensorType, Type
 
 
 @primitive(effect=True, many=True)
-def write(c: Checks, target: TensorType, value: TensorType, *sources: TensorType, tracked: bool) -> list[Type]:
+def write(
+    c: Checks, target: TensorType, value: TensorType, *sources: TensorType, tracked: bool, masked: bool = False
+) -> list[Type]:
     """`target.copy_(value)`. Untracked, as under `no_grad`, the elements change and their gradient history stays.
 
-    The `sources` are what `value` was computed from. Eager refuses one that overlaps the target in part.
+    The `sources` are what `value` was computed from. Eager refuses one that overlaps the target in part. If the
+    write is `masked`, the last of them is a bool tensor outside which the value is the target's, and is not stored.
     """
     alike(target, value)
+    expect(not masked or (bool(sources) and sources[-1].dtype is DType.bool), "a masked write ends with its mask")
     require_expands(c, value.shape, target.shape)
     return []
 

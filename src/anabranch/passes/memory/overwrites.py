@@ -79,6 +79,13 @@ def _masked(view: Strided, mask: Value, value: Value) -> Patch:
     return _indexed(view, value, [ops.select(places, at, axis=1) for at in range(len(axes))], "set")
 
 
+def _chosen(view: Strided, mask: Value, value: Value) -> Patch:
+    """For a mask and a value of the view's shape."""
+    numbers = ops.select(ops.nonzero(flatten(mask)), 0, axis=1)
+    places = view.position(numbers) if view.shape else numbers + view.offset
+    return Patch(ops.index(flatten(value), numbers, wrap=False, error="RuntimeError"), [places])
+
+
 def _count(value: Value) -> Any:
     """How many tensors an input holds."""
     if value.is_tensor or not hasattr(value.type.item, "item"):
@@ -107,7 +114,8 @@ class Overwriter(Purifier):
         replaced = {
             aliases.root(node.operands[0])
             for node in main.nodes
-            if node.op is ops.write and node not in scatters and self.is_whole(node.operands[0])
+            if node.op is ops.write and node not in scatters and not node.attrs.get("masked")
+            if self.is_whole(node.operands[0])
         }.intersection(writes.variables)
         counts = Counter(root for _, root in targets)
         self.shadowed = {
@@ -205,7 +213,10 @@ class Overwriter(Purifier):
         heap, reference = self.writes.heap(target), self.references.get(target)
         if reference:
             reference.require_no_repeats()
-        patch = self.patches.get(node) or self.window(target, self.defined(node.operands[1]))
+        if node.attrs.get("masked"):
+            patch = _chosen(self.strided(target), self.defined(node.operands[-1]), self.defined(node.operands[1]))
+        else:
+            patch = self.patches.get(node) or self.window(target, self.defined(node.operands[1]))
         is_shadowed = self.is_shadowed(target)
         if heap is None or reference is None:
             root = self.aliases.root(target)

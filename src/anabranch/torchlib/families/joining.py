@@ -264,7 +264,7 @@ def _triangle(lower: bool) -> Callable[..., Value]:
     def emit(x: Value, diagonal: Any = 0) -> Value:
         require(x.rank >= 2, "the input tensor must have at least 2 dimensions")
         gap = b.positions(x, x.rank - 1) - b.positions(x, x.rank - 2)
-        return b.where(gap <= integer(diagonal) if lower else gap >= integer(diagonal), x, 0)
+        return b.where(gap > integer(diagonal) if lower else gap < integer(diagonal), 0, x)
 
     return emit
 

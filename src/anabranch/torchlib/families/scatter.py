@@ -24,6 +24,7 @@ from anabranch.torchlib.arguments import (
     same,
     same_shape,
     surely,
+    values_in,
 )
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, only
@@ -201,6 +202,20 @@ def index_reduce(x: Value, dim: Any, index: Value, source: Value, reduce: str, *
     return _by_rows(x, dim, index, source, partial(_reduce, reduce, include_self, "IndexError"))
 
 
+def _define_in_place(emit: Callable[..., Value], mark: Callable[..., Value]) -> None:
+    """Where the result takes more than one `index_put`, a mask says which elements eager stores to."""
+
+    @define(f"Tensor.{emit.__name__}_", in_place=True)
+    def in_place(x: Value, dim: Any, index: Value, *args: Any, **kwargs: Any) -> Value:
+        result = emit(x, dim, index, *args, **kwargs)
+        last = storage.root(result).made_by(ops.index_put)
+        if last and storage.root(last.operands[0]) is storage.root(x):
+            return result
+        sources = [index, *values_in((args, kwargs))]
+        storage.write(x, result, sources=sources, mask=mark(b.filled(x, False, x.shape, DType.bool), dim, index, True))
+        return x
+
+
 @define("index_fill")
 def index_fill(x: Value, dim: Any, index: Value, value: Any) -> Value:
     only(index.rank <= 1 and not (is_tensor(value) and value.rank))
@@ -209,6 +224,12 @@ def index_fill(x: Value, dim: Any, index: Value, value: Any) -> Value:
     chosen = b.filled(base, False, [base.size(axis)], DType.bool)
     chosen = b.put(chosen, ops.like(chosen, True), _index(index, False), wrap=True)
     return b.reshape(where(b.along(chosen, axis, base.rank), value, base), x.shape)
+
+
+for _emit in (scatter, scatter_add, scatter_reduce):
+    _define_in_place(_emit, scatter)
+for _emit in (index_add, index_reduce):
+    _define_in_place(_emit, lambda blank, dim, index, value: index_fill(blank, dim, _index(index), value))
 
 
 @define("put")
