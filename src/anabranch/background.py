@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from anabranch import faults, forks, settings
-from anabranch.ir.limits import beside_users_code
 
 _MOST_SECONDS_AT_EXIT = 5
 
@@ -94,6 +93,8 @@ def _serve() -> None:
 
 
 def _politely(work: Callable[[], None]) -> None:
+    from anabranch.ir.limits import beside_users_code  # The early build of the runtime must not wait for `ir`.
+
     try:
         with beside_users_code(is_deep=False):
             work()
