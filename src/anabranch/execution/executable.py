@@ -25,22 +25,17 @@ from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
 
 # It takes the inputs and perhaps a `commit`, and checks their types itself. It may give None, having done nothing.
-Attempt = Callable[..., "Sequence[Any] | None"]
+FastPath = Callable[..., "Sequence[Any] | None"]
 
 
 @functools.cache
-def _arrays(kind: str) -> Any:
+def arrays_module(kind: str) -> Any:
+    """The operations on "torch" tensors or on "numpy" arrays."""
     if kind == "numpy":
         return numpy_arrays
     from anabranch.backends.torch import tensors
 
     return tensors
-
-
-def hide_from_compile(function: Callable[..., Any]) -> None:
-    """Make `torch.compile` call the function as it is, if PyTorch is in use."""
-    if sys.modules.get("torch"):
-        _arrays("torch").other_tools.hide_from_compile(function)
 
 
 def _known_sizes(params: Sequence[Value], inputs: Sequence[Any]) -> dict[Any, int]:
@@ -87,13 +82,13 @@ class Executable:
         tensors = [place for place, result in enumerate(source.main.results) if refers(result)]
         self._row_major = [place for place in tensors if place not in dict(lowered.origins)]
         self._origins = Origins(module, lowered.origins, len(module.main.results))
-        self._offers = any(node.op is ops.store for node in module.walk())
+        self._commits_early = any(node.op is ops.store for node in module.walk())
         self._irregular: Variants | None = Variants(source, lowered)
         self._training = Training(source, lowered)
         self._variants: dict[Variant, Executable] = {}
         self._runners: dict[Any, Runner] = {}
         self._native: dict[Any, bool] = {}
-        self._attempts: dict[str, Attempt] = {}
+        self._fast_paths: dict[str, FastPath] = {}
 
     @functools.cached_property
     def module(self) -> Module:
@@ -109,15 +104,9 @@ class Executable:
         """For writes that only PyTorch can carry out."""
         return Executable(self.source, "torch", arrays="torch")
 
-    @property
-    def attempt(self) -> Attempt | None:
-        """The fast path for tensors, once there is native code. The caller sees to it that no tool of PyTorch is on."""
-        return None if self._views else self._attempts.get("torch")
-
-    @property
-    def careful_attempt(self) -> Attempt | None:
-        """`attempt`, for a caller without guards."""
-        return self.attempt and _arrays("torch").other_tools.unless_active(self.attempt)
+    def fast_path(self, kind: str) -> FastPath | None:
+        """It exists once there is native code. The caller checks classes, NumPy's dtypes, and that no tool is on."""
+        return None if self._views or (kind == "numpy" and self.lowered.written) else self._fast_paths.get(kind)
 
     @raised_limits()
     def runner(self, arrays: str = "torch", wanted: tuple[bool, ...] | None = None) -> Runner:
@@ -129,8 +118,8 @@ class Executable:
         else:
             runner, self.chosen = choice.compile_module(self.module, self.backend, arrays)
             self._native[key] = self.chosen == "native"
-            if hasattr(runner, "attempt") and not (arrays == "torch" and self._training.makes_leaves):
-                self._attempts[arrays] = self._fast_path(runner, arrays)
+            if hasattr(runner, "fast_path") and not (arrays == "torch" and self._training.makes_leaves):
+                self._fast_paths[arrays] = self._make_fast_path(runner, arrays)
         self._runners[key] = runner
         return runner
 
@@ -139,31 +128,31 @@ class Executable:
         runner, self.chosen = choice.compile_module(passes.optimise(passes.strip_marks(module)), self.backend, "torch")
         return runner
 
-    def _fast_path(self, runner: Any, kind: str) -> Attempt:
+    def _make_fast_path(self, runner: Any, kind: str) -> FastPath:
         """The native runner checks the inputs, and Python takes part only where the results may need work."""
-        arrays, main, traced = _arrays(kind), self.lowered.module.main, self._origins.traced
-        run = runner.attempt(arrays.records_gradients if self._is_differentiable else bool, bool(self.lowered.needed))
+        arrays, main, traced = arrays_module(kind), self.lowered.module.main, self._origins.traced
+        run = runner.fast_path(arrays.records_gradients if self._is_differentiable else bool, bool(self.lowered.needed))
         pairs = [(place, number) for place, numbers in self._sharing.passed for number in numbers]
         has_lists = any(main.results[place].is_list for place, *_ in (*pairs, *traced))
         has_lists |= any(main.params[number].is_list for _, number in pairs)
 
         def call(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any] | None:
-            row, seen = run(inputs, commit and functools.partial(self._commit, arrays, inputs, commit)), [UNSHARED]
-            if row is None or has_lists:
-                return row and self._finish(kind, row, inputs)
+            results, seen = run(inputs, commit and functools.partial(self._commit, arrays, inputs, commit)), [UNSHARED]
+            if results is None or has_lists:
+                return results and self._finish(kind, results, inputs)
             for _, start, _ in traced:
-                if row[start] >= 0 or row[start] in seen:
-                    return self._finish(kind, row, inputs)
-                seen.append(row[start])
+                if results[start] >= 0 or results[start] in seen:
+                    return self._finish(kind, results, inputs)
+                seen.append(results[start])
             for place, number in pairs:
-                if row[place] is inputs[number]:
-                    return self._finish(kind, row, inputs)
+                if results[place] is inputs[number]:
+                    return self._finish(kind, results, inputs)
             for place, start, end in traced:
-                if row[start + 1] & MOVED:
-                    row[place] = arrays.laid_out(row[place], tuple(row[start + 3 : end]))
-            return row[: self._count]
+                if results[start + 1] & MOVED:
+                    results[place] = arrays.laid_out(results[place], tuple(results[start + 3 : end]))
+            return results[: self._count]
 
-        return call if pairs or traced or self._offers else run
+        return call if pairs or traced or self._commits_early else run
 
     def _kind(self, inputs: Sequence[Any]) -> str:
         for place in self._inputs:
@@ -173,34 +162,35 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         kind = self.arrays or self._kind(inputs)
-        row: Any = self._call(kind, inputs, commit)
-        for place, view in self._views:
-            row[place] = view(row[place]) if kind == "torch" else _arrays("torch").on_array(view, row[place])
-        return row
-
-    def _call(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
-        lowered, arrays = self.lowered, _arrays(kind)
-        if lowered.written and kind == "numpy":
-            for array in leaves([inputs[place] for place in lowered.written]):
-                arrays.check_writable(array, False)
         if kind == "torch":
-            arrays.other_tools.refuse("a graph")
-        if kind in self._attempts and (row := self._attempts[kind](inputs, commit)) is not None:
-            return row
+            arrays_module(kind).other_tools.refuse("a graph")
+        elif self.lowered.written:
+            for array in leaves([inputs[place] for place in self.lowered.written]):
+                numpy_arrays.check_writable(array, False)
+        results: Any = self._fast_paths[kind](inputs, commit) if kind in self._fast_paths else None
+        if results is None:
+            results = self._call_in_general(kind, inputs, commit)
+        for place, view in self._views:
+            result = results[place]
+            results[place] = view(result) if kind == "torch" else arrays_module("torch").on_array(view, result)
+        return results
+
+    def _call_in_general(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
+        lowered, arrays = self.lowered, arrays_module(kind)
         if self._irregular and self._irregular.watched and (adapted := self._irregular.adapt(arrays, inputs)):
             return self._call_variant(kind, inputs, commit, *adapted)
         if lowered.written and self.backend in ("auto", "native") and self._writes_negated(arrays, inputs):
             return self._on_pytorch(inputs, commit)
         given = self._with_stand_ins(arrays, inputs) if lowered.needed else inputs
-        offer = functools.partial(self._commit, arrays, inputs, commit) if self._offers and commit else None
+        early = functools.partial(self._commit, arrays, inputs, commit) if self._commits_early and commit else None
         if self._is_differentiable and (wanted := arrays.needs_gradient(inputs) or self._for_leaves(kind, inputs)):
-            return self._call_differentiable(arrays, inputs, given, offer, wanted)
+            return self._call_differentiable(arrays, inputs, given, early, wanted)
         runner = self._runners.get(kind) or self.runner(kind)
-        return self._finish(kind, list(runner(given, offer)), inputs)
+        return self._finish(kind, list(runner(given, early)), inputs)
 
     def _for_leaves(self, kind: str, inputs: Sequence[Any]) -> tuple[bool, ...] | None:
         """What a call wants whose inputs need no gradient, but whose own leaves may."""
-        records = kind == "torch" and self._training.makes_leaves and _arrays(kind).can_record()
+        records = kind == "torch" and self._training.makes_leaves and arrays_module(kind).can_record()
         return (False,) * max(len(inputs), 1) if records else None
 
     def _writes_negated(self, arrays: Any, inputs: Sequence[Any]) -> bool:
@@ -212,23 +202,23 @@ class Executable:
             given[place] = _filled(arrays, given[place], params[place].type, lambda: _known_sizes(params, inputs))
         return given
 
-    def _finish(self, kind: str, row: list[Any], inputs: Sequence[Any]) -> list[Any]:
+    def _finish(self, kind: str, results: list[Any], inputs: Sequence[Any]) -> list[Any]:
         """Give the results of a run without gradients the memory that they have in eager."""
-        arrays = _arrays(kind)
-        aliases = self._origins.take(row, inputs) if self._origins.traced else None
+        arrays = arrays_module(kind)
+        aliases = self._origins.take(results, inputs) if self._origins.traced else None
         if self._native[kind]:  # A result of native code is new and row-major, unless it is an input itself.
-            self._sharing.copy_inputs(arrays, row, inputs)
+            self._sharing.copy_inputs(arrays, results, inputs)
         else:
             for place in self._row_major:
-                row[place] = mapped(arrays.contiguous, row[place])
-            self._sharing.separate(arrays, row, inputs)
+                results[place] = mapped(arrays.contiguous, results[place])
+            self._sharing.separate(arrays, results, inputs)
         if aliases:
-            self._origins.restore(arrays, row, aliases)
-        del row[self._count :]
-        return row
+            self._origins.restore(arrays, results, aliases)
+        del results[self._count :]
+        return results
 
     def _call_differentiable(
-        self, arrays: Any, inputs: Sequence[Any], given: Sequence[Any], offer: Commit | None, wanted: tuple[bool, ...]
+        self, arrays: Any, inputs: Sequence[Any], given: Sequence[Any], early: Commit | None, wanted: tuple[bool, ...]
     ) -> list[Any]:
         """The graph reads copies of the written inputs, as the backward pass may need what they held."""
         lowered, runner = self._training.lowered, self._runners.get(wanted) or self.runner("torch", wanted)
@@ -242,29 +232,31 @@ class Executable:
         copies = list(given)
         for place in self._training.read_and_written:
             copies[place] = mapped(arrays.Tensor.clone, given[place])
-        row = list(runner(copies, Redirected(offer or len, targets) if lowered.written else offer))  # type: ignore[arg-type]
-        aliases = self._origins.take(row, inputs) if self._origins.traced else None
+        results = list(runner(copies, Redirected(early or len, targets) if lowered.written else early))  # type: ignore[arg-type]
+        aliases = self._origins.take(results, inputs) if self._origins.traced else None
         for place in self._row_major:
-            row[place] = mapped(arrays.contiguous, row[place])
-        for place, before, final in zip(lowered.finals, versions, row[len(row) - len(versions) :], strict=False):
+            results[place] = mapped(arrays.contiguous, results[place])
+        for place, before, final in zip(
+            lowered.finals, versions, results[len(results) - len(versions) :], strict=False
+        ):
             _take_history(arrays, given[place], targets[place], before, final)
         if aliases:
-            self._origins.restore(arrays, row, aliases)
-        del row[self._count :]
-        return row
+            self._origins.restore(arrays, results, aliases)
+        del results[self._count :]
+        return results
 
     def _commit(self, arrays: Any, inputs: Sequence[Any], commit: Commit, stores: dict[int, Any]) -> None:
-        row = [stores.get(place) for place in range(len(self.lowered.module.main.results))]
-        aliases = self._origins.take(row, inputs)
-        row = mapped(arrays.clone, row)
-        self._origins.restore(arrays, row, aliases)
-        if own := {place: row[place] for place in stores if place < self._count}:
+        results = [stores.get(place) for place in range(len(self.lowered.module.main.results))]
+        aliases = self._origins.take(results, inputs)
+        results = mapped(arrays.clone, results)
+        self._origins.restore(arrays, results, aliases)
+        if own := {place: results[place] for place in stores if place < self._count}:
             commit(own)
 
     def _call_variant(
         self, kind: str, inputs: Sequence[Any], commit: Commit | None, variant: Variant, adapted: list[Any]
     ) -> list[Any]:
-        arrays = _arrays(kind)
+        arrays = arrays_module(kind)
         if variant not in self._variants:
             made = Executable(variant_module(self.source, variant), self.backend, arrays=self.arrays)
             made._irregular = None
@@ -284,9 +276,9 @@ class Executable:
 
         changed = [inputs[each.place] for each in variant if adapted[each.place] is not inputs[each.place]]
         originals = {key(x): x for x in leaves(changed) if 0 not in x.shape} if self._origins.traced else {}
-        row = self._variants[variant](adapted, commit and forward)
+        results = self._variants[variant](adapted, commit and forward)
         self.chosen = self._variants[variant].chosen
-        return renamed(list(row))
+        return renamed(list(results))
 
 
 def _take_history(arrays: Any, old: Any, target: Any, version: Any, final: Any) -> None:

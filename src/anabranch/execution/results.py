@@ -52,18 +52,18 @@ class Sharing:
         ]
         self.shared = sorted({number for place in self.suspects for number in inputs[place]})
 
-    def copy_inputs(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
+    def copy_inputs(self, arrays: Any, results: list[Any], inputs: Sequence[Any]) -> None:
         """Copy the results that are inputs themselves."""
         for place, numbers in self.passed:
             given = set(map(id, leaves([inputs[number] for number in numbers])))
-            row[place] = mapped(lambda x, given=given: arrays.clone(x) if id(x) in given else x, row[place])  # type: ignore[misc]
+            results[place] = mapped(lambda x, given=given: arrays.clone(x) if id(x) in given else x, results[place])  # type: ignore[misc]
 
-    def separate(self, arrays: Any, row: list[Any], inputs: Sequence[Any]) -> None:
+    def separate(self, arrays: Any, results: list[Any], inputs: Sequence[Any]) -> None:
         """Copy the results that share memory with anything."""
         for place in self.constants:
-            row[place] = mapped(arrays.clone, row[place])
-        if self.suspects and (self.shared or len(self.suspects) > 1 or type(row[self.suspects[0]]) is list):
-            _unshare(arrays, row, self.suspects, [x for place in self.shared for x in leaves(inputs[place])])
+            results[place] = mapped(arrays.clone, results[place])
+        if self.suspects and (self.shared or len(self.suspects) > 1 or type(results[self.suspects[0]]) is list):
+            _unshare(arrays, results, self.suspects, [x for place in self.shared for x in leaves(inputs[place])])
 
 
 def _only_passes(value: Value) -> bool:
@@ -75,9 +75,9 @@ def _is_constant(value: Value) -> bool:
     return node is not None and (node.op is ops.constant or (node.op is ops.full and not value.rank))
 
 
-def _unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence[Any]) -> None:
-    """Copy the tensors at these places of the row, as far as they overlap each other or the `fixed` tensors."""
-    mine = [x for place in places for x in leaves(row[place])]
+def _unshare(arrays: Any, results: list[Any], places: Sequence[int], fixed: Sequence[Any]) -> None:
+    """Copy the tensors at these places of the results, as far as they overlap each other or the `fixed` tensors."""
+    mine = [x for place in places for x in leaves(results[place])]
     if not mine:
         return
     spans = [(*arrays.span(x), number) for number, x in enumerate(mine)] + [(*arrays.span(x), -1) for x in fixed]
@@ -97,7 +97,7 @@ def _unshare(arrays: Any, row: list[Any], places: Sequence[int], fixed: Sequence
     if clashes - {-1}:
         new = iter([arrays.clone(x) if number in clashes else x for number, x in enumerate(mine)])
         for place in places:
-            row[place] = mapped(lambda _: next(new), row[place])
+            results[place] = mapped(lambda _: next(new), results[place])
 
 
 def _dense(shape: Sequence[int]) -> list[int]:
@@ -129,11 +129,11 @@ class _Found(NamedTuple):
     computed: Any
     base: Any  # The input that it lies in, or None.
 
-    def get(self, row: list[Any]) -> Any:
-        return row[self.place] if self.item is None else row[self.place][self.item]
+    def get(self, results: list[Any]) -> Any:
+        return results[self.place] if self.item is None else results[self.place][self.item]
 
-    def set(self, row: list[Any], value: Any) -> None:
-        holder, key = (row, self.place) if self.item is None else (row[self.place], self.item)
+    def set(self, results: list[Any], value: Any) -> None:
+        holder, key = (results, self.place) if self.item is None else (results[self.place], self.item)
         holder[key] = value
 
     def within(self, arrays: Any, base: Any) -> Any:
@@ -148,16 +148,16 @@ class Origins:
         self.traced = [(place, start, starts[k + 1]) for k, (place, start) in enumerate(origins)]
         self.is_list = [result.is_list for result in module.main.results]
 
-    def take(self, row: list[Any], inputs: Sequence[Any]) -> list[_Found]:
-        """Take the views of inputs out of the row, so that nobody copies them. Gives the work left to `restore`."""
+    def take(self, results: list[Any], inputs: Sequence[Any]) -> list[_Found]:
+        """Take the views of inputs out of the results, so that nobody copies them. Gives the work left to `restore`."""
         found = []
         for place, start, end in self.traced:
-            if row[place] is None or row[start] is None:
+            if results[place] is None or results[start] is None:
                 continue
-            entries: Any = [(None, row[place], row[start:end])]
+            entries: Any = [(None, results[place], results[start:end])]
             if self.is_list[place]:
-                row[place] = list(row[place])
-                entries = zip(itertools.count(), row[place], zip(*row[start:end], strict=True), strict=False)
+                results[place] = list(results[place])
+                entries = zip(itertools.count(), results[place], zip(*results[start:end], strict=True), strict=False)
             for item, computed, (origin, kind, offset, *strides) in entries:
                 if computed is None:
                     continue
@@ -169,10 +169,10 @@ class Origins:
                 origin = UNSHARED if base is None and origin >= 0 else origin
                 found.append(_Found(place, item, origin, kind, offset, strides, computed, base))
                 if base is not None and not getattr(computed, "requires_grad", False):
-                    found[-1].set(row, None)
+                    found[-1].set(results, None)
         return found
 
-    def restore(self, arrays: Any, row: list[Any], found: list[_Found]) -> None:
+    def restore(self, arrays: Any, results: list[Any], found: list[_Found]) -> None:
         """To be called once the written inputs have their new history, which their views then share."""
         groups: dict[Any, list[_Found]] = defaultdict(list)
         for number, each in enumerate(found):
@@ -180,19 +180,19 @@ class Origins:
                 groups[number if each.origin == UNSHARED else each.origin].append(each)
             else:
                 alias = each.within(arrays, each.base)
-                each.set(row, arrays.with_history_of(alias, each.computed, each.kind & DETACHED))
+                each.set(results, arrays.with_history_of(alias, each.computed, each.kind & DETACHED))
         for first, *others in groups.values():
             if others:
-                _share(arrays, row, [first, *others])
+                _share(arrays, results, [first, *others])
             else:
-                first.set(row, _alone(arrays, first, first.get(row)))
+                first.set(results, _alone(arrays, first, first.get(results)))
 
 
 def _alone(arrays: Any, found: _Found, x: Any) -> Any:
     return arrays.laid_out(x, tuple(found.strides)) if found.kind & MOVED else arrays.contiguous(x)
 
 
-def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
+def _share(arrays: Any, results: list[Any], members: list[_Found]) -> None:
     """Make these results, which lie in one storage of the program's own, views of one tensor."""
     if any(each.kind & PERHAPS_A_COPY for each in members):
         raise CaptureError(
@@ -200,7 +200,7 @@ def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
             "depends on strides that the graph does not know\nhint: call `.clone()` on one of them"
         )
     members.sort(key=lambda each: (each.kind & VIEWED, bool(each.kind & DETACHED) != bool(each.kind & VIEWED)))
-    values = [each.get(row) for each in members]
+    values = [each.get(results) for each in members]
     windows = {(each.offset, *each.strides, *x.shape) for x, each in zip(values, members, strict=True)}
     # One view, given several times, keeps the place in autograd's graph that other results lead to.
     is_one = len(windows) == 1 and all(getattr(x, "requires_grad", False) for x in values)
@@ -218,4 +218,4 @@ def _share(arrays: Any, row: list[Any], members: list[_Found]) -> None:
         base = whole = _alone(arrays, members[0], values[0])
     for x, each in zip(values, members, strict=True):
         alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED and not is_one else whole
-        each.set(row, arrays.with_history_of(alias, x, each.kind & DETACHED))
+        each.set(results, arrays.with_history_of(alias, x, each.kind & DETACHED))

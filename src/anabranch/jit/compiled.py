@@ -13,9 +13,11 @@ from typing import Any
 from torch import nn
 
 from anabranch import settings
+from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import replaces
 from anabranch.capture.interpreter.heap import blank
 from anabranch.execution.choice import check_backend
+from anabranch.execution.entry import Callee
 from anabranch.jit.arguments import has_hooks
 from anabranch.jit.dispatcher import Dispatcher
 from anabranch.jit.methods import MethodDispatcher, RunsAsPython
@@ -23,19 +25,9 @@ from anabranch.torchlib import private
 from anabranch.transforms import functorch  # noqa: F401
 
 
-class _Compiled:
+class _Compiled(Callee):
     __wrapped__: Any
     _dispatcher: Dispatcher
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        dispatcher = self._dispatcher
-        entry = dispatcher.newest
-        # The commonest call takes as few Python frames as it can: each costs a fifth of a tiny eager operation.
-        if entry is not None and not kwargs and type(found := entry.enter(args, kwargs)) is tuple:
-            if entry.attempt is not None and (row := entry.attempt(found[0])) is not None:
-                return row[0] if entry.gives_first else entry.build(row, found[1])
-            return entry(found[0], found[1], args, kwargs)
-        return dispatcher.call(args, kwargs)
 
     @property
     def captures(self) -> int:
@@ -48,11 +40,13 @@ class _Compiled:
         return list(self._dispatcher.recaptures)
 
 
-private.hide_from_dynamo(_Compiled.__call__)
+private.hide_from_dynamo(Callee.__call__)
 
 
-@replaces(_Compiled.__call__)
-def _inside_another(compiled: _Compiled, /, *args: Any, **kwargs: Any) -> Any:
+@replaces(Callee.__call__)
+def _inside_another(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(compiled, _Compiled):
+        intrinsics.refuse("a `Program` is called inside code that is being captured")
     return compiled.__wrapped__(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""One capture under `jit`, ready to be called: it runs the graph, writes state back and builds the result."""
+"""One capture under `jit`: its guards, its locks, and the modes of PyTorch that it runs in."""
 
 from __future__ import annotations
 
@@ -17,11 +17,9 @@ from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
 from anabranch.capture.builtins.python_calls import OBSERVER
-from anabranch.execution import Executable
-from anabranch.execution.executable import Attempt
+from anabranch.execution import Executable, entry
 from anabranch.guards import Checker, native, python
-from anabranch.ir.interface import patterns
-from anabranch.jit import histories, inference, late_reads, nested, state, turns  # noqa: F401
+from anabranch.jit import histories, inference, late_reads, nested, turns  # noqa: F401
 from anabranch.torchlib import private
 
 _STALE = object()
@@ -42,27 +40,21 @@ def _gives_history(executable: Executable) -> bool:
     return not flow.computed.keys().isdisjoint(flow.behind(flow.results.values()))
 
 
-class Entry:
+class Entry(entry.Entry):
     def __init__(
         self, captured: Captured, backend: str, dispatch: Callable[[Any, Any], Any], tracks_gradients: bool
     ) -> None:
         """`dispatch` takes a call whose guards another thread has undone in the meantime."""
-        self.guards, self.state = captured.guards, captured.state
-        self.calls_python, self.report = captured.calls_python, captured.report
-        self.executable = Executable(captured.module, backend, arrays="torch")
-        self.enter: Checker = python.checker(self.guards)
-        self.attempt: Attempt | None = None  # For warm calls with nothing to commit.
-        self.build = state.builder(captured.signature.result)
-        self.gives_first = captured.signature.result == patterns.Leaf(0)
-        self._dispatch, self._flags = weakref.WeakMethod(dispatch), captured.signature.requires_grad
-        self._inference, self._ending = captured.inference, captured.ending
+        super().__init__(Executable(captured.module, backend, arrays="torch"), captured.signature, captured.state)
+        self.guards, self.calls_python, self.report = captured.guards, captured.calls_python, captured.report
+        self.enter = python.checker(self.guards)
+        self._dispatch, self._calls = weakref.WeakMethod(dispatch), 0
+        self._inference, self._ending, self._late_reads = captured.inference, captured.ending, captured.late_reads
         # Called under `no_grad`, it switches gradients on. Its graph detaches all that it computes outside that part.
         self._enables_grad = tracks_gradients and not torch.is_grad_enabled() and _gives_history(self.executable)
         # Python that runs midway may wait for another thread, so such a call must not hold that thread up.
-        self._contended = [] if self.calls_python else [place for place, x in enumerate(self.state) if x.is_read]
+        self._contended = [] if self.calls_python else [place for place, x in enumerate(self.writes) if x.is_read]
         self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
-        self._is_plain, self._calls = not (self.state or self.calls_python or self.report.shows_bars), 0
-        self._late_reads = captured.late_reads
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
         self._calls += 1
@@ -85,42 +77,29 @@ class Entry:
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        if self._late_reads:
-            return late_reads.watching(self._late_reads, self._run_and_write, inputs, objects, args, kwargs)
-        return self._run_and_write(inputs, objects, args, kwargs)
-
-    def _run_and_write(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        if self._is_plain:
-            return self.build(self._run(inputs), objects)
-        writer = state.Writer(self.state, inputs, objects)
         token = OBSERVER.set(lambda: self._observe(args, kwargs)) if self.calls_python else None
+        execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
-            row = (self._run_with_bars if self.report.shows_bars else self._run)(inputs, writer.commit)
+            if self._late_reads:
+                return late_reads.watching(self._late_reads, functools.partial(self.run, execute), inputs, objects, {})
+            return self.run(execute, inputs, objects, {})
         finally:
             if token:
                 OBSERVER.reset(token)
-        return self.build(row, objects, writer.finish(row))
 
-    def _run_with_bars(self, inputs: Sequence[Any], commit: Commit) -> Sequence[Any]:
+    def _execute_with_bars(self, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         with bars.closing():
-            return self._run(inputs, commit)
+            return self._execute(inputs, commit)
 
-    def _run(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        for flag in self._flags:
-            inputs[flag.input].requires_grad_(flag.during)
+    def _execute(self, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         if self._inference.is_set or torch.is_inference_mode_enabled():
-            row = inference.run(self.executable, self._inference, inputs, commit)
-        elif self._ending:
-            row = histories.run(self.executable, self._ending, inputs, commit)
-        elif self._enables_grad:
+            return inference.run(self.executable, self._inference, inputs, commit)
+        if self._ending:
+            return histories.run(self.executable, self._ending, inputs, commit)
+        if self._enables_grad:
             with torch.enable_grad():
-                row = self.executable(inputs, commit)
-        else:
-            row = self.executable(inputs, commit)
-        for flag in self._flags:
-            if flag.result is not None:
-                inputs[flag.input].requires_grad_(row[flag.result])
-        return row
+                return self.executable(inputs, commit)
+        return self.executable(inputs, commit)
 
     @functools.cached_property
     def _look_midway(self) -> Checker:
@@ -131,9 +110,10 @@ class Entry:
         return _summary(found[0] if type(found) is tuple else found)
 
     def _warm_up(self) -> None:
-        """What is called twice will be called often, so it gets the shortest way."""
-        is_bare = self._is_plain and not (self._inference.is_set or self._flags or self._ending or self._enables_grad)
-        self.attempt = self.executable.attempt if is_bare else None
+        """What is called twice will be called often, so it gets the fast path and guards in C."""
+        changes_outside = self.writes or self.calls_python or self.report.shows_bars or self.signature.requires_grad
+        if not (changes_outside or self._inference.is_set or self._ending or self._enables_grad):
+            self.fast_path = self.executable.fast_path("torch")
         if self.executable.chosen == "native":
             try:
                 self.enter = native.checker(self.guards, self.enter, link.load_shared("guards.c"))

@@ -26,26 +26,26 @@ def run(executable: Executable, ending: Ending, inputs: Sequence[Any], commit: C
     was_enabled = torch.is_grad_enabled()
     try:
         private.SET_GRAD_ENABLED(not ending.is_off_tape)
-        row = list(executable(inputs, commit))
+        results = list(executable(inputs, commit))
         private.SET_GRAD_ENABLED(True)
-        return _restore(ending, row)
+        return _restore(ending, results)
     finally:
         private.SET_GRAD_ENABLED(was_enabled)
 
 
-def _restore(ending: Ending, row: list[Any]) -> list[Any]:
+def _restore(ending: Ending, results: list[Any]) -> list[Any]:
     for places, flag in ending.spent:
-        made = mapped(functools.partial(_spent, flag is None or row[flag]), row[places[0]])
+        made = mapped(functools.partial(_spent, flag is None or results[flag]), results[places[0]])
         for place in places:
-            row[place] = made
+            results[place] = made
     for places, attributes, is_parameter in ending.leaves:
-        if (leaf := row[places[0]]) is None:
+        if (leaf := results[places[0]]) is None:
             continue
         leaf = leaf.detach() if ending.is_off_tape else leaf
         if leaf.is_leaf:
-            leaf.requires_grad, leaf.grad = patterns.build(attributes, row)
+            leaf.requires_grad, leaf.grad = patterns.build(attributes, results)
         if is_parameter:
             leaf.__class__ = torch.nn.Parameter  # Other results may already lead back to this very tensor.
         for place in places:
-            row[place] = leaf
-    return row
+            results[place] = leaf
+    return results

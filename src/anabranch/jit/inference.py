@@ -48,7 +48,7 @@ def run(executable: Executable, results: Results, inputs: Sequence[Any], commit:
     for place in executable.lowered.written if results.leaves_mode or not outer else ():
         given[place] = mapped(writable, given[place])
     with torch.inference_mode(False) if outer and results.leaves_mode else contextlib.nullcontext():
-        row = executable(given, commit)
+        values = executable(given, commit)
     known.update((id(x), (x, x)) for place in set().union(*results.bases) for x in leaves(inputs[place]))
-    described = zip(row, results.kinds, results.bases, strict=True)
+    described = zip(values, results.kinds, results.bases, strict=True)
     return [mapped(functools.partial(outward, kind, places), value) for value, kind, places in described]

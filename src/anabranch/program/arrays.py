@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from anabranch.errors import InputError
 from anabranch.ir import DType, ListType, TensorType, Type
 from anabranch.ir.interface import arrays
+from anabranch.ir.interface.nested import map_typed
 
 Flavour = Callable[[Any, TensorType], Any]  # Converts one tensor or array.
 
@@ -29,6 +30,18 @@ def to_result_array(tensor: Any, type_: TensorType) -> np.ndarray:
     if type_.dtype is DType.bfloat16:
         raise InputError("this program returns bfloat16, which NumPy lacks\nhint: pass tensors")
     return to_array(tensor, type_)
+
+
+def convert(flavour: Flavour, values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+    """Convert flat values. What was one object stays one."""
+    made: dict[int, Any] = {}
+
+    def once(tensor: Any, type_: TensorType) -> Any:
+        if id(tensor) not in made:
+            made[id(tensor)] = flavour(tensor, type_)
+        return made[id(tensor)]
+
+    return [map_typed(once, value, type_) for value, type_ in zip(values, types, strict=True)]
 
 
 def filled_copy(value: Any, type_: Type) -> Any:

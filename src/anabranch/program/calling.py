@@ -1,43 +1,68 @@
-"""From a Python call to the flat inputs of "main", and from its results back to Python."""
+"""The entry of a `Program`. It matches arguments against the signature, and keeps the state between calls."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from anabranch.archive import python_signature
+from anabranch import archive, forks
+from anabranch.backends.host import Commit
 from anabranch.errors import InputError
-from anabranch.ir import Type
-from anabranch.ir.interface import patterns
-from anabranch.ir.interface.matching import Mismatch, apply_update, follow, matcher, size_check
+from anabranch.execution.entry import Entry
+from anabranch.execution.executable import Executable, arrays_module
+from anabranch.guards import Guards, Path, Predicate, python
+from anabranch.ir import ScalarType, TensorType, ops
+from anabranch.ir.constants import optional_torch
+from anabranch.ir.interface import patterns, slots
+from anabranch.ir.interface.matching import Mismatch, matcher, size_check
+from anabranch.ir.interface.nested import leaves, map_typed
 from anabranch.ir.interface.signature import Alias, Signature, Update
+from anabranch.program.arrays import Flavour, convert, holds_tensors, to_array, to_result_array, to_tensor
 
 
-class Targets(NamedTuple):
-    """Objects among the arguments of one call."""
+class ProgramEntry(Entry):
+    """A program has one graph, so its entry is its dispatcher too."""
 
-    updated: list[Any]  # One for each update.
-    aliases: dict[int, Any]  # By identity.
-
-
-class Caller:
-    def __init__(self, signature: Signature, types: Sequence[Type], names: Sequence[str]) -> None:
-        self.signature, self.python = signature, python_signature(signature)
-        self.names = [parameter.name for parameter in signature.parameters]
-        self.matchers = [matcher(parameter.pattern, types) for parameter in signature.parameters]
-        self.input_names, self.updates = names, (*signature.partial_updates, *signature.updates)
-        self.check_sizes = size_check(types, names)
-        # Whether each argument can be checked alone, and none needs a flag set.
-        self.is_simple = not (self.check_sizes or signature.identical or signature.requires_grad)
+    def __init__(self, contents: archive.Contents, backend: str) -> None:
+        signature, main = contents.signature, contents.module.main
+        super().__init__(Executable(contents.module, backend), signature, _writes(signature))
+        self.state, self.lock = contents.state, forks.lock()
+        self.types, self.result_types = [x.type for x in main.params], [x.type for x in main.results]
+        self.input_names = [param.name or f"input{place}" for place, param in enumerate(main.params)]
+        self.names, self.python = [item.name for item in signature.parameters], archive.python_signature(signature)
+        self.matchers = [matcher(parameter.pattern, self.types) for parameter in signature.parameters]
+        self.check_sizes = size_check(self.types, self.input_names)
         plain = all(parameter.kind.startswith("POSITIONAL") for parameter in signature.parameters)
         self.plain_count = len(self.names) if plain else -1  # A call with this many arguments needs no binding.
         self.defaults = [item.default for item in self.python.parameters.values() if item.default is not item.empty]
+        self._tensor_arguments = [place for place in range(signature.arguments) if holds_tensors(self.types[place])]
+        self._state_flavour: Flavour | None = None
+        self._is_warm = False
+        self.newest: Entry | None = None  # Itself, once it has guards.
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        return self.build(self.executable(self._flatten(args)), ())
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        values = self._bind(args, kwargs) if kwargs or len(args) != self.plain_count else args
+        if self.state:
+            with self.lock:
+                return self._call(values)
+        if (
+            self.fast_path
+            and type(found := self.enter(values, {})) is tuple
+            and (results := self.fast_path(found[0])) is not None
+        ):
+            return self.build(results, ())
+        return self._call(values)
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """A value for each parameter."""
         if not kwargs and 0 < self.plain_count - len(args) <= len(self.defaults):
             return (*args, *self.defaults[len(args) - self.plain_count :])
@@ -48,69 +73,172 @@ class Caller:
         bound.apply_defaults()
         return list(bound.arguments.values())
 
-    def flatten(self, values: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-        row: list[Any] = [None] * self.signature.arguments
+    def _flatten(self, values: Sequence[Any]) -> list[Any]:
+        """The inputs of the graph, checked against their types."""
+        inputs: list[Any] = [None] * self.signature.arguments
         for name, match, value in zip(self.names, self.matchers, values, strict=True):
             try:
-                match(value, row)
+                match(value, inputs)
             except Mismatch as mismatch:
                 raise InputError(f"the argument {mismatch.under(name)}") from None
-        row += state
+        inputs += self.state
         if self.check_sizes:
             try:
-                self.check_sizes(row)
+                self.check_sizes(inputs)
             except Mismatch as mismatch:
                 raise InputError(f"the argument {mismatch}") from None
         for first, second, same in self.signature.identical:
-            if (row[first] is row[second]) is not same:
+            if (inputs[first] is inputs[second]) is not same:
                 names = " and ".join(self.input_names[place] for place in (first, second))
                 raise InputError(f"the arguments {names} must be {'one tensor' if same else 'two'}, as at capture")
-        for flag in self.signature.requires_grad:
-            if not isinstance(row[flag.input], np.ndarray):
-                row[flag.input].requires_grad_(flag.during)
-        return row
+        return inputs
 
-    def set_last_flags(self, row: Sequence[Any], results: Sequence[Any]) -> None:
-        for flag in self.signature.requires_grad:
-            if flag.result is not None and not isinstance(row[flag.input], np.ndarray):
-                row[flag.input].requires_grad_(results[flag.result])
+    def _call(self, values: Sequence[Any]) -> Any:
+        inputs = self._flatten(values)
+        classes = {type(tensor) for place in self._tensor_arguments for tensor in leaves(inputs[place])}
+        has_arrays = np.ndarray in classes
+        gives_arrays = classes == {np.ndarray} if classes else sys.modules.get("torch") is None
+        flavour = to_array if gives_arrays and not self._wants_torch else to_tensor
+        if has_arrays:
+            self._require_writable(inputs, flavour)
+        targets, aliases = self._targets(values) if self.writes or self.signature.aliases else ((), {})
+        if (is_mixed := has_arrays and flavour is to_tensor) or self.state or not classes:
+            execute = functools.partial(self._execute_as, flavour, is_mixed, gives_arrays)
+            return self.run(execute, inputs, targets, aliases)
+        result = self.run(self.executable, inputs, targets, aliases)
+        if not self._is_warm:
+            self._is_warm = True
+            self._warm_up(values, "numpy" if has_arrays else "torch")
+        return result
 
-    def targets(self, values: Sequence[Any]) -> Targets:
-        """They are found before any of them changes."""
+    def _execute_as(
+        self, flavour: Flavour, is_mixed: bool, gives_arrays: bool, given: Sequence[Any], commit: Commit | None
+    ) -> Mapping[int, Any]:
+        """Run on one kind of array, and carry the state over. Gives the visible results, in the caller's kind."""
+        count, inputs = self.signature.arguments, given
+        if is_mixed or self._state_flavour is not flavour:
+            inputs = convert(flavour, given, self.types)
+            self.state, self._state_flavour = inputs[count:], flavour
+        # An argument that comes back is the caller's own object again.
+        own = {id(new): old for new, old in zip(leaves(inputs[:count]), leaves(given[:count]), strict=True)}
+        outward = (lambda x, t: own[id(x)] if id(x) in own else to_result_array(x, t)) if gives_arrays else to_tensor
+        latest: dict[int, Any] = {}
+
+        def take(stored: Mapping[int, Any]) -> Any:
+            for carry in self.signature.carries:
+                if carry.result in stored:
+                    value = map_typed(flavour, stored[carry.result], self.result_types[carry.result])
+                    self.state[carry.input - count] = value
+            for place in self._visible.intersection(stored):
+                latest[place] = map_typed(outward, stored[place], self.result_types[place])
+            return latest
+
+        results = self.executable(inputs, (lambda stored: commit(take(stored))) if commit else take)
+        return take(dict(enumerate(results)))
+
+    def _warm_up(self, values: Sequence[Any], kind: str) -> None:
+        """Guard for the classes of these arguments, which later calls most likely bring too.
+
+        That is all that the fast path leaves unchecked, if the arguments are flat and independent of each other.
+        """
+        signature, guards = self.signature, Guards()
+        writes_arrays = kind == "numpy" and self.executable.lowered.written
+        if (
+            writes_arrays
+            or self.check_sizes
+            or self.writes
+            or signature.aliases
+            or signature.identical
+            or signature.requires_grad
+        ):
+            return
+        require = functools.partial(guards.add, label="")
+        require(guards.args.apply(len), Predicate.EQUALS, len(values))
+        inputs: dict[int, Path] = {}
+        for place, (parameter, value) in enumerate(zip(signature.parameters, values, strict=True)):
+            path = guards.args.item(place)
+            match parameter.pattern:
+                case patterns.Const(constant):
+                    require(path, Predicate.IS, constant)
+                case patterns.Leaf(index) if index not in inputs and _is_plain(value, self.types[index], kind):
+                    inputs[index] = path
+                    require(path.type(), Predicate.IS, type(value))
+                    if type(value) is np.ndarray:
+                        require(path, Predicate.DTYPE, value.dtype)
+                case _:
+                    return
+        if kind == "torch":
+            require(guards.constant(arrays_module(kind).other_tools.active).call(), Predicate.IS, None)
+        guards.result = Path.tuple_of([Path.tuple_of([inputs[at] for at in sorted(inputs)]), guards.constant(())])
+        self.enter = python.checker(guards)
+        self.fast_path = self.executable.fast_path(kind)
+        self.newest = self if self.plain_count >= 0 else None
+
+    def _require_writable(self, inputs: Sequence[Any], flavour: Flavour) -> None:
+        for place in self.executable.lowered.written:
+            name = self.input_names[place]
+            for array in leaves(inputs[place]):
+                if isinstance(array, np.ndarray) and not array.flags.writeable:
+                    raise InputError(f"the argument {name} is read-only, and the program writes to it")
+                if isinstance(array, np.ndarray) and flavour is to_tensor and min(array.strides, default=0) < 0:
+                    raise InputError(f"the argument {name} is written, so its strides cannot be negative")
+
+    def _targets(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """Among the arguments: the owner of each slot that is written, and by identity those that results refer to."""
 
         def find(place: Update | Alias) -> Any:
-            return follow(values[self.names.index(place.parameter)], place.path)
+            return slots.follow(values[self.names.index(place.parameter)], place.path)
 
-        aliases = {alias.identity: find(alias) for alias in self.signature.aliases}
-        updated = list(map(find, self.updates))
-        if updated:
-            self._require_unshared(values, updated)
-        return Targets(updated, aliases)
-
-    def _require_unshared(self, values: Sequence[Any], updated: list[Any]) -> None:
-        """The graph takes what it changes to have no other names than it had in the example."""
-        places = collections.Counter(id(part) for value in values for part in _containers(value))
-        whole = list(zip(updated, self.updates, strict=True))[len(self.signature.partial_updates) :]
+        whole = [(find(update), update) for update in self.signature.updates]
+        # The graph takes what it changes to have no other names than it had in the example.
+        places = collections.Counter(id(part) for value in values if whole for part in _containers(value))
         for target, update in whole:
-            same = [other for found, other in whole if found is target and other.pattern == update.pattern]
-            if places[id(target)] > len(same):
+            if places[id(target)] > sum(found is target and other.pattern == update.pattern for found, other in whole):
                 raise InputError(f"the program changes `{update.parameter}`, which is also part of another argument")
+        owners = [*map(find, self.signature.partial_updates), *(target for target, _ in whole)]
+        return owners, {alias.identity: find(alias) for alias in self.signature.aliases}
 
-    def update(self, targets: Targets, results: Mapping[int, Any], is_final: bool) -> dict[int, Any]:
-        """Carry out the updates whose values are all among the results, which a failed run has only some of.
+    @functools.cached_property
+    def _visible(self) -> frozenset[int]:
+        """The results that the caller gets to see."""
+        shown = (self.signature.result, *(write.pattern for write in self.writes))
+        flags = (flag.result for flag in self.signature.requires_grad if flag.result is not None)
+        return frozenset(place for pattern in shown for place in patterns.leaves(pattern)).union(flags)
 
-        Gives the objects that the call's result may share with its arguments, by identity.
-        """
-        made, count = dict(targets.aliases), len(self.signature.partial_updates)
-        for number in range(count) if count and not is_final else range(count, len(self.updates)):
-            target, pattern = targets.updated[number], self.updates[number].pattern
-            if not all(place in results for place in patterns.leaves(pattern)):
-                continue
-            if number < count and not isinstance(target, (list, set, collections.deque)):
-                _assign(target, pattern, results)
-            else:
-                apply_update(target, patterns.build_contents(pattern, results, made))
-        return made
+    @functools.cached_property
+    def _wants_torch(self) -> bool:
+        """Whether to run on tensors even for arrays, so as to show a tensor as PyTorch does."""
+        shows = (node.operands for node in self.executable.source.walk() if node.op in (ops.emit, ops.check))
+        texts = (part for part in patterns.walk(self.signature.result) if isinstance(part, patterns.Formatted))
+        shown = [self.result_types[place] for part in texts for place in patterns.leaves(part)]
+        shown += [operand.type for operands in shows for operand in operands]
+        return any(map(holds_tensors, shown)) and optional_torch() is not None
+
+
+def _is_plain(value: Any, type_: Any, kind: str) -> bool:
+    """Whether the graph takes the value as it is, and native code checks all of its type but the class."""
+    if isinstance(type_, ScalarType):
+        return type(type_.value) is not int
+    return isinstance(type_, TensorType) and (kind == "torch" or type(value) is np.ndarray)
+
+
+def _writes(signature: Signature) -> list[slots.Write]:
+    """Single slots of the arguments are written early. At the end, each changed argument gets all its contents."""
+    found = []
+    for update in signature.partial_updates:
+        key: Any
+        match update.pattern:
+            case patterns.Object(patterns.ClassRef(base="dict"), (patterns.Const(entry), pattern)):
+                key = (entry,)
+            case patterns.Object(patterns.ClassRef(base="object"), (), ((key, pattern),)):
+                pass
+            case pattern:
+                key = slots.ITEMS
+        found.append(slots.Write(key=key, pattern=pattern, results=patterns.leaves(pattern), is_early_only=True))
+    for update in signature.updates:
+        results = None if signature.partial_updates else patterns.leaves(update.pattern)
+        found.append(slots.Write(key=slots.WHOLE, pattern=update.pattern, results=results))
+    return found
 
 
 def _containers(value: Any) -> Iterator[Any]:
@@ -120,16 +248,3 @@ def _containers(value: Any) -> Iterator[Any]:
         yield value
         for part in vars(value).values() if is_record else value.values() if isinstance(value, dict) else value:
             yield from _containers(part)
-
-
-def _assign(target: Any, pattern: Any, results: Mapping[int, Any]) -> None:
-    """Set or delete the one entry or attribute that the pattern has."""
-    if pattern.items:
-        key, value = (patterns.build(item, results) for item in pattern.items)
-        base: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
-        base.pop(target, key, None) if value is patterns.MISSING else base.__setitem__(target, key, value)
-    for name, part in pattern.attributes:
-        if (value := patterns.build(part, results)) is not patterns.MISSING:
-            object.__setattr__(target, name, value)
-        elif follow(target, [("attribute", name)]) is not patterns.MISSING:
-            object.__delattr__(target, name)

@@ -18,23 +18,19 @@ import torch
 from anabranch import torchlib
 from anabranch.ir import Value
 from anabranch.ir.interface.patterns import MISSING as MISSING
+from anabranch.ir.interface.slots import CONTENTS as CONTENTS
+from anabranch.ir.interface.slots import ITEMS as ITEMS
+from anabranch.ir.interface.slots import KEYS as KEYS
+from anabranch.ir.interface.slots import Marker as Marker
 
 if TYPE_CHECKING:
     from anabranch.capture.syntax.code import Code
 
 
-@dataclass(frozen=True, eq=False)
-class Marker:
-    name: str
-
-
 DEAD = Marker("dead")  # No path reads this value, or reaches this point.
 DONE = Marker("done")  # What an exhausted iterator gives.
-# Heap keys, besides an attribute's name and `(key,)` for an entry of a dict.
-ITEMS = Marker("items")  # Of a list, deque or set.
-KEYS = Marker("keys")  # Those that an outside dict had when the call began.
+# Heap keys, besides those of slots.
 ORDER = Marker("order")  # The keys added to a dict.
-CONTENTS = Marker("contents")  # Of a cell or a context variable.
 STAMP = Marker("stamp")  # Changes when the positions of a list's items do.
 TABLE = Marker("table")  # Of a dict whose keys are known only at run time.
 VERSION = Marker("version")  # Of a container that has been iterated.

@@ -114,7 +114,18 @@ class Boundary:
             kept, assigned, order = (next(numbers) if has else None for has in wanted)
             results = range(count, next(numbers))
             pattern = patterns.of_shape(shape, iter(results))
-            self.state[slot] = State(owner, slot[1], shape, results, kept, assigned, order, pattern, is_read)
+            self.state[slot] = State(
+                owner,
+                shape,
+                results=results,
+                key=slot[1],
+                pattern=pattern,
+                is_read=is_read,
+                appends=type(owner) is Appended,
+                kept=kept,
+                assigned=assigned,
+                order=order,
+            )
             count = results.stop
 
     def _site(self) -> Site:
@@ -224,7 +235,7 @@ class Boundary:
             for place, item in enumerate(value.parts if isinstance(value, Items) else value):
                 yield from self._held(item, (*path, ("item", place)), condition)
         elif heap.is_fresh(value):
-            yield Held(value, path, condition)
+            yield Held(value, condition, path=path)
             for key, part in heap.fields[id(value)].items():
                 step = [("item", key[0])] if type(key) is tuple else [("attribute", key)] if type(key) is str else []
                 yield from self._held(part, (*path, *step), condition)

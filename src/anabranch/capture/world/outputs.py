@@ -7,7 +7,6 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +21,6 @@ from anabranch.ir import Value
 from anabranch.ir.interface import ndarrays
 from anabranch.ir.interface import patterns as p
 from anabranch.ir.interface.signature import Alias, Carry, Update
-
-
-@dataclass(frozen=True)
-class Fetched:
-    """In a `Const` of a result: the outside object at this position of what the guards give."""
-
-    position: int
 
 
 def is_structure(value: Any) -> bool:
@@ -67,7 +59,7 @@ class Outputs:
         if self.m.plan.portable or self.m.outside.is_fixed(found):
             return p.Const(found)
         self.objects.append(found)
-        return p.Const(Fetched(len(self.objects) - 1))
+        return p.Const(p.Fetched(len(self.objects) - 1))
 
     def pattern(self, value: Any) -> p.Pattern:
         """A pattern over the results, to which it adds."""

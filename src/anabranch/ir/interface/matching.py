@@ -405,13 +405,6 @@ def _present(value: Any) -> Iterable[Any]:
     return () if value is None else (value,)
 
 
-def follow(value: Any, path: Iterable[tuple[str, Any]]) -> Any:
-    """The object at the end of an `Update`'s path."""
-    for kind, step in path:
-        value = value[step] if kind == "item" else _attribute(value, step)
-    return value
-
-
 def apply_update(target: Any, new: Any) -> None:
     """Give a list, dict, set, deque or object the contents of `new`, without running any code of its class."""
     if target is new:

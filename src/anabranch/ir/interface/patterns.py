@@ -10,8 +10,9 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -113,6 +114,13 @@ _ALL_BASES = BASES | ndarrays.BASES
 CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii, "j": "".join}
 
 
+@dataclass(frozen=True)
+class Fetched:
+    """In a `Const` of a result: the outside object at this position of what the guards give."""
+
+    position: int
+
+
 class Numbered(tuple[Any, ...]):
     """The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object."""
 
@@ -165,14 +173,17 @@ def leaves(pattern: Pattern) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def build(pattern: Pattern, row: Any, made: dict[int, Any] | None = None) -> Any:
-    """The Python value, given anything that yields graph values by position. `made` has objects by their identity."""
+def build(pattern: Pattern, row: Any, made: dict[Any, Any] | None = None) -> Any:
+    """The Python value, given anything that yields graph values by position.
+
+    `made` has objects by their identity, and the outside objects under the key `Fetched`.
+    """
     made = {} if made is None else made
     match pattern:
         case Leaf(index):
             return row[index]
         case Const(value):
-            return value
+            return made[Fetched][value.position] if type(value) is Fetched else value
         case Choice(tag, options):
             return build(options[row[tag]], row, made)
         case Object(identity=identity) | Repeated(identity=identity) if identity:
@@ -196,12 +207,31 @@ def build(pattern: Pattern, row: Any, made: dict[int, Any] | None = None) -> Any
     return assemble(pattern.cls, [build(item, row, made) for item in pattern.items], attributes)
 
 
+def builder(pattern: Pattern) -> Callable[[Any, Sequence[Any]], Any]:
+    """`build` for one pattern, made quick for the usual ones. It takes the flat values and the outside objects."""
+    match pattern:
+        case Leaf(index):
+            return lambda row, objects: row[index]
+        case Const(value) if type(value) is not Fetched:
+            return lambda row, objects: value
+        case Choice(tag, options) if not shares_objects(pattern):
+            choices = list(map(builder, options))
+            return lambda row, objects: choices[row[tag]](row, objects)
+        case Object(cls, items, ()) if cls.name == cls.base == "tuple" and not shares_objects(pattern):
+            if len(places := [item.index for item in items if type(item) is Leaf]) == len(items) > 1:
+                pick = operator.itemgetter(*places)
+                return lambda row, objects: pick(row)
+            parts = list(map(builder, items))
+            return lambda row, objects: tuple([part(row, objects) for part in parts])
+    return lambda row, objects: build(pattern, row, {Fetched: objects})
+
+
 def chosen(pattern: Pattern, row: Any) -> Pattern:
     """The option that the row picks, if the pattern is a choice."""
     return chosen(pattern.options[row[pattern.tag]], row) if isinstance(pattern, Choice) else pattern
 
 
-def build_contents(pattern: Pattern, row: Any, made: dict[int, Any]) -> Any:
+def build_contents(pattern: Pattern, row: Any, made: dict[Any, Any]) -> Any:
     """A new object with the pattern's contents, even if `made` has the one that it stands for."""
     found = chosen(pattern, row)
     return build(dataclasses.replace(found, identity=0) if isinstance(found, (Object, Repeated)) else found, row, made)

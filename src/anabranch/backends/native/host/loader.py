@@ -143,7 +143,7 @@ def _free_copies(caches: Any, borrowed: set[int]) -> None:
 
 
 def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
-    """The function `run` of python.c, or `attempt` with these parts."""
+    """The function `run` of python.c, or `fast_path` with these parts."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     return signature(("ab_python_function", link.load_shared("python.c")))(parts)
 

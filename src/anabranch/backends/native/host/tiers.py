@@ -29,7 +29,7 @@ _MOST_SIZES = 256
 _FAILURE = "a program could not be specialised for its sizes, so it keeps its general code"
 Sizes = dict[tuple[int, int | None], int]  # By input and axis. An int has no axis.
 _limits: object = None  # What `set_num_threads` and PyTorch allowed when the thread pool was last sized.
-_USUAL: list[Any] = [((object, None),)]  # The conditions for `attempt`, which fail until the pool is sized.
+_USUAL: list[Any] = [((object, None),)]  # The conditions for `fast_path`, which fail until the pool is sized.
 
 
 def compile_module(module: Module, arrays: str = "torch") -> Runner:
@@ -92,7 +92,7 @@ class Runner:
         """The results of the first version whose sizes fit, or None."""
         return self._run(versions, self._functions, first_held, profile, inputs, commit, targets_of(inputs, commit))
 
-    def attempt(self, records_gradients: Callable[[], bool], defined: bool) -> Callable[..., list[Any] | None]:
+    def fast_path(self, records_gradients: Callable[[], bool], defined: bool) -> Callable[..., list[Any] | None]:
         """A call that passes through no Python, for inputs of the right classes.
 
         It gives None, having done nothing, unless the inputs fit, are row-major, overlap none that is written, need no
