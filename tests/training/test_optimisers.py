@@ -259,3 +259,21 @@ def test_lbfgs_keeps_its_history_between_calls():
         return [step() for _ in range(3)], x, x.grad
 
     agree(script, captures=3)
+
+
+def test_the_model_and_the_optimiser_are_arguments():
+    def script(jit):
+        @jit
+        def step(model, optimiser, x):
+            optimiser.zero_grad()
+            model(x).square().mean().backward()
+            optimiser.step()
+
+        models = nn.Linear(3, 1), nn.Linear(3, 1)
+        for model in models:
+            optimiser = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+            for x in torch.randn(3, 4, 3):
+                step(model, optimiser, x)
+        return list(map(standing, models))
+
+    agree(script)

@@ -348,7 +348,7 @@ class Outside:
 
     def _tensor(self, value: Any, source: Source) -> Value:
         label = source.label
-        if not source.argument and id(value) in self._tensors:
+        if id(value) in self._tensors and self._is_one_input(self._tensors[id(value)], source):
             first = self._tensors[id(value)]
             self.guard(source, Predicate.IS, first.source.path, f"is no longer tied to {first.source.label}")
             return first.value
@@ -382,9 +382,16 @@ class Outside:
             for axis in fixed:
                 wanted = tuple(size if other == axis else None for other, size in enumerate(value.shape))
                 self.guard(source, Predicate.SHAPE, wanted, f"has another size in pinned axis {axis}")
-        if not source.argument:
+        if not source.argument or id(value) not in self._tensors:
             self._tensors[id(value)] = self.inputs[-1]
         return made
+
+    def _is_one_input(self, first: Input, source: Source) -> bool:
+        """For a tensor that is found again. An argument may be any tensor at the next call, unless it is trained."""
+        if not (source.argument or first.source.argument):
+            return True
+        is_optimised = any(".param_groups[" in each.label for each in (source, first.source))
+        return not self.plan.portable and (is_optimised or isinstance(first.example, torch.nn.Parameter))
 
     def ask(self, value: Value, attribute: str, problem: str) -> Any:
         """An attribute of an input, such as `requires_grad`, guarded from here on."""
