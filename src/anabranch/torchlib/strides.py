@@ -24,7 +24,8 @@ _KEEPS_CHANNELS_LAST = re.compile(
     r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[23])d|\w*(batch|group)_norm\w*|\w*pad(_nd|[23]d)?"
     r"|interpolate|_?upsample\w*|pixel_(un)?shuffle|channel_shuffle"
 )
-_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|rot90")  # Eager permutes these last, as the definitions do.
+# Eager permutes these last, as the definitions do.
+_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|rot90|i?[hr]?fft[2n]?|stft")
 _ALSO_POINTWISE = ("complex", "polar", "cfloat", "cdouble", "native_dropout_backward")
 # The meta kernels of these do not tell the strides of the CPU's, whose matrices lie by columns. `svd` transposes one.
 _MATRICES_BY_COLUMNS = {"linalg_svd": (0, 2), "linalg_eig": (1,), "svd": (0,)}

@@ -24,7 +24,7 @@ from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in
 from anabranch.passes.memory.heap import map_lists
 from anabranch.passes.memory.layouts import Layout
-from anabranch.passes.memory.refusals import is_parted, refuse_parted_results
+from anabranch.passes.memory.refusals import COMPLEX_VIEWS, is_parted, refuse_parted_results
 from anabranch.passes.memory.restrided import Restrided
 from anabranch.passes.memory.strided import Strided, equal, pick
 
@@ -282,11 +282,13 @@ def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Call
     results, views = list(module.main.results), list[tuple[int, Callable[[Any], Any]]]()
     for place in range(len(results)) if not any(node.attrs.get("callee") == "main" for node in module.walk()) else ():
         while place not in stored and is_parted(node := results[place].node):
-            made = node.operands[0].made_by(ops.opaque)  # type: ignore[union-attr]
+            made = node.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)  # type: ignore[union-attr]
             if not made or len(made.operands) != 1 or len(made.results) != 1:
                 break
             results[place] = made.operands[0]
-            views.insert(0, (place, made.attrs["function"].view))
+            views.insert(
+                0, (place, COMPLEX_VIEWS[made.op][1] if made.op in COMPLEX_VIEWS else made.attrs["function"].view)
+            )
     main = Region(module.main.params, module.main.nodes, results)
     return Module({**module.functions, "main": main}) if views else module, views
 

@@ -5,12 +5,24 @@ A *parted* tensor is a view in eager and a copy in the graph: `z.real`, or `x.vi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Node, Value, ops
+from anabranch.ir import Node, Op, Value, ops
 from anabranch.ir.explaining import explain
+from anabranch.ir.interface.arrays import as_complex, as_pairs
 from anabranch.passes.memory.aliases import Aliases, Writes
+
+# For each: its name in PyTorch, and how the caller makes the view of a tensor or an array.
+COMPLEX_VIEWS: dict[Op, tuple[str, Callable[[Any], Any]]] = {
+    ops.real: ("torch.real", lambda z: z.real),
+    ops.imag: ("torch.imag", lambda z: z.imag),
+    ops.conj: ("torch.conj", lambda z: z.conj()),
+    ops.to_pairs: ("torch.view_as_real", as_pairs),
+    ops.from_pairs: ("torch.view_as_complex", as_complex),
+}
 
 
 def refusal(node: Node, cause: str, remedy: str) -> CaptureError:
@@ -22,8 +34,10 @@ def is_parted(node: Node | None) -> bool:
 
 
 def _maker(parted: Node) -> str:
-    made = parted.operands[0].made_by(ops.opaque)
-    return made.attrs["name"] if made else "torch.as_tensor of a NumPy array"
+    made = parted.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)
+    if made is None:
+        return "torch.as_tensor of a NumPy array"
+    return made.attrs["name"] if made.op is ops.opaque else COMPLEX_VIEWS[made.op][0]
 
 
 def _bases(aliases: Aliases, parted: Node) -> Iterator[Value]:
@@ -34,16 +48,20 @@ def _bases(aliases: Aliases, parted: Node) -> Iterator[Value]:
 
 
 def refuse_parted_writes(aliases: Aliases) -> None:
-    """A write to either side, while the view may exist."""
+    """A write to either side, while the view may be in use."""
     writes = [node for node in aliases.order if node.op is ops.write]
+    in_main = set(aliases.module.main.walk())
     for parted in filter(is_parted, aliases.order):
         own = aliases.class_of(parted.result)
         classes = {own, *map(aliases.class_of, _bases(aliases, parted))}
         # A view that is handed to another iteration or function may be there at a write that stands before it.
         born = [aliases.born[target] for target, _ in aliases.edges if aliases.class_of(target) is own]
-        start = min([aliases.born[parted], *born]) if parted in aliases.module.main.walk() else -1
+        start, end = -1, math.inf
+        if parted in in_main:
+            start = min([aliases.born[parted], *born])
+            end = math.inf if born else aliases.last.get(parted.result, start)
         for node in writes:
-            if aliases.born[node] > start and aliases.class_of(node.operands[0]) in classes:
+            if start < aliases.born[node] <= end and aliases.class_of(node.operands[0]) in classes:
                 raise refusal(
                     node, f"this writes to memory that {_maker(parted)} made a view of", "clone one of the two"
                 )

@@ -296,7 +296,7 @@ define("diagflat")(lambda x, offset=0: diag_embed(b.flat(x), offset))
 def trace(x: Value) -> Value:
     require(x.rank == 2, f"trace: expected a matrix, but got tensor with dim {x.rank}")
     only(x.dtype is not DType.bool)
-    return b.fold(cast(views.diagonal_of(x, 0, 0, 1), x.dtype if x.dtype.is_float else DType.int64), "sum")
+    return b.fold(cast(views.diagonal_of(x, 0, 0, 1), DType.int64 if x.dtype.is_integer else x.dtype), "sum")
 
 
 def _regroup(x: Value, split: list[Number], order: list[int], merged: list[Number]) -> Value:

@@ -131,12 +131,6 @@ def t(x: Value) -> Value:
     return transpose(x, 0, -1)
 
 
-@view("adjoint")
-def adjoint(x: Value) -> Value:
-    only(not x.dtype.is_complex and x.rank >= 2)
-    return b.swap(x)
-
-
 @view("movedim moveaxis")
 def movedim(x: Value, source: Any, destination: Any) -> Value:
     sources, targets = axes_of(source, x.rank), axes_of(destination, x.rank)

@@ -1,4 +1,4 @@
-/* exp, log, tanh, sigmoid, erf, sin and cos of one float type. Only vector.h includes this, once for each type.
+/* exp, log, tanh, sigmoid, erf, sin, cos and atan2 of one float type. Only vector.h includes this, once for each type.
  *
  * Each is within 4 units in the last place over its whole range, and treats NaN, infinities, signed zeros and
  * subnormal numbers as the C library does. The float32 polynomials are Chebyshev fits; the float64 ones are series.
@@ -150,6 +150,23 @@ AB_INLINE AB_VEC AB_TYPED(ab_wave)(AB_VEC x, int turns) {
 }
 AB_INLINE AB_VEC AB_TYPED(ab_sin)(AB_VEC x) { return AB_TYPED(ab_wave)(x, 0); }
 AB_INLINE AB_VEC AB_TYPED(ab_cos)(AB_VEC x) { return AB_TYPED(ab_wave)(x, 1); }
+
+AB_INLINE AB_VEC AB_TYPED(ab_atan2)(AB_VEC y, AB_VEC x) {
+#if AB_WIDE
+    for (int i = 0; i < AB_WIDTH; i++) y[i] = __builtin_atan2(y[i], x[i]);
+    return y;
+#else
+    AB_VEC rise = ab_abs_f32(y), run = ab_abs_f32(x);
+    ab_mask_f32 is_steep = rise > run;
+    AB_VEC t = ab_select_f32(is_steep, run, rise) / ab_select_f32(is_steep, rise, run);
+    t = ab_select_f32(rise == run, ab_select_f32(run == 0, AB_ALL(0), AB_ALL(1)), t);
+    AB_VEC tail = AB_POLYNOMIAL(t * t, -0.00238699731f, 0.0135077714f, -0.0358715389f, 0.0625016944f, -0.0865688043f,
+                                0.110337641f, -0.142785687f, 0.199997393f, -0.333333317f);
+    AB_VEC angle = AB_FMA(t * t * t, tail, t);
+    angle = ab_select_f32(is_steep, 1.57079633f - angle, angle);
+    return ab_copysign_f32(ab_select_f32((ab_mask_f32)x < 0, 3.14159265f - angle, angle), y);
+#endif
+}
 
 #undef AB_BY_TYPE
 #undef AB_FRACTION_BITS
