@@ -155,7 +155,7 @@ def load_bytes(data, tmp_path):
         (lambda data: data + b"\0", "altered"),
         (lambda data: data[:-1] + b"\1", "altered"),
         (lambda data: data.replace(b"tanh", b"sinh"), "altered"),
-        (lambda data: data.replace(b'"0001"', b'"0002"'), "newer format version 2"),
+        (lambda data: data.replace(b'"0001"', b'"0003"'), "newer format version 3"),
         (lambda data: b"PK\3\4" + bytes(500), "not an Anabranch program; it is a zip"),
         (lambda data: safetensors.numpy.save({"w": np.ones(99)}), "not an Anabranch program"),
     ],

@@ -21,7 +21,7 @@ import numpy as np
 from anabranch import files
 from anabranch.errors import ExportError, LoadError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It only adds operations, patterns and optional keys to version 1, so one reader serves both.
 MAX_HEADER_BYTES = 100_000_000  # As in safetensors.
 ALIGNMENT = 64
 
