@@ -52,7 +52,7 @@ IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 NESTED_FROM_MASK = find("torch:_nested_tensor_from_mask")
 BINDINGS = (FUNCTIONS, NN, _TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
-SET_GRAD_ENABLED = find("torch._C:_set_grad_enabled", "changing the grad mode")
+SET_GRAD_ENABLED = find("torch._C:_set_grad_enabled", otherwise=lambda mode: torch.set_grad_enabled(mode))
 # Quick tests of whether a slower, public one is needed.
 ANY_AUTOCAST = find("torch._C:_is_any_autocast_enabled", otherwise=lambda: True)
 FUNCTION_MODES = find("torch._C:_len_torch_function_stack", otherwise=lambda: 1)
@@ -101,6 +101,9 @@ GROUP_TENSORS = find("torch._C:_group_tensors_by_device_and_dtype")
 CAPTURE_CHECKS = [
     function for name, function in vars(torch.optim.Optimizer).items() if name.endswith("_graph_capture_health_check")
 ]
+WRAP_STEP = find("torch.optim:Optimizer._patch_step_function")  # The first optimiser of a class does this to it.
+# A scheduler wraps its optimiser's `step`, to see that it is called. These mark the wrapper and the optimiser.
+IS_WATCHED_STEP, HAS_STEPPED = "_wrapped_by_lr_sched", "_opt_called"
 hidden_from_dynamo = find("torch:_disable_dynamo", otherwise=lambda function: lambda: function)
 _DelayedError = find("torch._C:_functions.DelayedError", "returning a loss after its `backward()`")
 
@@ -209,9 +212,14 @@ def is_setting(function: Any) -> bool:
 
 
 def without_tracking(function: types.FunctionType) -> Any:
-    """Once `torch.compile` has run, `Module.__init__` is wrapped in bookkeeping that no program can see."""
+    """`torch.compile` wraps `Module.__init__` and parts of the optimisers in bookkeeping that no program can see."""
     if function.__module__ == "torch._dynamo.mutation_guard" and function.__name__ == "patched_init":
         return inspect.getclosurevars(function).nonlocals["init"]
+    while function.__globals__.get("__name__") == "torch._dynamo.eval_frame" and function.__code__.co_name == "_fn":
+        inner = inspect.getclosurevars(function).nonlocals.get("fn")
+        if type(inner) is not types.FunctionType or not hasattr(function, "_torchdynamo_disable"):
+            break
+        function = inner
     return function
 
 

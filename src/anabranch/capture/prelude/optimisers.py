@@ -137,6 +137,18 @@ def _step_some(step: Callable[..., Any], optimiser: Any, chosen: list[tuple[dict
             state[parameter] = entry
 
 
+class WatchedStep:
+    """What a scheduler puts in place of its optimiser's `step`, without the weak reference."""
+
+    def __init__(self, optimiser: Any) -> None:
+        self.optimiser = optimiser
+        setattr(self, private.IS_WATCHED_STEP, True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        setattr(self.optimiser, private.HAS_STEPPED, True)
+        return type(self.optimiser).step(self.optimiser, *args, **kwargs)
+
+
 @replaces(*private.CAPTURE_CHECKS)
 def _check_nothing(optimiser: Any) -> None:
     """These concern CUDA graphs."""

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import DECLINED, builtin
@@ -14,8 +11,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, Items, class_of, is_number, is_tensor, put_together
 from anabranch.capture.pytorch import ambient
-from anabranch.capture.training import late_reads
-from anabranch.ir import DType, TensorType, Value, as_value, ops, structure, types
+from anabranch.ir import DType, TensorType, Value, as_value, ops, types
 from anabranch.torchlib.promotion import category
 
 if TYPE_CHECKING:
@@ -41,67 +37,6 @@ def several(m: Machine, values: Any) -> list[Any]:
 def _watch(m: Machine, x: Any) -> Value:
     ambient.track_gradients(m)
     return ops.watch(m.concrete(x))
-
-
-def _reaches(outputs: list[Value], x: Value) -> bool:
-    """False only if no output can depend on `x`."""
-    pending, seen = list(outputs), set(outputs)
-    while pending:
-        value = pending.pop()
-        if value is x or (value.node is None and value.name is None):
-            return True
-        if value.node is not None and value.node.op is not ops.detach and not value.is_scalar:
-            fresh = [other for other in value.node.inputs() if other not in seen]
-            seen.update(fresh)
-            pending += fresh
-    return False
-
-
-def require_one_element(y: Value) -> None:
-    message = "grad can be implicitly created only for scalar outputs"
-    structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message)
-
-
-def _require_whole_history(m: Machine, xs: list[Value]) -> None:
-    """The graph cannot see that one of its inputs was computed from another."""
-    if any(x in m.outside.by_value for x in xs):
-        for found in m.outside.inputs:
-            if isinstance(found.example, torch.Tensor) and [found.value] != xs:
-                if not m.outside.ask(found.value, "is_leaf", "has a history now"):
-                    cause = f"`{found.source.label}` was computed outside, perhaps from an input of this gradient"
-                    raise Refusal(cause, "detach it, or compute it inside the compiled function")
-
-
-@builtin(torch.autograd.grad)
-def _grad(
-    m: Machine,
-    outputs: Any,
-    inputs: Any,
-    grad_outputs: Any = None,
-    retain_graph: Any = None,
-    create_graph: Any = False,
-    only_inputs: Any = True,
-    allow_unused: Any = None,
-    is_grads_batched: Any = False,
-    materialize_grads: Any = False,
-) -> tuple[Any, ...]:
-    if is_grads_batched:
-        raise Refusal("`is_grads_batched` is not supported", "use `ab.batch` around `ab.grad`")
-    ambient.track_gradients(m)
-    ys, xs = several(m, outputs), several(m, inputs)
-    seeds = [None] * len(ys) if grad_outputs is None else several(m, grad_outputs)
-    for place, y in enumerate(ys):
-        if seeds[place] is None:
-            m.emit(functools.partial(require_one_element, y))
-            seeds[place] = ops.full(1.0, *y.shape, dtype=y.dtype, device=y.device)
-    _require_whole_history(m, xs)
-    writes = any(node.op is ops.write for region, _ in m.scopes for node in region.walk())
-    used = [materialize_grads or writes or _reaches(ys, x) for x in xs]
-    if not all(used) and not allow_unused:
-        m.throw(RuntimeError, "One of the differentiated Tensors appears to not have been used in the graph.")
-    late_reads.go_backward(m, ys, not (create_graph or retain_graph))
-    found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys))
-    return tuple((g if create_graph else ops.detach(g)) if keep else None for g, keep in zip(found, used, strict=True))
 
 
 def define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recursion.Function:

@@ -13,6 +13,8 @@ from anabranch.capture.builtins import dicts, lists
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.flow import iteration, recursion
 from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.heap import blank
+from anabranch.capture.interpreter.signals import Restart
 from anabranch.capture.interpreter.values import Choice, Closure, Method, is_tensor
 from anabranch.capture.prelude import optimisers as prelude
 from anabranch.torchlib import private
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 _SEPARABLE = ("SGD", "Adam", "Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_START_SCHEDULER = torch.optim.lr_scheduler.LRScheduler.__init__
 _CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max"}  # These take numbers too, and work in place.
 
 
@@ -33,6 +36,25 @@ def _step(step: Any, m: Machine, /, optimiser: Any, closure: Any = None) -> Any:
 for _name in _SEPARABLE:
     _function = inspect.unwrap(getattr(torch.optim, _name).step)
     builtin(_function)(functools.partial(_step, _function))
+
+
+@builtin(private.WRAP_STEP)
+def _wrap_step(m: Machine, optimiser: Any) -> Any:
+    """A graph cannot put a function in a class, so capture does it, once for the process."""
+    cls: Any = type(m.concrete(optimiser))
+    before = cls.step
+    private.WRAP_STEP(blank(cls))
+    if cls.step is not before:
+        raise Restart
+    return DECLINED
+
+
+@builtin(_START_SCHEDULER)
+def _start_scheduler(m: Machine, scheduler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if m.heap.is_fresh(optimiser := m.concrete(optimizer)) and isinstance(optimiser, torch.optim.Optimizer):
+        m.heap.write(optimiser, "step", calls.call(m, prelude.WatchedStep, (optimiser,)))
+    return DECLINED
+
 
 builtin(prelude.as_written)(lambda m, function, *args: recursion.invoke(m, function, args, {}))
 builtin(prelude.is_settled)(lambda m, value: type(m.refine(value)) is not Choice)

@@ -1,4 +1,7 @@
-"""`backward()`: one `gradient` node for the leaves that the outputs lead back to, and the updates of their `.grad`."""
+"""`backward()` and `torch.autograd.grad`. Each is one `gradient` node.
+
+That of `backward()` is for the leaves that the outputs lead back to, and the updates of their `.grad` follow it.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.prelude import optimisers as prelude
 from anabranch.capture.pytorch import ambient, autograd, leaves
+from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import late_reads, sources, variables
 from anabranch.capture.training.records import Backward
 from anabranch.capture.training.tape import REQUIRES_GRAD, Tape
@@ -28,7 +32,8 @@ if TYPE_CHECKING:
 
 def _seed(m: Machine, y: Value, given: Any) -> Value:
     if given is None:
-        m.emit(functools.partial(autograd.require_one_element, y))
+        message = "grad can be implicitly created only for scalar outputs"
+        m.emit(lambda: structure.require(ops.apply("eq", ops.product(y.shape), 1), RuntimeError, message))
         if y.dtype.is_complex:
             m.throw(RuntimeError, "grad can be implicitly created only for real scalar outputs")
         return ops.full(1.0, *y.shape, dtype=y.dtype, device=y.device)
@@ -55,19 +60,30 @@ def _named_inputs(m: Machine, tape: Tape, inputs: Any) -> set[Value]:
 
 
 def _hooks(m: Machine, x: Value, table: str) -> tuple[Any, ...]:
-    if (given := m.outside.by_value.get(x)) is None:
+    if (given := m.outside.by_value.get(m.identities.as_given(x))) is None or not torch.is_tensor(given.example):
         return ()
     source = given.source.step(given.source.path.attribute(table), f".{table}")
     found = m.outside.adopt(getattr(given.example, table), source._replace(argument=False))
     return () if found is None else tuple(dicts.entries(m, found).values())
 
 
+def _is_row_major(m: Machine, x: Value) -> bool:
+    given = m.outside.by_value.get(x)
+    return given is None or not torch.is_tensor(given.example) or given.example.is_contiguous()
+
+
+def _like(gradient: Value, x: Value) -> Value:
+    return ops.arranged(gradient, ops.detach(x), rule="like")
+
+
 def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> None:
     before, after = (_hooks(m, x, table) for table in private.TENSOR_HOOK_TABLES)
 
     def add(gradient: Value, old: Value | None) -> None:
-        if old is None or keeps_history:
-            variables.store_gradient(m, x, gradient if old is None else old + gradient)
+        if old is None:
+            variables.store_gradient(m, x, gradient if keeps_history or _is_row_major(m, x) else _like(gradient, x))
+        elif keeps_history:
+            variables.store_gradient(m, x, old + gradient)
         else:
             alias = ops.detach(old)
             ops.write(alias, alias + gradient, tracked=False)
@@ -76,6 +92,16 @@ def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> N
     m.each(changed, lambda g: m.each(variables.gradient(m, x), functools.partial(add, g)))
     if after:
         calls.call(m, prelude.run_accumulation_hooks, (after, x, keeps_history))
+
+
+def _go_backward(m: Machine, outputs: list[Value], retains: bool) -> None:
+    regions = [region for region, _ in m.scopes]
+    late_reads.check(m, regions)
+    reached = set(() if retains else outputs)
+    for node in (node for region in reversed(regions) for node in reversed(region.nodes)):
+        if node.op is not ops.detach and not reached.isdisjoint(node.results):
+            reached.update(x for x in node.inputs() if not x.is_scalar)
+            m.training.freed.update(node.walk())
 
 
 @builtin(torch.autograd.backward)
@@ -109,7 +135,7 @@ def _backward(
     asked = [x for x in reached if x in visible]
     certain = set() if is_unsure else set(tape.sources_in(trace.must)).intersection(asked)
     seeds = [_seed(m, y, g) for y, g in zip(outputs, given, strict=True)]
-    late_reads.go_backward(m, outputs, not retains)
+    _go_backward(m, outputs, retains)
     named = asked or [ops.watch(ops.detach(outputs[0]))]  # The node also marks where the history is freed.
     options = {"flags": True} if len(certain) < len(asked) else {}
     found = ops.gradient(*outputs, *seeds, *named, outputs=len(outputs), **options)
@@ -128,3 +154,69 @@ def _backward_method(
     m: Machine, x: Value, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, inputs: Any = None
 ) -> None:
     _backward(m, x, gradient, retain_graph, create_graph, inputs=inputs)
+
+
+def _reaches(m: Machine, outputs: list[Value], x: Value) -> bool | None:
+    """Whether the outputs were computed from `x`. None where only a run can tell."""
+    pending, seen, is_sure = [(y, True) for y in outputs], set(), True
+    while pending:
+        value, is_certain = entry = pending.pop()
+        if entry in seen or value.is_scalar:
+            continue
+        seen.add(entry)
+        if (value is x and is_certain) or value.made_by(ops.gradient):
+            return True  # Eager's gradients depend on tensors whose derivative is zero, and a graph's need not.
+        is_sure &= value is not x and (value.node is not None or value.name is not None)
+        if value.node is not None and value.node.op is not ops.detach:
+            pending += [(other, is_certain and not passes_on(value.node)) for other in value.node.inputs()]
+    used = {node.op for region, _ in m.scopes for node in region.walk()}
+    return False if is_sure and ops.write not in used else ops.gradient in used or None
+
+
+def _require_whole_history(m: Machine, xs: list[Value]) -> None:
+    """The graph cannot see that one of its inputs was computed from another."""
+    if any(x in m.outside.by_value for x in xs):
+        for found in m.outside.inputs:
+            if isinstance(found.example, torch.Tensor) and [found.value] != xs:
+                if not m.outside.ask(found.value, "is_leaf", "has a history now"):
+                    cause = f"`{found.source.label}` was computed outside, perhaps from an input of this gradient"
+                    raise Refusal(cause, "detach it, or compute it inside the compiled function")
+
+
+@builtin(torch.autograd.grad)
+def _grad(
+    m: Machine,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: Any = None,
+    create_graph: Any = False,
+    only_inputs: Any = True,
+    allow_unused: Any = None,
+    is_grads_batched: Any = False,
+    materialize_grads: Any = False,
+) -> tuple[Any, ...]:
+    if is_grads_batched:
+        raise Refusal("`is_grads_batched` is not supported", "use `ab.batch` around `ab.grad`")
+    ambient.track_gradients(m)
+    ys, xs, create_graph = autograd.several(m, outputs), autograd.several(m, inputs), m.decide(create_graph)
+    given = [None] * len(ys) if grad_outputs is None else autograd.several(m, grad_outputs)
+    seeds = [_seed(m, y, None) if seed is None else seed for y, seed in zip(ys, given, strict=True)]
+    _require_whole_history(m, xs)
+    used: list[Any] = [materialize_grads or _reaches(m, ys, x) for x in xs]
+    _go_backward(m, ys, bool(create_graph or retain_graph))
+    found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys), **({"flags": True} if None in used else {}))
+    used = [found[len(xs) + place] if flag is None else flag for place, flag in enumerate(used)]
+    for flag in () if allow_unused else used:
+        message = "One of the differentiated Tensors appears to not have been used in the graph."
+        m.emit(functools.partial(structure.require, flag, RuntimeError, message))
+
+    def result(x: Value, gradient: Value) -> Any:
+        hooks = _hooks(m, x, private.TENSOR_HOOK_TABLES[0])
+        gradient = gradient if create_graph else ops.detach(gradient)
+        return calls.call(m, prelude.run_gradient_hooks, (hooks, gradient, create_graph)) if hooks else gradient
+
+    return tuple(
+        m.fork(flag if allow_unused else True, functools.partial(result, x, gradient), lambda: None)
+        for x, gradient, flag in zip(xs, found, used, strict=False)
+    )

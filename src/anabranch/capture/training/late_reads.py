@@ -79,10 +79,10 @@ def _changes(m: Machine, applied: Applied, nodes: Sequence[Node]) -> Iterator[tu
         yield from (("a tensor", node.location) for node in writes if storage.root(node.operands[0]) in tensors)
 
 
-def _check(m: Machine, regions: Sequence[Region]) -> None:
+def check(m: Machine, regions: Sequence[Region]) -> None:
     """A backward pass may start at the end of these regions."""
-    nodes = [node for region in regions for node in region.walk()]
-    present = set(nodes)
+    nodes = [node for region in regions for node in region.walk()] if m.training.applied else []
+    present = set(nodes) - m.training.freed
     for applied in [each for each in m.training.applied if each.node in present]:
         if change := next(_changes(m, applied, nodes), None):
             message = explain(cause(change[0]), "keep a copy in `ctx`", change[1])
@@ -90,20 +90,6 @@ def _check(m: Machine, regions: Sequence[Region]) -> None:
                 structure.require(False, CaptureError, message)
             m.module.functions[applied.node.attrs["callee"]].nodes[:0] = failure.nodes
             m.training.applied.remove(applied)
-
-
-def go_backward(m: Machine, outputs: Sequence[Value], frees: bool) -> None:
-    """For a backward pass inside the call. What it frees is of no further concern."""
-    if not m.training.applied:
-        return
-    regions = [region for region, _ in m.scopes]
-    _check(m, regions)
-    reached, passed = set(outputs if frees else ()), set[Node]()
-    for node in (node for region in reversed(regions) for node in reversed(region.nodes)):
-        if not reached.isdisjoint(node.results):
-            reached.update(node.inputs())
-            passed.update(node.walk())
-    m.training.applied = [each for each in m.training.applied if each.node not in passed]
 
 
 def _is_data(m: Machine, read: Read) -> bool:
@@ -116,8 +102,8 @@ def finish(m: Machine, objects: list[Any]) -> tuple[LateRead, ...]:
     """At the end of the call. The owners of the slots to watch are added to `objects`."""
     if not m.training.applied:
         return ()
-    _check(m, list(m.module.functions.values()))
-    nodes, found = () if m.plan.portable else set(m.module.walk()), {}
+    check(m, list(m.module.functions.values()))
+    nodes, found = () if m.plan.portable else set(m.module.walk()) - m.training.freed, {}
     for applied in m.training.applied:
         for read in applied.reads if applied.node in nodes else ():
             if _is_data(m, read) and (id(read.owner), read.key) not in found:

@@ -49,6 +49,7 @@ class Records:
     variables: dict[Value, Variable] = field(default_factory=dict)  # Under each name that a leaf has had.
     switches: dict[Value, Slot] = field(default_factory=dict)  # The `requires_grad` of leaves that are ever frozen.
     backward: dict[Node, Backward] = field(default_factory=dict)
+    freed: set[Node] = field(default_factory=set)  # Those that a backward pass has gone through for the last time.
     applied: list[Applied] = field(default_factory=list)
 
 

@@ -7,7 +7,7 @@ threaded through branches, loops and calls, and whose views are read again after
 from __future__ import annotations
 
 import functools
-import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
 from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import separate_entries
-from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
+from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes, closure
 from anabranch.passes.memory.bundles import Bundler
 from anabranch.passes.memory.checks import check_overlaps, check_view
 from anabranch.passes.memory.commits import renew_commits
-from anabranch.passes.memory.flow import CALLS
+from anabranch.passes.memory.flow import CALLS, transfers
 from anabranch.passes.memory.heap import (
     Reference,
     bundle_parts,
@@ -58,6 +58,17 @@ class _View(NamedTuple):
     value: Value  # What the view held then.
 
 
+def _given_views(module: Module, aliases: Aliases) -> dict[Value, tuple[Value, Region]]:
+    """The views that may be results, each with its root and the region that makes it."""
+    sources: dict[Value, list[Value]] = defaultdict(list)
+    for target, source in (pair for node in module.main.walk() for pair in transfers(node, module)):
+        sources[target].append(source)
+    given = closure(module.main.results, sources)
+    regions = [module.main, *(region for node in module.main.walk() for region in node.regions)]
+    views = ((node.result, region) for region in regions for node in region.nodes if node.op.view)
+    return {x: (aliases.root(x), region) for x, region in views if x in given}
+
+
 class Purifier(Bundler):
     def __init__(self, source: Module, aliases: Aliases, distinct: bool = False) -> None:
         """With `distinct`, a copy of a tensor is a value of its own."""
@@ -74,10 +85,8 @@ class Purifier(Bundler):
         self.watches_copies = distinct or self.has_gradients
         self.row_major = guard_layouts(aliases, self.writes) if self.writes.classes else set()
         # The caller may ask for the gradient of a view that it is given. That takes one value for all of its reads.
-        lists = (node.operands for node in source.main.nodes if node.op is ops.list_new)
-        given = dict.fromkeys(itertools.chain(source.main.results, *lists) if distinct else ())
-        top = set(source.main.nodes)
-        self.given_views = {x: aliases.root(x) for x in given if x in aliases.roots and x.node in top}
+        self.given_views = _given_views(source, aliases) if distinct and self.writes.classes else {}
+        self.open: list[Region] = []
         self.fills = {node.operands[0]: node for node in aliases.order if node.attrs.get("rule") == "filled"}
 
     def callee(self, node: Node) -> Region:
@@ -155,7 +164,19 @@ class Purifier(Bundler):
 
     def threaded(self, node: Node) -> Sequence[Hashable]:
         changed = list(self.writes.changed.get(node, ()))
-        return [*changed, *((x,) for x, root in self.given_views.items() if root in changed and (x,) in self.state)]
+        return [*changed, *((x,) for x in self.open_views() if self.given_views[x][0] in changed)]
+
+    def open_views(self) -> list[Value]:
+        return [x for x, (_, region) in self.given_views.items() if region in self.open and (x,) in self.state]
+
+    def nodes(self, region: Region) -> None:
+        for x in [x for x, (_, own) in self.given_views.items() if own is region]:
+            self.state.pop((x,), None)  # From an earlier attempt at this loop.
+        self.open.append(region)
+        try:
+            super().nodes(region)
+        finally:
+            self.open.pop()
 
     def end_iteration(self, loop: Node, before: dict[Any, Any]) -> list[Any]:
         """Let go of the storages that the loop has made and no longer carries."""
@@ -381,7 +402,7 @@ class Purifier(Bundler):
             self.state[root] = (
                 new if (tracked and mark is None) or not new.dtype.is_float else ops.keep_history(new, old)
             )
-            for x in (x for x, own in self.given_views.items() if own is root and (x,) in self.state):
+            for x in (x for x in self.open_views() if self.given_views[x][0] is root):
                 self.state[x,] = self.follow(root, self.views[x].chain)
         self.commit_inputs(target)
 
