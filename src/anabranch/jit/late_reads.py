@@ -12,9 +12,9 @@ from anabranch.backends.torch.autograd import checks_before_backward
 from anabranch.capture.interpreter.signals import explain
 from anabranch.capture.training.late_reads import cause, name_of
 from anabranch.capture.training.records import LateRead
-from anabranch.capture.world.outside import read_slot
 from anabranch.errors import CaptureError
 from anabranch.ir.interface import matching
+from anabranch.ir.interface.slots import read_slot
 from anabranch.torchlib import private
 
 

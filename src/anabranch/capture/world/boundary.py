@@ -26,12 +26,13 @@ from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, Choice, Items, options_of
 from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site
 from anabranch.capture.world import patterns
-from anabranch.capture.world.outside import Source, is_gradient, read_slot
+from anabranch.capture.world.outside import Source, is_gradient
 from anabranch.capture.world.state import Held, State
 from anabranch.guards import Path, Predicate
 from anabranch.ir import BOOL, INT, ListType, Region, ScalarType, Type, Value, ops, types
 from anabranch.ir.interface import matching
 from anabranch.ir.interface.patterns import Pattern
+from anabranch.ir.interface.slots import read_slot
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine

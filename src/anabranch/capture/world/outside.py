@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import enum
 import functools
 import gc
@@ -31,10 +30,10 @@ from anabranch.capture.plan import InputKey, NumPy, Plan
 from anabranch.guards import Guards, Path, Predicate
 from anabranch.ir import ScalarType, Type, Value, sizes
 from anabranch.ir.interface import ndarrays
+from anabranch.ir.interface.slots import CONTAINERS, builtin_slot, read_slot
 from anabranch.ir.types import instantiate
 
 MAX_GUARDED_ITEMS = 10_000
-_CONTAINERS = (list, dict, set, collections.deque, collections.OrderedDict)
 _BY_VALUE = (int, float, str, bytes, complex, range, frozenset, torch.device, np.generic)
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _FUNCTION_SLOTS = ("__code__", "__defaults__", "__kwdefaults__", "__name__")
@@ -77,52 +76,8 @@ class Input(NamedTuple):
     example: Any
 
 
-def dict_base(owner: Any) -> Any:
-    return collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
-
-
-def read_slot(owner: Any, key: Any) -> Any:
-    """The real value of a slot, or MISSING, without running any code of the owner's class."""
-    if type(key) is tuple:
-        return dict.get(owner, key[0], MISSING)
-    if key is ITEMS:
-        return list(next(base for base in _CONTAINERS if isinstance(owner, base)).__iter__(owner))
-    if key is KEYS:
-        return tuple(dict_base(owner).keys(owner))
-    if isinstance(owner, type):
-        return vars(owner).get(key, MISSING)
-    try:
-        if key is CONTENTS:
-            return owner.cell_contents if isinstance(owner, types.CellType) else owner.get()
-        slot = builtin_slot(type(owner), key)
-        return slot.__get__(owner) if slot else object.__getattribute__(owner, "__dict__").get(key, MISSING)
-    except (AttributeError, ValueError, LookupError):
-        return MISSING
-
-
-def write_slot(owner: Any, key: Any, value: Any) -> None:
-    if key is ITEMS:
-        base: Any = next(base for base in _CONTAINERS if isinstance(owner, base))
-        base.clear(owner)
-        (base.update if base is set else base.extend)(owner, value)
-    elif value is MISSING and read_slot(owner, key) is MISSING:
-        return
-    elif type(key) is tuple:
-        base = dict_base(owner)
-        base.__delitem__(owner, *key) if value is MISSING else base.__setitem__(owner, *key, value)
-    else:
-        base, name = type if isinstance(owner, type) else object, "cell_contents" if key is CONTENTS else key
-        base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
-
-
 def is_gradient(owner: Any, key: Any) -> bool:
     return isinstance(owner, torch.Tensor) and key == "grad"
-
-
-def builtin_slot(cls: type, name: str) -> Any:
-    """The descriptor, if instances keep this attribute outside their `__dict__`."""
-    found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
-    return found if isinstance(found, (types.MemberDescriptorType, types.GetSetDescriptorType)) else None
 
 
 @functools.cache
@@ -265,7 +220,7 @@ class Outside:
         if isinstance(value, (torch.Tensor, Spec)):
             return self._tensor(value, source)
         by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
-        if not (by_contents or source.argument or cls in _CONTAINERS) or (
+        if not (by_contents or source.argument or cls in CONTAINERS) or (
             cls is types.FunctionType and not source.argument
         ):
             self.guard(source, Predicate.IS, value, "is another object")
