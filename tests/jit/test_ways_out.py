@@ -213,3 +213,48 @@ def test_results_share_memory_by_the_strides_of_the_path_that_ran():
         (got, flat), (want, same) = compiled(square), turned(square)
         flat.fill_(5), same.fill_(5)
         assert got.equal(want) and got.stride() == want.stride()
+
+
+KEPT = [torch.zeros(3)]
+passed_through = ab.eager(lambda x: x[:])
+kept_tensor = ab.eager(lambda: KEPT[0])
+keep = ab.eager(lambda x: KEPT.append(x))
+
+
+def writes_through_a_result(x):
+    passed_through(x).add_(1)
+
+
+def writes_under_a_result(x):
+    y = x * 2
+    before = passed_through(y)
+    y += 1
+    return before
+
+
+def writes_to_what_python_has(x):
+    kept_tensor().add_(x)
+
+
+def writes_to_what_python_took(x):
+    for _ in range(len(x)):
+        x.add_(1)
+        keep(x)
+
+
+def writes_that_python_cannot_see(x):
+    for _ in range(len(x)):
+        x = passed_through(x * 2).relu_()
+        keep(x)
+    return x
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_writes_to_tensors_that_python_shares_are_refused(backend):
+    passed_through(X), kept_tensor()
+    refused = [writes_through_a_result, writes_under_a_result, writes_to_what_python_has, writes_to_what_python_took]
+    for function in refused[: 1 if backend == "native" else None]:
+        with torch.no_grad(), pytest.raises(ab.CaptureError, match=r"(?s)this writes to a tensor.*test_ways_out.py"):
+            ab.jit(function, backend=backend)(X.clone())
+    with torch.no_grad():
+        assert ab.jit(writes_that_python_cannot_see, backend=backend)(X).tolist() == [24, 0, 16]

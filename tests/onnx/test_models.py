@@ -165,3 +165,11 @@ def test_large_weights_go_to_a_file_beside_the_model(export, tmp_path, monkeypat
     assert (tmp_path / "m.onnx").stat().st_size < 10_000 < (tmp_path / "m.onnx.data").stat().st_size
     assert len(list(tmp_path.iterdir())) == 2
     np.testing.assert_allclose(run(session, input=X)[0], layer(X).detach(), atol=1e-5)
+
+
+def test_arguments_that_were_one_tensor_must_be_equal(export):
+    session = export(ab.capture(lambda query, key: query * 2 if query is key else query - key, X, X))
+    assert run(session, query=X, key=X.clone())[0].tolist() == [2, -4, 8]
+    for key in (X + 1, X[:1]):
+        with pytest.raises(Exception, match="query and key must be equal"):
+            run(session, query=X, key=key)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anabranch import passes
-from anabranch.ir import Module, ops
+from anabranch.errors import InputError
+from anabranch.ir import Module, Region, Value, ops, structure
 from anabranch.ir.limits import raised_limits
+from anabranch.ir.rewrite import Rewriter
+from anabranch.passes.functions import separate_entries
+from anabranch.passes.memory.loans import with_loans
 from anabranch.passes.memory.origins import Traced, trace_origins
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
@@ -34,9 +39,34 @@ class Lowered:
     sees_history: bool  # Whether the program makes leaves, or depends on which tensors require grad.
 
 
+class _Merger(Rewriter):
+    """Checks that pairs of inputs are equal, and then takes one for both."""
+
+    def __init__(self, source: Module, pairs: Sequence[tuple[int, int]]) -> None:
+        super().__init__(source)
+        self.pairs = pairs
+
+    def region(self, region: Region, arguments: Sequence[Value] = ()) -> list[Value]:
+        for pair in self.pairs if region is self.source.main else ():
+            a, b = (arguments[place] for place in sorted(pair))
+            names = " and ".join(region.params[place].name or f"input{place}" for place in sorted(pair))
+            message = f"the arguments {names} must be equal, as they were one tensor at capture"
+            for first, second in zip(a.shape, b.shape, strict=True):
+                structure.require(ops.apply("eq", first, second), InputError, message)
+            same = a.eq(b) | (~a.eq(a) & ~b.eq(b))
+            same = ops.reduce(same, fn="all", axes=tuple(range(same.rank))) if same.rank else same
+            structure.require(ops.item(same), InputError, message)
+            arguments = [a if x is b else x for x in arguments]
+        return super().region(region, arguments)
+
+
 @raised_limits()
-def lower(module: Module) -> Lowered:
-    """For export: no input changes, and the final contents of those that the program writes are further results."""
+def lower(module: Module, identical: Sequence[tuple[int, int]] = ()) -> Lowered:
+    """For export: no input changes, and the final contents of those that the program writes are further results.
+
+    The pairs of `identical` inputs were one tensor at capture. An export has only their elements to go by.
+    """
+    module = _Merger(separate_entries(module), identical).run() if identical else module
     return _finish(module, Traced(module, {}, set(), set()), passes.purify(module))
 
 
@@ -47,7 +77,7 @@ def lower_for_call(module: Module, differentiable: bool = False, distinct: bool 
     A `differentiable` one is to be given copies of those inputs, and gives the final contents of the tracked ones.
     A `distinct` one is not optimised, and has a value of its own for each tensor of the program.
     """
-    traced = trace_origins(module)
+    traced = trace_origins(with_loans(module))
     pure = passes.purify(traced.module, functools.partial(Overwriter, differentiable=differentiable, distinct=distinct))
     return _finish(module, traced, pure, distinct)
 

@@ -74,7 +74,8 @@ class Program(Callee):
     @cached_property
     def _lowered(self) -> execution.Lowered:
         """For export, where results do not alias inputs, and no gradient is taken."""
-        lowered = execution.lower(self._contents.module)
+        identical = [(first, second) for first, second, same in self.signature.identical if same]
+        lowered = execution.lower(self._contents.module, identical)
         return replace(lowered, module=for_backend(lowered.module))
 
     @property

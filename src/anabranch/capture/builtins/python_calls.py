@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -25,8 +26,10 @@ from anabranch.capture.pytorch.weights import PythonCall, hidden_leaves
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import DType, Value, ops, sizes, types
+from anabranch.ir.explaining import explain
 from anabranch.ir.interface import matching
 from anabranch.ir.interface import patterns as p
+from anabranch.passes.memory.loans import Loans
 from anabranch.torchlib import private
 from anabranch.torchlib.fallback import changed_elements
 
@@ -153,9 +156,17 @@ def _runner(
     leaves = packing.leaf_types(shape, True)
     match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
 
-    def run(*operands: Any, is_differentiated: bool = False) -> list[Any]:
-        operands = operands[: len(operands) - len(weights or ())]
-        row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
+    def run(*operands: Any, loans: Loans | None, is_differentiated: bool = False) -> list[Any]:
+        found, storages = call_on_copies(operands, bool(loans and loans.written))
+        found = found if is_differentiated else _each(torch.detach, found)
+        if loans and loans.written:
+            _require_unshared(marked, loans, storages, any(x.requires_grad for x in _tensors(found)))
+        if weights is not None and trains:
+            _require_known(marked, weights)
+        return found
+
+    def call_on_copies(operands: Sequence[Any], is_watched: bool) -> tuple[list[Any], list[_Storage]]:
+        row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands[: len(operands) - len(weights or ())]]
         originals = [row[place].detach().clone() for place in written]
         args, kwargs = p.build(call, row)
         lengths = [
@@ -180,15 +191,37 @@ def _runner(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
         contents = [row[place] for place in written]
-        found = [*_each(torch.clone, found), *contents, *map(changed_elements, originals, contents)]
-        found = found if is_differentiated else _each(torch.detach, found)
-        del result, row, contents, args, kwargs
-        if weights is not None and trains:
-            _require_known(marked, weights)
-        return found
+        lent = [(place, x) for place, x in enumerate(row) if isinstance(x, torch.Tensor)]
+        lent += [(place, x) for place, value in enumerate(found, len(operands)) for x in _tensors(value)]
+        storages = [_Storage.of(*each) for each in lent if is_watched and each[1].numel()]
+        return [*_each(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
     return run
+
+
+class _Storage(NamedTuple):
+    """The memory of an operand or a result, as Python saw it."""
+
+    place: int
+    address: int
+    reference: weakref.ref[torch.UntypedStorage]
+
+    @classmethod
+    def of(cls, place: int, x: torch.Tensor) -> _Storage:
+        return cls(place, x.untyped_storage().data_ptr(), weakref.ref(x.untyped_storage()))
+
+
+def _require_unshared(marked: Marked, loans: Loans, storages: list[_Storage], has_history: bool) -> None:
+    """A tensor that the graph goes on to write has no other name. A result's history may keep any of them alive."""
+    for place, address, reference in (each for each in storages if each.place in loans.written):
+        if not has_history and reference() is not None:
+            gc.collect()
+        has_twin = any(x.address == address and x.place != place and x.place in loans.needed for x in storages)
+        if has_twin or (not has_history and reference() is not None):
+            how = "returned under a second name" if has_twin else "keeps"
+            cause = f"this writes to a tensor that `{marked.name}` {how}"
+            raise CaptureError(explain(cause, "clone it, there or before the write", loans.written[place]))
 
 
 def _require_known(marked: Marked, weights: list[torch.Tensor]) -> None:

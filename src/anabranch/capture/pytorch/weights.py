@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from anabranch.passes.memory.loans import Loans
+
 
 @dataclass(frozen=True, eq=False)
 class PythonCall:
@@ -16,12 +18,13 @@ class PythonCall:
 
     run: Callable[..., list[Any]]
     closed_over: dict[int, torch.Tensor]  # It uses these very tensors, in place of the operands at their places.
+    loans: Loans | None = None
 
     def __call__(self, *operands: Any) -> list[Any]:
-        return self.run(*operands)
+        return self.run(*operands, loans=self.loans)
 
     def with_graph(self, *operands: Any) -> list[Any]:
-        return self.run(*operands, is_differentiated=True)
+        return self.run(*operands, loans=self.loans, is_differentiated=True)
 
 
 def hidden_leaves(
