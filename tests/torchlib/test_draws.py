@@ -199,3 +199,18 @@ def test_a_handler_sees_chances_that_do_not_fit(backend):
 
     rows = [[[0.5, 0.5], [0.1, 0.9]], [[0.5, 1.5], [0.1, 0.9]], [[0.5, 0.5], [0.1, -1.0]]]
     same_draws(toss, backend, *[(torch.tensor(each),) for each in rows])
+
+
+def test_draws_fill_out_in_the_order_of_its_memory():
+    def fill(x, rows):
+        try:
+            torch.rand(rows - 6)
+        except RuntimeError:
+            x = x / 2
+        return [
+            *(torch.rand(rows, 6, out=x.clone()), torch.randn(rows, 6, out=x.clone())),
+            *(torch.bernoulli(x, out=x.clone()), torch.randint(9, (rows, 6), out=x.long())),
+            *(torch.normal(x, 2.0, out=x.clone()), torch.normal(x, x, out=x.clone())),
+        ]
+
+    same_draws(fill, "torch", (torch.rand(7, 6), 7), (torch.rand(6, 5).t(), 5))

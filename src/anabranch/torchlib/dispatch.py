@@ -103,7 +103,8 @@ def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, An
     start = len(nodes)
     if MODE.get().autocast and not in_place and out is None:
         args, kwargs = autocast.apply(definition.name, (args, kwargs))
-    result = definition.emit(*args, **kwargs) if definition.view else _computed(definition, args, kwargs)
+    given = kwargs | {"into": out} if definition.fills and is_tensor(out) else kwargs
+    result = definition.emit(*args, **given) if definition.view else _computed(definition, args, given)
     if target is not None:
         return result if result is NotImplemented else _assign(target, result, _sources(definition, args, kwargs))
     if out is not None:

@@ -22,6 +22,7 @@ class Definition:
     view: bool = False  # The result may alias an operand. Any other result is made fresh and row-major.
     metadata: bool = False  # It reads no element, so its operands need no care.
     widen: bool = False  # It works on float16 and bfloat16 in float32, and rounds once, as eager's kernel does.
+    fills: bool = False  # Its draws follow the memory of `out`, which `emit` gets as `into`.
     in_place: bool = False  # The result is written to the first operand.
     in_place_at: int | None = None  # The position of a parameter `inplace`, which `emit` does not take.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import (
@@ -21,11 +22,13 @@ from anabranch.torchlib.arguments import (
     require,
     require_all,
     same,
+    same_shape,
     spread,
 )
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import default_float
+from anabranch.torchlib.fallback import RESIZED
 from anabranch.torchlib.families.factories import like, placement
 from anabranch.torchlib.families.sorting import order_of, search
 from anabranch.torchlib.promotion import cast
@@ -43,7 +46,17 @@ def _draw(kind: str, first: Number, second: Number, shape: Sequence[Number], dty
     only(dtype.is_float or kind in ("integer", "permutation", "bernoulli"))
     # A check of its own, unlike the draw, can be tried ahead for a handler.
     require(_RANGES.get(kind, lambda a, b: True)(first, second), f"the parameters do not fit the {kind} distribution")
+    for size in shape:
+        require(size >= 0, "Trying to create tensor with negative dimension ", size)
     return ops.random(first, second, *shape, kind=kind, dtype=dtype, device=device)
+
+
+def _fitting(into: Value, shape: Sequence[Number], dtype: DType, device: str) -> Value:
+    """The `out` of a draw, which eager fills as the in-place variant would."""
+    fits = same_shape(into.shape, shape)
+    only(fits is not False and into.dtype is dtype and into.device == device)
+    require(fits, RESIZED, kind=CaptureError)
+    return into
 
 
 def draw_like(x: Value, kind: str, first: Number, second: Number = 0.0, shape: Sequence[Number] | None = None) -> Value:
@@ -59,10 +72,13 @@ def _as_laid_out(x: Value, draw: Callable[[list[Number]], Value], memory_format:
 
 
 def _standard(name: str, kind: str) -> None:
-    @define(f"torch.{name}")
-    def make(*sizes: Any, size: Any = None, generator: None = None, **options: Any) -> Value:
+    @define(f"torch.{name}", fills=True)
+    def make(*sizes: Any, size: Any = None, generator: None = None, into: Any = None, **options: Any) -> Value:
         only(generator is None)
-        return _draw(kind, 0.0, 1.0, spread(sizes, size), **placement(default_float(), **options))
+        shape, place = spread(sizes, size), placement(default_float(), **options)
+        if into is not None:
+            return (normal_ if kind == "normal" else uniform)(_fitting(into, shape, **place))
+        return _draw(kind, 0.0, 1.0, shape, **place)
 
     @define(f"torch.{name}_like", view=True)
     @like
@@ -86,15 +102,22 @@ def _integers(low: Any, high: Any, shape: Sequence[Number], dtype: DType, device
     return _draw("integer", low, high, shape, dtype, device)
 
 
-@define("torch.randint")
+@define("torch.randint", fills=True)
 def randint(
-    *args: Any, low: Any = 0, high: Any = None, size: Any = None, generator: None = None, **options: Any
+    *args: Any,
+    low: Any = 0,
+    high: Any = None,
+    size: Any = None,
+    generator: None = None,
+    into: Any = None,
+    **options: Any,
 ) -> Value:
     *bounds, size = args if size is None else (*args, size)
     bounds += [] if high is None else [high]
     low, high = bounds if len(bounds) == 2 else (low, *bounds)
     only(generator is None and is_sequence(size))
-    return _integers(low, high, integers(size), **placement(DType.int64, **options))
+    shape, place = integers(size), placement(DType.int64, **options)
+    return _integers(low, high, shape, **place) if into is None else random_(_fitting(into, shape, **place), low, high)
 
 
 @define("torch.randint_like", view=True)
@@ -143,17 +166,24 @@ def exponential(x: Value, lambd: Any = 1.0, *, generator: None = None) -> Value:
     return draw_like(x, "exponential", real(lambd))
 
 
-@define("torch.normal")
-def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: None = None, **options: Any) -> Value:
+@define("torch.normal", fills=True)
+def normal(
+    mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: None = None, into: Any = None, **options: Any
+) -> Value:
+    def draw(centre: Number, deviation: Number, shape: Sequence[Number], dtype: DType, device: str) -> Value:
+        if into is None:
+            return _draw("normal", centre, deviation, shape, dtype, device)
+        return normal_(_fitting(into, shape, dtype, device), centre, deviation)
+
     only(generator is None)
     if size is not None:
-        return _draw("normal", real(mean), real(std), integers(size), **placement(default_float(), **options))
+        return draw(real(mean), real(std), integers(size), **placement(default_float(), **options))
     only(not options)
     if not is_tensor(std):
-        return draw_like(mean, "normal", 0.0, real(std), mean.shape) + ops.detach(mean)
+        return draw(0.0, real(std), mean.shape, mean.dtype, mean.device) + ops.detach(mean)
     floats(std, mean if is_tensor(mean) else None)
     require_all(std >= 0, "normal expects all elements of std >= 0.0")
-    noise = draw_like(std, "normal", 0.0, 1.0, b.broadcast_shape(std.shape, mean.shape if is_tensor(mean) else ()))
+    noise = draw(0.0, 1.0, b.broadcast_shape(std.shape, mean.shape if is_tensor(mean) else ()), std.dtype, std.device)
     return noise * ops.detach(std) + (ops.detach(mean) if is_tensor(mean) else real(mean))
 
 
@@ -174,9 +204,11 @@ def _by_chances(chances: Value) -> Value:
     return ops.bernoulli(chances)
 
 
-@define("bernoulli")
-def bernoulli(x: Value, p: Any = None, *, generator: None = None) -> Value:
+@define("bernoulli", fills=True)
+def bernoulli(x: Value, p: Any = None, *, generator: None = None, into: Any = None) -> Value:
     only(generator is None)
+    if into is not None:
+        return bernoulli_(_fitting(into, x.shape, x.dtype, x.device), x if p is None else p)
     if p is None:
         return _by_chances(ops.detach(x))
     if is_tensor(p):
