@@ -32,6 +32,9 @@ typedef struct {
 void ab_multiply_panel_f32(const ab_panel *panel);
 void ab_multiply_panel_f64(const ab_panel *panel);
 
+/* Apply an epilogue to c[rows, columns]. */
+void ab_finish_f32(const ab_epilogue *epilogue, float *c, int64_t c_row, int64_t rows, int64_t columns);
+
 AB_INLINE int64_t ab_parts(int64_t total, int64_t part) { return (total + part - 1) / part; }
 AB_INLINE int64_t ab_least(int64_t a, int64_t b) { return a < b ? a : b; }
 

@@ -52,6 +52,10 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
     }
 }
 
+void AB_TYPED(ab_finish)(const ab_epilogue *epilogue, real *c, int64_t c_row, int64_t rows, int64_t columns) {
+    finish(epilogue, c, c_row, 0, rows, columns);
+}
+
 /* Sums of multiples of the rows of b, for rows of c from `first` on. Each step fetches `lines` lines from `next`. */
 AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, const real *next, int lines) {
     const real *a = (const real *)p->a + first * p->a_row, *b = p->b;
