@@ -27,6 +27,7 @@ typedef struct {
     const ab_epilogue *epilogue; /* Or NULL. */
     const void *next; /* Or NULL: k rows of a panel's width to fetch meanwhile. */
     int64_t next_row;
+    int64_t next_column; /* If not 0, those lie by columns this far apart, and each tile fetches one. */
 } ab_panel;
 
 void ab_multiply_panel_f32(const ab_panel *panel);

@@ -2,7 +2,8 @@
  *
  * - Dots, for few rows times dense columns (x @ weight.T). Nothing is copied, and the weight is read once, in order.
  * - Sweeps, for very few rows times a large matrix with dense rows. Each chunk sums a run of those rows.
- * - Panels, for all else: some columns of b are packed, and every row of a passes over them.
+ * - Panels, for all else: some columns of b are packed, and every row of a passes over them. If a is large or
+ *   lies by columns, a chunk keeps one block of it in the second cache while several panels pass.
  *
  * Threads change which chunk computes an element, but never the order of its sum.
  */
@@ -13,12 +14,15 @@
 #include "matmul_tiles.h"
 
 enum { MOST_DOT_ROWS = 32, MOST_SWEEP_ROWS = 6, SWEEP_STEP = 8, SWEEP_COLUMNS = 4096, CACHED_BYTES = 256 << 10 };
-enum { FETCH_AHEAD = 1024 / sizeof(real) };
+enum { FETCH_AHEAD = 1024 / sizeof(real), BLOCK_ELEMENTS = (AB_VECTOR_BYTES * 7 << 10) / sizeof(real) };
+enum { BLOCK_DEPTH = AB_PANEL_DEPTH / 2, LEAST_BLOCK_COLUMNS = 256 };
 
 typedef struct {
     ab_product p;
     int transposed; /* The one column of c is computed as a row, so the bias is one number. */
     int64_t rows, columns, row_parts, column_parts; /* A chunk's size, and how many make one matrix. */
+    int64_t depth; /* Of a panel. */
+    int packs_a;
     real *partial;
     _Atomic int out_of_memory;
 } plan;
@@ -90,33 +94,68 @@ static void run_panel(void *context, int64_t chunk) {
     plan *whole = context;
     const ab_product *p = &whole->p;
     block at = find_block(whole, chunk);
-    int in_place = p->b_column == 1 && at.n % AB_WIDTH == 0 && (at.m <= 12 || p->b_row <= 2 * PANEL);
-    int64_t depth = p->k > AB_PANEL_DEPTH ? ab_parts(ab_parts(p->k, ab_parts(p->k, AB_PANEL_DEPTH)), 16) * 16 : p->k;
-    real *room = NULL;
-    if (!p->packed && !in_place && !(room = ab_scratch(AB_PANEL_SCRATCH, depth * PANEL * sizeof(real)))) {
+    int64_t depth = whole->depth, pitch = (ab_parts(depth, LINE) | 1) * LINE, done = 0;
+    real *room = ab_scratch(AB_PANEL_SCRATCH, (depth * PANEL + whole->packs_a * at.m * pitch) * sizeof(real));
+    if (!room) {
         whole->out_of_memory = 1;
         return;
     }
-    int64_t done = 0;
     do {
         int64_t k = ab_least(depth, p->k - done);
         int last = done + k == p->k;
-        ab_panel panel = {at.m, k, at.n, at.a + done * p->a_column, p->a_row, p->a_column, room, PANEL,
-                          at.c, p->c_row, done > 0, last ? &at.epilogue : NULL, NULL, PANEL};
-        const real *b = at.b + done * p->b_row, *next = NULL;
-        if (p->packed) {
-            panel.b = (const real *)p->packed + at.column * p->k + done * PANEL;
-            next = (const real *)panel.b + k * PANEL;
-        } else {
-            if (in_place) panel.b = b, panel.b_row = p->b_row;
-            else pack_panel(room, b, k, at.n, p->b_row, p->b_column);
-            if (p->b_column == 1) next = last ? at.b + PANEL : b + k * p->b_row, panel.next_row = p->b_row;
-            else if (p->b_column == p->k) next = at.b + (p->k + done) * PANEL;
+        ab_epilogue epilogue = at.epilogue;
+        ab_panel panel = {at.m, k, 0, at.a + done * p->a_column, p->a_row, p->a_column, .c_row = p->c_row,
+                          .accumulate = done > 0, .epilogue = last ? &epilogue : NULL};
+        if (whole->packs_a) {
+            pack_rows(room + depth * PANEL, pitch, panel.a, at.m, k, p->a_row, p->a_column);
+            panel.a = room + depth * PANEL, panel.a_row = pitch, panel.a_column = 1;
         }
-        if (is_large(p)) panel.next = next;
-        AB_TYPED(ab_multiply_panel)(&panel);
+        for (int64_t j = 0; j < at.n; j += PANEL) {
+            const real *b = at.b + done * p->b_row + j * p->b_column, *next = NULL;
+            int goes_right = j + PANEL < at.n;
+            panel.width = ab_least(PANEL, at.n - j), panel.c = at.c + j;
+            panel.b = room, panel.b_row = panel.next_row = PANEL;
+            if (at.epilogue.column_bias) epilogue.column_bias = (const real *)at.epilogue.column_bias + j;
+            if (at.epilogue.addend) epilogue.addend = (const real *)at.epilogue.addend + j;
+            if (p->packed) {
+                panel.b = (const real *)p->packed + (at.column + j) * p->k + done * PANEL;
+                next = (const real *)panel.b + (goes_right ? p->k : k) * PANEL;
+            } else {
+                int in_place = p->b_column == 1 && panel.width % AB_WIDTH == 0 && (at.m <= 12 || p->b_row <= 2 * PANEL);
+                if (in_place) panel.b = b, panel.b_row = p->b_row;
+                else pack_panel(room, b, k, panel.width, p->b_row, p->b_column);
+                if (p->b_column == 1) {
+                    next = goes_right ? b + PANEL : last ? at.b + at.n : at.b + (done + k) * p->b_row;
+                    panel.next_row = p->b_row;
+                } else if (p->b_row == 1 && at.n > PANEL) {
+                    next = goes_right ? b + PANEL * p->b_column : at.b + done + k;
+                    panel.next_row = 1, panel.next_column = p->b_column;
+                } else if (p->b_column == p->k) {
+                    next = at.b + (p->k + done) * PANEL;
+                }
+            }
+            panel.next = is_large(p) ? next : NULL;
+            AB_TYPED(ab_multiply_panel)(&panel);
+        }
         done += k;
     } while (done < p->k);
+}
+
+static int64_t even_depth(int64_t k, int64_t most) {
+    return k > most ? ab_parts(ab_parts(k, ab_parts(k, most)), 16) * 16 : k;
+}
+
+/* Blocks of a, each with as many columns as leaves the threads equal shares. */
+static void plan_blocks(plan *whole, int64_t matrices) {
+    const ab_product *p = &whole->p;
+    whole->depth = even_depth(p->k, BLOCK_DEPTH), whole->packs_a = p->a_column != 1;
+    int64_t rows = ab_parts(p->m * whole->depth, BLOCK_ELEMENTS), columns = 1, threads = ab_threads();
+    while (matrices * rows * columns % threads && matrices * rows * columns < 8 * threads) {
+        if (p->n / (columns + 1) >= LEAST_BLOCK_COLUMNS || p->m / (rows + 1) < 48) columns++;
+        else rows++;
+    }
+    whole->rows = ab_parts(ab_parts(p->m, rows), AB_TILE_ROWS) * AB_TILE_ROWS;
+    whole->columns = ab_parts(ab_parts(p->n, columns), PANEL) * PANEL;
 }
 
 /* Here `rows` and `row_parts` count the rows of b. The rows of one pass lie far apart, to make long streams. */
@@ -211,8 +250,11 @@ int AB_TYPED(ab_matmul)(const ab_product *product) {
                matrices == 1) {
         return sweep(&whole, work);
     }
+    whole.rows = ab_chunk_rows(p->m, matrices * ab_parts(p->n, whole.columns));
+    whole.depth = even_depth(p->k, AB_PANEL_DEPTH);
+    int is_far = p->m * p->k > (p->a_column == 1 ? 2 * BLOCK_ELEMENTS : BLOCK_ELEMENTS / 4);
+    if (path == run_panel && is_far && p->m >= 48 && (p->n > PANEL || p->a_column != 1)) plan_blocks(&whole, matrices);
     whole.column_parts = ab_parts(p->n, whole.columns);
-    whole.rows = ab_chunk_rows(p->m, matrices * whole.column_parts);
     whole.row_parts = ab_parts(p->m, whole.rows);
     ab_parallel(path, &whole, matrices * whole.row_parts * whole.column_parts, work);
     return -whole.out_of_memory;

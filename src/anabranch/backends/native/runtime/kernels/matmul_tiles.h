@@ -118,7 +118,10 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
             }
         }
         unfetched -= lines;
-        by_rows[rows](p, i, (const real *)(p->next ? p->next : p->b) + unfetched * LINE, lines);
+        const real *next = p->next ? p->next : p->b;
+        if (p->next && p->next_column) next += i / AB_TILE_ROWS * p->next_column, lines = i < AB_TILE_ROWS * PANEL;
+        else next += unfetched * LINE;
+        by_rows[rows](p, i, next, lines);
         if (p->epilogue) finish(p->epilogue, p->c, p->c_row, i, rows, p->width);
     }
 }
@@ -153,26 +156,33 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
         store_part(c + i * c_row, AB_TYPED(ab_sum_each)(sums[i], DOT_COLUMNS), columns);
 }
 
-/* Columns b[k, width] as dense rows `PANEL` apart, with zeros up to a whole number of vectors. */
-static __attribute__((noinline)) void pack_panel(real *to, const real *b, int64_t k, int width, int64_t b_row,
-                                                 int64_t b_column) {
+/* Columns b[k, width] as dense rows `pitch` apart, with zeros up to a whole number of vectors. */
+static __attribute__((noinline)) void pack_rows(real *to, int64_t pitch, const real *b, int64_t k, int width,
+                                                int64_t b_row, int64_t b_column) {
     if (b_column == 1) {
         for (int64_t at = 0; at < k; at++)
             for (int j = 0; j < width; j += AB_WIDTH)
-                store(to + at * PANEL + j, load_part(b + at * b_row + j, ab_least(AB_WIDTH, width - j), 0));
+                store(to + at * pitch + j, load_part(b + at * b_row + j, ab_least(AB_WIDTH, width - j), 0));
         return;
     }
     for (int j = 0; j < width; j += AB_WIDTH) {
         int64_t at = 0;
-        for (; b_row == 1 && j + AB_WIDTH <= width && at + AB_WIDTH <= k; at += AB_WIDTH) {
+        for (int columns = ab_least(AB_WIDTH, width - j); b_row == 1 && at < k; at += AB_WIDTH) {
+            int rows = ab_least(AB_WIDTH, k - at);
+            const real *from = b + j * b_column + at;
             vec square[AB_WIDTH];
-            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) square[i] = load(b + (j + i) * b_column + at);
+            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++, from += b_column)
+                square[i] = load_part(from, i < columns ? rows : 0, 0);
             AB_TYPED(ab_transpose)(square);
-            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) store(to + (at + i) * PANEL + j, square[i]);
+            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) if (i < rows) store(to + (at + i) * pitch + j, square[i]);
         }
         for (; at < k; at++) {
-            store(to + at * PANEL + j, splat(0));
-            for (int i = j; i < ab_least(j + AB_WIDTH, width); i++) to[at * PANEL + i] = b[at * b_row + i * b_column];
+            store(to + at * pitch + j, splat(0));
+            for (int i = j; i < ab_least(j + AB_WIDTH, width); i++) to[at * pitch + i] = b[at * b_row + i * b_column];
         }
     }
+}
+
+AB_INLINE void pack_panel(real *to, const real *b, int64_t k, int width, int64_t b_row, int64_t b_column) {
+    pack_rows(to, PANEL, b, k, width, b_row, b_column);
 }
