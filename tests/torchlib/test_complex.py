@@ -1,6 +1,7 @@
 """Complex tensors and Fourier transforms, on every way of running a graph."""
 
 import math
+import operator
 
 import numpy as np
 import onnxruntime
@@ -102,6 +103,25 @@ def test_loops_lists_writes_and_views(backend):
         lambda: [(noise(6), [noise(1)[0]]), (noise(9), [noise(1)[0]]), (noise(7).conj(), [noise(1)[0]])],
         backend,
     )
+
+
+@BACKENDS
+@pytest.mark.parametrize("is_complex", [True, False])
+def test_copies_stay_apart_and_one_tensor_stays_one(backend, is_complex):
+    def of_complex(z):
+        w = z * 2
+        return z, z.clone(), z[1:].clone(), w, w, w.clone(), w.view(-1, 1), torch.view_as_real(z).clone()
+
+    def of_real(x):
+        z = torch.complex(x, x.sin())
+        return z.real.clone(), z.imag.clone(), x.sin()
+
+    z, copies = (noise(4), of_complex) if is_complex else (torch.ones(4), of_real)
+    compiled = ab.jit(copies, backend=backend)
+    for _ in range(3):
+        got, want = ([z, *run(z)] for run in (compiled, copies))
+        for relation in (operator.is_, lambda a, b: a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()):
+            assert [relation(a, b) for a in got for b in got] == [relation(a, b) for a in want for b in want]
 
 
 def test_a_write_while_a_part_is_in_use_is_refused():

@@ -18,6 +18,16 @@ def on_pairs(runner: Runner, module: Module) -> Runner:
         return runner
 
     def run(given: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        originals: dict[int, tuple[Any, Any]] = {}  # What is one object as pairs is one as a complex tensor too.
+
+        def split(z: Any) -> Any:
+            pairs = as_pairs(z)
+            originals[id(pairs)] = pairs, z
+            return pairs
+
+        def joined(pairs: Any) -> Any:
+            return originals.setdefault(id(pairs), (pairs, as_complex(pairs)))[1]
+
         def converted(stores: dict[int, Any]) -> None:
             if commit is not None:
                 values = map_complex(as_complex, list(stores.values()), [results[slot] for slot in stores])
@@ -26,6 +36,6 @@ def on_pairs(runner: Runner, module: Module) -> Runner:
         inner: Commit = converted
         if type(commit) is Redirected:
             inner = Redirected(converted, map_complex(as_pairs, commit.targets, inputs))
-        return map_complex(as_complex, runner(map_complex(as_pairs, given, inputs), inner), results)
+        return map_complex(joined, runner(map_complex(split, given, inputs), inner), results)
 
     return run

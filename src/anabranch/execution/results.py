@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Value, ops
+from anabranch.ir.derivatives import is_linear
 from anabranch.ir.interface.nested import leaves, mapped
+from anabranch.passes.complex_numbers import is_complex
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
 from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED, VIEWED
@@ -30,7 +32,9 @@ class Sharing:
         for node in module.walk():
             for target, source in transfers(node, module):
                 sources[target].append(source)
-            if node.op in _ANY_OPERAND:
+            # Splitting complex tensors may find that a result is one of the tensors that they were made of.
+            may_pass_parts = is_linear(node) and any(is_complex(x.type) for x in (*node.operands, *node.results))
+            if node.op in _ANY_OPERAND or may_pass_parts:
                 sources.update(dict.fromkeys(node.results, list(filter(refers, node.operands))))
             elif node.op is ops.load:
                 sources[node.result] = [module.main.params[place] for place in node.attrs["inputs"]]

@@ -286,9 +286,8 @@ def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Call
             if not made or len(made.operands) != 1 or len(made.results) != 1:
                 break
             results[place] = made.operands[0]
-            views.insert(
-                0, (place, COMPLEX_VIEWS[made.op][1] if made.op in COMPLEX_VIEWS else made.attrs["function"].view)
-            )
+            view = COMPLEX_VIEWS[made.op][1] if made.op in COMPLEX_VIEWS else made.attrs["function"].view
+            views.insert(0, (place, view))
     main = Region(module.main.params, module.main.nodes, results)
     return Module({**module.functions, "main": main}) if views else module, views
 
