@@ -7,11 +7,29 @@ import torch
 
 import anabranch as ab
 
+LIBRARY = """
+import time
+
+def pool(x):
+    return x.sum(int(x.sum()))
+
+def in_a_branch(x):
+    if x.sum() < 0:
+        time.sleep(0)
+    return x + 1
+
+def after_a_return(x):
+    if x.sum() >= 0:
+        return x + 1
+    time.sleep(0)
+    return x + 1
+"""
+
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
-    (folder / "pooling_library.py").write_text("def pool(x):\n    return x.sum(int(x.sum()))\n")
+    (folder / "pooling_library.py").write_text(LIBRARY)
     monkeypatch.syspath_prepend(folder)
     return importlib.import_module("pooling_library")
 
@@ -47,3 +65,14 @@ def test_own_code_gets_the_specific_remedy():
 
 def test_an_argument_has_no_line_to_move():
     assert "ab.eager" not in hint(lambda x: ab.jit(lambda y: y + 1)(x.to_sparse()))
+
+
+@pytest.mark.parametrize("name", ["in_a_branch", "after_a_return"])
+def test_a_branch_of_a_library_is_refused_only_when_it_is_taken(library, name):
+    function, x = getattr(library, name), torch.ones(1)
+    compiled = ab.jit(function, backend="torch")
+    assert compiled(x) == 2
+    with pytest.raises(ab.CaptureError, match=r"(?s)time.sleep.*fallback=True"):
+        compiled(-x)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert ab.jit(function, backend="torch", fallback=True)(-x) == 0

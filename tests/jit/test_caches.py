@@ -161,3 +161,34 @@ def test_such_a_warning_hides_no_refusal():
 
     with pytest.raises(ab.CaptureError, match="random"):
         jit(function)(ONE)
+
+
+@functools.lru_cache
+def split_shape(shape, heads):
+    if shape[-1] % heads:
+        raise ValueError(f"{shape[-1]} is no multiple of {heads}")
+    return [*shape[:-1], heads, shape[-1] // heads]
+
+
+def test_a_cached_function_of_sizes_leaves_them_free():
+    agree(lambda x: x.view(split_shape(x.shape, 2)), lambda: [(torch.ones(n, n + 1),) for n in range(100)])
+
+
+def test_a_cached_function_of_sizes_and_a_setting_keeps_its_cache():
+    scale = 2
+    scaled = functools.cache(lambda n: n * scale)
+    compiled = jit(lambda x: x * scaled(len(x)))
+    assert compiled(ONE)[0] == 4
+    scale = 3
+    assert compiled(ONE)[0] == 4 and compiled(torch.ones(3))[0] == 9
+
+
+def test_a_change_of_what_such_a_function_gave_reaches_its_cache():
+    history = functools.cache(lambda n: [n])
+
+    def function(x):
+        history(len(x))[0] += 1
+        return x * history(len(x))[0]
+
+    compiled = jit(function)
+    assert [compiled(ONE)[0] for _ in range(3)] == [3, 4, 5]

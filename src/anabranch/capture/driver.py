@@ -239,7 +239,11 @@ def _relax(m: Machine, plan: Plan) -> bool:
         plan.spells_strings = True
     elif plan.tables:
         plan.tables, plan.allows_tables, plan.spells_strings = set(), False, False
-    elif not sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt):
+    elif sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt):
+        pass
+    elif m.wants_constants and not (plan.pins_all or plan.portable) and pinning.mark_all(m):
+        plan.unroll = False
+    else:
         return m.outside.meets_numpy and _relax_numpy(plan)
     return True
 

@@ -28,6 +28,21 @@ def become(x: torch.Tensor, new: torch.Tensor, with_views: bool = False) -> torc
     raise RuntimeError("`become` has a meaning only under capture")
 
 
+def keeps_shape(is_same: bool) -> bool:
+    """Whether a `resize_` does nothing. Where the graph cannot follow one, it is the run that refuses any other."""
+    return is_same
+
+
+def afresh(function: Callable[..., Any], *args: Any) -> Any:
+    """A call whose loops do not start from the types that they had in earlier calls from this place."""
+    return function(*args)
+
+
+def of_rank(x: torch.Tensor, rank: int) -> Any:
+    """`x` or None. Under capture, a tensor that this gives is known to have that rank."""
+    return x if x.dim() == rank else None
+
+
 def is_whole(x: torch.Tensor) -> bool:
     """Whether `x` is row-major, and not known to be a part of a larger tensor."""
     raise RuntimeError("`is_whole` has a meaning only under capture")

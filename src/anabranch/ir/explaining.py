@@ -27,6 +27,10 @@ def _package(file: str) -> str | None:
     return found and found[1]
 
 
+def is_in_library(location: Location | None) -> bool:
+    return location is not None and _package(location.file) is not None
+
+
 def _is_users(file: str) -> bool:
     return not _package(file) and not file.startswith(_OWN_FILES)
 

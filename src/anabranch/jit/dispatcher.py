@@ -107,6 +107,7 @@ class Dispatcher:
         return Plan(
             varying=self.varying,
             static_lists=static_lists,
+            defers=not self.fallback,  # Only before the graph runs can Python take over.
             fixes_gradients=not self.gradients_vary,
             fixes_optimiser_state=self.captures < FIXED_CAPTURES,
         )

@@ -35,7 +35,7 @@ def _computes(module: Module) -> bool:
 
 class MethodDispatcher(Dispatcher):
     def __init__(self, target: Any, backend: str) -> None:
-        super().__init__(target, backend, fallback=False)
+        super().__init__(target, backend, fallback=True)
         self.declined: dict[Hashable, str] = {}  # Why each kind of call runs as Python.
         self.tries: Counter[Hashable] = Counter()
 

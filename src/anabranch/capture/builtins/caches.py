@@ -3,12 +3,16 @@
 The cache stays Python's own: the guards call the function, and its result is an outside value like any other. They may
 do so only if the call is a hit, or if eager would certainly make it before doing anything else. For any other miss the
 graph itself calls the function, if and when it gets there. If the result is used, the next capture finds the entry.
+
+One kind of call goes past the cache, so that sizes stay free: that of a function which only computes Python values
+from run-time numbers. The cache could give no other answer.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import reprlib
 import types
 from collections.abc import Sequence
@@ -16,17 +20,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture.builtins import python_calls
+from anabranch.capture.builtins import python_calls, registry
 from anabranch.capture.flow import abstract
 from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import MISSING, is_tensor
+from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_tensor
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
 from anabranch.capture.world.outside import Source
 from anabranch.errors import CaptureError
 from anabranch.guards import Predicate
-from anabranch.ir import BOOL, Node, ops
+from anabranch.ir import BOOL, Node, Value, ops
 from anabranch.ir.interface import patterns as p
 
 if TYPE_CHECKING:
@@ -72,7 +76,65 @@ def _raised_by(call: Any) -> type | None:
     return None
 
 
+def _leaves(m: Machine, value: Any) -> list[Any]:
+    value = m.concrete(value)
+    return [leaf for part in value for leaf in _leaves(m, part)] if isinstance(value, tuple) else [value]
+
+
+def _reads_a_setting(reads: list[tuple[Any, Any, Any]]) -> bool:
+    """Whether a global, a closure variable or a class's attribute was read that is not code, and so may change."""
+    own = {id(cell) for function in registry.SUBSTITUTES.values() for cell in function.__closure__ or ()}
+    for owner, _, value in reads:
+        if type(owner) is dict:
+            is_scope = "__builtins__" in owner and not str(owner.get("__name__")).startswith("anabranch.")
+        else:
+            is_scope = isinstance(owner, (types.CellType, type)) and id(owner) not in own
+        is_code = inspect.isroutine(value) or isinstance(value, (type, types.ModuleType, property))
+        if is_scope and not is_code and value is not MISSING:
+            return True
+    return False
+
+
+def _recomputed(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """How the function itself ends, or None if that might not be what the cache says.
+
+    It may read only its arguments, code and what other caches gave, and may neither make a tensor nor have an effect.
+    """
+    given = _leaves(m, (*args, *kwargs.values()))
+    objects = [x for x in given if not (is_number(x) or constants.is_frozen(x) or id(x) in m.cached)]
+    if objects or not any(type(x) is Value and x.constant is None for x in given):
+        return None
+    start, outer, work = m.checkpoint(), m.heap.reads, m.work
+    reads = m.heap.reads = []
+    try:
+        outcome = m.run(lambda: calls.call(m, function.__wrapped__, args, kwargs))
+    except Refusal:
+        outcome = None
+    finally:
+        m.heap.reads = outer
+    nodes = [node for top in start.scopes[-1][0].nodes[start.nodes :] for node in top.walk()]
+    if (
+        outcome is None
+        or m.heap.changes(start.heap)
+        or _reads_a_setting(reads)
+        or any(_shows_outside(node) or any(x.is_tensor for x in node.results) for node in nodes)
+    ):
+        m.restore(start)
+        m.work = work
+        return None
+    if outer is not None:
+        outer += reads
+    describer = m.describer(start.heap)
+    describer.state({"result": m.partition(outcome, "normal")[1]})
+    for made in describer.opened:  # A change would have reached the cache. With known numbers, it does.
+        m.heap.put((id(made), COPIED), True)
+    m.wants_constants = True
+    return outcome
+
+
 def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (outcome := _recomputed(m, function, args, kwargs)) is not None:
+        return m.resume(outcome)
     try:
         given = tuple(_real(m, arg) for arg in args)
         named = {name: _real(m, arg) for name, arg in kwargs.items()}
@@ -107,6 +169,7 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     except Exception as error:
         m.outside.guard(m.outside.call(_raised_by, bound, label=label), Predicate.IS, type(error))
         m.throw(type(error), *error.args)
+    m.cached[id(result)] = result
     return m.outside.adopt(result, m.outside.call(bound, label=label))
 
 

@@ -17,7 +17,8 @@ from anabranch.capture.interpreter.heap import Heap, Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal
 from anabranch.capture.interpreter.values import DEAD, MISSING, Choice, Frame, Order, Status, choose, options_of
 from anabranch.capture.syntax.code import EVERYTHING
-from anabranch.ir import Builder, Location, Region, Value, ops
+from anabranch.errors import CaptureError
+from anabranch.ir import Builder, Location, Region, Value, ops, structure
 
 MAX_NESTING = 64
 MAX_OPEN_BRANCHES = 4  # More are closed and opened again as one, so that early exits are siblings and do not nest.
@@ -77,6 +78,10 @@ class Paths(Builder):
 
     def refused(self, condition: Value, refusal: Refusal) -> None:
         """Hears that one side of a branch cannot be captured."""
+
+    def can_defer(self, refusal: Refusal, branch: Location | None) -> bool:
+        """Whether that side may be left to refuse the runs that take it."""
+        return False
 
     # What is known on the current path
 
@@ -154,8 +159,11 @@ class Paths(Builder):
                 sides.append(self._finish(self.unhandled(self.run(function, live)), start))
             except Refusal as refusal:
                 self.location = location
-                self.refused(condition, refusal)
-                raise
+                if not self.can_defer(refusal, location) or any(side.outcome is DEAD for side in sides):
+                    self.refused(condition, refusal)
+                    raise
+                self._refuse_at_run_time(refusal, start)
+                sides.append(self._finish(DEAD, start))
             self.location = location
         for truth, (side, other) in ((True, sides), (False, sides[::-1])):
             if other.outcome is DEAD:
@@ -183,6 +191,12 @@ class Paths(Builder):
 
         condition = packing.any_of([when for when, _ in first])
         return self.fork(condition, lambda: side(first, second), lambda: side(second, first), live)
+
+    def _refuse_at_run_time(self, refusal: Refusal, start: Checkpoint) -> None:
+        """Begin a side of a branch again, as one that only raises."""
+        self.restore(start)
+        self.enter(Region())
+        structure.require(False, CaptureError, str(refusal.error()))
 
     def _finish(self, outcome: Any, start: Checkpoint) -> Side:
         changes = {slot: self.heap.get(slot) for slot in self.heap.changes(start.heap)}
@@ -254,6 +268,17 @@ class Paths(Builder):
             outcome = normal(function())
         except Exit as exit_:
             outcome = exit_.outcome
+        except Refusal as refusal:
+            branch = self.open_branches[depth] if len(self.open_branches) > depth else None
+            if (
+                not branch
+                or "return" not in labels(branch.other.outcome)
+                or not self.can_defer(refusal, branch.location)
+            ):
+                raise
+            self._refuse_at_run_time(refusal, branch.start)
+            self.open_branches.append(branch)
+            outcome = DEAD
         return self.close(depth, outcome, live, convert)
 
     def close(self, depth: int, outcome: Any, live: int, convert: Convert | None = None) -> Any:

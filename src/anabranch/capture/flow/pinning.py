@@ -65,7 +65,19 @@ def _inputs(m: Machine, value: Value) -> set[InputKey] | None:
 
 def mark_inputs(m: Machine, value: Value, why: str) -> bool:
     """Plan for the example's inputs to be constants, if they alone decide the value. False if that is no change."""
-    keys = (_inputs(m, value) or set()) - m.plan.pinned
+    return _mark(m, _inputs(m, value) or set(), why)
+
+
+def mark_all(m: Machine) -> bool:
+    """The same for all sizes of arguments and all ints. What loops compute from those is then known too."""
+    m.plan.pins_all = True
+    given = {found.source.label for found in m.outside.inputs if found.source.argument}
+    keys = {key for symbol, key in m.outside.pinnable.items() if type(m.outside.examples[symbol]) is int}
+    return _mark(m, {key for key in keys if key[0] in given}, "the structure of the graph depends on sizes")
+
+
+def _mark(m: Machine, keys: set[InputKey], why: str) -> bool:
+    keys = keys - m.plan.pinned
     for label, axis in sorted(keys, key=str):
         m.plan.pinned.add((label, axis))
         m.plan.pins.append((m.location, label if axis is None else f"{label}.shape[{axis}]", why))
@@ -84,6 +96,7 @@ def pin(m: Machine, value: Value) -> Any:
     if candidates and len(candidates) <= MAX_CANDIDATES:
         return next((x for x in candidates[:-1] if m.decide(value.eq(x))), candidates[-1])
     pin_inputs(m, value, "its value decides the structure of the graph")
+    m.wants_constants = True
     what = "list's length" if value.node and value.node.op is ops.list_len else "number"
     raise Refusal(
         f"this needs a {what} that is known at capture time, but it depends on the data or on a loop",

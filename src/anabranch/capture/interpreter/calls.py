@@ -16,7 +16,7 @@ from anabranch.capture.flow import dropping, generators, recursion
 from anabranch.capture.flow.paths import normal
 from anabranch.capture.interpreter import attributes, constants, definitions, statements
 from anabranch.capture.interpreter.heap import blank
-from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.signals import ForeignCall, Refusal
 from anabranch.capture.interpreter.values import (
     CONTENTS,
     ITEMS,
@@ -120,7 +120,7 @@ def _call_object(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[st
     if method is MISSING:
         m.throw(TypeError, f"'{class_of(function).__name__}' object is not callable")
     if isinstance(method, types.WrapperDescriptorType) and id(method) not in registry.BUILTINS | registry.SUBSTITUTES:
-        raise Refusal(f"`{name_of(function)}` is not Python code, and is not known to be free of effects")
+        raise ForeignCall(f"`{name_of(function)}` is not Python code, and is not known to be free of effects")
     return call(m, attributes.bind(m, method, function, class_of(function)), args, kwargs)
 
 
@@ -132,7 +132,7 @@ def name_of(function: Any) -> str:
 def _instantiate(m: Machine, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     maker = attributes.lookup(m, type(cls), "__call__")
     if maker is not type.__dict__["__call__"]:
-        return call(m, maker, (cls, *args), kwargs)
+        return call(m, attributes.bind(m, maker, cls, type(cls)), args, kwargs)
     return construct(m, cls, *args, **kwargs)
 
 

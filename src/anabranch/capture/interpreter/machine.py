@@ -8,15 +8,25 @@ from typing import Any, NoReturn
 from anabranch.capture.flow import failures, pinning
 from anabranch.capture.flow.paths import Checkpoint, Paths
 from anabranch.capture.interpreter.heap import Heap
-from anabranch.capture.interpreter.signals import EAGER_REMEDY, Exhausted, Exit, Failure, Refusal, Split, explain
+from anabranch.capture.interpreter.signals import (
+    EAGER_REMEDY,
+    Exhausted,
+    Exit,
+    Failure,
+    ForeignCall,
+    Refusal,
+    Split,
+    explain,
+)
 from anabranch.capture.interpreter.values import DEAD, Cell, Choice, Frame, Unknown
-from anabranch.capture.plan import Plan, Report
+from anabranch.capture.plan import Plan, Report, Site
 from anabranch.capture.pytorch.identity import Identities
 from anabranch.capture.training.records import Records
 from anabranch.capture.world.boundary import Boundary
 from anabranch.capture.world.outside import Outside
 from anabranch.errors import CaptureError
 from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structure
+from anabranch.ir.explaining import is_in_library
 
 _TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
 
@@ -59,6 +69,9 @@ class Machine(Paths):
         self.rolled = False  # Whether a loop with a known count became a graph loop.
         self.peeling = 0  # How many peeled iterations are open.
         self.calls_python = False
+        self.wants_constants = False  # Whether known sizes and numbers might have avoided a refusal.
+        self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
+        self.resizes: set[Site] = set()  # Where a `resize_` may be one that changes nothing.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
@@ -148,6 +161,9 @@ class Machine(Paths):
     def refused(self, condition: Value, refusal: Refusal) -> None:
         if not self.loops or not any(loop.can_unroll for loop in self.loops):
             pinning.pin_inputs(self, condition, f"one side of the branch cannot be captured: {refusal.cause}")
+
+    def can_defer(self, refusal: Refusal, branch: Location | None) -> bool:
+        return self.plan.defers and isinstance(refusal, ForeignCall) and is_in_library(branch)
 
     def pin(self, value: Value) -> Any:
         return pinning.pin(self, value)

@@ -19,6 +19,10 @@ class Refusal(BaseException):
         return CaptureError(explain(self.cause, self.remedy, self.location, can_fall_back))
 
 
+class ForeignCall(Refusal):
+    """Of a function that is not Python. No other way of capturing the program would get past it."""
+
+
 class Failure(Refusal):
     """An exception of the interpreter's own. Capture may get round it as round any refusal, but it is never dropped."""
 

@@ -137,6 +137,26 @@ def _check_is_size(size: Any, message: Any = None, *, max: Any = None) -> None:
         raise RuntimeError("Expected cond to be True, but got False.")
 
 
+def _converted(tensors: Any, dtype: torch.dtype, rank: int) -> list[torch.Tensor]:
+    return [y.to(dtype) for x in tensors if (y := intrinsics.of_rank(x, rank)) is not None]
+
+
+def join_unlike(join: Any, dtypes: Any, ranks: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`stack` or `cat`, on one path for each dtype and rank that the result may have."""
+    if not tensors:
+        return join([], *args, **kwargs)
+    common, left_out = tensors[0].dtype, 0
+    for x in tensors:
+        common = torch.promote_types(common, x.dtype)
+        left_out += join is not torch.stack and len(ranks) > 1 and x.shape == (0,)
+    for dtype in dtypes:
+        for rank in ranks if common is dtype else ():
+            alike = intrinsics.afresh(_converted, tensors, dtype, rank)
+            if alike and len(alike) + (0 if rank == 1 else left_out) == len(tensors):
+                return join(alike, *args, **kwargs)
+    raise RuntimeError("Tensors must have the same number of dimensions")
+
+
 @replaces(torch.cond)
 def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     return true_fn(*operands) if pred else false_fn(*operands)

@@ -13,17 +13,19 @@ import torch
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import DECLINED, builtin
-from anabranch.capture.interpreter import calls
-from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter import calls, operators
+from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import Choice, is_tensor, put_together, take_apart
+from anabranch.capture.plan import Site
 from anabranch.capture.pytorch import autograd, leaves
 from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.world.outside import Input
-from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.ir import Location, Module, Node, Region, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
+_MISSED = "a tensor gets another shape or storage in place, and may have another name"
 _REMEDY = "write with `copy_`, or give the new tensor to a variable, as in `x = x.unsqueeze(0)`"
 
 
@@ -42,6 +44,10 @@ def _replaced(value: Any, old: Value, new: Value) -> Any:
         return value
     parts = [_replaced(part, old, new) for part in split[1]]
     return value if all(a is b for a, b in zip(parts, split[1], strict=True)) else put_together(split[0], parts)
+
+
+def _site(location: Location | None) -> Site:
+    return location and (location.file, location.line)
 
 
 def _outside_tensor(m: Machine, x: Value) -> Input | None:
@@ -127,12 +133,32 @@ def _detach(m: Machine, x: Any) -> Any:
     return calls.call(m, intrinsics.become, (x, ops.detach(x))) if _has_history(m, x) else x
 
 
+@builtin(intrinsics.keeps_shape)
+def _keeps_shape(m: Machine, is_same: Any) -> bool:
+    is_same = operators.truth(m, is_same)
+    if m.known(is_same) is not None:
+        return bool(m.known(is_same))
+    if _site(m.location) not in m.plan.missed_resizes:
+        m.resizes.add(_site(m.location))
+        return False
+    m.require(is_same, _MISSED, _REMEDY)
+    return True
+
+
 @builtin(intrinsics.is_whole)
 def _is_whole(m: Machine, x: Any) -> Any:
     x = m.concrete(x)
     while x.node is not None and x.node.op in (ops.detach, ops.view):
         x = x.node.operands[0]
     return not (x.node is not None and x.node.op.view) and ops.has_order(x, order=tuple(range(x.rank)))
+
+
+@builtin(torch.Tensor.is_contiguous)
+def _is_contiguous(m: Machine, x: Any, memory_format: Any = torch.contiguous_format) -> Any:
+    x, rank = m.concrete(x), {torch.channels_last: 4, torch.channels_last_3d: 5}.get(m.concrete(memory_format))
+    if rank is None:
+        return ops.has_order(x, order=tuple(range(x.rank)))
+    return x.rank == rank and ops.has_order(x, order=(0, *range(2, rank), 1))
 
 
 def _path(region: Region, mark: Node) -> list[tuple[Region, int]]:
@@ -178,7 +204,10 @@ def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
 
 def check(m: Machine) -> None:
     """Once the graph is whole."""
-    for retired in m.identities.retired:
-        if _is_missed(m, m.module, retired):
-            m.location = retired.mark.location
-            raise Refusal("a tensor gets another shape or storage in place, and may have another name", _REMEDY)
+    missed = [retired.mark.location for retired in m.identities.retired if _is_missed(m, m.module, retired)]
+    if resizes := m.resizes & set(map(_site, missed)):
+        m.plan.missed_resizes |= resizes
+        raise Restart
+    if missed:
+        m.location = missed[0]
+        raise Refusal(_MISSED, _REMEDY)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
+from anabranch.capture import intrinsics, prelude
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import held
 from anabranch.capture.builtins import dicts, lists, numbers, text
@@ -36,15 +37,15 @@ from anabranch.capture.interpreter.values import (
 )
 from anabranch.capture.pytorch import ambient, leaves, printing, reshaping
 from anabranch.capture.training import variables
-from anabranch.ir import ListType, Value, ops
+from anabranch.ir import ListType, TensorType, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 # These take a list of run-time length as it is. For the others its length must be known.
-_TAKES_LISTS = {"stack", "cat", "concat", "concatenate", "vstack", "hstack", "tensor", "as_tensor", "new_tensor"}
-_TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes", "pad_sequence", "asarray"}
-_TAKES_LISTS |= {"dstack", "column_stack", "row_stack"}
+_JOINS = {"stack", "cat", "concat", "concatenate"}
+_TAKES_LISTS = {*_JOINS, "vstack", "hstack", "dstack", "column_stack", "row_stack", "pad_sequence"}
+_TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes"}
 _TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w*Tensor")
 
 
@@ -98,6 +99,20 @@ def _is_plain(item: Any) -> bool:
     return isinstance(item, abstract.Leaf)
 
 
+def _unlike_tensors(m: Machine, value: Any) -> tuple[tuple[torch.dtype, ...], tuple[int, ...]] | None:
+    """For a list of run-time length whose tensors may differ in dtype or rank: those that their join may have."""
+    value = m.concrete(value)
+    found = lists.contents(m, value) if isinstance(value, list) else None
+    options = abstract.alternatives(found.item) if type(found) is Rows else ()
+    kinds = [x.type for x in options if isinstance(x, abstract.Leaf) and isinstance(x.type, TensorType)]
+    if len(options) < 2 or len(kinds) < len(options) or len({kind.device for kind in kinds}) > 1:
+        return None
+    dtypes: list[torch.dtype] = []
+    for dtype in (torchlib.to_torch_dtype(kind.dtype) for kind in kinds):
+        dtypes += [dtype, *(torch.promote_types(dtype, other) for other in dtypes)]
+    return tuple(dict.fromkeys(dtypes)), tuple(sorted({kind.rank for kind in kinds}))
+
+
 def _item_shape(type_: Any) -> abstract.AbstractValue:
     if not isinstance(type_, ListType):
         return abstract.Leaf(type_)
@@ -118,13 +133,15 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
     name = getattr(function, "__name__", "")
 
     def prepare() -> Any:
+        if name in _JOINS and args and (kinds := _unlike_tensors(m, args[0])):
+            return calls.call(m, prelude.pytorch.join_unlike, (function, *kinds, *args), kwargs)
         if _TAKES_DATA.fullmatch(name) and (made := arrays.tensor_from(m, function, args, kwargs)) is not MISSING:
             return made
         if name not in ("__getitem__", "__setitem__") and any(
             type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
         ):
             return arrays.call(m, function, args, kwargs)
-        whole = name in _TAKES_LISTS
+        whole = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name))
         given = [_lower(m, arg, whole) for arg in args]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked = named.pop("requires_grad", False)
@@ -197,6 +214,15 @@ def assign(m: Machine, x: Value, name: str, value: Any) -> None:
         raise Refusal(f"the attribute `{name}` of a tensor is set", "keep the value in a variable or a dict")
 
 
+@builtin(intrinsics.afresh)
+def _afresh(m: Machine, function: Any, *args: Any) -> Any:
+    outer, m.memory = m.memory, {}
+    try:
+        return calls.call(m, function, args)
+    finally:
+        m.memory = outer
+
+
 @builtin(torch.Tensor.__len__)
 def _length(m: Machine, x: Value) -> Any:
     return x.size(0) if x.rank else m.throw(TypeError, "len() of a 0-d tensor")
@@ -206,3 +232,4 @@ builtin(torch.Tensor.__iter__)(lambda m, x: iteration.iterator(m, x))
 builtin(torch.Tensor.__format__)(lambda m, x, spec: text.formatted(m, x, "", spec))
 builtin(torch.Tensor.__repr__)(lambda m, x: text.formatted(m, x, "r"))
 builtin(torch.is_tensor)(lambda m, value: is_tensor(m.concrete(value)))
+builtin(intrinsics.of_rank)(lambda m, x, rank: x if (x := m.concrete(x)).rank == rank else None)
