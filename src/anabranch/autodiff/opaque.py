@@ -12,19 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.errors import CaptureError
-
-
-def leaves(value: Any) -> list[Any]:
-    """The items of nested lists."""
-    if type(value) is not list:
-        return [value]
-    return [leaf for item in value for leaf in leaves(item)] if list in map(type, value) else value
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is not list:
-        return change(value)
-    return [mapped(change, item) if type(item) is list else change(item) for item in value]
+from anabranch.ir.interface.nested import all_leaves, map_all
 
 
 def encode(gradient: Any, depth: int) -> list[Any]:
@@ -100,7 +88,7 @@ class _Graph:
         for place, depth in layout.results.items():
             pairs += paired(self.outputs[place], decode([next(values) for _ in range(depth + 2)]))
         pairs = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
-        inputs = [x for place in layout.operands for x in leaves(self.inputs[place]) if x is not None]
+        inputs = [x for place in layout.operands for x in all_leaves(self.inputs[place]) if x is not None]
         found: Sequence[Any] = [None] * len(inputs)
         if pairs and inputs:
             outputs, cotangents = zip(*pairs, strict=True)
@@ -120,7 +108,7 @@ class _Graph:
         return [
             value
             for place, depth in layout.operands.items()
-            for value in encode(mapped(functools.partial(gradient_for, place), self.inputs[place]), depth)
+            for value in encode(map_all(functools.partial(gradient_for, place), self.inputs[place]), depth)
         ]
 
 
@@ -136,7 +124,7 @@ def _trace(function: Callable[..., Any], operands: Sequence[Any], wanted: Any, n
         return x.detach() if isinstance(x, torch.Tensor) and not nested else x
 
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = [mapped(variable if place in wanted else constant, x) for place, x in enumerate(operands)]
+        inputs = [map_all(variable if place in wanted else constant, x) for place, x in enumerate(operands)]
         for place, tensor in getattr(function, "closed_over", {}).items():
             inputs[place] = tensor if tensor.requires_grad else inputs[place]
         return _Graph(inputs, list(getattr(function, "with_graph", function)(*inputs)))
@@ -153,7 +141,7 @@ class Pullback:
         import torch
 
         count = len(values) - sum(depth + 2 for depth in self.layout.results.values())
-        nested = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves(list(values)))
+        nested = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in all_leaves(list(values)))
         graph = _trace(self.function, values[:count], self.layout.operands, nested)
         return graph.pull(self.layout, values[count:], nested)
 
@@ -192,11 +180,11 @@ class Keeping:
             _unowned[ticket] = graph
         else:
             owner.append(graph)
-        return [*mapped(lambda y: y.detach().clone() if isinstance(y, torch.Tensor) else y, graph.outputs), ticket]
+        return [*map_all(lambda y: y.detach().clone() if isinstance(y, torch.Tensor) else y, graph.outputs), ticket]
 
     def _require_closed(self, graph: _Graph) -> None:
-        inputs = {id(x) for x in leaves(graph.inputs)}
-        waiting, seen = [getattr(y, "grad_fn", None) for y in leaves(graph.outputs)], set()
+        inputs = {id(x) for x in all_leaves(graph.inputs)}
+        waiting, seen = [getattr(y, "grad_fn", None) for y in all_leaves(graph.outputs)], set()
         while waiting:
             step = waiting.pop()
             if step is not None and step not in seen:

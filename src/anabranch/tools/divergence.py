@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from anabranch.ir import Location, Module, Node, Value, ops
 from anabranch.ir.rewrite import Rewriter
 from anabranch.tools.comparison import Tolerance
 from anabranch.tools.text import is_internal
+from anabranch.torchlib.arguments import values_in
 
 MAX_BYTES = 1 << 29  # Of tapped tensors. A difference that comes later is not located.
 _TAP_BYTES = 1024  # What a tap costs besides its elements.
@@ -58,14 +59,6 @@ class Taps(Rewriter):
         return ()
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _tensors(item)
-
-
 class Comparer(TorchFunctionMode):
     """Run eager code inside it. Then `found` is the first line that differs, and the name of the call there."""
 
@@ -85,9 +78,9 @@ class Comparer(TorchFunctionMode):
         if frame is not None and not self.done and "empty" not in name:
             place = Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
             in_place = name.endswith("_") and (not name.endswith("__") or name.startswith("__i"))
-            for x in _tensors(result):
+            for x in values_in(result, torch.Tensor):
                 # A call that changes nothing, such as `x.float()`, may have left no node.
-                if in_place or not any(self.tolerance.same(x, given) for given in _tensors(args)):
+                if in_place or not any(self.tolerance.same(x, given) for given in values_in(args, torch.Tensor)):
                     self._look_up(place, name, x.detach())
         return result
 

@@ -23,16 +23,15 @@ def is_number(x: Any) -> bool:
     return x.is_scalar if isinstance(x, Value) else isinstance(x, (int, float, np.integer, np.floating, np.bool_))
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, Value):
+def values_in(tree: Any, leaf: type = Value) -> Iterator[Any]:
+    """The instances of a class within a call's arguments or result: nested tuples, lists, dicts and slices."""
+    if isinstance(tree, leaf):
         yield tree
-    elif isinstance(tree, (tuple, list)):
-        for item in tree:
-            yield from values_in(item)
-    elif isinstance(tree, dict):
-        yield from values_in(list(tree.values()))
+    elif isinstance(tree, (tuple, list, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_in(item, leaf)
     elif isinstance(tree, slice):
-        yield from values_in((tree.start, tree.stop, tree.step))
+        yield from values_in((tree.start, tree.stop, tree.step), leaf)
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any, leaf: type = Value) -> Any:

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from anabranch import autodiff, passes
 from anabranch.autodiff.history import History
-from anabranch.autodiff.opaque import collecting_sparse, decode, encode, leaves, mapped, owning, paired
+from anabranch.autodiff.opaque import collecting_sparse, decode, encode, owning, paired
 from anabranch.backends.host import Commit, Runner
 from anabranch.backends.torch import other_tools, tape
 from anabranch.backends.torch.tape import Output, Slot, Tap
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Module, ops
+from anabranch.ir.interface.nested import all_leaves, map_all
 from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
@@ -53,7 +54,7 @@ def differentiable(
     if autodiff.Flow(module, wanted).values:
         return _Differentiable(module, wanted, compile, relates, overwritten or {})
     plain = compile(module)
-    return lambda inputs, commit=None: mapped(_fresh, list(plain(inputs, commit)))
+    return lambda inputs, commit=None: map_all(_fresh, list(plain(inputs, commit)))
 
 
 def _fresh(value: Any) -> Any:
@@ -67,7 +68,7 @@ def _without_graph(value: Any) -> Any:
 
 
 def _requires_grad(value: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(value))
+    return any(isinstance(x, Tensor) and x.requires_grad for x in all_leaves(value))
 
 
 def _items(slot: Slot, value: Any, columns: Sequence[Any]) -> Iterator[tuple[Slot, Tensor, tuple[int, ...]]]:
@@ -90,7 +91,7 @@ class _Edges:
 
     def __init__(self, program: _Differentiable, inputs: Sequence[Any]) -> None:
         self.program, self.inputs = program, inputs
-        self.tensors = leaves([inputs[place] for place in program.parts.inputs])
+        self.tensors = all_leaves([inputs[place] for place in program.parts.inputs])
 
     @functools.cached_property
     def starts(self) -> dict[int, list[int]]:
@@ -98,7 +99,7 @@ class _Edges:
         found, end = {}, 0
         for place in self.program.parts.inputs:
             items = self.inputs[place] if type(self.inputs[place]) is list else [self.inputs[place]]
-            found[place] = list(itertools.accumulate((len(leaves(item)) for item in items), initial=end))
+            found[place] = list(itertools.accumulate((len(all_leaves(item)) for item in items), initial=end))
             end = found[place][-1]
         return found
 
@@ -171,19 +172,19 @@ class _Differentiable:
     def call(self, arguments: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         inputs = list(arguments)
         for place in self.lists:  # The caller's lists may change before the backward pass.
-            inputs[place] = mapped(lambda item: item, inputs[place] or [])
+            inputs[place] = map_all(lambda item: item, inputs[place] or [])
         private.SET_GRAD_ENABLED(False)
         # What the run saves must not keep an earlier graph alive.
         given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
         for place in self.parts.inputs:
-            given[place] = mapped(_without_graph, given[place])
+            given[place] = map_all(_without_graph, given[place])
         if self.calls_python:
             with owning(graphs):
                 found = self.forward(given, commit)
         else:
             found = self.forward(given, commit)
         # Copies, so that the caller may change a result in place without harm to a residual.
-        results = mapped(_fresh, list(found[: self.results]))
+        results = map_all(_fresh, list(found[: self.results]))
         private.SET_GRAD_ENABLED(True)
         self.give_history(results, _Edges(self, inputs), found, _Run(self, given, found, results, graphs))
         return results
@@ -238,7 +239,7 @@ class _Run:
         self.taps, self.logs = found[parts.results - 1], found[parts.results : program.first_residual]
         self.residuals = list(itertools.compress(residuals, program.is_tensor))
         self.others = [None if tensor else x for x, tensor in zip(residuals, program.is_tensor, strict=True)]
-        self.outlines = {place: mapped(lambda _: None, results[place]) for place in parts.outputs}
+        self.outlines = {place: map_all(lambda _: None, results[place]) for place in parts.outputs}
         self.versions = self.current_versions()
         # The inputs that native lists may point into, with their addresses.
         self.borrowed = [(x, x.data_ptr()) for x in self.tensors(parts.shared)] if program.holds else ()
@@ -246,7 +247,7 @@ class _Run:
         self.watching: dict[int, list[Tensor]] = {}
 
     def tensors(self, places: Sequence[int]) -> list[Tensor]:
-        return [x for x in leaves([self.inputs[place] for place in places]) if isinstance(x, Tensor)]
+        return [x for x in all_leaves([self.inputs[place] for place in places]) if isinstance(x, Tensor)]
 
     def watched(self, slot: Slot) -> list[Tensor]:
         if slot[0] not in self.watching:
@@ -254,7 +255,7 @@ class _Run:
         return self.watching[slot[0]]
 
     def current_versions(self) -> list[int]:
-        return [private.version(x) for x in leaves(self.inputs) if isinstance(x, Tensor)]
+        return [private.version(x) for x in all_leaves(self.inputs) if isinstance(x, Tensor)]
 
     def pull(
         self,
@@ -285,7 +286,7 @@ class _Run:
         gradients = self.decoded(found[:end])
         if not torch.is_grad_enabled():
             others = [*seeds.values(), *(replaced or {}).values()]
-            gradients = mapped(_fresh, gradients) if program.has_custom else _unshared(gradients, others)
+            gradients = map_all(_fresh, gradients) if program.has_custom else _unshared(gradients, others)
         for place, terms in sparse.items():
             edge = _Edges(program, self.inputs).starts[place][0]
             gradients[edge] = functools.reduce(torch.add, [x for x in (gradients[edge], *terms) if x is not None])
@@ -315,7 +316,7 @@ class _Run:
         for slot, gradient in seeds.items():
             if slot[0] in self.outlines:
                 if slot[0] not in given:
-                    given[slot[0]] = mapped(lambda _: None, self.outlines[slot[0]])
+                    given[slot[0]] = map_all(lambda _: None, self.outlines[slot[0]])
                 _put(given, slot, _plain(gradient))  # type: ignore[arg-type]
         found = [x for place, depth in self.program.parts.outputs.items() for x in encode(given.get(place), depth)]
         probes = [None if replaced is None else [None] * self.taps for _ in self.program.traced.probes]
@@ -342,7 +343,7 @@ class _Run:
                 "with create_graph=True, a compiled call needs all of its inputs as they were"
             )
         for place in program.parts.inputs:
-            inputs[place] = mapped(lambda x: originals.get(next(edge), x), inputs[place])
+            inputs[place] = map_all(lambda x: originals.get(next(edge), x), inputs[place])
         for probe, type_ in enumerate(program.traced.probes):
             item: Any = type_.item
             absent = torch.empty(0, dtype=getattr(torch, item.dtype.name), device=item.device)

@@ -8,7 +8,7 @@ import gc
 import io
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,8 +29,10 @@ from anabranch.ir import DType, Value, ops, sizes, types
 from anabranch.ir.explaining import explain
 from anabranch.ir.interface import matching
 from anabranch.ir.interface import patterns as p
+from anabranch.ir.interface.nested import mapped
 from anabranch.passes.memory.loans import Loans
 from anabranch.torchlib import private
+from anabranch.torchlib.arguments import values_in
 from anabranch.torchlib.fallback import changed_elements
 
 if TYPE_CHECKING:
@@ -62,20 +64,6 @@ def shape_of(value: Any) -> abstract.AbstractValue:
     return abstract.Same(value)
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-    elif isinstance(value, torch.Tensor):
-        yield value
-
-
-def _each(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if type(value) is list:
-        return [_each(change, item) for item in value]
-    return change(value) if isinstance(value, torch.Tensor) else value
-
-
 class Marked:
     """A function, and what its calls have shown of it."""
 
@@ -88,7 +76,7 @@ class Marked:
         self.revision = 0
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = list(_tensors((args, kwargs)))
+        given = list(values_in((args, kwargs), torch.Tensor))
         versions = list(map(private.version, given))
         result = self.function(*args, **kwargs)
         shape = (
@@ -100,7 +88,7 @@ class Marked:
         self.revision += abstract.outline(shape) != abstract.outline(self.result) or writes != self.writes
         self.result, self.writes = shape, writes
         self.has_recorded |= torch.is_grad_enabled()
-        if leaves := hidden_leaves(_tensors(result), given):
+        if leaves := hidden_leaves(values_in(result, torch.Tensor), given):
             self.weights = {
                 id(x): weakref.ref(x) for each in (*self.weights.values(), *leaves) if (x := each()) is not None
             }
@@ -158,9 +146,9 @@ def _runner(
 
     def run(*operands: Any, loans: Loans | None, is_differentiated: bool = False) -> list[Any]:
         found, storages = call_on_copies(operands, bool(loans and loans.written))
-        found = found if is_differentiated else _each(torch.detach, found)
+        found = found if is_differentiated else mapped(torch.detach, found)
         if loans and loans.written:
-            _require_unshared(marked, loans, storages, any(x.requires_grad for x in _tensors(found)))
+            _require_unshared(marked, loans, storages, any(x.requires_grad for x in values_in(found, torch.Tensor)))
         if weights is not None and trains:
             _require_known(marked, weights)
         return found
@@ -192,9 +180,9 @@ def _runner(
             ) from None
         contents = [row[place] for place in written]
         lent = [(place, x) for place, x in enumerate(row) if isinstance(x, torch.Tensor)]
-        lent += [(place, x) for place, value in enumerate(found, len(operands)) for x in _tensors(value)]
+        lent += [(place, x) for place, value in enumerate(found, len(operands)) for x in values_in(value, torch.Tensor)]
         storages = [_Storage.of(*each) for each in lent if is_watched and each[1].numel()]
-        return [*_each(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
+        return [*mapped(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
     return run

@@ -10,7 +10,7 @@ import math
 import operator
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ import numpy as np
 from anabranch.ir import sizes
 from anabranch.ir.constants import is_stand_in_for
 from anabranch.ir.interface import ndarrays, patterns
+from anabranch.ir.interface.nested import all_leaves
 from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Pattern, Repeated
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type, dims
 
@@ -383,7 +384,7 @@ def size_check(types: Sequence[Type], names: Sequence[Any]) -> Callable[[Sequenc
     def check(row: Sequence[Any]) -> None:
         known: dict[Any, Any] = {}
         for place, axis, dim in uses:
-            for value in _present(row[place]):
+            for value in (x for x in all_leaves(row[place]) if x is not None):
                 size = value if type(value) is int else value.shape[axis]
                 wanted = known.setdefault(dim, size) if dim in counts else sizes.substitute(dim, known)
                 if (size != wanted and type(wanted) is int) or size < sizes.lower(dim):
@@ -397,12 +398,6 @@ def size_check(types: Sequence[Type], names: Sequence[Any]) -> Callable[[Sequenc
 
 def _innermost(type_: Type) -> Type:
     return _innermost(type_.item) if isinstance(type_, ListType) else type_
-
-
-def _present(value: Any) -> Iterable[Any]:
-    if type(value) is list:
-        return (leaf for item in value for leaf in _present(item))
-    return () if value is None else (value,)
 
 
 def apply_update(target: Any, new: Any) -> None:

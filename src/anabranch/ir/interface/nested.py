@@ -24,6 +24,20 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return value if value is None or isinstance(value, (int, float)) else change(value)
 
 
+def all_leaves(value: Any) -> list[Any]:
+    """`leaves`, with the numbers and Nones too. It may be the given list itself."""
+    if type(value) is not list:
+        return [value]
+    return [leaf for item in value for leaf in all_leaves(item)] if list in map(type, value) else value
+
+
+def map_all(change: Callable[[Any], Any], value: Any) -> Any:
+    """`mapped`, with the numbers and Nones changed too."""
+    if type(value) is not list:
+        return change(value)
+    return [map_all(change, item) if type(item) is list else change(item) for item in value]
+
+
 def map_typed(change: Callable[[Any, TensorType], Any], value: Any, type_: Type) -> Any:
     """`mapped`, for a change that needs each tensor's type. Native code has a number for an undefined one of rank 0."""
     if value is not None and isinstance(type_, ListType):
