@@ -161,3 +161,17 @@ def test_batch_norm_of_huge_elements_in_any_order():
         return F.batch_norm(x, *running, training=True, momentum=0.01), running[1] / 1e37
 
     same_strides(normalise, [x * 1e20 for x in images()[:3]] + [(images()[0] * 1e20)[:, :, ::2]])
+
+
+def test_operators_with_rules_of_their_own():
+    def assorted(x):
+        rows, shares = x[0, 0], torch.tensor([0.2, 0.5])
+        return [
+            *(x.max(1), x.quantile(shares, 1), rows.unique(dim=1), x.rot90(0), x.rot90(1, (1, 2)), torch.rsub(x, rows)),
+            *(F.pad(x, (0, -1)), F.pad(x, (0, len(x) - 1)), F.pad(x, (1, 1, 1, 1), "circular")),
+            *(F.pad(x, (1, 1, 1, 1), "reflect"), F.interpolate(x[None], (2, 2, 2), mode="area")),
+            *(F.max_pool1d(x[0], 2, return_indices=True), F.conv_transpose1d(x[0], x[0, :1].expand(x.size(2), -1, -1))),
+            rows.to(memory_format=torch.contiguous_format),
+        ]
+
+    same_strides(assorted, images()[:3])

@@ -17,15 +17,16 @@ from anabranch.torchlib import blocks as b
 
 _ROW_MAJOR = re.compile(
     r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|(instance|rms)_norm|max_pool1d"
+    r"|(adaptive_)?avg_pool3d|adaptive_max_pool3d|fractional_max_pool\w+|max_unpool3d"
     r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy"
 )
 _LIKE_THE_FIRST = re.compile(r"(arg|m)?sort|addr|(diagonal|select|slice)_scatter|index_(put|fill)")
 _KEEPS_CHANNELS_LAST = re.compile(
-    r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[23])d|\w*(batch|group)_norm\w*|\w*pad(_nd|[23]d)?"
+    r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[123])d|\w*(batch|group)_norm\w*|\w+pad[23]d"
     r"|interpolate|_?upsample\w*|pixel_(un)?shuffle|channel_shuffle"
 )
 # Eager permutes these last, as the definitions do.
-_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|rot90|i?[hr]?fft[2n]?|stft")
+_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|unique\w*|i?[hr]?fft[2n]?|stft")
 _ALSO_POINTWISE = ("complex", "polar", "cfloat", "cdouble", "native_dropout_backward")
 # The meta kernels of these do not tell the strides of the CPU's, whose matrices lie by columns. `svd` transposes one.
 _MATRICES_BY_COLUMNS = {"linalg_svd": (0, 2), "linalg_eig": (1,), "svd": (0,)}
@@ -45,6 +46,11 @@ def in_order(x: Value, order: Sequence[int]) -> Value:
     return b.permute(ops.arranged(b.permute(x, order), rule="like"), [order.index(axis) for axis in range(x.rank)])
 
 
+def settled(x: Value) -> Value:
+    """A copy with the order of `x`, for a definition that has given its result eager's strides itself."""
+    return ops.arranged(x, x, rule="like")
+
+
 def order_of_opaque(name: str, place: int, trial: Any, device: str) -> list[int]:
     """The axes of an opaque call's result from the largest stride, given that of a trial run. Empty if row-major."""
     if not isinstance(trial, torch.Tensor) or trial.dim() < 2:
@@ -60,8 +66,15 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
     if not x.is_tensor or x.rank < 2:
         return None
     models = [each for each in operands if each.is_tensor and each.rank > 1]
+    if (own := x.made_by(ops.arranged)) in made and own.attrs["rule"] == "like":  # As `settled` makes it.
+        return x
     if name in _BY_COLUMNS:
         return in_order(x, (1, 0))
+    if name in ("quantile", "nanquantile") and len(operands) > 1 and operands[1].is_tensor and operands[1].rank:
+        return in_order(x, (*range(1, x.rank), 0))
+    if name in ("max", "min") and sum(each.is_tensor for each in operands) == 1:
+        return ops.arranged(x, rule="like")
+    models = models[::-1] if name == "rsub" else models
     if _ENDS_IN_A_VIEW.fullmatch(name) and (last := x.made_by(ops.permute)) in made:
         return in_order(x, [last.attrs["dims"].index(axis) for axis in range(x.rank)])
     if name in ("cat", "concat", "concatenate") and len(models) == 1:
@@ -73,7 +86,9 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
     if found := _KEEPS_CHANNELS_LAST.fullmatch(name):
         spatial = found["pooled"] or found["transposed"]
         is_batch = x.rank == int(spatial) + 2 if spatial else x.rank in (4, 5)
-        return ops.arranged(x, *models[: is_batch * (2 if found["transposed"] else 1)], rule="channels")
+        # The input of a 1-d convolution is made row-major first.
+        first, end = {None: (0, 1), "1": (1, 2)}.get(found["transposed"], (0, 2))
+        return ops.arranged(x, *(models[first:end] if is_batch else ()), rule="channels")
     computing = [node for node in made if any(result.is_tensor and result.rank > 1 for result in node.results)]
     if all(node.op.elementwise for node in computing) and len(models) < 2:
         return None

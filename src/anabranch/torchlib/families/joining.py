@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage
+from anabranch.torchlib import storage, strides
 from anabranch.torchlib.arguments import (
     Number,
     axes_of,
@@ -191,9 +191,11 @@ define("fliplr")(_flip_axis(1))
 def rot90(x: Value, k: Any = 1, dims: Any = (0, 1)) -> Value:
     only(x.rank >= 2 and all(-x.rank <= fixed(dim) < x.rank for dim in listed(dims)))
     (first, second), turns = axes_of(dims, x.rank), integer(k) % 4
+    x = b.either(same(turns, 0), lambda: ops.arranged(x, rule="like"), lambda: x)
     x = b.either(same(turns, 1) | same(turns, 2), lambda: flip(x, second), lambda: x)
     x = b.either(turns >= 2, lambda: flip(x, first), lambda: x)
-    return b.either(same(turns % 2, 1), lambda: b.swap(x, first, second), lambda: x)
+    x = b.either(same(turns % 2, 1), lambda: b.swap(x, first, second), lambda: x)
+    return strides.settled(x)
 
 
 @define("roll")
@@ -242,6 +244,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
         len(widths) % 2 == 0 and len(widths) <= 2 * x.rank, "Padding length must be even, and at most twice the rank"
     )
     by_axis = {x.rank - 1 - at: (widths[2 * at], widths[2 * at + 1]) for at in range(len(widths) // 2)}
+    given, images = x, [x] if x.rank in (4, 5) else []
     if mode != "constant":
         only(not MODE.get().autocast)  # It has a rule for each of these kernels.
         only(mode in ("reflect", "replicate", "circular") and 0 < len(by_axis) <= 3 and x.rank - len(by_axis) in (1, 2))
@@ -249,12 +252,18 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
         require(mode == "circular" or x.size(-1 - len(by_axis)) > 0, "only the batch dimension may be empty")
         for axis, (before, after) in by_axis.items():
             x = b.take(x, axis, _source_places(mode, x.size(axis), before, after, x.device), "RuntimeError")
-        return x
+        return strides.settled(ops.arranged(x, *(images if mode != "circular" else ()), rule="channels"))
     for axis, (before, after) in by_axis.items():
         cut, kept = b.maximum(-before, 0), x.size(axis) + b.minimum(before, 0) + b.minimum(after, 0)
         x = x if surely(same(kept, x.size(axis))) else b.narrow(x, axis, cut, kept)
     grown = {axis: (b.maximum(before, 0), b.maximum(after, 0)) for axis, (before, after) in by_axis.items()}
-    return b.pad(x, grown, checked(0 if value is None else value, x.dtype))
+    padded = b.pad(x, grown, checked(0 if value is None else value, x.dtype))
+    x = b.either(  # Where nothing is added, eager clones a part of the input.
+        functools.reduce(b.maximum, widths, 0) > 0,
+        lambda: ops.arranged(padded, *images, rule="channels"),
+        lambda: ops.arranged(padded, given, rule="like"),
+    )
+    return strides.settled(x)
 
 
 define("torch.constant_pad_nd")(lambda x, pad_, value=0: pad(x, pad_, "constant", value))

@@ -243,8 +243,10 @@ def to(
         elif each is not None:
             device = each
     target = x.dtype if dtype is None else to_dtype(dtype)
-    result = formatted(as_tensor(x, target, x.device if device is None else to_device(device)), memory_format)
-    return ops.clone(result) if copy or any(flags[1:]) else result
+    result, copy = as_tensor(x, target, x.device if device is None else to_device(device)), copy or any(flags[1:])
+    if result is x and not copy and memory_format is torch.contiguous_format and x.rank not in (4, 5):
+        return x  # Eager takes any tensor that cannot be channels-last to have this format already.
+    return ops.clone(formatted(result, memory_format)) if copy else formatted(result, memory_format)
 
 
 for _name, _dtype in {

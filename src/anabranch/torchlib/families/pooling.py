@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import strides
 from anabranch.torchlib.arguments import (
     Number,
     differ,
@@ -148,7 +149,10 @@ def _define(space: int) -> None:
         return_indices: Any = False,
     ) -> Any:
         geometry = _geometry(space, kernel_size, stride, padding, dilation)
-        return batched(x, space, lambda x: _max_pool(x, geometry, ceil_mode, return_indices))
+        found = batched(x, space, lambda x: _max_pool(x, geometry, ceil_mode, return_indices))
+        if space == 1 and x.rank == 3 and isinstance(found, tuple):  # Eager has the 2-d kernel find the indices.
+            return tuple(strides.settled(ops.arranged(each, x, rule="channels")) for each in found)
+        return found
 
     @define(f"{home}.max_pool{space}d_with_indices")
     def max_pool_with_indices(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import strides
 from anabranch.torchlib.arguments import (
     Number,
     alike,
@@ -135,7 +136,7 @@ def interpolate(
         for each, factor, length in zip(given, factors, x.shape[2:], strict=True)
     ]
     if mode == "area":
-        return adaptive_average(x, counts)
+        return strides.settled(ops.arranged(adaptive_average(x, counts), *([x] if space < 3 else []), rule="channels"))
     for length in (*x.shape[1:], *counts):
         require(length > 0, "Input and output sizes should be greater than 0")
     by_pixels = mode.startswith("nearest") and _takes_pixel_kernel(x, counts)
