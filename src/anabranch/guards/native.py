@@ -32,7 +32,8 @@ _DLPACK_DTYPES = {
     for kind, dtypes in {
         0: (torch.int8, torch.int16, torch.int32, torch.int64),
         1: (torch.uint8,),
-        2: (torch.float32, torch.float64),
+        2: (torch.float16, torch.float32, torch.float64),
+        4: (torch.bfloat16,),
         6: (torch.bool,),
     }.items()
     for dtype in dtypes

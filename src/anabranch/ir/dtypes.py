@@ -23,6 +23,7 @@ class DType(enum.Enum):
 
     def __init__(self, name: str) -> None:
         self.is_float = "float" in name
+        self.is_half = name.endswith("float16")
         self.is_integer = "int" in name
         self.is_complex = "complex" in name
         # NumPy has no bfloat16, so an array holds its bits.

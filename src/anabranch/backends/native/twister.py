@@ -22,7 +22,7 @@ from anabranch.torchlib import private
 
 # In the order of their numbers in kernels.h and random.h. "chances" is the operation `bernoulli`.
 _KINDS = ("uniform", "normal", "exponential", "bernoulli", "serial_normal", "integer", "chances", "permutation")
-_ELEMENTS = {torch.int64: 4, torch.float32: 5, torch.float64: 6}
+_ELEMENTS = {torch.int64: 4, torch.float32: 5, torch.float64: 6, torch.float16: 7, torch.bfloat16: 8}
 _TRIAL_COUNTS = (3, 16, 701)  # Below a block of normal samples, one block, and more words than the state has.
 _TRIAL_PARAMETERS = {"integer": [(-3, 2**28 - 4), (0, 2**28)], "permutation": [(0, 0)]}
 _HOSTED = -1  # `AB_HOSTED` of kernels.h.
@@ -67,15 +67,19 @@ def _has_known_layout() -> bool:
 
 
 @functools.cache
-def reproduces(kind: str) -> bool:
-    """Whether twister.c draws PyTorch's numbers, and leaves a generator where PyTorch does."""
+def reproduces(kind: str, half: torch.dtype | None = None) -> bool:
+    """Whether twister.c draws PyTorch's numbers, and leaves a generator where PyTorch does.
+
+    PyTorch has changed how it draws in half precision, so each such dtype has a trial of its own.
+    """
     if not _has_known_layout():
         return False
     ours, theirs = _seeded(), _seeded()
     sampler, fill = _sampler(ours), link.load_shared("twister.c").ab_twister_fill
     whole = kind in _TRIAL_PARAMETERS
-    for dtype in (torch.int64, torch.float64) if whole else (torch.float32, torch.float64):
-        for a, b in _TRIAL_PARAMETERS.get(kind, [(0.3, 2.0)]):
+    tolerance = torch.finfo(half).eps if half else 1e-5
+    for dtype in [half] if half else (torch.int64 if whole else torch.float32, torch.float64):
+        for a, b in [(-3, 200)] if half and whole else _TRIAL_PARAMETERS.get(kind, [(0.3, 2.0)]):
             for count in _TRIAL_COUNTS:
                 chances, got = (torch.linspace(0, 1, count, dtype=dtype, device="cpu") for _ in range(2))
                 places = chances.data_ptr(), got.data_ptr()
@@ -85,7 +89,7 @@ def reproduces(kind: str) -> bool:
                     want = torch.bernoulli(chances, generator=theirs)
                 else:
                     want = kernels.random(kind, a, b, (count,), dtype, torch.device("cpu"), theirs)
-                if not (torch.equal(got, want) if whole else torch.allclose(got, want, rtol=1e-5, atol=1e-5)):
+                if not (torch.equal(got, want) if whole else torch.allclose(got, want, rtol=tolerance, atol=1e-5)):
                     return False
     got, want = (torch.randn(3, generator=each, device="cpu") for each in (ours, theirs))
     return torch.allclose(got, want)
@@ -102,7 +106,10 @@ def generator_words() -> tuple[int, int]:
 
 
 def _needs_pytorch(node: Node) -> bool:
-    return node.op in (ops.random, ops.bernoulli) and not reproduces(node.attrs.get("kind", "chances"))
+    if node.op not in (ops.random, ops.bernoulli):
+        return False
+    kind, dtype = node.attrs.get("kind", "chances"), node.result.dtype
+    return not (reproduces(kind, getattr(torch, dtype.name)) if dtype.is_half else reproduces(kind))
 
 
 class _Delegator(Rewriter):

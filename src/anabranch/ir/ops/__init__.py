@@ -26,6 +26,7 @@ from anabranch.ir.ops.composites import (
     linear,
     logsumexp,
     max_pool,
+    narrow_matmul,
     relu,
     silu,
     softmax,

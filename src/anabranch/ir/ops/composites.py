@@ -147,6 +147,30 @@ def _linear(x: Value, weight: Value, *bias: Value) -> Value:
 
 
 @primitive()
+def narrow_matmul(c: Checks, a: TensorType, b: TensorType, *scale: TensorType, rounding: DType) -> Type:
+    """`a @ (b * scale)` in float32, for a `b` of 8 or 16 bits. The right operand is first rounded to `rounding`.
+
+    A scale goes with a `b` of rank 2. It has one element for each of some equal blocks of that.
+    """
+    expect(a.dtype is DType.float32 and b.dtype.itemsize <= 2 and len(scale) <= 1, "no product of {} and {}", a, b)
+    for other in scale:
+        pairs = zip(other.shape, b.shape, strict=True)
+        fits = other.rank == b.rank == 2 and all(n in (1, size) or sizes.mod(size, n) == 0 for n, size in pairs)
+        expect(fits, "{} does not scale {}", other, b)
+    return matmul.rule(c, a, b.with_dtype(a.dtype))
+
+
+@narrow_matmul.decomposes
+def _narrow_matmul(a: Value, b: Value, *scale: Value, rounding: DType) -> Value:
+    wide = ew.cast(b, dtype=a.dtype)
+    for other in scale:
+        (k, n), (down, across) = b.shape, other.shape
+        blocks = reshape(wide, down, k // apply("maximum", down, 1), across, n // apply("maximum", across, 1))
+        wide = reshape(blocks * reshape(ew.cast(other, dtype=a.dtype), down, 1, across, 1), k, n)
+    return matmul(a, ew.cast(ew.cast(wide, dtype=rounding), dtype=a.dtype))
+
+
+@primitive()
 def attention(
     c: Checks, q: TensorType, k: TensorType, v: TensorType, scale: Type, *mask: TensorType, causal: bool
 ) -> Type:

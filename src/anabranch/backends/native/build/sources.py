@@ -25,6 +25,7 @@ PROCESS_WIDE = {
 _PER_PROGRAM = {
     "matmul_f32.c": ["thread_pool.c"],
     "matmul_f64.c": ["thread_pool.c"],
+    "matmul_narrow.c": ["matmul_f32.c"],
     "attention.c": ["matmul_f32.c"],
     "conv.c": ["matmul_f32.c"],
     "fft_f32.c": ["thread_pool.c"],

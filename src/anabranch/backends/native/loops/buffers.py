@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from anabranch.backends.native.loops.affine import Size
 from anabranch.ir import DType, ListType, ScalarType, Type
 
-# Each dtype that memory can hold, with the one in which its elements are computed. Loads and stores convert.
+# Each dtype that memory can hold, with the one in which its elements are computed: see `expressions.operation`.
 COMPUTE_TYPES = {
     DType.bool: DType.bool,
     DType.uint8: DType.uint8,
@@ -17,6 +17,8 @@ COMPUTE_TYPES = {
     DType.int64: DType.int64,
     DType.float32: DType.float32,
     DType.float64: DType.float64,
+    DType.float16: DType.float32,
+    DType.bfloat16: DType.float32,
 }
 NUMBERS = {bool: DType.bool, int: DType.int64, float: DType.float64}  # How Python's numbers are held.
 
@@ -43,7 +45,7 @@ class Buffer:
     def dtype(self) -> DType:
         """What a load gives and a store takes."""
         assert self.storage is not None
-        return COMPUTE_TYPES[self.storage]
+        return self.storage
 
 
 def words(type_: Type) -> int:

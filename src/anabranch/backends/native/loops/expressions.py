@@ -15,7 +15,7 @@ import numpy as np
 
 from anabranch.backends.native.loops import affine
 from anabranch.backends.native.loops.affine import Poly, Size
-from anabranch.backends.native.loops.buffers import Buffer
+from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, Buffer
 from anabranch.ir import DType
 
 # The operations that vectors have, by their cost.
@@ -190,6 +190,8 @@ def substitute_size(size: Size, new: dict[Expr, Expr]) -> Size:
 
 
 def const(value: Any, dtype: DType) -> Expr:
+    if dtype.is_half:
+        return Expr("cast", dtype, [const(value, DType.float32)])
     if dtype is DType.int64 and type(value) is int:
         return Expr("const", dtype, detail=(value + 2**63) % 2**64 - 2**63)
     with np.errstate(all="ignore"):
@@ -221,6 +223,8 @@ def as_expr(x: Expr | Size) -> Expr:
 def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype is dtype:
         return x
+    if (x.dtype.is_half or dtype.is_half) and DType.float32 not in (x.dtype, dtype):
+        return cast(cast(x, DType.float32), dtype)
     if x.kind == "where" and all(side.kind == "const" for side in x.operands[1:]):
         return Expr("where", dtype, [x.operands[0], *(cast(side, dtype) for side in x.operands[1:])])
     return const(x.detail, dtype) if x.kind == "const" else Expr("cast", dtype, [x])
@@ -234,8 +238,10 @@ def choice(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def operation(fn: str, *operands: Expr) -> Expr:
-    """An elementwise operation, just as it is given."""
+    """An elementwise operation, just as it is given. Half precision is widened for it, and the result rounded."""
     dtype = DType.bool if fn in TESTS else operands[-1].dtype
+    if operands[-1].dtype.is_half and fn != "where":
+        return cast(operation(fn, *(cast(x, COMPUTE_TYPES[x.dtype]) for x in operands)), dtype)
     return Expr(fn, dtype, operands, is_vector=any(x.is_vector for x in operands))
 
 

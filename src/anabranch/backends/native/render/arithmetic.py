@@ -34,6 +34,8 @@ def _ratio(a: str, b: str) -> str:
 def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str:
     """An operation on single elements of `dtype`. The operands need no brackets, and may be read twice."""
     a, b = operands[0], operands[-1]
+    if fn == "cast" and (result.is_half or dtype.is_half):
+        return f"s_{NAMES[result]}_{NAMES[dtype]}({a})"
     if fn == "cast":
         through = "(i64)" if dtype.is_float and result.is_integer and result.itemsize < 4 else ""
         return f"{a} != 0" if result is DType.bool else f"({NAMES[result]}){through}{a}"

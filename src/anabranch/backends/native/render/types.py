@@ -18,8 +18,10 @@ NAMES = {  # Of the types in memory, in variables and in words.
     DType.int64: "i64",
     DType.float32: "f32",
     DType.float64: "f64",
+    DType.float16: "f16",
+    DType.bfloat16: "bf16",
 }
-_LETTERS = dict(zip(loops.COMPUTE_TYPES, "?ucsilfd", strict=True))
+_LETTERS = dict(zip(loops.COMPUTE_TYPES, "?ucsilfdhb", strict=True))
 
 
 def describe(types: Iterable[Type]) -> str:

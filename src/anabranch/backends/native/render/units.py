@@ -23,6 +23,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     "small_matmul": (["matmul.h"], None),
     "panel_matmul": (["panels.h"], None),
     "conv": (["matmul.h", "kernels.h"], "conv.c"),
+    "matmul_narrow": (["matmul.h", "kernels.h"], "matmul_narrow.c"),
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},
     **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "fft_f32", "fft_f64", "pool", "random", "sort")},
 }

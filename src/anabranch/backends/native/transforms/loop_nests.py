@@ -138,6 +138,11 @@ class _Nest:
         scope.block.append(loops.Let(variable, value))
         return variable
 
+    def _steps(self, value: Expr, scope: _Scope) -> Expr:
+        """Compute an expression of the procedure's own variables, one operation at a time."""
+        operands = [self._steps(x, scope) for x in value.operands]
+        return self._let(Expr(value.kind, value.dtype, operands), scope) if operands else value
+
     def _offset(self, scales: dict[Expr, Size], scope: _Scope) -> Size:
         """The part of an address that the loops compute."""
         atoms = [atom for atom in scales if atom not in self.plan.joined]
@@ -203,7 +208,7 @@ class _Nest:
         value = self._value(store.value, scope)
         if store.combine != "set":
             fn = expressions.combination(store.combine, value.dtype)
-            value = self._let(loops.operation(fn, value, self._load(store.buffer, store.address, scope)), scope)
+            value = self._steps(loops.operation(fn, value, self._load(store.buffer, store.address, scope)), scope)
         if found := self._in_row(store.buffer, store.address, True, scope):
             scope.block.append(loops.SetElement(*found, value))
         else:

@@ -10,7 +10,7 @@
 
 #include "model.h"
 
-static const size_t element_bytes[] = {1, 1, 1, 2, 4, 8, 4, 8, sizeof(model_value)};
+static const size_t element_bytes[] = {1, 1, 1, 2, 4, 8, 4, 8, sizeof(model_value), 0, 2, 2};
 
 static void quit(const char *name, const char *problem) {
     fprintf(stderr, "%s: %s\n", name, problem);
@@ -28,6 +28,7 @@ static void read_number(char **text, const model_port *port, void *to) {
     errno = 0;
     if (port->type == MODEL_FLOAT32) *(float *)to = strtof(start, text);
     else if (port->type == MODEL_FLOAT64) *(double *)to = strtod(start, text);
+    else if (port->type >= MODEL_FLOAT16) *(uint16_t *)to = model_to_half(port->type, strtof(start, text));
     else whole = accept(text, "True") ? 1 : accept(text, "False") ? 0 : strtoll(start, text, 10);
     if (*text == start || !strchr(", \t\r\n]", **text)) quit(port->name, "expected a number of the input's type");
     if (port->type >= MODEL_FLOAT32) return;

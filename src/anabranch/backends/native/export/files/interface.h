@@ -5,6 +5,9 @@
 #include "../model.h"
 #include "core.h"
 
+/* The letter of each model_type in the description of a row. */
+#define MODEL_LETTERS "?ucsilfdL-hb"
+
 /* What one size, length or int must be. Limits with the same symbol, if it is not -1, hold one number. */
 typedef struct {
     i64 low, high;

@@ -30,7 +30,8 @@ static _Thread_local char message[1024];
 static const char *const status_names[] = {
     "",          "IndexError",     "ZeroDivisionError", "OverflowError", "ValueError", "TypeError", "RuntimeError",
     "Exception", "RecursionError", "InputError",        "LoadError"};
-static const char *const type_names[] = {"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"};
+static const char *const type_names[] = {"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64",
+                                         "list", "none", "float16", "bfloat16"};
 
 model_status model_fail(model_status status, const char *format, ...) {
     va_list arguments;
@@ -76,7 +77,7 @@ static i64 bytes_of(const char *type, const ab_word *row) {
 /* Whether the value has the structure that `port` describes, inside `lists` more levels of lists. */
 static model_status check_structure(const model_port *port, int lists, const model_value *value) {
     int rank = lists ? 1 : port->rank;
-    i64 bytes = lists ? (i64)sizeof *value : ab_itemsize(AB_DTYPES[port->type]), alignment = lists ? 8 : bytes;
+    i64 bytes = lists ? (i64)sizeof *value : ab_itemsize(MODEL_LETTERS[port->type]), alignment = lists ? 8 : bytes;
     if (value->type != (lists ? MODEL_LIST : port->type))
         return model_fail(MODEL_INPUT_ERROR, "%s must be of type %s", port->name,
                           lists ? "list" : type_names[port->type]);
@@ -107,7 +108,7 @@ static int read_value(ab_context *cx, const char *type, const model_value *value
         return 0;
     }
     void *data = (void *)(base + (uintptr_t)value->data);
-    if (!value->rank) memcpy(row, data, ab_itemsize(AB_DTYPES[value->type]));
+    if (!value->rank) memcpy(row, data, ab_itemsize(MODEL_LETTERS[value->type]));
     else row[1].p = data ? data : &nothing;
     for (int axis = 0; axis < value->rank; axis++) row[2 + axis].i64 = value->sizes[axis];
     return 0;

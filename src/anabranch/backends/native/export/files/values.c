@@ -6,7 +6,15 @@
 static model_type element_type(const char *type) {
     if (*type == 'I' || *type == 'F' || *type == 'B')
         return *type == 'I' ? MODEL_INT64 : *type == 'F' ? MODEL_FLOAT64 : MODEL_BOOL;
-    return (model_type)(strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES);
+    return (model_type)(strchr(MODEL_LETTERS, *type) - (const char *)MODEL_LETTERS);
+}
+
+uint16_t model_to_half(model_type type, float x) {
+    return type == MODEL_FLOAT16 ? s_f16_f32(x).bits : s_bf16_f32(x).bits;
+}
+
+float model_from_half(model_type type, uint16_t bits) {
+    return type == MODEL_FLOAT16 ? s_f32_f16((f16){bits}) : s_f32_bf16((bf16){bits});
 }
 
 int model_view(const char *type, const ab_word *row, model_value *value, void *(*allocate)(void *, size_t),
@@ -38,6 +46,7 @@ static i64 integer_at(const model_value *value, i64 at) {
 }
 
 static double real_at(const model_value *value, i64 at) {
+    if (value->type >= MODEL_FLOAT16) return model_from_half(value->type, ((const uint16_t *)value->data)[at]);
     if (value->type == MODEL_FLOAT32) return ((const f32 *)value->data)[at];
     return value->type == MODEL_FLOAT64 ? ((const f64 *)value->data)[at] : (double)integer_at(value, at);
 }
@@ -60,7 +69,7 @@ static void put_elements(FILE *file, const model_value *value, int axis, i64 *at
     else if (value->type == MODEL_LIST) model_print(file, (const model_value *)value->data + *at);
     else if (value->type == MODEL_BOOL) fputs(integer_at(value, *at) ? "True" : "False", file);
     else if (value->type < MODEL_FLOAT32) fprintf(file, "%lld", (long long)integer_at(value, *at));
-    else put_real(file, real_at(value, *at), value->type == MODEL_FLOAT32);
+    else put_real(file, real_at(value, *at), value->type != MODEL_FLOAT64);
     ++*at;
 }
 

@@ -19,7 +19,7 @@ from anabranch.ir import OPS, DType, Node
 
 def element_type(dtype: DType) -> loops.Option:
     """How a routine that takes any dtype is told which."""
-    letter = "f" if dtype.is_float else "u" if dtype in (DType.bool, DType.uint8) else "i"
+    letter = "bf" if dtype is DType.bfloat16 else "u" if dtype is DType.bool else dtype.name[0]
     return loops.Option(f"element_{letter}{8 * dtype.itemsize}")
 
 
@@ -77,7 +77,7 @@ def _clone(low: Lowering, node: Node, x: Tensor) -> Tensor:
 @rule("constant")
 def _constant(low: Lowering, node: Node) -> Tensor:
     array, dtype = node.attrs["value"], node.attrs["dtype"]
-    if array.size == 1:
+    if array.size == 1 and dtype is not DType.bfloat16:
         return tensors.filled(expressions.const(array.item(), dtype), array.shape)
     buffer = low.buffer(dtype, owned=False)
     buffer.constant = array

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, apply, routines
+from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, apply, expressions, routines
 from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.invariant_copies import is_filled
+from anabranch.backends.native.lower.rules.elementwise import element_type
 from anabranch.backends.native.lower.rules.movement import reshape
 from anabranch.backends.native.lower.rules.reductions import reduced
 from anabranch.backends.native.lower.tensors import Stored, Tensor
@@ -194,9 +195,13 @@ def _small(
 
 
 def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:
+    if _suits_loops(a.shape[-2], b.shape[-1], a.shape[-1], a.dtype):
+        return _as_loops(low, a, b, low.broadcast_shape([a.shape[:-2], b.shape[:-2]]))
+    return _by_routine(low, routines.matmul(a.dtype), a, b)
+
+
+def _by_routine(low: Lowering, routine: loops.Routine, a: Tensor, b: Tensor, *others: loops.Operand) -> Tensor:
     batch, (m, k), n = low.broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2:], b.shape[-1]
-    if _suits_loops(m, n, k, a.dtype):
-        return _as_loops(low, a, b, batch)
     left, right = (low.stored(low.stretched(low.stored(x), (*batch, *x.shape[-2:]))) for x in (a, b))
     made = low.empty(a.dtype, (*batch, m, n))
     axes = [list(axis) for axis in zip(batch, left.strides, right.strides, strict=False)]
@@ -205,8 +210,19 @@ def _batched(low: Lowering, a: Tensor, b: Tensor) -> Tensor:
         "batch": loops.Record("batch_axis", axes),
     }
     cost = low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k)
-    library_call(low, routines.matmul(a.dtype), [loops.Record("product", fields)], made, cost)
+    library_call(low, routine, [loops.Record("product", fields), *others], made, cost)
     return made
+
+
+@rule("narrow_matmul")
+def _narrow_matmul(low: Lowering, node: Node, a: Tensor, b: Tensor, *scale: Tensor) -> Tensor:
+    low.require_equal(a.shape[-1], b.shape[-2], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
+    fields: dict[str, Any] = {"element": element_type(b.dtype), "rounding": element_type(node.attrs["rounding"])}
+    for x in scale:
+        wide = low.stored(tensors.mapped(a.dtype, lambda s: expressions.cast(s, a.dtype), [x]) if x.dtype.is_half else x)
+        fields |= {"scales": wide.pointer, "parts": x.shape, "strides": wide.strides}
+        fields["scale_element"] = element_type(x.dtype)
+    return _by_routine(low, routines.NARROW_MATMUL, a, b, loops.Record("decoding", fields))
 
 
 @rule("attention")

@@ -15,7 +15,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define AB_DTYPES "?ucsilfd" /* bool, uint8, int8, int16, int32, int64, float32, float64 */
+#include "halves.h"
+
+#define AB_DTYPES "?ucsilfdhb" /* bool, uint8, int8, int16, int32, int64, float32, float64, float16, bfloat16 */
 #define AB_RARE(condition) __builtin_expect(!!(condition), 0)
 
 typedef uint8_t b8, u8;
@@ -30,6 +32,8 @@ typedef union {
     i64 i64;
     f64 f64;
     f32 f32;
+    f16 f16;
+    bf16 bf16;
     i32 i32;
     i16 i16;
     i8 i8;

@@ -207,7 +207,12 @@ void *ab_detach(ab_context *cx, ab_block **slot, void *data, i64 bytes) {
 /* What a row holds, as core.h describes it. */
 
 int ab_itemsize(char dtype) {
-    return dtype == 'l' || dtype == 'd' ? 8 : dtype == 'i' || dtype == 'f' ? 4 : dtype == 's' ? 2 : 1;
+    switch (dtype) {
+    case 'l': case 'd': return 8;
+    case 'i': case 'f': return 4;
+    case 's': case 'h': case 'b': return 2;
+    default: return 1;
+    }
 }
 
 static int is_number(const char *type) { return *type == 'I' || *type == 'F' || *type == 'B'; }

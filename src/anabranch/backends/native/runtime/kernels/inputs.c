@@ -52,8 +52,18 @@ static int snapshot(ab_context *cx, const char *type, const ab_word *row, ab_wor
                                                                 : *a;                           \
     break
 
+#define COMBINE_IN_FLOAT32(T)                                                                   \
+    for (T *a = (T *)to, *b = (T *)from, *end = b + count; b < end; a += step, b++) {           \
+        f32 x = s_f32_##T(*a), y = s_f32_##T(*b);                                               \
+        combine('f', how, (char *)&x, 1, (const char *)&y, 1);                                  \
+        *a = how == SET ? *b : s_##T##_f32(x);                                                  \
+    }                                                                                           \
+    break
+
 static void combine(char dtype, int how, char *to, i64 step, const char *from, i64 count) {
     switch (dtype) {
+    case 'h': COMBINE_IN_FLOAT32(f16);
+    case 'b': COMBINE_IN_FLOAT32(bf16);
     case 'f': COMBINE(f32, f32);
     case 'd': COMBINE(f64, f64);
     case 'l': COMBINE(i64, uint64_t);

@@ -50,10 +50,11 @@ int ab_fft_f32(int kind, int64_t rows, int64_t length, const float *x, float *y)
 int ab_fft_f64(int kind, int64_t rows, int64_t length, const double *x, double *y);
 
 /* Element types of the kernels below. */
-enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_I64, AB_ELEMENT_F32, AB_ELEMENT_F64 };
+enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_I64, AB_ELEMENT_F32, AB_ELEMENT_F64,
+       AB_ELEMENT_F16, AB_ELEMENT_BF16 };
 
 /* The first `count` positions of a stable sort of the middle axis of x[outer, length, inner], which is dense.
- * NaN is the largest value. The result is [outer, count, inner]. */
+ * NaN is the largest value. The result is [outer, count, inner]. The type is not F16 or BF16. */
 int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
                int64_t *positions);
 

@@ -32,6 +32,19 @@ typedef struct {
 int ab_matmul_f32(const ab_product *product);
 int ab_matmul_f64(const ab_product *product);
 
+/* How a b of a narrow type becomes float32: each element is converted, multiplied by its scale, and then rounded. */
+typedef struct {
+    int element;         /* An AB_ELEMENT of kernels.h: U8, I8, F16 or BF16. */
+    const float *scales; /* Or NULL. Not for a batch. */
+    int64_t parts[2];    /* Each scale serves one of parts[0] by parts[1] equal blocks of b. */
+    int64_t strides[2];  /* Of the scales. */
+    int scale_element;   /* The type that the scales had before they became float32. */
+    int rounding;        /* F32 for none, F16 or BF16. */
+} ab_decoding;
+
+/* c = a @ b for float32 a and c, with no bias, addend, activation or packed copy. Otherwise as above. */
+int ab_narrow_matmul(const ab_product *product, const ab_decoding *decoding);
+
 /* A copy of b[k, n] in the order in which products read it, to be released with `free`. NULL if memory runs out. */
 void *ab_pack_f32(const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
 void *ab_pack_f64(const double *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);

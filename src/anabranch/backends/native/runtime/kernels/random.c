@@ -61,7 +61,7 @@ static void normalise(double values[BATCH], int pairs, int narrow) {
 
 static void fill_batch(plan *p, int64_t start, int count) {
     const ab_draw d = p->draw;
-    int narrow = d.element == AB_ELEMENT_F32;
+    int narrow = d.element != AB_ELEMENT_F64;
     uint64_t words[BATCH];
     double values[BATCH];
     uint64_t seed = p->generator.seed, counter = p->generator.counter + start / 2;
@@ -76,7 +76,7 @@ static void fill_batch(plan *p, int64_t start, int count) {
     } else if (d.kind == AB_UNIFORM) {
         for (int i = 0; i < count; i++) {
             double value = d.a + (d.b - d.a) * values[i];
-            int reaches_bound = narrow ? (float)value == (float)d.b : value == d.b;
+            int reaches_bound = ab_rounded(d.element, value) == ab_rounded(d.element, d.b);
             ab_put_real(d.element, d.y, start + i, reaches_bound ? d.a : value);
         }
     } else if (d.kind == AB_EXPONENTIAL) {
@@ -88,7 +88,7 @@ static void fill_batch(plan *p, int64_t start, int count) {
         for (int i = 0; i < count; i++) ab_put_integer(d.element, d.y, start + i, d.low + below(words[i], range));
     } else {
         for (int i = 0; i < count; i++) {
-            double chance = narrow ? ((const float *)d.chances)[start + i] : ((const double *)d.chances)[start + i];
+            double chance = ab_get_real(d.element, d.chances, start + i);
             if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
             ab_put_real(d.element, d.y, start + i, values[i] < chance);
         }
@@ -124,7 +124,10 @@ static int fill(ab_generator *generator, ab_draw draw) {
 }
 
 int ab_random_real(ab_generator *generator, int kind, double a, double b, int element, void *y, int64_t count) {
-    double most = element == AB_ELEMENT_F32 ? FLT_MAX : DBL_MAX;
+    double most = element == AB_ELEMENT_F32   ? FLT_MAX
+                  : element == AB_ELEMENT_F64 ? DBL_MAX
+                  : element == AB_ELEMENT_F16 ? 0x1.FFCp15
+                                              : 0x1.FEp127;
     int valid = kind == AB_UNIFORM       ? -most <= a && a <= b && b <= most && b - a <= most
                 : is_normal(kind)        ? b >= 0
                 : kind == AB_EXPONENTIAL ? a > 0
@@ -133,8 +136,10 @@ int ab_random_real(ab_generator *generator, int kind, double a, double b, int el
 }
 
 int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int element, void *y, int64_t count) {
-    static const int64_t most[] = {UINT8_MAX, INT8_MAX, INT16_MAX, INT32_MAX, INT64_MAX, INT64_MAX, INT64_MAX};
-    if (low >= high || high - 1 > most[element] || low < (element == AB_ELEMENT_U8 ? 0 : -most[element] - 1)) return 1;
+    static const int64_t most[] = {UINT8_MAX, INT8_MAX, INT16_MAX, INT32_MAX, INT64_MAX, INT64_MAX, INT64_MAX,
+                                   65504, INT64_MAX};
+    int64_t least = element == AB_ELEMENT_U8 ? 0 : -most[element] - (element != AB_ELEMENT_F16);
+    if (low >= high || high - 1 > most[element] || low < least) return 1;
     return fill(generator, (ab_draw){AB_INTEGER, element, .low = low, .high = high, .y = y, .count = count});
 }
 
@@ -143,5 +148,6 @@ int ab_random_bernoulli(ab_generator *generator, int element, const void *chance
 }
 
 int ab_random_permutation(ab_generator *generator, int element, void *y, int64_t count) {
+    if (element == AB_ELEMENT_F16 && count > 2049) return 1; /* PyTorch refuses to round its numbers. */
     return fill(generator, (ab_draw){AB_PERMUTATION, element, .y = y, .count = count});
 }

@@ -117,7 +117,13 @@ AB_INLINE double next_double(stream *s) { return (int64_t)(next64(s) & ((1ull <<
 
 AB_INLINE void fill_uniform(stream *s, const ab_draw *d, int excludes_bound) {
     if (d->element == AB_ELEMENT_F32) FILL_UNIFORM(float, next_float)
-    else FILL_UNIFORM(double, next_double)
+    else if (d->element == AB_ELEMENT_F64) FILL_UNIFORM(double, next_double)
+    else
+        for (int64_t i = 0; i < d->count; i++) {
+            float low = d->a, high = d->b, value = SCALED(next_float(s), high - low, low);
+            int reaches_bound = ab_rounded(d->element, value) == ab_rounded(d->element, high);
+            ab_put_real(d->element, d->y, i, excludes_bound && reaches_bound ? low : value);
+        }
 }
 
 /* Box and Muller's method, one element at a time. The second sample of a pair waits in the generator. */
@@ -161,8 +167,20 @@ AB_INLINE void fill_fractions(stream *s, const ab_draw *d, int64_t start) {
         for (int64_t i = start; i < d->count; i++) ((double *)d->y)[i] = next_double(s);
 }
 
+/* Half precision draws each block in float32, and nothing for the rest until its turn comes. */
+AB_INLINE void fill_rounded_blocks(stream *s, const ab_draw *d) {
+    float block[BLOCK];
+    ab_draw wide = {d->kind, AB_ELEMENT_F32, d->a, d->b, .y = block, .count = BLOCK};
+    for (int64_t start = 0; start < d->count; start += BLOCK) {
+        int64_t first = start + BLOCK <= d->count ? start : d->count - BLOCK;
+        fill_fractions(s, &wide, 0), normalise_block(&wide, 0);
+        for (int i = 0; i < BLOCK; i++) ab_put_real(d->element, d->y, first + i, block[i]);
+    }
+}
+
 /* Where the blocks leave a rest, the last block's worth of elements is drawn again. */
 AB_INLINE void fill_normal_by_blocks(stream *s, const ab_draw *d) {
+    if (d->element >= AB_ELEMENT_F16) return fill_rounded_blocks(s, d);
     fill_fractions(s, d, 0);
     for (int64_t start = 0; start + BLOCK <= d->count; start += BLOCK) normalise_block(d, start);
     if (d->count % BLOCK) fill_fractions(s, d, d->count - BLOCK), normalise_block(d, d->count - BLOCK);
@@ -170,12 +188,13 @@ AB_INLINE void fill_normal_by_blocks(stream *s, const ab_draw *d) {
 
 /* The whole number that a float dtype makes of this one, and the distance between its numbers there. */
 static int64_t rounded(int element, int64_t value) {
-    double nearest = element == AB_ELEMENT_F32 ? (float)value : (double)value;
+    double nearest = element == AB_ELEMENT_F64 ? (double)value : ab_rounded(element, (float)value);
     return nearest < 0x1p63 ? (int64_t)nearest : INT64_MIN;
 }
 
 static int64_t spacing(int element, int64_t value) {
-    int excess = 64 - __builtin_clzll((value < 0 ? -value : value) | 1) - (element == AB_ELEMENT_F32 ? 24 : 53);
+    static const int digits[] = {[AB_ELEMENT_F32] = 24, [AB_ELEMENT_F64] = 53, [AB_ELEMENT_F16] = 11, [AB_ELEMENT_BF16] = 8};
+    int excess = 64 - __builtin_clzll((value < 0 ? -value : value) | 1) - digits[element];
     return (int64_t)1 << (excess > 0 ? excess : 0);
 }
 
@@ -195,9 +214,9 @@ AB_INLINE int fill_integers(stream *s, const ab_draw *d) {
 
 /* A chance outside its range ends the draw there, as in PyTorch. */
 AB_INLINE int fill_by_chances(stream *s, const ab_draw *d) {
-    int narrow = d->element == AB_ELEMENT_F32;
+    int narrow = d->element != AB_ELEMENT_F64;
     for (int64_t i = 0; i < d->count; i++) {
-        double chance = narrow ? ((const float *)d->chances)[i] : ((const double *)d->chances)[i];
+        double chance = ab_get_real(d->element, d->chances, i);
         if (!(chance >= 0 && chance <= 1)) return 1;
         ab_put_real(d->element, d->y, i, (narrow ? next_float(s) : next_double(s)) < chance);
     }

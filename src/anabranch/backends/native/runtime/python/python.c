@@ -98,6 +98,8 @@ int ab_describe(PyObject *tensor, ab_description *description) {
     return table->describe(tensor, description) != 0;
 }
 
+static int is_float(char dtype) { return dtype == 'f' || dtype == 'd' || dtype == 'h' || dtype == 'b'; }
+
 /* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
 static int inspect(PyObject *array, const char *type, void **data, ab_word *sizes) {
     int rank = type[1] - '0';
@@ -112,7 +114,7 @@ static int inspect(PyObject *array, const char *type, void **data, ab_word *size
     }
     ab_description tensor;
     if (ab_describe(array, &tensor)) return 1;
-    int kind = *type == '?' ? 6 : *type == 'u' ? 1 : *type == 'f' || *type == 'd' ? 2 : 0;
+    int kind = *type == '?' ? 6 : *type == 'u' ? 1 : *type == 'b' ? 4 : is_float(*type) ? 2 : 0;
     if (tensor.rank != rank || tensor.kind != kind || tensor.bits != 8 * ab_itemsize(*type) ||
         tensor.device != AB_DLPACK_CPU)
         return refuse(PyExc_TypeError, "a tensor has the wrong rank, dtype or device for this program");
@@ -525,7 +527,7 @@ static PyObject *run_program(PyObject *self, PyObject *const *given, ssize count
 /* Whether autograd has to reach a tensor in the value, or -1 on an error. */
 static int needs_gradient(const char *type, PyObject *value) {
     const char *item = type + strspn(type, "L");
-    if (value == NONE || (*item != 'f' && *item != 'd')) return 0;
+    if (value == NONE || !is_float(*item)) return 0;
     if (item == type) return truth(PyObject_GetAttr(value, requires_grad));
     PyObject *items = PySequence_Tuple(value);
     int found = items ? 0 : -1;

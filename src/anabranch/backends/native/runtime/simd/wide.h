@@ -260,9 +260,11 @@ AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
     AB_INLINE v_##T v_stretched_##T(const T *p, i64 step, int n) { return step ? v_load_##T(p, n) : v_splat_##T(*p); } \
     AB_INLINE void v_spread_##T(T *p, i64 step, v_##T x, int n) {                                                    \
         if (step == 1) return v_store_##T(p, x, n);                                                                  \
-        for (int lane = 0; lane < n; lane++) p[lane * step] = convert V_LANE(lane_type, x, lane);                    \
+        for (int lane = 0; lane < n; lane++) p[lane * step] = convert(V_LANE(lane_type, x, lane));                   \
     }
 V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
+
+#include "wide_halves.h"
 
 /* The same for floats and a constant step of 2 to 4, by way of whole vectors. No element in between is written. */
 AB_INLINE v_f32 v_load_close(const f32 *p, int step, int n) {

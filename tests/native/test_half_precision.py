@@ -1,0 +1,159 @@
+"""float16, bfloat16 and narrow weights in native code, against eager. Each compiled function holds many checks."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import anabranch as ab
+from anabranch.execution.choice import for_backend
+from anabranch.ir import ops
+from anabranch.passes.narrow_types import widen_narrow_types
+
+HALVES = [torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_identical(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_step_rounds_as_in_eager(dtype):
+    def steps(x, y, index, target):
+        total, kept = x[0, 0], []
+        while total < 300 and len(kept) < 400:  # In bfloat16 it stalls below that.
+            total = total + 1
+            kept.append(total)
+        target[::2] += x[0, :3]
+        fused = (x * y + x) / y - x * 0.1
+        moved = torch.cat([x.T, y[index].T], 1).flip(0)
+        added = torch.zeros_like(x).index_put((index,), y[index], accumulate=True)
+        converted = x.double(), (y * 9).long(), index.to(x.dtype) * 1001, x.float().half(), y.bool(), y.bfloat16()
+        picked = torch.where(x < y, x, -y).relu(), x.argmax(1), x.sort(1).values, x.amax(0), total.item()
+        return torch.stack(kept), fused, moved, added, converted, picked, torch.full_like(x, 0.1) * torch.tensor(3.3)
+
+    x, y = torch.randn(2, 5, 37).to(dtype)
+    x[1, :4] = torch.tensor([torch.nan, torch.inf, 1e-7, 6e4])
+    index, ours, theirs = torch.tensor([4, 0, 4, 4, 2]), torch.ones(6, dtype=dtype), torch.ones(6, dtype=dtype)
+    assert_identical(ab.jit(steps, backend="native")(x, y, index, ours), steps(x, y, index, theirs))
+    assert_identical(ours, theirs)
+
+
+def test_library_kernels_round_once():
+    conv = nn.Conv2d(2, 4, 3).bfloat16()
+
+    def layers(x):
+        x = F.max_pool2d(conv(x), 2)
+        y = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return x, y, x.sum((2, 3)), x.cumsum(3), F.layer_norm(x, [20]), F.gelu(x).softmax(2), x @ x.mT
+
+    x = torch.randn(2, 2, 42, 42).bfloat16()
+    with torch.no_grad():
+        torch.testing.assert_close(ab.jit(layers, backend="native")(x), layers(x), rtol=2**-7, atol=2**-7)
+
+
+def test_autocast_and_gradients():
+    model = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), nn.Linear(40, 24))
+
+    def loss(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.mse_loss(model(x), x)
+
+    x = torch.randn(5, 24)
+    found, expected = (
+        torch.autograd.grad(f(x), list(model.parameters())) for f in (ab.jit(loss, backend="native"), loss)
+    )
+    torch.testing.assert_close(found, expected, rtol=2e-2, atol=5e-4)
+
+
+def test_draws_are_eagers():
+    def draws(chances):
+        made = []
+        for dtype in HALVES:
+            made += [torch.rand(3000, dtype=dtype), torch.randn(5, dtype=dtype), torch.randn(37, dtype=dtype)]
+            made += [torch.randint(-3, 200, (9,), dtype=dtype), torch.randperm(9, dtype=dtype)]
+            made += [torch.bernoulli(chances.to(dtype)), F.dropout(chances.to(dtype), 0.3)]
+            made += [torch.multinomial(chances.to(dtype), 1), torch.empty(7, dtype=dtype).exponential_(2)]
+        return made
+
+    results, chances = [], torch.rand(50)
+    for function in (ab.jit(draws, backend="native"), draws):
+        torch.manual_seed(1)
+        results.append((function(chances), torch.rand(1)))
+    assert_identical(*results)
+
+
+class Quantised(nn.Module):
+    """The ways in which programs spell a product with a narrow weight, in a loop that their conversion can leave."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("q", torch.randint(-128, 128, (48, 64), dtype=torch.int8))
+        self.register_buffer("rows", torch.rand(48, 1) / 100)
+        self.register_buffer("groups", torch.rand(48, 2) / 100)
+        self.register_buffer("brain", torch.randn(48, 64).bfloat16())
+
+    def products(self, x):
+        q, rows, groups, short = self.q, self.rows, self.groups, x.bfloat16()
+        return [
+            F.linear(x, q.float() * rows, rows[:, 0]),
+            F.linear(x, 0.01 * q),
+            F.linear(x, q.to(x.dtype)) * rows[:, 0],
+            F.linear(x, q.float() * rows / 127),
+            x @ (q.float() * rows).t(),
+            x @ (q.t() * rows[:, 0]),
+            ((q * rows) @ x.t()).t(),
+            F.linear(x, (q.view(48, 2, 32) * groups[..., None]).view(48, 64)),
+            F.linear(x, (q.float().view(-1, 32) * groups.view(-1, 1)).view(48, 64)),
+            F.linear(x, q * groups.repeat_interleave(32, 1)),
+            F.linear(x, torch.stack([q, q])[1].float() * rows),
+            F.linear(x, (q * rows)[16:]).repeat(1, 2)[:, :48],
+            F.linear(x, self.brain.float()),
+            F.linear(x, (q * rows).bfloat16().float()),
+            F.linear(short, q.to(short.dtype) * rows.bfloat16()).float(),
+            F.linear(short, self.brain).float(),
+        ]
+
+    def forward(self, x, steps: int):
+        found = torch.zeros(16, len(x), 48)
+        for step in range(steps):
+            found = found + torch.stack(self.products(x + step))
+        return found
+
+
+def test_narrow_weights_are_never_written_out_wide():
+    model, x = Quantised(), torch.randn(3, 64)
+    program = ab.capture(model, x, 2)
+    module = widen_narrow_types(for_backend(program.module))
+    made = [value for node in module.walk() if not node.op.view for value in node.results if value.is_tensor]
+    assert {value.node.op for value in made if value.dtype.is_float and value.type.shape[-2:] == (48, 64)} <= {ops.constant}
+    assert sum(node.op is ops.narrow_matmul for node in module.walk()) == 16
+
+    compiled = ab.jit(model, backend="native")
+    for rows in (x, x[:1], torch.randn(30, 64)):
+        found, expected = compiled(rows, 2), model(rows, 2)
+        torch.testing.assert_close(found[:14], expected[:14], rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(found[14:], expected[14:], rtol=2**-7, atol=0.13)
+
+
+def test_on_numpy_float32_stands_for_bfloat16(tmp_path):
+    def scale(x, half):
+        return x * 3, x, half * 3, x.sum()
+
+    x, half = torch.randn(5), torch.randn(5).half()
+    ab.capture(scale, x.bfloat16(), half).save(tmp_path / "scale.abp")
+    program = ab.load(tmp_path / "scale.abp", backend="native")
+    for _ in range(2):
+        for found, expected in zip(program(x.numpy(), half.numpy()), scale(x.bfloat16(), half), strict=True):
+            expected = expected.float() if expected.dtype is torch.bfloat16 else expected
+            np.testing.assert_array_equal(found, expected.numpy(), strict=True)
+    with pytest.raises(ab.InputError, match="uint16, not bfloat16 or float32"):
+        program(np.ones(5, np.uint16), half.numpy())
+    with pytest.raises(ab.InputError, match="writes bfloat16 to x"):
+        ab.capture(lambda x: x.add_(1), x.bfloat16())(x.numpy())
