@@ -166,12 +166,12 @@ def test_what_c_cannot_hold_is_refused_or_announced(tmp_path):
     negate = ab.eager(torch.neg)
 
     def calls_python(x):
-        return negate(x).half(), f"{x.sum()}"
+        return negate(x).to("meta"), f"{x.sum()}"
 
     def shows(x):
         print(x)
 
-    with pytest.raises(ab.ExportError, match=r"(?s)float16.*test_to_c.py.*calls into.*a string that is made"):
+    with pytest.raises(ab.ExportError, match=r"(?s)meta.*test_to_c.py.*calls into.*a string that is made"):
         ab.capture(calls_python, torch.ones(2)).to_c(tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
     with pytest.raises(ab.ExportError, match=r"(?s)test_to_c.py.*only Python can write a number in the format 'c'"):

@@ -31,9 +31,9 @@ def test_every_operation_of_a_pure_module_has_a_rule():
     assert OPS.keys() - RULES.keys() == removed | {"gradient", "custom_gradient", "checkpoint", "batch_call"}
 
 
-def test_other_dtypes_are_refused():
-    with pytest.raises(BackendError, match="float16"):
-        native.compile_module(build(lambda x: [ops.cast(x, dtype=DType.float16)], torch.ones(1)))
+def test_other_devices_are_refused():
+    with pytest.raises(BackendError, match="meta"):
+        native.compile_module(build(lambda x: [ops.to_device(x, device="meta")], torch.ones(1)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool])

@@ -60,3 +60,20 @@ def test_changes_and_prints_nothing(capsys):
     model = torch.nn.BatchNorm1d(3)
     ab.explain(model, torch.randn(4, 3)), ab.explain(solve, torch.ones(2), 0, verbose=True)
     assert model.num_batches_tracked == 0 and capsys.readouterr().out == ""
+
+
+def test_what_costs_the_speed_comes_first_with_its_line():
+    negate, halve = ab.eager(torch.neg), ab.eager(torch.frac)
+
+    def slow(x):
+        x = halve(x)
+        while x.sum() > 1:
+            x = negate(x)
+        return x.to("meta") + 1
+
+    start = slow.__code__.co_firstlineno
+    leaves, repeats, gap, *_ = str(ab.explain(slow, torch.ones(2))).splitlines()
+    assert leaves.startswith(f"Slow at test_explain.py:{start + 4}: native code cannot run a tensor on the device meta")
+    assert repeats.startswith(f"Slow at test_explain.py:{start + 3}: ") and "neg is opaque" in repeats
+    assert not gap
+    assert not ab.explain(lambda x: halve(x.bfloat16()), torch.ones(2)).slow

@@ -69,9 +69,8 @@ def run(options: Namespace) -> None:
             return float(value) if type_ and type_.kind is float and type(value) is int else value
         if hasattr(type_, "dtype") and isinstance(value, (list, int, float)):
             array = np.asarray(value)
-            in_numpy = type_.dtype.name == type_.dtype.numpy.name  # Not bfloat16, which is held as its bits.
-            fits = in_numpy and np.can_cast(array.dtype, type_.dtype.numpy, "same_kind")
-            return np.array(value, type_.dtype.numpy) if fits else array
+            dtype = np.float32 if type_.dtype.name == "bfloat16" else type_.dtype.numpy
+            return np.array(value, dtype) if np.can_cast(array.dtype, dtype, "same_kind") else array
         return value
 
     args[: len(parameters)] = map(fitted, parameters, args)

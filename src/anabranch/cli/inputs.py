@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from anabranch import files
+from anabranch.ir.interface.arrays import to_array, without_bits
 
 ARRAY_FILES = (".npy", ".npz", ".safetensors")
 _SPEC = re.compile(r"(\w+)\[([\w\s,?]*)\]")
@@ -117,7 +118,7 @@ def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
         parts = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     else:
         torch = sys.modules.get("torch")
-        yield path, value.numpy(force=True) if torch and isinstance(value, torch.Tensor) else value
+        yield path, without_bits(to_array(value)) if torch and isinstance(value, torch.Tensor) else value
         return
     for key, part in parts:
         yield from leaves(part, f"{path}.{key}")

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.backends import native
-from anabranch.errors import CaptureError
+from anabranch.backends.native.build import compiler
+from anabranch.errors import BackendError, CaptureError
 from anabranch.execution.choice import for_backend
-from anabranch.ir import Location, Module, ops
+from anabranch.ir import Location, Module, Node, ops
 from anabranch.ir.printer import Reasons, source_line
 from anabranch.program import Program
 from anabranch.tools.text import is_internal, is_library, plural, short, users_line
@@ -18,6 +19,7 @@ from anabranch.tools.text import is_internal, is_library, plural, short, users_l
 _EXPORTS = {"save": "save", "onnx": "to_onnx", "c": "to_c"}
 _DECISIONS = {"graph": "graph", "static": "decided at capture time", "unrolled": "unrolled at capture time"}
 _NOTE_COLUMN = 56
+_MOST_WARNINGS = 5
 _LONGEST_GAP = 12  # Of lines without a note. Longer stretches are left out.
 
 
@@ -30,6 +32,7 @@ class Explanation:
     decisions: dict[Location, set[str]] = field(default_factory=dict)  # "graph", "static" or "unrolled".
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)  # Where, what and why.
     opaque: Reasons = field(default_factory=list)
+    slow: Reasons = field(default_factory=list)  # What keeps it from native code, and the opaque nodes that repeat.
     recaptures: list[str] = field(default_factory=list)
     obstacles: dict[str, Reasons] = field(default_factory=dict)  # For "native", "save", "onnx" and "c".
     error: CaptureError | None = None
@@ -73,7 +76,10 @@ class Explanation:
             return f"{self.name} cannot be captured.\n\n{self.error}"
         kinds = [kind for how in self.decisions.values() for kind in how]
         counts = [f"{kinds.count(key)} {text}" for key, text in _DECISIONS.items() if key in kinds]
-        lines = [f"{self.name}: one graph of {plural(self.nodes, 'node')}"]
+        lines = [f"Slow{f' at {short(place)}' if place else ''}: {why}" for place, why in self.slow[:_MOST_WARNINGS]]
+        if len(self.slow) > _MOST_WARNINGS:
+            lines.append(f"Slow in {plural(len(self.slow) - _MOST_WARNINGS, 'more place')}, listed below")
+        lines += [*[""] * bool(lines), f"{self.name}: one graph of {plural(self.nodes, 'node')}"]
         lines += [f"Branches and loops: {', '.join(counts) or 'none'}", *self._source(), ""]
         sections = {
             "Pinned": [f"{short(place)}  {what}: {why}" for place, what, why in self.pins],
@@ -111,11 +117,44 @@ def _around(file: str, noted: list[int]) -> set[int]:
     return {n for n in range(first, last + 1) if any(-_LONGEST_GAP // 2 <= n - at <= _LONGEST_GAP for at in anchors)}
 
 
+def _repeated(module: Module) -> list[Node]:
+    """The nodes in loops and in recursive functions, and in whatever those call."""
+
+    def reached(nodes: list[Node]) -> list[Node]:
+        entered = set()
+        for node in nodes:  # It grows meanwhile.
+            if node.op is ops.call and (name := node.attrs["callee"]) not in entered:
+                entered.add(name)
+                nodes += module.functions[name].walk()
+        return nodes
+
+    found = [inner for node in module.walk() if node.op is ops.loop for inner in node.regions[0].walk()]
+    for name, function in module.functions.items():
+        if any(node.op is ops.call and node.attrs["callee"] == name for node in reached([*function.walk()])):
+            found += function.walk()
+    return reached(found)
+
+
+def _slow(module: Module, obstacles: Reasons) -> Reasons:
+    """Of the obstacles of one kind, only the first that has a line: the rest often follow from it."""
+    leaves = 'so backend="auto" runs the whole program on PyTorch\'s kernels'
+    first = {what: place for place, what in sorted(reversed(obstacles), key=lambda pair: pair[0] is not None)}
+    found: Reasons = [(place, f"native code cannot run {what}, {leaves}") for what, place in first.items()]
+    try:
+        compiler.find()
+    except BackendError as error:
+        found.append((None, f"native code cannot be built ({error}), {leaves}"))
+    calls = (node for node in _repeated(module) if node.op is ops.opaque)
+    found += [(node.location, f"{node.attrs['name']} is opaque, so each iteration calls Python") for node in calls]
+    return list(dict.fromkeys((place and users_line(place), why) for place, why in found))
+
+
 def _describe(explanation: Explanation, program: Program, module: Module) -> Explanation:
     calls = (node for node in module.walk() if node.op is ops.opaque)
     explanation.opaque = list(dict.fromkeys((x.location and users_line(x.location), x.attrs["name"]) for x in calls))
     explanation.nodes = sum(1 for _ in program.module.walk())
     explanation.obstacles = {**program.obstacles(), "native": native.obstacles(for_backend(program.module))}
+    explanation.slow = _slow(module, explanation.obstacles["native"])
     return explanation
 
 

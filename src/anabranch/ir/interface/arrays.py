@@ -30,15 +30,38 @@ def to_tensor(array: Any, type_: TensorType) -> Any:
     """The tensor of a read-only array is not read-only itself, so the caller must see to that."""
     if not isinstance(array, np.ndarray):
         return array
-    torch = optional_torch()
     if not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     if array.flags.writeable:
-        tensor = torch.from_numpy(array)
+        tensor = from_array(array)
     else:
         with warnings.catch_warnings(action="ignore"):
-            tensor = torch.from_numpy(array)
-    return (tensor.view(torch.bfloat16) if type_.dtype is DType.bfloat16 else tensor).to(type_.device)
+            tensor = from_array(array)
+    return tensor.to(type_.device)
+
+
+def from_array(array: np.ndarray) -> Any:
+    """The tensor on the same memory."""
+    torch = optional_torch()
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if holds_bits(array) else tensor
+
+
+def holds_bits(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype == DType.bfloat16.numpy
+
+
+def without_bits(array: np.ndarray) -> np.ndarray:
+    """What a user of NumPy gets: bfloat16 becomes float32, which holds it exactly."""
+    return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32) if holds_bits(array) else array
+
+
+def as_bits(array: np.ndarray) -> np.ndarray:
+    """Float32 rounded to bfloat16, as PyTorch rounds it. The copy is read-only, since a write to it would be lost."""
+    bits = array.view(np.uint32).astype(np.uint64)
+    made = np.where(np.isnan(array), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    made.flags.writeable = False
+    return made
 
 
 def as_pairs(z: Any) -> Any:
