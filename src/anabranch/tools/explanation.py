@@ -138,7 +138,9 @@ def _repeated(module: Module) -> list[Node]:
 def _slow(module: Module, obstacles: Reasons) -> Reasons:
     """Of the obstacles of one kind, only the first that has a line: the rest often follow from it."""
     leaves = 'so backend="auto" runs the whole program on PyTorch\'s kernels'
-    first = {what: place for place, what in sorted(reversed(obstacles), key=lambda pair: pair[0] is not None)}
+    first: dict[str, Location | None] = {}
+    for place, what in obstacles:
+        first[what] = first.get(what) or place
     found: Reasons = [(place, f"native code cannot run {what}, {leaves}") for what, place in first.items()]
     try:
         compiler.find()

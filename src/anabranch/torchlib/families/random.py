@@ -30,6 +30,7 @@ from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import default_float
 from anabranch.torchlib.fallback import RESIZED
 from anabranch.torchlib.families.factories import like, placement
+from anabranch.torchlib.families.pointwise import div
 from anabranch.torchlib.families.sorting import order_of, search
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
@@ -274,7 +275,7 @@ def _noisy(x: Value, p: Any, train: Any, channels: bool, apply: Callable[[Value,
 
 
 def dropout(x: Value, p: Any, train: Any, channels: bool = False, kind: Any = RuntimeError) -> Value:
-    return _noisy(x, p, train, channels, lambda mask, p: x * (mask / (1 - p)), kind)
+    return _noisy(x, p, train, channels, lambda mask, p: x * div(mask, 1 - p), kind)
 
 
 def alpha_dropout(x: Value, p: Any, train: Any, channels: bool = False, kind: Any = RuntimeError) -> Value:

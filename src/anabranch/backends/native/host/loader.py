@@ -22,6 +22,7 @@ from anabranch.backends.native.compile import generate
 from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, words
 from anabranch.ir import Location, Module, Node, TensorType, ops
 from anabranch.ir.interface import patterns
+from anabranch.ir.interface.arrays import from_array, without_bits
 from anabranch.ir.interface.nested import mapped
 from anabranch.ir.ops.inputs import COMBINATIONS
 
@@ -160,7 +161,7 @@ def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
 
     with torch.inference_mode(False):
         models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in COMPUTE_TYPES]
-    helpers = clone, _generator_for_tensors, (lambda *block: torch.from_numpy(_adopt(*block))), note_writes
+    helpers = clone, _generator_for_tensors, (lambda *block: from_array(_adopt(*block))), note_writes
     # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
     return *helpers, *(
         make for model in models for make in (functools.partial(torch.empty_like, model), model.new_empty)
@@ -212,14 +213,8 @@ def _as_torch(operands: list[Any], arrays: str) -> list[Any]:
     if arrays == "torch":
         return mapped(lambda x: x.detach() if x.requires_grad else x, operands)
     if importlib.util.find_spec("torch") is None:
-        return operands
-
-    def converted(array: np.ndarray) -> Any:
-        import torch
-
-        return torch.from_numpy(array if array.flags.writeable else array.copy())
-
-    return mapped(converted, operands)
+        return mapped(without_bits, operands)
+    return mapped(lambda array: from_array(array if array.flags.writeable else array.copy()), operands)
 
 
 def _site(node: Node, arrays: str) -> Callable[[list[Any]], tuple[Any, ...]]:

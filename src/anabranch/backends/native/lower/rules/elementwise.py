@@ -15,6 +15,7 @@ from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.tensors import Lazy, Stored, Tensor
 from anabranch.ir import OPS, DType, Node
+from anabranch.ir.interface.arrays import without_bits
 
 
 def element_type(dtype: DType) -> loops.Option:
@@ -77,8 +78,8 @@ def _clone(low: Lowering, node: Node, x: Tensor) -> Tensor:
 @rule("constant")
 def _constant(low: Lowering, node: Node) -> Tensor:
     array, dtype = node.attrs["value"], node.attrs["dtype"]
-    if array.size == 1 and dtype is not DType.bfloat16:
-        return tensors.filled(expressions.const(array.item(), dtype), array.shape)
+    if array.size == 1:
+        return tensors.filled(expressions.const(without_bits(array).item(), dtype), array.shape)
     buffer = low.buffer(dtype, owned=False)
     buffer.constant = array
     low.add(loops.Assign([(loops.Data(buffer), loops.RunState("constant", len(low.program.constants)))]))

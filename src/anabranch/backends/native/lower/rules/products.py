@@ -219,7 +219,9 @@ def _narrow_matmul(low: Lowering, node: Node, a: Tensor, b: Tensor, *scale: Tens
     low.require_equal(a.shape[-1], b.shape[-2], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
     fields: dict[str, Any] = {"element": element_type(b.dtype), "rounding": element_type(node.attrs["rounding"])}
     for x in scale:
-        wide = low.stored(tensors.mapped(a.dtype, lambda s: expressions.cast(s, a.dtype), [x]) if x.dtype.is_half else x)
+        wide = low.stored(
+            tensors.mapped(a.dtype, lambda s: expressions.cast(s, a.dtype), [x]) if x.dtype.is_half else x
+        )
         fields |= {"scales": wide.pointer, "parts": x.shape, "strides": wide.strides}
         fields["scale_element"] = element_type(x.dtype)
     return _by_routine(low, routines.NARROW_MATMUL, a, b, loops.Record("decoding", fields))

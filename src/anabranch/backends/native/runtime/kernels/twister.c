@@ -193,7 +193,7 @@ static int64_t rounded(int element, int64_t value) {
 }
 
 static int64_t spacing(int element, int64_t value) {
-    static const int digits[] = {[AB_ELEMENT_F32] = 24, [AB_ELEMENT_F64] = 53, [AB_ELEMENT_F16] = 11, [AB_ELEMENT_BF16] = 8};
+    static const int digits[] = {[AB_ELEMENT_F32] = 24, 53, 11, 8};
     int excess = 64 - __builtin_clzll((value < 0 ? -value : value) | 1) - digits[element];
     return (int64_t)1 << (excess > 0 ? excess : 0);
 }
