@@ -13,7 +13,7 @@ from c_export.exported import build, outputs, run
 from runtime.control_groups import CASES, lay_out
 
 import anabranch as ab
-from anabranch.backends.native.export import messages
+from anabranch.backends.native.render import messages
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 

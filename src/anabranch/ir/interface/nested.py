@@ -45,3 +45,10 @@ def map_typed(change: Callable[[Any, TensorType], Any], value: Any, type_: Type)
     if value is None or not isinstance(type_, TensorType):
         return value
     return None if isinstance(value, (int, float)) else change(value, type_)
+
+
+def filled(value: Any, type_: Type, zeros: Callable[[TensorType], Any]) -> Any:
+    """The value with an empty list, or what `zeros` gives, for each list or tensor that is undefined."""
+    if isinstance(type_, ListType):
+        return [filled(item, type_.item, zeros) for item in value or ()]
+    return zeros(type_) if value is None and isinstance(type_, TensorType) else value

@@ -9,12 +9,13 @@ from pathlib import Path
 from string import Template
 from typing import Any, Protocol
 
+from anabranch import files
 from anabranch.backends.native.build import compiler, sources
 from anabranch.backends.native.build.link import Unit
 from anabranch.backends.native.compile import generate, obstacles
-from anabranch.backends.native.export import messages, updating
 from anabranch.backends.native.export.interface import Interface
 from anabranch.backends.native.export.weights import Weights
+from anabranch.backends.native.render import messages
 from anabranch.errors import ExportError
 from anabranch.ir import Location, Module, ops, sizes
 from anabranch.ir.interface import patterns as pat
@@ -72,19 +73,20 @@ def export_c(folder: str | os.PathLike[str], lowered: Lowered, signature: Signat
 
     tables = interface.tables(generated.program.constants, state, lowered.needed, weights)
     units = {f"graph_{number}.c": unit for number, unit in enumerate(generated.code.units())}
-    units["interface.c"] = Unit(f'#include "interface.h"\n\n{tables}\n\n{messages.visitor(sites)}\n', ("-O1",))
+    units["interface.c"] = Unit(tables + messages.visitor(sites), ("-O1",))
     units |= {name: Unit(_fixed(name)) for name in _FIXED_UNITS}
     runtime, called = sources.runtime_files(), [name for unit in units.values() for name in unit.calls]
     units |= {name: Unit(runtime[name]) for name in sources.libraries(called)}
 
-    files = {f"src/{name}": unit.source for name, unit in units.items()} | {"src/interface.h": _fixed("interface.h")}
-    files |= {f"src/{name}": runtime[name] for name in sources.headers()}
+    texts = {f"src/{name}": unit.source for name, unit in units.items()} | {"src/interface.h": _fixed("interface.h")}
+    texts |= {f"src/{name}": runtime[name] for name in sources.headers()}
     counts = {"inputs": signature.arguments, "outputs": len(interface.outputs)}
-    files["model.h"] = Template(_fixed("model.h.in")).substitute(summary=interface.summary(), **counts)
-    files["example.c"] = _fixed("example.c")
-    files["Makefile"] = _makefile(units)
-    contents: dict[str, updating.Contents] = {name: [text.encode()] for name, text in files.items()}
-    updating.update(Path(folder), {**contents, "weights.bin": weights.contents})
+    texts["model.h"] = Template(_fixed("model.h.in")).substitute(summary=interface.summary(), **counts)
+    texts["example.c"] = _fixed("example.c")
+    texts["Makefile"] = _makefile(units)
+    contents: dict[str, files.Contents] = {name: [text.encode()] for name, text in texts.items()}
+    # Users make the example their own, and it suits any export.
+    files.update_folder(Path(folder), {**contents, "weights.bin": weights.contents}, starting_points=["example.c"])
 
 
 def _fixed(name: str) -> str:

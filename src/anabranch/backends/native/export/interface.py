@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ import numpy as np
 
 from anabranch.backends.native.export.weights import Weights
 from anabranch.backends.native.loops import NUMBERS
-from anabranch.backends.native.render.types import literal, string
+from anabranch.backends.native.render.description import Stored, comment, description
 from anabranch.ir import DType, ListType, Module, ScalarType, TensorType, Type, sizes
 from anabranch.ir.interface import patterns as pat
+from anabranch.ir.interface.nested import filled
 from anabranch.ir.interface.signature import Signature
 from anabranch.ir.types import dims
 
@@ -40,11 +40,6 @@ def _element(type_: Type) -> tuple[DType, int, int]:
     return (NUMBERS[type_.kind], 0, 0) if isinstance(type_, ScalarType) else (type_.dtype, type_.rank, 0)
 
 
-def _port(name: str, type_: Type) -> str:
-    dtype, rank, lists = _element(type_)
-    return f"{{{string(name)}, MODEL_{dtype.value.upper()}, {rank}, {lists}}}"
-
-
 def _fields(pattern: pat.Object) -> list[tuple[Any, pat.Pattern]]:
     """The parts of an object, each with its key, name or position."""
     items = pattern.items
@@ -53,11 +48,6 @@ def _fields(pattern: pat.Object) -> list[tuple[Any, pat.Pattern]]:
         return list(zip(keys, items[1::2], strict=True))
     names = pattern.cls.fields if len(pattern.cls.fields) == len(items) else range(len(items))
     return [*zip(names, items, strict=True), *pattern.attributes]
-
-
-def _comment(text: str) -> str:
-    """A line that stays inside a C comment, whatever names and strings it quotes."""
-    return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)
 
 
 class Interface:
@@ -115,7 +105,7 @@ class Interface:
         lines += [
             f"  {at}  {o.name}: {self._show(self.result_types[o.result], False)}" for at, o in enumerate(self.outputs)
         ]
-        return "\n".join(f" * {_comment(line)}" for line in [*lines, *self.returns])
+        return comment([*lines, *self.returns])
 
     def _show(self, type_: Type, is_input: bool) -> str:
         if isinstance(type_, ListType):
@@ -153,50 +143,26 @@ class Interface:
     def tables(
         self, constants: Sequence[np.ndarray], state: Sequence[Any], needed: Sequence[int], weights: Weights
     ) -> str:
-        """The definition of `model_description`. Every array ends in a spare entry, since C has no empty ones."""
-        offsets = [weights.add(array) for array in constants]
+        """The C that describes all this. The constants and the state are added to the weights."""
+        offsets, count = [weights.add(array) for array in constants], self.signature.arguments
         parameters = []
-        for place, type_ in enumerate(self.types):
-            limits = "".join(f"{{{', '.join(literal(n, DType.int64) for n in one)}}}, " for one in self._limits(place))
-            is_state = place >= self.signature.arguments
-            first = _value(
-                state[place - self.signature.arguments] if is_state else None,
-                type_,
-                place in needed and is_state,
-                weights,
-            )
-            port = _port(self.names[place], type_)
-            parameters.append(
-                f"    {{{port}, (const limit[]){{{limits}{{0}}}}, {self.carried.get(place, -1)}, {first}}},"
-            )
-        outputs = [
-            f"    {{{_port(o.name, self.result_types[o.result])}, {o.result}, {o.tag}, {o.option}}},"
-            for o in self.outputs
-        ]
-        counts = f"{len(self.types)}, {len(self.result_types)}, {len(self.symbols)}, {len(offsets)}"
-        lines = ["static const parameter parameters[] = {", *parameters, "    {{0}},", "};", ""]
-        lines += ["static const output outputs[] = {", *outputs, "    {{0}},", "};", ""]
-        lines += [f"static const i64 constants[] = {{{', '.join(map(str, [*offsets, 0]))}}};", ""]
-        lines += ["const description model_description = {"]
-        lines += [f"    parameters, outputs, {counts}, constants,"]
-        lines += [f"    {weights.size}, {string(weights.heading)}, {weights.checksum}u,", "};"]
-        return "\n".join(lines)
+        for place, (name, type_) in enumerate(zip(self.names, self.types, strict=True)):
+            value = None if place < count else state[place - count]
+            if place >= count and place in needed:
+                value = filled(value, type_, _least_zeros)
+            port, first = (name, *_element(type_)), _stored(value, type_, weights)
+            parameters.append((port, list(self._limits(place)), self.carried.get(place, -1), first))
+        outputs = [((o.name, *_element(self.result_types[o.result])), o.result, o.tag, o.option) for o in self.outputs]
+        counts = len(self.types), len(self.result_types), len(self.symbols), len(offsets)
+        return description(parameters, outputs, counts, offsets, (weights.size, weights.heading, weights.checksum))
 
 
-def _value(value: Any, type_: Type, needed: bool, weights: Weights) -> str:
-    """The initialiser of a `model_value`, with offsets into the weights for data. A needed value is never undefined."""
-    if value is None and (not needed or isinstance(type_, ScalarType)):
-        return "{MODEL_NONE}"
-    if value is None:
-        value = (
-            [] if isinstance(type_, ListType) else np.zeros([int(max(sizes.lower(dim or 0), 0)) for dim in dims(type_)])
-        )
-    if isinstance(type_, ListType):
-        items = "".join(f"{_value(item, type_.item, needed, weights)}, " for item in value)
-        return f"{{MODEL_LIST, 1, (const i64[]){{{len(value)}}}, (const model_value[]){{{items}{{0}}}}}}"
-    dtype = type_.dtype if isinstance(type_, TensorType) else NUMBERS[type_.kind]
-    array = np.asarray(value, dtype.numpy)
-    shape = ", ".join(map(str, [*array.shape, 0]))
-    return (
-        f"{{MODEL_{dtype.value.upper()}, {array.ndim}, (const i64[]){{{shape}}}, (const void *){weights.add(array)}}}"
-    )
+def _least_zeros(type_: TensorType) -> np.ndarray:
+    return np.zeros([int(max(sizes.lower(dim or 0), 0)) for dim in type_.shape])
+
+
+def _stored(value: Any, type_: Any, weights: Weights) -> Any:
+    if value is None or isinstance(type_, ListType):
+        return value and [_stored(item, type_.item, weights) for item in value]
+    array = np.asarray(value, (dtype := _element(type_)[0]).numpy)
+    return Stored(dtype, array.shape, weights.add(array))

@@ -1,4 +1,4 @@
-"""What the program prints and raises, as C that writes the text."""
+"""What an exported program prints and raises, as C that writes the text."""
 
 from __future__ import annotations
 
@@ -167,4 +167,4 @@ def visitor(sites: Sequence[Site]) -> str:
     lines.append("    switch (site) {")
     for number, site in enumerate(sites):
         lines += [f"    case {number}:", *(f"        {line}" for line in site.lines)]
-    return "\n".join([*lines, "    }", "    return MODEL_OTHER_ERROR;", "}"])
+    return "\n".join([*lines, "    }", "    return MODEL_OTHER_ERROR;", "}", ""])
