@@ -14,15 +14,17 @@ from anabranch.backends.host import Commit, Redirected, Runner
 from anabranch.execution import arrays as numpy_arrays
 from anabranch.execution import choice
 from anabranch.execution.lowering import lower_for_call
-from anabranch.execution.results import Origins, Sharing
+from anabranch.execution.results import Origins, copy_inputs, separate
 from anabranch.execution.training import Training
-from anabranch.execution.variants import Variant, Variants, variant_module
-from anabranch.ir import ListType, Module, TensorType, Value, ops, sizes
-from anabranch.ir.interface.nested import leaves, mapped
+from anabranch.execution.variants import Variants
+from anabranch.ir import Module, TensorType, Value, ops, sizes
+from anabranch.ir.interface.nested import filled, leaves, mapped
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
+from anabranch.passes.memory.sharing import Sharing
+from anabranch.passes.memory.variants import Variant, variant_module
 
 # It takes the inputs and perhaps a `commit`, and checks their types itself. It may give None, having done nothing.
 FastPath = Callable[..., "Sequence[Any] | None"]
@@ -45,17 +47,6 @@ def _known_sizes(params: Sequence[Value], inputs: Sequence[Any]) -> dict[Any, in
         if value is not None and not param.is_list:
             known.update(zip(dims(param.type), value.shape if param.is_tensor else [value], strict=False))
     return known
-
-
-def _filled(arrays: Any, value: Any, type_: Any, known: Callable[[], dict[Any, int]]) -> Any:
-    """The input with an empty list or zeros for what is undefined, in sizes that keep what the types promise."""
-    if isinstance(type_, ListType):
-        return [_filled(arrays, item, type_.item, known) for item in value or ()]
-    if value is not None or not isinstance(type_, TensorType):
-        return value
-    found = known()
-    shape = [0 if dim is None else found.get(dim, int(max(sizes.lower(dim), 0))) for dim in type_.shape]
-    return arrays.zeros(type_.with_shape(shape))
 
 
 def _may_have_gradient(value: Value) -> bool:
@@ -198,8 +189,15 @@ class Executable:
 
     def _with_stand_ins(self, arrays: Any, inputs: Sequence[Any]) -> list[Any]:
         given, params = list(inputs), self.lowered.module.main.params
+
+        def zeros(type_: TensorType) -> Any:
+            """In sizes that keep what the types promise."""
+            known = _known_sizes(params, inputs)
+            shape = [0 if dim is None else known.get(dim, int(max(sizes.lower(dim), 0))) for dim in type_.shape]
+            return arrays.zeros(type_.with_shape(shape))
+
         for place in self.lowered.needed:
-            given[place] = _filled(arrays, given[place], params[place].type, lambda: _known_sizes(params, inputs))
+            given[place] = filled(given[place], params[place].type, zeros)
         return given
 
     def _finish(self, kind: str, results: list[Any], inputs: Sequence[Any]) -> list[Any]:
@@ -207,11 +205,11 @@ class Executable:
         arrays = arrays_module(kind)
         aliases = self._origins.take(results, inputs) if self._origins.traced else None
         if self._native[kind]:  # A result of native code is new and row-major, unless it is an input itself.
-            self._sharing.copy_inputs(arrays, results, inputs)
+            copy_inputs(self._sharing, arrays, results, inputs)
         else:
             for place in self._row_major:
                 results[place] = mapped(arrays.contiguous, results[place])
-            self._sharing.separate(arrays, results, inputs)
+            separate(self._sharing, arrays, results, inputs)
         if aliases:
             self._origins.restore(arrays, results, aliases)
         del results[self._count :]

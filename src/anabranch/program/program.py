@@ -24,9 +24,10 @@ from anabranch.ir.interface.nested import leaves
 from anabranch.ir.interface.signature import Signature
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
+from anabranch.passes.freeze import changing_inputs
 from anabranch.program.arrays import convert, filled_copy, to_array, to_tensor
 from anabranch.program.calling import ProgramEntry
-from anabranch.program.snapshot import changing_inputs, copy_state, snapshot
+from anabranch.program.snapshot import copy_state, snapshot
 
 Path = str | os.PathLike[str]
 

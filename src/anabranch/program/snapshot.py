@@ -13,13 +13,11 @@ from typing import Any
 import numpy as np
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Builder, ListType, Module, TensorType, Type, Value, ops, structure
+from anabranch.ir import ListType, Module, TensorType, Type, Value, ops
 from anabranch.ir.interface.arrays import to_array
 from anabranch.ir.interface.nested import leaves, map_typed
 from anabranch.ir.interface.signature import Carry, Signature
-from anabranch.ir.rewrite import Rewriter
-from anabranch.passes import purify
-from anabranch.passes.memory.aliases import Aliases
+from anabranch.passes.freeze import freeze_inputs
 
 
 def _storage(tensor: Any) -> tuple[Any, int]:
@@ -81,19 +79,6 @@ def copy_state(values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
     return [map_typed(copy, value, type_) for value, type_ in zip(values, types, strict=True)]
 
 
-def changing_inputs(module: Module, signature: Signature) -> set[int]:
-    """The inputs that a call may rebind or write, be it a later call through state that now refers to them."""
-    carried, main = {carry.input for carry in signature.carries}, module.main
-    if not any(node.op is ops.write for node in module.walk()):
-        return carried
-    written, aliases, before = set(purify(module).written), Aliases(module), -1
-    while len(written) > before:
-        before = len(written)
-        reached = {aliases.class_of(main.results[c.result]) for c in signature.carries if c.input in written}
-        written.update(place for place, param in enumerate(main.params) if aliases.class_of(param) in reached)
-    return carried | written
-
-
 def snapshot(
     module: Module, signature: Signature, outside: Sequence[Any], changing: Collection[int]
 ) -> tuple[Module, Signature, list[Any]]:
@@ -103,25 +88,8 @@ def snapshot(
     # A write reaches every tensor that shares its storage.
     written = {_storage(tensor) for place in changing if place in given for tensor in leaves(given[place])}
     state = [p for p in given if p in changing or any(_storage(tensor) in written for tensor in leaves(given[p]))]
-    kept, read = [*range(count), *state], {v for node in old.walk() for v in node.operands}
-    read.update(old.results, *(region.results for node in old.walk() for region in node.regions))
-    fixed = {place: value for place, value in given.items() if place not in state}
-    constants, rewriter = _Constants(), Rewriter(module)
-
-    def main(*params: Value) -> list[Value]:
-        inputs: dict[int, Any] = dict(zip(kept, params, strict=True))
-        for place, value in fixed.items():
-            type_ = old.params[place].type
-            inputs[place] = constants.emit(value, type_) if old.params[place] in read else Value(type_)
-        return rewriter.region(old, [inputs[place] for place in range(len(old.params))])
-
-    with Builder() as builder:
-        made = structure.function("main", [old.params[place].type for place in kept], main)
-        for name, function in module.functions.items():
-            if name != "main":
-                builder.module.functions[name] = function
-    for param, place in zip(made.params, kept, strict=True):
-        param.name = old.params[place].name
+    constants, kept = _Constants(), [*range(count), *state]
+    frozen = freeze_inputs(module, kept, lambda place: constants.emit(given[place], old.params[place].type))
     carries = tuple(Carry(kept.index(carry.input), carry.result) for carry in signature.carries)
     values = copy_state([given[place] for place in state], [old.params[place].type for place in state])
-    return builder.module, replace(signature, carries=carries), values
+    return frozen, replace(signature, carries=carries), values
