@@ -12,7 +12,7 @@ from anabranch.capture.interpreter.signals import TooMuchWork
 from anabranch.capture.plan import GRADIENT_CHANGED
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
-from anabranch.jit.entry import Entry
+from anabranch.jit.entry import JitEntry
 from anabranch.jit.progress import name_of, progress
 from anabranch.torchlib import private
 
@@ -24,8 +24,8 @@ FIXED_CAPTURES = 2  # Later captures also serve calls that find more of an optim
 class Dispatcher:
     def __init__(self, target: Any, backend: str, fallback: bool) -> None:
         self.target, self.backend, self.fallback = target, backend, fallback
-        self.entries: list[Entry] = []  # The newest first.
-        self.newest: Entry | None = None
+        self.entries: list[JitEntry] = []  # The newest first.
+        self.newest: JitEntry | None = None
         self.captures = 0
         self.recaptures: list[str] = []
         self.varying: set[str] = set()
@@ -86,7 +86,7 @@ class Dispatcher:
         self.gradients_vary |= failed.problem == GRADIENT_CHANGED
         return str(failed)
 
-    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JitEntry:
         name, reason = name_of(self.target), self._reason(args, kwargs) if self.entries else None
         if self.captures >= MAX_CAPTURES:
             raise CaptureError(
@@ -112,7 +112,7 @@ class Dispatcher:
             fixes_optimiser_state=self.captures < FIXED_CAPTURES,
         )
 
-    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JitEntry:
         plan = self._plan()
         if self.too_much_work:
             raise TooMuchWork(self.too_much_work)
@@ -126,12 +126,12 @@ class Dispatcher:
                 raise ResultUnknown(plan.unfilled) from None
             raise
         try:
-            return Entry(captured, self.backend, self.call, plan.tracks_gradients)
+            return JitEntry(captured, self.backend, self.call, plan.tracks_gradients)
         except CaptureError:
             # Writes through the tensors of a list argument are beyond a list of run-time length.
             if not any(param.is_list for param in captured.module.main.params):
                 raise
-            return Entry(
+            return JitEntry(
                 capture_call(self.target, args, kwargs, self._plan(static_lists=True)),
                 self.backend,
                 self.call,

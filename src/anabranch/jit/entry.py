@@ -17,7 +17,8 @@ from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
 from anabranch.capture.builtins.python_calls import OBSERVER
-from anabranch.execution import Executable, entry
+from anabranch.execution import Executable
+from anabranch.execution.entry import Entry
 from anabranch.guards import Checker, native, python
 from anabranch.jit import histories, inference, late_reads, nested, turns  # noqa: F401
 from anabranch.torchlib import private
@@ -40,7 +41,7 @@ def _gives_history(executable: Executable) -> bool:
     return not flow.computed.keys().isdisjoint(flow.behind(flow.results.values()))
 
 
-class Entry(entry.Entry):
+class JitEntry(Entry):
     def __init__(
         self, captured: Captured, backend: str, dispatch: Callable[[Any, Any], Any], tracks_gradients: bool
     ) -> None:

@@ -14,7 +14,7 @@ from anabranch.capture.builtins.python_calls import ResultUnknown
 from anabranch.errors import BackendError, CaptureError
 from anabranch.ir import Module, ops
 from anabranch.jit.dispatcher import WARN_AT, Dispatcher
-from anabranch.jit.entry import Entry
+from anabranch.jit.entry import JitEntry
 
 MAX_TRIES = WARN_AT - 1  # For one kind of call.
 
@@ -39,7 +39,7 @@ class MethodDispatcher(Dispatcher):
         self.declined: dict[Hashable, str] = {}  # Why each kind of call runs as Python.
         self.tries: Counter[Hashable] = Counter()
 
-    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JitEntry:
         kind = _kind(args, kwargs)
         if kind not in self.declined and self.tries[kind] == MAX_TRIES:
             self.declined[kind] = f"it was captured {MAX_TRIES} times"
@@ -53,7 +53,7 @@ class MethodDispatcher(Dispatcher):
                 pass  # This call shows the next what it needs.
         raise RunsAsPython
 
-    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+    def _entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JitEntry:
         entry = super()._entry(args, kwargs)
         if not _computes(entry.executable.lowered.module):
             raise CaptureError("it computes no tensor")

@@ -205,7 +205,7 @@ class KernelRenderer(Renderer):
             state = self.watch or f"{total.name}_open"
             given = f"&{total.name}, &{place.name}, &{state}, {self.expr(value)}, {self.size(fold.at)}"
             if self.watch:
-                return [f"v_hasty_{fold.fn}({given}, {self.operand(fold.lanes)});"]
+                return [f"v_speculate_{fold.fn}({given}, {self.operand(fold.lanes)});"]
             return [f"v_search_{fold.fn}({given});"]
         pair = (value, total) if fold.fn == "max" else (total, value)
         better = loops.operation("not", loops.operation("le", *pair))

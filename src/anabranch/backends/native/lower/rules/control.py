@@ -13,6 +13,7 @@ from anabranch.backends.native.lower.rules.concat import Growth
 from anabranch.ir import DType, Node, Value, ops
 from anabranch.ir.interface import patterns
 from anabranch.passes import induction
+from anabranch.passes.functions import reachable
 from anabranch.schedule.cost import node_cost
 
 
@@ -101,12 +102,7 @@ def _probe(low: Lowering, node: Node) -> list[Any]:
 def _effects_of(low: Lowering, name: str) -> list[Node]:
     """The nodes with effects that a call may run."""
     if ("effects", name) not in low.facts:
-        names = [name]
-        found: list[Node] = []
-        for callee in names:
-            found += low.module.functions[callee].walk()
-            called = dict.fromkeys(node.attrs["callee"] for node in found if node.op is ops.call)
-            names += [other for other in called if other not in names]
+        found = (node for callee in reachable(low.module, name) for node in low.module.functions[callee].walk())
         low.facts["effects", name] = [
             node for node in found if node.op is not ops.call and (node.op is ops.opaque or node.op.has_effect(node))
         ]

@@ -93,7 +93,7 @@ def _strided(low: Lowering, like: Tensor, strides: Sequence[int]) -> Stored:
 
 
 def _margins(shape: Sequence[int], spans: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], list[int]]]:
-    """The starts and sizes of the four siterations around a rectangle."""
+    """The starts and sizes of the four strips around a rectangle."""
     (top, bottom), (left, right) = spans
     yield [0, 0], [top, shape[1]]
     yield [bottom + 1, 0], [shape[0] - bottom - 1, shape[1]]

@@ -1,7 +1,7 @@
 /* The steps of a search for an extreme and its place, in each lane of a vector.
  *
- * `v_search` lets a NaN win, and closes its lane to all that follows. `v_hasty` overlooks NaN, which saves a comparison
- * in every other step: it only tells a watch, and if that was alarmed the search must be made again.
+ * `v_search` lets a NaN win, and closes its lane to all that follows. `v_speculate` overlooks NaN, which saves a
+ * comparison in every other step: it only tells a watch, and if that was alarmed the search must be made again.
  */
 #ifndef AB_SEARCH_H
 #define AB_SEARCH_H
@@ -78,7 +78,7 @@ AB_INLINE int v_is_alarmed(v_watch watch) {
         v_improve_##name(best, place, *open, x, at);                                                                 \
         *open = v_still_open(*open, x, x);                                                                           \
     }                                                                                                                \
-    AB_INLINE void v_hasty_##name(v_f32 *best, v_i32 *place, v_watch *watch, v_f32 x, i32 at, int n) {               \
+    AB_INLINE void v_speculate_##name(v_f32 *best, v_i32 *place, v_watch *watch, v_f32 x, i32 at, int n) {           \
         if (__builtin_constant_p(n) && n <= V_HALF) v_improve_half_##name(best, place, x, at);                       \
         else v_improve_##name(best, place, V_ALL_OPEN, x, at);                                                       \
         if (watch->is_waiting ^= 1) watch->last = x;                                                                 \
