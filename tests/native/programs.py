@@ -37,8 +37,9 @@ def hot(target, *calls):
             torch.testing.assert_close(got, want, equal_nan=True, rtol=2e-5, atol=2e-5)
     assert counter("ab_live_blocks") == before
     runner = program._executable.runner("torch")
-    module, defined = [(runner.module, ()), *runner._modules.items()][-1]
-    return native.generate(module, defined=defined)
+    best = [runner._general[0], *runner._special][-1]
+    version = next(version for version in runner._versions if version.pair is best)
+    return native.generate(version.module, defined=version.defined)
 
 
 def statements(generated, kind):

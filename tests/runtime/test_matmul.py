@@ -10,6 +10,7 @@ from anabranch.backends.native.build import link
 SIZES = [0, 1, 1, 1, 2, 3, 5, 6, 7, 8, 13, 16, 17, 31, 32, 33, 48, 64, 65, 100, 130]
 # One or more for each path and each of its splits.
 LARGE = [(1, 700, 300), (5, 4200, 70), (25, 384, 400), (1, 1, 5000), (300, 1, 900), (70, 130, 1700), (1600, 20, 9)]
+LARGE += [(330, 140, 750)]
 
 
 def strided(rng, dtype, *shape):

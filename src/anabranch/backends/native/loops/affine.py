@@ -130,6 +130,11 @@ def guess(size: Size) -> int:
     return size if isinstance(size, int) else max(abs(scale) for _, scale in size.terms) * ASSUMED_SIZE
 
 
+def expected(size: Size) -> int:
+    """`guess`, where the size is known or follows from hints. Otherwise 0, which makes no plan seem to pay."""
+    return guess(size) if all(factor.hint is not None for factor in atoms(size)) else 0
+
+
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     strides: list[Size] = [1]
     for size in reversed(shape[1:]):

@@ -144,7 +144,7 @@ class Plan:
         if self._access(node.address, node.dtype, vector) < _GATHER:
             return False
         repeats = affine.product(affine.guess(self.extents[axis]) for axis in loops - node.free - self.joined)
-        is_certain = all(isinstance(self.extents[axis], int) for axis in node.free - self.joined)
+        is_certain = all(affine.expected(self.extents[axis]) for axis in node.free - self.joined)
         return is_certain and affine.guess(repeats) >= _REPEATS and node.detail not in {s.buffer for s in self.stores}
 
     def _loops_around(self, node: Expr) -> frozenset[Var]:
@@ -187,12 +187,12 @@ class Plan:
         """The loop whose iterations should run side by side, for the sake of the reductions in them, and how many."""
         most = 0 if self.is_scattered else min(4, _JAMMED_NODES // len(self.nodes))
         for axis, extent in reversed(self.axes):
-            if isinstance(extent, int) and any(axis in reduction.free for reduction in self.inner):
-                iterations = -(-extent // lanes) if axis == self.vector else extent
+            if (expected := affine.expected(extent)) and any(axis in reduction.free for reduction in self.inner):
+                iterations = -(-expected // lanes) if axis == self.vector else expected
                 # Threads share the first axis, and want an even number of pieces where there are few.
                 pieces = 2 if splits and axis == self.axes[0][0] else 1
                 for count in range(most, 1, -1):
-                    if iterations % (count * pieces) == 0 or iterations > 8 * count:
+                    if (isinstance(extent, int) and iterations % (count * pieces) == 0) or iterations > 8 * count:
                         return axis, count
         return None, 1
 

@@ -202,11 +202,26 @@ class Builder:
         x.copy, self.origins[copy.buffer] = (copy, self.scopes[-1]), origins
         return copy
 
+    def by_columns(self, shape: Sequence[Size], axis: int) -> tuple[tuple[Size, ...], list[Size]]:
+        """Strides that put `axis` last, and the shape of the memory that they span.
+
+        Columns begin an odd number of vectors apart: at a power of two they would push each other out of the cache.
+        """
+        lanes, count = self.target.lanes, shape[axis]
+        if isinstance(count, int):
+            vectors: Size = -(-count // lanes) | 1
+        else:
+            vectors = 2 * self.integer(apply("floordiv", count + lanes - 1, 2 * lanes)) + 1
+        spanned = [*shape[:axis], *shape[axis + 1 :], vectors * lanes]
+        *others, step = affine.dense_strides(spanned)
+        strides = (*others[:axis], step, *others[axis:])
+        return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)), spanned
+
     def _by_rows_or_columns(self, x: Tensor, axis: int) -> Stored:
         """A copy of short rows, by columns if that is clearly quicker to make."""
-        strides, count = layout.by_columns(x.shape, axis, self.target)
+        strides, spanned = self.by_columns(x.shape, axis)
         rows = self.empty(x.dtype, x.shape)
-        columns = Stored(x.dtype, x.shape, self.empty(x.dtype, [count]).buffer, strides)
+        columns = Stored(x.dtype, x.shape, self.empty(x.dtype, spanned).buffer, strides)
         plain, other = (self._best_candidate(x.shape, layout.storing([to], [x])) for to in (rows, columns))
         chosen, made = (other, columns) if other.beats(plain, self.target) else (plain, rows)
         self.add_candidate(chosen, [made.buffer])

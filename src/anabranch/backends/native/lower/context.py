@@ -9,7 +9,7 @@ from typing import Any
 
 from anabranch.backends.native import loops
 from anabranch.backends.native.loops import Expr, Size, affine, apply, expressions
-from anabranch.backends.native.lower import tensors
+from anabranch.backends.native.lower import layout, tensors
 from anabranch.backends.native.lower.builder import Builder
 from anabranch.backends.native.lower.tensors import Lazy, Stored, Tensor, current
 from anabranch.ir import DType, ListType, Module, Node, Region, ScalarType, Type, Value, ops, sizes
@@ -83,6 +83,7 @@ class Lowering(Builder):
         self.name, self.location = "enter", None
         with self.inside() as block:
             made, places = self.places_for(region.params, name != "main")
+            self.invariants.arguments.update(place for place in places if isinstance(place, loops.Var))
             self.add(loops.Enter(places, is_pinned=True))
             results = self.region(region, made)
             self.name = "leave"
@@ -122,10 +123,23 @@ class Lowering(Builder):
             if affine.product(result.shape) == 1:
                 result = tensors.filled(self.single(result), result.shape)
             elif isinstance(result, Lazy):
-                limit = tensors.CHEAP if self._is_read_twice(value) else tensors.LONGEST
+                limit = (
+                    tensors.CHEAP
+                    if self._is_read_twice(value) and not self._is_bound_by_memory(result)
+                    else tensors.LONGEST
+                )
                 result = self.stored(result) if result.depth > tensors.DEEPEST else self.at_most(result, limit)
             self.uses.borrowers.append(value)
         self.values[value], self.checks_of[value] = result, self.after
+
+    def _is_bound_by_memory(self, x: Lazy) -> bool:
+        """Whether it is a little arithmetic on one or two large tensors, which costs less to repeat than to store."""
+        count = affine.expected(affine.product(x.shape))
+        if x.cost >= tensors.SLOW_OPERATION or count < self.target.second_cache // 4:
+            return False
+        stored = [part for part in tensors.parts(x) if isinstance(part, Stored)]
+        large = [part for part in stored if 8 * affine.guess(affine.product(layout.without_repeats(part))) > count]
+        return len(large) <= 2 and all(part.is_dense and part.shape == x.shape for part in large)
 
     def _is_read_twice(self, value: Value) -> bool:
         """Readers that each select another place of one axis share no element."""

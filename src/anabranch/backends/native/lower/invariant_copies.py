@@ -6,7 +6,7 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Buffer, Expr, affine, apply, routines
+from anabranch.backends.native.loops import Buffer, Expr, affine, apply, expressions, routines
 from anabranch.backends.native.lower import layout
 from anabranch.backends.native.lower.tensors import Reader, Scope, Stored
 from anabranch.ir import DType
@@ -23,6 +23,12 @@ class InvariantCopies:
     def __init__(self, low: Builder) -> None:
         self.low = low
         self._reserved: dict[Any, Buffer] = {}
+        self.arguments: set[Any] = set()  # The variables that functions begin with.
+
+    def is_steady(self, x: Stored) -> bool:
+        """Whether a view is the same in all iterations of any loop, and its sizes are at least hinted."""
+        atoms = [atom for size in (*x.shape, *x.strides, x.offset) for atom in affine.atoms(size)]
+        return all(atom in self.arguments and atom.hint is not None for atom in atoms)
 
     def around_loop(self, buffer: Buffer) -> Scope | None:
         """The scope that holds the outermost loop which leaves a buffer as it is, if this is inside one."""
@@ -40,13 +46,13 @@ class InvariantCopies:
         """Room for a copy that is dense along an axis, by default across short rows, if it would serve a whole loop."""
         shape = layout.without_repeats(x)
         axis, outside = layout.long_axis(shape) if axis is None else axis, self.around_loop(x.buffer)
-        if axis is None or outside is None or not x.is_fixed or x.strides[axis] in (0, 1):
+        if axis is None or outside is None or not self.is_steady(x) or x.strides[axis] in (0, 1):
             return None
-        walk = sorted((size, stride) for size, stride in zip(shape, x.strides, strict=True) if size != 1)
-        made = self.reserved((x.buffer, x.offset, x.strides[axis], *walk), outside, x.dtype)
-        order = sorted(range(len(shape)), key=lambda at: (at == axis, shape[at], x.strides[at]))
-        strides, count = layout.by_columns(tuple(shape[at] for at in order), len(order) - 1, self.low.target)
-        made.size = x.dtype.itemsize * affine.guess(count)
+        order = sorted(range(len(shape)), key=lambda at: (at == axis, *map(affine.guess, (shape[at], x.strides[at]))))
+        walk = [(shape[at], x.strides[at]) for at in order if shape[at] != 1]
+        made = self.reserved((x.buffer, x.offset, *walk), outside, x.dtype)
+        strides, spanned = self.low.by_columns([shape[at] for at in order], len(order) - 1)
+        made.size = expressions.saturating_product([x.dtype.itemsize, *spanned])
         return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
 
     def fill(self, x: Stored, to: Stored) -> Stored:

@@ -5,6 +5,7 @@ Points, boxes and the like are many short rows. Stored column by column, each ro
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from anabranch.backends.native import loops
@@ -37,7 +38,7 @@ class Candidate:
         So is a reduction within another, unless the kernel has rows enough for all lanes and threads.
         """
         order = [axis for axis, _ in self.axes]
-        has_rows = any(isinstance(size, int) and size >= _MANY_ROWS for _, size in self.axes[:1])
+        has_rows = any(affine.expected(size) >= _MANY_ROWS for _, size in self.axes[:1])
         around = {axis: node for node in self.nodes if node.kind == "reduce" for axis, _ in node.detail[1]}
         for (lazy, index), expr in reversed(self.reader.known.items()):
             if not lazy.own_cost or lazy.cost < tensors.SLOW_OPERATION:
@@ -66,21 +67,9 @@ def without_repeats(x: Stored) -> Index:
 
 
 def long_axis(shape: Index) -> int | None:
-    """The axis that counts the rows, if this is a known number of short ones."""
-    sizes = [size for size in shape if isinstance(size, int)]
-    if len(sizes) < len(shape) or not 0 < affine.guess(affine.product(sizes)) <= _MOST_ELEMENTS or not sizes:
+    """The axis that counts the rows, if many short ones are expected."""
+    sizes = list(map(affine.expected, shape))
+    if not sizes or not 0 < math.prod(sizes) <= _MOST_ELEMENTS:
         return None
     axis = max(range(len(sizes)), key=lambda axis: (sizes[axis], axis))
-    return axis if sizes[axis] >= _MANY_ROWS and affine.guess(affine.product(sizes[axis + 1 :])) <= _SHORT_ROW else None
-
-
-def by_columns(shape: Index, axis: int, target: Target) -> tuple[Index, Size]:
-    """Strides that put `axis` last, and the elements that they span.
-
-    Columns begin an odd number of vectors apart, since at a power of two they would push each other out of the cache.
-    """
-    vectors = -(-affine.guess(shape[axis]) // target.lanes)
-    sizes = [*shape[:axis], *shape[axis + 1 :], (vectors | 1) * target.lanes]
-    *others, step = affine.dense_strides(sizes)
-    strides = (*others[:axis], step, *others[axis:])
-    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)), affine.product(sizes)
+    return axis if sizes[axis] >= _MANY_ROWS and math.prod(sizes[axis + 1 :]) <= _SHORT_ROW else None

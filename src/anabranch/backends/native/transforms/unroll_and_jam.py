@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Block, Expr, Var, affine, apply, expressions
+from anabranch.backends.native.loops import Block, Expr, Var, apply, expressions
 from anabranch.backends.native.target import Target
 
 Renaming = dict[Expr, Expr]
@@ -35,7 +35,7 @@ def _jammed(loop: loops.For, target: Target) -> Block:
     made: Block = [_groups(loop, plan.jam)]
     if plan.narrow_jam != plan.jam:  # Narrower vectors make another number of iterations, such as three for two.
         made = [loops.If(apply("eq", loops.LANES, target.lanes), made, [_groups(loop, plan.narrow_jam)])]
-    if affine.guess(plan.extent) % (plan.jam * (target.lanes if plan.vectorise else 1)):
+    if not isinstance(plan.extent, int) or plan.extent % (plan.jam * (target.lanes if plan.vectorise else 1)):
         made.append(loops.For(loop.counter, None, loop.stop, loop.body, step=loop.step))
     return made
 

@@ -46,7 +46,7 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
     elif isinstance(count, int) and count <= WRITTEN_OUT and x.cost * count < tensors.REDUCTION:
         made = _written_out(x, fn, axes, shape)
     elif _runs_across_memory(low, x, axes):
-        made = _in_blocks(low, x, fn, axes[0])
+        made = _in_blocks(low, x, fn, axes)
     else:
         short = isinstance(count, int) and count <= _SHORT_SUM
         wide = _cast(x, DType.float64) if fn == "sum" and x.dtype is DType.float32 and not short else x
@@ -67,23 +67,24 @@ def without_storing(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> T
 
 def _runs_across_memory(low: Lowering, x: Tensor, axes: Sequence[int]) -> bool:
     """Whether following one column at a time down a large tensor would miss the caches on every step."""
-    total, axis = affine.product(x.shape), axes[0] if axes else 0
-    if len(axes) != 1 or not isinstance(total, int) or total < low.target.second_cache or x.cost >= tensors.REDUCTION:
+    total, axis = affine.expected(affine.product(x.shape)), axes[-1] if axes else 0
+    if not axes or total < low.target.second_cache or x.cost >= tensors.REDUCTION:
         return False
     is_dense = isinstance(x, Stored) and x.strides[axis] == 1
     return not is_dense and affine.guess(x.shape[axis]) >= 4 * _BLOCK and affine.product(x.shape[axis + 1 :]) != 1
 
 
-def _in_blocks(low: Lowering, x: Tensor, fn: str, axis: int) -> Tensor:
+def _in_blocks(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Tensor:
     """Reduce a few rows at a time, and then what that gives."""
-    blocks, rest = divmod(affine.guess(x.shape[axis]), _BLOCK)
-    shape = replaced(x.shape, axis, blocks, _BLOCK)
+    axis, count = axes[-1], x.shape[axes[-1]]
+    blocks = count // _BLOCK if isinstance(count, int) else low.integer(apply("floordiv", count, _BLOCK))
+    shape, rest = replaced(x.shape, axis, blocks, _BLOCK), count - blocks * _BLOCK
     whole = tensors.view(x, shape, lambda at: (*at[:axis], at[axis] * _BLOCK + at[axis + 1], *at[axis + 2 :]))
-    made = reduced(low, low.stored(reduced(low, whole, fn, [axis + 1])), fn, [axis])
-    if not rest:
+    made = reduced(low, low.stored(reduced(low, whole, fn, [axis + 1])), fn, axes)
+    if rest == 0:
         return made
     last = tensors.view(x, replaced(x.shape, axis, rest), lambda at: replaced(at, axis, at[axis] + blocks * _BLOCK))
-    return _zip(low, expressions.COMBINATIONS[fn], made, reduced(low, last, fn, [axis]))
+    return _zip(low, expressions.COMBINATIONS[fn], made, reduced(low, last, fn, axes))
 
 
 def _written_out(x: Tensor, fn: str, axes: Sequence[int], shape: Index) -> Lazy:

@@ -47,8 +47,11 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp_parts)(AB_VEC x, AB_VEC *n) {
 }
 
 AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
-    x = AB_TYPED(ab_larger)(AB_ALL(AB_BY_TYPE(-104, -746)), AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x));
-    AB_VEC n, result = AB_TYPED(ab_exp_parts)(x, &n) + 1;
+    /* Masked scores vanish. Many processors take ten times as long to get there by underflow. */
+    AB_MASK vanishes = x < AB_BY_TYPE(-104, -746);
+    x = AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x);
+    if (AB_VECTOR_BYTES < 64) x = AB_TYPED(ab_select)(vanishes, AB_ALL(0), x);
+    AB_VEC n, result = AB_TYPED(ab_select)(vanishes, AB_ALL(0), AB_TYPED(ab_exp_parts)(x, &n) + 1);
 #if AB_VECTOR_BYTES == 64 && AB_WIDE
     __asm__("vscalefpd %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
 #elif AB_VECTOR_BYTES == 64
@@ -67,7 +70,9 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
     AB_VEC power = x * 1.4426950408889634f, fraction;
     __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power)); /* power - floor(power), and 0 for infinities. */
     x = AB_POLYNOMIAL(fraction, 0.00186713021f, 0.00901702996f, 0.0557999134f, 0.24016445f, 0.693151312f, 1);
-    __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(power));
+    uint16_t counts; /* Lanes that would underflow become 0, which is far quicker. */
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(power), "v"(AB_ALL(-126)));
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(x), "v"(power), "Yk"(counts));
     return x;
 #elif !AB_WIDE
     x = ab_larger_f32(AB_ALL(-88), ab_smaller_f32(AB_ALL(89), x)); /* These give the exponents of 0 and of infinity. */

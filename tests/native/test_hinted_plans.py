@@ -1,0 +1,36 @@
+"""Plans that follow the sizes of the first call are right for all other sizes."""
+
+import torch
+
+import anabranch as ab
+from anabranch.backends import native
+from anabranch.execution.choice import for_backend
+
+
+def agree(function, *calls):
+    """Gives the loop IR for the first call."""
+    program = ab.capture(function, *calls[0])
+    compiled = ab.jit(function, backend="native")
+    for arguments in calls:
+        torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=1e-4, atol=1e-3)
+    return native.generate(for_backend(program.module)).loop_ir
+
+
+def test_a_loop_reads_short_rows_by_columns():
+    def nearest(points, centres):
+        least = torch.full((points.shape[0],), 1e9)
+        for i in range(len(centres)):
+            least = torch.minimum(least, ((points - centres[i, 0]) ** 2).sum(1))
+        return least
+
+    sizes = (500, 3), (1, 3), (0, 3), (33, 1), (16, 5), (17, 40), (1025, 2)
+    assert "filled" in agree(nearest, *((torch.randn(n, d), torch.randn(4, d)) for n, d in sizes))
+
+
+def test_columns_are_reduced_in_blocks_and_rows_side_by_side():
+    def statistics(x):
+        centred = x - x.sum((0, 1)) / 1000
+        return (centred * centred).sum(1), centred.sum(2), (centred > 0).any(1), centred.abs()
+
+    sizes = (4, 300, 256), (1, 5, 3), (2, 16, 17), (3, 47, 1), (2, 0, 4), (0, 20, 2), (2, 1100, 5)
+    assert "shift" in agree(statistics, *((torch.randn(shape),) for shape in sizes))
