@@ -78,10 +78,10 @@ def _extreme_of_list(m: Machine, name: str, beats: Any, values: Any, key: Any, d
     """`min` and `max` of a list of run-time length. Only the place of the best item is carried by the loop."""
     if key is not None or default is not prelude.iterables.NOTHING or len(values) != 1:
         return DECLINED
-    if not all(type(x) is list and lists.is_open(m, x) for _, x in options_of(m.refine(values[0]))):
+    if not any(type(x) is list and lists.is_open(m, x) for _, x in options_of(m.refine(values[0]))):
         return DECLINED
     owner = m.concrete(values[0])
-    rows = lists.contents(m, owner)
+    rows = type(owner) is list and lists.contents(m, owner)
     if type(rows) is not Rows or not isinstance(rows.item, abstract.OneOf):
         return DECLINED
     if not all(isinstance(x, abstract.Leaf) and _kind(Value(x.type)) for x in rows.item.options):

@@ -304,6 +304,7 @@ class Boundary:
         old = m.plan.state[slot][1] if slot in m.plan.state else self._first_shape(self.first[slot])
         shape = _general(Unifier(1)(old, _general(described)))
         if state is None or _signature(shape) != _signature(state.shape):
+            patterns.of_shape(shape, itertools.count())  # What cannot leave the graph is refused at this line.
             m.plan.state[slot], self.widened = (owner, shape), True
             return None
         row = packing.defined(packing.flatten(state.shape, described, True), packing.leaf_types(state.shape, True))
