@@ -13,7 +13,7 @@ _LINEAR = {ops.add, ops.sub, ops.neg, ops.cast, ops.concat, ops.update, ops.list
 _LINEAR |= {ops.index, ops.index_put, ops.flip, ops.sum_to, ops.to_device, ops.clone, ops.keep_history}
 _LINEAR |= {ops.floor, ops.ceil, ops.round_, ops.trunc}
 _LINEAR |= {ops.real, ops.imag, ops.conj, ops.complex_, ops.to_pairs, ops.from_pairs, ops.fft}
-_BILINEAR = {ops.mul, ops.matmul, ops.linear, ops.conv}
+_BILINEAR = {ops.mul, ops.matmul, ops.linear, ops.conv, ops.conv_transpose, ops.conv_weight_gradient}
 _SAVE_RESULTS = {ops.exp, ops.expm1, ops.sqrt, ops.rsqrt, ops.sigmoid, ops.tan, ops.tanh, ops.relu, ops.softmax}
 
 
@@ -47,6 +47,8 @@ def saved(node: Node, active: Container[Value]) -> Iterator[Value]:
         yield from node.operands[node.operands[1] not in active :]
     elif node.op is ops.custom_gradient:
         yield from node.operands[node.attrs["outputs"] + node.attrs["inputs"] :]
+    elif node.op is ops.normalise:
+        yield from node.operands[:4]
     elif node.op in _SAVE_RESULTS:
         yield from node.results
     elif not is_linear(node):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from anabranch.autodiff.rules.reductions import rows
-from anabranch.autodiff.rules.table import fold, tensor_rule
+from anabranch.autodiff.rules.table import fold, tensor_rule, unbroadcast
 from anabranch.autodiff.state import Gradients
 from anabranch.ir import Value, ops
 from anabranch.ir.ops.composites import mean_of_rows
@@ -62,55 +64,40 @@ def _linear(d: Gradients, g: Value, y: Value, x: Value, weight: Value, *bias: Va
         d.give(value, lambda: _total(g))
 
 
-def _swap_in_groups(x: Value, groups: int) -> Value:
-    """[groups * a, b, *space] as [groups * b, a, *space]."""
-    first, second, *space = x.shape
-    if groups == 1:
-        return ops.permute(x, dims=(1, 0, *range(2, x.rank)))
-    split = ops.reshape(x, groups, first // groups, second, *space)
-    return ops.reshape(
-        ops.permute(split, dims=(0, 2, 1, *range(3, x.rank + 1))), groups * second, first // groups, *space
-    )
+@tensor_rule(ops.normalise)
+def _normalise(
+    d: Gradients, g: Value, y: Value, x: Value, mean: Value, scale: Value, *affine: Value, axes: Ints
+) -> None:
+    centred, count = x - mean, ops.product(x.size(axis) for axis in axes)
+    total, moment = fold(g, *axes), fold(g * centred, *axes) * scale
+    factor = scale * affine[0] if affine else scale
+    d.give(x, lambda: (g - total / count - centred * (moment * scale / count)) * factor)
+    for value, gradient in zip(affine, (moment, total), strict=False):
+        d.give(value, lambda: unbroadcast(gradient, value, gradient.type.shape))  # noqa: B023
 
 
 @tensor_rule(ops.conv)
-def _conv(
-    d: Gradients,
-    g: Value,
-    y: Value,
-    x: Value,
-    weight: Value,
-    *bias: Value,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-) -> None:
-    space = tuple(range(2, x.rank))
-
-    def of_input() -> Value:
-        """Spread `g` out to the strides, with room for the kernel on each side, and convolve it backwards."""
-        reach = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-        shape = [size + 2 * pad + more for size, pad, more in zip(x.shape[2:], padding, reach, strict=True)]
-        bounds = [bound for window in zip(reach, g.shape[2:], stride, strict=True) for bound in window]
-        empty = ops.full(0, *g.shape[:2], *shape, dtype=g.dtype, device=g.device)
-        spread = ops.update(empty, g, *bounds, axes=space, combine="set")
-        kept = zip(padding, x.shape[2:], reach, strict=True)
-        spread = ops.slice_(spread, *(bound for pad, size, more in kept for bound in (pad, size + more, 1)), axes=space)
-        kernel, ones = _swap_in_groups(ops.flip(weight, axes=space), groups), (1,) * len(space)
-        return ops.conv(spread, kernel, stride=ones, padding=(0,) * len(space), dilation=dilation, groups=groups)
-
-    def of_weight() -> Value:
-        """A convolution of `x` by `g` in which the batch takes the place of the channels."""
-        swapped, batch = (1, 0, *space), x.size(0)
-        images = ops.permute(_swap_in_groups(ops.permute(x, dims=swapped), groups), dims=swapped)
-        images = ops.reshape(images, weight.size(1), groups * batch, *x.shape[2:])
-        kernel = ops.permute(g, dims=swapped)
-        full = ops.conv(images, kernel, stride=dilation, padding=padding, dilation=stride, groups=groups)
-        bounds = [bound for size in weight.shape[2:] for bound in (0, size, 1)]
-        return ops.permute(ops.slice_(full, *bounds, axes=space), dims=swapped)
-
-    d.give(x, of_input)
-    d.give(weight, of_weight)
+def _conv(d: Gradients, g: Value, y: Value, x: Value, weight: Value, *bias: Value, **geometry: Any) -> None:
+    d.give(weight, lambda: ops.conv_weight_gradient(x, g, *weight.shape[2:], **geometry))
     for value in bias:
-        d.give(value, lambda: ops.reduce(g, fn="sum", axes=(0, *space)))
+        d.give(value, lambda: ops.reduce(g, fn="sum", axes=(0, *range(2, x.rank))))
+    d.give(x, lambda: ops.conv_transpose(g, weight, *x.shape[2:], **geometry))
+
+
+@tensor_rule(ops.conv_transpose)
+def _conv_transpose(d: Gradients, g: Value, y: Value, x: Value, weight: Value, *space: Value, **geometry: Any) -> None:
+    d.give(weight, lambda: ops.conv_weight_gradient(g, x, *weight.shape[2:], **geometry))
+    d.give(x, lambda: ops.conv(g, weight, **geometry))
+
+
+@tensor_rule(ops.conv_weight_gradient)
+def _conv_weight_gradient(
+    d: Gradients, g: Value, y: Value, x: Value, outputs: Value, *kernel: Value, **geometry: Any
+) -> None:
+    d.give(x, lambda: ops.conv_transpose(outputs, g, *x.shape[2:], **geometry))
+    d.give(outputs, lambda: ops.conv(x, g, **geometry))
+
+
+@tensor_rule(ops.max_pool)
+def _max_pool(d: Gradients, g: Value, y: Value, x: Value, **geometry: Any) -> None:
+    d.give(x, lambda: ops.max_pool_gradient(g, x, **geometry))

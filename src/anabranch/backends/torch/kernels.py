@@ -178,11 +178,38 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
-def max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
+def _max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, with_places: bool) -> Any:
+    """The result, and the input with any padding that is too wide for PyTorch."""
     if any(2 * pad > size for pad, size in zip(padding, kernel, strict=True)):
         x, padding = F.pad(x, [pad for pad in reversed(padding) for _ in range(2)], value=-math.inf), 0
     pools: list[Any] = [F.max_pool1d, F.max_pool2d, F.max_pool3d]
-    return pools[len(kernel) - 1](x, kernel, stride, padding, dilation)
+    return pools[len(kernel) - 1](x, kernel, stride, padding, dilation, return_indices=with_places), x
+
+
+def max_pool(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    return _max_pool(x, kernel, stride, padding, dilation, False)[0]
+
+
+def max_pool_gradient(g: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    (_, places), padded = _max_pool(x, kernel, stride, padding, dilation, True)
+    made = x.new_zeros(padded.shape)
+    made.flatten(2).scatter_add_(2, places.flatten(2), g.flatten(2))
+    return made if padded is x else F.pad(made, [-pad for pad in reversed(padding) for _ in range(2)])
+
+
+def conv_transpose(g: Tensor, weight: Tensor, *space: int, geometry: tuple[Any, ...]) -> Tensor:
+    shape = g.shape[0], weight.shape[1] * geometry[-1], *space
+    return getattr(torch.nn.grad, f"conv{len(space)}d_input")(shape, weight, g, *geometry)
+
+
+def conv_weight_gradient(x: Tensor, g: Tensor, *kernel: int, geometry: tuple[Any, ...]) -> Tensor:
+    shape = g.shape[1], x.shape[1] // geometry[-1], *kernel
+    return getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")(x, shape, g, *geometry)
+
+
+def normalise(x: Tensor, mean: Tensor, scale: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+    made = (x - mean).mul_(scale if weight is None else scale * weight)
+    return made if bias is None else made.add_(bias)
 
 
 def fft(x: Tensor, length: int, kind: str) -> Tensor:

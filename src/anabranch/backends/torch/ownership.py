@@ -21,6 +21,7 @@ REARRANGEMENTS = {ops.reshape, ops.permute, ops.unsqueeze}
 _NEW_LISTS = {ops.list_new, ops.list_slice, *LIST_CHANGES}
 _NEW_TENSORS = {ops.update, ops.index_put, ops.clone, ops.full, ops.iota, ops.random, ops.bernoulli, ops.concat}
 _NEW_TENSORS |= {ops.flip, ops.matmul, ops.linear, ops.conv, ops.max_pool, ops.attention, ops.softmax, ops.logsumexp}
+_NEW_TENSORS |= {ops.conv_transpose, ops.conv_weight_gradient, ops.max_pool_gradient, ops.normalise}
 _NEW_TENSORS |= {ops.layer_norm, ops.arg_reduce, ops.scan, ops.argsort, ops.nonzero}
 _NEW_TENSORS |= {ops.list_stack, ops.list_cat, ops.list_tensor, ops.snapshot}
 

@@ -89,6 +89,7 @@ from anabranch.ir.ops.elementwise import (
     where,
     xor,
 )
+from anabranch.ir.ops.images import conv_transpose, conv_weight_gradient, max_pool_gradient, normalise, overlap_add
 from anabranch.ir.ops.inputs import load, overwrite, snapshot
 from anabranch.ir.ops.lists import (
     list_append,

@@ -66,41 +66,34 @@ def _conv_transpose(
     (stride, padding, dilation), extra = _geometry(space, stride, padding, dilation), per_axis(output_padding, space)
     fits = all(0 <= more < max(pair) for more, *pair in zip(extra, stride, dilation, strict=True))
     require(fits, "output padding must be smaller than either stride or dilation")
-    (batch, channels, *places), (inputs, outputs, *kernel) = x.shape, weight.shape
+    (_, channels, *places), (inputs, outputs, *kernel) = x.shape, weight.shape
     require(same(channels, inputs) & same(inputs % groups, 0), "the input has the wrong number of channels")
     require_elements(x)
     require(b.numel(weight) > 0, "the weight is empty")
-    filters = b.swap(b.reshape(weight, [groups, inputs // groups, outputs * ops.product(kernel)]))
-    patches = ops.matmul(filters, b.reshape(x, [batch, groups, inputs // groups, ops.product(places)]))
     shape = [
         (count - 1) * step - 2 * margin + gap * (size - 1) + more + 1
         for count, step, margin, gap, size, more in zip(places, stride, padding, dilation, kernel, extra, strict=True)
     ]
-    result = _overlap_add(
-        b.reshape(patches, [batch, groups * outputs, *kernel, *places]), shape, stride, padding, dilation
+    _require_positive(shape)
+    # Output padding of a whole stride or more has room for further windows, which add nothing.
+    x = b.pad(
+        x,
+        {
+            axis: (0, more // step)
+            for axis, (more, step) in enumerate(zip(extra, stride, strict=True), 2)
+            if more >= step
+        },
     )
+    result = ops.conv_transpose(x, weight, *shape, stride=stride, padding=padding, dilation=dilation, groups=groups)
     for each in biases:
         require(same(each.size(0), groups * outputs), "the bias does not match the weight")
         result = result + b.along(each, 1, x.rank)
     return result
 
 
-def _overlap_add(patches: Value, shape: Sequence[Number], stride: Ints, padding: Ints, dilation: Ints) -> Value:
-    """Sum [batch, channels, *kernel, *places] into [batch, channels, *shape]."""
-    space = len(shape)
+def _require_positive(shape: Sequence[Number]) -> None:
     for size in shape:
         require(size > 0, "Output size is too small")
-    patches = b.permute(patches, [*range(2, patches.rank), 0, 1])
-
-    def steps(axis: int, step: int) -> Value:
-        return b.along(ops.iota(patches.size(axis), device=patches.device) * step, axis, 2 * space)
-
-    places = [steps(axis, dilation[axis]) + steps(space + axis, stride[axis]) for axis in range(space)]
-    padded = [size + 2 * margin for size, margin in zip(shape, padding, strict=True)]
-    result = b.put(b.filled(patches, 0, [*padded, *patches.shape[-2:]]), patches, *places, combine="add")
-    for axis, margin in enumerate(padding):
-        result = b.narrow(result, axis, margin, shape[axis]) if margin else result
-    return b.permute(result, [space, space + 1, *range(space)])
 
 
 def _define(space: int) -> None:
@@ -182,6 +175,7 @@ def fold(x: Value, output_size: Any, kernel_size: Any, dilation: Any = 1, paddin
         counts = window_counts(shape, kernel, *geometry)
         require(same(x.size(2), ops.product(counts)), "the input does not have one column for each sliding block")
         patches = b.reshape(x, [x.size(0), x.size(1) // ops.product(kernel), *kernel, *counts])
-        return _overlap_add(patches, shape, *geometry)
+        _require_positive(shape)
+        return ops.overlap_add(patches, shape, *geometry)
 
     return batched(x, 1, emit)

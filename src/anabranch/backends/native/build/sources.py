@@ -8,7 +8,7 @@ from pathlib import Path
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
 # Files are known by their bare names, so that an export can put them all into one folder.
-INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "python")]
+INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "convolution", "python")]
 # Each .c file, with those whose functions it calls. All programs in a process share one copy of these,
 PROCESS_WIDE = {
     "memory.c": [],
@@ -28,9 +28,12 @@ _PER_PROGRAM = {
     "matmul_narrow.c": ["matmul_f32.c"],
     "attention.c": ["matmul_f32.c"],
     "conv.c": ["matmul_f32.c"],
+    "conv_depthwise.c": ["matmul_f32.c"],
+    "conv_indirect.c": ["matmul_f32.c"],
     "fft_f32.c": ["thread_pool.c"],
     "fft_f64.c": ["thread_pool.c"],
     "pool.c": ["thread_pool.c"],
+    "pool_gradient.c": ["thread_pool.c"],
     "random.c": ["thread_pool.c"],
     "sort.c": ["thread_pool.c"],
 }

@@ -44,7 +44,12 @@ ARGSORT = Routine("argsort", Failure.MEMORY, "sort", False)
 CONV = Routine("conv", Failure.MEMORY, "conv", False, DType.float32)
 MAX_POOL = Routine("max_pool", Failure.MEMORY, "pool", False, DType.float32)
 NARROW_MATMUL = Routine("narrow_matmul", Failure.MEMORY, "matmul_narrow", False)
+MAX_POOL_GRADIENT = Routine("max_pool_gradient", Failure.MEMORY, "pool_gradient", False, DType.float32)
 ATTENTION = Routine("attention", Failure.MEMORY, "attention", False, DType.float32)
+
+
+def convolution(method: str, operation: str) -> Routine:
+    return Routine(f"{method}_{operation}", Failure.MEMORY, f"conv_{method}", False, DType.float32)
 
 
 def matmul(dtype: DType) -> Routine:

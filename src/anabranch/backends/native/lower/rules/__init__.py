@@ -32,6 +32,13 @@ __all__ = [
 
 def has_rule(node: Node) -> bool:
     """Whether there is one for these operands. A composite without one is decomposed."""
-    if node.op in (ops.conv, ops.max_pool, ops.attention):
+    if node.op in (
+        ops.conv,
+        ops.conv_transpose,
+        ops.conv_weight_gradient,
+        ops.max_pool,
+        ops.max_pool_gradient,
+        ops.attention,
+    ):
         return node.result.dtype is DType.float32 and node.result.rank <= 4
     return node.op.name in RULES

@@ -15,6 +15,8 @@ from anabranch.backends.native.lower.rules.products import activation_after, lib
 from anabranch.backends.native.lower.tensors import Stored, Tensor
 from anabranch.ir import Node, Value, ops
 
+_FEW_PIXELS = 64
+
 
 def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], Any]:
     """The number of windows along each axis, and the fields that describe them to the runtime."""
@@ -61,27 +63,63 @@ def _is_per_channel(other: Value, value: Value) -> bool:
     return all(size == 1 for size in (shape[0], *shape[2:]))
 
 
-@rule("conv")
-def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-    groups, outputs = node.attrs["groups"], weight.shape[0]
-    low.require_equal(weight.shape[1] * groups, x.shape[1], "expected input to have {} channels, but got {} channels")
+def _convolution(low: Lowering, node: Node, x: Sequence[Size], weight: Sequence[Size]) -> tuple[list[Size], Any, float]:
+    """For a convolution of these shapes: the shape of its result, the fields that describe it, and its cost."""
+    groups, outputs = node.attrs["groups"], weight[0]
+    low.require_equal(weight[1] * groups, x[1], "expected input to have {} channels, but got {} channels")
     if node.fallible and groups > 1:
         divides = apply("eq", apply("mod", outputs, groups), 0)
         low.require(divides, RuntimeError, "the groups do not divide the output channels")
+    counts, windows = _windows(low, node, x[2:], weight[2:])
+    fields = {"batch": x[0], "inputs": x[1], "outputs": outputs, "groups": groups, "windows": windows}
+    cost = low.target.multiply_add * affine.guess(affine.product((x[0], *counts, *weight)))
+    return [x[0], outputs, *counts], fields, cost
+
+
+def _routine(node: Node, fields: dict[str, Any]) -> loops.Routine:
+    """Vectors run along the pixels of one image where they can, and else along the channels."""
+    if fields["inputs"] == fields["outputs"] == fields["groups"] != 1:
+        return routines.convolution("depthwise", node.op.name)
+    pixels, outputs = affine.guess(affine.product(fields["windows"]["output"])), affine.guess(fields["outputs"])
+    is_small = pixels < _FEW_PIXELS <= pixels * affine.guess(fields["batch"]) and outputs >= 16 * fields["groups"]
+    return routines.CONV if node.op is ops.conv and not is_small else routines.convolution("indirect", node.op.name)
+
+
+def _require_shape(low: Lowering, x: Tensor, shape: Sequence[Size]) -> None:
+    for have, want in zip(x.shape, shape, strict=True):
+        low.require_equal(have, want, "a size of {} does not match the {} outputs of the sliding windows")
+
+
+@rule("conv_transpose", "conv_weight_gradient")
+def _transposed_conv(low: Lowering, node: Node, a: Tensor, b: Tensor, *sizes: Size) -> Tensor:
+    groups, sizes = node.attrs["groups"], low.shape(node, sizes)
+    if node.op is ops.conv_transpose:
+        g, made = a, low.empty(a.dtype, (a.shape[0], b.shape[1] * groups, *sizes))
+        outputs, fields, cost = _convolution(low, node, made.shape, b.shape)
+    else:
+        inputs = a.shape[1] // groups if isinstance(a.shape[1], int) else low.integer(apply("div", a.shape[1], groups))
+        g, made = b, low.empty(a.dtype, (b.shape[1], inputs, *sizes))
+        outputs, fields, cost = _convolution(low, node, a.shape, made.shape)
+    _require_shape(low, g, outputs)
+    fields |= {"x": low.dense(a).pointer, "weight": low.dense(b).pointer, "y": made.pointer}
+    library_call(low, _routine(node, fields), [loops.Record("convolution", fields)], made, cost)
+    return made
+
+
+@rule("conv")
+def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    shape, fields, cost = _convolution(low, node, x.shape, weight.shape)
     for other in bias:
-        low.require_equal(other.shape[0], outputs, "a bias of size {} does not match {} outputs")
-    counts, windows = _windows(low, node, x.shape[2:], weight.shape[2:])
-    made, chain = low.empty(x.dtype, (x.shape[0], outputs, *counts)), _followers(low, node.result)
-    fields = {"batch": x.shape[0], "inputs": x.shape[1], "outputs": outputs, "groups": groups, "windows": windows}
+        low.require_equal(other.shape[0], shape[1], "a bias of size {} does not match {} outputs")
+    made, chain = low.empty(x.dtype, shape), _followers(low, node.result)
     fields |= {"x": low.dense(x).pointer, "weight": low.dense(weight).pointer, "y": made.pointer}
     fields["activation"] = activation_after(low, chain[-1][0].result if chain else node.result, made)
-    cost = low.target.multiply_add * affine.guess(affine.product((*made.shape, *weight.shape[1:])))
     checks = low.after
 
     def finish() -> None:
         low.name, low.location, low.after = "conv", node.location, checks
         convolution = loops.Record("convolution", fields | _epilogue(low, made, chain, *bias))
-        library_call(low, routines.CONV, [convolution], made, cost)
+        library_call(low, _routine(node, fields), [convolution], made, cost)
 
     for follower, _ in chain:
         low.absorbed[follower] = finish if follower is chain[-1][0] else None
@@ -113,10 +151,15 @@ def _epilogue(
     return fields | {name: x.pointer for name, x in zip(terms, dense, strict=True)}
 
 
-@rule("max_pool")
-def _max_pool(low: Lowering, node: Node, x: Tensor) -> Tensor:
+@rule("max_pool", "max_pool_gradient")
+def _max_pool(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
+    *gradient, x = operands
     counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
-    source, made = low.dense(x), low.empty(x.dtype, (*x.shape[:2], *counts))
-    arguments = loops.Record("windows", windows), affine.product(x.shape[:2]), source.pointer, made.pointer
-    library_call(low, routines.MAX_POOL, arguments, made, affine.guess(affine.product(x.shape)))
+    for g in gradient:
+        _require_shape(low, g, (*x.shape[:2], *counts))
+    sources = [low.dense(each).pointer for each in operands]
+    made = low.empty(x.dtype, x.shape if gradient else (*x.shape[:2], *counts))
+    arguments = loops.Record("windows", windows), affine.product(x.shape[:2]), *sources, made.pointer
+    routine = routines.MAX_POOL_GRADIENT if gradient else routines.MAX_POOL
+    library_call(low, routine, arguments, made, affine.guess(affine.product(x.shape)))
     return made

@@ -1,0 +1,56 @@
+"""The gradients of convolutions, pooling and batch norm, and transposed convolutions, on each way to compute them."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import anabranch as ab
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(3, 8, (3, 2), stride=(2, 1), padding=(2, 0), dilation=(1, 2)),
+        nn.BatchNorm2d(8),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(8, 8, 3, 2, 1, groups=8),
+        nn.ConvTranspose2d(8, 6, 3, stride=(2, 1), padding=1, output_padding=1, dilation=(1, 2), groups=2),
+        nn.Flatten(2),
+        nn.ConvTranspose1d(6, 6, 4, 2, groups=6),
+        nn.InstanceNorm1d(6, affine=True),
+    )
+
+
+def gradients(run, module, x, order):
+    inputs = [x, *module.parameters()]
+    found = [run(x)]
+    for step in range(order):
+        total = sum(each.sin().sum() for each in found)
+        found = torch.autograd.grad(total, inputs, create_graph=step + 1 < order, materialize_grads=True)
+    return found, list(module.buffers())
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "order"),
+    [("native", torch.float32, 1), ("torch", torch.float64, 1), ("torch", torch.float64, 2)],
+)
+def test_gradients_are_eagers(backend, dtype, order):
+    eager = network().to(dtype)
+    module = copy.deepcopy(eager)
+    compiled, tolerance = ab.jit(module, backend=backend), 2e-3 if dtype is torch.float32 else 1e-7
+    for shape in ((2, 3, 17, 12), (3, 3, 9, 21)):
+        x = torch.randn(shape, dtype=dtype, requires_grad=True)
+        got, want = gradients(compiled, module, x, order), gradients(eager, eager, x, order)
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def test_the_decompositions_mean_the_same(monkeypatch):
+    from anabranch.backends import torch as executor
+    from anabranch.ir.rewrite import expand_composites
+    from anabranch.passes import strip_marks
+
+    real = executor.compile_module
+    monkeypatch.setattr(executor, "compile_module", lambda m, **k: real(strip_marks(expand_composites(m)), **k))
+    test_gradients_are_eagers("torch", torch.float64, 1)
