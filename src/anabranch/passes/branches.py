@@ -1,4 +1,10 @@
-"""Merges neighbouring branches on one condition. `simplify` turns a flag that a branch sets into its condition."""
+"""Merges neighbouring branches on one condition.
+
+    if c: a = f(x)    ->    if c: a = f(x); b = g(a)
+    if c: b = g(a)
+
+`simplify` prepares for this, by turning a flag that a branch sets into that branch's condition.
+"""
 
 from __future__ import annotations
 

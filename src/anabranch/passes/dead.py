@@ -1,5 +1,7 @@
 """Removes what no result, effect or failure depends on: nodes, results of branches, carried values and stores.
 
+    y = x.exp(); return x + 1    ->    return x + 1
+
 A loop always stays, since that it may never end can be observed.
 """
 

@@ -1,5 +1,7 @@
 """Moves work that is the same in every iteration out of its loop.
 
+    while going: x = x @ w.exp()    ->    e = w.exp(); while going: x = x @ e
+
 What could fail, or read an undefined value, is never run on speculation: it moves only if nothing observable comes
 before it in the body, and then the loop's first condition guards it.
 """

@@ -1,4 +1,7 @@
-"""Removes the results of branches, and the carried values of loops, that always equal another value."""
+"""Removes the results of branches, and the carried values of loops, that always equal another value.
+
+y = (x if c else x); f(y)    ->    f(x)
+"""
 
 from __future__ import annotations
 

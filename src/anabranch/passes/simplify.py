@@ -1,4 +1,7 @@
-"""Folds constants, flags and identities, and computes each common subexpression once, while copying a module."""
+"""Folds constants, flags and identities, and computes each common subexpression once, while copying a module.
+
+x.exp() * (1 + 2) + x.exp()    ->    e = x.exp(); e * 3 + e
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
 """A module for inputs of known sizes, in which those sizes also reach into loops and called functions.
 
+    main(x: float32[s0]): zeros(x.shape[0])    ->    main(x: float32[8]): zeros(8)
+
 A size that stays the same in all iterations, or from call to call, cannot be derived: it is guessed, and the guess is
 kept if the module that was built on it bears it out.
 """
