@@ -7,7 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anabranch.batching import branches, loops, serial, shapes, unused
+from anabranch.batching import (
+    branches,
+    linalg,  # noqa: F401
+    loops,
+    serial,
+    shapes,
+    unused,
+)
 from anabranch.batching.rules import RULES
 from anabranch.batching.slots import RAGGED, NoBatchedForm, Rows, Slot, missing
 from anabranch.errors import CaptureError

@@ -64,8 +64,10 @@ def library_class(name: str, library: str) -> type | None:
 
 
 def torch_class(name: str) -> type | None:
-    """`torch.Size` or a class of `torch.return_types`, where PyTorch is installed."""
+    """`torch.Size`, `LinAlgError` or a class of `torch.return_types`, where PyTorch is installed."""
     torch = optional_torch()
+    if torch and name == torch.linalg.LinAlgError.__name__:
+        return torch.linalg.LinAlgError
     found = torch and (torch.Size if name == "Size" else vars(torch.return_types).get(name))
     return found if isinstance(found, type) and issubclass(found, tuple) else None
 

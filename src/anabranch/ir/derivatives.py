@@ -15,6 +15,7 @@ _LINEAR |= {ops.floor, ops.ceil, ops.round_, ops.trunc}
 _LINEAR |= {ops.real, ops.imag, ops.conj, ops.complex_, ops.to_pairs, ops.from_pairs, ops.fft}
 _BILINEAR = {ops.mul, ops.matmul, ops.linear, ops.conv, ops.conv_transpose, ops.conv_weight_gradient}
 _SAVE_RESULTS = {ops.exp, ops.expm1, ops.sqrt, ops.rsqrt, ops.sigmoid, ops.tan, ops.tanh, ops.relu, ops.softmax}
+_SAVE_RESULTS |= {ops.linalg.cholesky, ops.linalg.lu, ops.linalg.qr, ops.linalg.eigh, ops.linalg.svd}
 
 
 def is_differentiable(type_: Type) -> bool:

@@ -68,6 +68,8 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
     models = [each for each in operands if each.is_tensor and each.rank > 1]
     if (own := x.made_by(ops.arranged)) in made and own.attrs["rule"] == "like":  # As `settled` makes it.
         return x
+    if (last := x.made_by(ops.permute)) in made and last.operands[0].made_by(ops.arranged) in made:
+        return x  # The definition has put it in order.
     if name in _BY_COLUMNS:
         return in_order(x, (1, 0))
     if name in ("quantile", "nanquantile") and len(operands) > 1 and operands[1].is_tensor and operands[1].rank:

@@ -5,6 +5,7 @@ from anabranch.autodiff.rules import (  # noqa: F401
     composites,
     elementwise,
     foreign,
+    linalg,
     lists,
     movement,
     reductions,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anabranch.backends.onnx.interface import fields
+from anabranch.backends.onnx.linalg import LACKING
 from anabranch.backends.onnx.probes import is_foreseeable
 from anabranch.ir import ListType, Location, Module, Node, Type, ops
 from anabranch.ir.interface.patterns import MISSING, Choice, Const, Formatted, Pattern, Repeated, Text
@@ -46,6 +47,8 @@ def _type_reason(type_: Type) -> str | None:
 def _node_reasons(node: Node, function: str, module: Module) -> Iterator[str]:
     if node.op is ops.opaque:
         yield f"{node.attrs['name']} calls into PyTorch or Python"
+    elif node.op in LACKING:
+        yield f"ONNX has no operator for {LACKING[node.op]}"
     elif node.op is ops.probe and not is_foreseeable(node.regions[0]):
         yield "an `except` or `finally` handles the failure of an operation, and an ONNX run cannot go on after one"
     elif node.op is ops.call and function in reachable(module, node.attrs["callee"]):

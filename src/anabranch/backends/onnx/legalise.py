@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch.backends.onnx import checks, functions, numbers, tensors
+from anabranch.backends.onnx import checks, functions, linalg, numbers, tensors
 from anabranch.ir import DType, Module, Node, Op, Region, Value, as_value, current, ops, sizes
 from anabranch.ir.rewrite import Rewriter
 
-RULES: dict[Op, Callable[..., Any]] = {**functions.RULES, **numbers.RULES, **tensors.RULES}
+RULES: dict[Op, Callable[..., Any]] = {**functions.RULES, **linalg.RULES, **numbers.RULES, **tensors.RULES}
 # ONNX Runtime has few kernels for these, so they are computed in a wider type and converted back.
 _WIDER = {DType.float16: DType.float32, DType.bfloat16: DType.float32}
 _WIDER |= dict.fromkeys((DType.uint8, DType.int8, DType.int16), DType.int64)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anabranch.backends.torch import linalg
 from anabranch.errors import BackendError
 from anabranch.ir import DType, Node, Value, ops, sizes
 from anabranch.ir.ops.movement import INDEX_ERRORS
@@ -117,6 +118,9 @@ class Expressions:
         if node.op.name in _TEMPLATES:
             attrs = {name: self.attribute(name, value) for name, value in node.attrs.items()}
             return _TEMPLATES[node.op.name].format(*operands, all=", ".join(operands), **attrs)
+        if node.op in ops.linalg.PRIMITIVES:
+            options = (f"{name}={self.attribute(name, value)}" for name, value in node.attrs.items())
+            return f"{self.bind(getattr(linalg, node.op.name))}({', '.join([*operands, *options])})"
         if node.op.elementwise:
             return self.elementwise(node, operands)
         raise BackendError(f"the torch executor takes pure modules without marks, and this one has `{node.op.name}`")

@@ -17,6 +17,7 @@ from anabranch.backends.torch.inputs import Memory, without_needless_snapshots
 from anabranch.backends.torch.kernels import Stores
 from anabranch.ir import Module, ops
 from anabranch.ir.limits import raised_limits
+from anabranch.ir.rewrite import expand_composites
 
 
 @raised_limits()
@@ -85,4 +86,6 @@ class TorchRunner:
 
 def compile_module(module: Module, *, compile_regions: bool = False) -> TorchRunner:
     """A runner for a pure module without marks. `compile_regions` hands straight-line code to `torch.compile`."""
+    if any(node.op in ops.linalg.COMPOSITES for node in module.walk()):
+        module = expand_composites(module, lambda node: node.op not in ops.linalg.COMPOSITES)
     return TorchRunner(module, compile_regions)

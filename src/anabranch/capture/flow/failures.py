@@ -17,6 +17,7 @@ from anabranch.capture.interpreter.values import DEAD, MISSING, Marker, Status, 
 from anabranch.capture.world import patterns
 from anabranch.errors import Error
 from anabranch.ir import Location, Node, Region, ops, structure
+from anabranch.ir.interface.patterns import error_pattern
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -186,17 +187,33 @@ def _always_fails(region: Region) -> bool:
     return any(node.op is ops.check and ops.known(node.operands[0]) is False for node in region.nodes)
 
 
+def _tell_apart(nodes: Sequence[Node], kinds: Sequence[Kind]) -> dict[Kind, Kind]:
+    """A probe knows few classes. Make the checks of another, such as `LinAlgError`, raise one that is spare."""
+    inner = [node for outer in nodes for node in outer.walk() if node.fallible]
+    used = {kind for node in inner for kind in _kinds(node)}
+    spare = (kind for kind in ops.PROBED_ERRORS[:-1] if not any(issubclass(other, kind) for other in used))
+    unknown = (kind for kind in kinds if kind not in ops.PROBED_ERRORS)
+    stand_ins: dict[Kind, Kind] = dict(zip(unknown, spare, strict=False))
+    for node in inner:
+        if node.op is ops.check and (kind := stand_ins.get(node.attrs["error"].cls.real)):
+            node.operands, node.attrs = node.operands[:1], {"error": error_pattern(kind, ())[0]}
+    return stand_ins
+
+
 def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[], Any]) -> Any:
     """Try the nodes emitted since `start`; raise in the interpreter if they fail, or else go on with `function`."""
     nodes = m.region.nodes[start.nodes :]
     m.restore(start)
     stop = next((i for i, node in enumerate(nodes) if _would_last(node)), len(nodes))
+    stand_ins = _tell_apart(nodes[:stop], kinds)
     code = structure.attempt(Region([], nodes[:stop], []))
 
     def check(rest: list[Kind]) -> Any:
         if not rest:
             return function()
-        number = next(i for i, base in enumerate(ops.PROBED_ERRORS, 1) if issubclass(rest[0], base))
+        number = next(
+            i for i, base in enumerate(ops.PROBED_ERRORS, 1) if issubclass(stand_ins.get(rest[0], rest[0]), base)
+        )
         return m.fork(code.eq(number), lambda: raise_new(m, _failure(m, rest[0])), lambda: check(rest[1:]))
 
     return check(kinds)

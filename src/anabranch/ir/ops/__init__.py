@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from anabranch.ir.op import const
+from anabranch.ir.ops import linalg
 from anabranch.ir.ops.arithmetic import apply, kind_of, known, like, product
 from anabranch.ir.ops.complex_numbers import (
     COMPLEX_OF,

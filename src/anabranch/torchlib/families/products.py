@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from anabranch.errors import CaptureError
-from anabranch.ir import DType, Value, ops, structure
+from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import storage, strides
 from anabranch.torchlib.arguments import (
@@ -296,24 +296,6 @@ def multi_dot(tensors: Any) -> Value:
     first, *middle, last = items(tensors)
     only(first.rank in (1, 2) and last.rank in (1, 2) and all(x.rank == 2 for x in middle))
     return functools.reduce(matmul, [*middle, last], first)
-
-
-@define("matrix_power linalg.matrix_power")
-def matrix_power(x: Value, n: Any) -> Value:
-    only(x.rank >= 2 and (count := integer(n)) >= 0)
-    require(same(x.size(-1), x.size(-2)), "linalg.matrix_power: A must be batches of square matrices")
-
-    def step(left: Value, result: Value, power: Value) -> list[Any]:
-        result = b.either(same(left % 2, 1), lambda: b.reshape(matmul(result, power), x.shape), lambda: result)
-        return [
-            left > 1,
-            left // 2,
-            result,
-            b.either(left > 1, lambda: b.reshape(matmul(power, power), x.shape), lambda: power),
-        ]
-
-    identity = b.expand(cast(b.positions(x, x.rank - 2).eq(b.positions(x, x.rank - 1)), x.dtype), x.shape)
-    return structure.repeat(count > 0, [count, identity, x], step)[1]
 
 
 @define("torch.vander")

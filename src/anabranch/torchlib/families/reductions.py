@@ -231,7 +231,7 @@ def p_norm(x: Value, order: Any, axes: Axes, keepdim: Any = False) -> Value:
     return b.either(is_lone, lambda: b.fold(abs(x), "sum", axes, keepdim), lambda: choose(0))
 
 
-def _for_norm(x: Value, dtype: Any) -> Value:
+def for_norm(x: Value, dtype: Any) -> Value:
     require(x.dtype.is_float, f"norm: Expected a floating point or complex tensor as input. Got {x.dtype}")
     only(dtype is None or (to_dtype(dtype).is_float and to_dtype(dtype).itemsize >= x.dtype.itemsize))
     return x if dtype is None else cast(x, to_dtype(dtype))
@@ -239,36 +239,7 @@ def _for_norm(x: Value, dtype: Any) -> Value:
 
 @define("linalg.vector_norm", widen=True)
 def vector_norm(x: Value, ord: Any = 2, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Value:
-    return p_norm(_for_norm(x, dtype), ord, reduced_axes(x, dim), keepdim)
-
-
-@define("norm", widen=True)
-def norm(x: Value, p: Any = "fro", dim: Any = None, keepdim: Any = False, out: None = None, dtype: Any = None) -> Value:
-    only(out is None)
-    return vector_norm(x, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
-
-
-@define("linalg.matrix_norm", widen=True)
-def matrix_norm(x: Value, ord: Any = "fro", dim: Any = (-2, -1), keepdim: Any = False, *, dtype: Any = None) -> Value:
-    x, axes = _for_norm(x, dtype), axes_of(dim, x.rank)
-    only(len(axes) == 2)
-    if ord == "fro":
-        return p_norm(x, 2, axes, keepdim)
-    order = real(ord)
-    only(same(abs(order), 1) | same(abs(order), math.inf))
-    summed, other = axes if same(abs(order), 1) else axes[::-1]
-    only(order < 0 or x.size(other) > 0)
-    result = b.fold(b.fold(abs(x), "sum", [summed], True), "max" if order > 0 else "min", [other], True)
-    return result if keepdim else b.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
-
-
-@define("linalg.norm", widen=True)
-def linalg_norm(x: Value, ord: Any = None, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Value:
-    count = x.rank if dim is None else len(listed(dim))
-    only(count in (1, 2) or (ord is None and dim is None))
-    if ord is not None and count == 2:
-        return matrix_norm(x, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
-    return vector_norm(x, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+    return p_norm(for_norm(x, dtype), ord, reduced_axes(x, dim), keepdim)
 
 
 define("dist", widen=True)(lambda x, other, p=2: vector_norm(pointwise.sub(x, other), p))

@@ -16,7 +16,7 @@ from typing import Any
 from anabranch import background, faults, forks, processors
 from anabranch.backends.native.build import cache, compiler, sources
 from anabranch.backends.native.build.compiler import Compiler, NoCompilerError
-from anabranch.backends.native.host import threads
+from anabranch.backends.native.host import lapack, threads
 from anabranch.errors import BuildError
 
 __all__ = ["NoCompilerError", "Unit", "build_ahead", "load"]
@@ -87,6 +87,8 @@ def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
     program = _library(cc, [*own, *units])
     if program.key not in _loaded:
         _install(cc, [*_absent(cc, [*needed, *beside]), program])
+    if "lapack.c" in needed:
+        lapack.configure(_shared["lapack.c"])
     return _loaded[program.key]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
 # Files are known by their bare names, so that an export can put them all into one folder.
-INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "convolution", "python")]
+INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "linalg", "convolution", "python")]
 # Each .c file, with those whose functions it calls. All programs in a process share one copy of these,
 PROCESS_WIDE = {
     "memory.c": [],
@@ -18,6 +18,7 @@ PROCESS_WIDE = {
     "inputs.c": ["context.c"],
     "arrays.c": ["lists.c"],
     "twister.c": [],
+    "lapack.c": ["thread_pool.c"],
     "python.c": ["inputs.c", "lists.c"],
     "guards.c": ["python.c"],
 }
@@ -36,6 +37,9 @@ _PER_PROGRAM = {
     "pool_gradient.c": ["thread_pool.c"],
     "random.c": ["thread_pool.c"],
     "sort.c": ["thread_pool.c"],
+    "solvers.c": ["lapack.c"],
+    "rotations.c": [],
+    "orthogonal.c": ["lapack.c", "rotations.c"],
 }
 
 

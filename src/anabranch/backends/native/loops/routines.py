@@ -70,6 +70,14 @@ def fft(dtype: DType) -> Routine:
     return Routine("fft", Failure.MEMORY, f"fft_f{8 * dtype.itemsize}", False, dtype)
 
 
+def linalg(name: str, library: str, dtype: DType) -> Routine:
+    return Routine(name, Failure.MEMORY, library, False, dtype)
+
+
+def small_linalg(name: str, dtype: DType) -> Routine:
+    return Routine(f"small_{name}", Failure.NEVER, "solvers", False, dtype)
+
+
 def random(kind: str) -> Routine:
     """It gives whether the parameters were outside the range of the distribution."""
     return Routine(f"random_{kind}", Failure.NEVER, "random", False)
