@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.flow import abstract, dropping, exceptions, iteration, packing, pinning
 from anabranch.capture.flow.abstract import AbstractState, Unifier
-from anabranch.capture.flow.paths import Checkpoint, leave, normal
+from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
 from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Rewind
 from anabranch.capture.interpreter.values import DEAD, MISSING, Choice, Cursor, Frame, Status, without
-from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure
+from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Memory:
     unroll: bool = False
     peel: int | None = None
     carried: AbstractState = field(default_factory=dict)  # By where the slot's owner was made.
+    outcome: abstract.AbstractValue = None  # How an iteration ends.
     varying: dict[Hashable, structure.Varying] = field(default_factory=dict)
 
 
@@ -54,6 +55,7 @@ class Loop:
     memory: Memory = field(default_factory=Memory)
     can_unroll: bool = False
     iterations: int | None = None
+    trial: AbstractState = field(default_factory=dict)  # What the iterations that were taken back left behind.
     params: list[Value] = field(default_factory=list)
     initial: list[Value] = field(default_factory=list)  # What the parameters start as.
 
@@ -231,8 +233,21 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
             keeps = count == 1 and m.peeling < MAX_PEELED_DEPTH and _changed_structure(m, loop, before)
             memory.peel = int(keeps)
             if not keeps:
+                loop.trial = _picture_of_trial(m, loop, start)
                 raise Rewind(memory)
         m.flatten_branches(start.open_branches, m.frame.code.live_in[loop.node])
+
+
+def _picture_of_trial(m: Machine, loop: Loop, start: Checkpoint) -> AbstractState:
+    """The first pass of the graph loop would find the same, so this saves it."""
+    if m.plan.open_tuples or m.plan.spells_strings:  # Those take another form inside a graph loop.
+        return {}
+    ends = {"normal"}.union(*(labels(branch.other.outcome) for branch in m.open_branches[start.open_branches :]))
+    slots = [slot for slot in m.heap.changes(start.heap) if m.is_live(slot, m.frame.code.live_in[loop.node])]
+    describer = m.describer(start.heap)
+    picture = describer.state({slot: m.heap.get(slot) for slot in slots})
+    outcome = Unifier()(*(describer(Status(None, label=label)) for label in ("normal", "break") if label in ends))
+    return {} if describer.kept else {"outcome": outcome, **picture}
 
 
 def _peeled(m: Machine, loop: Loop, unrolled: bool) -> None:
@@ -292,6 +307,14 @@ def _site(m: Machine, slot: Slot) -> Hashable:
     return m.heap.sites.get(slot[0], slot[0]), slot[1]
 
 
+def _layout(m: Machine, carried: AbstractState) -> Hashable:
+    """Equal in two passes whose loops carry like values in like places."""
+    return tuple(
+        (_site(m, key) if type(key) is tuple else None, tuple(map(types.erase, packing.leaf_types(shape))))
+        for key, shape in carried.items()
+    )
+
+
 def _remembered(m: Machine, loop: Loop) -> AbstractState:
     """The abstract values from the last time, for the objects that the loop can reach now."""
     if not loop.memory.carried:
@@ -306,12 +329,21 @@ def _remembered(m: Machine, loop: Loop) -> AbstractState:
     return found
 
 
-def _is_timeless(m: Machine, shape: abstract.AbstractValue) -> bool:
-    """Whether an abstract value means the same in a later pass, in which the program's objects are others."""
-    parts = list(abstract.walk(shape))
-    return not any(
-        isinstance(s, abstract.Shared) or (isinstance(s, abstract.Same) and m.heap.is_fresh(s.value)) for s in parts
-    )
+def _timeless(m: Machine, shape: abstract.AbstractValue) -> abstract.AbstractValue:
+    """Those alternatives that mean the same in a later pass, in which the program's objects are others."""
+    match shape:
+        case abstract.Shared():
+            return None
+        case abstract.Same(value) if m.heap.is_fresh(value):
+            return None
+        case abstract.OneOf(options):
+            return Unifier(len(options))(*(_timeless(m, option) for option in options))
+        case abstract.Parts(name, parts, model, keys):
+            kept = tuple(_timeless(m, part) for part in parts)
+            return None if None in kept else abstract.Parts(name, kept, model, keys)
+        case abstract.Many(item) if abstract.outline(_timeless(m, item)) != abstract.outline(item):
+            return None
+    return shape
 
 
 def _held_once(m: Machine) -> set[int]:
@@ -347,7 +379,8 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
     head, alone = frame.code.live_in[loop.node], _held_once(m)
-    carried: AbstractState = {"outcome": None, **_remembered(m, loop)}
+    guess = {"outcome": memory.outcome, **_remembered(m, loop)} if memory.outcome else loop.trial
+    carried: AbstractState = dict.fromkeys(["outcome", *guess])
 
     def initial() -> AbstractState:
         certain = m.known(condition)
@@ -365,15 +398,14 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             key: abstract.forget_sizes(shape, lambda dim: sizes.newest(dim) < older) for key, shape in merged.items()
         }
 
-    last: AbstractState = {}
-    had_params = True
+    last, had_params = guess, guess is not loop.trial or not guess
     m.loops.append(loop)
     try:
-        for _ in range(MAX_PASSES):
+        for passes in range(MAX_PASSES):
             m.location = location
             first = initial()
-            carried = widened(first)
-            layout = tuple((_site(m, k) if type(k) is tuple else k, abstract.outline(s)) for k, s in carried.items())
+            carried, guess = widened(first, guess), {}
+            layout = _layout(m, carried)
             values = packing.defined(packing.flatten_picture(carried, first), packing.picture_types(carried))
             varying = memory.varying.setdefault(layout, structure.Varying())
             if not had_params:
@@ -397,6 +429,9 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             }
             last = m.describer(start.heap).state(roots)
             following = widened(last)
+            exact = Unifier(1, following)(first["outcome"], last["outcome"])
+            if not passes and len([*abstract.walk(exact)]) < len([*abstract.walk(following["outcome"])]):
+                following["outcome"] = exact  # The guess had ways out that this loop lacks.
             settled = [(k, abstract.outline(s)) for k, s in following.items()] == [
                 (k, abstract.outline(s)) for k, s in carried.items()
             ]
@@ -419,6 +454,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     finally:
         m.loops.pop()
     loop.can_unroll = False
-    memory.carried = {_site(m, s): carried[s] for s in abstract.slots_of(carried) if _is_timeless(m, carried[s])}
+    memory.carried = {_site(m, slot): _timeless(m, carried[slot]) for slot in abstract.slots_of(carried)}
+    memory.outcome = _timeless(m, carried["outcome"])
     outcome = packing.install(m.heap, carried, structure.close_loop(condition, values, body, varying))["outcome"]
     m.resume(m.partition(outcome, "normal")[2])

@@ -38,6 +38,7 @@ class Function:
     entered: Moment | None = None  # When the present pass over the body began.
     catches: bool = False  # Whether a call of it stands under a handler of its own.
     widened: bool = False
+    calls_itself: bool = False
 
 
 @dataclass(eq=False)
@@ -138,7 +139,10 @@ def define(m: Machine, graph: Function, arguments: Any, body: Callable[[Any], An
             m.handlers = handlers
         _note_writes(m, graph)
         seen = _picture(m, graph, "outcome", outcome) if outcome is not DEAD else {}
+        was_widened = graph.widened
         graph.outputs, graph.entered = _widen(graph, graph.outputs, seen), None
+        if not graph.calls_itself:  # Then nothing in the body has relied on the structure of the result.
+            graph.widened = was_widened
         if not graph.widened:
             region.results = packing.defined(
                 packing.flatten_picture(graph.outputs, seen), packing.picture_types(graph.outputs)
@@ -168,6 +172,7 @@ def _emit_call(m: Machine, graph: Function, arguments: Any) -> Any:
 def emit_call(m: Machine, graph: Function, arguments: Any, op: Op) -> Any:
     seen = _picture(m, graph, "arguments", arguments)
     if graph.entered:
+        graph.calls_itself = True
         graph.inputs = _widen(graph, graph.inputs, seen)
     operands = packing.defined(packing.flatten_picture(graph.inputs, seen), packing.picture_types(graph.inputs))
     results = op(*operands, callee=graph.name, results=tuple(packing.picture_types(graph.outputs)))
