@@ -92,41 +92,9 @@ def test_two_lists_share_their_items():
     assert late == [{"step": 1}, {"step": 2}] and late[0] is records[1] and late[1] is records[2]
 
 
-def test_a_program_refuses_an_item_in_two_places():
-    with pytest.raises(ab.CaptureError, match=r"(?s)two places.*test_copies.py"):
-        ab.capture(lambda n: appended_and_kept(Point, n), 3)
-
-
-def popped_from_a_copy(n):
-    boxes = [Box(i) for i in range(n)]
-    others = boxes[:]
-    boxes.pop().value = 100
-    return others[-1].value
-
-
-def popped_while_held(n):
-    boxes = [Box(i) for i in range(n)]
-    top = boxes[-1]
-    boxes.pop().value = 100
-    return top.value
-
-
-def popped_inside_a_tuple(n):
-    pairs = [(i, [i]) for i in range(n)]
-    others = list(pairs)
-    pairs.pop()[1].append(5)
-    return others
-
-
-def used_as_a_key(n):
-    boxes = [Box(i) for i in range(n)]
-    return {boxes[0]: 1}.get(boxes[0])
-
-
-@pytest.mark.parametrize("program", [popped_from_a_copy, popped_while_held, popped_inside_a_tuple, used_as_a_key])
-def test_what_a_copy_would_miss_is_refused(program):
-    with pytest.raises(ab.CaptureError, match="test_copies.py"):
-        ab.jit(program, backend="torch")(3)
+def test_a_program_gives_one_object_too():
+    items, last = ab.capture(lambda n: appended_and_kept(Point, n), 3)(2)
+    assert items == [Point(0), Point(1)] and items[1] is last
 
 
 def test_a_program_rejects_one_list_in_two_arguments():

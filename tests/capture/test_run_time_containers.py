@@ -7,8 +7,6 @@ import pytest
 import torch
 from support import agree
 
-import anabranch as ab
-
 
 def counts_pairs(x):
     seen = {}
@@ -61,9 +59,3 @@ def test_as_in_eager(program):
 
 def test_a_table_in_native_code():
     agree(counts_pairs, tokens, "native")
-
-
-def test_pop_takes_only_the_last_member_of_a_set():
-    compiled = agree(lambda x: set(x.tolist()).pop(), lambda: [(torch.tensor([4, 4]),), (torch.ones(0, dtype=int),)])
-    with pytest.raises(ab.CaptureError, match="set.pop"):
-        compiled(torch.tensor([4, 5]))

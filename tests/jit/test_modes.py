@@ -152,3 +152,30 @@ def test_a_tensor_prints_with_its_history(capsys):
         wanted = capsys.readouterr().out
         compiled(x)
         assert capsys.readouterr().out == wanted
+
+
+def test_a_saved_program_gives_inference_tensors_where_eager_does(tmp_path):
+    def function(x):
+        with torch.inference_mode():
+            inner, view = x + 1, x[:1]
+        return inner, view, x * 2
+
+    ab.capture(function, torch.ones(2)).save(tmp_path / "modes.abp")
+    program = ab.load(tmp_path / "modes.abp", backend="torch")
+    for run in (function, program, program):
+        assert [y.is_inference() for y in run(torch.ones(2))] == [True, False, False]
+
+
+def test_a_printed_tensor_names_the_step_that_its_path_took():
+    weight = torch.nn.Parameter(torch.ones(2))
+
+    def describe(x, count):
+        y, texts = x + 1 if x.sum() > 0 else weight, []
+        for step in range(count):
+            texts.append(f"{y}")
+            y = y * weight if step else y.exp()
+        return texts, f"{y} {y - 1}"
+
+    compiled = jit(describe)
+    for sign, count in itertools.product((1, -1), (0, 1, 3)):
+        assert compiled(torch.ones(2) * sign, count) == describe(torch.ones(2) * sign, count)

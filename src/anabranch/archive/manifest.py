@@ -151,6 +151,7 @@ def _encode(contents: Contents, printer: Printer) -> dict[str, Any]:
         "aliases": [[alias.parameter, printer.literal(alias.path), alias.identity] for alias in signature.aliases],
         "identical": signature.identical,
         "requires_grad": signature.requires_grad,
+        "inference": signature.inference,
         "state": [_encode_state(value, printer) for value in contents.state],
         "axis_names": [[*key, name] for key, name in contents.axis_names.items()],
         "omitted": contents.omitted,
@@ -217,8 +218,11 @@ def _decode(manifest: dict[str, Any], arrays: list[np.ndarray]) -> Contents:
     aliases = tuple(Alias(name, _literal(path, []), int(n)) for name, path, n in manifest.get("aliases", ()))
     pairs = tuple((int(a), int(b), bool(same)) for a, b, same in manifest.get("identical", ()))
     flags = tuple(RequiresGrad(*entry) for entry in manifest.get("requires_grad", ()))
+    kinds = tuple((int(place), bool(kind)) for place, kind in manifest.get("inference", ()))
     result = parse_pattern(manifest["result"])
-    signature = Signature(parameters, manifest["arguments"], result, updates, carries, partial, aliases, pairs, flags)
+    signature = Signature(
+        parameters, manifest["arguments"], result, updates, carries, partial, aliases, pairs, flags, kinds
+    )
     _verify_signature(signature, module)
     slots = zip(manifest["state"], module.main.params[signature.arguments :], strict=True)
     state = [_decode_state(entry, param.type, arrays) for entry, param in slots]

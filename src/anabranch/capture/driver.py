@@ -19,7 +19,17 @@ from anabranch.capture.interpreter.machine import Machine
 from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, Restart, TooMuchWork
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
-from anabranch.capture.pytorch import ambient, autograd, inference, leaves, modules, optimisers, reshaping, tensors  # noqa: F401
+from anabranch.capture.pytorch import (  # noqa: F401
+    ambient,
+    autograd,
+    inference,
+    leaves,
+    modules,
+    optimisers,
+    printing,
+    reshaping,
+    tensors,
+)
 from anabranch.capture.syntax import source
 from anabranch.capture.syntax.code import Code
 from anabranch.capture.training import backward, checkpoints, late_reads  # noqa: F401
@@ -148,6 +158,7 @@ class _Attempt:
 
     def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
+        printing.finish(m)
         main.params = [found.value for found in outside.inputs]
         main.nodes[:0], main.results = m.boundary.prologue.nodes, self.outputs.results
         recursion.close_functions(m.module)
@@ -156,6 +167,10 @@ class _Attempt:
         read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))
+        modes = inference.results(m)
+        if m.plan.portable:
+            kinds = tuple((place, kind) for place, kind in enumerate(modes.kinds) if kind is not None)
+            signature = dataclasses.replace(signature, inference=kinds)
         m.boundary.guard_identities()
         ambient.guard_current_devices(m)
         inputs = Path.tuple_of([found.source.path for found in outside.inputs])
@@ -175,7 +190,7 @@ class _Attempt:
             outside.guards,
             list(m.boundary.state.values()),
             m.calls_python,
-            inference.results(m),
+            modes,
             ending,
             read_late,
         )
@@ -237,6 +252,8 @@ def _relax(m: Machine, plan: Plan) -> bool:
         plan.unroll = True
     elif m.grows_strings and not plan.spells_strings:
         plan.spells_strings = True
+    elif plan.pooled:
+        plan.pooled, plan.allows_pools = {}, False
     elif plan.tables:
         plan.tables, plan.allows_tables, plan.spells_strings = set(), False, False
     elif sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt):

@@ -53,6 +53,11 @@ def certainly_same(a: Any, b: Any) -> bool:
     return a is b
 
 
+def address(value: Any) -> int:
+    """`id(value)`, for an object that is kept as a key."""
+    return id(value)
+
+
 def result_of(iterator: Any) -> Any:
     """What an iterator that has just ended returned: the value of `yield from`."""
     raise RuntimeError("`result_of` has a meaning only under capture")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,12 @@ class Appended(list[Any]):
     def __init__(self, target: Any) -> None:
         self.target = target
         self.sites: set[Site] = set()
+
+
+@dataclass
+class Pooling:
+    keys: list[Any]  # Of the fields that the objects have.
+    is_early: bool = False  # They enter the pool before their `__init__` runs, which gives them away.
 
 
 @dataclass
@@ -59,12 +66,15 @@ class Plan:
     unroll: bool = False  # Every loop with a known count is unrolled.
     open_tuples: bool = False  # A tuple that is added to in a graph loop has a run-time length.
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
-    tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts with run-time keys are made.
+    tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True
     pins_all: bool = False  # Every size and int argument has been pinned.
     missed_resizes: set[Site] = field(default_factory=set)  # Where a `resize_` is allowed only if it changes nothing.
     defers: bool = False  # A library's branch that calls what no graph can is refused only by a run that takes it.
-    numbered: set[type] = field(default_factory=set)  # The classes whose objects have serial numbers.
+    numbered: set[str] = field(default_factory=set)  # The names of the classes whose objects have serial numbers.
+    pooled: dict[Hashable, Pooling] = field(default_factory=dict)  # By the origin of the objects.
+    allows_pools: bool = True
+    printed_marks: list[tuple[str, str]] = field(default_factory=list)  # See `printing.py`.
     regions: int = 0  # How many the attempts have entered so far.
     numpy: NumPy = NumPy.MIXED
     failed_numpy: set[NumPy] = field(default_factory=set)

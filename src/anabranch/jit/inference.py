@@ -11,17 +11,9 @@ import torch
 
 from anabranch.capture.pytorch.inference import Results
 from anabranch.execution import Executable
+from anabranch.execution.inference import alias
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.torchlib import private
-
-
-def _alias(x: torch.Tensor, inference: bool) -> torch.Tensor:
-    """A tensor of the wanted kind over the same memory."""
-    if x.is_inference() == inference or x.requires_grad or x.is_conj() or x.is_neg():
-        return x
-    with torch.inference_mode(inference):
-        made = torch.empty(0, dtype=x.dtype, device=x.device)
-        return made.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def run(executable: Executable, results: Results, inputs: Sequence[Any], commit: Any = None) -> Sequence[Any]:
@@ -32,8 +24,8 @@ def run(executable: Executable, results: Results, inputs: Sequence[Any], commit:
 
     def writable(x: torch.Tensor) -> torch.Tensor:
         if id(x) not in aliases:
-            alias = aliases[id(x)] = _alias(x, False)
-            known[id(alias)] = alias, x
+            made = aliases[id(x)] = alias(x, False)
+            known[id(made)] = made, x
         return aliases[id(x)]
 
     def outward(kind: bool | None, places: list[int], x: torch.Tensor) -> torch.Tensor:
@@ -42,7 +34,7 @@ def run(executable: Executable, results: Results, inputs: Sequence[Any], commit:
             # A view is of its base's kind.
             bases = (base for place in places for base in leaves(inputs[place]) if private.share_storage(base, x))
             base = next(bases, None) if x.is_inference() != wanted else None
-            known[id(x)] = x, _alias(x, wanted if base is None else base.is_inference())
+            known[id(x)] = x, alias(x, wanted if base is None else base.is_inference())
         return known[id(x)][1]
 
     for place in executable.lowered.written if results.leaves_mode or not outer else ():

@@ -14,6 +14,7 @@ import numpy as np
 from anabranch import archive, forks
 from anabranch.backends.host import Commit
 from anabranch.errors import InputError
+from anabranch.execution import inference
 from anabranch.execution.entry import Entry
 from anabranch.execution.executable import Executable, arrays_module
 from anabranch.guards import Guards, Path, Predicate, python
@@ -102,11 +103,13 @@ class ProgramEntry(Entry):
         if has_arrays:
             self._require_writable(inputs, flavour)
         targets, aliases = self._targets(values) if self.writes or self.signature.aliases else ((), {})
+        execute: Any = self.executable
         if (is_mixed := has_arrays and flavour is to_tensor) or self.state or not classes:
             execute = functools.partial(self._execute_as, flavour, is_mixed, gives_arrays)
-            return self.run(execute, inputs, targets, aliases)
-        result = self.run(self.executable, inputs, targets, aliases)
-        if not self._is_warm:
+        if self.signature.inference and not gives_arrays:
+            execute = functools.partial(inference.run_marking, execute, self.signature.inference)
+        result = self.run(execute, inputs, targets, aliases)
+        if execute is self.executable and not self._is_warm:
             self._is_warm = True
             self._warm_up(values, "numpy" if has_arrays else "torch")
         return result
@@ -150,6 +153,7 @@ class ProgramEntry(Entry):
             or signature.aliases
             or signature.identical
             or signature.requires_grad
+            or signature.inference
         ):
             return
         require = functools.partial(guards.add, label="")

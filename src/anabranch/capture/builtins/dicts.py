@@ -14,11 +14,13 @@ from anabranch.capture.flow import copies, iteration, mutation, pinning
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
+    CONTAINERS,
     KEYS,
     MISSING,
     ORDER,
     Attributes,
     DictView,
+    Entity,
     OpenTuple,
     Order,
     Record,
@@ -58,24 +60,34 @@ def hashable(m: Machine, key: Any) -> Any:
         return m.pin(key) if key.is_scalar else m.identities.canonical(key)
     if type(key).__hash__ is None:
         m.throw(TypeError, f"unhashable type: '{type(key).__name__}'")
-    if m.heap.is_fresh(key) and type(key).__hash__ is not object.__hash__:
+    if m.heap.is_fresh(key) and _has_own_hash(key):
         raise Refusal(f"a `{type(key).__name__}` with its own `__hash__` is a key", "use a tuple of its fields")
     copies.require_original(m, key)
+    if m.heap.row(key):
+        raise Refusal(f"a `{type(key).__name__}` that is made at run time is a key of this dict", "make a new dict")
     m.outside.identify(key)
     return key
 
 
-def _has_many_values(m: Machine, key: Any) -> bool:
+def _has_own_hash(key: Any) -> bool:
+    return type(key).__hash__ not in (object.__hash__, None)
+
+
+def has_many_values(m: Machine, key: Any) -> bool:
     key = m.concrete(key)
     if isinstance(key, tuple):
-        return any(_has_many_values(m, part) for part in key)
+        return any(has_many_values(m, part) for part in key)
+    if m.heap.is_fresh(key) and not isinstance(key, (*CONTAINERS, type, Entity)):
+        is_one_of_many = m.heap.row(key) or copies.is_copy(m, key) or (m.loops and m.is_transient(key))
+        return bool(is_one_of_many) or _has_own_hash(key)
     return type(key) in (Text, OpenTuple) or (type(key) is Value and key.is_scalar and not pinning.has_few_values(key))
 
 
 def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
     """A run-time number or string is compared with each key."""
     key = m.concrete(key)
-    if (adding or isinstance(key, tuple)) and _has_many_values(m, key) and not any(x.can_unroll for x in m.loops):
+    is_compared = not (adding or isinstance(key, tuple) or m.heap.is_fresh(key))
+    if not is_compared and has_many_values(m, key) and not any(x.can_unroll for x in m.loops):
         tables.needs_table(m, owner)
     if type(key) is Text and not adding:
         names = [other for other in keys(m, owner) if isinstance(other, str)]
@@ -133,7 +145,7 @@ def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
 def attribute_names(m: Machine, owner: Any) -> list[str]:
     """The instance attributes that the object may have."""
     if m.heap.is_fresh(owner):
-        return [key for key in m.heap.fields[id(owner)] if type(key) is str]
+        return [key for key in m.heap.keys(owner) if type(key) is str]
     if not type(owner).__dictoffset__:
         return [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
     names, space = tuple(object.__getattribute__(owner, "__dict__")), m.outside.namespace(owner)
@@ -146,7 +158,7 @@ def possible_keys(m: Machine, owner: Any) -> list[Any]:
     if type(owner) is Attributes:
         return attribute_names(m, owner.parts[0])
     if m.heap.is_fresh(owner):
-        return [key[0] for key in m.heap.fields[id(owner)] if type(key) is tuple]
+        return [key[0] for key in m.heap.keys(owner) if type(key) is tuple]
     present = map(m.identities.adopt_key, m.heap.read(owner, KEYS).keys)
     return list(dict.fromkeys([*present, *m.key_order.get(id(owner), ())]))
 
@@ -296,5 +308,5 @@ def _iterate(m: Machine, view: View) -> Any:
 
 
 builtin(*methods("__iter__", *BOTH))(lambda m, owner: _iterate(m, View(owner, label="keys")))
-for _base in (tuple, list, collections.deque, set):
+for _base in (tuple, list, collections.deque):
     builtin(_base.__iter__)(lambda m, owner, base=_base: iteration.over(m, iteration.builtin_source(m, owner, base)))

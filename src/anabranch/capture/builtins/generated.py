@@ -73,6 +73,9 @@ def _body(function: types.FunctionType, receiver: type, scope: dict[str, Any]) -
         row = "(" + "".join(f"{{0}}.{field.name}, " for field in fields if field.compare) + ")"
         test = f"{row.format('self')} {_ORDERINGS[name]} {row.format('other')}"
         return [f"return {test} if other.__class__ is self.__class__ else NotImplemented"]
+    if name == "__hash__":
+        hashed = (field.name for field in fields if (field.compare if field.hash is None else field.hash))
+        return [f"return hash(({''.join(f'self.{each}, ' for each in hashed)}))"]
     if name in ("__setattr__", "__delattr__"):
         verb = "assign to" if name == "__setattr__" else "delete"
         return [f"raise _frozen_(f'cannot {verb} field {{name!r}}')"]

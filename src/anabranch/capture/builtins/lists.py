@@ -1,7 +1,8 @@
 """Lists and tuples. A list's contents are `Items` while its length is known, and `Rows` once it is not.
 
 `Rows` hold values, not references. A list that is put in them becomes a `Member`, a window on its row, for as long as
-no row moves. Any other mutable object is copied, and may not change afterwards.
+no row moves. Any other mutable object is copied, and may not change afterwards. Where neither will do, the
+object goes into a pool, and the row holds its position there.
 """
 
 from __future__ import annotations
@@ -65,11 +66,12 @@ def _one_object(m: Machine, value: Any) -> Any:
     return m.concrete(value) if any(m.heap.is_fresh(option) for _, option in options_of(m.refine(value))) else value
 
 
-def _parent(m: Machine, member: Member) -> tuple[Any, Any]:
+def _parent(m: Machine, inner: Any, member: Member) -> tuple[Any, Any]:
     parent, position, stamp = map(m.concrete, member.parts)
     now = m.heap.get((id(parent), STAMP))
     if stamp is not m.concrete(now):
         cause = "an inner list is used after the list of run-time length around it was rearranged"
+        m.pools.request([inner])
         if type(now) is not Choice:
             raise Refusal(cause, "read it again")
         m.require(False, cause, "read it again")  # Perhaps no run takes this path.
@@ -81,7 +83,7 @@ def contents(m: Machine, owner: Any) -> Items | Rows:
     found = m.concrete(_own(m, owner))
     if type(found) is not Member:
         return found
-    parent, position = _parent(m, found)
+    parent, position = _parent(m, owner, found)
     return contents(m, m.concrete(_entry(m, _as_rows(m, parent), position)))
 
 
@@ -104,9 +106,9 @@ def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None
     """Replace the contents. `moves` says that the old positions no longer hold the old items."""
     old = m.concrete(_own(m, owner))
     if type(old) is Member:
-        parent, position = _parent(m, old)
+        parent, position = _parent(m, owner, old)
         cause = "an inner list changes while two lists of run-time length hold it"
-        m.heap.forbid((id(parent), SHARES), cause, "copy the inner lists")
+        m.heap.forbid((id(parent), SHARES), owner, cause, "copy the inner lists")
         copy = m.heap.twin(owner)
         m.heap.fields[id(copy)] = {**_serial_of(m, owner), ITEMS: new}
         return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
@@ -122,14 +124,22 @@ class _Copier(Describer):
         super().__init__(m.heap, m.refine, m.is_transient)
         self.m = m
 
+    def __call__(self, value: Any, depth: int = 0) -> abstract.AbstractValue:
+        if depth > abstract.MAX_DEPTH:  # Some of these hold themselves.
+            self.m.pools.request(self.opened[-1:])
+        return super().__call__(value, depth)
+
     def contents(self, owner: Any) -> dict[Any, Any]:
         found = {key: value for key, value in super().contents(owner).items() if key not in _MARKS}
         return found | {ITEMS: resolved(self.m, owner)} if ITEMS in found else found
 
 
 def _freeze(m: Machine, copied: Iterable[Any]) -> None:
-    for owner in copied:
+    for owner in (owner for owner in copied if not m.heap.row(owner)):
         m.heap.put((id(owner), COPIED), True)
+        windows = [x for _, x in options_of(m.refine(m.heap.get((id(owner), ITEMS)))) if type(x) is Member]
+        for _, parent in (option for window in windows for option in options_of(window.parts[0])):
+            m.heap.put((id(parent), SHARES), True)  # No other window on the row may change it either.
 
 
 def _note_doubling(m: Machine, copier: _Copier) -> None:
@@ -152,18 +162,31 @@ def _as_rows(m: Machine, owner: Any) -> Rows:
 
 
 def _put(m: Machine, found: Any, value: Any, change: Callable[[Value, Value], Value]) -> Rows:
+    m.pools.admit(value)
+    rows, leaves = _new_row(m, found, value, value if type(value) is list else None)
+    return Rows(rows.item, m.emit(lambda: tuple(map(change, rows.columns, leaves))))
+
+
+def with_copy(m: Machine, found: Any, value: Any, change: Callable[[Value, Value], Value]) -> Rows:
+    """For a change that cannot fail, and that makes no window of the value."""
+    rows, leaves = _new_row(m, found, value)
+    return Rows(rows.item, tuple(map(change, rows.columns, leaves)))
+
+
+def _new_row(m: Machine, found: Any, value: Any, window: Any = None) -> tuple[Rows, list[Value]]:
+    """The contents as rows that can take the value too, and its leaves."""
     copier = _Copier(m)
     described = copier(value)
     rows = _rows(m, found, described)
-    leaves = packing.item_row(rows.item, described)
-    columns = m.emit(lambda: tuple(change(*pair) for pair in zip(rows.columns, leaves, strict=True)))
     _note_doubling(m, copier)
-    _freeze(m, [owner for owner in copier.opened if owner is not value or type(value) is not list])
-    return Rows(rows.item, columns)
+    _freeze(m, [owner for owner in copier.opened if owner is not window])
+    return rows, packing.item_row(rows.item, described)
 
 
 def _window(m: Machine, inner: Any, owner: Any, position: Any) -> Member | None:
     if type(inner) is not list or not m.heap.is_fresh(inner) or type(m.refine(_own(m, owner))) is Member:
+        return None
+    if m.heap.row(inner) or m.heap.row(owner):
         return None
     at = ops.apply("where", position < 0, position + length(m, owner), position)
     return Member(owner, at, m.heap.get((id(owner), STAMP)))
@@ -225,6 +248,12 @@ def are_alike(items: Sequence[Any]) -> bool:
     return len(kinds) == 1 and None not in kinds
 
 
+def _are_records(m: Machine, items: Sequence[Any]) -> bool:
+    """Whether a list of run-time length suits them."""
+    are_data = len(m.scopes) > 1 and all(type(x) is tuple or m.heap.is_fresh(x) for x in items)
+    return are_alike(items) or (are_data and len(set(map(type, items))) == 1)
+
+
 def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -> Any:
     """`items[position]`. With a run-time position, unlike items give a choice."""
     position, count = ops.known(position), len(items)
@@ -275,7 +304,9 @@ def _span(m: Machine, key: slice, count: Any) -> iteration.Steps:
 
 def _sliced(m: Machine, owner: Any, key: slice) -> Any:
     found, key = contents(m, owner), _bounds(m, key)
-    if isinstance(found, Items) and (_is_known(key) or not are_alike(found.parts)) and key.step != 0:
+    if isinstance(found, Items) and not found.parts and not isinstance(key.step, Value) and key.step != 0:
+        return new(m, ())
+    if isinstance(found, Items) and (_is_known(key) or not _are_records(m, found.parts)) and key.step != 0:
         return new(m, found.parts[_pinned(m, key)])
     start, step, count = _span(m, key, length(m, owner)).parts
     rows = _rows(m, found)
@@ -448,7 +479,7 @@ def _sift(m: Machine, kept: Any, *others: Any) -> None:
         store(m, owner, Rows(rows.item, tuple(next(sifted) for _ in rows.columns)))
 
 
-@builtin(*methods("clear", *BOTH, set))
+@builtin(*methods("clear", *BOTH))
 def _clear(m: Machine, owner: Any) -> None:
     store(m, owner, Items())
 

@@ -29,6 +29,7 @@ from anabranch.capture.interpreter import attributes, calls, constants, operator
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTENTS,
+    COPIED,
     DONE,
     ITEMS,
     MISSING,
@@ -90,15 +91,29 @@ def _type(m: Machine, value: Any, *rest: Any) -> Any:
 
 
 @builtin(id)
-def _id(m: Machine, value: Any) -> int:
+def _id(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
+    if row := m.heap.row(value):
+        return row[0].number(row[1])
     if is_tensor(value):
         return m.identities.address(value)
     if not m.frame.code.is_internal:  # `deepcopy` may take one object for two without harm.
         copies.require_original(m, value)
+        m.pools.request([value] if m.loops and m.is_transient(value) else [])  # It is another one in each trip.
     m.outside.identify(value)
     m.heap.objects.setdefault(id(value), value)  # So that no later object has the same number.
     return id(value)
+
+
+@builtin(intrinsics.address)
+def _address(m: Machine, value: Any) -> Any:
+    value = m.concrete(value)
+    if is_tensor(value) or isinstance(value, (Record, Entity)):
+        raise Refusal(f"a `{class_of(value).__name__}` is among keys that are known only at run time", "use numbers")
+    if m.is_transient(value) and not m.heap.row(value):  # It may be another object in each trip of a loop.
+        m.heap.put((id(value), COPIED), True)
+    copies.require_original(m, value)
+    return _id(m, value)
 
 
 @builtin(len)
@@ -333,7 +348,9 @@ def _copy(m: Machine, value: Any) -> Any:
     elif isinstance(value, dict):
         for key, part in dicts.entries(m, value).items():
             dicts.store(m, made, key, part)
-    elif isinstance(value, (list, set, collections.deque)):
+    elif isinstance(value, set):
+        calls.call(m, set.update, (made, value))
+    elif isinstance(value, (list, collections.deque)):
         calls.call(
             m,
             list.extend,
@@ -345,7 +362,7 @@ def _copy(m: Machine, value: Any) -> Any:
     return made
 
 
-builtin(*methods("copy", list, dict, set, collections.OrderedDict, collections.deque, collections.defaultdict))(_copy)
+builtin(*methods("copy", list, dict, collections.OrderedDict, collections.deque, collections.defaultdict))(_copy)
 
 
 @builtin(prelude.library.is_atomic)

@@ -1,7 +1,7 @@
-"""Dicts whose keys are known only at run time. Such a dict holds a `prelude.tables.Table`, and no entries of its own.
+"""Dicts and sets whose keys are known only at run time.
 
-That is decided when it is made. When another dict meets such a key, capture notes the line that made it, and starts
-again.
+Such a dict holds a `prelude.tables.Table`, and no entries of its own. Such a set holds `prelude.hashing.Slots`. That is
+decided when it is made. When another meets such a key, capture notes the line that made it, and starts again.
 """
 
 from __future__ import annotations
@@ -13,31 +13,35 @@ from typing import TYPE_CHECKING, Any
 from anabranch.capture import prelude
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
-from anabranch.capture.interpreter.values import MISSING, TABLE
+from anabranch.capture.interpreter.values import MISSING, ORDER, TABLE, Order
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 
 def begin(m: Machine, made: Any) -> Any:
-    """Hears of each new, empty dict that the program itself can fill."""
+    """Hears of each new, empty dict or set that the program itself can fill."""
     origin = m.heap.origins[id(made)] = m.location and (m.location.file, m.location.line), type(made)
     if origin in m.plan.tables:
-        m.heap.write(made, TABLE, calls.call(m, prelude.tables.Table))
+        m.heap.write(
+            made, TABLE, calls.call(m, prelude.hashing.Slots if isinstance(made, set) else prelude.tables.Table)
+        )
+    elif isinstance(made, set):
+        m.heap.write(made, ORDER, Order(()))
     return made
 
 
 def table_of(m: Machine, owner: Any) -> Any:
-    """The dict's table, or None."""
+    """The table, or None."""
     found = m.concrete(m.heap.read(owner, TABLE)) if m.heap.is_fresh(owner) else MISSING
     return None if found is MISSING else found
 
 
-def needs_table(m: Machine, owner: Any) -> None:
-    """Start again with a table for this dict, if it can have one."""
-    origin = m.heap.origins.get(id(owner))
-    if m.plan.allows_tables and origin is not None and origin not in m.plan.tables:
-        m.plan.tables.add(origin)
+def needs_table(m: Machine, *owners: Any) -> None:
+    """Start again with tables for those of these that can have one."""
+    origins = {m.heap.origins.get(id(owner)) for owner in owners} - m.plan.tables - {None}
+    if m.plan.allows_tables and origins:
+        m.plan.tables |= origins
         raise Restart
 
 

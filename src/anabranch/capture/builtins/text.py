@@ -73,7 +73,10 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         if isinstance(part, p.Object) and part.cls.base in ndarrays.BASES
         for at in p.leaves(part)
     }
-    printed = [p.Leaf(at) if at in arrays else printing.as_printed(m, at, leaf) for at, leaf in enumerate(leaves)]
+    printed = [
+        p.Leaf(at) if at in arrays or (spec and is_tensor(value)) else printing.as_printed(m, at, leaves)
+        for at in range(len(leaves))
+    ]
     pattern = patterns.substitute(pattern, printed)
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
     return Text(

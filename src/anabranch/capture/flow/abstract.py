@@ -28,12 +28,13 @@ from anabranch.capture.interpreter.values import (
     Unknown,
     take_apart,
 )
-from anabranch.ir import ScalarType, Type, Value, types
+from anabranch.ir import ScalarType, Type, Value, current, types
 
 MAX_ALTERNATIVES = 256
 MAX_LENGTHS = 4  # A list with more possible lengths than this becomes a graph list.
 MAX_DEPTH = 64
 ITEMS_KIND = (Items, None)
+HANDLE = "handle"  # With a pool, the kind of an object that is in it. Its one part is the row.
 _BY_VALUE = (str, bytes, int, range, torch.device, Order, Unknown)
 
 
@@ -120,6 +121,12 @@ def is_items(abstract: AbstractValue) -> bool:
     return isinstance(abstract, Parts) and abstract.kind == ITEMS_KIND
 
 
+def pool_of(abstract: AbstractValue) -> Any:
+    """The pool of a handle. None for any other value."""
+    name: Any = abstract.kind if isinstance(abstract, Parts) else None
+    return name[1] if type(name) is tuple and name[0] is HANDLE else None
+
+
 def walk(abstract: AbstractValue) -> Iterator[AbstractValue]:
     yield abstract
     match abstract:
@@ -186,6 +193,7 @@ class Unifier:
             case Same(value) if type_ := number_type(value):
                 return Leaf(type_)
             case Shared() if abstract in self.shared:
+                current().pools.request([self.shared[abstract].model])  # type: ignore[attr-defined, union-attr]
                 return self._by_value(self.shared[abstract], depth + 1)
             case Parts(name, parts, model, keys):
                 return Parts(name, tuple(self._by_value(part, depth + 1) for part in parts), model, keys)
@@ -243,6 +251,7 @@ class Describer:
         self.names: dict[int, Shared] = {}
         self.shared: AbstractState = {}
         self.opened: list[Any] = []
+        self.pools: dict[Any, None] = {}  # Of the handles that were counted.
         self.root: Hashable = None
 
     def contents(self, owner: Any) -> dict[Any, Any]:
@@ -257,9 +266,12 @@ class Describer:
             elif isinstance(value, Rows):
                 named = [s.value for s in walk(value.item) if isinstance(s, Same) and self.opens(s.value)]
                 self.kept.update((id(owner), owner) for owner in named)
+                self.pools.update(dict.fromkeys(filter(None, map(pool_of, walk(value.item)))))
                 pending += named
             elif split := take_apart(value):
                 pending += split[1]
+            elif row := self.heap.row(value):
+                self.pools[row[0]] = None
             elif self.opens(value):
                 self.references[id(value)] += 1
                 if self.references[id(value)] == 1:
@@ -293,6 +305,8 @@ class Describer:
             return Parts(split[0], tuple(self(part, depth + 1) for part in split[1]))
         if type(value) is Value:
             return Leaf(value.type, value)
+        if row := self.heap.row(value):
+            return Parts((HANDLE, row[0]), (self(row[1], depth + 1),))
         if not self.opens(value) or id(value) in self.kept:
             return Same(value)
         return self.names.get(id(value)) or self._object(value, depth)

@@ -2,7 +2,7 @@
 
 Several objects of the interpreter may then stand for one of the program's. Where that could show, capture starts again
 and gives each new object of the class a serial number, which travels with its copies. `is` compares the numbers, and
-the result of a call has one object for each.
+the result of a call has one object for each. An object that changes needs more: see `pools.py`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture.flow import abstract
-from anabranch.capture.interpreter.heap import SERIAL, Moment
+from anabranch.capture.flow import abstract, pools
+from anabranch.capture.interpreter.heap import SERIAL, Moment, class_name
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import COPIED, ITEMS, MISSING, Entity, Member, OpenTuple, Rows, options_of
 from anabranch.ir import ops
@@ -42,7 +42,7 @@ def note_doubling(m: Machine, classes: Iterable[type]) -> None:
 
 
 def _number(m: Machine, classes: set[type]) -> None:
-    if new := {cls for cls in classes - m.plan.numbered if not issubclass(cls, Entity)}:
+    if new := {class_name(cls) for cls in classes if not issubclass(cls, Entity)} - m.plan.numbered:
         m.plan.numbered |= new
         raise Restart
 
@@ -50,7 +50,9 @@ def _number(m: Machine, classes: set[type]) -> None:
 def identical(m: Machine, left: Any, right: Any) -> Any:
     """`left is right`, for two objects of the interpreter."""
     are_alike = type(left) is type(right) and m.heap.is_fresh(left) and m.heap.is_fresh(right)
-    if not are_alike or not (is_copy(m, left) or is_copy(m, right)):
+    if are_alike and (one := m.heap.row(left)) and (other := m.heap.row(right)):
+        return one[0] is other[0] and ops.apply("eq", one[1], other[1])
+    if not are_alike or m.heap.row(left) or m.heap.row(right) or not (is_copy(m, left) or is_copy(m, right)):
         return False
     _number(m, {type(left)})
     first, second = (m.heap.get((id(value), SERIAL)) for value in (left, right))
@@ -62,6 +64,7 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
 def require_original(m: Machine, value: Any) -> None:
     """The program takes the object's `id` or its hash."""
     if is_copy(m, value):
+        m.pools.request([value])
         raise _unknown(value)
 
 
@@ -75,6 +78,8 @@ def _holders(m: Machine, roots: list[Any]) -> tuple[Counter[type], Counter[type]
     describer = m.describer(Moment(0, -1))
     describer.count(roots)
     copies, lists = Counter[type](), Counter[type]()
+    for field in pools.reached(describer):
+        lists.update(classes_in(field.item) if type(field) is Rows else ())
     for made in (m.heap.objects[key] for key in describer.references):
         copies[type(made)] += is_copy(m, made)
         rows = [x for _, x in options_of(m.refine(m.heap.get((id(made), ITEMS)))) if type(x) is Rows]
@@ -97,10 +102,4 @@ def before_leaving(m: Machine, values: list[Any]) -> None:
     """These values leave the call. Have the objects numbered that may be in two places among them."""
     copies, lists = _holders(m, values)
     twice = {cls for cls, count in (copies + lists).items() if count > 1 and (copies[cls] or cls in m.doubled)}
-    if not m.plan.portable:
-        _number(m, twice | {cls for cls in lists if m.doubled.get(cls)})
-    elif twice:
-        m.location = m.last_place
-        name = min(cls.__name__ for cls in twice)
-        cause = f"a `{name}` in a list of run-time length may leave a `Program` in two places"
-        raise Refusal(cause, "return its position instead, or use `ab.jit`")
+    _number(m, twice | {cls for cls in lists if m.doubled.get(cls)})

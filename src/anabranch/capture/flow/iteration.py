@@ -111,7 +111,9 @@ def builtin_source(m: Machine, value: Any, base: type) -> Any:
         return source_of(m, View(value, label="keys"))
     if base is str:
         return calls.call(m, prelude.strings.characters, (value,))
-    return mutation.watch(m, sets.in_order(m, value), value, lists.length(m, value)) if base is set else None
+    if base is not set or tables.table_of(m, value) is not None:
+        return None
+    return mutation.watch(m, sets.in_order(m, value), value, lists.length(m, value))
 
 
 def over(m: Machine, source: Any) -> Cursor:

@@ -9,7 +9,7 @@ import collections
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.interpreter import calls
-from anabranch.capture.interpreter.values import VERSION, Attributes, Record, take_apart
+from anabranch.capture.interpreter.values import MISSING, VERSION, Attributes, Record, take_apart
 from anabranch.ir import ops
 
 if TYPE_CHECKING:
@@ -23,30 +23,40 @@ class Watched(Record):
     """
 
 
-def _fields(m: Machine, container: Any) -> tuple[int, dict[Any, Any]]:
-    owner = container.parts[0] if type(container) is Attributes else container
+def _owner(container: Any) -> Any:
+    return container.parts[0] if type(container) is Attributes else container
+
+
+def _version(m: Machine, container: Any) -> Any:
+    owner = _owner(container)
+    if m.heap.row(owner):
+        return m.heap.read(owner, VERSION)
     m.heap.objects[id(owner)] = owner
-    return id(owner), m.heap.fields.setdefault(id(owner), {})
+    return m.heap.fields.setdefault(id(owner), {}).get(VERSION, MISSING)
 
 
 def watch(m: Machine, source: Any, container: Any, length: Any) -> Watched:
-    version, split = _fields(m, container)[1].setdefault(VERSION, 0), take_apart(source)
-    return Watched(source, container, version, length, label=split and (split[0], len(split[1])))
+    if row := m.heap.row(_owner(container)):
+        row[0].require_keys([VERSION])
+    elif not is_watched(m, container):
+        m.heap.fields[id(_owner(container))][VERSION] = 0
+    split = take_apart(source)
+    return Watched(source, container, _version(m, container), length, label=split and (split[0], len(split[1])))
 
 
 def is_watched(m: Machine, container: Any) -> bool:
-    return VERSION in _fields(m, container)[1]
+    return _version(m, container) is not MISSING
 
 
 def advance(m: Machine, container: Any, changes: Any = True) -> None:
-    owner, fields = _fields(m, container)
-    if VERSION in fields and changes is not False:
-        m.heap.put((owner, VERSION), fields[VERSION] + ops.apply("int", changes))
+    if changes is not False and is_watched(m, container):
+        owner, version = _owner(container), _version(m, container) + ops.apply("int", changes)
+        m.heap.write(owner, VERSION, version) if m.heap.row(owner) else m.heap.put((id(owner), VERSION), version)
 
 
 def has_changed(m: Machine, watched: Watched) -> Any:
     _, container, version, _ = watched.parts
-    now = m.concrete(_fields(m, m.concrete(container))[1][VERSION])
+    now = m.concrete(_version(m, m.concrete(container)))
     return now is not version and ops.apply("ne", now, version)
 
 

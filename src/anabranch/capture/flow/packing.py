@@ -22,6 +22,7 @@ from anabranch.capture.flow.abstract import (
     alternatives,
     kind,
     outline,
+    pool_of,
 )
 from anabranch.capture.interpreter.heap import Heap
 from anabranch.capture.interpreter.signals import Refusal
@@ -208,6 +209,8 @@ def realise(heap: Heap, value: AbstractValue, shared: dict[Any, Any] | None = No
         case OneOf(options, conditions):
             pairs = zip(map(ops.known, conditions), options, strict=True)
             return choose((g, realise(heap, option, shared, copied)) for g, option in pairs if g is not False)
+        case Parts(_, (row,), None) if pool := pool_of(value):
+            return DEAD if (at := realise(heap, row)) is DEAD else heap.handle(pool, at)
         case Parts(name, parts, None):
             return put_together(name, [realise(heap, part, shared, copied) for part in parts])
         case Parts():

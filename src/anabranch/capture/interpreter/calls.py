@@ -167,7 +167,9 @@ def allocate(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         m.heap.write(made, ITEMS, Items())
     elif issubclass(cls, dict):
         m.heap.write(made, ORDER, Order(()))
+    if issubclass(cls, (dict, set)):
         tables.begin(m, made)
+    m.pools.allocated(made)
     return made
 
 

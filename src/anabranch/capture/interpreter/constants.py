@@ -152,6 +152,7 @@ class _Converter:
             return torch.Size(made) if type(made) is torchlib.Size else made
         if type(value) in (list, set, dict, collections.OrderedDict):
             made = self._container(value)
+            made = sets.as_played(m, value, made) if type(value) is set else made
             self.originals[id(made)] = made, value
             return made
         if is_frozen(value) or isinstance(value, (type, enum.Enum)) or is_pure(value):

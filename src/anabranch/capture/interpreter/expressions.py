@@ -27,7 +27,12 @@ def evaluate(m: Machine, node: ast.expr) -> Any:
         if isinstance(node, (ast.Yield, ast.YieldFrom)):
             raise Refusal("the value of this `yield` is used inside an expression", remedy)
         raise Refusal(f"`{type(node).__name__}` expressions are not supported")
-    return handler(m, node)
+    if not m.plan.pooled:
+        return handler(m, node)
+    before = m.heap.now()
+    value = handler(m, node)
+    m.pools.evaluated(value, before)
+    return value
 
 
 def evaluate_test(m: Machine, node: ast.expr) -> Any:
@@ -92,6 +97,26 @@ def _list(m: Machine, node: ast.List) -> Any:
     for item in items:
         calls.call(m, list.extend, (made, item.value if type(item) is _Spread else (item,)))
     return made
+
+
+def _is_constant(node: ast.expr) -> bool:
+    if isinstance(node, (ast.Tuple, ast.Set)):
+        return all(isinstance(x, (ast.Constant, ast.UnaryOp, ast.Tuple)) and _is_constant(x) for x in node.elts)
+    return _is_constant(node.operand) if isinstance(node, ast.UnaryOp) else isinstance(node, ast.Constant)
+
+
+def evaluate_iterable(m: Machine, node: ast.expr) -> Any:
+    """Python loops over a frozen set in place of a display of constants, and that has an order of its own."""
+    return frozenset(_items(m, node.elts)) if isinstance(node, ast.Set) and _is_constant(node) else evaluate(m, node)
+
+
+def _set(m: Machine, node: ast.Set) -> Any:
+    items, made = _items(m, node.elts), sets.new(m, (), node)
+    for item in items:
+        is_spread = type(item) is _Spread
+        calls.call(m, set.update if is_spread else set.add, (made, item.value if is_spread else item))
+    # Python copies a longer display of constants from such a frozen set.
+    return calls.call(m, set, (made,)) if len(items) > 2 and _is_constant(node) else made
 
 
 def _call(m: Machine, node: ast.Call) -> Any:
@@ -159,7 +184,7 @@ def _conditional(m: Machine, node: ast.IfExp) -> Any:
 
 
 def _comprehension(m: Machine, node: Comprehension) -> Any:
-    iterable = evaluate(m, node.iterable)
+    iterable = evaluate_iterable(m, node.iterable)
     if m.frame.code.children[node.function].is_generator:
         iterable = iteration.iterator(m, iterable)
     return calls.call(m, definitions.function(m, node.function), (iterable,))
@@ -190,7 +215,7 @@ _EXPRESSIONS: dict[type, Callable[[Machine, Any], Any]] = {
     ast.Call: _call,
     ast.Tuple: lambda m, node: _spread(m, _items(m, node.elts), tuple),
     ast.List: _list,
-    ast.Set: lambda m, node: _spread(m, _items(m, node.elts), lambda items: sets.new(m, items)),
+    ast.Set: _set,
     ast.Dict: _dict,
     ast.JoinedStr: _joined,
     ast.FormattedValue: _formatted,

@@ -8,16 +8,36 @@ import functools
 import math
 from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
 
 from anabranch.capture.interpreter.signals import Refusal, explain
-from anabranch.capture.interpreter.values import COPIED, MISSING, Cell, Entity, Frame, Marker, is_heap_type, options_of
+from anabranch.capture.interpreter.values import (
+    CONTAINERS,
+    COPIED,
+    MISSING,
+    ROW,
+    Cell,
+    Choice,
+    Entity,
+    Frame,
+    Marker,
+    OpenTuple,
+    is_heap_type,
+    options_of,
+)
 from anabranch.errors import CaptureError
-from anabranch.ir import Builder, ops, structure
+from anabranch.ir import ops, structure
 from anabranch.ir.interface.patterns import BASES
+
+if TYPE_CHECKING:
+    from anabranch.capture.flow.pools import Pool
+    from anabranch.capture.interpreter.machine import Machine
 
 Slot = tuple[int, Any]  # The id of an object, and a key.
 SERIAL = Marker("serial")  # The key of an object's number. See `copies.py`.
+_NEVER_POOLED = (Entity, OpenTuple, BaseException, type, property, functools.partial, torch.nn.Module)
 
 
 class Moment(NamedTuple):
@@ -34,6 +54,11 @@ def blank(cls: Any) -> Any:
         if base.__name__ != "SimpleNamespace":
             raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")
     return base.__new__(cls)
+
+
+def class_name(cls: type) -> str:
+    """It lasts from one attempt to the next, unlike a class that the program defines."""
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 class Surroundings(Protocol):
@@ -55,13 +80,14 @@ class Surroundings(Protocol):
 
 
 class Heap:
-    def __init__(self, builder: Builder, surroundings: Surroundings, numbered: Container[type]) -> None:
-        self.builder, self.surroundings, self.numbered = builder, surroundings, numbered
+    def __init__(self, m: Machine, surroundings: Surroundings) -> None:
+        self.m, self.surroundings = m, surroundings
         self.fields: dict[int, dict[Any, Any]] = {}
         self.objects: dict[int, Any] = {}
         self.born: dict[int, int] = {}  # Only for objects that the program made.
         self.births = 0
         self.origins: dict[int, Any] = {}  # For dicts, the line that made each.
+        self.makers: dict[int, Any] = {}  # The location and the expression that made each object, or its model.
         self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
@@ -71,8 +97,9 @@ class Heap:
     def add(self, made: Any, label: Hashable = None) -> Any:
         """Take in an object that the program has just made."""
         self._register(made, label)
-        if type(made) in self.numbered:
-            self.put(self.last_serial, self.get(self.last_serial) + 1)
+        self.makers[id(made)] = self.m.location, label
+        if self.m.plan.numbered and class_name(type(made)) in self.m.plan.numbered:
+            self.put(self.last_serial, self.get(self.last_serial) + 2)
             self.fields[id(made)][SERIAL] = self.get(self.last_serial)
         return made
 
@@ -80,7 +107,7 @@ class Heap:
         key = id(made)
         self.births += 1
         self.objects[key], self.born[key], self.fields[key] = made, self.births, {}
-        self.sites[key] = id(self.builder.location), type(made), label
+        self.sites[key] = id(self.m.location), type(made), label
         return made
 
     def new(self, cls: type, fields: dict[Any, Any], label: Hashable = None) -> Any:
@@ -91,8 +118,35 @@ class Heap:
     def twin(self, model: Any) -> Any:
         """A new, empty object of the same kind."""
         made = self._register(copy.copy(model) if isinstance(model, Entity) else blank(type(model)))
-        self.origins[id(made)] = self.origins.get(id(model))
+        self.origins[id(made)], self.makers[id(made)] = self.origins.get(id(model)), self.makers.get(id(model))
+        self.sites[id(made)] = self.sites.get(id(model), self.sites[id(made)])
         return made
+
+    def origin(self, value: Any) -> Hashable:
+        """What the objects that may share a pool have in common, in every attempt. None if this can be in none."""
+        if (maker := self.makers.get(id(value))) is None or isinstance(value, _NEVER_POOLED):
+            return None
+        cls, (location, label) = type(value), maker
+        is_general = isinstance(value, CONTAINERS) or cls.__module__.startswith("anabranch.")
+        return class_name(cls), is_general and location and (location.file, location.line, label)
+
+    def row(self, value: Any) -> tuple[Pool, Any] | None:
+        """The pool and the position of a handle. None for any other value."""
+        if not self.m.plan.pooled or id(value) not in self.born:
+            return None
+        found = self.m.refine(self.get((id(value), ROW)))
+        if type(found) is Choice:
+            raise Refusal(f"a `{type(value).__name__}` is shared while it is still being built", "build it first")
+        return None if found is MISSING else found
+
+    def handle(self, pool: Pool, row: Any) -> Any:
+        made = self.twin(pool.model)
+        self.fields[id(made)][ROW] = pool, row
+        return made
+
+    def keys(self, made: Any) -> list[Any]:
+        """Of the fields that an object of the program's may have."""
+        return list(row[0].keys if (row := self.row(made)) else self.fields[id(made)])
 
     def is_fresh(self, value: Any) -> bool:
         return id(value) in self.born
@@ -101,6 +155,8 @@ class Heap:
         return self.born.get(id(value), -math.inf) > moment.births
 
     def read(self, owner: Any, key: Any) -> Any:
+        if self.m.plan.pooled and (row := self.row(owner)):
+            return self.m.pools.read(*row, key)
         value = self.peek(owner, key)
         if (id(owner), key) in self.surroundings.unread:
             self.surroundings.read_unread((id(owner), key))
@@ -131,24 +187,29 @@ class Heap:
     def write(self, owner: Any, key: Any, value: Any) -> None:
         identity = id(owner)
         outside = identity not in self.born
+        if self.m.plan.pooled and (row := self.row(owner)):
+            self.m.pools.write(*row, key, value)
+            return self.surroundings.changed(owner, key) if self.watching else None
         if outside and self.surroundings.overwrites(owner, key, value):
             self.peek(owner, key)
         elif outside and self.read(owner, key) is value:
             return
         if COPIED in self.fields[identity]:
             cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
-            self.forbid((identity, COPIED), cause, "make a new object instead of changing this one")
+            self.forbid((identity, COPIED), owner, cause, "make a new object instead of changing this one")
         self.put((identity, key), value)
         if outside or (self.watching and type(owner) is not Frame):
             self.surroundings.changed(owner, key)
 
-    def forbid(self, mark: Slot, cause: str, remedy: str) -> None:
-        """Refuse if the slot is set. Where only a run can tell, it is the run that refuses."""
-        for when, option in options_of(self.get(mark)):
+    def forbid(self, mark: Slot, copy: Any, cause: str, remedy: str) -> None:
+        """If the slot is set, a copy will not do: refuse, unless a pool can help. It may be a run that refuses."""
+        for when, option in options_of(self.m.refine(self.get(mark))):
+            if option is not MISSING:
+                self.m.pools.request([copy])
             if option is not MISSING and when is True:
                 raise Refusal(cause, remedy)
             if option is not MISSING:
-                structure.require(ops.apply("not", when), CaptureError, explain(cause, remedy, self.builder.location))
+                structure.require(ops.apply("not", when), CaptureError, explain(cause, remedy, self.m.location))
 
     def now(self) -> Moment:
         return Moment(len(self.journal), self.births)

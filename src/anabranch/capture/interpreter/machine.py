@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
-from anabranch.capture.flow import failures, pinning
+from anabranch.capture.flow import failures, pinning, pools
 from anabranch.capture.flow.paths import Checkpoint, Paths
 from anabranch.capture.interpreter.heap import Heap
 from anabranch.capture.interpreter.signals import (
@@ -41,7 +41,8 @@ class Machine(Paths):
         self.plan, self.report = plan, Report(pins=plan.pins)
         self.outside = Outside(plan)
         self.boundary = Boundary(self)
-        self.heap = Heap(self, self.boundary, plan.numbered)
+        self.heap = Heap(self, self.boundary)
+        self.pools = pools.Pools(self)
         self.ambient = self.heap.new(Cell, {})  # PyTorch's modes, and the values of context variables.
         self.handlers: list[failures.Handler] = []
         self.handling: list[Any] = []  # The exceptions whose `except` clauses are running.
@@ -64,6 +65,7 @@ class Machine(Paths):
             Node, bool
         ] = {}  # The nodes under a `torch.inference_mode` of the program's, with its flag.
         self.producers: dict[Value, Any] = {}  # The call of PyTorch that last gave or changed each tensor.
+        self.unmarked: dict[Node, Value] = {}  # Nodes that are to say how a printed tensor was made.
         self.horizon = 0  # Objects born up to here were made outside every region.
         self.work = 0  # How many nodes other than constants were emitted.
         self.rolled = False  # Whether a loop with a known count became a graph loop.

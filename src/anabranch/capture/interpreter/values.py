@@ -7,6 +7,7 @@ mutable object is only an identity: its contents are in the `Heap`, and the obje
 from __future__ import annotations
 
 import ast
+import collections
 import sys
 import types
 from collections.abc import Hashable, Iterable
@@ -36,6 +37,8 @@ TABLE = Marker("table")  # Of a dict whose keys are known only at run time.
 VERSION = Marker("version")  # Of a container that has been iterated.
 POSITION = Marker("position")  # Where a generator stopped.
 COPIED = Marker("copied")  # The graph holds a copy of this object, so it must not change.
+ROW = Marker("row")  # Of an object in a pool: the pool, and the position. See `pools.py`.
+CONTAINERS = (list, dict, set, collections.deque)
 CHAIN = ("__cause__", "__context__", "__suppress_context__")  # The attributes that link exceptions.
 
 

@@ -1,6 +1,6 @@
-"""The methods of lists, tuples, deques, sets and dicts that are made of simpler ones.
+"""The methods of lists, tuples, deques and dicts that are made of simpler ones.
 
-Deques and sets are lists inside the interpreter, so `list`'s own methods work on them here.
+A deque is a list inside the interpreter, so `list`'s own methods work on it here.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import methods, replaces
 from anabranch.capture.interpreter.values import DictView
 from anabranch.capture.prelude.iterables import NOTHING, contains, equal
@@ -196,142 +195,12 @@ def _rotate(items: Any, steps: int = 1) -> None:
         list.insert(items, 0, list.pop(items))
 
 
-# Sets
-
-
-@replaces(set.__contains__)
-def _has_member(members: Any, value: Any) -> bool:
-    if isinstance(value, (list, dict)):
-        raise TypeError(f"unhashable type: '{type(value).__name__}'")
-    return contains(list.__iter__(members), value)
-
-
-@replaces(set.add)
-def _add(members: Any, value: Any) -> None:
-    if value not in members:
-        list.append(members, value)
-
-
-@replaces(set.update)
-def _add_all(members: Any, *iterables: Any) -> None:
-    for values in iterables:
-        for value in list.__iter__(values) if isinstance(values, set) else values:  # type: ignore[arg-type]
-            _add(members, value)
-
-
-@replaces(set.__init__)
-def _set(members: Any, *iterables: Any) -> None:
-    list.clear(members)
-    _add_all(members, *iterables)
-
-
-@replaces(set.discard)
-def _discard(members: Any, value: Any) -> None:
-    if value in members:
-        _remove(members, value)
-
-
-@replaces(set.remove)
-def _remove_member(members: Any, value: Any) -> None:
-    if value not in members:
-        raise KeyError(value)
-    _remove(members, value)
-
-
-@replaces(set.pop)
-def _pop_member(members: Any) -> Any:
-    if not members:
-        raise KeyError("pop from an empty set")
-    intrinsics.require(len(members) == 1, "which of several members `set.pop` takes is not known")
-    return list.pop(members)
-
-
-@replaces(set.union, DictView.__or__)
-def _union(*iterables: Any) -> set[Any]:
-    result: set[Any] = set()
-    _add_all(result, *iterables)
-    return result
-
-
-@replaces(set.intersection, DictView.__and__)
-def _intersection(members: Any, other: Any) -> set[Any]:
-    kept = set(other)
-    return {value for value in list.__iter__(set(members)) if value in kept}  # type: ignore[arg-type, var-annotated]
-
-
-@replaces(set.difference, DictView.__sub__)
-def _difference(members: Any, other: Any) -> set[Any]:
-    dropped = set(other)
-    return {value for value in list.__iter__(set(members)) if value not in dropped}  # type: ignore[arg-type, var-annotated]
-
-
-@replaces(set.issubset, DictView.__le__)
-def _is_subset(members: Any, other: Any) -> bool:
-    return not _difference(members, other)
-
-
-@replaces(set.issuperset, DictView.__ge__)
-def _is_superset(members: Any, other: Any) -> bool:
-    return not _difference(other, members)
-
-
-@replaces(set.isdisjoint)
-def _is_disjoint(members: Any, other: Any) -> bool:
-    return not _intersection(members, other)
-
-
-@replaces(set.symmetric_difference)
-def _symmetric_difference(members: Any, other: Any) -> set[Any]:
-    others = set(other)
-    return _union(_difference(members, others), _difference(others, members))
-
-
-def _set_operator(function: Any, *slots: Any) -> None:
-    """Unlike the methods, the operators take only sets."""
-
-    @replaces(*slots)
-    def operate(members: Any, other: Any) -> Any:
-        return function(members, other) if isinstance(other, (set, frozenset, DictView)) else NotImplemented
-
-
-def _in_place(function: Any) -> Any:
-    def operate(members: Any, other: Any) -> Any:
-        _set(members, function(members, other))
-        return members
-
-    return operate
-
-
-def _united(members: Any, other: Any) -> Any:
-    _add_all(members, other)
-    return members
-
-
-_set_operator(_union, set.__or__, set.__ror__)
-_set_operator(_intersection, set.__and__, set.__rand__)
-_set_operator(_difference, set.__sub__)
-_set_operator(_symmetric_difference, set.__xor__)
-_set_operator(_is_subset, set.__le__)
-_set_operator(_is_superset, set.__ge__)
-_set_operator(_united, set.__ior__)
-_set_operator(_in_place(_intersection), set.__iand__)
-_set_operator(_in_place(_difference), set.__isub__)
-_set_operator(_in_place(_symmetric_difference), set.__ixor__)
-
-
-@replaces(set.__eq__, DictView.__eq__)
-def _same_members(members: Any, other: Any) -> Any:
-    if not isinstance(other, (set, frozenset, DictView)):
-        return NotImplemented
-    return len(members) == len(other) and _is_subset(members, other)
+# Dicts
 
 
 @replaces(*methods("__ne__", set, DictView, dict, Ordered))
 def _differ(first: Any, second: Any) -> Any:
     return not first == second
-
-
-# Dicts
 
 
 @replaces(*methods("update", dict, Ordered), *methods("__init__", dict, Ordered))

@@ -187,7 +187,7 @@ def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> list[A
     """A stable insertion sort, by bisection."""
     items: list[Any] = []
     scores: list[Any] = []
-    for item in list.__iter__(values) if type(values) is set else values:  # type: ignore[arg-type]
+    for item in list.__iter__(values) if type(values) is set and key is None else values:  # type: ignore[arg-type]
         score = item if key is None else key(item)
         if isinstance(score, float):
             intrinsics.require(score == score, "where sorting leaves a NaN is not known")

@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from anabranch.capture.intrinsics import code_points, refuse, require, sift
+from anabranch.capture.intrinsics import address, code_points, require, sift
 from anabranch.capture.prelude.iterables import NOTHING, equal
 
 _PRIME = 2**31 - 1
 
 
-def _hash(key: Any) -> int:
+def quick_hash(key: Any) -> int:
     """Equal for equal keys, and small enough that no step needs more than 64 bits."""
     if isinstance(key, int):
         return key % _PRIME
@@ -23,10 +23,10 @@ def _hash(key: Any) -> int:
     if isinstance(key, (list, dict, set)):
         raise TypeError(f"unhashable type: '{type(key).__name__}'")
     if key is not None and not isinstance(key, (tuple, str)):
-        refuse("a dict with run-time keys takes only numbers, strings and tuples of them")
+        return (address(key) if type(key).__hash__ is object.__hash__ else hash(key)) % _PRIME
     mixed = 7
     for part in code_points(key) if isinstance(key, str) else key or ():
-        mixed = (mixed * 1_000_003 + _hash(part)) % _PRIME
+        mixed = (mixed * 1_000_003 + quick_hash(part)) % _PRIME
     return mixed
 
 
@@ -43,7 +43,7 @@ class Table:
         self.count = 0
 
     def find(self, key: Any) -> int:
-        hashed = _hash(key)
+        hashed = quick_hash(key)
         if not self.keys:
             return -1
         row = self.buckets[hashed % len(self.buckets)]
@@ -75,7 +75,7 @@ class Table:
         self.keys.append(key)
         self.values.append(value)
         self.present.append(True)
-        self.hashes.append(_hash(key))
+        self.hashes.append(quick_hash(key))
         self.links.append(-1)
         self.count += 1
         first = len(self.links) - 1

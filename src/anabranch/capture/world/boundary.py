@@ -293,7 +293,7 @@ class Boundary:
         for slot in (slot for slot in self.state if slot in self.first):
             describer = self.m.describer(Moment(0, -1))
             describer.count([self.m.heap.get(slot)])
-            found += [slot] * (id(made) in describer.references)
+            found += [slot] * bool(describer.pools if self.m.heap.row(made) else id(made) in describer.references)
         return found
 
     def leaves(self, slot: Slot) -> list[Value] | None:

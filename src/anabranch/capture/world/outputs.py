@@ -15,6 +15,7 @@ from anabranch.capture.arrays import held as arrays
 from anabranch.capture.flow import copies
 from anabranch.capture.interpreter.machine import Machine
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import CONTAINERS
 from anabranch.capture.plan import NumPy
 from anabranch.capture.world import patterns
 from anabranch.ir import Value
@@ -24,7 +25,7 @@ from anabranch.ir.interface.signature import Alias, Carry, Update
 
 
 def is_structure(value: Any) -> bool:
-    return isinstance(value, patterns.CONTAINERS) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+    return isinstance(value, CONTAINERS) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
 class Place(NamedTuple):
@@ -94,7 +95,7 @@ class Outputs:
         for slot, state in m.boundary.state.items():
             state.pattern = patterns.of_shape(state.shape, iter(state.results), self.outside_object)
             inside = patterns.count_references(m, [values[slot]], self.opens) if self.identities else {}
-            if m.plan.numbered or self.identities.keys() & inside:
+            if m.plan.numbered or m.plan.pooled or self.identities.keys() & inside:
                 state.final = self.pattern(values[slot])
 
     def share_with_arguments(self, result: Any, places: list[Place]) -> tuple[tuple[Alias, ...], tuple[Update, ...]]:

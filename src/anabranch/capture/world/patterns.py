@@ -9,12 +9,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture.flow import abstract, packing
+from anabranch.capture.flow import abstract, packing, pools
 from anabranch.capture.flow.abstract import AbstractValue, Describer, Unifier
 from anabranch.capture.interpreter.heap import SERIAL
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CHAIN,
+    CONTAINERS,
     ITEMS,
     ORDER,
     TABLE,
@@ -34,8 +35,6 @@ from anabranch.ir.interface import patterns as p
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-CONTAINERS = (list, dict, set, collections.deque)
-
 
 class Snapshot(Describer):
     """Describes objects by their present contents, the outside ones that `opens` picks too."""
@@ -46,6 +45,7 @@ class Snapshot(Describer):
         self.spreads = False  # Whether a dict or set of run-time length is described, by lists.
         self.numbers = False  # Whether the serial numbers of objects are described.
         self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
+        self.open_pools: list[pools.Pool] = []
 
     def __call__(self, value: Any, depth: int = 0) -> AbstractValue:
         from anabranch.capture.builtins import lists
@@ -53,9 +53,7 @@ class Snapshot(Describer):
         if type(value) is OpenTuple:  # A pattern has no such tuple, so its length is pinned.
             value = self.m.operation(functools.partial(lists.static_items, self.m, value))
         found = super().__call__(int(value) if type(value) is Address else value, depth)
-        if isinstance(found, abstract.Many) and any(map(self._names_an_object, abstract.walk(found))):
-            return self._by_value(found, depth)
-        return found
+        return found if depth else self._by_value(found, True, depth)
 
     def _object(self, value: Any, depth: int) -> AbstractValue:
         """An identity is part of the kind, so that no other object is unified with this one."""
@@ -63,23 +61,40 @@ class Snapshot(Describer):
         identity = self.identities.get(id(value))
         return dataclasses.replace(found, kind=(*found.kind, identity)) if identity else found
 
-    def _names_an_object(self, shape: AbstractValue) -> bool:
-        return isinstance(shape, abstract.Same) and self.opens(shape.value)
+    def _is_reference(self, shape: AbstractValue) -> bool:
+        return self.opens(shape.value) if isinstance(shape, abstract.Same) else bool(abstract.pool_of(shape))
 
-    def _by_value(self, rows: abstract.Many, depth: int) -> AbstractValue:
-        """A graph list that names older objects by identity, with their present contents in their places."""
+    def _by_value(self, shape: Any, when: Any, depth: int) -> AbstractValue:
+        """With their present contents for handles, and for the older objects that graph lists name by identity.
 
-        def opened(shape: Any) -> AbstractValue:
-            if isinstance(shape, abstract.Parts):
-                return dataclasses.replace(shape, parts=tuple(map(opened, shape.parts)))
-            if isinstance(shape, abstract.OneOf):
-                return dataclasses.replace(shape, options=tuple(map(opened, shape.options)))
-            if isinstance(shape, abstract.Many) and any(map(self._names_an_object, abstract.walk(shape))):
-                raise Refusal("an object is held two levels deep in lists of run-time length", "append a copy")
-            return self(shape.value, depth + 1) if self._names_an_object(shape) else shape
+        The leaves are defined only if the bool `when` holds. Without it, only the structure is wanted.
+        """
+        if not any(map(self._is_reference, abstract.walk(shape))):
+            return shape
+        if isinstance(shape, abstract.Same):
+            return self._by_value(self(shape.value, depth + 1), when, depth + 1)
+        if pool := abstract.pool_of(shape):
+            return self._pooled(pool, shape.parts[0].value, when, depth + 1)
+        if isinstance(shape, abstract.Parts):
+            return dataclasses.replace(shape, parts=tuple(self._by_value(x, when, depth + 1) for x in shape.parts))
+        if isinstance(shape, abstract.OneOf):
+            whens = itertools.repeat(None) if when is None else [ops.apply("and", when, x) for x in shape.conditions]
+            return dataclasses.replace(
+                shape, options=tuple(map(self._by_value, shape.options, whens, itertools.repeat(depth)))
+            )
+        item = Unifier().item(self._by_value(shape.item, None, depth + 1))
+        if when is None:
+            return abstract.Many(item)
+        return abstract.Many(item, tuple(packing.converted(shape, item, lambda x: self._by_value(x, True, depth + 1))))
 
-        item = Unifier().item(opened(rows.item))
-        return abstract.Many(item, tuple(packing.converted(rows, item, opened)))
+    def _pooled(self, pool: pools.Pool, row: Any, when: Any, depth: int) -> AbstractValue:
+        if pool in self.open_pools:
+            cause = f"a `{type(pool.model).__name__}` leaves the graph, and it is linked to any number of its like"
+            raise Refusal(cause, "pass on the values that it holds")
+        self.open_pools.append(pool)
+        found = self._by_value(pool.copy(row, when, self.numbers), when, depth)
+        self.open_pools.pop()
+        return found
 
     def contents(self, owner: Any) -> dict[Any, Any]:
         from anabranch.capture.builtins import dicts, lists
@@ -117,6 +132,7 @@ def count_references(m: Machine, values: list[Any], opens: Callable[[Any], bool]
     snapshot = Snapshot(m, opens)
     snapshot.spreads = True
     snapshot.count(list(values))
+    pools.reached(snapshot)
     return snapshot.references + collections.Counter(list(snapshot.kept))
 
 
@@ -197,7 +213,7 @@ def of_shape(shape: AbstractValue, numbers: Iterator[int], constant: Callable[[A
             made, identity = _object(model, fields), kind[3:]  # type: ignore[index]
             if identity:
                 made = _options(made, lambda form: dataclasses.replace(form, identity=identity[0]))
-            return p.sequence(p.Numbered, [fields[SERIAL], made]) if SERIAL in fields else made
+            return p.Object(p.NUMBERED, (fields[SERIAL], made)) if SERIAL in fields else made
     return p.Const(None)
 
 
@@ -221,7 +237,7 @@ def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Patter
 
 def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
     cls = type(model)
-    if TABLE in fields:
+    if TABLE in fields and isinstance(model, dict):
         raise _has_run_time_keys()
     if cls is list:
         return fields[ITEMS]

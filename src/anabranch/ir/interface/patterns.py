@@ -121,8 +121,8 @@ class Fetched:
     position: int
 
 
-class Numbered(tuple[Any, ...]):
-    """The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object."""
+# The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object.
+NUMBERED = ClassRef("Numbered", "tuple", ("_serial", "_object"))
 
 
 class Missing(enum.Enum):
@@ -164,7 +164,7 @@ def walk(pattern: Pattern) -> Iterator[Pattern]:
 
 def shares_objects(pattern: Pattern) -> bool:
     objects = [part for part in walk(pattern) if isinstance(part, (Object, Repeated))]
-    return any(part.identity or (isinstance(part, Object) and part.cls.real is Numbered) for part in objects)
+    return any(part.identity or (isinstance(part, Object) and part.cls == NUMBERED) for part in objects)
 
 
 def leaves(pattern: Pattern) -> list[int]:
@@ -190,7 +190,7 @@ def build(pattern: Pattern, row: Any, made: dict[Any, Any] | None = None) -> Any
             if identity not in made:
                 made[identity] = build(dataclasses.replace(pattern, identity=0), row, made)
             return made[identity]
-        case Object(cls, (serial, value)) if cls.real is Numbered:
+        case Object(cls, (serial, value)) if cls == NUMBERED:
             key = -build(serial, row)  # Serial numbers and identities are both positive.
             if key not in made:
                 made[key] = build(value, row, made)

@@ -73,3 +73,5 @@ class Signature:
     aliases: tuple[Alias, ...] = ()
     identical: tuple[tuple[int, int, bool], ...] = ()  # Pairs of inputs, and whether they must be one tensor or two.
     requires_grad: tuple[RequiresGrad, ...] = ()
+    # The results that are made under a `torch.inference_mode` of the program's own, each with its flag.
+    inference: tuple[tuple[int, bool], ...] = ()
