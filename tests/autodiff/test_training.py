@@ -282,9 +282,7 @@ def test_a_function_may_ask_for_none_in_place_of_zeros():
 def test_opaque_operators_use_pytorch_autograd(backend):
     def f(m, n: int):
         for _ in range(n):
-            m = torch.linalg.matrix_exp(m * 0.1)
-            if backend == "torch":
-                m = m + torch.fft.fft(m).abs() * 0.1
+            m = m * 0.5 + torch.linalg.eigvals(m).abs().sum() * 0.1
         return m
 
     agree(f, (torch.rand(3, 3, requires_grad=True), 2), backend=backend)

@@ -105,7 +105,7 @@ def shifted(a):
             return factor, shift, linalg.svdvals(a), linalg.inv(a)
         except linalg.LinAlgError:
             if shift > 4:
-                return linalg.inv(a * 0), shift, a[0], a
+                linalg.inv(a * 0)
             shift += 1.5
 
 
@@ -131,6 +131,6 @@ def test_a_handler_ships_in_a_file_and_as_c(tmp_path):
         [sys.executable, "-c", WITHOUT_PYTORCH, tmp_path / "model.abp"], capture_output=True, text=True
     )
     assert done.stdout.split() == ["1.5", "_LinAlgError"], done.stderr
-    folder = exported.build(program, tmp_path / "c", exported.SANITIZED)
+    folder = exported.build(program, tmp_path / "c", "CFLAGS=-O0")
     exported.assert_same(exported.outputs(exported.run(folder, [a])), shifted(a))
     assert "LinAlgError: linalg.inv: The diagonal element 1 is zero" in exported.run(folder, [hopeless]).stderr

@@ -147,11 +147,11 @@ def test_every_blocker_is_reported_with_its_line(tmp_path):
             x = x.view(2, -1).flatten()
         except RuntimeError:
             pass
-        return torch.special.bessel_j0(halve(x)), runs
+        return torch.histogram(halve(x), 2).hist, runs
 
     with pytest.raises(ab.ExportError) as caught:
         ab.capture(blocked, X).to_onnx(tmp_path / "m.onnx")
-    for part in ("recursive", "halve(x / 2) + 1", "bessel_j0", "list of lists", "`except`", "test_models.py:"):
+    for part in ("recursive", "halve(x / 2) + 1", "histogram", "list of lists", "`except`", "test_models.py:"):
         assert part in str(caught.value)
     assert not list(tmp_path.iterdir())
 

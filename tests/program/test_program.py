@@ -245,17 +245,17 @@ def test_classes_come_back_with_their_names_fields_and_bases(capture):
 
 def test_what_a_file_cannot_hold_is_listed_at_once(tmp_path):
     def unportable(x):
-        return torch.special.bessel_j0(x), len
+        return torch.histogram(x, 2).hist, len
 
     program = ab.capture(unportable, X)
-    assert len(program.opaque_ops) == 1 and "bessel_j0" in program.opaque_ops[0]
-    np.testing.assert_allclose(program(X.numpy())[0], torch.special.bessel_j0(X))
+    assert len(program.opaque_ops) == 1 and "histogram" in program.opaque_ops[0]
+    np.testing.assert_allclose(program(X.numpy())[0], torch.histogram(X, 2).hist)
     with pytest.raises(
-        ab.ExportError, match=r"(?s)test_program.py:\d+: .*bessel_j0.*return torch.special.*no portable"
+        ab.ExportError, match=r"(?s)test_program.py:\d+: .*histogram.*return torch.histogram.*no portable"
     ):
         program.save(tmp_path / "p.abp")
     assert not list(tmp_path.iterdir())
-    assert all(any("bessel_j0" in why for _, why in found) for found in program.obstacles().values())
+    assert all(any("histogram" in why for _, why in found) for found in program.obstacles().values())
 
 
 def test_the_text_shows_source_lines_and_weights_are_constants():

@@ -12,7 +12,7 @@ def solve(x, axis, verbose=False):
         print(x)
     for scale in (1, 2):
         x = x * scale
-    return torch.special.bessel_j0(x.sum(axis))
+    return torch.histogram(x.sum(axis), 2).hist
 
 
 def line_with(text, part):
@@ -36,8 +36,8 @@ def test_lists_every_obstacle_at_once():
         return x if x.sum() < 1 else fall(x / 2) + fall(x / 3)
 
     def both(x):
-        y = torch.special.bessel_j0(x)
-        return fall(torch.special.bessel_j1(y))
+        y = torch.histogram(x, 2).hist
+        return fall(torch.histogram(y, 3).hist)
 
     assert len({place.line for place, _ in ab.explain(both, torch.ones(2)).obstacles["onnx"] if place}) >= 3
 

@@ -1,5 +1,7 @@
 """Operators with no definition: opaque nodes, custom operators, and `register_op`."""
 
+import functools
+
 import pytest
 import torch
 
@@ -47,27 +49,28 @@ def bump(x: torch.Tensor, by: int) -> None:
 def test_opaque_nodes_serve_every_size(backend):
     def run(a, b, steps):
         for _ in range(steps):
-            b = torch.linalg.solve(a, b)
+            b = torch.linalg.ldl_solve(*torch.linalg.ldl_factor(a), b[:, None])[:, 0]
             bump(b[:1], steps)
         kept, count = large(b, 0.25)
-        return torch.linalg.slogdet(a).logabsdet, torch.special.bessel_j0(b), torch.ops.torchlib_test.twice(kept), count
+        return torch.histogram(b, 3).hist, torch.ops.torchlib_test.twice(kept), count
 
     check(run, *[(square(n), torch.ones(n), steps) for n, steps in [(3, 2), (1, 0), (5, 4)]], backend=backend)
 
 
 def test_opaque_writes_reach_views_and_arguments():
     def run(x, y):
-        x[1:].nextafter_(y[1:])
-        torch.linalg.inv(y, out=x.T)
-        return x.igamma_(y.abs()).nan_to_num_()
+        torch.linalg.ldl_solve(*torch.linalg.ldl_factor(y), y + 1, out=x.T)
+        bump(x[1:], 2)
+        return x.nan_to_num_()
 
     check(run, (square(3), square(3)), (square(2), square(2)))
 
 
 def test_random_opaque_nodes_keep_their_order_even_if_unused():
     def run(x):
-        torch.poisson(x)
-        return torch.poisson(x), torch.poisson(x), torch.rand(2), x.cauchy_()
+        draw = functools.partial(torch.rrelu, -x, training=True)
+        draw()
+        return draw(), draw(), torch.rand(2)
 
     check(run, (torch.full((5,), 9.0),))
 
@@ -87,7 +90,7 @@ def test_a_generator_of_the_users_advances_once_for_each_draw():
 
 def test_gradients_pass_through_opaque_nodes():
     def run(a):
-        return (twice(torch.linalg.inv(a)) ** 2).sum()
+        return (twice(torch.linalg.eigvals(a).abs()) ** 2).sum()
 
     a = square(3).requires_grad_()
     torch.testing.assert_close(*(torch.autograd.grad(f(a), a) for f in (ab.jit(run, backend="torch"), run)))
@@ -95,7 +98,7 @@ def test_gradients_pass_through_opaque_nodes():
 
 def test_statistics_that_an_opaque_node_updates_get_no_history():
     def run(x, mean, variance):
-        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.5, 1e-5)[0]
+        return torch.ops.aten._batch_norm_with_update(x, None, None, mean, variance, 0.5, 1e-5)[0]
 
     x, mean = square(3).requires_grad_(), torch.zeros(3)
     ab.jit(run, backend="torch")(x, mean, torch.ones(3))
@@ -103,10 +106,10 @@ def test_statistics_that_an_opaque_node_updates_get_no_history():
 
 
 def test_an_opaque_node_raises_eagers_error():
-    compiled = ab.jit(lambda a: torch.linalg.cholesky(a), backend="torch")
+    compiled = ab.jit(lambda a: torch.histogram(a, 2), backend="torch")
     compiled(torch.eye(2))
-    with pytest.raises(torch.linalg.LinAlgError):
-        compiled(-torch.eye(2))
+    with pytest.raises(RuntimeError, match="not finite"):
+        compiled(torch.eye(2) / 0)
 
 
 def test_a_result_of_another_rank_is_an_error():
@@ -136,7 +139,7 @@ def test_complex_views_can_be_read_but_not_written():
     "function, cause",
     [
         (lambda x: x.unsqueeze_(0), "shape of a tensor in place"),
-        (lambda x: x.stride(), "lies in memory"),
+        (lambda x: x.storage_offset(), "lies in memory"),
         (lambda x: x.apply_(abs), "leaves the graph"),
         (lambda x: x.to_sparse(), "dense"),
         (lambda x: torch.add(x, 1, out=torch.empty(0)), "shape of a tensor in place"),

@@ -92,9 +92,9 @@ def test_a_mismatch_of_constant_sizes_is_certain():
 
 def test_an_opaque_result_has_known_sizes_only_if_nothing_varies():
     with graph((N, N), (3, 3)) as (region, x, y):
-        assert call(torch.linalg.inv, y).type.shape == (3, 3)
-        assert not any(isinstance(dim, int) for dim in call(torch.linalg.inv, x).type.shape)
-        call(torch.poisson, y)
+        assert call(torch.linalg.eigvals, y).type.shape == (3,)
+        assert not any(isinstance(dim, int) for dim in call(torch.linalg.eigvals, x).type.shape)
+        call(torch.rrelu, y, training=True)
     assert [node.has_effect for node in region.nodes if node.op is ops.opaque] == [False, False, True]
 
 

@@ -30,7 +30,7 @@ for backend in ("torch", "auto"):
     assert [compiled(x.detach()).item() for _ in range(3)] == [0.5625] * 3
     assert torch.autograd.grad(compiled(x), x)[0].item() == 1 / 16
 try:
-    ab.jit(lambda x: torch.histc(x.cauchy_()))(torch.ones(2))
+    ab.jit(lambda x: torch.histogram(x, 2))(torch.ones(2))
 except ab.Error as error:
     print(error)
 """

@@ -6,7 +6,7 @@ from anabranch.autodiff.variables import Variable, assign, copy_function, insert
 from anabranch.ir import INT, Builder, ListType, Module, Node, Region, Type, Value, ops
 from anabranch.ir.types import erase, instantiate
 
-_DRAWS = (ops.random, ops.bernoulli)
+_DRAWS = (ops.random, ops.bernoulli, ops.sample)
 _SKIPPED = (ops.emit, ops.store, ops.check, ops.overwrite)
 
 

@@ -35,7 +35,7 @@ from anabranch.ir import (
 from anabranch.ir.rewrite import Rewriter
 
 _PICKS = (ops.select, ops.index, ops.size)
-_EFFECTS = {ops.emit: "printing", ops.random: "a random draw", ops.bernoulli: "a random draw"}
+_EFFECTS = {ops.emit: "printing", **dict.fromkeys((ops.random, ops.bernoulli, ops.sample), "a random draw")}
 _CALLS = (ops.call, ops.checkpoint, ops.batch_call)
 
 

@@ -14,6 +14,7 @@ class Mode:
     default_dtype: torch.dtype = torch.float32
     default_device: str = "cpu"
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # The device types on which it is on.
+    takes_gradients: bool = True  # False where it is certain that no gradient will pass through the call.
 
 
 class Unsupported(Exception):

@@ -49,6 +49,13 @@ WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
 FUSED_ATTENTION = "_native_multi_head_attention"
 FUSED_ENCODER_LAYER = "_transformer_encoder_layer_fwd"
 IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
+PACK_PADDED, PAD_PACKED = "_pack_padded_sequence", "_pad_packed_sequence"
+LU_WITH_INFO, FUNCTIONAL_BATCH_NORM = "_lu_with_info", "_native_batch_norm_legit"
+SAFE_SOFTMAX, SOFTMAX_BACKWARD = "_safe_softmax", "_softmax_backward_data"
+# What `torch.distributions` calls.
+IS_ALL_TRUE, IS_ANY_TRUE = "_is_all_true", "_is_any_true"
+STANDARD_GAMMA, SAMPLE_DIRICHLET, DIRICHLET_GRAD = "_standard_gamma", "_sample_dirichlet", "_dirichlet_grad"
+INFER_SIZE = find("torch._C:_infer_size")
 NESTED_FROM_MASK = find("torch:_nested_tensor_from_mask")
 BINDINGS = (FUNCTIONS, NN, _TensorBase)
 _MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}

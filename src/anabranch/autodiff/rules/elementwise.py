@@ -9,8 +9,9 @@ from typing import Any
 from anabranch.autodiff.adjoints import zeros_like
 from anabranch.autodiff.rules.table import conjugate, tensor_rule, unbroadcast, where
 from anabranch.autodiff.state import Gradients
-from anabranch.ir import Op, Value, ops
+from anabranch.ir import DType, Op, Value, ops
 from anabranch.ir.derivatives import is_linear
+from anabranch.ir.ops import draws
 
 
 def _sign(x: Value) -> Value:
@@ -132,3 +133,11 @@ def _elementwise(d: Gradients, g: Value, y: Value, *operands: Value, **attrs: An
         if partial is not None:
             shape = x.type.shape if y.node.op is ops.keep_history else y.type.shape
             d.give(x, lambda: unbroadcast(partial(g, *at, **attrs), x, shape))  # noqa: B023
+
+
+@tensor_rule(ops.sample)
+def _sample(d: Gradients, g: Value, y: Value, first: Value, *others: Value, kind: str) -> None:
+    if kind != "gamma":
+        return d.give(first, lambda: ops.full(0, *first.shape, dtype=g.dtype, device=g.device))
+    slope = draws.gamma_slope(*(ops.cast(x, dtype=DType.float64) for x in (y, first)))
+    d.give(first, lambda: g * ops.cast(slope, dtype=g.dtype))

@@ -21,10 +21,12 @@ from anabranch.ir.types import erase
 from anabranch.torchlib import private
 
 # In the order of their numbers in kernels.h and random.h. "chances" is the operation `bernoulli`.
-_KINDS = ("uniform", "normal", "exponential", "bernoulli", "serial_normal", "integer", "chances", "permutation")
+_KINDS = ("uniform", "normal", "exponential", "bernoulli", "serial_normal", *kernels.SAMPLERS)
+_KINDS += ("integer", "chances", "permutation")
 _ELEMENTS = {torch.int64: 4, torch.float32: 5, torch.float64: 6, torch.float16: 7, torch.bfloat16: 8}
 _TRIAL_COUNTS = (3, 16, 701)  # Below a block of normal samples, one block, and more words than the state has.
 _TRIAL_PARAMETERS = {"integer": [(-3, 2**28 - 4), (0, 2**28)], "permutation": [(0, 0)]}
+_BY_TENSORS = {"chances": torch.bernoulli, **kernels.SAMPLERS}
 _HOSTED = -1  # `AB_HOSTED` of kernels.h.
 
 
@@ -41,7 +43,7 @@ class _Draw(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("kind", "element")),
         *((name, ctypes.c_double) for name in ("a", "b")),
         *((name, ctypes.c_int64) for name in ("low", "high")),
-        *((name, ctypes.c_void_p) for name in ("chances", "y")),
+        *((name, ctypes.c_void_p) for name in ("first", "second", "y")),
         ("count", ctypes.c_int64),
     ]
 
@@ -66,6 +68,12 @@ def _has_known_layout() -> bool:
     return fits and bool(matches(ctypes.c_void_p(address), ctypes.c_void_p(state.data_ptr())))
 
 
+def _trial_parameters(kind: str, chances: torch.Tensor) -> list[torch.Tensor]:
+    """They reach each of a sampler's methods."""
+    sizes = chances.flip(0) ** 2 * 90
+    return {"binomial": [sizes.round(), chances], "gamma": [sizes], "poisson": [sizes]}.get(kind, [chances])
+
+
 @functools.cache
 def reproduces(kind: str, half: torch.dtype | None = None) -> bool:
     """Whether twister.c draws PyTorch's numbers, and leaves a generator where PyTorch does.
@@ -82,11 +90,12 @@ def reproduces(kind: str, half: torch.dtype | None = None) -> bool:
         for a, b in [(-3, 200)] if half and whole else _TRIAL_PARAMETERS.get(kind, [(0.3, 2.0)]):
             for count in _TRIAL_COUNTS:
                 chances, got = (torch.linspace(0, 1, count, dtype=dtype, device="cpu") for _ in range(2))
-                places = chances.data_ptr(), got.data_ptr()
+                given = _trial_parameters(kind, chances)
+                places = given[0].data_ptr(), given[-1].data_ptr(), got.data_ptr()
                 draw = _Draw(_KINDS.index(kind), _ELEMENTS[dtype], a, b, int(a), int(b), *places, count)
                 fill(ctypes.byref(sampler), ctypes.byref(draw))
-                if kind == "chances":
-                    want = torch.bernoulli(chances, generator=theirs)
+                if kind in _BY_TENSORS:
+                    want = _BY_TENSORS[kind](*given, generator=theirs)
                 else:
                     want = kernels.random(kind, a, b, (count,), dtype, torch.device("cpu"), theirs)
                 if not (torch.equal(got, want) if whole else torch.allclose(got, want, rtol=tolerance, atol=1e-5)):
@@ -106,7 +115,7 @@ def generator_words() -> tuple[int, int]:
 
 
 def _needs_pytorch(node: Node) -> bool:
-    if node.op not in (ops.random, ops.bernoulli):
+    if node.op not in (ops.random, ops.bernoulli, ops.sample):
         return False
     kind, dtype = node.attrs.get("kind", "chances"), node.result.dtype
     return not (reproduces(kind, getattr(torch, dtype.name)) if dtype.is_half else reproduces(kind))
@@ -119,13 +128,13 @@ class _Delegator(Rewriter):
         made = node.result.type
 
         def draw(*given: Any) -> list[torch.Tensor]:
-            if node.op is ops.bernoulli:
-                return [torch.bernoulli(*given)]
+            if node.op is not ops.random:
+                return [_BY_TENSORS[node.attrs.get("kind", "chances")](*given)]
             a, b, *shape = given
             return [kernels.random(node.attrs["kind"], a, b, shape, getattr(torch, made.dtype.name), made.device)]
 
         (drawn,) = ops.opaque(*operands, name="a random draw", function=draw, results=(erase(made),), effect=True)
-        return [ops.reshape(drawn, *(operands[0].shape if node.op is ops.bernoulli else operands[2:]))]
+        return [ops.reshape(drawn, *(operands[2:] if node.op is ops.random else operands[0].shape))]
 
 
 def with_eager_draws(module: Module) -> Module:

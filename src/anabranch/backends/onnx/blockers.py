@@ -47,6 +47,8 @@ def _type_reason(type_: Type) -> str | None:
 def _node_reasons(node: Node, function: str, module: Module) -> Iterator[str]:
     if node.op is ops.opaque:
         yield f"{node.attrs['name']} calls into PyTorch or Python"
+    elif node.op is ops.sample:
+        yield f"ONNX has no operator for draws from the {node.attrs['kind']} distribution"
     elif node.op in LACKING:
         yield f"ONNX has no operator for {LACKING[node.op]}"
     elif node.op is ops.probe and not is_foreseeable(node.regions[0]):

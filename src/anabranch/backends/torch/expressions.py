@@ -50,6 +50,7 @@ _TEMPLATES = {
     "to_device": "{0}.to({device})",
     "iota": "torch.arange({0}, device={device})",
     "bernoulli": "torch.bernoulli({0})",
+    "sample": "kernels.SAMPLERS[{kind}]({all})",
     "silu": "F.silu({0})",
     "logsumexp": "{0}.logsumexp({axis}, True)",
     "linear": "F.linear({all})",

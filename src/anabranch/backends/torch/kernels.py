@@ -20,6 +20,11 @@ from anabranch.torchlib import private
 
 # PyTorch applies fewer writes than this in order, on one thread.
 SERIAL_ELEMENTS = 3000
+SAMPLERS: dict[str, Any] = {
+    "gamma": private.find(f"torch:{private.STANDARD_GAMMA}", "a gamma draw"),
+    "poisson": torch.poisson,
+    "binomial": torch.binomial,
+}
 _REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
 
 

@@ -58,24 +58,6 @@ def _resize_as(x: torch.Tensor, the_template: torch.Tensor) -> Any:
     return _resize(x, the_template.shape)
 
 
-@replaces(torch.as_strided, torch.Tensor.as_strided)
-def _as_strided(input: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """Only the tensor's own elements can be shown, and only the first has a known place unless it is row-major."""
-    if len(size) != len(stride) or any(number < 0 for number in (*size, *stride)):
-        raise RuntimeError("as_strided needs as many strides as sizes, and none of them negative")
-    steps = [(count - 1) * step for count, step in zip(size, stride, strict=True)]
-    is_inside = storage_offset is None and sum(steps) < input.numel() and 0 not in size
-    intrinsics.require(is_inside, "`as_strided` has an offset, is empty, or reaches past its tensor")
-    if len(size) == 0:
-        return input[(0,) * input.dim() + (...,)]
-    intrinsics.require(input.is_contiguous(), "`as_strided` is called on a tensor that is not contiguous")
-    view = input.view(-1)
-    for axis in range(len(size)):  # The last axis is the stretch of memory that the axes still to come reach.
-        view = view.unfold(axis, sum(steps[axis + 1 :]) + 1, max(stride[axis], 1))
-        view = view.narrow(axis, 0, size[axis] if stride[axis] else 1)
-    return view.squeeze(-1).expand(tuple(size))
-
-
 @replaces(torch.Tensor.set_)
 def _set(x: torch.Tensor, source: Any) -> Any:
     if not isinstance(source, torch.Tensor) or x.requires_grad or source.requires_grad or source.dtype is not x.dtype:

@@ -81,7 +81,8 @@ def mode(m: Machine) -> torchlib.Mode:
     """Inside an operation. Where no gradient is ever taken, nothing needs to be detached."""
     modes = m.heap.fields[id(m.ambient)]
     grad = not m.plan.tracks_gradients or (m.decide(modes["grad"]) and not modes["inference"])
-    return _mode(grad, m.concrete(modes["dtype"]), modes["device"], m.concrete(modes["autocast"]))
+    dtype, autocast = m.concrete(modes["dtype"]), m.concrete(modes["autocast"])
+    return _mode(grad, dtype, modes["device"], autocast, grad and m.plan.tracks_gradients)
 
 
 def track_gradients(m: Machine) -> None:

@@ -34,6 +34,7 @@ from anabranch.ir.ops.composites import (
     windows,
 )
 from anabranch.ir.ops.control import PROBED_ERRORS, call, if_, loop, probe
+from anabranch.ir.ops.draws import sample
 from anabranch.ir.ops.effects import check, emit, opaque, store
 from anabranch.ir.ops.elementwise import (
     abs_,

@@ -13,7 +13,7 @@ from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.activations import log_sigmoid
 from anabranch.torchlib.families.products import pairwise_distance
-from anabranch.torchlib.families.special import x_log_y
+from anabranch.torchlib.families.special.functions import x_log_y
 from anabranch.torchlib.promotion import cast, promoted
 from anabranch.torchlib.registry import define
 

@@ -10,7 +10,7 @@ import torch
 
 from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage
+from anabranch.torchlib import private, storage
 from anabranch.torchlib.arguments import (
     Number,
     axis_of,
@@ -26,7 +26,7 @@ from anabranch.torchlib.arguments import (
 from anabranch.torchlib.context import Mode, Unsupported, only
 from anabranch.torchlib.convert import to_device, to_dtype, to_torch_dtype
 from anabranch.torchlib.promotion import as_tensor, checked, result_type
-from anabranch.torchlib.registry import define
+from anabranch.torchlib.registry import DEFINITIONS, define
 
 
 class Size(tuple[Any, ...]):
@@ -145,6 +145,7 @@ _QUESTIONS: dict[str, Any] = {
 }
 for _names, _emit in _QUESTIONS.items():
     define(_names, metadata=True)(_emit)
+DEFINITIONS[private.INFER_SIZE] = DEFINITIONS[torch.broadcast_shapes]
 
 
 @define("Tensor.item", metadata=True)
@@ -322,8 +323,8 @@ def _refuse(names: str, reason: str) -> None:
 
 
 _refuse(
-    """Tensor.stride Tensor.storage_offset Tensor.is_contiguous Tensor.data_ptr Tensor.untyped_storage Tensor.is_set_to
-    Tensor.is_pinned is_conj is_neg is_inference as_strided as_strided_ as_strided_copy as_strided_scatter""",
+    """Tensor.storage_offset Tensor.is_contiguous Tensor.data_ptr Tensor.untyped_storage Tensor.is_set_to
+    Tensor.is_pinned is_conj is_neg is_inference as_strided_""",
     "depends on how a tensor lies in memory, which a graph does not keep; use views such as `unfold` or `reshape`",
 )
 _refuse(

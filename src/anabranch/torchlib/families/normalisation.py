@@ -165,6 +165,10 @@ def batch_norm(
     eps: Any,
     cudnn_enabled: bool = True,
 ) -> Value:
+    if x.rank == 1:  # Eager looks for no channels in a tensor without elements.
+        require(same(x.size(0), 0), "Dimension out of range: batch_norm needs channels", kind=IndexError)
+        only(weight is None and bias is None)
+        return x
     axes = [0, *range(2, x.rank)] if training else None
     return _normalise(x, weight, bias, (running_mean, running_var), axes, momentum, eps)
 

@@ -26,6 +26,7 @@ from anabranch.torchlib.arguments import (
     number,
     real,
     require,
+    require_all,
     same,
     same_shape,
     surely,
@@ -437,12 +438,27 @@ def cosine_similarity(x1: Value, x2: Value, dim: Any = 1, eps: Any = 1e-8) -> Va
     return b.fold(units[0] * units[1], "sum", axes)
 
 
+def _observation_weights(x: Value, weights: Value, name: str, is_whole: bool) -> Value:
+    fits = weights.rank <= 1 and (weights.dtype.is_integer if is_whole else weights.dtype.is_float)
+    require(fits and same(b.numel(weights), x.size(1)), f"cov(): {name} needs one fitting number for each observation")
+    require_all(weights >= 0, f"cov(): {name} cannot be negative")
+    return b.reshape(cast(weights, x.dtype), [x.size(1)])
+
+
 @define("cov", widen=True)
-def cov(x: Value, *, correction: Any = 1, fweights: None = None, aweights: None = None) -> Value:
-    only(x.rank <= 2 and x.dtype.is_float and fweights is None and aweights is None)
-    x = b.with_rank(x, 2)
-    centred = x - b.average(x, [1], True)
-    return views.squeeze(ops.matmul(centred, b.swap(centred)) / b.maximum(x.size(1) - integer(correction), 0))
+def cov(x: Value, *, correction: Any = 1, fweights: Any = None, aweights: Any = None) -> Value:
+    only(x.rank <= 2 and x.dtype.is_float and (aweights is None or aweights.dtype is x.dtype))
+    x, correction = b.with_rank(x, 2), integer(correction)
+    if fweights is None and aweights is None:
+        centred = x - b.average(x, [1], True)
+        return views.squeeze(ops.matmul(centred, b.swap(centred)) / b.maximum(x.size(1) - correction, 0))
+    shares = 1 if aweights is None else _observation_weights(x, aweights, "aweights", False)
+    weights = shares if fweights is None else shares * _observation_weights(x, fweights, "fweights", True)
+    total = b.fold(weights, "sum")
+    require(ops.item(total.ne(0)), "cov(): weights sum to zero, can't be normalized")
+    centred = x - b.fold(x * weights, "sum", [1], True) / total
+    freedom = total - (correction if aweights is None else correction * b.fold(weights * shares, "sum") / total)
+    return views.squeeze(ops.matmul(centred, b.swap(centred * weights)) / where(freedom <= 0, 0, freedom))
 
 
 @define("corrcoef", widen=True)

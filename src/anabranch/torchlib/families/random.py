@@ -63,10 +63,10 @@ def _fitting(into: Value, shape: Sequence[Number], dtype: DType, device: str) ->
 def draw_like(x: Value, kind: str, first: Number, second: Number = 0.0, shape: Sequence[Number] | None = None) -> Value:
     if shape is not None:
         return _draw(kind, first, second, shape, x.dtype, x.device)
-    return _as_laid_out(x, lambda shape: _draw(kind, first, second, shape, x.dtype, x.device))
+    return as_laid_out(x, lambda shape: _draw(kind, first, second, shape, x.dtype, x.device))
 
 
-def _as_laid_out(x: Value, draw: Callable[[list[Number]], Value], memory_format: Any = None) -> Value:
+def as_laid_out(x: Value, draw: Callable[[list[Number]], Value], memory_format: Any = None) -> Value:
     """Eager fills a tensor like `x` in the order of its memory."""
     drawn = draw(list(x.shape))
     return drawn if x.rank < 2 or memory_format is torch.contiguous_format else ops.arranged(drawn, x, rule="filled")
@@ -85,7 +85,7 @@ def _standard(name: str, kind: str) -> None:
     @like
     def make_like(x: Value, *, generator: None = None, **options: Any) -> Value:
         only(generator is None)
-        return _as_laid_out(
+        return as_laid_out(
             x,
             lambda shape: _draw(kind, 0.0, 1.0, shape, **placement(x.dtype, x.device, **options)),
             options.get("memory_format"),
@@ -126,7 +126,7 @@ def randint(
 def randint_like(x: Value, *bounds: Any, low: Any = 0, high: Any = None, **options: Any) -> Value:
     given = bounds if high is None else (*bounds, high)
     low, high = given if len(given) == 2 else (low, *given)
-    return _as_laid_out(
+    return as_laid_out(
         x,
         lambda shape: _integers(low, high, shape, **placement(x.dtype, x.device, **options)),
         options.get("memory_format"),
@@ -227,7 +227,7 @@ def bernoulli_(x: Value, p: Any = 0.5, *, generator: None = None) -> Value:
     def by_memory() -> Value:
         """Each element still has its own chance, so the draws are PyTorch's fractions, laid out like `x`."""
         dtype = DType.float64 if p.dtype is DType.float64 else DType.float32
-        fractions = _as_laid_out(x, lambda shape: _draw("uniform", 0.0, 1.0, shape, dtype, x.device))
+        fractions = as_laid_out(x, lambda shape: _draw("uniform", 0.0, 1.0, shape, dtype, x.device))
         return cast(fractions < cast(chances, dtype), x.dtype)
 
     _require_chances(chances)

@@ -52,10 +52,12 @@ def _require_within(index: Value, x: Value) -> None:
 
 @define("gather")
 def gather(x: Value, dim: Any, index: Value, *, sparse_grad: bool = False) -> Value:
-    only(not sparse_grad)
-    axis, source, places = axis_of(dim, x.rank), b.with_axis(x), b.with_axis(_index(index))
-    only(places.rank == source.rank)
-    return b.reshape(b.gather(source, axis, places), index.shape)
+    only(not (sparse_grad and MODE.get().takes_gradients))
+    axis, source = axis_of(dim, x.rank), b.with_axis(x)
+    if index.dtype not in (DType.int32, DType.int64) or max(index.rank, 1) != source.rank:  # Only an empty one may be.
+        require(same(b.numel(index), 0), "gather(): Expected an int32 or int64 index with the dimensions of the input")
+        return b.reshape(b.narrow(b.flat(x), 0, 0, 0), index.shape)
+    return b.reshape(b.gather(source, axis, b.with_axis(_index(index))), index.shape)
 
 
 @define("take_along_dim")
@@ -306,11 +308,14 @@ def embedding(
     sparse: bool = False,
 ) -> Value:
     require(weight.rank == 2, "'weight' must be 2-D")
-    only(not ((sparse or scale_grad_by_freq) and MODE.get().grad))
+    only(not (sparse and MODE.get().takes_gradients))
     index = _index(x)
     if max_norm is not None:
         _renormalise(weight, index, max_norm, norm_type)
     rows = b.lookup(weight, index)
+    if scale_grad_by_freq and MODE.get().takes_gradients:
+        uses = b.put(b.filled(weight, 0, weight.shape[:1]), ops.like(weight, 1), index, combine="add")
+        rows = ops.keep_history(rows, b.reshape(rows / b.unsqueeze(b.lookup(uses, index), index.rank), rows.shape))
     if padding_idx is None:
         return rows
     padding = _padding_row(padding_idx, weight)
@@ -332,7 +337,8 @@ def embedding_bag(
     padding_idx: Any = None,
 ) -> Value:
     only(weight.rank == 2 and weight.dtype.is_float and mode in ("sum", "mean", "max"))
-    only(not ((sparse or scale_grad_by_freq) and MODE.get().grad) and x.rank == (2 if offsets is None else 1))
+    only(not ((sparse or scale_grad_by_freq) and MODE.get().takes_gradients))
+    only(x.rank == (2 if offsets is None else 1))
     index = b.flat(_index(x))
     if offsets is None:
         bags, bag = x.size(0), b.flat(b.expand(b.positions(x, 0), x.shape))

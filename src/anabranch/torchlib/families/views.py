@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import (
     Number,
     axes_of,
@@ -22,11 +25,13 @@ from anabranch.torchlib.arguments import (
     items,
     require,
     same,
+    same_shape,
     spread,
     surely,
 )
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import Unsupported, only
 from anabranch.torchlib.convert import to_dtype
+from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
 
 
@@ -383,3 +388,48 @@ def unfold(x: Value, dimension: Any, size: Any, step: Any) -> Value:
         return ops.gather_view(x, within)
     starts = b.unsqueeze(ops.iota((x.size(axis) - size) // step + 1, device=x.device) * step, 1)
     return ops.gather_view(x, b.move(b.take(places, axis, starts + within), axis + 1, x.rank))
+
+
+def _require_row_major(x: Value, name: str) -> None:
+    message = f"{name} is captured only for a contiguous tensor; call `contiguous` first, or use `unfold` or `reshape`"
+    require(not x.rank or ops.has_order(x, order=tuple(range(x.rank))), message, kind=CaptureError)
+
+
+@define("Tensor.stride", metadata=True)
+def stride_of(x: Value, dim: Any = None) -> Any:
+    _require_row_major(x, "stride")
+    found = tuple(ops.product(b.maximum(size, 1) for size in x.shape[axis + 1 :]) for axis in range(x.rank))
+    require(dim is None or x.rank > 0, "Dimension specified but tensor has no dimensions", kind=IndexError)
+    return found if dim is None else found[axis_of(dim, x.rank)]
+
+
+@view("as_strided", "torch.as_strided_copy")
+def as_strided(x: Value, size: Any, stride: Any, storage_offset: Any = None) -> Value:
+    """An offset counts from the start of the storage, which the graph knows only if it made the tensor."""
+    shape, steps, start = integers(size), integers(stride), 0 if storage_offset is None else integer(storage_offset)
+    require(len(shape) == len(steps), "mismatch in length of strides and shape")
+    for each in (*shape, *steps, start):
+        require(each >= 0, "as_strided: sizes, strides and the offset must not be negative")
+    if storage_offset is not None:
+        maker = (x := storage.root(x)).node
+        if not maker or maker.regions or maker.op in (ops.call, ops.list_get) or maker.attrs.get("rule") == "parted":
+            raise Unsupported("an offset of as_strided counts in memory that the graph did not lay out; `clone` first")
+    elif not shape:  # The first element has a known place in any layout.
+        x = functools.reduce(lambda y, _: b.select(y, 0, 0), range(x.rank), x)
+    _require_row_major(x, "as_strided")
+    last = start + sum((count - 1) * step for count, step in zip(shape, steps, strict=True))
+    message = "as_strided reaches beyond the tensor that it is given; apply it to the whole"
+    require(same(ops.product(shape), 0) | (last < b.numel(x)), message, kind=CaptureError)
+    return ops.as_strided(ops.view(x, b.numel(x)), start, *shape, *steps)
+
+
+@define("as_strided_scatter")
+def as_strided_scatter(x: Value, src: Value, size: Any, stride: Any, storage_offset: Any = None) -> Value:
+    if storage_offset is not None:
+        as_strided(x, size, stride, storage_offset)  # Eager copies the whole storage, so it must be known.
+        only(storage.root(x) is x)
+    _require_row_major(x, "as_strided_scatter")
+    window = as_strided(copy := ops.clone(x), size, stride, storage_offset)
+    require(same_shape(src.shape, window.shape), "expected src to have a size equal to the slice of self")
+    storage.write(window, cast(src, x.dtype))
+    return copy

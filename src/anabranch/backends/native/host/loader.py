@@ -204,7 +204,7 @@ def _twister() -> types.ModuleType:
 
 def with_eager_draws(module: Module) -> Module:
     """A module for tensors, whose draws are eager's on any build of PyTorch."""
-    draws = any(node.op in (ops.random, ops.bernoulli) for node in module.walk())
+    draws = any(node.op in (ops.random, ops.bernoulli, ops.sample) for node in module.walk())
     return _twister().with_eager_draws(module) if draws else module
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from anabranch.ir import DType, Value, ops
 from anabranch.ir.ops import linalg
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import private
 from anabranch.torchlib.arguments import require, require_all, same, same_shape
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.linalg.operands import RESULTS, by_columns, matrices, nothing, require_success, square
@@ -47,9 +48,9 @@ def lu_factor(A: Value, *, pivot: Any = True) -> Any:
     return RESULTS.linalg_lu_factor(lu_factor_ex(A, pivot=pivot, check_errors=True)[:2])
 
 
-@define("torch._lu_with_info")  # What `torch.lu` calls. It never checks.
+@define(f"torch.{private.LU_WITH_INFO}")  # What `torch.lu` calls. It never checks.
 def lu_with_info(x: Value, pivot: Any = True, check_errors: Any = True) -> Any:
-    return RESULTS._lu_with_info(tuple(lu_factor_ex(x, pivot=pivot)))
+    return getattr(RESULTS, private.LU_WITH_INFO)(tuple(lu_factor_ex(x, pivot=pivot)))
 
 
 def _triangles(factors: Value) -> list[Value]:

@@ -135,6 +135,15 @@ def _random(low: Lowering, node: Node, a: Any, b: Any, *shape: Size) -> Tensor:
     return _draw(low, made, "real", [loops.Option(kind), a, b, element_type(dtype)], message)
 
 
+@rule("sample")
+def _sample(low: Lowering, node: Node, *given: Tensor) -> Tensor:
+    for first, second in zip(given[0].shape, given[-1].shape, strict=True):
+        low.require_equal(first, second, "the parameters have the sizes {} and {}")
+    kind, pointers = loops.Option(node.attrs["kind"]), [low.dense(x).pointer for x in (given[0], given[-1])]
+    made = low.empty(given[0].dtype, given[0].shape)
+    return _draw(low, made, "sample", [kind, element_type(made.dtype), *pointers], "a Poisson rate is negative")
+
+
 @rule("bernoulli")
 def _bernoulli(low: Lowering, node: Node, chance: Tensor) -> Tensor:
     parameters: list[loops.Operand] = [element_type(chance.dtype), low.dense(chance).pointer]

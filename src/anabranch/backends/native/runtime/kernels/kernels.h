@@ -65,12 +65,14 @@ typedef struct {
 } ab_generator;
 #define AB_HOSTED UINT64_MAX
 
-enum { AB_UNIFORM, AB_NORMAL, AB_EXPONENTIAL, AB_BERNOULLI, AB_SERIAL_NORMAL };
+enum { AB_UNIFORM, AB_NORMAL, AB_EXPONENTIAL, AB_BERNOULLI, AB_SERIAL_NORMAL, AB_GAMMA, AB_POISSON, AB_BINOMIAL };
 
 /* These give 0, or 1 when a parameter is outside the range of the distribution. See the operation `random`. */
 int ab_random_real(ab_generator *generator, int kind, double a, double b, int element, void *y, int64_t count);
 int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int element, void *y, int64_t count);
 int ab_random_permutation(ab_generator *generator, int element, void *y, int64_t count);
+int ab_random_sample(ab_generator *generator, int kind, int element, const void *first, const void *second, void *y,
+                     int64_t count);
 int ab_random_bernoulli(ab_generator *generator, int element, const void *chances, void *y, int64_t count);
 
 #endif

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdatomic.h>
 
-#include "random.h"
+#include "rejection.h"
 #include "thread_pool.h"
 #include "vector.h"
 
@@ -88,7 +88,7 @@ static void fill_batch(plan *p, int64_t start, int count) {
         for (int i = 0; i < count; i++) ab_put_integer(d.element, d.y, start + i, d.low + below(words[i], range));
     } else {
         for (int i = 0; i < count; i++) {
-            double chance = ab_get_real(d.element, d.chances, start + i);
+            double chance = ab_get_real(d.element, d.parameters[0], start + i);
             if (!(chance >= 0 && chance <= 1)) p->out_of_range = 1;
             ab_put_real(d.element, d.y, start + i, values[i] < chance);
         }
@@ -110,12 +110,26 @@ static void fill_permutation(ab_generator *generator, const ab_draw *d) {
     }
 }
 
+static double next_fraction(void *state) {
+    ab_generator *generator = state;
+    uint64_t words[2];
+    philox(generator->seed, generator->counter++, 1, words);
+    return fraction(words[0]);
+}
+
+static double next_normal(void *state) {
+    double radius = sqrt(-2 * log1p(-next_fraction(state)));
+    return radius * cos(TWO_PI * next_fraction(state));
+}
+
 static int fill(ab_generator *generator, ab_draw draw) {
     if (generator->counter == AB_HOSTED) {
         const ab_sampler *sampler = (const ab_sampler *)(uintptr_t)generator->seed;
         return sampler->fill(sampler, &draw);
     }
     if (draw.kind == AB_PERMUTATION) return fill_permutation(generator, &draw), 0;
+    if (draw.kind >= AB_GAMMA && draw.kind <= AB_BINOMIAL)
+        return ab_fill_by_rejection(&(ab_source){next_fraction, next_normal, generator, draw.element}, &draw);
     plan p = {draw, *generator};
     int64_t pairs = (draw.count + 1) / 2;
     generator->counter += pairs;
@@ -143,8 +157,13 @@ int ab_random_integer(ab_generator *generator, int64_t low, int64_t high, int el
     return fill(generator, (ab_draw){AB_INTEGER, element, .low = low, .high = high, .y = y, .count = count});
 }
 
+int ab_random_sample(ab_generator *generator, int kind, int element, const void *first, const void *second, void *y,
+                     int64_t count) {
+    return fill(generator, (ab_draw){kind, element, .parameters = {first, second}, .y = y, .count = count});
+}
+
 int ab_random_bernoulli(ab_generator *generator, int element, const void *chances, void *y, int64_t count) {
-    return fill(generator, (ab_draw){AB_CHANCES, element, .chances = chances, .y = y, .count = count});
+    return fill(generator, (ab_draw){AB_CHANCES, element, .parameters = {chances}, .y = y, .count = count});
 }
 
 int ab_random_permutation(ab_generator *generator, int element, void *y, int64_t count) {

@@ -5,13 +5,13 @@
 #include "halves.h"
 #include "kernels.h"
 
-enum { AB_INTEGER = AB_SERIAL_NORMAL + 1, AB_CHANCES, AB_PERMUTATION };
+enum { AB_INTEGER = AB_BINOMIAL + 1, AB_CHANCES, AB_PERMUTATION };
 
 typedef struct {
     int kind, element;
     double a, b;
     int64_t low, high;
-    const void *chances;
+    const void *parameters[2]; /* Tensors: the chances, or those of a draw by rejection. */
     void *y;
     int64_t count;
 } ab_draw;

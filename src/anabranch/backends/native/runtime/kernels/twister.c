@@ -9,7 +9,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "random.h"
+#include "rejection.h"
 #include "vector.h"
 
 enum { WORDS = 624, SHIFT = 397, BLOCK = 16, HALF_BLOCK = BLOCK / 2 };
@@ -127,16 +127,16 @@ AB_INLINE void fill_uniform(stream *s, const ab_draw *d, int excludes_bound) {
 }
 
 /* Box and Muller's method, one element at a time. The second sample of a pair waits in the generator. */
+AB_INLINE double next_normal(stream *s, twister *g) {
+    g->has_normal = !g->has_normal;
+    if (!g->has_normal) return g->normal;
+    double angle = TWO_PI * next_double(s), radius = sqrt(-2 * log1p(-next_double(s)));
+    g->normal = radius * sin(angle);
+    return radius * cos(angle);
+}
+
 AB_INLINE void fill_normal_serially(stream *s, twister *g, const ab_draw *d) {
-    for (int64_t i = 0; i < d->count; i++) {
-        double sample = g->normal;
-        if (!g->has_normal) {
-            double angle = TWO_PI * next_double(s), radius = sqrt(-2 * log1p(-next_double(s)));
-            sample = radius * cos(angle), g->normal = radius * sin(angle);
-        }
-        g->has_normal = !g->has_normal;
-        ab_put_real(d->element, d->y, i, SCALED(sample, d->b, d->a));
-    }
+    for (int64_t i = 0; i < d->count; i++) ab_put_real(d->element, d->y, i, SCALED(next_normal(s, g), d->b, d->a));
 }
 
 /* The same on a block of uniform draws: its first half gives the radii, and its second the angles. */
@@ -216,11 +216,29 @@ AB_INLINE int fill_integers(stream *s, const ab_draw *d) {
 AB_INLINE int fill_by_chances(stream *s, const ab_draw *d) {
     int narrow = d->element != AB_ELEMENT_F64;
     for (int64_t i = 0; i < d->count; i++) {
-        double chance = ab_get_real(d->element, d->chances, i);
+        double chance = ab_get_real(d->element, d->parameters[0], i);
         if (!(chance >= 0 && chance <= 1)) return 1;
         ab_put_real(d->element, d->y, i, (narrow ? next_float(s) : next_double(s)) < chance);
     }
     return 0;
+}
+
+typedef struct {
+    stream s;
+    twister *g;
+} rejection_state;
+
+static double source_fraction(void *state) { return next_double(&((rejection_state *)state)->s); }
+static double source_normal(void *state) {
+    rejection_state *own = state;
+    return next_normal(&own->s, own->g);
+}
+
+/* It works on a copy of the stream, which the other draws can then keep in registers. */
+AB_INLINE int fill_by_rejection(stream *s, twister *g, const ab_draw *d) {
+    rejection_state state = {*s, g};
+    int failed = ab_fill_by_rejection(&(ab_source){source_fraction, source_normal, &state, d->element}, d);
+    return *s = state.s, failed;
 }
 
 /* Fisher and Yates's shuffle. A very long one needs 64 bits for each place, and runs from the inside out. */
@@ -259,6 +277,9 @@ int ab_twister_fill(const ab_sampler *sampler, const ab_draw *draw) {
         for (int64_t i = 0; i < d.count; i++) ab_put_integer(d.element, d.y, i, next_double(&s) < d.a);
         break;
     case AB_INTEGER: failed = fill_integers(&s, &d); break;
+    case AB_GAMMA:
+    case AB_POISSON:
+    case AB_BINOMIAL: failed = fill_by_rejection(&s, g, draw); break;
     case AB_CHANCES: failed = fill_by_chances(&s, &d); break;
     case AB_PERMUTATION: fill_permutation(&s, &d); break;
     }

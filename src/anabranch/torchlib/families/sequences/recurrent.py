@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from anabranch.torchlib.arguments import fixed, floats, is_tensor, items, requir
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families import random
 from anabranch.torchlib.families.products import linear
+from anabranch.torchlib.families.sequences.packing import counts
 from anabranch.torchlib.registry import define
 
 # From the projections of the input and of the hidden state, and the states, to the next states.
@@ -59,6 +61,53 @@ def _over_time(cell: Cell, x: Value, states: list[Value], weights: list[Any], ba
     return [ops.flip(stacked, axes=(0,)) if backwards else stacked, *last]
 
 
+def _over_packed(
+    batch_sizes: Value, cell: Cell, x: Value, states: list[Value], weights: list[Any], backwards: bool
+) -> list[Value]:
+    """Likewise for a packed sequence. Each step works on the first rows of the states."""
+    w_ih, w_hh, b_ih, b_hh, projection = weights
+    steps, seen, ends = batch_sizes.size(0), linear(x, w_ih, b_ih), ops.scan(batch_sizes, fn="sum", axis=0)
+
+    def body(done: Value, outputs: Value, *carried: Value) -> list[Value]:
+        now = steps - 1 - done if backwards else done
+        count, end = (ops.item(b.select(each, 0, now)) for each in (batch_sizes, ends))
+        active = [b.narrow(state, 0, 0, count) for state in carried]
+        following = _step(cell, b.narrow(seen, 0, end - count, count), active, w_hh, b_hh, projection)
+        pairs = zip(carried, following, strict=True)
+        kept = (ops.update(old, new, 0, count, 1, axes=(0,), combine="set") for old, new in pairs)
+        return [ops.update(outputs, following[0], end - count, count, 1, axes=(0,), combine="set"), *kept]
+
+    return structure.count_up(steps, [b.filled(x, 0, [x.size(0), states[0].size(1)]), *states], body)
+
+
+def _stack(
+    run: Callable[..., list[Value]],
+    x: Value,
+    hx: Any,
+    params: Any,
+    has_biases: bool,
+    num_layers: Any,
+    dropout: Any,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Value, ...]:
+    """All layers and directions: the outputs of the last layer, and the last states of each."""
+    initial, weights = [hx] if is_tensor(hx) else items(hx), items(params)
+    floats(x, *initial, *weights)
+    directions, count = 1 + bidirectional, fixed(num_layers)
+    each, finals = len(weights) // (count * directions), []
+    for layer in range(count):
+        x = random.dropout(x, dropout, train) if layer else x
+        runs = []
+        for place in range(layer * directions, (layer + 1) * directions):
+            own = weights[place * each : (place + 1) * each]
+            own = [*own[:2], *(own[2:4] if has_biases else [None, None]), own[-1] if each % 2 else None]
+            runs.append(run(x, [b.select(state, 0, place) for state in initial], own, place % directions == 1))
+        x = b.concat([outputs for outputs, *_ in runs], x.rank - 1)
+        finals += [last for _, *last in runs]
+    return x, *(b.stack(states, 0) for states in zip(*finals, strict=True))
+
+
 def _define(name: str, cell: Cell) -> None:
     @define(f"torch.{name}_cell")
     def one_step(x: Value, hx: Any, w_ih: Value, w_hh: Value, b_ih: Any = None, b_hh: Any = None) -> Any:
@@ -73,34 +122,17 @@ def _define(name: str, cell: Cell) -> None:
         return following[0] if is_tensor(hx) else tuple(following)
 
     @define(f"torch.{name}")
-    def layers(
-        x: Value,
-        hx: Any,
-        params: Any,
-        has_biases: bool,
-        num_layers: Any,
-        dropout: Any,
-        train: bool,
-        bidirectional: bool,
-        batch_first: bool,
-    ) -> tuple[Value, ...]:
-        only(isinstance(has_biases, bool) and x.rank == 3)  # Otherwise this is the overload for packed sequences.
-        initial, weights = [hx] if is_tensor(hx) else items(hx), items(params)
-        floats(x, *initial, *weights)
-        x, directions, count = b.swap(x, 0, 1) if batch_first else x, 1 + bidirectional, fixed(num_layers)
+    def layers(x: Value, *rest: Any) -> tuple[Value, ...]:
+        only(len(rest) == 8)
+        if not isinstance(rest[2], bool):
+            only(x.rank == 2 and x.device == "cpu")
+            return _stack(functools.partial(_over_packed, counts(rest[0]), cell), x, *rest[1:])
+        only(x.rank == 3)
+        *settings, batch_first = rest
+        x = b.swap(x, 0, 1) if batch_first else x
         require(x.size(0) > 0, "Expected sequence length to be larger than 0 in RNN")
-        each, finals = len(weights) // (count * directions), []
-        for layer in range(count):
-            x = random.dropout(x, dropout, train) if layer else x
-            runs = []
-            for place in range(layer * directions, (layer + 1) * directions):
-                own = weights[place * each : (place + 1) * each]
-                own = [*own[:2], *(own[2:4] if has_biases else [None, None]), own[-1] if each % 2 else None]
-                states = [b.select(state, 0, place) for state in initial]
-                runs.append(_over_time(cell, x, states, own, place % directions == 1))
-            x = b.concat([run[0] for run in runs], 2)
-            finals += [run[1:] for run in runs]
-        return b.swap(x, 0, 1) if batch_first else x, *(b.stack(states, 0) for states in zip(*finals, strict=True))
+        x, *finals = _stack(functools.partial(_over_time, cell), x, *settings)
+        return b.swap(x, 0, 1) if batch_first else x, *finals
 
 
 _define("lstm", _lstm)

@@ -1,4 +1,4 @@
-"""Special functions. Those that need a series work in float64, so one definition serves every dtype."""
+"""Error and gamma functions, modified Bessel functions of the first kind, and orthogonal polynomials."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib.arguments import fixed, real, require
+from anabranch.torchlib.arguments import fixed, is_tensor, real, require
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families.pointwise import floating
@@ -28,7 +28,7 @@ def precise(formula: Formula) -> Formula:
     return floating(in_double)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Lowest power first."""
     total = ops.like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -66,7 +66,7 @@ define("special.entr")(floating(_entr))
 define("special.ndtr")(floating(lambda x: (1 + ops.erf(x * math.sqrt(0.5))) / 2))
 
 
-def _only_floats(formula: Formula) -> Formula:
+def only_floats(formula: Formula) -> Formula:
     def emit(x: Value, other: Value) -> Value:
         only(x.is_tensor and other.is_tensor and result_type(x, other).is_float)
         return formula(x, other)
@@ -81,9 +81,9 @@ def _hypot(x: Value, y: Value) -> Value:
     return where(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, scale * ops.sqrt(first * first + second * second))
 
 
-define("hypot")(_only_floats(floating(_hypot)))
-define("logaddexp")(_only_floats(floating(log_add_exp)))
-define("logaddexp2")(_only_floats(precise(lambda x, y: log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2))))
+define("hypot")(only_floats(floating(_hypot)))
+define("logaddexp")(only_floats(floating(log_add_exp)))
+define("logaddexp2")(only_floats(precise(lambda x, y: log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2))))
 
 
 def _sin_over(x: Value) -> Value:
@@ -111,7 +111,7 @@ def _erfcx(x: Value) -> Value:
     near, large = where(far, 0, x), where(far, x, 20)
     series = [math.prod(range(1, 2 * n, 2)) * (-0.5) ** n for n in range(9)]
     return where(
-        far, _polynomial(1 / (large * large), series) / (large * _ROOT_PI), ops.exp(near * near) * ops.erfc(near)
+        far, polynomial(1 / (large * large), series) / (large * _ROOT_PI), ops.exp(near * near) * ops.erfc(near)
     )
 
 
@@ -162,7 +162,7 @@ def _digamma(x: Value) -> Value:
     negative = x < 0
     z = where(negative, 1 - x, x)
     far = z + 8
-    series = _polynomial(1 / (far * far), [0, *(value / (2 * n) for n, value in enumerate(_BERNOULLI, 1))])
+    series = polynomial(1 / (far * far), [0, *(value / (2 * n) for n, value in enumerate(_BERNOULLI, 1))])
     result = ops.log(far) - 0.5 / far - series - sum(1 / (z + step) for step in range(1, 8)) - 1 / z
     part = where(negative, x - ops.detach(ops.floor(x)), 0.5)
     return where(negative, where(part.eq(0), math.nan, result - math.pi / ops.tan(math.pi * part)), result)
@@ -228,9 +228,9 @@ def _bessel_scaled(x: Value, order: int) -> Value:
     far = size > 18
     near, large = where(far, 0, x), where(far, size, 18)
     powers = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
-    series = _polynomial(near * near / 4, powers) * ops.exp(-abs(near))
+    series = polynomial(near * near / 4, powers) * ops.exp(-abs(near))
     terms = [math.prod(((2 * j - 1) ** 2 - 4 * order) / (8 * j) for j in range(1, k + 1)) for k in range(24)]
-    tail = _polynomial(1 / large, terms) * ops.rsqrt(2 * math.pi * large)
+    tail = polynomial(1 / large, terms) * ops.rsqrt(2 * math.pi * large)
     return where(far, where(x < 0, -tail, tail), series * near / 2) if order else where(far, tail, series)
 
 
@@ -274,3 +274,19 @@ define("special.laguerre_polynomial_l")(
 define("special.legendre_polynomial_p")(
     _recurrence(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * q - k * p) / (k + 1))
 )
+
+
+def _hermite(scale: int) -> Formula:
+    """Past a degree at which the terms may overflow, PyTorch gives NaN."""
+    emit = _recurrence(lambda x: scale * x, lambda x, k, p, q: scale * (x * q - k * p))
+
+    def limited(x: Any, n: Any) -> Value:
+        result = emit(x, n)
+        degree = cast(n, result.dtype) if is_tensor(n) else real(n)
+        return where(degree >= (513 if result.dtype is DType.float64 else 129), math.nan, result)
+
+    return limited
+
+
+define("special.hermite_polynomial_h")(_hermite(2))
+define("special.hermite_polynomial_he")(_hermite(1))
