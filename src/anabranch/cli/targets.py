@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -35,15 +36,16 @@ def _users_code(doing: str) -> Iterator[None]:
 
 
 def _import(source: str) -> ModuleType:
-    if not source.endswith(".py"):
+    if not source.lower().endswith(".py"):
         sys.path.insert(0, os.getcwd())
         with _users_code(f"importing {source}"):
             return importlib.import_module(source)
     if not os.path.isfile(source):
         raise UsageError(f"{source}: no such file")
     path = os.path.abspath(source)
-    name = os.path.basename(path).removesuffix(".py")
-    spec = importlib.util.spec_from_file_location(f"{name}_" if name in sys.modules else name, path)
+    name = os.path.basename(path)[: -len(".py")]
+    name = f"{name}_" if name in sys.modules else name
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, path))
     assert spec is not None and spec.loader is not None
     sys.path.insert(0, os.path.dirname(path))
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)

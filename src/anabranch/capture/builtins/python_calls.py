@@ -30,7 +30,7 @@ from anabranch.ir.explaining import explain
 from anabranch.ir.interface import matching
 from anabranch.ir.interface import patterns as p
 from anabranch.ir.interface.nested import mapped
-from anabranch.passes.memory.loans import Loans
+from anabranch.ir.ops.effects import Loans
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import values_in
 from anabranch.torchlib.fallback import changed_elements

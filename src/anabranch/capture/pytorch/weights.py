@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from anabranch.passes.memory.loans import Loans
+from anabranch.ir.ops.effects import Loans
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from anabranch.ir.graph import Location
 from anabranch.ir.interface.patterns import Pattern
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.types import BOOL, Type
@@ -33,6 +35,14 @@ def check(c: Checks, condition: Type, *operands: Type, error: Pattern) -> list[T
 def store(c: Checks, value: Type, *, result: int) -> list[Type]:
     """Commit `value` early as that result of "main", for when the run fails or calls Python before it ends."""
     return []
+
+
+@dataclass(frozen=True)
+class Loans:
+    """What an opaque function with a field `loans` is told. Places count through its operands, then its results."""
+
+    written: dict[int, Location | None]  # With the line of a later write.
+    needed: frozenset[int]  # Those that the graph, or its caller, may read after the call.
 
 
 @primitive(effect=lambda node: node.attrs["effect"], many=True)

@@ -7,20 +7,13 @@ shows there too. Only a run can see that, so the call itself refuses it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from anabranch.ir import Location, Module, Node, Value, ops
+from anabranch.ir import Module, Node, Value, ops
+from anabranch.ir.ops.effects import Loans
 from anabranch.ir.rewrite import Rewriter
 from anabranch.passes.memory.aliases import Aliases
-
-
-@dataclass(frozen=True)
-class Loans:
-    """Places count through the operands of an opaque node, and then its results."""
-
-    written: dict[int, Location | None]  # With the line of a later write.
-    needed: frozenset[int]  # Those that the graph, or its caller, may read after the call.
 
 
 class _Lender(Rewriter):
