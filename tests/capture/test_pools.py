@@ -72,6 +72,17 @@ def gains_an_attribute(values):
     return [getattr(tally, "note", None) for tally in tallies]
 
 
+def follows_parents(values):
+    node = None
+    for value in values:
+        node = Node(value, node)
+    path = []
+    while node is not None:
+        path.append(node.value)
+        node = node.parent
+    return path
+
+
 def union_find(values):
     elements = [Element() for _ in range(len(values) + 5)]
 
@@ -172,7 +183,7 @@ def heap_entries_are_cancelled(values):
 
 
 PROGRAMS = [
-    *(tallies, dicts_in_two_lists, gains_an_attribute, union_find, gives_itself_away, beams_grow),
+    *(tallies, dicts_in_two_lists, gains_an_attribute, follows_parents, union_find, gives_itself_away, beams_grow),
     *(objects_are_keys, inner_list_in_a_tuple, inner_list_outlives_its_place, recursion_fills_a_new_list),
     *(popped_from_a_copy, popped_inside_a_tuple, changes_while_iterated, heap_entries_are_cancelled),
 ]
@@ -215,3 +226,14 @@ def test_gradients_flow_through_fields():
 
     x = torch.tensor([2.0, 3.0], requires_grad=True)
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (ab.jit(total, backend="torch"), total)))
+
+
+def test_returning_a_chain_is_refused():
+    def chain(count):
+        node = None
+        for value in range(count):
+            node = Node(value, node)
+        return node
+
+    with pytest.raises(ab.CaptureError, match="linked to any number"):
+        ab.jit(chain, backend="torch")(3)

@@ -29,7 +29,7 @@ FEW_ITERATIONS, SHORT_NODES = 8, 96  # A loop within both of these is unrolled.
 MAX_UNROLLED = 1024  # Iterations that emit nodes.
 MAX_COMPUTED = 20_000  # Iterations that emit none.
 MAX_PEELED_DEPTH = 2
-MAX_PASSES = 24
+USUAL_PASSES, MAX_PASSES = 3, 24
 
 
 @dataclass
@@ -83,7 +83,7 @@ def for_statement(m: Machine, node: ast.For) -> None:
     frame, before = m.frame, m.heap.now()
     if frame.resuming:
         return m.each(without(m.heap.read(frame, node), MISSING), lambda cursor: _for(m, node, cursor, None))
-    iterable = expressions.evaluate(m, node.iter)
+    iterable = expressions.evaluate_iterable(m, node.iter)
     m.each(iterable, lambda option: m.each(iteration.cursor(m, option), lambda cursor: _for(m, node, cursor, before)))
 
 
@@ -442,6 +442,8 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
                 ]
                 body.results = [as_value(outcome is not DEAD and m.partition(m.refine(outcome), "normal")[0]), *results]
                 settled = varying.settle([param.type for param in body.params], [result.type for result in results])
+            if not settled and passes >= USUAL_PASSES:
+                m.pools.notice_growth(carried, following)
             carried = following
             m.restore(inside if settled else start)
             if settled:

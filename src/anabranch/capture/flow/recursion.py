@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 MAX_CALL_DEPTH = 400
-MAX_PASSES = 16
+USUAL_PASSES, MAX_PASSES = 3, 16
 
 
 @dataclass(eq=False)
@@ -55,6 +55,8 @@ class Activation:
 def _skeleton(m: Machine, value: Any, born: Moment) -> Hashable:
     """What must be equal in two calls for one graph function to serve both."""
     if is_tensor(value) or is_number(value) or value is None or type(value) is Choice or m.heap.is_newer(value, born):
+        return None
+    if m.heap.row(value):
         return None
     if split := take_apart(value):
         return tuple(_skeleton(m, part, born) for part in split[1])
@@ -123,7 +125,8 @@ def _note_writes(m: Machine, graph: Function) -> None:
 
 def define(m: Machine, graph: Function, arguments: Any, body: Callable[[Any], Any]) -> None:
     """Build the function, as `body` of its arguments, over and over until its abstract values settle."""
-    for _ in range(MAX_PASSES):
+    for passes in range(MAX_PASSES):
+        before = graph.inputs | graph.outputs
         graph.inputs = _widen(graph, graph.inputs, _picture(m, graph, "arguments", arguments))
         graph.widened, start, handlers = False, m.checkpoint(), m.handlers
         region = Region([Value(types.instantiate(type_)) for type_ in packing.picture_types(graph.inputs)])
@@ -143,6 +146,8 @@ def define(m: Machine, graph: Function, arguments: Any, body: Callable[[Any], An
         graph.outputs, graph.entered = _widen(graph, graph.outputs, seen), None
         if not graph.calls_itself:  # Then nothing in the body has relied on the structure of the result.
             graph.widened = was_widened
+        if graph.widened and passes >= USUAL_PASSES:
+            m.pools.notice_growth(before, graph.inputs | graph.outputs)
         if not graph.widened:
             region.results = packing.defined(
                 packing.flatten_picture(graph.outputs, seen), packing.picture_types(graph.outputs)
