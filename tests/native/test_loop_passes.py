@@ -272,7 +272,7 @@ def test_a_vector_loop_masks_its_last_lanes_and_then_folds_them():
                     w1: float32 vector = load_lanes(p0[j0], 1)
                     w2: float32 vector = w1 + splat(t2)
                     w0 max= w2
-                if (j0) < 20:
+                if j0 < 20:
                     n3: int32 = int32(20 - j0)
                     w4: float32 vector = load_lanes(p0[j0], 1) in n3 lanes
                     w5: float32 vector = w4 + splat(t2) in n3 lanes

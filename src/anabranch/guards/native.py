@@ -8,6 +8,7 @@ that one dict decides form a block, which is skipped while the dict has the vers
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import sys
 from collections.abc import Sequence
@@ -172,6 +173,7 @@ def checker(guards: Guards, in_python: Checker, library: ctypes.CDLL) -> Checker
     """`library` is the compiled guards.c."""
     table = _Table(guards)
     instructions = table.array(table.instructions, _INSTRUCTION)
-    head = [instructions, len(table.instructions), table.most_variables, _VERSION_AT, id(MISSING), id(matching.same)]
+    head = [instructions, len(table.instructions), table.most_variables, _VERSION_AT]
+    head += map(id, (MISSING, matching.same, collections.OrderedDict))
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("ab_guards_function", library))
     return make((table.array(head), in_python, table.held))

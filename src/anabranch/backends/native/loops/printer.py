@@ -54,7 +54,8 @@ def _size(size: loops.Poly) -> str:
 
 
 def _operand(expr: Expr) -> str:
-    return f"({_expr(expr)})" if expr.kind in (*_INFIX, "index") else _expr(expr)
+    text = _expr(expr)
+    return f"({text})" if expr.kind in (*_INFIX, "index") and not text.isidentifier() else text
 
 
 def _expr(expr: Expr) -> str:

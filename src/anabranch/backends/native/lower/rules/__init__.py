@@ -1,4 +1,5 @@
 """How each operation is lowered, by family. Importing this fills `context.RULES`."""
+# ruff: noqa: F401
 
 from anabranch.backends.native.lower.context import RULES
 from anabranch.backends.native.lower.rules import (
@@ -15,21 +16,6 @@ from anabranch.backends.native.lower.rules import (
     windows,
 )
 from anabranch.ir import DType, Node, ops
-
-__all__ = [
-    "has_rule",
-    "concat",
-    "control",
-    "elementwise",
-    "fourier",
-    "linalg",
-    "lists",
-    "movement",
-    "products",
-    "reductions",
-    "scalars",
-    "windows",
-]
 
 
 def has_rule(node: Node) -> bool:

@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     instruction *instructions;
     i64 count, variables, version_offset;
-    PyObject *missing, *same;
+    PyObject *missing, *same, *ordered_dict;
 } table;
 
 typedef struct {
@@ -39,6 +39,15 @@ static inline PyObject *operand(const state *s, i64 code) {
 
 static inline uint64_t version_of(const state *s, PyObject *dict) {
     return *(const uint64_t *)((const char *)dict + s->table->version_offset);
+}
+
+/* In every build of CPython, an object's head ends with its class, and a dict goes on with its length. */
+static inline PyObject *class_of(const state *s, PyObject *object) {
+    return ((PyObject **)((char *)object + s->table->version_offset))[-2];
+}
+
+static inline ssize length_of(const state *s, PyObject *dict) {
+    return ((const ssize *)((const char *)dict + s->table->version_offset))[-1];
 }
 
 /* Without the GIL, a borrowed entry may be gone before it can be kept. */
@@ -116,8 +125,18 @@ static void release_variables(state *s, i64 kept) {
     while (s->kept > kept) Py_DecRef(s->variables[--s->kept]);
 }
 
+/* The commonest tests need no call: of a module's class, and that one of its tables of hooks is still empty. */
+static inline int holds_at_sight(const state *s, const instruction *at) {
+    if (at->fetch == TYPE && at->use == IS) return class_of(s, operand(s, at->a)) == operand(s, at->c);
+    if (at->fetch != VERSIONED_ENTRY || at->use != EMPTY) return 0;
+    PyObject *entry = (PyObject *)(intptr_t)at->c;
+    if (!entry || version_of(s, operand(s, at->a)) != at->version) return 0;
+    return class_of(s, entry) == s->table->ordered_dict && !length_of(s, entry);
+}
+
 static int all_hold(state *s, instruction *at, const instruction *end) {
     for (; at < end; at++) {
+        if (holds_at_sight(s, at)) continue;
         if (at->use == BLOCK) {
             uint64_t version = version_of(s, operand(s, at->a));
             if (version != at->version || !version) {
