@@ -1,5 +1,6 @@
 """float16, bfloat16 and narrow weights in native code, against eager. Each compiled function holds many checks."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,3 +142,20 @@ def test_narrow_weights_are_never_written_out_wide():
         found, expected = compiled(rows, 2), model(rows, 2)
         torch.testing.assert_close(found[:14], expected[:14], rtol=1e-5, atol=1e-4)
         torch.testing.assert_close(found[14:], expected[14:], rtol=2**-7, atol=0.13)
+
+
+def test_on_numpy_float32_stands_for_bfloat16(tmp_path):
+    def scale(x, half):
+        return x * 3, x, half * 3, x.sum()
+
+    x, half = torch.randn(5), torch.randn(5).half()
+    ab.capture(scale, x.bfloat16(), half).save(tmp_path / "scale.abp")
+    program = ab.load(tmp_path / "scale.abp", backend="native")
+    for _ in range(2):
+        for found, expected in zip(program(x.numpy(), half.numpy()), scale(x.bfloat16(), half), strict=True):
+            expected = expected.float() if expected.dtype is torch.bfloat16 else expected
+            np.testing.assert_array_equal(found, expected.numpy(), strict=True)
+    with pytest.raises(ab.InputError, match="uint16, not bfloat16 or float32"):
+        program(np.ones(5, np.uint16), half.numpy())
+    with pytest.raises(ab.InputError, match="writes bfloat16 to x"):
+        ab.capture(lambda x: x.add_(1), x.bfloat16())(x.numpy())

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.errors import InputError
 from anabranch.ir import DType, ListType, TensorType, Type
 from anabranch.ir.interface import arrays
 from anabranch.ir.interface.nested import map_typed
@@ -27,9 +26,7 @@ def to_tensor(array: Any, type_: TensorType) -> Any:
 
 
 def to_result_array(tensor: Any, type_: TensorType) -> np.ndarray:
-    if type_.dtype is DType.bfloat16:
-        raise InputError("this program returns bfloat16, which NumPy lacks\nhint: pass tensors")
-    return to_array(tensor, type_)
+    return arrays.without_bits(arrays.to_array(tensor))
 
 
 def convert(flavour: Flavour, values: Sequence[Any], types: Sequence[Type]) -> list[Any]:
@@ -52,6 +49,12 @@ def filled_copy(value: Any, type_: Type) -> Any:
         shape = [dim if isinstance(dim, int) else 0 for dim in type_.shape]
         return np.zeros(shape, type_.dtype.numpy) if value is None else value.copy()
     return type_.kind() if value is None else value
+
+
+def holds_bfloat16(type_: Type) -> bool:
+    if isinstance(type_, ListType):
+        return holds_bfloat16(type_.item)
+    return isinstance(type_, TensorType) and type_.dtype is DType.bfloat16
 
 
 def holds_tensors(type_: Type) -> bool:

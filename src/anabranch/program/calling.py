@@ -21,10 +21,19 @@ from anabranch.guards import Guards, Path, Predicate, python
 from anabranch.ir import ScalarType, TensorType, ops
 from anabranch.ir.constants import optional_torch
 from anabranch.ir.interface import patterns, slots
+from anabranch.ir.interface.arrays import holds_bits
 from anabranch.ir.interface.matching import Mismatch, matcher, size_check
 from anabranch.ir.interface.nested import leaves, map_typed
 from anabranch.ir.interface.signature import Alias, Signature, Update
-from anabranch.program.arrays import Flavour, convert, holds_tensors, to_array, to_result_array, to_tensor
+from anabranch.program.arrays import (
+    Flavour,
+    convert,
+    holds_bfloat16,
+    holds_tensors,
+    to_array,
+    to_result_array,
+    to_tensor,
+)
 
 
 class ProgramEntry(Entry):
@@ -43,6 +52,7 @@ class ProgramEntry(Entry):
         self.plain_count = len(self.names) if plain else -1  # A call with this many arguments needs no binding.
         self.defaults = [item.default for item in self.python.parameters.values() if item.default is not item.empty]
         self._tensor_arguments = [place for place in range(signature.arguments) if holds_tensors(self.types[place])]
+        self._has_bfloat16 = any(map(holds_bfloat16, [*self.types, *self.result_types]))  # Arrays are converted.
         self._state_flavour: Flavour | None = None
         self._is_warm = False
         self.newest: Entry | None = None  # Itself, once it has guards.
@@ -104,7 +114,8 @@ class ProgramEntry(Entry):
             self._require_writable(inputs, flavour)
         targets, aliases = self._targets(values) if self.writes or self.signature.aliases else ((), {})
         execute: Any = self.executable
-        if (is_mixed := has_arrays and flavour is to_tensor) or self.state or not classes:
+        is_mixed = has_arrays and flavour is to_tensor
+        if is_mixed or self.state or not classes or (has_arrays and self._has_bfloat16):
             execute = functools.partial(self._execute_as, flavour, is_mixed, gives_arrays)
         if self.signature.inference and not gives_arrays:
             execute = functools.partial(inference.run_marking, execute, self.signature.inference)
@@ -124,7 +135,7 @@ class ProgramEntry(Entry):
             self.state, self._state_flavour = inputs[count:], flavour
         # An argument that comes back is the caller's own object again.
         own = {id(new): old for new, old in zip(leaves(inputs[:count]), leaves(given[:count]), strict=True)}
-        outward = (lambda x, t: own[id(x)] if id(x) in own else to_result_array(x, t)) if gives_arrays else to_tensor
+        outward = (lambda x, t: to_result_array(own.get(id(x), x), t)) if gives_arrays else to_tensor
         latest: dict[int, Any] = {}
 
         def take(stored: Mapping[int, Any]) -> Any:
@@ -182,6 +193,8 @@ class ProgramEntry(Entry):
         for place in self.executable.lowered.written:
             name = self.input_names[place]
             for array in leaves(inputs[place]):
+                if holds_bits(array) and place < self.signature.arguments:
+                    raise InputError(f"the program writes bfloat16 to {name}, so that argument must be a tensor")
                 if isinstance(array, np.ndarray) and not array.flags.writeable:
                     raise InputError(f"the argument {name} is read-only, and the program writes to it")
                 if isinstance(array, np.ndarray) and flavour is to_tensor and min(array.strides, default=0) < 0:

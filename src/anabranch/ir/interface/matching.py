@@ -19,6 +19,7 @@ import numpy as np
 from anabranch.ir import sizes
 from anabranch.ir.constants import is_stand_in_for
 from anabranch.ir.interface import ndarrays, patterns
+from anabranch.ir.interface.arrays import as_bits
 from anabranch.ir.interface.nested import all_leaves
 from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Pattern, Repeated
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type, dims
@@ -103,6 +104,11 @@ def _tensor_check(type_: TensorType, numpy: bool) -> Check:
             value = np.asarray(value)
             if not on_cpu:
                 raise Mismatch(f"is an array, not a tensor on {device}")
+            if name == "bfloat16":  # NumPy lacks it, but for the dtype of that name which ml_dtypes adds.
+                if value.dtype.name not in ("float32", name):
+                    raise Mismatch(f"has dtype {value.dtype}, not {name} or float32")
+                value = as_bits(value.astype(np.float32, copy=False))
+                accepted.add(value.dtype)
         else:
             raise Mismatch(f"is {describe(value)}, not a tensor")
         dtype, shape = value.dtype, value.shape
