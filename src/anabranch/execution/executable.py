@@ -66,6 +66,7 @@ class Executable:
         self.backend, self.chosen, self.arrays = backend, "", arrays  # `chosen` is the back end of the last compile.
         lowered, module = self.lowered, self.lowered.module
         self._count = lowered.results
+        self._number_lists = {place for place, x in enumerate(module.main.params) if x.is_list and not refers(x)}
         self._inputs = [place for place, param in enumerate(module.main.params) if refers(param)]
         self._is_differentiable = bool(lowered.tracked or lowered.sees_history) or any(
             map(_may_have_gradient, source.main.results)
@@ -174,7 +175,9 @@ class Executable:
             return self._on_pytorch(inputs, commit)
         given = self._with_stand_ins(arrays, inputs) if lowered.needed else inputs
         early = functools.partial(self._commit, arrays, inputs, commit) if self._commits_early and commit else None
-        if self._is_differentiable and (wanted := arrays.needs_gradient(inputs) or self._for_leaves(kind, inputs)):
+        skipped = self._number_lists  # They may be long.
+        tensors = [None if place in skipped else x for place, x in enumerate(inputs)] if skipped else inputs
+        if self._is_differentiable and (wanted := arrays.needs_gradient(tensors) or self._for_leaves(kind, inputs)):
             return self._call_differentiable(arrays, inputs, given, early, wanted)
         runner = self._runners.get(kind) or self.runner(kind)
         return self._finish(kind, list(runner(given, early)), inputs)

@@ -172,6 +172,19 @@ def _in_bulk(match: Matcher, place: int) -> Matcher:
     return bulk
 
 
+def _numbers_in_bulk(match: Matcher, place: int, kind: type) -> Matcher:
+    """For a list of numbers of any values, which need no Python each. `match` says what is wrong with another."""
+
+    def bulk(value: Any, row: Any) -> None:
+        if type(value) is list:
+            row[place] = items = value.copy()
+            if operator.countOf(map(type, items), kind) == len(items):
+                return
+        match(value, row)
+
+    return bulk
+
+
 def type_check(type_: Type, numpy: bool = True) -> Check:
     if isinstance(type_, ListType):
         item = type_check(type_.item, numpy)
@@ -296,9 +309,11 @@ class _Compiler:
             for place in places:
                 row[place] = [found[place] for found in entries]
 
-        tensor = self.types[places[0]].item if isinstance(item, Leaf) else None
-        is_open = isinstance(tensor, TensorType) and not any(type(dim) is int for dim in tensor.shape)
-        return _in_bulk(match, places[0]) if is_open and tensor.device == "cpu" else match  # type: ignore[union-attr]
+        only = self.types[places[0]].item if isinstance(item, Leaf) else None
+        if isinstance(only, ScalarType) and type(only.value) is not int:
+            return _numbers_in_bulk(match, places[0], only.kind)
+        is_open = isinstance(only, TensorType) and not any(type(dim) is int for dim in only.shape)
+        return _in_bulk(match, places[0]) if is_open and only.device == "cpu" else match  # type: ignore[union-attr]
 
     def array(self, ref: ClassRef, item: Pattern) -> Matcher:
         contents = self.compile(item)
