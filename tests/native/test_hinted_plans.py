@@ -27,6 +27,19 @@ def test_a_loop_reads_short_rows_by_columns():
     assert "filled" in agree(nearest, *((torch.randn(n, d), torch.randn(4, d)) for n, d in sizes))
 
 
+def test_long_loops_of_light_steps_overlap():
+    def towers(w, x, y, steps: int):
+        for _ in range(steps):
+            x = torch.sin(w @ x)
+        for _ in range(5000):
+            y = torch.sin(w @ y)
+        return x + y
+
+    for steps, overlaps in ((5000, True), (3, False)):
+        program = ab.capture(towers, torch.randn(16, 16), torch.randn(16), torch.randn(16), steps)
+        assert ("stage" in native.generate(for_backend(program.module)).schedule) is overlaps
+
+
 def test_columns_are_reduced_in_blocks_and_rows_side_by_side():
     def statistics(x):
         centred = x - x.sum((0, 1)) / 1000

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.ir import Node, TensorType, Value
+from anabranch.ir import Node, TensorType, Value, ops, sizes
 from anabranch.schedule.dependencies import Task
 
 ASSUMED_SIZE = 64  # For a size that only a run can tell.
@@ -24,12 +24,21 @@ def _elements(value: Value) -> int:
     return _count(value.type.shape) if isinstance(value.type, TensorType) else 0
 
 
+def iterations(loop: Node) -> int:
+    """How often a loop is expected to run: up to a known or hinted limit, if that is its only way out."""
+    test = loop.regions[0].results[0].made_by(ops.scalar)
+    if test is None or test.attrs["fn"] != "lt" or any(x.type.kind is not int for x in test.operands):
+        return ASSUMED_ITERATIONS
+    limit = sizes.hint(test.operands[1].type.value)
+    return max(ASSUMED_ITERATIONS, limit or 0)
+
+
 def node_cost(node: Node) -> float:
     """Nanoseconds of one core in native code, the node's regions included."""
     name = node.op.name
     if node.regions:
         dearest = max(sum(map(node_cost, region.nodes)) for region in node.regions)
-        return _NODE + dearest * (ASSUMED_ITERATIONS if name == "loop" else 1)
+        return _NODE + dearest * (iterations(node) if name == "loop" else 1)
     if name in ("call", "opaque"):
         return _UNKNOWN_CALL
     if node.op.view or name in _FREE:

@@ -25,6 +25,7 @@ from anabranch.backends.native.loops.operands import (
 )
 from anabranch.backends.native.loops.routines import Failure, Routine
 from anabranch.ir import Location
+from anabranch.schedule.cost import ASSUMED_ITERATIONS
 from anabranch.schedule.dependencies import Schedule
 
 
@@ -290,6 +291,7 @@ class While(Statement):
     body: Block
     carried: Sequence[Buffer] = ()
     inductions: Sequence[Induction] = ()
+    expected_iterations: int = ASSUMED_ITERATIONS
 
     def operands(self) -> Iterable[Operand]:
         return [self.condition]

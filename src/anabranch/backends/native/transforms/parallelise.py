@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator
 from anabranch import schedule
 from anabranch.backends.native import loops
 from anabranch.backends.native.loops import Block, Buffer
-from anabranch.schedule.cost import ASSUMED_ITERATIONS
 from anabranch.schedule.stages import LIGHT_COST, hands_off_everything
 
 
@@ -34,7 +33,7 @@ def _cost(statement: loops.Statement) -> float:
     if not statement.blocks:
         return statement.cost
     dearest = max(sum(map(_cost, block)) for block in statement.blocks)
-    return dearest * (ASSUMED_ITERATIONS if isinstance(statement, loops.While) else 1)
+    return dearest * (statement.expected_iterations if isinstance(statement, loops.While) else 1)
 
 
 def _own_cost(statement: loops.Statement) -> float:

@@ -14,7 +14,7 @@ from anabranch.ir import DType, Node, Value, ops
 from anabranch.ir.interface import patterns
 from anabranch.passes import induction
 from anabranch.passes.functions import reachable
-from anabranch.schedule.cost import node_cost
+from anabranch.schedule.cost import iterations, node_cost
 
 
 def _assign(places: Sequence[loops.Place], words: Sequence[loops.Operand], is_pinned: bool = False) -> loops.Assign:
@@ -68,7 +68,7 @@ def _loop(low: Lowering, node: Node, *initial: Any) -> list[Any]:
             capacities.append(capacity)
         low.add(_assign(places, [*low.words(region.results, results), *capacities], is_pinned=True))
     low.scope_of.update(dict.fromkeys(carried, low.scopes[-1]))
-    _add_nested(low, loops.While(made[0], body, carried, inductions))
+    _add_nested(low, loops.While(made[0], body, carried, inductions, iterations(node)))
     wanted = [at for at in growing if low.uses.count(node.results[at - 1])]
     return [growing[at].closed() if at in wanted else x for at, x in enumerate(made)][1:]
 
