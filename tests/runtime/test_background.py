@@ -121,6 +121,20 @@ def test_exit_ends_the_compiler_and_leaves_nothing(tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
+def test_the_first_version_knows_which_sizes_must_be_equal():
+    def program(x, mask, y):
+        return (x * mask[:, None]) @ y + y.sum(0)
+
+    function = ab.jit(program, backend="native")
+    for rows, masked, depth in ((4, 4, 4), (3, 3, 5), (1, 1, 2), (3, 1, 5), (1, 3, 2)):
+        arguments = torch.randn(rows, depth), torch.randn(masked), torch.randn(depth, 4)
+        torch.testing.assert_close(function(*arguments), program(*arguments))
+        (runner,) = background.warming
+        assert len(runner._versions) == 1 + (rows != masked)
+    x, mask, y = (param.type.shape for param in runner._versions[0].module.main.params)
+    assert (x[0], x[1]) == (mask[0], y[0]) and len({*x, *y}) == 3
+
+
 def test_the_first_version_knows_the_sizes_that_weights_fix():
     layer, shift = torch.nn.Linear(6, 3), torch.nn.Parameter(torch.randn(4))
 

@@ -23,7 +23,7 @@ _MOST_ROUNDS = 6
 Key = tuple[str, str, int, int]  # "size", "constant" or "result"; a function; a parameter or result; an axis.
 
 
-def for_sizes(module: Module, known: Mapping[Any, int]) -> Module:
+def for_sizes(module: Module, known: Mapping[Any, sizes.Dim]) -> Module:
     """The module for inputs in whose types some sizes or ints have these values. Lists learn them too."""
     types = [param.type for param in module.main.params]
     return specialise(module, [map_dims(t, lambda dim: known.get(dim, sizes.substitute(dim, known))) for t in types])

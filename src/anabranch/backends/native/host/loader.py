@@ -72,9 +72,13 @@ class Version:
         library = link.load(generated.code.units(baseline), beside=["python.c"])
         self.timers, self.schedule = generated.code.control.timers, generated.schedule
         sizes: list[int] = []
+        twins: dict[Any, int] = {}  # A word of a defined input that has each open size.
         for place, param in enumerate(module.main.params):
             shape = param.type.shape if isinstance(param.type, TensorType) else ()
-            known = [size if isinstance(size, int) else -1 for size in shape]
+            known = []
+            for word, size in enumerate(shape, len(sizes) + 2):
+                known.append(size if isinstance(size, int) else -2 - twins.get(size, -1))
+                twins.update({size: word} if place in defined else {})
             if shape:
                 sizes += [-1, 1 if place in defined else -1, *known]
             else:

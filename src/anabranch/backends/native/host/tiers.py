@@ -27,7 +27,7 @@ _MANY_INPUTS = 100  # Of open sizes. Python checks each at every call of the gen
 _SHORT_CALL = 1e-3  # Seconds.
 _MOST_SIZES = 256
 _FAILURE = "a program could not be specialised for its sizes, so it keeps its general code"
-Sizes = dict[tuple[int, int | None], int]  # By input and axis. An int has no axis.
+Sizes = dict[tuple[int, int | None], sizes.Dim]  # By input and axis. An int has no axis.
 _limits: object = None  # What `set_num_threads` and PyTorch allowed when the thread pool was last sized.
 _USUAL: list[Any] = [((object, None),)]  # The conditions for `fast_path`, which fail until the pool is sized.
 
@@ -55,7 +55,11 @@ class Runner:
         self._versions: list[Version] = []
         self._build_time = 0.0
         self._lock = forks.lock()
-        first = self._build({**fixed_sizes(module)}, baseline=bool(self._open))
+        is_small = (
+            sum(1 for _ in module.walk()) < _SMALL_MODULE
+        )  # Specialising a larger one would hold up its first call.
+        self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
+        first = self._build(self._fixed, baseline=bool(self._open))
         self.schedule = first.schedule
         self._general: tuple[Any, ...] = (first.pair,)  # The versions that leave sizes open, best first.
         self._special: tuple[Any, ...] = ()
@@ -66,7 +70,7 @@ class Runner:
         self._latest: Any = None  # The shapes and ints of the last call of general code.
         self._steady: Sizes | None = None  # Those that have never changed.
         self._steady_heat: list[float] | None = [0, 0.0]  # None once there is a version for them.
-        self._specialises_early = len(self._open) > _MANY_INPUTS or sum(1 for _ in module.walk()) < _SMALL_MODULE
+        self._specialises_early = len(self._open) > _MANY_INPUTS or is_small
         self._ints = specialisation.ints_that_are_sizes(module)
         self._parts: list[Any] = [
             () if self._open or self._ints else self._general,
@@ -123,7 +127,7 @@ class Runner:
             found.update(((at, axis), size) for axis, size in enumerate(shape or ()))
         return found
 
-    def _dims(self, known: Sizes) -> dict[Any, int]:
+    def _dims(self, known: Sizes) -> dict[Any, Any]:
         params = self.module.main.params
         return {dims(params[at].type)[axis or 0]: size for (at, axis), size in known.items()}
 
@@ -142,7 +146,7 @@ class Runner:
 
     def _add_steady(self, known: Sizes) -> None:
         """Its calls still count towards versions for all their sizes."""
-        pair = self._build(known).pair
+        pair = self._build(self._fixed | known).pair
         with self._lock:
             self._general = pair, *self._general
             self._steady_heat = None if known == self._steady else self._steady_heat
@@ -155,7 +159,8 @@ class Runner:
         if results is None and not any(version.module is self.module for version in self._versions):
             pair = self._build({}, baseline=True).pair  # As a rule this call fails, and that code says how.
             with self._lock:
-                self._general = *self._general, pair
+                self._general, self._fixed = (*self._general, pair), {}
+                self._steady_heat = [0, 0.0]
             return self._run_general(inputs, commit, first_held)
         if results is None:
             raise InputError("the sizes of the inputs are not those that this program was compiled for")

@@ -10,7 +10,8 @@
 
 #define HELD "anabranch list"
 
-/* A loaded program. `sizes` has, for each word of the inputs, the size or int that it must hold, or -1.
+/* A loaded program. `sizes` has, for each word of the inputs, the size or int that it must hold, or -1, or -2 - w
+ * if it must equal word w.
  * In the place of a tensor's data, 1 says that the tensor must be defined. */
 typedef struct {
     const ab_program *program;
@@ -454,8 +455,10 @@ static int fits(const instance *code, const ab_word *row) {
         words = ab_type_words(type);
         if (*type == 'I' && code->sizes[at] >= 0 && code->sizes[at] != row[at].i64) return 0;
         if (words > 1 && code->sizes[at + 1] == 1 && !row[at + 1].p) return 0;
-        for (int word = at + 2; word < at + words && row[at + 1].p; word++)
-            if (code->sizes[word] >= 0 && code->sizes[word] != row[word].i64) return 0;
+        for (int word = at + 2; word < at + words && row[at + 1].p; word++) {
+            i64 wanted = code->sizes[word];
+            if (wanted != -1 && row[word].i64 != (wanted < 0 ? row[-2 - wanted].i64 : wanted)) return 0;
+        }
     }
     return 1;
 }
