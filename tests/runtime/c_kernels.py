@@ -17,7 +17,8 @@ ACTIVATIONS = [
     torch.sigmoid,
 ]
 FILES = {f"ab_{verb}_{dtype}": f"matmul_{dtype}.c" for verb in ("matmul", "pack") for dtype in ("f32", "f64")}
-FILES |= {"ab_max_pool": "pool.c", "ab_argsort": "sort.c"}
+FILES |= {"ab_indirect": "conv_indirect.c", "ab_depthwise": "conv_depthwise.c"}
+FILES |= {"ab_max_pool_gradient": "pool_gradient.c", "ab_max_pool": "pool.c", "ab_argsort": "sort.c"}
 FILES |= {f"ab_{name}": f"{name}.c" for name in ("conv", "attention", "random")}
 ELEMENTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64]
 
@@ -80,6 +81,20 @@ def prepare_conv(x, weight, stride, padding, dilation, groups, scale=None, bias=
     y = torch.full((len(x), len(weight), *output), 77.0)
     convolution = words(*x.shape[:2], len(weight), groups, *windows, x, weight, scale, bias, addend, activation, y)
     return functools.partial(function("ab_conv_f32", "kernels.h"), convolution), y
+
+
+def convolve(name, x, weight, geometry, groups, first, second, like, *epilogue):
+    """A kernel of conv.h for the convolution of `x` by `weight`, on two operands."""
+    y, windows = torch.full_like(like, 77), _windows(x, weight.shape[2:], *geometry)[1]
+    convolution = words(*x.shape[:2], len(weight), groups, *windows, first, second, *(epilogue or [0] * 4), y)
+    assert function(f"ab_{name}_f32", "conv.h")(convolution) == 0
+    return y
+
+
+def max_pool_gradient(g, x, *geometry):
+    y, windows = torch.full_like(x, 77), words(*_windows(x, *geometry)[1])
+    assert function("ab_max_pool_gradient_f32", "conv.h")(windows, *arguments(x.shape[0] * x.shape[1], g, x, y)) == 0
+    return y
 
 
 def max_pool(x, *geometry):

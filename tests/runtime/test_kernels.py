@@ -40,6 +40,53 @@ def test_convolution_on_any_number_of_threads(threads):
         assert torch.equal(*found)
 
 
+@pytest.mark.parametrize("method", ["indirect", "depthwise"])
+def test_convolution_and_its_transposes_along_the_channels(method, threads):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for trial in range(80):
+        size, kernel, stride, dilation = geometry(rng)
+        groups, inputs, outputs = rng.choice([1, 1, 3]), rng.choice([1, 3, 8, 40]), rng.choice([1, 5, 33, 70])
+        batch, settings = rng.choice([0, 1, 2, 5]), (stride, rng.choices([0, 1, 3], k=2), dilation)
+        if trial < 2:  # Several slabs, bands, shares and passes.
+            batch, size, kernel, inputs, settings = 5, [45, 38], [3, 3], 75, ([1 + trial] * 2, [1, 1], [1, 1])
+        if method == "depthwise":
+            groups, inputs, outputs = inputs + 1, 1, 1
+        x = torch.randn(batch, groups * inputs, *size, requires_grad=True)
+        weight = torch.randn(groups * outputs, inputs, *kernel, requires_grad=True)
+        y = F.conv2d(x, weight, None, *settings, groups)
+        g = torch.randn_like(y)
+        epilogue = torch.rand(len(weight), 1, 1), torch.randn(len(weight), 1, 1), g, 1
+        dx, dw = torch.autograd.grad(y, (x, weight), g)
+        for name, operands, expected, *rest in (
+            ("conv", (x, weight), (y * epilogue[0] + epilogue[1] + g).relu(), *epilogue),
+            ("conv_transpose", (g, weight), dx),
+            ("conv_weight_gradient", (x, g), dw),
+        ):
+            found = []
+            for count in (1, 3):
+                threads(count)
+                found += [
+                    c_kernels.convolve(f"{method}_{name}", x, weight, settings, groups, *operands, expected, *rest)
+                ]
+            scale = expected.abs().max().item() if expected.numel() else 0
+            torch.testing.assert_close(found[0], expected, rtol=0, atol=1e-5 * (scale + 1))
+            assert torch.equal(*found)
+
+
+def test_the_gradient_of_max_pooling_goes_where_pytorch_sends_it():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(100):
+        size, kernel, stride, dilation = geometry(rng)
+        settings = kernel, stride, [rng.randint(0, taps // 2) for taps in kernel], dilation
+        values = torch.tensor([0, 1, 2, torch.nan, *[-torch.inf] * rng.choice([1, 30])])
+        x = values[torch.randint(len(values), (2, 3, *size))].requires_grad_()
+        y = F.max_pool2d(x, *settings)
+        g = torch.randn_like(y)
+        torch.testing.assert_close(c_kernels.max_pool_gradient(g, x, *settings), torch.autograd.grad(y, x, g)[0])
+
+
 def test_max_pool_passes_nan_on():
     rng = random.Random(0)
     torch.manual_seed(0)

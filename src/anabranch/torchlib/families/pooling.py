@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.ir import DType, Value, ops
@@ -88,19 +88,28 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
     return ops.max_pool(x, **dict(zip(("kernel", "stride", "padding", "dilation"), geometry, strict=True)))
 
 
+def _sums_by_convolution(x: Value, geometry: list[Ints]) -> Callable[[], Value] | None:
+    """Where back ends have a quick and exact kernel for a depthwise convolution, one by ones sums the windows."""
+    (kernel, stride, padding, dilation), channels = geometry, x.type.shape[1]
+    if x.dtype is not DType.float32 or x.device != "cpu" or x.rank > 4 or not isinstance(channels, int) or channels < 4:
+        return None
+    ones = b.filled(x, 1, [channels, 1, *kernel])
+    return lambda: ops.conv(x, ones, stride=stride, padding=padding, dilation=dilation, groups=channels)
+
+
 def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad: Any, divisor: Any) -> Value:
     floats(x)
     require_elements(x)
-    counts = ops.like(x, 1)
+    counts, sums = ops.like(x, 1), None if ceil_mode else _sums_by_convolution(x, geometry)
     for axis, (width, step, margin, gap) in enumerate(zip(*geometry, strict=True), 2):
         require(x.rank < 5 or x.size(axis) >= width, "the input is smaller than the kernel")
         places, valid = _sliding(x, axis, ceil_mode, width, step, margin, gap)
         counted = places < x.size(axis) + margin if count_include_pad else valid
         counts = counts * b.along(cast(b.count(counted, [1]), x.dtype), axis, x.rank)
-        x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1])
+        x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1]) if sums is None else x
     if divisor is not None:
         require(differ(integer(divisor), 0), "divisor must be not zero")
-    return x / (counts if divisor is None else integer(divisor))
+    return (x if sums is None else sums()) / (counts if divisor is None else integer(divisor))
 
 
 def _output_sizes(x: Value, output_size: Any) -> list[Number]:

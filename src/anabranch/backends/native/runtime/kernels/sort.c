@@ -5,6 +5,7 @@
 
 #include "kernels.h"
 #include "thread_pool.h"
+#include "vector.h"
 
 enum { FEW = 48, CHUNK_ELEMENTS = 2048, MOST_SCRATCH_BYTES = 1 << 20 };
 
@@ -59,12 +60,25 @@ static item *radix_sort(item *items, item *spare, int64_t count) {
     return items;
 }
 
+/* The first place from `at` on whose vector of floats may have one that comes before `last`. */
+static int64_t skip_later(const float *x, int64_t at, int64_t length, float last, int descending) {
+    for (; at + AB_LANES_f32 < length; at += AB_LANES_f32) {
+        ab_vec_f32 next = ab_load_f32(x + at);
+        if (ab_mask_bits_f32(~(descending ? next <= last : next >= last))) break;
+    }
+    return at;
+}
+
 /* Few positions are kept in order as the elements go by; most elements then cost one comparison. */
 static void sort_line(const plan *p, int64_t line, item *items) {
     int64_t inner = p->inner, length = p->length, count = p->count,
             first = line / inner * length * inner + line % inner;
     uint64_t flip = p->descending ? UINT64_MAX : 0;
     for (int64_t i = 0, kept = 0; i < length; i++) {
+        if (i % AB_LANES_f32 == 0 && kept == count && p->element == AB_ELEMENT_F32 && inner == 1) {
+            const float *x = (const float *)p->x + first;
+            i = skip_later(x, i, length, x[items[count - 1].position], p->descending);
+        }
         item next = {key_of(p->element, p->x, first + i * inner) ^ flip, i};
         if (count > FEW) {
             items[i] = next;
