@@ -20,7 +20,7 @@ FAMILIES = {
         D.StudentT(x.exp()),
     ],
     "counts": lambda x: [D.Binomial(40, logits=x), D.Categorical(logits=x), D.Multinomial(5, logits=x)],
-    "transformed": lambda x: [D.Cauchy(x, 1.0), D.LogNormal(x, 1.0)],
+    "transformed": lambda x: [D.Cauchy(x, 1.0), D.Gumbel(x, 1.0), D.LogNormal(x, 1.0)],
     "several variables": lambda x: [D.MultivariateNormal(x, spread(x)), D.Dirichlet(x.exp())],
 }
 
@@ -79,3 +79,17 @@ def test_draws_without_pytorchs_generator_have_the_right_moments():
         moments = [(shape, shape), (shape, shape), (count * chance, count * chance * (1 - chance))]
         for sample, (mean, variance) in zip(found, moments, strict=False):
             assert sample.mean() == pytest.approx(mean, rel=0.06) and sample.var() == pytest.approx(variance, rel=0.2)
+
+
+def test_validation_raises_eagers_error_also_from_a_file(tmp_path):
+    def score(x, scale):
+        return D.kl_divergence(D.Normal(x, scale), D.Normal(0.0, 1.0)) + D.Exponential(scale).log_prob(x)
+
+    ones = torch.ones(2)
+    ab.capture(score, ones, ones).save(tmp_path / "score.abp")
+    for given in [(ones, -ones), (-ones, ones), (ones[:1], ones[:1] * 0)]:
+        with pytest.raises(ValueError) as want:
+            score(*given)
+        with pytest.raises(ValueError) as got:
+            ab.load(tmp_path / "score.abp", backend="torch")(*given)
+        assert str(got.value) == str(want.value)

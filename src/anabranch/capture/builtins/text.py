@@ -31,12 +31,8 @@ _PERCENT = re.compile(r"%(?:\((\w+)\))?([-+0 #]*)(\d*)(\.\d+)?([sdirafFeEgGx%])"
 def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any, ...] | None:
     """The user's own method that makes this text, and its arguments."""
     cls = class_of(value)
-    if isinstance(value, (Value, type)) or cls.__module__.partition(".")[0] in (
-        "builtins",
-        "torch",
-        "collections",
-        "enum",
-    ):
+    is_library = cls.__module__.partition(".")[0] in ("builtins", "torch", "collections", "enum")
+    if isinstance(value, (Value, type)) or (is_library and not cls.__module__.startswith("torch.distributions")):
         return None
     names = ["__format__", "__str__", "__repr__"][{"": 0, "s": 1}.get(conversion, 2) :]
     for name in names:
