@@ -9,6 +9,7 @@ from torch import nn
 import anabranch as ab
 from anabranch.execution.choice import for_backend
 from anabranch.ir import ops
+from anabranch.passes.grouped_attention import group_attention
 from anabranch.passes.narrow_types import widen_narrow_types
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -56,6 +57,23 @@ def test_library_kernels_round_once():
     x = torch.randn(2, 2, 42, 42).bfloat16()
     with torch.no_grad():
         torch.testing.assert_close(ab.jit(layers, backend="native")(x), layers(x), rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_reads_a_cache_as_it_lies(dtype):
+    def attend(q, k, v, mask):
+        grouped = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return grouped, F.scaled_dot_product_attention(q, k.repeat_interleave(3, 1), v[:, :1], is_causal=True)
+
+    compiled = ab.jit(attend, backend="native")
+    for queries, keys in ((4, 37), (1, 37), (1, 3), (100, 130)):
+        q, (k, v) = torch.randn(2, 6, queries, 32).to(dtype), torch.randn(2, 2, 2, keys, 32).to(dtype)
+        mask = torch.randn(2, 6, queries, keys).to(dtype)
+        expected = [x.to(dtype) for x in attend(q.float(), k.float(), v.float(), mask.float())]
+        torch.testing.assert_close(list(compiled(q, k, v, mask)), expected)
+    module = group_attention(for_backend(ab.capture(attend, q, k, v, mask).module))
+    cached = [node.operands[1] for node in module.walk() if node.op is ops.grouped_attention]
+    assert cached == [module.main.params[1]] * 2
 
 
 def test_autocast_and_gradients():

@@ -15,6 +15,7 @@ from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.narrow_weights import as_float32, narrow_product
 
 _PRODUCTS = (ops.linear, ops.matmul)
+_READ_NARROW = (ops.narrow_matmul, ops.grouped_attention)
 _ALONG_AXES = (ops.reduce, ops.arg_reduce, ops.sum_to, ops.scan, ops.argsort, ops.matmul)
 
 
@@ -24,7 +25,7 @@ def _is_half(x: Value) -> bool:
 
 def _must_widen(node: Node) -> bool:
     combines = node.op in _ALONG_AXES or node.op.decomposition is not None
-    return combines and node.op is not ops.narrow_matmul and any(map(_is_half, node.operands))
+    return combines and node.op not in _READ_NARROW and any(map(_is_half, node.operands))
 
 
 def _widens_integers(node: Node) -> bool:

@@ -28,6 +28,7 @@ from anabranch.ir import ListType, Location, Module, TensorType, Type, ops
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import expand_composites
 from anabranch.passes.complex_numbers import split_complex
+from anabranch.passes.grouped_attention import group_attention
 from anabranch.passes.masked_updates import densify_masked_updates
 from anabranch.passes.narrow_types import widen_narrow_types
 from anabranch.passes.one_hot import scatter_one_hot_products
@@ -108,7 +109,7 @@ def lower(module: Module, defined: Collection[int] = (), target: Target = CPU) -
     """
     for place, what in obstacles(module := split_complex(module)):
         raise BackendError(f"native code cannot run {what}" + (f", at {place}" if place else ""))
-    module = widen_narrow_types(module)
+    module = widen_narrow_types(group_attention(module))
     if not all(map(rules.has_rule, module.walk())):
         module = expand_composites(module, rules.has_rule)
     for rewrite in GRAPH_PASSES:

@@ -23,6 +23,7 @@ from anabranch.ir.ops.composites import (
     attention,
     conv,
     gelu,
+    grouped_attention,
     layer_norm,
     linear,
     logsumexp,

@@ -12,9 +12,20 @@ from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
 from anabranch.ir.ops.arithmetic import apply, product
-from anabranch.ir.ops.movement import concat, index, permute, require_expands, reshape, slice_, unsqueeze, update
+from anabranch.ir.ops.movement import (
+    concat,
+    expand,
+    index,
+    permute,
+    replaced,
+    require_expands,
+    reshape,
+    slice_,
+    unsqueeze,
+    update,
+)
 from anabranch.ir.ops.reductions import arg_reduce, matmul, reduce
-from anabranch.ir.ops.tensors import check_axes, full, iota
+from anabranch.ir.ops.tensors import check_axes, full, iota, shape_from
 from anabranch.ir.ops.transforms import detach
 from anabranch.ir.types import FLOAT, TensorType, Type
 
@@ -198,6 +209,28 @@ def _attention(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal:
         return matmul(softmax(scores, axis=axis, log=False), v)
     blind = _fold(scores.eq(-math.inf), "all", axis)
     return matmul(apply("where", blind, 0, softmax(apply("where", blind, 0, scores), axis=axis, log=False)), v)
+
+
+@primitive()
+def grouped_attention(c: Checks, q: TensorType, k: TensorType, v: TensorType, *rest: Any, causal: bool) -> Type:
+    """`attention` of rank 4 in float32, whose keys and values may be of half precision and have fewer heads.
+
+    Two ints come before the scale: how many heads the keys, and the values, have once each is repeated equally often.
+    """
+    expect(q.dtype is DType.float32 and q.rank == 4 and _floats(k, v).dtype.itemsize <= 4, "no attention on {}", k)
+    pairs = zip((k, v), shape_from(c, rest[:2]), strict=True)
+    wide = (q.with_shape(replaced(x.shape, 1, heads)) for x, heads in pairs)
+    return attention.rule(c, q, *wide, *rest[2:], causal=causal)
+
+
+@grouped_attention.decomposes
+def _grouped_attention(q: Value, k: Value, v: Value, *rest: Value, causal: bool) -> Value:
+    def repeated(x: Value, heads: Value) -> Value:
+        batch, groups, *inner = x.shape
+        wide = expand(unsqueeze(x, axis=2), batch, groups, heads // apply("maximum", groups, 1), *inner)
+        return reshape(ew.cast(wide, dtype=q.dtype), batch, heads, *inner)
+
+    return attention(q, repeated(k, rest[0]), repeated(v, rest[1]), *rest[2:], causal=causal)
 
 
 def _window_counts(c: Checks, shape: Sequence[Any], *geometry: Sequence[Any]) -> list[Any]:

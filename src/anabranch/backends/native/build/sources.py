@@ -28,6 +28,7 @@ _PER_PROGRAM = {
     "matmul_f64.c": ["thread_pool.c"],
     "matmul_narrow.c": ["matmul_f32.c"],
     "attention.c": ["matmul_f32.c"],
+    "grouped_attention.c": ["attention.c", "matmul_narrow.c"],
     "conv.c": ["matmul_f32.c"],
     "conv_depthwise.c": ["matmul_f32.c"],
     "conv_indirect.c": ["matmul_f32.c"],

@@ -23,7 +23,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     "small_matmul": (["matmul.h"], None),
     "panel_matmul": (["panels.h"], None),
     **{name: (["conv.h"], f"{name}.c") for name in ("conv", "conv_depthwise", "conv_indirect", "pool_gradient")},
-    "matmul_narrow": (["matmul.h", "kernels.h"], "matmul_narrow.c"),
+    **{name: (["matmul.h", "kernels.h"], f"{name}.c") for name in ("matmul_narrow", "grouped_attention")},
     **{name: (["linalg.h"], f"{name}.c") for name in ("solvers", "orthogonal")},
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},
     **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "fft_f32", "fft_f64", "pool", "random", "sort")},

@@ -8,12 +8,17 @@ enum { LANES = AB_LANES_f32, BLOCK = 96 };
 
 typedef struct {
     ab_attention a;
+    ab_cache cache;
     int64_t blocks;
     _Atomic int out_of_memory;
 } plan;
 
 static int64_t offset(const int64_t *strides, int64_t batch, int64_t head, int64_t row) {
     return batch * strides[0] + head * strides[1] + row * strides[2];
+}
+
+static const void *cached_head(const plan *p, const ab_strided *x, int64_t heads, int64_t batch, int64_t head) {
+    return (const char *)x->data + offset(x->strides, batch, head * heads / p->a.heads, 0) * p->cache.itemsize;
 }
 
 static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 scores, int count) {
@@ -67,25 +72,29 @@ static void attend(void *context, int64_t chunk) {
     ab_product compare = {.m = rows, .n = keys, .k = a->depth, .c = scores, .c_row = width,
                           .a = (const float *)a->q.data + offset(a->q.strides, batch, head, first),
                           .a_row = a->q.strides[2], .a_column = a->q.strides[3],
-                          .b = (const float *)a->k.data + offset(a->k.strides, batch, head, 0),
+                          .b = cached_head(p, &a->k, p->cache.key_heads, batch, head),
                           .b_row = a->k.strides[3], .b_column = a->k.strides[2]};
     ab_product mix = {.m = rows, .n = a->values, .k = keys, .a = scores, .a_row = width, .a_column = 1,
-                      .b = (const float *)a->v.data + offset(a->v.strides, batch, head, 0),
+                      .b = cached_head(p, &a->v, p->cache.value_heads, batch, head),
                       .b_row = a->v.strides[2], .b_column = a->v.strides[3],
                       .c = a->y + offset(a->y_strides, batch, head, first), .c_row = a->y_strides[2]};
-    if (!scores || ab_matmul_f32(&compare)) {
+    if (!scores || p->cache.multiply(&compare)) {
         p->out_of_memory = 1;
         return;
     }
     for (int64_t i = first; i < first + rows; i++)
         soften(a, scores + (i - first) * width, a->causal ? ab_least(keys, i + 1) : keys, keys,
                offset(a->mask.strides, batch, head, i));
-    if (ab_matmul_f32(&mix)) p->out_of_memory = 1;
+    if (p->cache.multiply(&mix)) p->out_of_memory = 1;
 }
 
-int ab_attention_f32(const ab_attention *a) {
-    plan p = {*a, ab_parts(a->queries, BLOCK), 0};
+int ab_attend(const ab_attention *a, const ab_cache *cache) {
+    plan p = {*a, *cache, ab_parts(a->queries, BLOCK), 0};
     int64_t heads = a->batch * a->heads;
     ab_parallel(attend, &p, heads * p.blocks, heads * 2 * ab_product_work(a->queries, a->keys, a->depth + a->values));
     return -p.out_of_memory;
+}
+
+int ab_attention_f32(const ab_attention *a) {
+    return ab_attend(a, &(ab_cache){a->heads, a->heads, sizeof(float), ab_matmul_f32});
 }

@@ -44,6 +44,17 @@ typedef struct {
 } ab_attention;
 int ab_attention_f32(const ab_attention *attention);
 
+/* The same for k and v of an AB_ELEMENT type (F32, F16 or BF16), each of whose heads serves a run of the others. */
+int ab_grouped_attention(const ab_attention *attention, int element, int64_t key_heads, int64_t value_heads);
+
+/* What those two share. `multiply` is the matrix product for a b of that type. */
+struct ab_product;
+typedef struct {
+    int64_t key_heads, value_heads, itemsize;
+    int (*multiply)(const struct ab_product *);
+} ab_cache;
+int ab_attend(const ab_attention *attention, const ab_cache *cache);
+
 /* The operation `fft`, on `rows` dense signals. */
 enum { AB_FORWARD, AB_INVERSE, AB_REAL_FORWARD, AB_REAL_INVERSE };
 int ab_fft_f32(int kind, int64_t rows, int64_t length, const float *x, float *y);

@@ -12,7 +12,7 @@ typedef struct {
 } ab_batch_axis;
 
 /* c[m, n] = activation(a[m, k] @ b[k, n] + bias[n] + addend[m, n]). Fields left at zero are unused. */
-typedef struct {
+typedef struct ab_product {
     int64_t m, n, k;
     const void *a;
     int64_t a_row, a_column;

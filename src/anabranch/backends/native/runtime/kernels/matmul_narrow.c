@@ -1,4 +1,4 @@
-/* Products with a b that is stored in 8 or 16 bits. It is read as it lies, and widened in registers or a panel at a time.
+/* Products with a b of 8 or 16 bits. It is read as it lies, and widened in registers or a panel at a time.
  *
  * A *line* is a row or a column of b, whichever is dense. The paths are those of matmul_paths.h. Dots and sweeps, where
  * reading b is all the cost, have code for each usual form of b. Panels take any form.
@@ -120,7 +120,7 @@ AB_INLINE void dot_tile(int form, int rows, const plan *whole, const block *at, 
         AB_UNROLL for (int l = 0; l < LINES; l++) if (form > I8) scale[l] = ab_splat_f32(scales[l][offset]);
         for (; done + V_LANES <= end; done += V_LANES) {
             if (done * size % CACHE_LINE == 0)
-                AB_UNROLL for (int l = 0; l < LINES; l++) __builtin_prefetch(b[l] + done * size + ahead[l], 0, 3);
+                AB_UNROLL for (int l = 0; l < LINES; l++) __builtin_prefetch(b[l] + done * size + ahead[l]);
             dot_step(form, rows, V_LANES, a, b, done, scale, sums);
         }
     }
@@ -136,7 +136,7 @@ AB_INLINE void dot_tile(int form, int rows, const plan *whole, const block *at, 
 }
 
 /* Each column of a tile comes from its own part of the chunk: memory delivers a few long streams fastest.
- * Several tiles over the same columns share the fetching of the next ones, so that memory is read while they compute. */
+ * Several tiles over the same columns share the fetching of the next ones, so memory is read while they compute. */
 AB_INLINE void dots(int form, const plan *whole, i64 chunk) {
     block at = find_block(whole, chunk);
     i64 tiles = ab_parts(at.m, ROWS), ahead[MOST_DOT_ROWS / ROWS][LINES] = {0};
@@ -154,7 +154,8 @@ AB_INLINE void sweep_step(int form, int count, const plan *whole, const char *co
                           const float *factors, float *sums, i64 at) {
     v_f32 y[SWEEP_LINES];
     AB_UNROLL for (int l = 0; l < SWEEP_LINES; l++) {
-        v_f32 scale = form > I8 ? v_stretched_f32(scales[l] + at * whole->along.scale, whole->along.scale, count) : (v_f32){0};
+        i64 step = whole->along.scale;
+        v_f32 scale = form > I8 ? v_stretched_f32(scales[l] + at * step, step, count) : (v_f32){0};
         y[l] = decode(form, b[l] + at * (form < I8 ? 2 : 1), count, scale);
     }
     for (i64 i = 0; i < whole->p.m; i++, factors += SWEEP_LINES, sums += whole->columns) {
@@ -183,7 +184,7 @@ AB_INLINE void sweep(int form, const plan *whole, i64 part) {
         i64 at = 0;
         for (; at + V_LANES <= p->n; at += V_LANES) {
             if (at * size % CACHE_LINE == 0)
-                AB_UNROLL for (int l = 0; l < SWEEP_LINES; l++) __builtin_prefetch(b[l] + at * size + FETCH_AHEAD, 0, 3);
+                AB_UNROLL for (int l = 0; l < SWEEP_LINES; l++) __builtin_prefetch(b[l] + at * size + FETCH_AHEAD);
             sweep_step(form, V_LANES, whole, b, scales, factors, sums, at);
         }
         if (at < p->n) sweep_step(form, (p->n - at) % V_LANES, whole, b, scales, factors, sums, at);
@@ -196,25 +197,6 @@ AB_INLINE void sweep(int form, const plan *whole, i64 part) {
 #define BOTH(form) {dots_##form, sweep_##form},
 EACH_FORM(BODIES)
 static const struct { ab_chunk_body *dots, *sweep; } bodies[] = {EACH_FORM(BOTH)};
-
-static int run_sweeps(plan *whole, i64 work) {
-    const ab_product *p = &whole->p;
-    whole->rows = ab_parts(ab_parts(p->k, ab_least(8, ab_parts(p->k, 64))), SWEEP_LINES) * SWEEP_LINES;
-    whole->row_parts = ab_parts(p->k, whole->rows);
-    whole->columns = ab_parts(p->n, V_LANES) * V_LANES;
-    whole->partial = ab_scratch(AB_SHARED_SCRATCH, whole->row_parts * p->m * whole->columns * sizeof(float));
-    if (!whole->partial) return -1;
-    ab_parallel(bodies[whole->form].sweep, whole, whole->row_parts, work);
-    for (i64 i = 0; i < p->m; i++) {
-        for (i64 j = 0; j < p->n; j += V_LANES) {
-            v_f32 sum = ab_splat_f32(0);
-            for (i64 part = 0; part < whole->row_parts; part++)
-                sum += ab_load_f32(whole->partial + (part * p->m + i) * whole->columns + j);
-            v_store_f32((float *)p->c + i * p->c_row + j, sum, v_count(p->n - j));
-        }
-    }
-    return 0;
-}
 
 /* Panels. */
 
@@ -236,8 +218,9 @@ static void apply_scales(const plan *whole, i64 line, i64 first, i64 count, floa
     }
     i64 at = 0, end = along.scale ? along.group - first % along.group : count;
     for (; at < count; end += along.group, scale += along.scale) {
-        for (; at + V_LANES <= ab_least(end, count); at += V_LANES) ab_store_f32(to + at, ab_load_f32(to + at) * *scale);
-        for (; at < ab_least(end, count); at++) to[at] *= *scale;
+        i64 last = ab_least(end, count);
+        for (; at + V_LANES <= last; at += V_LANES) ab_store_f32(to + at, ab_load_f32(to + at) * *scale);
+        for (; at < last; at++) to[at] *= *scale;
     }
 }
 
@@ -246,7 +229,8 @@ static void decode_run(const plan *whole, const char *b, i64 line, i64 first, i6
     int element = whole->d.element, size = bytes_of(element);
     const char *from = b + line * whole->across.bytes + first * whole->along.bytes;
     i64 at = 0, dense = whole->along.bytes == size ? count / V_LANES * V_LANES : 0;
-#define WIDEN(form) for (; at < dense; at += V_LANES) ab_store_f32(to + at, decode(form, from + at * size, V_LANES, (v_f32){0}))
+#define WIDEN(form) \
+    for (; at < dense; at += V_LANES) ab_store_f32(to + at, decode(form, from + at * size, V_LANES, (v_f32){0}))
     if (element == AB_ELEMENT_BF16) WIDEN(BF16);
     if (element == AB_ELEMENT_F16) WIDEN(F16);
     if (element == AB_ELEMENT_I8) WIDEN(I8);
@@ -274,8 +258,10 @@ static void decode_panel(const plan *whole, const block *at, i64 first, i64 k, f
     for (i64 j = 0; j < at->n; j += V_LANES) {
         for (i64 done = 0; done < k; done += RUN) {
             i64 count = ab_least(RUN, k - done);
-            for (int i = 0; i < V_LANES; i++)
-                decode_run(whole, at->b, at->column + ab_least(j + i, at->n - 1), first + done, count, (float *)runs[i]);
+            for (int i = 0; i < V_LANES; i++) {
+                i64 line = at->column + ab_least(j + i, at->n - 1);
+                decode_run(whole, at->b, line, first + done, count, (float *)runs[i]);
+            }
             for (i64 row = 0; row < count; row += V_LANES) {
                 AB_UNROLL for (int i = 0; i < V_LANES; i++) square[i] = runs[i][row / V_LANES];
                 ab_transpose_f32(square);
@@ -317,18 +303,22 @@ static void run_panel(void *context, i64 chunk) {
 
 static direction direction_of(const ab_decoding *d, int axis, i64 length, i64 stride) {
     int varies = d->scales && d->parts[axis] > 1;
-    return (direction){stride * bytes_of(d->element), varies ? length / d->parts[axis] : length, varies * d->strides[axis]};
+    i64 group = varies ? length / d->parts[axis] : length;
+    return (direction){stride * bytes_of(d->element), group, varies ? d->strides[axis] : 0};
 }
 
 static int form_of(const plan *whole) {
     const ab_decoding *d = &whole->d;
     int is_rounded = d->rounding != AB_ELEMENT_F32;
     if (whole->along.bytes != bytes_of(d->element) || d->element == AB_ELEMENT_U8) return OTHER_FORM;
-    if (!d->scales) return is_rounded ? OTHER_FORM : d->element == AB_ELEMENT_I8 ? I8 : d->element == AB_ELEMENT_F16 ? F16 : BF16;
-    int suits = whole->by_columns ? whole->along.group % V_LANES == 0 : whole->along.group == 1 && whole->along.scale == 1;
-    if (d->element != AB_ELEMENT_I8 || d->rounding == AB_ELEMENT_F16 || (whole->along.scale && !suits)) return OTHER_FORM;
+    if (!d->scales && is_rounded) return OTHER_FORM;
+    if (!d->scales) return d->element == AB_ELEMENT_I8 ? I8 : d->element == AB_ELEMENT_F16 ? F16 : BF16;
+    if (d->element != AB_ELEMENT_I8 || d->rounding == AB_ELEMENT_F16) return OTHER_FORM;
+    direction along = whole->along;
+    int has_vectors = whole->by_columns ? along.group % V_LANES == 0 : along.group == 1 && along.scale == 1;
+    if (along.scale && !has_vectors) return OTHER_FORM;
     if (is_rounded) return d->scale_element == AB_ELEMENT_BF16 ? ROUNDED_SHORT : ROUNDED;
-    return whole->by_columns && !whole->along.scale ? I8 : SCALED; /* One scale for a whole dot product is applied to that. */
+    return whole->by_columns && !along.scale ? I8 : SCALED; /* One scale for a whole dot product is applied to that. */
 }
 
 static int run_chunks(plan *whole, ab_chunk_body *body, i64 columns, i64 matrices, i64 work) {
@@ -340,10 +330,39 @@ static int run_chunks(plan *whole, ab_chunk_body *body, i64 columns, i64 matrice
     return -whole->out_of_memory;
 }
 
+/* The last few rows of b, which fill no pass, are added to the sums of the parts. */
+static int run_sweeps(plan *whole, i64 work) {
+    const ab_product *p = &whole->p;
+    whole->rows = ab_parts(ab_parts(p->k, ab_least(8, ab_parts(p->k, 64))), SWEEP_LINES) * SWEEP_LINES;
+    whole->row_parts = ab_parts(p->k, whole->rows);
+    whole->columns = ab_parts(p->n, V_LANES) * V_LANES;
+    i64 sums = whole->row_parts * p->m * whole->columns, swept = p->k - p->k % SWEEP_LINES;
+    whole->partial = ab_scratch(AB_SHARED_SCRATCH, (sums + SWEEP_LINES * whole->columns) * sizeof(float));
+    if (!whole->partial) return -1;
+    ab_parallel(bodies[whole->form].sweep, whole, whole->row_parts, work);
+    float *rest = whole->partial + sums;
+    for (i64 line = swept; line < p->k; line++)
+        decode_run(whole, p->b, line, 0, p->n, rest + (line - swept) * whole->columns);
+    for (i64 i = 0; i < p->m; i++) {
+        for (i64 j = 0; j < p->n; j += V_LANES) {
+            v_f32 sum = ab_splat_f32(0);
+            for (i64 part = 0; part < whole->row_parts; part++)
+                sum += ab_load_f32(whole->partial + (part * p->m + i) * whole->columns + j);
+            for (i64 line = swept; line < p->k; line++) {
+                float factor = ((const float *)p->a)[i * p->a_row + line * p->a_column];
+                sum += factor * ab_load_f32(rest + (line - swept) * whole->columns + j);
+            }
+            v_store_f32((float *)p->c + i * p->c_row + j, sum, v_count(p->n - j));
+        }
+    }
+    return 0;
+}
+
 static int is_finite(const ab_product *p, i64 rows) {
     v_f32 zeros = ab_splat_f32(0);
     for (i64 i = 0; i < rows; i++)
-        for (i64 j = 0; j < p->n; j += V_LANES) zeros += 0 * v_load_f32((float *)p->c + i * p->c_row + j, v_count(p->n - j));
+        for (i64 j = 0; j < p->n; j += V_LANES)
+            zeros += 0 * v_load_f32((float *)p->c + i * p->c_row + j, v_count(p->n - j));
     return ab_fold_sum_f32(zeros) == 0;
 }
 
@@ -359,11 +378,11 @@ int ab_narrow_matmul(const ab_product *product, const ab_decoding *decoding) {
 
     i64 work = matrices * ab_product_work(p->m, p->n, p->k);
     int few = !whole.by_columns ? MOST_SWEEP_ROWS : whole.form <= I8 ? MOST_DOT_ROWS : MOST_SCALED_DOT_ROWS;
-    int fits = whole.by_columns ? p->a_column == 1 : matrices == 1 && p->k % SWEEP_LINES == 0;
+    int fits = whole.by_columns ? p->a_column == 1 : matrices == 1;
     if (whole.form != OTHER_FORM && p->m <= few && fits) {
         i64 columns = ab_parts(CHUNK_BYTES, p->k * bytes_of(decoding->element) * 16) * 16;
-        if (whole.by_columns ? run_chunks(&whole, bodies[whole.form].dots, columns, matrices, work) : run_sweeps(&whole, work))
-            return -1;
+        ab_chunk_body *body = bodies[whole.form].dots;
+        if (whole.by_columns ? run_chunks(&whole, body, columns, matrices, work) : run_sweeps(&whole, work)) return -1;
         /* The shortcuts for scales hold only while nothing overflows. */
         if (!decoding->scales || is_finite(p, matrices * p->m)) return 0;
     }
