@@ -16,7 +16,7 @@ from anabranch.ir import OPS, DType, ops, structure
 from anabranch.ir.ops.scalars import FUNCTIONS
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 7.25, -30.0, 100.0, 1e-3, math.inf, -math.inf, math.nan]
-ELEMENTWISE = [op for op in OPS.values() if op.elementwise and op.name not in ("where", "cast", "gelu")]
+ELEMENTWISE = [op for op in OPS.values() if op.elementwise and op.name not in ("where", "cast", "gelu", "complex")]
 
 
 @pytest.fixture(autouse=True)

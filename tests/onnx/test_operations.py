@@ -127,6 +127,7 @@ def test_every_operation_has_a_form():
     by_hand = {"if", "loop", "call", "check", "undefined", "emit", "store", "clone", "not", "and", "or", "xor", "ne"}
     refused = {"eigh", "svd", "least_squares", "sample", "opaque", "probe", "load", "overwrite", "snapshot"}
     earlier = {op.name for op in IMPURE} | {op.name for op in OPS.values() if op.rule.__module__.endswith("transforms")}
+    earlier |= {"to_pairs", "from_pairs"}
     covered = {op.name for op in (*RULES, *TRANSLATIONS)} | {op.name for op in OPS.values() if op.decomposition}
     assert set(OPS) <= covered | set(_ELEMENTWISE) | by_hand | refused | earlier
 

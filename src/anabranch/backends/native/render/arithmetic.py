@@ -15,7 +15,7 @@ _ON_SIZES = {"wrap": "{0} >= 0 ? {0} : {0} + {1}", "inside": "(uint64_t){0} < {1
 _IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp"}
 _VECTOR_FUNCTIONS = {
     **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
-    **{name: f"ab_{name}" for name in ("sin", "cos", "exp_term")},
+    **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }

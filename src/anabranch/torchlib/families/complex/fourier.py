@@ -105,6 +105,7 @@ def _many(sides: str, inverse: bool, x: Value, s: Any = None, dim: Any = None, n
     lengths = whole if sizes is None else [b.where(same(n, -1), m, n) for n, m in zip(sizes, whole, strict=True)]
     is_halved = sides != "both" or not x.dtype.is_complex
     order = [*sorted(axes[:-1]), axes[-1]] if is_halved else sorted(axes)
+    order = [order[-1], *order[:-1]] if sides == "half out" and inverse else order
     return _innermost(transform(x, axes, lengths, sides, inverse, norm), order)
 
 
