@@ -1,4 +1,4 @@
-"""Times numerical programs under `ab.jit` beside eager: samplers, and large factorisations.
+"""Times numerical programs under `ab.jit` beside eager: a sampler, phase recovery, and large factorisations.
 
 The two take turns in one process. Both start each call from the same seed, and must give the same result.
 """
@@ -37,6 +37,20 @@ def metropolis(data: Tensor, steps: int) -> Tensor:
     return torch.stack(chain)
 
 
+def griffin_lim(magnitudes: Tensor, window: Tensor, sound: Tensor, rounds: int) -> Tensor:
+    """Finds a sound with this spectrogram, from a first guess."""
+    for _ in range(rounds):
+        phases = torch.stft(sound, 400, 100, window=window, return_complex=True).angle()
+        sound = torch.istft(torch.polar(magnitudes, phases), 400, 100, window=window, length=len(sound))
+    return sound
+
+
+def one_second_of_sound() -> tuple[Any, ...]:
+    window, sound = torch.hann_window(400), torch.randn(16000) / 10
+    magnitudes = torch.stft(sound, 400, 100, window=window, return_complex=True).abs()
+    return magnitudes, window, sound + torch.randn(16000) / 20, 32
+
+
 def solve(a: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.solve(a, b)
 
@@ -48,6 +62,7 @@ def svd(a: Tensor) -> Any:
 # Each function, with what makes its arguments.
 WORKLOADS: dict[Callable[..., Any], Callable[[], tuple[Any, ...]]] = {
     metropolis: lambda: (torch.randn(50) * 2 + 1, 500),
+    griffin_lim: one_second_of_sound,
     solve: lambda: (torch.randn(1000, 1000) + 50 * torch.eye(1000), torch.randn(1000)),
     svd: lambda: (torch.randn(1000, 1000),),
 }
