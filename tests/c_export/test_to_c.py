@@ -162,6 +162,21 @@ def test_specified_sizes_are_checked_and_draws_differ(tmp_path):
     ]
 
 
+def test_half_precision_needs_no_special_types(tmp_path):
+    layer = nn.Linear(32, 20).bfloat16()
+
+    def mixed(x, step, kept):
+        kept[1:] += step
+        return layer(x), [step * 3, x[0].half()], x.float().half().sum(0)
+
+    def arguments():
+        return torch.arange(32).bfloat16() / 8, torch.tensor(0.1).half(), torch.ones(3).half()
+
+    folder, given = build(ab.capture(mixed, *arguments()), tmp_path, SANITIZED), arguments()
+    product, (tripled, first), total = mixed(*given)
+    assert_same(outputs(run(folder, arguments())), [product, tripled, first, total, given[2]])
+
+
 def test_what_c_cannot_hold_is_refused_or_announced(tmp_path):
     negate = ab.eager(torch.neg)
 
