@@ -20,7 +20,7 @@ def groups(x):
     found = collections.defaultdict(list)
     for place, value in enumerate(x.tolist()):
         found[value].append(place)
-    return [(key, len(places)) for key, places in found.items()]
+    return found, found.default_factory
 
 
 def toggles(x):
@@ -41,7 +41,7 @@ def steps(x):
     items[::2] = [0] * len(items[::2])
     del items[1::3]
     recent = collections.deque(items, len(x) // 2)
-    return items, list(recent)
+    return items, recent, str(recent), items[-len(x) // 2 :], [{item} for item in items]
 
 
 def selects(x):

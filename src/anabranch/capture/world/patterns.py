@@ -42,7 +42,7 @@ class Snapshot(Describer):
     def __init__(self, m: Machine, opens: Callable[[Any], bool], hidden: tuple[str, ...] = ()) -> None:
         super().__init__(m.heap, m.refine, opens)
         self.m, self.hidden = m, hidden  # The attributes that are left out.
-        self.spreads = False  # Whether a dict or set of run-time length is described, by lists.
+        self.spreads = False  # Whether a dict with run-time keys is described, by lists.
         self.numbers = False  # Whether the serial numbers of objects are described.
         self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
         self.open_pools: list[pools.Pool] = []
@@ -110,14 +110,15 @@ class Snapshot(Describer):
             if not self.spreads or not m.heap.is_fresh(table):
                 raise _has_run_time_keys()
             found[ITEMS] = Items(*(m.heap.read(table, name) for name in ("keys", "values", "present")))
-        elif self.spreads and isinstance(owner, set) and lists.is_open(m, owner):
-            found[ITEMS] = Items(m.heap.new(list, {ITEMS: lists.resolved(m, owner)}))
         elif isinstance(owner, dict):
             keys = dicts.possible_keys(m, owner)
             found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
             found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
         elif isinstance(owner, CONTAINERS):
             found[ITEMS] = lists.resolved(m, owner)
+        for cls, name in ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory")):
+            if self.spreads and isinstance(owner, cls):
+                found[name] = m.heap.read(owner, name)
         if self.numbers and m.heap.is_fresh(owner):
             found[SERIAL] = m.heap.get((id(owner), SERIAL))
         return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
@@ -190,27 +191,29 @@ def of_value(
     def constant(value: Any) -> p.Pattern:
         return p.Const("an operation failed at run time") if isinstance(value, Unknown) else others(value)
 
-    return of_shape(shape, itertools.count(), constant), leaves
+    return of_shape(shape, itertools.count(), constant, snapshot.spreads), leaves
 
 
-def of_shape(shape: AbstractValue, numbers: Iterator[int], constant: Callable[[Any], p.Pattern] = p.Const) -> p.Pattern:
-    """The pattern of tagged flat values, whose leaves have these positions."""
+def of_shape(
+    shape: AbstractValue, numbers: Iterator[int], constant: Callable[[Any], p.Pattern] = p.Const, spreads: bool = False
+) -> p.Pattern:
+    """The pattern of tagged flat values, whose leaves have these positions. With `spreads` it is only ever built."""
     match shape:
         case abstract.Leaf():
             return p.Leaf(next(numbers))
         case abstract.Same(value):
             return constant(value)
         case abstract.OneOf(options):
-            return p.Choice(next(numbers), tuple(of_shape(option, numbers, constant) for option in options))
+            return p.Choice(next(numbers), tuple(of_shape(option, numbers, constant, spreads) for option in options))
         case abstract.Many(item):
-            pattern = of_shape(item, numbers, constant)
+            pattern = of_shape(item, numbers, constant, spreads)
             return p.Repeated(pattern if p.leaves(pattern) else p.Choice(next(numbers), (pattern,)))
         case abstract.Parts(kind, parts, model, keys):
-            inner = [of_shape(part, numbers, constant) for part in parts]
+            inner = [of_shape(part, numbers, constant, spreads) for part in parts]
             if model is None:
                 return _group(kind, inner)
             fields = dict(zip(keys, inner, strict=True))
-            made, identity = _object(model, fields), kind[3:]  # type: ignore[index]
+            made, identity = _object(model, fields, spreads), kind[3:]  # type: ignore[index]
             if identity:
                 made = _options(made, lambda form: dataclasses.replace(form, identity=identity[0]))
             return p.Object(p.NUMBERED, (fields[SERIAL], made)) if SERIAL in fields else made
@@ -235,13 +238,14 @@ def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Patter
     return change(pattern)
 
 
-def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
+def _object(model: Any, fields: dict[Any, p.Pattern], spreads: bool) -> p.Pattern:
     cls = type(model)
     if TABLE in fields and isinstance(model, dict):
         raise _has_run_time_keys()
     if cls is list:
         return fields[ITEMS]
-    if isinstance(model, (functools.partial, collections.defaultdict, Entity)) or "maxlen" in fields:
+    has_setting = isinstance(model, collections.defaultdict) or "maxlen" in fields
+    if isinstance(model, (functools.partial, Entity)) or (has_setting and not spreads):
         raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
     given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
     names = [key for key in fields if type(key) is str and key not in (*CHAIN, "__traceback__")]
@@ -249,6 +253,9 @@ def _object(model: Any, fields: dict[Any, p.Pattern]) -> p.Pattern:
     attributes = tuple((name, fields[name]) for name in names)
 
     def with_items(items: Any) -> p.Pattern:
+        is_open_set = isinstance(model, set) and isinstance(items, p.Repeated)
+        if spreads and (is_open_set or isinstance(model, collections.deque)):
+            return p.Object(p.ClassRef.of(cls), (items,), attributes)
         if isinstance(items, p.Repeated):
             raise Refusal(f"a `{cls.__name__}` of run-time length cannot leave the graph", "turn it into a list")
         return p.Object(p.ClassRef.of(cls), items.items if items else (), attributes)

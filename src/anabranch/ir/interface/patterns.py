@@ -63,8 +63,9 @@ class Object:
     and values of a dict in turn. `attributes` are its instance attributes. Patterns with the same `identity`, other
     than 0, stand for one object.
 
-    A set of run-time length has one item: the list of its members. Such a dict has three lists: its keys, its values,
-    and whether each entry is present. A NumPy array or scalar has one: a tensor.
+    A set of run-time length has one item: the list of its members. So has a deque with a "maxlen". A dict of run-time
+    length has three lists: its keys, its values, and whether each entry is present. A NumPy array or scalar has one
+    item: a tensor.
     """
 
     cls: ClassRef
@@ -259,6 +260,8 @@ def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any
             for key, value in zip(items[::2], items[1::2], strict=True):
                 if value is not MISSING:
                     base.__setitem__(made, key, value)
+        elif base is collections.deque and "maxlen" in attributes:
+            base.__init__(made, items[0], attributes.pop("maxlen"))
         elif base is not object:
             base.__init__(made, items)
     for name, value in attributes.items():
