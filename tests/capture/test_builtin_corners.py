@@ -1,6 +1,7 @@
 """Built-in iterators, containers and exceptions, where their stand-ins could differ from them."""
 
 import collections
+import copy
 import heapq
 import itertools
 
@@ -96,6 +97,18 @@ def heap_is_built(n):
     return heapq.heappushpop(heap, 3), heapq.heapreplace(heap, 4), heap
 
 
+def extremes_and_groups(n):
+    items = [i * 5 % 7 // 3 for i in range(n)]
+    return heapq.nsmallest(n - 3, items), [(key, len(list(group))) for key, group in itertools.groupby(items)]
+
+
+def rows_are_copied_deeply(n):
+    rows = [[i] for i in range(n)]
+    others = copy.deepcopy(rows)
+    others[0].append(1)
+    return rows, others
+
+
 def default_needs_an_iterable(n):
     return max(n, 2, default=1)
 
@@ -134,6 +147,7 @@ def keys_come_and_go(n):
         *(unpacking_takes_one_more, index_has_bounds, operators_change_in_place, set_operators_take_sets),
         *(members_are_hashable, values_are_no_set, deque_turns, deque_has_no_slices, heap_is_built),
         *(default_needs_an_iterable, name_of_an_exception_is_unbound, number_picks_the_class, keys_come_and_go),
+        *(extremes_and_groups, rows_are_copied_deeply),
     ],
 )
 def test_agrees_with_python(program):

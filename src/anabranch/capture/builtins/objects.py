@@ -365,6 +365,14 @@ def _copy(m: Machine, value: Any) -> Any:
 builtin(*methods("copy", list, dict, collections.OrderedDict, collections.deque, collections.defaultdict))(_copy)
 
 
+@builtin(prelude.library.has_own_rows)
+def _has_own_rows(m: Machine, value: Any) -> bool:
+    value = m.concrete(value)
+    if type(value) is not list or not lists.is_open(m, value) or list in m.doubled:
+        return False
+    return type(getattr(getattr(lists.contents(m, value), "item", None), "model", None)) is list
+
+
 @builtin(prelude.library.is_atomic)
 def _is_atomic(m: Machine, value: Any) -> bool:
     value = m.concrete(value)

@@ -321,6 +321,39 @@ def _takewhile(test: Any, items: Any) -> Iterator[Any]:
         yield item
 
 
+class _Groups:
+    def __init__(self, iterable: Any, key: Any = None) -> None:
+        self.items, self.key = iter(iterable), key
+        self.waiting: Any = None  # The key and the item that were read last, until the item is given.
+        self.wanted: Any = NOTHING
+        self.count = 0  # Of the groups so far. The iterator of an earlier one has ended.
+
+    def __iter__(self) -> _Groups:
+        return self
+
+    def __next__(self) -> tuple[Any, Iterator[Any]]:
+        self.count += 1
+        while self._peek():
+            if self.wanted is NOTHING or not equal(self.wanted, self.waiting[0]):
+                self.wanted = self.waiting[0]
+                return self.wanted, self._group(self.count)
+            self.waiting = None
+        raise StopIteration
+
+    def _peek(self) -> bool:
+        if self.waiting is None and (item := next(self.items, NOTHING)) is not NOTHING:
+            self.waiting = item if self.key is None else self.key(item), item
+        return self.waiting is not None
+
+    def _group(self, count: int) -> Iterator[Any]:
+        while self.count == count and self._peek() and equal(self.wanted, self.waiting[0]):
+            item, self.waiting = self.waiting[1], None
+            yield item
+
+
+replaces(itertools.groupby)(lambda iterable, key=None: _Groups(iterable, key))
+
+
 @replaces(itertools.zip_longest)
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
     if any(isinstance(items, Iterator) for items in iterables):

@@ -221,6 +221,16 @@ def _heapify(heap: Any) -> None:
         _settle(heap, root, heap[root])
 
 
+@replaces(heapq.nsmallest)
+def _smallest(n: int, iterable: Any, key: Any = None) -> list[Any]:
+    return sorted(iterable, key=key)[:n] if n > 0 else []
+
+
+@replaces(heapq.nlargest)
+def _largest(n: int, iterable: Any, key: Any = None) -> list[Any]:
+    return sorted(iterable, key=key, reverse=True)[:n] if n > 0 else []
+
+
 def _settle(heap: Any, root: int, item: Any) -> None:
     """The hole sinks to a leaf and the item rises from there, so the heap ends as CPython's does."""
     hole = root
@@ -296,10 +306,18 @@ def is_atomic(value: Any) -> bool:
     return constants.is_frozen(value) or isinstance(value, kinds)
 
 
+def has_own_rows(value: Any) -> bool:
+    """Whether this is a list of run-time length whose items are lists that nothing else holds."""
+    return False
+
+
 @replaces(copy.deepcopy)
 def _deepcopy(value: Any, memo: Any = None) -> Any:
     if is_atomic(value):
         return value
+    if memo is None and has_own_rows(value):  # No row can be met twice, and there may be any number.
+        memo = {}
+        return [[_deepcopy(item, memo) for item in row] for row in value]
     memo = {} if memo is None else memo
     if isinstance(value, tuple):
         parts = [_deepcopy(part, memo) for part in value]
