@@ -152,6 +152,32 @@ def recursion_fills_a_new_list(values):
     return found
 
 
+def recursion_changes_what_it_passed_on(values):
+    def deepest(depth, outer):
+        if depth <= 0:
+            return outer
+        own = Tally(depth)
+        found = deepest(depth - 1, own)
+        own.count += 10
+        return found
+
+    return deepest(values[0], Tally(0))
+
+
+def recursion_changes_what_its_caller_holds(values):
+    stack = [Tally(0)]
+
+    def descend(depth):
+        stack[-1].count += 1
+        if depth <= 0:
+            return 0
+        own = Tally(depth)
+        stack.append(own)
+        return descend(depth - 1) + own.count
+
+    return descend(values[0])
+
+
 def popped_from_a_copy(values):
     tallies = [Tally(value) for value in values]
     others = tallies[:]
@@ -186,6 +212,7 @@ PROGRAMS = [
     *(tallies, dicts_in_two_lists, gains_an_attribute, follows_parents, union_find, gives_itself_away, beams_grow),
     *(objects_are_keys, inner_list_in_a_tuple, inner_list_outlives_its_place, recursion_fills_a_new_list),
     *(popped_from_a_copy, popped_inside_a_tuple, changes_while_iterated, heap_entries_are_cancelled),
+    *(recursion_changes_what_it_passed_on, recursion_changes_what_its_caller_holds),
 ]
 
 
@@ -226,6 +253,16 @@ def test_gradients_flow_through_fields():
 
     x = torch.tensor([2.0, 3.0], requires_grad=True)
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (ab.jit(total, backend="torch"), total)))
+
+
+def test_a_generator_that_calls_itself_is_refused():
+    def count_down(number):
+        if number > 0:
+            yield number
+            yield from count_down(number - 1)
+
+    with pytest.raises(ab.CaptureError, match="a generator calls itself"):
+        ab.jit(lambda x: list(count_down(int(x))), backend="torch")(torch.tensor(3))
 
 
 def test_returning_a_chain_is_refused():

@@ -16,7 +16,7 @@ from anabranch.capture.builtins import lists
 from anabranch.capture.flow import abstract, copies, packing
 from anabranch.capture.flow.abstract import AbstractState, AbstractValue
 from anabranch.capture.interpreter.heap import SERIAL, Moment
-from anabranch.capture.interpreter.signals import Exit, Restart
+from anabranch.capture.interpreter.signals import Exit, Refusal, Restart
 from anabranch.capture.interpreter.values import (
     CONTAINERS,
     DEAD,
@@ -27,6 +27,7 @@ from anabranch.capture.interpreter.values import (
     TABLE,
     VERSION,
     Cell,
+    Frame,
     Items,
     Marker,
     Rows,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 FEW_TRIPS = 16  # A loop with no more is unrolled, rather than given a pool.
+MAX_GENERATOR_DEPTH = 4
 _COUNT = Marker("count")
 
 
@@ -131,6 +133,8 @@ class Pools:
         """A fixed point is not in sight. Objects of which there are ever more may be the links of a chain."""
         origin = self.m.heap.origin
         old, new = ([made for shape in state.values() for made in _objects(shape)] for state in (before, after))
+        if max(map(_generator_depth, after.values())) > MAX_GENERATOR_DEPTH:
+            raise Refusal("a generator calls itself to a depth that is known only at run time", "collect in a list")
         more = Counter(map(origin, new)) - Counter(map(origin, old))
         growing = [made for made in new if origin(made) in more and origin(made) is not None]
         self.request([made for made in growing if not isinstance(made, CONTAINERS)] or growing)
@@ -191,6 +195,14 @@ def _is_field(key: Any) -> bool:
 def _objects(shape: AbstractValue) -> list[Any]:
     found = (getattr(part, "model", getattr(part, "value", None)) for part in abstract.walk(shape))
     return [made for made in found if made is not None]
+
+
+def _generator_depth(shape: AbstractValue, outer: tuple[Any, ...] = ()) -> int:
+    """How many waiting generators of one function are inside one another."""
+    model = getattr(shape, "model", None)
+    path = (*outer, model.code) if type(model) is Frame and not model.code.is_internal else outer
+    inner = getattr(shape, "parts", None) or getattr(shape, "options", ())
+    return max([path.count(path[-1]) if path else 0, *(_generator_depth(part, path) for part in inner)])
 
 
 def reached(describer: abstract.Describer) -> list[Any]:

@@ -8,16 +8,17 @@ a fixed point, as the carried values of a loop do. The values that it reads from
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture.flow import abstract, failures, packing
+from anabranch.capture.flow import abstract, copies, dropping, failures, packing
 from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
-from anabranch.capture.interpreter.values import COPIED, DEAD, Choice, Closure, is_number, is_tensor, take_apart
+from anabranch.capture.interpreter.values import COPIED, DEAD, Choice, Closure, Entity, is_number, is_tensor, take_apart
 from anabranch.ir import Module, Op, Region, Value, ops, types
 
 if TYPE_CHECKING:
@@ -52,20 +53,22 @@ class Activation:
     graph: Function | None = None
 
 
-def _skeleton(m: Machine, value: Any, born: Moment) -> Hashable:
+def _skeleton(m: Machine, value: Any, born: Moment, varying: set[type]) -> Hashable:
     """What must be equal in two calls for one graph function to serve both."""
     if is_tensor(value) or is_number(value) or value is None or type(value) is Choice or m.heap.is_newer(value, born):
         return None
     if m.heap.row(value):
         return None
     if split := take_apart(value):
-        return tuple(_skeleton(m, part, born) for part in split[1])
-    return None if type(value) is list and m.heap.is_fresh(value) else abstract.identity(value)
+        return tuple(_skeleton(m, part, born, varying) for part in split[1])
+    return None if type(value) in varying and m.heap.is_fresh(value) else abstract.identity(value)
 
 
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
-    return list(outer.kwargs) == list(kwargs) and _skeleton(m, first, outer.born) == _skeleton(m, second, outer.born)
+    varying = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
+    skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
+    return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)
 
 
 def invoke(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -171,7 +174,23 @@ def _emit_call(m: Machine, graph: Function, arguments: Any) -> Any:
     _note_writes(m, graph)
     if graph.entered and len(m.handlers) > graph.handlers + graph.catches and not graph.catches:
         graph.catches = graph.widened = True
+    _mind_originals(m, graph, arguments)
     return emit_call(m, graph, arguments, ops.call)
+
+
+def _mind_originals(m: Machine, graph: Function, arguments: Any) -> None:
+    """The caller keeps the objects that the function gets copies of, and the copies may outlive the call."""
+
+    def reached(values: Iterable[Any]) -> list[Any]:
+        return [m.heap.objects[key] for key in dropping.reached(m, graph.born, list(values))]
+
+    held = {*map(id, reached(m.roots))} if graph.slots else ()
+    shared = [made for made in reached(map(m.heap.get, graph.slots)) if id(made) in held]
+    m.pools.request(shared)
+    classes = {cls for shape in graph.outputs.values() for cls in copies.classes_in(shape)}
+    for made in (*shared, *reached([arguments])):
+        if type(made) in classes and not isinstance(made, Entity):
+            m.heap.put((id(made), COPIED), True)
 
 
 def emit_call(m: Machine, graph: Function, arguments: Any, op: Op) -> Any:
