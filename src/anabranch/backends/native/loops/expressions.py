@@ -19,7 +19,7 @@ from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, Buffer
 from anabranch.ir import DType
 
 # The operations that vectors have, by their cost.
-SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "exp_term", "log", "tanh", "erf", "sigmoid", "sin", "cos"})
+SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "exp_term", "log", "tanh", "erf", "sigmoid", "sin", "cos", "atan2"})
 FAST = frozenset(
     "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
     + "floor ceil trunc round copysign shift".split()
