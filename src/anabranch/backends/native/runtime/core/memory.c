@@ -6,10 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "core.h"
 
-enum { CLASSES = 232, REUSE_SPAN = 4 };
+enum { CLASSES = 232, REUSE_SPAN = 4, HUGE_PAGE = 2 << 20 };
 #define POOL_SPARE ((i64)256 << 20)
 #define TOO_LARGE ((i64)1 << 60)
 
@@ -68,6 +69,10 @@ static i64 capacity_of(int size) { return size < 4 ? 64 * (size + 1) : (i64)(5 +
 static ab_block *from_system(int size, i64 capacity) {
     void *memory;
     if (posix_memalign(&memory, 64, sizeof(ab_block) + capacity)) return NULL;
+#ifdef MADV_HUGEPAGE /* Filling new memory takes several times as long in small pages. It is only advice. */
+    uintptr_t first = ((uintptr_t)memory + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    if (capacity >= 2 * HUGE_PAGE) madvise((void *)first, (uintptr_t)memory + capacity - first, MADV_HUGEPAGE);
+#endif
     __atomic_fetch_add(&pool.allocations, 1, __ATOMIC_RELAXED);
     ab_block *block = memory;
     block->size_class = size, block->capacity = capacity;
