@@ -65,10 +65,26 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
     if (PANEL <= LINE) next_row *= lines, lines = 1; /* Fetching one line again and again costs less than a branch. */
     vec sums[AB_TILE_ROWS][AB_TILE_VECTORS], y[AB_TILE_VECTORS];
     AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+    int64_t left = p->k;
+    if (rows == AB_TILE_ROWS && vectors == AB_TILE_VECTORS && a_column == 1 && (!lines || p->next_column)) {
+        /* Most of a large product runs here, where four steps share their counting and fetching. */
+        int64_t at = 0;
+        for (next = lines ? next : a; at + 4 <= left; at += 4) {
+            __builtin_prefetch(next + at, 0, 2);
+            AB_UNROLL for (int step = 0; step < 4; step++, b += b_row) {
+                AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);
+                AB_UNROLL for (int i = 0; i < rows; i++) {
+                    vec x = splat(a[i * a_row + at + step]);
+                    AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
+                }
+            }
+        }
+        a += at, left -= at;
+    }
 #if AB_VECTOR_BYTES == 32
 #pragma GCC unroll 2
 #endif
-    for (int64_t left = p->k; left > 0; left--, a += a_column, b += b_row, next += next_row) {
+    for (; left > 0; left--, a += a_column, b += b_row, next += next_row) {
         for (int line = 0; line < lines; line++) __builtin_prefetch(next + line * LINE, 0, 2);
         AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);
         AB_UNROLL for (int i = 0; i < rows; i++) {
