@@ -36,6 +36,7 @@ LIST_VACATE = Routine("list_vacate", Failure.NEVER)
 # Errors, and the way out to the host.
 RAISE, RAISE_SITE, INT_OVERFLOW, NOT_AN_INT = map(Routine, ("raise", "raise_site", "int_overflow", "not_an_int"))
 HOST, SEED = Routine("host"), Routine("seed")
+INPUT = Routine("input", library="inputs")  # `HOST`, for the memory of a written input.
 # Python's arithmetic.
 INT_POW, INT_SHL, FLOAT_POW, MATH_FAILED = map(Routine, ("int_pow", "int_shl", "float_pow", "math_failed"))
 # Library kernels.

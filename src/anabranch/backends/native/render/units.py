@@ -18,6 +18,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     "core": (["elements.h"], "lists.c"),
     "arrays": ([], "arrays.c"),
     "tasks": (["thread_pool.h"], "thread_pool.c"),
+    "inputs": (["inputs.h"], None),
     "vectors": (["wide.h"], None),
     "search": (["search.h"], None),
     "small_matmul": (["matmul.h"], None),

@@ -133,7 +133,8 @@ def _host(low: Lowering, node: Node, *operands: Any) -> list[Any]:
     given, (made, places) = loops.Words(low.words(node.operands, operands, give=False)), low.places_for(node.results)
     gives = _signature(node.results, node.op is ops.opaque and node.attrs["effect"])
     arguments: list[loops.Operand] = [_site(low, node), _signature(node.operands), given, gives, loops.Results(places)]
-    low.add(loops.Call(routines.HOST, arguments, has_effect=True, is_pinned=True, is_timed=True))
+    routine = routines.INPUT if node.op in (ops.load, ops.overwrite) else routines.HOST
+    low.add(loops.Call(routine, arguments, has_effect=True, is_pinned=True, is_timed=True))
     return made
 
 

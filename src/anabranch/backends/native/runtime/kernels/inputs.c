@@ -99,7 +99,7 @@ static char *apart_from(ab_context *cx, const ab_span *input, const tensor *x, a
     return overlaps ? ab_writable(cx, slot, x->data, x->bytes) : x->data;
 }
 
-static __attribute__((noinline)) int overwrite(ab_context *cx, ab_span *input, int how, const char *type, const ab_word *row) {
+static int overwrite(ab_context *cx, ab_span *input, int how, const char *type, const ab_word *row) {
     tensor value = tensor_at(type, row);
     window w = {.dtype = *type, .how = how, .item = ab_itemsize(*type)};
     row += ab_type_words(type), type = ab_next_type(type);
@@ -131,24 +131,12 @@ static __attribute__((noinline)) int overwrite(ab_context *cx, ab_span *input, i
     return failed;
 }
 
-/* Loops over single elements spend their time here. */
-static int overwrite_one(ab_context *cx, ab_span *input, char dtype, const ab_word *value, i64 place) {
-    int item = ab_itemsize(dtype);
-    if (place < 0 || ab_times(place, item) >= input->bytes) return outside(cx);
-    char *to = input->data + place * item;
-    input->is_changed = 1;
-    item == 4 ? memcpy(to, value, 4) : item == 8 ? memcpy(to, value, 8) : memcpy(to, value, item);
-    return 0;
-}
-
 int ab_access(ab_context *cx, const ab_site *site, const ab_inputs *inputs, const char *types, const ab_word *row,
               const char *gives, ab_word *results) {
     if (site->op == AB_SNAPSHOT) return snapshot(cx, types, row, results);
     i64 number = inputs->firsts[site->first] + row->i64;
     if (row->i64 < 0 || number >= inputs->written) return outside(cx);
     if (site->op == AB_LOAD) return load(cx, inputs->spans + number, row + 1, gives, results);
-    int is_one_element = types[2] == '0' && types[3] == 'I' && site->combine == SET;
-    if (is_one_element) return overwrite_one(cx, inputs->spans + number, types[1], row + 1, row[2].i64);
     return overwrite(cx, inputs->spans + number, site->combine, types + 1, row + 1);
 }
 

@@ -31,12 +31,12 @@ enum { ROW_MAJOR, SEED, ADOPT, CHANGED, MAKERS };
 #define LARGE_RESULT (1 << 20)
 
 typedef struct {
+    ab_inputs memory; /* First, for `ab_input`. */
     ab_context *cx;
     const instance *code;
     PyObject *arrays, *sites, *commit, *inputs, *kept, *failure[3];
     const ab_word *input_row;
     void *thread;
-    ab_inputs memory;
     int demands;
 } call;
 
@@ -492,7 +492,7 @@ static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held,
     ssize place = 0, options = PyTuple_Size(versions);
     while (!failed && place < options && !fits(c.code = instance_at(versions, place), inputs)) place++;
     i64 firsts[c.code->written_count + 1];
-    c.memory.firsts = firsts;
+    c.memory.firsts = firsts, c.memory.sites = c.code->sites;
     if (!failed && place < options && c.code->written_count) failed = find_memory(&c, targets);
     if (failed || place == options) {
         ab_release_row(context.heap, program->inputs, inputs);
