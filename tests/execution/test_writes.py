@@ -258,3 +258,12 @@ def test_gradients_pass_a_masked_write():
         written = x * 1
         found.append((written, *torch.autograd.grad(run(written, y) + written.sum(), (x, y))))
     torch.testing.assert_close(*found)
+
+
+def test_a_stepped_part_of_one_element_is_updated():
+    def lower(table):
+        table[::2, 1] -= 2
+
+    table = torch.ones(2, 3)
+    ab.jit(lower, backend="torch")(table)
+    assert table.tolist() == [[1, -1, 1], [1, 1, 1]]

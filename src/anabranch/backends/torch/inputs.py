@@ -55,6 +55,7 @@ def copy_of(x: Tensor | None) -> Tensor | None:
 
 
 def _store(x: Tensor, combine: str, value: Tensor, start: int | Tensor | None = None, *strides: int) -> None:
+    value = value.clone() if value.untyped_storage() is x.untyped_storage() else value
     if start is None:
         x.copy_(value if value.dim() == x.dim() else value.reshape(x.shape))
     elif isinstance(start, int) and min(strides, default=0) >= 0:
@@ -66,5 +67,4 @@ def _store(x: Tensor, combine: str, value: Tensor, start: int | Tensor | None = 
 def _scatter(flat: Tensor, combine: str, value: Tensor, places: Tensor, strides: Sequence[int]) -> None:
     for size, stride in zip(value.shape[places.dim() :], strides, strict=True):
         places = places.unsqueeze(-1) + torch.arange(size, device=flat.device) * stride
-    value = value.clone() if value.untyped_storage() is flat.untyped_storage() else value
     kernels.index_put(flat, value.reshape(-1), (places.reshape(-1),), combine, True, RuntimeError)
