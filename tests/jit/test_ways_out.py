@@ -258,3 +258,16 @@ def test_writes_to_tensors_that_python_shares_are_refused(backend):
             ab.jit(function, backend=backend)(X.clone())
     with torch.no_grad():
         assert ab.jit(writes_that_python_cannot_see, backend=backend)(X).tolist() == [24, 0, 16]
+
+
+class Tagged(tuple):
+    pass
+
+
+def test_an_attribute_of_a_tuple_is_refused_and_not_the_programs_error():
+    def tag(x):
+        Tagged([1, 2]).name = "pair"
+        return x
+
+    with pytest.raises(ab.CaptureError, match="`name` of a `Tagged` is set"):
+        ab.jit(tag, backend="torch")(X)

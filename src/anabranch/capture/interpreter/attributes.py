@@ -265,7 +265,8 @@ def assign(m: Machine, owner: Any, name: str, value: Any) -> None:
 def generic_assign(m: Machine, owner: Any, name: str, value: Any = MISSING) -> None:
     cls = class_of(owner)
     found, given = lookup(m, cls, name), (owner,) if value is MISSING else (owner, value)
-    if name in ("__class__", "__dict__") or isinstance(owner, _FOREIGN):
+    is_open_tuple = isinstance(owner, (tuple, Record)) and cls.__dictoffset__ and found is MISSING
+    if name in ("__class__", "__dict__") or isinstance(owner, _FOREIGN) or is_open_tuple:
         raise Refusal(f"`{name}` of a `{cls.__name__}` is set")
     if isinstance(found, property):
         if (function := found.fdel if value is MISSING else found.fset) is None:
