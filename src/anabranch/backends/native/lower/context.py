@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -280,6 +281,11 @@ class Lowering(Builder):
         shape = self.broadcast_shape([x.shape for x in operands])
         stretched = {x: self.stretched(x, shape) for x in operands}
         return tensors.mapped(dtype, function, [stretched[x] for x in operands], cost)
+
+    def applied(self, fn: str, *operands: Tensor) -> Lazy:
+        """An elementwise operation, likewise."""
+        dtype = DType.bool if fn in expressions.TESTS else operands[-1].dtype
+        return self.combined(dtype, functools.partial(apply, fn), operands)
 
     def release_store(self, node: Node) -> None:
         """Let go of a stored value that this node's result is about to replace, so as to change it in place."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from anabranch.backends.native import loops
@@ -139,6 +139,25 @@ def view(x: Tensor, shape: Sequence[Size], source_index: Callable[[Index], Seque
 def mapped(dtype: DType, function: Callable[..., Expr], operands: Sequence[Tensor], cost: int = 1) -> Lazy:
     """A function of the elements of tensors of one shape."""
     return Lazy(dtype, operands[0].shape, lambda read, at: function(*(read(x, at) for x in operands)), operands, cost)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else mapped(dtype, lambda a: expressions.cast(a, dtype), [x])
+
+
+def window(x: Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> Tensor:
+    return view(x, sizes, lambda at: [start + place for start, place in zip(starts, at, strict=True)])
+
+
+def border(shape: Sequence[Size], inside: Iterable[tuple[int, Size, Size]]) -> Iterator[tuple[Index, Index]]:
+    """The starts and sizes of the strips around a window, which is given as axes with a start and a size each."""
+    starts: list[Size] = [0] * len(shape)
+    sizes = list(shape)
+    for axis, start, count in inside:
+        for side in (0, start), (start + count, shape[axis] - start - count):
+            starts[axis], sizes[axis] = side
+            yield tuple(starts), tuple(sizes)
+        starts[axis], sizes[axis] = start, count
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -28,7 +28,7 @@ def element_type(dtype: DType) -> loops.Option:
 def _elementwise(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
     name, dtype = node.op.name, node.result.dtype
     if name == "cast":
-        return tensors.mapped(dtype, lambda x: expressions.cast(x, dtype), operands)
+        return tensors.cast(operands[0], dtype)
     last = operands[-1]
     known = tensors.Reader()(last, [expressions.axis("i0").size] * len(last.shape)) if not last.cost else None
     constant = known.detail if known and known.kind == "const" else None

@@ -130,5 +130,5 @@ def _list_tensor(low: Lowering, node: Node, items: Buffer) -> Tensor:
     dtype, length = loops.NUMBERS[node.operands[0].type.item.kind], _length(low, items)
     words = low.buffer(dtype)
     low.add(loops.Assign([(loops.Data(words), loops.Contents(items)), (loops.Own(words), loops.Take(items))]))
-    numbers, wanted = Stored(dtype, (length,), words, (8 // dtype.itemsize,)), node.attrs["dtype"]
-    return low.copies(tensors.mapped(wanted, lambda number: expressions.cast(number, wanted), [numbers]))[0]
+    numbers = Stored(dtype, (length,), words, (8 // dtype.itemsize,))
+    return low.copies(tensors.cast(numbers, node.attrs["dtype"]))[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 from anabranch.backends.native import loops
@@ -140,32 +139,27 @@ def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds:
 
     A few elements at the ends of each row are copied with that row, by the thread whose cache has it.
     """
-    made, shape = low.empty(base.dtype, base.shape), list(base.shape)
-    starts: list[Size] = [0] * len(shape)
+    made, last = low.empty(base.dtype, base.shape), len(base.shape) - 1
     low.add(loops.Alloc(allocates=[made.buffer]))
+    window = {
+        axis: (start, count) for axis, start, count in zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True)
+    }
+    starts = [window.get(axis, (0,))[0] for axis in range(last + 1)]
     ends: list[int] = []
-    for axis, start, count in sorted(zip(node.attrs["axes"], bounds[::3], bounds[1::3], strict=True)):
-        runs_along_rows = axis == len(shape) - 1 and affine.product(shape[:-1]) != 1
-        if runs_along_rows and affine.guess(shape[axis] - count) <= _FEW_ENDS:
-            ends = [*range(affine.guess(start)), *range(affine.guess(start + count), affine.guess(shape[axis]))]
-        for side in () if ends else ((0, start), (start + count, base.shape[axis] - start - count)):
-            starts[axis], shape[axis] = side
-            shifted = functools.partial(_shifted, tuple(starts))
-            low.write(tensors.view(made, shape, shifted), tensors.view(base, shape, shifted))
-        starts[axis], shape[axis] = start, count
+    if affine.product(value.shape[:-1]) != 1 and affine.guess(base.shape[last] - value.shape[last]) <= _FEW_ENDS:
+        first, count, length = map(affine.guess, (*window.pop(last, (0, base.shape[last])), base.shape[last]))
+        ends = [*range(first), *range(first + count, length)]
+    for strip in tensors.border(base.shape, ((axis, *window[axis]) for axis in sorted(window))):
+        low.write(tensors.window(made, *strip), tensors.window(base, *strip))
 
     def build(read: Reader, at: Index) -> list[loops.Output]:
-        inside = _shifted(starts, at)
+        inside = tuple(start + place for start, place in zip(starts, at, strict=True))
         places = [(*inside[:-1], end) for end in ends]
         copies = (loops.Store(made.buffer, made.address(place), read(base, place)) for place in places)
         return [*copies, loops.Store(made.buffer, made.address(inside), read(value, at))]
 
-    low.launch(shape, build)
+    low.launch(value.shape, build)
     return made
-
-
-def _shifted(by: Sequence[Size], at: Index) -> Index:
-    return tuple(a + b for a, b in zip(by, at, strict=True))
 
 
 @rule("update")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, apply, expressions, routines
+from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, expressions, routines
 from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.invariant_copies import is_filled
@@ -63,7 +63,7 @@ def _as_loops(low: Lowering, a: Tensor, b: Tensor, batch: Sequence[Size]) -> Ten
     shape = (*batch, m, n, k)
     rows = tensors.view(low.stretched(a, (*batch, *a.shape[-2:])), shape, lambda at: (*at[: rank + 1], at[-1]))
     columns = tensors.view(low.stretched(b, (*batch, *b.shape[-2:])), shape, lambda at: (*at[:rank], at[-1], at[-2]))
-    return reduced(low, tensors.mapped(a.dtype, lambda x, y: apply("mul", x, y), [rows, columns]), "sum", [rank + 2])
+    return reduced(low, low.applied("mul", rows, columns), "sum", [rank + 2])
 
 
 def _suits_loops(m: Size, n: Size, k: Size, dtype: DType) -> bool:
@@ -77,9 +77,7 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     if _suits_loops(m, n, k, a.dtype):
         made = _as_loops(low, a, b, a.shape[:-2]) if a.shape[1:] else _as_loops(low, tensors.unsqueezed(a, 0), b, ())
         made = reshape(low, made, shape)
-        if bias is None:
-            return made
-        return low.combined(a.dtype, lambda x, y: apply("add", x, y), [made, tensors.view(bias, (n,), lambda at: at)])
+        return made if bias is None else low.applied("add", made, tensors.window(bias, [0], [n]))
     left, right = low.stored(reshape(low, low.stored(a), (m, k))), low.stored(b)
     offsets, made = low.dense(bias).pointer if bias else None, low.empty(a.dtype, shape)
     if n == 1 and not bias:  # A column is a row of the transposed product.
@@ -227,18 +225,8 @@ def _narrow_matmul(low: Lowering, node: Node, a: Tensor, b: Tensor, *scale: Tens
     return _by_routine(low, routines.NARROW_MATMUL, a, b, loops.Record("decoding", fields))
 
 
-@rule("grouped_attention")
-def _grouped_attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    """The views have more heads than their memory, which the kernel is told."""
-    pairs = zip((k, v), rest, strict=False)
-    wide = [tensors.view(low.stored(x), (x.shape[0], heads, *x.shape[2:]), lambda at: at) for x, heads in pairs]
-    return _attention(low, node, q, *wide, *rest[2:], cache=[element_type(k.dtype), k.shape[1], v.shape[1]])
-
-
 @rule("attention")
-def _attention(
-    low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor, cache: Sequence[Any] = ()
-) -> Tensor:
+def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor) -> Tensor:
     low.require_equal(q.shape[-1], k.shape[-1], "queries of size {} do not match keys of size {}")
     scores = (*low.broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
     masks = [low.stretched(low.stored(other), scores, node.fallible) for other in mask]
@@ -256,6 +244,5 @@ def _attention(
     is_bool = int(any(other.dtype is DType.bool for other in mask))
     fields |= {"mask_is_bool": is_bool, "y": made.pointer, "y_strides": result.strides[:3]}
     cost = 2 * low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k.shape[-2])
-    routine = routines.GROUPED_ATTENTION if cache else routines.ATTENTION
-    library_call(low, routine, [loops.Record("attention", fields), *cache], made, cost)
+    library_call(low, routines.ATTENTION, [loops.Record("attention", fields)], made, cost)
     return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])

@@ -20,10 +20,6 @@ _BLOCK = 16
 WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
 
 
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else tensors.mapped(dtype, lambda a: expressions.cast(a, dtype), [x])
-
-
 def _along(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Lazy:
     nest = dict(zip(axes, low.reduction_axes([x.shape[axis] for axis in axes]), strict=True))
 
@@ -49,9 +45,11 @@ def reduced(low: Lowering, x: Tensor, fn: str, axes: Sequence[int], keep: bool =
         made = _in_blocks(low, x, fn, axes)
     else:
         short = isinstance(count, int) and count <= _SHORT_SUM
-        wide = _cast(x, DType.float64) if fn == "sum" and x.dtype is DType.float32 and not short else x
+        wide = tensors.cast(x, DType.float64) if fn == "sum" and x.dtype is DType.float32 and not short else x
         whole = affine.product(shape) == 1
-        made = _cast(tensors.filled(low.fold(wide, fn)[0], shape) if whole else _along(low, wide, fn, axes), x.dtype)
+        made = tensors.cast(
+            tensors.filled(low.fold(wide, fn)[0], shape) if whole else _along(low, wide, fn, axes), x.dtype
+        )
     for axis in axes if keep else ():
         made = tensors.unsqueezed(made, axis)
     return made
@@ -84,7 +82,7 @@ def _in_blocks(low: Lowering, x: Tensor, fn: str, axes: Sequence[int]) -> Tensor
     if rest == 0:
         return made
     last = tensors.view(x, replaced(x.shape, axis, rest), lambda at: replaced(at, axis, at[axis] + blocks * _BLOCK))
-    return _zip(low, expressions.COMBINATIONS[fn], made, reduced(low, last, fn, axes))
+    return low.applied(expressions.COMBINATIONS[fn], made, reduced(low, last, fn, axes))
 
 
 def _written_out(x: Tensor, fn: str, axes: Sequence[int], shape: Index) -> Lazy:
@@ -154,14 +152,10 @@ def _sum_to(low: Lowering, node: Node, x: Tensor, *shape: Size) -> Tensor:
     return reduced(low, split, "sum", range(rank, rank + len(partners))) if partners else split
 
 
-def _zip(low: Lowering, fn: str, a: Tensor, b: Tensor) -> Lazy:
-    return low.combined(a.dtype, lambda x, y: apply(fn, x, y), [a, b])
-
-
 def _sum_of_powers(low: Lowering, x: Tensor, peak: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """`x` less its peak, and the sum of the exponentials of that."""
-    shifted = _zip(low, "sub", x, peak)
-    terms = tensors.mapped(x.dtype, lambda a: apply("exp_term", a), [shifted])
+    shifted = low.applied("sub", x, peak)
+    terms = low.applied("exp_term", shifted)
     return shifted, reduced(low, terms, "sum", [axis], True)
 
 
@@ -170,7 +164,7 @@ def _softmax(low: Lowering, node: Node, x: Tensor) -> Tensor:
     axis, x = node.attrs["axis"], low.at_most(x, tensors.SLOW_OPERATION - 1)
     shifted, total = _sum_of_powers(low, x, reduced(low, x, "peak", [axis], True), axis)
     if node.attrs["log"]:
-        return _zip(low, "sub", shifted, tensors.mapped(x.dtype, lambda a: apply("log", a), [total]))
+        return low.applied("sub", shifted, low.applied("log", total))
     share = tensors.mapped(x.dtype, lambda a: apply("div", 1, a), [total])
     return low.combined(
         x.dtype, lambda a, b: apply("mul", apply("exp", a), b), [shifted, share], tensors.SLOW_OPERATION
@@ -202,12 +196,12 @@ def _layer_norm(low: Lowering, node: Node, x: Tensor, *affine: Tensor) -> Tensor
     # Summed from the row's first element, the mean of equal elements is exact.
     head = min(length, 1) if isinstance(length := x.shape[axis], int) else low.integer(apply("minimum", length, 1))
     first = reduced(low, tensors.view(x, (*x.shape[:axis], head), lambda at: at), "sum", [axis], True)
-    centred = _zip(low, "sub", x, _zip(low, "add", first, mean(_zip(low, "sub", x, first))))
+    centred = low.applied("sub", x, low.applied("add", first, mean(low.applied("sub", x, first))))
     spread = mean(tensors.mapped(x.dtype, lambda a: apply("mul", a, a), [centred]))
     scale = tensors.mapped(x.dtype, lambda a: apply("rsqrt", apply("add", a, node.attrs["eps"])), [spread])
-    result: Tensor = _zip(low, "mul", centred, scale)
+    result: Tensor = low.applied("mul", centred, scale)
     for fn, other in zip(("mul", "add"), affine, strict=False):
-        result = _zip(low, fn, result, tensors.view(other, x.shape[axis:], lambda at: at))
+        result = low.applied(fn, result, tensors.view(other, x.shape[axis:], lambda at: at))
     return result
 
 

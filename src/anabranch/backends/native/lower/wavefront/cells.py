@@ -6,7 +6,6 @@ they did. Both sides of a branch are computed, so nothing in a body may fail.
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -138,13 +137,13 @@ class Cells:
         shape = (*(node.result.type.shape if node.result.is_tensor else ()), *xs[0].shape[-depth:])
         if op in (ops.item, ops.full):
             dtype = node.result.dtype if op is ops.full else loops.NUMBERS[node.result.type.kind]
-            return low.stretched(_converted(xs[0], dtype), shape)
+            return low.stretched(tensors.cast(xs[0], dtype), shape)
         if op is ops.reshape:
             return _some(tensors.reshaped(xs[0], shape))
         if op is ops.reduce:
             return self._reduced(xs[0], node.attrs["fn"], node.attrs["axes"])
         if op is ops.matmul and node.result.type.shape == (1, 1):
-            products = low.combined(xs[0].dtype, _applying("mul"), [tensors.unsqueezed(xs[0], 2), xs[1]])
+            products = low.applied("mul", tensors.unsqueezed(xs[0], 2), xs[1])
             return self._reduced(products, "sum", [1])
         if op is ops.concat:
             return self._stack(node.attrs["axis"], xs)
@@ -191,12 +190,12 @@ class Cells:
             return operands[2]
         xs, dtype = [self._tensor(x) for x in operands], loops.NUMBERS[node.result.type.kind]
         if fn in ("int", "float"):
-            return _converted(xs[0], dtype)
+            return tensors.cast(xs[0], dtype)
         if fn in ("minimum", "maximum"):  # Python keeps the first unless the second beats it, which NaN never does.
-            beats = self.low.combined(DType.bool, _applying("lt"), xs[::-1] if fn == "minimum" else xs)
+            beats = self.low.applied("lt", *(xs[::-1] if fn == "minimum" else xs))
             return self._either(beats, xs[1], xs[0])
         insist(fn in _FOR_ANY_NUMBER or (kind is float and fn in (*_LINEAR, "abs")))
-        return self.low.combined(dtype, _applying(fn), xs)
+        return self.low.applied(fn, *xs)
 
     def _either(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return self.low.combined(a.dtype, expressions.choice, [condition, a, b])
@@ -244,8 +243,8 @@ class Cells:
         value = tensors.view(x, x.shape[len(shape) :], lambda at: (*[0] * len(shape), *at))
         if node.attrs["combine"] != "set":
             insist(view.is_current)
-            combine = _applying(expressions.combination(node.attrs["combine"], x.dtype))
-            value = self.low.combined(x.dtype, combine, [view.element(place), value])
+            combine = expressions.combination(node.attrs["combine"], x.dtype)
+            value = self.low.applied(combine, view.element(place), value)
         return replace(view, written=Write(place, value))
 
 
@@ -257,11 +256,3 @@ def _some(x: Tensor | None) -> Tensor:
 
 def _is_fixed(value: Value) -> bool:
     return all(isinstance(size, int) and size > 0 for size in value.type.shape)
-
-
-def _applying(fn: str) -> Callable[..., Expr]:
-    return functools.partial(apply, fn)
-
-
-def _converted(x: Tensor, dtype: DType) -> Tensor:
-    return tensors.mapped(dtype, lambda a: expressions.cast(a, dtype), [x])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from anabranch.backends.native import loops
 from anabranch.backends.native.loops import affine, apply, expressions
@@ -73,9 +73,10 @@ def _skew(low: Lowering, cells: Cells, table: Table) -> None:
     table.memory = _strided(low, source, [i * down + j * across for i, j in map(iterations.steps, table.cell.place)])
     low.add(loops.Alloc(allocates=[table.memory.buffer]))
     reads_ahead = any(offset >= (0, 0) for offset in dependences.offsets(cells, table).values())
-    spans = [tuple(map(affine.guess, iterations.span(at))) for at in table.cell.place]
-    for starts, sizes in [([0, 0], shape)] if reads_ahead else _margins(shape, spans):
-        low.write(_window(table.memory, starts, sizes), _window(source, starts, sizes), remember=False)
+    spans = enumerate(map(iterations.span, table.cell.place))
+    border = tensors.border(shape, ((axis, first, last + 1 - first) for axis, (first, last) in spans))
+    for starts, sizes in [([0, 0], shape)] if reads_ahead else border:
+        low.write(tensors.window(table.memory, starts, sizes), tensors.window(source, starts, sizes), remember=False)
     if edge := table.edge:
         _overwrite(low, [table], lambda read, at: [_store(table, edge, read, (*at, 0))])
 
@@ -90,19 +91,6 @@ def _strided(low: Lowering, like: Tensor, strides: Sequence[int]) -> Stored:
     ends = [stride * (affine.guess(size) - 1) for stride, size in zip(strides, like.shape, strict=True)]
     buffer = low.empty(like.dtype, [sum(map(abs, ends)) + 1]).buffer
     return Stored(like.dtype, like.shape, buffer, tuple(strides), -sum(min(end, 0) for end in ends))
-
-
-def _margins(shape: Sequence[int], spans: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], list[int]]]:
-    """The starts and sizes of the four strips around a rectangle."""
-    (top, bottom), (left, right) = spans
-    yield [0, 0], [top, shape[1]]
-    yield [bottom + 1, 0], [shape[0] - bottom - 1, shape[1]]
-    yield [top, 0], [bottom + 1 - top, left]
-    yield [top, right + 1], [bottom + 1 - top, shape[1] - right - 1]
-
-
-def _window(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    return tensors.view(x, sizes, lambda at: [start + place for start, place in zip(starts, at, strict=True)])
 
 
 def _in_lane_order(low: Lowering, x: Stored) -> Stored | None:
