@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import io
 import math
 import traceback
@@ -72,9 +73,19 @@ def _after_writes(written, watched):
     return found
 
 
+@contextlib.contextmanager
+def _without_collection():
+    """The collector would close generators that earlier calls left behind, and those print."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def record(run, arguments, target):
     result, error, printed = None, None, io.StringIO()
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True) as warned:
+    with _without_collection(), contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True) as warned:
         warnings.filterwarnings("always", "own")
         try:
             result = run(*arguments)
