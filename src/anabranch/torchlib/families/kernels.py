@@ -19,14 +19,14 @@ from anabranch.torchlib.registry import define
 def _moments(x: Value, axes: Sequence[int], eps: Any) -> list[Value]:
     """The mean and the reciprocal deviation that a normalisation keeps for its backward pass."""
     only(x.dtype in (DType.float32, DType.float64))
-    centred = ops.detach(x) - (mean := b.exact_average(ops.detach(x), axes))
+    centred = x - (mean := b.exact_average(x, axes))
     return [mean, ops.rsqrt(b.average(centred * centred, axes, True) + real(eps))]
 
 
 @define("torch.native_layer_norm")
 def native_layer_norm(x: Value, normalized_shape: Any, weight: Any, bias: Any, eps: Any) -> tuple[Value, ...]:
     result = normalisation.layer_norm(x, normalized_shape, weight, bias, eps)
-    mean, scale = _moments(x, axes := range(x.rank - len(integers(normalized_shape)), x.rank), eps)
+    mean, scale = _moments(ops.detach(x), axes := range(x.rank - len(integers(normalized_shape)), x.rank), eps)
     return result, b.where(ops.product(x.size(axis) for axis in axes) > 0, mean, 0), scale
 
 
@@ -44,7 +44,8 @@ def native_batch_norm(
 ) -> tuple[Value, ...]:
     only(x.device == "cpu" and x.rank >= 2)
     require(not training or b.numel(x) > 0, "input tensor must have at least one element")
-    moments = _moments(x, [0, *range(2, x.rank)], eps) if training else [b.filled(x, 0, [0]) for _ in range(2)]
+    axes = [0, *range(2, x.rank)]
+    moments = _moments(ops.detach(x), axes, eps) if training else [b.filled(x, 0, [0]) for _ in range(2)]
     result = normalisation.batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
     return result, *map(b.flat, moments)
 
