@@ -138,7 +138,7 @@ class _Converter:
                 return m.pin(value)
             raise NotConstant
         if type(value) is Method and self.objects:
-            function, owner = value.parts
+            function, owner = (m.concrete(part) if self.insist else part for part in value.parts)
             m.outside.identify(function)
             return types.MethodType(self.real(function), self.real(owner) if is_stand_in(owner) else owner)
         if self.insist and type(value) is OpenTuple:
