@@ -1,7 +1,9 @@
 """Ways of writing that were met in libraries, each without its library."""
 
+import inspect
 import typing
 
+import numpy as np
 import pytest
 import torch
 from support import agree
@@ -74,3 +76,47 @@ def test_sizes_are_pinned_for_what_a_loop_makes_of_them():
         return [x[window] for window in windows], x.sum().view([1] * rank)
 
     agree(function, lambda: [(torch.randn(n, n),) for n in (4, 6, 4)], captures=2)
+
+
+def test_shapes_as_tensors():
+    def function(x):
+        shape = torch.cat([torch.tensor([1]), torch._shape_as_tensor(x)])
+        return torch._reshape_from_tensor(x, shape)
+
+    agree(function)
+
+
+class Scale:
+    def __call__(self, x):
+        return x * 2
+
+
+class Shift:
+    def __call__(self, x, amount=1):
+        return x + amount
+
+
+def test_the_signature_of_one_of_several_objects_pins_nothing():
+    def function(x):
+        steps = [Scale(), Shift()] if len(x) > 2 else [Scale(), Scale()]
+        return [len(inspect.signature(step.__call__).parameters) * step(x) for step in steps]
+
+    agree(function)
+
+
+def test_a_tuple_that_grew_in_a_loop_is_returned():
+    def function(x):
+        scores = ()
+        while x.abs().max() > 1:
+            x = x / 2
+            scores += (x,)
+        return {"scores": scores, "rows": x.unbind()}
+
+    agree(function)
+
+
+def test_a_view_that_only_numpy_can_make_is_returned_as_a_copy_or_not_at_all():
+    x = np.arange(3.0)
+    assert ab.jit(lambda a: a[::-1].copy(), backend="torch")(x).tolist() == [2, 1, 0]
+    with pytest.raises(ab.CaptureError, match="return a copy"):
+        ab.jit(lambda a: a[::-1], backend="torch")(x)

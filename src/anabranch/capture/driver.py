@@ -258,7 +258,7 @@ def _relax(m: Machine, plan: Plan) -> bool:
         plan.tables, plan.allows_tables, plan.spells_strings = set(), False, False
     elif sum(pinning.mark_inputs(m, number, "the program needs its text") for number in m.spelt):
         pass
-    elif m.wants_constants and not (plan.pins_all or plan.portable) and pinning.mark_all(m):
+    elif m.wants_constants and not plan.portable and pinning.mark_all(m):
         plan.unroll = False
     else:
         return m.outside.meets_numpy and _relax_numpy(plan)

@@ -68,7 +68,6 @@ class Plan:
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True
-    pins_all: bool = False  # Every size and int argument has been pinned.
     missed_resizes: set[Site] = field(default_factory=set)  # Where a `resize_` is allowed only if it changes nothing.
     defers: bool = False  # A library's branch that calls what no graph can is refused only by a run that takes it.
     numbered: set[str] = field(default_factory=set)  # The names of the classes whose objects have serial numbers.

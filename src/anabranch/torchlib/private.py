@@ -97,6 +97,7 @@ CHECKS = {
     find("torch:_assert"): AssertionError,
 }
 CHECK_IS_SIZE = find("torch:_check_is_size")
+RESHAPE_FROM_TENSOR, SHAPE_AS_TENSOR = find("torch:_reshape_from_tensor"), find("torch:_shape_as_tensor")
 MAP = find("torch._higher_order_ops:map")
 
 # Training inside a graph.

@@ -8,6 +8,7 @@ cache into a filled one): then it stays, as a peeled iteration, and the graph lo
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ FEW_ITERATIONS, SHORT_NODES = 8, 96  # A loop within both of these is unrolled.
 MAX_UNROLLED = 1024  # Iterations that emit nodes.
 MAX_COMPUTED = 20_000  # Iterations that emit none.
 MAX_PEELED_DEPTH = 2
+MAX_TUPLE_PASSES = 5  # A tuple that still grows then is better held as one of run-time length.
 USUAL_PASSES, MAX_PASSES = 3, 24
 
 
@@ -401,7 +403,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     last, had_params = guess, guess is not loop.trial or not guess
     m.loops.append(loop)
     try:
-        for passes in range(MAX_PASSES):
+        for passes in itertools.count():
             m.location = location
             first = initial()
             carried, guess = widened(first, guess), {}
@@ -448,11 +450,11 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             m.restore(inside if settled else start)
             if settled:
                 break
-        else:
-            raise Refusal(
-                "the structure of a value keeps growing in this loop",
-                "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",
-            )
+            if passes >= (MAX_TUPLE_PASSES if m.grows_tuples and not m.plan.open_tuples else MAX_PASSES):
+                raise Refusal(
+                    "the structure of a value keeps growing in this loop",
+                    "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",
+                )
     finally:
         m.loops.pop()
     loop.can_unroll = False

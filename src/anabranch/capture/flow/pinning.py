@@ -69,11 +69,11 @@ def mark_inputs(m: Machine, value: Value, why: str) -> bool:
 
 
 def mark_all(m: Machine) -> bool:
-    """The same for all sizes of arguments and all ints. What loops compute from those is then known too."""
-    m.plan.pins_all = True
+    """The same for all int arguments or, if that is no change, for all sizes. Loops over them can then be computed."""
     given = {found.source.label for found in m.outside.inputs if found.source.argument}
     keys = {key for symbol, key in m.outside.pinnable.items() if type(m.outside.examples[symbol]) is int}
-    return _mark(m, {key for key in keys if key[0] in given}, "the structure of the graph depends on sizes")
+    keys, why = {key for key in keys if key[0] in given}, "the structure of the graph may depend on it"
+    return _mark(m, {key for key in keys if key[1] is None}, why) or _mark(m, keys, why)
 
 
 def _mark(m: Machine, keys: set[InputKey], why: str) -> bool:

@@ -11,6 +11,7 @@ from torch.autograd import Variable
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import replaces
+from anabranch.torchlib import private
 
 
 @replaces(Variable)
@@ -63,3 +64,8 @@ def _set(x: torch.Tensor, source: Any) -> Any:
     if not isinstance(source, torch.Tensor) or x.requires_grad or source.requires_grad or source.dtype is not x.dtype:
         intrinsics.refuse("`set_` takes only a tensor of the same dtype, and neither may require grad")
     return intrinsics.become(x, source.detach())
+
+
+# What `torch.onnx.operators` gave code that was to be traced.
+replaces(private.RESHAPE_FROM_TENSOR)(lambda x, shape: x.reshape(shape.tolist()))
+replaces(private.SHAPE_AS_TENSOR)(lambda x: torch.tensor(x.shape, dtype=torch.int64, device="cpu"))

@@ -50,7 +50,10 @@ class Snapshot(Describer):
     def __call__(self, value: Any, depth: int = 0) -> AbstractValue:
         from anabranch.capture.builtins import lists
 
-        if type(value) is OpenTuple:  # A pattern has no such tuple, so its length is pinned.
+        if type(value := self.refine(value)) is OpenTuple and self.spreads:
+            items = self.m.heap.new(list, {ITEMS: lists.resolved(self.m, value)})
+            return abstract.Parts(OpenTuple, (self(items, depth),))
+        if type(value) is OpenTuple:  # The results of a `Program` have a fixed structure, so its length is pinned.
             value = self.m.operation(functools.partial(lists.static_items, self.m, value))
         found = super().__call__(int(value) if type(value) is Address else value, depth)
         return found if depth else self._by_value(found, True, depth)
@@ -221,6 +224,8 @@ def of_shape(
 
 
 def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
+    if kind is OpenTuple:
+        return p.Object(p.OPEN_TUPLE, tuple(parts))
     if type(kind) is not tuple:
         return p.sequence(kind, parts)
     if kind[0] is Text:

@@ -285,8 +285,11 @@ def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Call
             made = node.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)  # type: ignore[union-attr]
             if not made or len(made.operands) != 1 or len(made.results) != 1:
                 break
+            if made.op in COMPLEX_VIEWS:
+                view = COMPLEX_VIEWS[made.op][1]
+            elif not (view := getattr(made.attrs["function"], "view", None)):  # It is a function of NumPy.
+                break
             results[place] = made.operands[0]
-            view = COMPLEX_VIEWS[made.op][1] if made.op in COMPLEX_VIEWS else made.attrs["function"].view
             views.insert(0, (place, view))
     main = Region(module.main.params, module.main.nodes, results)
     return Module({**module.functions, "main": main}) if views else module, views

@@ -75,7 +75,7 @@ def refuse_parted_results(aliases: Aliases, results: Iterable[Value]) -> None:
         bases = map(aliases.class_of, _bases(aliases, parted))
         if aliases.class_of(parted.result) in leaving and not visible.isdisjoint(bases):
             cause = f"a result is a part of the view that {_maker(parted)} made of an input or of another result"
-            raise refusal(parted, cause, "return that view itself, or a `.clone()`")
+            raise refusal(parted, cause, "return a copy of it")
 
 
 def guard_layouts(aliases: Aliases, writes: Writes) -> set[int]:
