@@ -175,3 +175,13 @@ def test_operators_with_rules_of_their_own():
         ]
 
     same_strides(assorted, images()[:3])
+
+
+def test_only_a_channels_last_tensor_is_copied_to_the_contiguous_format():
+    def raised(x):
+        y = x * 2
+        z = y.to(memory_format=torch.contiguous_format)
+        z += 1
+        return y, z
+
+    same_strides(raised, images())

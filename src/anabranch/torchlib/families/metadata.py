@@ -245,8 +245,10 @@ def to(
             device = each
     target = x.dtype if dtype is None else to_dtype(dtype)
     result, copy = as_tensor(x, target, x.device if device is None else to_device(device)), copy or any(flags[1:])
-    if result is x and not copy and memory_format is torch.contiguous_format and x.rank not in (4, 5):
-        return x  # Eager takes any tensor that cannot be channels-last to have this format already.
+    if result is x and not copy and memory_format is torch.contiguous_format:
+        # Eager takes any tensor that is not channels-last to have this format already.
+        has_it = x.rank not in (4, 5) or ops.has_order(ops.arranged(x, x, rule="channels"), order=tuple(range(x.rank)))
+        return b.either(has_it, lambda: x, lambda: ops.arranged(x, rule="like"))
     return ops.clone(formatted(result, memory_format)) if copy else formatted(result, memory_format)
 
 
