@@ -86,3 +86,11 @@ for k in (3, 4):
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["tensor([2.])", "tensor([3.])", "tensor([4.])"], done.stdout + done.stderr
+
+
+def test_a_wrapper_whose_code_was_renamed():
+    def wrapper(x):
+        return x + 1
+
+    wrapper.__code__ = wrapper.__code__.replace(co_name="no_grad", co_qualname="no_grad")
+    assert ab.jit(wrapper, backend="torch")(torch.ones(1)).item() == 2

@@ -51,9 +51,7 @@ class _File:
             warnings.simplefilter("ignore")
             tree = ast.parse(text)
             code = compile(tree, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        self.codes: dict[str, list[types.CodeType]] = {}
-        for inner in _codes(code):
-            self.codes.setdefault(inner.co_name, []).append(inner)
+        self.codes = list(_codes(code))
         self.tree, self.has_lambdas = tree, False
         self.nodes: dict[tuple[str, int], list[tuple[Function, str]]] = {}
         self._index(tree, "")
@@ -65,6 +63,11 @@ class _File:
                 self.nodes.setdefault((name, _first_line(child)), []).append((child, owner))
             if self.has_lambdas or not isinstance(child, ast.expr):
                 self._index(child, child.name if isinstance(child, ast.ClassDef) else owner)
+
+    def candidates(self, code: types.CodeType) -> list[types.CodeType]:
+        """Those of its name, and those on its line: a decorator may rename its wrapper's code, for tracebacks."""
+        on_its_line = (other for other in self.codes if other.co_firstlineno == code.co_firstlineno)
+        return [*(other for other in self.codes if other.co_name == code.co_name), *on_its_line]
 
     def node_of(self, code: types.CodeType) -> tuple[Function, str] | None:
         if code.co_name == "<lambda>" and not self.has_lambdas:
@@ -153,7 +156,7 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
     for text in _texts(code, scope):
         seen = seen or not code.co_filename.startswith("<")
         file = _parse(text, flags)
-        candidates = file.codes.get(code.co_name, []) if file else []
+        candidates = file.candidates(code) if file else []
         for compiled in sorted(candidates, key=lambda other: abs(other.co_firstlineno - code.co_firstlineno)):
             found = file and file.node_of(compiled)
             if found and _same_code(code, compiled, found[0]):
