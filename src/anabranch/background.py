@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -62,6 +63,15 @@ def _wait() -> None:
     for job in list(_jobs):
         if not _is_exiting:
             job.ended.wait()
+
+
+def collect_if_due() -> None:
+    """For a first call, which is slow anyway, and whose imports and graphs bring the next full collection near.
+
+    A later build would set that off, and hold the GIL for a tenth of a second or more.
+    """
+    if settings.builds_in_background() and gc.isenabled() and 2 * gc.get_count()[2] > gc.get_threshold()[2] > 0:
+        gc.collect()
 
 
 def submit(job: Job) -> None:

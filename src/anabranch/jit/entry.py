@@ -49,7 +49,7 @@ class JitEntry(Entry):
         super().__init__(Executable(captured.module, backend, arrays="torch"), captured.signature, captured.state)
         self.guards, self.calls_python, self.report = captured.guards, captured.calls_python, captured.report
         self.enter = python.checker(self.guards)
-        self._dispatch, self._calls = weakref.WeakMethod(dispatch), 0
+        self._dispatch, self._was_called = weakref.WeakMethod(dispatch), False
         self._inference, self._ending, self._late_reads = captured.inference, captured.ending, captured.late_reads
         # Called under `no_grad`, it switches gradients on. Its graph detaches all that it computes outside that part.
         self._enables_grad = tracks_gradients and not torch.is_grad_enabled() and _gives_history(self.executable)
@@ -58,9 +58,12 @@ class JitEntry(Entry):
         self._locks: tuple[list[int], list[Any]] = [], []  # The ids of those objects at the last call, and their locks.
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        self._calls += 1
-        if self._calls == 2:
-            self._warm_up()
+        if not self._was_called:
+            self._was_called = True
+            try:
+                return self(inputs, objects, args, kwargs)
+            finally:
+                self._warm_up()
         if not self._contended:
             return self._call(inputs, objects, args, kwargs)
         ids, known = [id(objects[place]) for place in self._contended], self._locks
@@ -111,7 +114,7 @@ class JitEntry(Entry):
         return _summary(found[0] if type(found) is tuple else found)
 
     def _warm_up(self) -> None:
-        """What is called twice will be called often, so it gets the fast path and guards in C."""
+        """The fast path, and guards in C. The first call is slow anyway, so it prepares them."""
         changes_outside = self.writes or self.calls_python or self.report.shows_bars or self.signature.requires_grad
         if not (changes_outside or self._inference.is_set or self._ending or self._enables_grad):
             self.fast_path = self.executable.fast_path("torch")

@@ -60,4 +60,4 @@ def libraries(called: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found for name in called for found in (*libraries(calls[name]), name)))
 
 
-CORE = tuple(libraries(["python.c"]))  # Every call from Python needs these. They are linked as one library.
+CORE = tuple(libraries(["guards.c"]))  # Calls from Python need these. They are linked as one library.

@@ -175,6 +175,7 @@ class Runner:
         if self._latest is None:
             with forks.no_fork:
                 background.warming.add(self)
+            background.collect_if_due()
         if self._latest is None or shapes != self._latest[0]:
             now = self._sizes(shapes)
             steady = now if self._steady is None else dict(self._steady.items() & now.items())
