@@ -65,9 +65,9 @@ class _File:
                 self._index(child, child.name if isinstance(child, ast.ClassDef) else owner)
 
     def candidates(self, code: types.CodeType) -> list[types.CodeType]:
-        """Those of its name, and those on its line: a decorator may rename its wrapper's code, for tracebacks."""
-        on_its_line = (other for other in self.codes if other.co_firstlineno == code.co_firstlineno)
-        return [*(other for other in self.codes if other.co_name == code.co_name), *on_its_line]
+        """Those of its name. A decorator may rename its wrapper's code, so a nested one is found by its line too."""
+        line = code.co_firstlineno if code.co_flags & inspect.CO_NESTED else None
+        return [other for other in self.codes if other.co_name == code.co_name or other.co_firstlineno == line]
 
     def node_of(self, code: types.CodeType) -> tuple[Function, str] | None:
         if code.co_name == "<lambda>" and not self.has_lambdas:
