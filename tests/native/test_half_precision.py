@@ -46,6 +46,25 @@ def test_every_step_rounds_as_in_eager(dtype):
     assert_identical(ours, theirs)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_operands_are_rounded_and_sums_widened_where_eager_does_so(dtype):
+    layer = nn.Linear(64, 8).to(dtype).requires_grad_(False)
+
+    def operators(x, one, counts, same):
+        numbers = x + 0.1, 0.1 - x, 0.1 * x, x / 0.3, x % 0.3, x // 0.3, x**3, x**-2, 1.7**x, x.add(x, alpha=0.3)
+        tensors = x + one, one * x, x * one, x * counts, F.normalize(x), torch.addmm(layer.bias, x, layer.weight.T)
+        ones = x.new_ones(len(same), 2)
+        sums = x[0].scatter_add(0, same, ones[:, 0]), x[:, :2].index_add(0, same, ones)
+        stalled = x[0].index_add(0, same, ones[:, 0]), x[0].scatter_reduce(0, same, ones[:, 0], "mean")
+        return numbers, tensors, sums, stalled
+
+    given = torch.randn(9, 64).to(dtype), torch.tensor(0.1), torch.randint(3000, (64,)), torch.zeros(3000).long()
+    assert_identical(ab.jit(operators, backend="torch")(*given), operators(*given))
+    x = given[0][0].requires_grad_()
+    gathered = ab.jit(lambda x, same: x.gather(0, same).sum(), backend="torch")(x, given[3])
+    assert torch.autograd.grad(gathered, x)[0][0] == torch.tensor(3000).to(dtype)
+
+
 def test_library_kernels_round_once():
     conv = nn.Conv2d(2, 4, 3).bfloat16()
 

@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.autodiff.adjoints import zeros_like
 from anabranch.autodiff.rules.table import tensor_rule, unbroadcast, where
 from anabranch.autodiff.state import Gradients
-from anabranch.ir import Node, Value, ops
+from anabranch.ir import DType, Node, Value, ops
 
 Window = dict[int, tuple[Any, Any, Any]]  # By axis: start, count and step.
 _FOLLOWED = (ops.select, ops.slice_, ops.permute, ops.unsqueeze)
@@ -93,7 +93,15 @@ def _update(
 
 @tensor_rule(ops.index)
 def _index(d: Gradients, g: Value, y: Value, x: Value, *indices: Value, **how: Any) -> None:
-    d.change(x, lambda: [zeros_like(x)], lambda old: [ops.index_put(old, g, *indices, combine="add", **how)])
+    """For `gather`, which raises `RuntimeError`, eager adds up half precision in float32."""
+
+    def added(old: Value) -> list[Value]:
+        if not x.dtype.is_half or how["error"] != "RuntimeError":
+            return [ops.index_put(old, g, *indices, combine="add", **how)]
+        wide = (ops.cast(each, dtype=DType.float32) for each in (old, g))
+        return [ops.cast(ops.index_put(*wide, *indices, combine="add", **how), dtype=x.dtype)]
+
+    d.change(x, lambda: [zeros_like(x)], added)
 
 
 @tensor_rule(ops.index_put)

@@ -11,7 +11,7 @@ from anabranch.torchlib.arguments import alike, axis_of, differ, floats, number,
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.convert import to_dtype
-from anabranch.torchlib.promotion import cast, checked
+from anabranch.torchlib.promotion import cast, checked, working_type
 from anabranch.torchlib.registry import define
 
 
@@ -59,7 +59,7 @@ define("F.relu6 nn.relu6")(lambda x: hardtanh(x, 0, 6))
 @define("torch.threshold F.threshold")
 def threshold(x: Value, threshold: Any, value: Any) -> Value:
     only(x.dtype.is_float or x.dtype.is_integer)
-    return where(x <= number(threshold), number(value), x)
+    return where(cast(x, working_type(x.dtype)) <= number(threshold), number(value), x)
 
 
 @activation("F.leaky_relu nn.leaky_relu")
@@ -96,7 +96,12 @@ def log_sigmoid(x: Value) -> Value:
 activation("F.mish nn.mish")(lambda x: x * ops.tanh(softplus(x)))
 activation("F.hardsigmoid nn.hardsigmoid")(lambda x: hardtanh(x + 3, 0, 6) / 6)
 activation("F.hardswish nn.hardswish")(lambda x: x * hardtanh(x + 3, 0, 6) / 6)
-activation("hardshrink")(lambda x, lambd=0.5: where(abs(x) <= real(lambd), 0, x))
+
+
+@define("hardshrink")
+def hardshrink(x: Value, lambd: Any = 0.5) -> Value:
+    floats(x)
+    return where(abs(x) <= real(lambd), 0, x)
 
 
 @activation("nn.softshrink")

@@ -210,10 +210,11 @@ def instance_norm(
     return _normalise(x, weight, bias, (running_mean, running_var), axes, momentum, eps)
 
 
-@define("F.normalize", widen=True)
+@define("F.normalize")
 def normalize(x: Value, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Value:
     floats(x)
-    return x / b.clip(p_norm(x, p, reduced_axes(x, dim), True), real(eps))
+    norm = p_norm(cast(x, working_type(x.dtype)), p, reduced_axes(x, dim), True)
+    return x / b.clip(cast(norm, x.dtype), real(eps))
 
 
 @define("torch.norm_except_dim", widen=True)

@@ -32,10 +32,17 @@ from anabranch.torchlib.registry import define
 Formula = Callable[..., Any]
 
 
-def compute(formula: Formula, *operands: Any, dtype: DType | None = None) -> Value:
-    """`formula` on the promoted operands. As in eager, half precision works in float32 and rounds once."""
+def compute(formula: Formula, *operands: Any, dtype: DType | None = None, scales: bool = False) -> Value:
+    """`formula` on the promoted operands. As in eager, half precision works in float32 and rounds once.
+
+    Eager first rounds each operand to half precision, except for a single number by which it `scales` the others.
+    """
     dtype = dtype or result_type(*operands)
     working = working_type(dtype)
+    if working is not dtype:
+        *others, last = operands
+        is_factor = scales and not (is_tensor(last) and last.rank)
+        operands = (*promoted(*others, dtype=dtype), last) if is_factor else (*promoted(*operands, dtype=dtype),)
     result = formula(*promoted(*operands, dtype=working))
     return cast(result, dtype) if result.dtype is working else result
 
@@ -55,7 +62,8 @@ def _direct(op: Formula, on_bools: Formula | None, x: Any, other: Any) -> Value:
     """An operation that rounds once by itself, so two tensors of one dtype need no wider one."""
     if is_tensor(x) and is_tensor(other) and x.dtype is other.dtype is not DType.bool and x.device == other.device:
         return op(x, other)
-    return compute(on_bools if on_bools and result_type(x, other) is DType.bool else op, x, other)
+    formula = on_bools if on_bools and result_type(x, other) is DType.bool else op
+    return compute(formula, x, other, scales=op is ops.mul)
 
 
 def _scaled(op: Formula, x: Any, other: Any, alpha: Any) -> Value:
@@ -63,6 +71,8 @@ def _scaled(op: Formula, x: Any, other: Any, alpha: Any) -> Value:
     fits = category(dtype) > 1 or ops.kind_of(alpha) is not float
     require(fits, "For integral input tensors, alpha must not be a float")
     only(dtype is not DType.bool and ops.kind_of(alpha) is not bool)
+    if dtype.is_half:
+        return compute(lambda x, y, factor: op(x, y * factor), x, other, alpha, dtype=dtype)
     return compute(lambda x, y: op(x, y * alpha), x, other, dtype=dtype)
 
 
@@ -93,9 +103,11 @@ def _truncated(x: Value, y: Value) -> Value:
 @define("div divide true_divide")
 def div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        return compute(ops.div, x, other, dtype=float_type(result_type(x, other)))
+        return compute(ops.div, x, other, dtype=float_type(result_type(x, other)), scales=True)
     require(rounding_mode in ("floor", "trunc"), "div expected rounding_mode to be one of None, 'trunc', or 'floor'")
-    return compute(ops.floordiv, x, other) if rounding_mode == "floor" else _truncated(*promoted(x, other))
+    if rounding_mode == "trunc" and (is_tensor(other) and other.rank or not result_type(x, other).is_half):
+        return _truncated(*promoted(x, other))
+    return compute(ops.floordiv if rounding_mode == "floor" else _truncated, x, other, scales=True)
 
 
 POWERS: dict[float, Formula] = {
@@ -117,7 +129,8 @@ def power(x: Any, exponent: Any) -> Value:
         if not dtype.is_float:
             require(exponent >= 0, "Integers to negative integer powers are not allowed.")
         if not isinstance(exponent, Value) and exponent in POWERS:
-            return compute(POWERS[exponent], x, dtype=dtype)
+            in_steps = dtype is DType.bfloat16 and exponent in (3, -2)  # Eager rounds after each of them.
+            return POWERS[exponent](x) if in_steps else compute(POWERS[exponent], x, dtype=dtype)
     return compute(ops.pow_, x, exponent)
 
 
@@ -145,7 +158,7 @@ def _extreme(op: Formula, on_bools: Formula) -> Formula:
     return emit
 
 
-floor_divide = define("floor_divide")(_binary(ops.floordiv))
+floor_divide = define("floor_divide")(lambda x, other: compute(ops.floordiv, x, other, scales=True))
 remainder = define("remainder")(_binary(ops.mod))
 define("fmod")(_binary(ops.fmod))
 maximum = define("maximum")(_extreme(ops.maximum, ops.or_))
@@ -321,7 +334,13 @@ def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
 @define("lerp")
 def lerp(x: Value, end: Value, weight: Any) -> Value:
     only(alike(x, end, weight if is_tensor(weight) and weight.rank else None).is_float)
-    return compute(lambda x, y, w: where(abs(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w)), x, end, weight)
+    return compute(
+        lambda x, y, w: where(abs(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w)),
+        x,
+        end,
+        weight,
+        scales=not is_tensor(weight),
+    )
 
 
 @define("addcmul")
@@ -377,5 +396,6 @@ for _name, _emit in {
     define(f"Tensor.__{_name}__")(functools.partial(_operator, _emit, False))
     define(f"Tensor.__r{_name}__")(functools.partial(_operator, _emit, True))
     define(f"Tensor.__i{_name}__", in_place=True)(functools.partial(_operator, _emit, False))
+define("Tensor.__rmul__")(functools.partial(_operator, mul, False))  # The number comes last, and so is not rounded.
 # Eager multiplies by the reciprocal, which rounds differently.
 define("Tensor.__rtruediv__")(functools.partial(_operator, lambda x, other: mul(reciprocal(x), other), False))

@@ -92,7 +92,11 @@ def _accumulate(x: Value, product: Value, beta: Any, alpha: Any) -> Value:
 
 @define("addmm")
 def addmm(x: Value, mat1: Value, mat2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
-    return _accumulate(x, _product(mat1, mat2, 2, 2), beta, alpha)
+    product = _product(mat1, mat2, 2, 2)
+    is_plain = all(surely(same(number(factor), 1)) for factor in (alpha, beta))
+    if is_plain and alike(x, product).is_half and x.type.shape == mat2.type.shape[1:]:
+        return ops.linear(mat1, b.swap(mat2), x)  # It rounds only once.
+    return _accumulate(x, product, beta, alpha)
 
 
 @define("addmv")

@@ -31,7 +31,7 @@ from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.convert import to_torch_dtype
 from anabranch.torchlib.families import views
 from anabranch.torchlib.families.reductions import p_norm
-from anabranch.torchlib.promotion import as_filling, cast, checked
+from anabranch.torchlib.promotion import as_filling, cast, checked, working_type
 from anabranch.torchlib.registry import define
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -111,6 +111,10 @@ def _identity(combine: str, dtype: DType) -> Any:
 
 
 def _combine(combine: str, error: str, base: Value, values: Value, places: list[Value]) -> Value:
+    """Eager's scatter kernels, which are those that raise `RuntimeError`, accumulate half precision in float32."""
+    if base.dtype.is_half and combine in ("add", "mul") and error == "RuntimeError":
+        wide = (cast(x, DType.float32) for x in (base, values))
+        return cast(b.put(*wide, *places, combine=combine, error=error), base.dtype)
     if base.dtype is not DType.bool or combine == "set":
         return b.put(base, values, *places, combine=combine, error=error)
     combine = "maximum" if combine in ("add", "maximum") else "minimum"
@@ -126,7 +130,9 @@ def _reduce(reduce: str, include_self: Any, error: str, base: Value, values: Val
     result = _combine(combine, error, base, values, places)
     if reduce != "mean":
         return result
-    counts = b.put(b.filled(base, int(bool(include_self))), ops.like(base, 1), *places, combine="add", error=error)
+    wide = cast(base, working_type(base.dtype))
+    counts = b.put(b.filled(wide, int(bool(include_self))), ops.like(wide, 1), *places, combine="add", error=error)
+    counts = cast(counts, base.dtype)
     return result / b.maximum(counts, 1) if base.dtype.is_float else result // b.maximum(counts, 1)
 
 
