@@ -248,7 +248,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     if not discarded:
         m.heap.read(marked, "revision")
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
-    contents = [types.loosen(leaves[place].type) for place in written]
+    contents: list[Any] = [types.loosen(leaves[place].type) for place in written]
     results = (*packing.leaf_types(shape, True), *contents, *(replace(each, dtype=DType.bool) for each in contents))
     trains = records and bool(results) and not m.plan.portable
     weights = marked.living_weights() if trains else []

@@ -234,10 +234,10 @@ def index_fill(x: Value, dim: Any, index: Value, value: Any) -> Value:
     return b.reshape(where(b.along(chosen, axis, base.rank), value, base), x.shape)
 
 
-for _emit in (scatter, scatter_add, scatter_reduce):
-    _define_in_place(_emit, scatter)
-for _emit in (index_add, index_reduce):
-    _define_in_place(_emit, lambda blank, dim, index, value: index_fill(blank, dim, _index(index), value))
+for _by_elements in (scatter, scatter_add, scatter_reduce):
+    _define_in_place(_by_elements, scatter)
+for _by_slices in (index_add, index_reduce):
+    _define_in_place(_by_slices, lambda blank, dim, index, value: index_fill(blank, dim, _index(index), value))
 
 
 @define("put")
