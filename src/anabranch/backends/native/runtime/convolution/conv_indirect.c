@@ -42,6 +42,7 @@ AB_INLINE void tile(int rows, int vectors, const float *a, const int64_t *a_rows
         __asm__("" : "+r"(from[i])); /* Or the compiler adds `a` again at each step. */
         AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = accumulate ? to[i * vectors + j] : ab_splat_f32(0);
     }
+#pragma GCC unroll 2
     for (const int64_t *end = steps + k; steps < end; steps++, b += vectors) {
         AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = b[j];
         AB_UNROLL for (int i = 0; i < rows; i++) {
@@ -96,8 +97,14 @@ static void store_square(const product *p, const vec *sums, int vectors, float *
     int is_dense = 1;
     for (int i = 1; i < count; i++) is_dense &= rows[i] == rows[0] + i;
     if (!is_dense) {
-        for (int j = 0; j < columns; j++, c += p->c_column)
-            for (int i = 0; i < count; i++) c[rows[i]] = sums[i * vectors][j] + (p->accumulate ? c[rows[i]] : 0);
+        int64_t c_column = p->c_column;
+        for (int j = 0; j < columns; j++)
+            for (int i = count - 1; i >= 0; i -= 5) __builtin_prefetch(c + j * c_column + rows[i], 1);
+        for (int j = 0; j < columns; j++, c += c_column) {
+            const float *from = (const float *)sums + j;
+            if (p->accumulate) for (int i = 0; i < count; i++) c[rows[i]] += from[i * vectors * LANES];
+            else for (int i = 0; i < count; i++) c[rows[i]] = from[i * vectors * LANES];
+        }
         return;
     }
     vec square[LANES];
