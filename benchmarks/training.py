@@ -86,6 +86,7 @@ def main():
         for _ in range(4):
             torch.testing.assert_close(compiled(*args), eager(*args), rtol=1e-3, atol=1e-4)
         ab.wait_for_compilation()
+        ab.wait_for_compilation()
         first = time.perf_counter() - start
         rounds = [(seconds(eager, args, clock), seconds(compiled, args, clock)) for _ in range(5)]
         theirs, ours = map(min, zip(*rounds, strict=True))

@@ -44,3 +44,19 @@ def test_many_tensors_are_updated_in_place():
         return rows
 
     agree(script, captures=1)
+
+
+def test_updates_in_place_read_what_was_there_before():
+    def script(jit):
+        @jit
+        def update(a, b, c):
+            before, mirrored = a * 2, (b + 1).flip(0)
+            a.lerp_(b, 0.25)
+            b.copy_((a - b) * before)
+            c.copy_(c.t() * 2 + 1)
+            return before, mirrored + b
+
+        given = torch.randn(3), torch.randn(3), torch.randn(2, 2)
+        return [update(*given) for _ in range(2)], given
+
+    agree(script, "native")

@@ -17,6 +17,7 @@ from anabranch.passes.memory.loans import with_loans
 from anabranch.passes.memory.origins import Traced, trace_origins
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
+from anabranch.passes.memory.snapshots import thin_snapshots
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ def _finish(source: Module, traced: Traced, pure: Purified, distinct: bool = Fal
             follow_leaves(function)
         module = module if distinct else answer_requires_grad(module)
     module = module if distinct else passes.optimise(module)
+    if ops.snapshot in used and not distinct:
+        thin_snapshots(module)
     measured = {node.operands[0] for node in module.main.nodes if node.op is ops.list_len} if traced.starts else set()
     needed = {*pure.needed, *(place for place, param in enumerate(module.main.params) if param in measured)}
     return Lowered(

@@ -197,14 +197,17 @@ static int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, i
     return 0;
 }
 
-static int add_spans(call *c, const char *type, PyObject *value) {
+/* `read` is null, or the words that `read_value` made of this very value without copying it. */
+static int add_spans(call *c, const char *type, PyObject *value, const ab_word *read) {
     ab_inputs *memory = &c->memory;
-    if (strchr("IFB", type[strspn(type, "L")]) || (value == NONE && *type == 'L')) return 0;
+    const char *item = type;
+    while (*item == 'L') item++;
+    if (*item == 'I' || *item == 'F' || *item == 'B' || (value == NONE && *type == 'L')) return 0;
     if (*type == 'L') {
         PyObject *items = PySequence_Tuple(value);
         int failed = !items || keep(c, items);
         for (ssize place = 0; !failed && place < PyTuple_Size(items); place++)
-            failed = add_spans(c, type + 1, PyTuple_GetItem(items, place));
+            failed = add_spans(c, type + 1, PyTuple_GetItem(items, place), NULL);
         return Py_DecRef(items), failed;
     }
     if (memory->count == memory->room) {
@@ -214,6 +217,8 @@ static int add_spans(call *c, const char *type, PyObject *value) {
     }
     ab_span *span = memset(memory->spans + memory->count++, 0, sizeof *span);
     if (value == NONE) return 0;
+    if (read && type[1] != '0')
+        return span->object = value, span->data = read[1].p, span->bytes = bytes_of(type, read), 0;
     ab_word row[2 + AB_MAX_RANK];
     int failed = inspect(value, type, (void **)&span->data, row + 2);
     if (failed == 2) return refuse(PyExc_TypeError, "a tensor that is written is not row-major");
@@ -225,19 +230,21 @@ static int find_memory(call *c, PyObject *targets) {
     const instance *code = c->code;
     ssize count = PyTuple_Size(c->inputs), place = 0;
     const char *types[count], *type = code->program->inputs;
-    for (; *type && place < count; type = ab_next_type(type)) types[place++] = type;
+    const ab_word *read[count], *row = c->input_row;
+    for (; *type && place < count; row += ab_type_words(type), type = ab_next_type(type))
+        read[place] = c->demands ? row : NULL, types[place++] = type;
     if (!(targets = PySequence_Tuple(targets))) return 1;
     int failed = keep(c, targets);
     Py_DecRef(targets);
     for (i64 at = 0; !failed && at < code->written_count; at++) {
         PyObject *target = PyTuple_GetItem(targets, code->written[at]);
         c->memory.firsts[at] = c->memory.count;
-        failed = !target || add_spans(c, types[code->written[at]], target);
+        failed = !target || add_spans(c, types[code->written[at]], target, read[code->written[at]]);
         types[code->written[at]] = "I";
     }
     c->memory.written = c->memory.count;
     if (!c->demands) return failed;
-    while (!failed && place--) failed = add_spans(c, types[place], PyTuple_GetItem(c->inputs, place));
+    while (!failed && place--) failed = add_spans(c, types[place], PyTuple_GetItem(c->inputs, place), read[place]);
     return failed || (ab_inputs_overlap(&c->memory) && refuse(PyExc_TypeError, "inputs overlap"));
 }
 
