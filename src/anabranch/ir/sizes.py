@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 MAX_TERMS = 16
 MAX_DEPTH = 8
@@ -117,7 +117,7 @@ def symbol(low: int | None = 0) -> Expr:
     return _of(Atom("symbol", (), -math.inf if low is None else low, math.inf))
 
 
-def set_hint(dim: Dim, value: int) -> None:
+def set_hint(dim: Any, value: int) -> None:
     """Note a value that a size has had, if that size is a single atom."""
     for atom in atoms(dim):
         if dim == _of(atom):

@@ -9,7 +9,7 @@ from anabranch.ir import CertainFailure, Module, Node, Region, Value, ops, sizes
 from anabranch.ir.types import dims, map_dims
 
 
-def fixed_sizes(module: Module) -> dict[tuple[int, int], sizes.Dim]:
+def fixed_sizes(module: Module) -> dict[Any, sizes.Dim]:
     """By input and axis: what some node wants a size to be, in agreement with its hint. That is a constant, or else the
     symbol of another size, which is then among these too.
 
@@ -17,12 +17,12 @@ def fixed_sizes(module: Module) -> dict[tuple[int, int], sizes.Dim]:
     """
     nodes = list(_outside_branches(module.main))
     read = {value for node in nodes for value in node.operands}
-    places: dict[sizes.Expr, tuple[int, int]] = {}
+    places: dict[Any, tuple[int, int]] = {}
     for place, param in enumerate(module.main.params):
         for axis, dim in enumerate(param.type.shape if param.is_tensor and param in read else ()):
             if sizes.symbols(dim) == {dim}:
                 places.setdefault(dim, (place, axis))
-    found: dict[sizes.Expr, sizes.Dim] = {}
+    found: dict[Any, Any] = {}
     for node in nodes:
         symbols = [dim for dim in _checked(node) if dim in places and (sizes.hint(dim) or 0) > 1]
         for at, symbol in enumerate(symbols):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad as torch_grad
 
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit
@@ -204,12 +205,12 @@ def max_pool_gradient(g: Tensor, x: Tensor, kernel: Any, stride: Any, padding: A
 
 def conv_transpose(g: Tensor, weight: Tensor, *space: int, geometry: tuple[Any, ...]) -> Tensor:
     shape = g.shape[0], weight.shape[1] * geometry[-1], *space
-    return getattr(torch.nn.grad, f"conv{len(space)}d_input")(shape, weight, g, *geometry)
+    return getattr(torch_grad, f"conv{len(space)}d_input")(shape, weight, g, *geometry)
 
 
 def conv_weight_gradient(x: Tensor, g: Tensor, *kernel: int, geometry: tuple[Any, ...]) -> Tensor:
     shape = g.shape[1], x.shape[1] // geometry[-1], *kernel
-    return getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")(x, shape, g, *geometry)
+    return getattr(torch_grad, f"conv{len(kernel)}d_weight")(x, shape, g, *geometry)
 
 
 def normalise(x: Tensor, mean: Tensor, scale: Tensor, weight: Any = None, bias: Any = None) -> Tensor:

@@ -42,7 +42,7 @@ def overlap_add(patches: Value, shape: Sequence[Any], stride: Ints, padding: Int
     return permute(result, dims=(space, space + 1, *range(space)))
 
 
-def _lengths(c: Checks, given: Sequence[ScalarType]) -> list[Any]:
+def _lengths(c: Checks, given: Sequence[Any]) -> list[Any]:
     expect(all(isinstance(each, ScalarType) and each.kind is int for each in given), "sizes are ints")
     for each in given:
         c.require(sizes.at_most(0, each.value), "a size is negative")
