@@ -295,3 +295,30 @@ def test_a_warm_program_still_looks_at_its_arguments():
     with ab.profile() as report:
         program(x, 2)
     assert report.spans
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_a_warm_program_still_checks_its_arguments_and_takes_any_strides(convert):
+    def scaled(x, factor=2.0, *, shift=None):
+        return x[:, 0] * factor, x.sum()
+
+    x = torch.arange(6.0).view(2, 3)
+    program = ab.capture(scaled, ab.Spec((None, 3)))
+    for _ in range(6):
+        program(convert(x))
+    for other in x, x.repeat(2, 1)[::2], x.T.contiguous().T, x[:1]:
+        given = other if convert is torch.clone else convert(other)
+        torch.testing.assert_close([*map(torch.as_tensor, program(given, 3.0))], [*scaled(other, 3.0)])
+    for wrong, cause in [(x.int(), "dtype int32"), (x[0], "rank 1"), (x.T.contiguous(), "size 2 in dimension 1")]:
+        with pytest.raises(ab.InputError, match=cause):
+            program(convert(wrong))
+    with pytest.raises(ab.InputError, match="not a float"):
+        program(convert(x), 3)
+    with pytest.raises(ab.InputError, match="too many positional"):
+        program(convert(x), 3.0, None)
+
+
+def test_a_program_inside_captured_code_is_refused_by_name():
+    program = ab.capture(lambda x: x + 1, torch.ones(3))
+    with pytest.raises(ab.CaptureError, match="a `Program` is called inside"):
+        ab.jit(lambda x: program(x) * 2, backend="torch")(torch.ones(3))

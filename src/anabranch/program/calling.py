@@ -55,22 +55,21 @@ class ProgramEntry(Entry):
         self._has_bfloat16 = any(map(holds_bfloat16, [*self.types, *self.result_types]))  # Arrays are converted.
         self._state_flavour: Flavour | None = None
         self._is_warm = False
+        self._check_types: Any = None  # The guards of `enter`, and those that the fast path checks itself.
         self.newest: Entry | None = None  # Itself, once it has guards.
 
     def __call__(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        return self.build(self.executable(self._flatten(args)), ())
+        fits = type(self._check_types(args, kwargs)) is tuple
+        return self.build(self.executable(inputs if fits else self._flatten(args)), ())
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         values = self._bind(args, kwargs) if kwargs or len(args) != self.plain_count else args
         if self.state:
             with self.lock:
                 return self._call(values)
-        if (
-            self.fast_path
-            and type(found := self.enter(values, {})) is tuple
-            and (results := self.fast_path(found[0])) is not None
-        ):
-            return self.build(results, ())
+        if self._check_types and type(found := self.enter(values, {})) is tuple:
+            results = self.fast_path and self.fast_path(found[0])
+            return self(found[0], (), values, {}) if results is None else self.build(results, ())
         return self._call(values)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -170,6 +169,7 @@ class ProgramEntry(Entry):
         require = functools.partial(guards.add, label="")
         require(guards.args.apply(len), Predicate.EQUALS, len(values))
         inputs: dict[int, Path] = {}
+        examples = self._flatten(values)
         for place, (parameter, value) in enumerate(zip(signature.parameters, values, strict=True)):
             path = guards.args.item(place)
             match parameter.pattern:
@@ -185,8 +185,16 @@ class ProgramEntry(Entry):
         if kind == "torch":
             require(guards.constant(arrays_module(kind).other_tools.active).call(), Predicate.IS, None)
         guards.result = Path.tuple_of([Path.tuple_of([inputs[at] for at in sorted(inputs)]), guards.constant(())])
-        self.enter = python.checker(guards)
-        self.fast_path = self.executable.fast_path(kind)
+        self.enter, self.fast_path = python.checker(guards), self.executable.fast_path(kind)
+        for index, path in inputs.items():
+            if isinstance(type_ := self.types[index], TensorType):
+                if kind == "torch":
+                    require(path.attribute("is_nested"), Predicate.EMPTY, None)
+                    require(path.attribute("layout"), Predicate.IS, optional_torch().strided)
+                    require(path, Predicate.DEVICE, examples[index].device)
+                require(path, Predicate.DTYPE, examples[index].dtype)
+                require(path, Predicate.SHAPE, tuple(size if type(size) is int else None for size in type_.shape))
+        self._check_types = python.checker(guards)
         self.newest = self if self.plain_count >= 0 else None
 
     def _require_writable(self, inputs: Sequence[Any], flavour: Flavour) -> None:
