@@ -88,8 +88,10 @@ def test_attention_reads_a_cache_as_it_lies(dtype):
     for queries, keys in ((4, 37), (1, 37), (1, 3), (100, 130)):
         q, (k, v) = torch.randn(2, 6, queries, 32).to(dtype), torch.randn(2, 2, 2, keys, 32).to(dtype)
         mask = torch.randn(2, 6, queries, keys).to(dtype)
-        expected = [x.to(dtype) for x in attend(q.float(), k.float(), v.float(), mask.float())]
-        torch.testing.assert_close(list(compiled(q, k, v, mask)), expected)
+        found, expected, unit = compiled(q, k, v, mask), attend(q, k, v, mask), max(torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(found, expected, rtol=unit, atol=unit)
+        if dtype is torch.bfloat16 and keys < 16:  # Its weights are rounded as eager's are.
+            assert (found[0] != expected[0]).float().mean() < 0.05
     module = group_attention(for_backend(ab.capture(attend, q, k, v, mask).module))
     cached = [node.operands[1] for node in module.walk() if node.op is ops.grouped_attention]
     assert cached == [module.main.params[1]] * 2

@@ -3,6 +3,7 @@
 
 #include "kernels.h"
 #include "matmul_panel.h"
+#include "wide.h"
 
 enum { LANES = AB_LANES_f32, BLOCK = 96 };
 
@@ -18,7 +19,8 @@ static int64_t offset(const int64_t *strides, int64_t batch, int64_t head, int64
 }
 
 static const void *cached_head(const plan *p, const ab_strided *x, int64_t heads, int64_t batch, int64_t head) {
-    return (const char *)x->data + offset(x->strides, batch, head * heads / p->a.heads, 0) * p->cache.itemsize;
+    int itemsize = p->cache.element == AB_ELEMENT_F32 ? 4 : 2;
+    return (const char *)x->data + offset(x->strides, batch, head * heads / p->a.heads, 0) * itemsize;
 }
 
 static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 scores, int count) {
@@ -33,8 +35,9 @@ static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 score
     return ab_select_f32(kept, scores, ab_splat_f32(-__builtin_inff()));
 }
 
-/* Turn a row of scores into weights. The first `seen` count, and it has room for `keys` in whole vectors. */
-static void soften(const ab_attention *a, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
+/* Turn a row of scores into weights. The first `seen` count, and it has room for `keys` in whole vectors.
+ * For values of half precision, the weights are rounded to that before they are normalised, as in PyTorch's kernel. */
+static void soften(const ab_attention *a, int element, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
     const ab_vec_f32 lowest = ab_splat_f32(-__builtin_inff());
     ab_vec_f32 peaks = lowest, sums = ab_splat_f32(0);
     for (int64_t j = 0; j < seen; j += LANES) {
@@ -54,6 +57,8 @@ static void soften(const ab_attention *a, float *row, int64_t seen, int64_t keys
         ab_vec_f32 powers = ab_exp_f32(ab_select_f32(vanishes, ab_splat_f32(0), shifted));
         powers = ab_select_f32(vanishes, ab_splat_f32(0), powers);
         sums += powers;
+        if (element == AB_ELEMENT_BF16) powers = v_bf16_f32(powers).wide;
+        if (element == AB_ELEMENT_F16) powers = v_f16_f32(powers).wide;
         ab_store_f32(row + j, powers);
     }
     float share = 1 / ab_fold_sum_f32(sums);
@@ -83,7 +88,7 @@ static void attend(void *context, int64_t chunk) {
         return;
     }
     for (int64_t i = first; i < first + rows; i++)
-        soften(a, scores + (i - first) * width, a->causal ? ab_least(keys, i + 1) : keys, keys,
+        soften(a, p->cache.element, scores + (i - first) * width, a->causal ? ab_least(keys, i + 1) : keys, keys,
                offset(a->mask.strides, batch, head, i));
     if (p->cache.multiply(&mix)) p->out_of_memory = 1;
 }
@@ -96,5 +101,5 @@ int ab_attend(const ab_attention *a, const ab_cache *cache) {
 }
 
 int ab_attention_f32(const ab_attention *a) {
-    return ab_attend(a, &(ab_cache){a->heads, a->heads, sizeof(float), ab_matmul_f32});
+    return ab_attend(a, &(ab_cache){a->heads, a->heads, AB_ELEMENT_F32, ab_matmul_f32});
 }

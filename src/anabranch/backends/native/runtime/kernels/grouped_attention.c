@@ -15,9 +15,9 @@ static void heads_as_rows(int64_t *strides, int64_t group) { strides[2] = stride
 
 int ab_grouped_attention(const ab_attention *attention, int element, int64_t key_heads, int64_t value_heads) {
     ab_attention a = *attention;
-    ab_cache cache = {key_heads, value_heads, sizeof(float), ab_matmul_f32};
-    if (element == AB_ELEMENT_F16) cache.itemsize = 2, cache.multiply = times_f16;
-    if (element == AB_ELEMENT_BF16) cache.itemsize = 2, cache.multiply = times_bf16;
+    ab_cache cache = {key_heads, value_heads, element, ab_matmul_f32};
+    if (element == AB_ELEMENT_F16) cache.multiply = times_f16;
+    if (element == AB_ELEMENT_BF16) cache.multiply = times_bf16;
     if (a.queries == 1 && !a.causal && key_heads == value_heads && key_heads) { /* Then the cache is read only once. */
         a.queries = a.heads / key_heads, a.heads = key_heads;
         heads_as_rows(a.q.strides, a.queries);

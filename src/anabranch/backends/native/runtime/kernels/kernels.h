@@ -50,7 +50,8 @@ int ab_grouped_attention(const ab_attention *attention, int element, int64_t key
 /* What those two share. `multiply` is the matrix product for a b of that type. */
 struct ab_product;
 typedef struct {
-    int64_t key_heads, value_heads, itemsize;
+    int64_t key_heads, value_heads;
+    int element;
     int (*multiply)(const struct ab_product *);
 } ab_cache;
 int ab_attend(const ab_attention *attention, const ab_cache *cache);
