@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import anabranch as ab
+from anabranch.backends import native
 from anabranch.execution.choice import for_backend
 from anabranch.ir import ops
 from anabranch.passes.grouped_attention import group_attention
@@ -95,6 +96,7 @@ def test_attention_reads_a_cache_as_it_lies(dtype):
     module = group_attention(for_backend(ab.capture(attend, q, k, v, mask).module))
     cached = [node.operands[1] for node in module.walk() if node.op is ops.grouped_attention]
     assert cached == [module.main.params[1]] * 2
+    assert native.generate(module).source.count("ab_grouped_attention(") == 2
 
 
 def test_autocast_and_gradients():

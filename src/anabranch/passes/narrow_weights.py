@@ -172,4 +172,5 @@ def narrow_product(node: Node, operands: list[Value]) -> Value | None:
     if a.rank == b.rank and _elements(a) > 4 * _elements(b) and (weight := _weight_of(a)):
         swapped = _last_two_swapped(a.rank)
         return ops.permute(_product(ops.permute(b, dims=swapped), weight.permuted(swapped)), dims=swapped)
-    return (weight := _weight_of(b)) and _product(a, weight)
+    weight = _weight_of(b)
+    return _product(a, weight) if weight else None

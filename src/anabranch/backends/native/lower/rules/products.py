@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, expressions, routines
+from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, routines
 from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.invariant_copies import is_filled
@@ -217,16 +217,24 @@ def _narrow_matmul(low: Lowering, node: Node, a: Tensor, b: Tensor, *scale: Tens
     low.require_equal(a.shape[-1], b.shape[-2], "mat1 and mat2 shapes cannot be multiplied ({} and {})")
     fields: dict[str, Any] = {"element": element_type(b.dtype), "rounding": element_type(node.attrs["rounding"])}
     for x in scale:
-        wide = low.stored(
-            tensors.mapped(a.dtype, lambda s: expressions.cast(s, a.dtype), [x]) if x.dtype.is_half else x
-        )
+        wide = low.stored(tensors.cast(x, a.dtype))
         fields |= {"scales": wide.pointer, "parts": x.shape, "strides": wide.strides}
         fields["scale_element"] = element_type(x.dtype)
     return _by_routine(low, routines.NARROW_MATMUL, a, b, loops.Record("decoding", fields))
 
 
+@rule("grouped_attention")
+def _grouped_attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """The views have more heads than their memory, which the kernel is told."""
+    pairs = zip((k, v), rest, strict=False)
+    wide = [tensors.view(low.stored(x), (x.shape[0], heads, *x.shape[2:]), lambda at: at) for x, heads in pairs]
+    return _attention(low, node, q, *wide, *rest[2:], cache=[element_type(k.dtype), k.shape[1], v.shape[1]])
+
+
 @rule("attention")
-def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor) -> Tensor:
+def _attention(
+    low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor, cache: Sequence[Any] = ()
+) -> Tensor:
     low.require_equal(q.shape[-1], k.shape[-1], "queries of size {} do not match keys of size {}")
     scores = (*low.broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
     masks = [low.stretched(low.stored(other), scores, node.fallible) for other in mask]
@@ -244,5 +252,6 @@ def _attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale
     is_bool = int(any(other.dtype is DType.bool for other in mask))
     fields |= {"mask_is_bool": is_bool, "y": made.pointer, "y_strides": result.strides[:3]}
     cost = 2 * low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k.shape[-2])
-    library_call(low, routines.ATTENTION, [loops.Record("attention", fields)], made, cost)
+    routine = routines.GROUPED_ATTENTION if cache else routines.ATTENTION
+    library_call(low, routine, [loops.Record("attention", fields), *cache], made, cost)
     return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])
