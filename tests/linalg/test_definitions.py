@@ -122,6 +122,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_handler_ships_in_a_file_and_as_c(tmp_path):
     program, a, hopeless = ab.capture(shifted, torch.eye(3)), torch.tensor([[1.0, 2], [2, 1]]), -9 * torch.eye(2)
     program.save(tmp_path / "model.abp")
@@ -132,5 +133,5 @@ def test_a_handler_ships_in_a_file_and_as_c(tmp_path):
     )
     assert done.stdout.split() == ["1.5", "_LinAlgError"], done.stderr
     folder = exported.build(program, tmp_path / "c", "CFLAGS=-O0")
-    exported.assert_same(exported.outputs(exported.run(folder, [a])), shifted(a))
+    exported.assert_same(exported.outputs(exported.run(folder, [a]))[-4:], shifted(a))
     assert "LinAlgError: linalg.inv: The diagonal element 1 is zero" in exported.run(folder, [hopeless]).stderr

@@ -31,10 +31,9 @@ def everything(a, b):
     spread = a @ a.mT + torch.eye(a.shape[-2], dtype=a.dtype)
     factor, (lu, pivots, _) = linalg.cholesky(spread), linalg.lu_factor_ex(a)
     solved = linalg.solve(spread.flip(-1), b), linalg.solve(spread.flip(-2), b.mT, left=False)
-    halves = torch.cholesky_solve(b, factor), linalg.solve_triangular(factor, b, upper=False, unitriangular=True).sign()
-    fit = linalg.lstsq(a, b)
-    unique = factor, lu, pivots, *solved, halves[0], *linalg.qr(a, "complete"), fit.solution, linalg.svdvals(a)
-    return (*unique, linalg.eigvalsh(spread), halves[1][..., :2, :]), linalg.eigh(spread, "U"), linalg.svd(a)
+    halves = torch.cholesky_solve(b, factor), linalg.solve_triangular(factor / 50, b, upper=False, unitriangular=True)
+    unique = factor, lu, pivots, *solved, *halves, *linalg.qr(a, "complete"), linalg.svdvals(a)
+    return (*unique, linalg.eigvalsh(spread), linalg.lstsq(a, b).solution), linalg.eigh(spread, "U"), linalg.svd(a)
 
 
 @pytest.fixture(scope="module", params=[torch.float32, torch.float64])
@@ -81,19 +80,21 @@ def test_every_kernel_at_small_large_and_empty_sizes(compiled, use_lapack, libra
         close(vectors * values[:, None] @ vectors.mT, a @ a.mT + torch.eye(shape[1]), dtype)
         for basis in (u, vh, vectors):
             close(basis.mT @ basis, torch.eye(basis.shape[-1], dtype=dtype).expand_as(basis), dtype)
-        if library == "libtorch" and a.numel():
+        if a.numel() and (library == "libtorch" or (not library and k <= 6 and torch.backends.mkl.is_available())):
             close((u, vh), (want[2].U, want[2].Vh), dtype)
 
 
 def test_matrices_of_low_rank_and_extreme_scale_without_lapack(compiled, use_lapack):
     function, dtype = compiled
     use_lapack(None)
-    a, b = operands((1, 7, 5), dtype)
-    for matrix in (a[..., :2] @ a[:, :2], a * 0, torch.ones_like(a), a * (1e-25 if dtype is torch.float32 else 1e-200)):
-        (unique, _, (u, sizes, vh)), scale = function(matrix, b), float(matrix.abs().max()) or 1.0
-        close(u[..., :5] * (sizes / scale)[:, None] @ vh, matrix / scale, dtype)
-        close(u.mT @ u, torch.eye(7, dtype=dtype)[None], dtype)
-        close(unique[8] * scale, linalg.pinv(matrix / scale) @ b, dtype)
+    tiny = 1e-25 if dtype is torch.float32 else 1e-200
+    changes = [lambda a: a[..., :2] @ a[:, :2], torch.zeros_like, torch.ones_like, lambda a: a * tiny]
+    for height, change in enumerate(changes, 6):
+        a, b = operands((1, height, 5), dtype)
+        (unique, _, (u, sizes, vh)), scale = function(a := change(a), b), float(a.abs().max()) or 1.0
+        close(u[..., :5] * (sizes / scale)[:, None] @ vh, a / scale, dtype)
+        close(u.mT @ u, torch.eye(height, dtype=dtype)[None], dtype)
+        close(unique[-1] * scale, linalg.pinv(a / scale) @ b, dtype)
 
 
 def small(a):

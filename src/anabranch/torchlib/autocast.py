@@ -18,7 +18,7 @@ _LOSSES = """binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedd
     smooth_l1_loss soft_margin_loss triplet_margin_loss cdist"""
 # Operators made of others that autocast treats differently. PyTorch itself runs these, as opaque nodes.
 _MIXED = """einsum tensordot inner multi_dot matrix_power bilinear cov corrcoef lstm gru rnn_tanh rnn_relu lstm_cell
-    gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss index_copy"""
+    gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss index_copy pinv"""
 _RULES = {
     "cpu": {
         "lower": _LOWER,

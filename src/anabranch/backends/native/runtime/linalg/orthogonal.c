@@ -49,10 +49,14 @@ static void copy(const job *j, int operand, int64_t m, int64_t n, void *to) {
     else ab_copy_matrix_f32(j->p->operands[operand], j->index, m, n, to);
 }
 
-static int has_nan(const job *j, const void *a, int64_t count) {
-    int found = 0;
-    for (int64_t i = 0; i < count; i++) found |= j->wide ? isnan(((double *)a)[i]) : isnan(((float *)a)[i]);
-    return found;
+/* 0 if all elements are finite, NaN if one is NaN, and else infinity. Some LAPACKs never return from those. */
+static double worst(const job *j, const void *a, int64_t count) {
+    int has_nan = 0, has_infinity = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double x = j->wide ? ((const double *)a)[i] : ((const float *)a)[i];
+        has_nan |= x != x, has_infinity |= fabs(x) == INFINITY;
+    }
+    return has_nan ? NAN : has_infinity ? INFINITY : 0;
 }
 
 /* Divide by a power of two, so that the largest element is near 1. Gives that power, or NaN, or infinity. */
@@ -77,6 +81,8 @@ static double load(const job *j, int operand, int64_t m, int64_t n, int transpos
 static int64_t vector_count(const job *j, int64_t full) {
     return j->p->vectors == AB_FULL_VECTORS ? full : j->p->vectors ? j->k : 0;
 }
+
+static double epsilon(const job *j) { return (j->wide ? DBL_EPSILON : FLT_EPSILON) / 2; }
 
 static int is_small(const job *j, int64_t columns) { return (double)j->m * j->k * columns < LARGE_QR; }
 
@@ -111,9 +117,9 @@ static int own_eigh(const job *j, double *a) {
     for (int64_t column = 0; column < n; column++)
         for (int64_t row = 0; row < n; row++)
             a[column * n + row] = (j->p->upper ? row <= column : row >= column) ? element(j, 0, row, column) : 0;
-    double scale = normalise(n * n, a), epsilon = (j->wide ? DBL_EPSILON : FLT_EPSILON) / 2;
+    double scale = normalise(n * n, a);
     if (!isfinite(scale) && j->lapack) return UNDECIDED;
-    int failed = !isfinite(scale) || ab_symmetric_eigen(n, a, j->p->upper, epsilon, values, vectors, work);
+    int failed = !isfinite(scale) || ab_symmetric_eigen(n, a, j->p->upper, epsilon(j), values, vectors, work);
     *status(j, 2) = failed && !isinf(scale);
     put_all(j, 0, n, failed ? 0 : values, failed ? NAN : scale);
     put_all(j, 1, n * vector_count(j, n), failed ? 0 : vectors, failed ? NAN : 1);
@@ -136,10 +142,10 @@ static int fail_svd(const job *j, int code) {
 static int own_svd(const job *j, double *a) {
     int64_t m = j->m, n = j->n, k = j->k, length = m + n - k;
     int64_t count = vector_count(j, length), rows = vector_count(j, n);
-    double *values = a + m * n, *work = values + k, *shorter = work + k, *longer = shorter + k * k;
+    double *values = a + m * n, *shorter = values + k, *longer = shorter + k * k, *work = longer + length * count;
     double scale = load(j, 0, m, n, m < n, a), *u = m < n ? shorter : longer, *v = m < n ? longer : shorter;
     if (!isfinite(scale)) return fail_svd(j, isnan(scale) ? HAS_NAN : 0);
-    if (ab_jacobi_svd(length, k, a, values, count, longer, shorter, work)) return fail_svd(j, 1);
+    if (ab_singular(length, k, a, m < n, epsilon(j), values, count, longer, shorter, work)) return fail_svd(j, 1);
     put_all(j, 0, m * vector_count(j, m), u, 1), put_all(j, 1, k, values, scale);
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = 0; column < n; column++)
@@ -151,7 +157,8 @@ static int lapack_svd(const job *j, void *a) {
     int64_t m = j->m, n = j->n;
     void *u = result(j, 0, m * vector_count(j, m)), *vh = result(j, 2, n * vector_count(j, n));
     copy(j, 0, m, n, a);
-    if (has_nan(j, a, m * n)) return fail_svd(j, HAS_NAN);
+    double found = worst(j, a, m * n);
+    if (found != 0) return fail_svd(j, isnan(found) ? HAS_NAN : 0);
     return ab_gesdd(j->lapack, j->wide, j->p->vectors, m, n, a, result(j, 1, j->k), u, vh, status(j, 3));
 }
 
@@ -172,9 +179,11 @@ static int fail_least_squares(const job *j) { return put_all(j, 0, j->n * j->p->
 /* By QR where the rank is clearly full, and else by singular values. */
 static int own_least_squares(const job *j, double *a) {
     int64_t m = j->m, n = j->n, k = j->k, r = j->p->r, rank = 0;
-    double *b = a + m * n, *x = b + m * r, *values = x + n * r, *work = values + k, *shorter = work + k;
+    double *b = a + m * n, *x = b + m * r, *values = x + n * r, *shorter = values + k;
+    double *longer = shorter + k * k, *work = longer + m * n;
     double scale = load(j, 0, m, n, 0, a), b_scale = load(j, 1, m, r, 0, b), rcond = element(j, 2, 0, 0);
-    if (!isfinite(scale) || (!isfinite(b_scale) && j->lapack)) return j->lapack ? UNDECIDED : fail_least_squares(j);
+    if (!isfinite(scale)) return fail_least_squares(j);
+    if (!isfinite(b_scale) && j->lapack) return UNDECIDED;
     if (m >= n && (ab_householder(m, n, a, values, 0), condition(m, n, a, work) * rcond < 0.25)) {
         for (double *column = b, *to = x; column < x; column += m, to += n) {
             ab_reflect_all(m, n, a, values, column);
@@ -184,9 +193,9 @@ static int own_least_squares(const job *j, double *a) {
         return put_all(j, 0, n * r, m ? x : 0, m ? b_scale / scale : 0), *status(j, 1) = n, 0;
     }
     if (j->lapack) return UNDECIDED;
-    double *longer = shorter + k * k, *u = m < n ? shorter : longer, *v = m < n ? longer : shorter;
+    double *u = m < n ? shorter : longer, *v = m < n ? longer : shorter;
     load(j, 0, m, n, m < n, a);
-    if (ab_jacobi_svd(m + n - k, k, a, values, k, longer, shorter, work)) return fail_least_squares(j);
+    if (ab_singular(m + n - k, k, a, m < n, epsilon(j), values, k, longer, shorter, work)) return fail_least_squares(j);
     memset(x, 0, n * r * sizeof *x);
     for (; rank < k && values[rank] > fmax(rcond, 0) * values[0]; rank++)
         for (int64_t column = 0; column < r; column++) {
@@ -202,7 +211,7 @@ static int lapack_least_squares(const job *j, void *a) {
     char *b = (char *)a + ((m * n * size + 63) & -64);
     double rcond;
     copy(j, 0, m, n, a), copy(j, 2, 1, 1, &rcond);
-    if (has_nan(j, a, m * n)) return fail_least_squares(j);
+    if (worst(j, a, m * n) != 0) return fail_least_squares(j);
     for (int64_t column = 0; column < r; column++)
         for (int64_t row = 0; row < length; row++)
             put(j, b, column * length + row, row < m ? element(j, 1, row, column) : 0);
@@ -239,12 +248,13 @@ static int eigh(job j) {
 }
 
 static int svd(job j) {
-    int64_t length = j.m + j.n - j.k, room = j.m * j.n + j.k * (j.k + 2) + length * vector_count(&j, length);
-    return run(j, 0, own_svd, room, lapack_svd, j.m * j.n);
+    int64_t length = j.m + j.n - j.k, room = j.m * j.n + j.k * (j.k + 1) + length * vector_count(&j, length);
+    return run(j, 0, own_svd, room + AB_SINGULAR_WORK(length, j.k), lapack_svd, j.m * j.n);
 }
 
 static int least_squares(job j) {
-    int64_t sides = (j.m + j.n) * j.p->r, room = 2 * j.m * j.n + sides + j.k * (j.k + 2);
+    int64_t sides = (j.m + j.n) * j.p->r, room = 2 * j.m * j.n + sides + j.k * (j.k + 1);
+    room += AB_SINGULAR_WORK(j.m + j.n, j.k);
     int preferred = j.m >= j.n && is_small(&j, j.n + j.p->r);
     return run(j, preferred, own_least_squares, room, lapack_least_squares, j.m * j.n + sides + 16);
 }

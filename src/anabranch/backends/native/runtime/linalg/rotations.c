@@ -1,4 +1,6 @@
-/* See rotations.h. The methods are those of Golub and Van Loan, "Matrix Computations", chapters 5 and 8. */
+/* See rotations.h. The methods are those of Golub and Van Loan, "Matrix Computations", chapters 5 and 8, and of Demmel
+ * and Kahan, "Accurate singular values of bidiagonal matrices" (1990). Where a choice decides a sign, it is LAPACK's.
+ */
 #include <math.h>
 #include <string.h>
 
@@ -31,6 +33,26 @@ static void rotate(int64_t count, double c, double s, double *x, double *y) {
         double first = x[i];
         x[i] = c * first + s * y[i], y[i] = c * y[i] - s * first;
     }
+}
+
+/* The rotation that turns (x, y) into (length, 0). */
+typedef struct {
+    double c, s, length;
+} rotation;
+
+static rotation clearing(double x, double y) {
+    double length = x == 0 ? fabs(y) : copysign(hypot(x, y), x);
+    return length == 0 ? (rotation){1, 0, 0} : (rotation){x / length, y / length, length};
+}
+
+/* The columns of an orthogonal factor. Without rows, it is not wanted. */
+typedef struct {
+    double *data;
+    int64_t rows;
+} basis;
+
+static void turn(basis x, int64_t first, int64_t second, rotation by) {
+    if (x.rows) rotate(x.rows, by.c, by.s, x.data + first * x.rows, x.data + second * x.rows);
 }
 
 static void exchange(int64_t count, double *x, double *y) {
@@ -88,6 +110,14 @@ void ab_reflect_all(int64_t m, int64_t k, const double *a, const double *tau, do
     for (int64_t j = 0; j < k; j++) reflect(m - j, a + j * m + j, tau[j], b + j);
 }
 
+/* The product of reflections that each begin one row below the diagonal. */
+static void form_shifted_q(int64_t n, const double *a, const double *tau, double *q) {
+    set_identity(n, n, q);
+    for (int64_t column = 1; column < n; column++)
+        for (int64_t j = column - 1; j >= 0; j--)
+            reflect(n - 1 - j, a + j * n + j + 1, tau[j], q + column * n + j + 1);
+}
+
 /* Reflect the lower triangle into a diagonal d and a subdiagonal e. */
 static void tridiagonalise(int64_t n, double *a, double *d, double *e, double *tau, double *w) {
     for (int64_t j = 0; j < n; j++) {
@@ -128,7 +158,8 @@ static void chase(int64_t near, int64_t far, int64_t step, double *d, double *e,
     double g = (d[near + step] - d[near]) / (2 * e[near + side]), s = 1, c = 1, p = 0;
     g = d[far] - d[near] + e[near + side] / (g + copysign(hypot(g, 1), g));
     for (int64_t i = far - step; i != near - step; i -= step) {
-        double f = s * e[i + side], b = c * e[i + side], r = copysign(hypot(f, g), g);
+        double f = s * e[i + side], b = c * e[i + side], r = hypot(f, g);
+        r = fabs(g) > fabs(f) ? copysign(r, g) : r; /* This sign, unlike that of `clearing`, gives MKL's vectors. */
         c = r ? g / r : 1, s = r ? f / r : 0;
         if (i != far - step) e[i + step + side] = r;
         g = d[i + step] - p, r = (d[i] - g) * s + 2 * c * b, p = s * r;
@@ -164,10 +195,7 @@ int ab_symmetric_eigen(int64_t n, double *a, int upper, double epsilon, double *
     if (!n) return 0;
     if (upper) reverse(n * n, a); /* The upper triangle is the lower one, read from the end. */
     tridiagonalise(n, a, values, e, tau, work + 2 * n);
-    if (vectors) set_identity(n, n, vectors);
-    for (int64_t column = 1; vectors && column < n; column++)
-        for (int64_t j = column - 1; j >= 0; j--)
-            reflect(n - 1 - j, a + j * n + j + 1, tau[j], vectors + column * n + j + 1);
+    if (vectors) form_shifted_q(n, a, tau, vectors);
     if (upper) reverse(n, values), reverse(n - 1, e), reverse(vectors ? n * n : 0, vectors);
     if (diagonalise(n, values, e, epsilon, vectors)) return 1;
     for (int64_t i = 0; i < n; i++) {
@@ -179,43 +207,156 @@ int ab_symmetric_eigen(int64_t n, double *a, int upper, double epsilon, double *
     return 0;
 }
 
-/* Rotate pairs of columns until all are orthogonal. Gives whether that was not reached. */
-static int orthogonalise(int64_t m, int64_t n, double *a, double *squares, double *v) {
-    double tolerance = 0x1p-52 * (2 + sqrt(m));
-    for (int sweep = 0; sweep < MOST_SWEEPS; sweep++) {
-        int has_rotated = 0;
-        for (int64_t j = 0; j < n; j++) squares[j] = dot(m, a + j * m, a + j * m);
-        for (int64_t i = 0; i < n; i++)
-            for (int64_t j = i + 1; j < n; j++) {
-                double *x = a + i * m, *y = a + j * m, shared = dot(m, x, y);
-                if (squares[i] < TINY || squares[j] < TINY) continue;
-                if (fabs(shared) <= tolerance * sqrt(squares[i]) * sqrt(squares[j])) continue;
-                double ratio = (squares[i] - squares[j]) / (2 * shared);
-                double tangent = copysign(1, ratio) / (fabs(ratio) + hypot(1, ratio)), c = 1 / hypot(1, tangent);
-                rotate(m, c, c * tangent, x, y);
-                if (v) rotate(n, c, c * tangent, v + i * n, v + j * n);
-                squares[i] = dot(m, x, x), squares[j] = dot(m, y, y), has_rotated = 1;
-            }
-        if (!has_rotated) return 0;
-    }
-    return 1;
+/* An upper bidiagonal matrix, and the factors on its left and right. */
+typedef struct {
+    double *d, *e;
+    basis left, right;
+} bidiagonal;
+
+/* The matrix as seen from one end of a block. From the last row it is transposed, so its factors change sides. */
+#define D(i) b->d[start + (i) * step]
+#define E(i) b->e[start + (i) * step - (step < 0)]
+#define TURN(near, far, i, by) turn(step > 0 ? b->near : b->far, start + (i) * step, start + ((i) + 1) * step, by)
+
+/* Diagonalise the block of two at i, with the value of larger size first. */
+static void split_triangle(const bidiagonal *b, int64_t i) {
+    int is_rising = fabs(b->d[i + 1]) > fabs(b->d[i]);
+    double f = b->d[i + is_rising], g = b->e[i], h = b->d[i + !is_rising];
+    double angle = atan2(2 * f * g, (f - h) * (f + h) - g * g) / 2, c = cos(angle), s = sin(angle);
+    double larger = copysign(hypot(f * c + g * s, h * s), f), x = (f * c + g * s) / larger, y = h * s / larger;
+    turn(b->left, i, i + 1, is_rising ? (rotation){s, c} : (rotation){x, y});
+    turn(b->right, i, i + 1, is_rising ? (rotation){y, x} : (rotation){c, s});
+    b->d[i] = larger, b->d[i + 1] = f / larger * h, b->e[i] = 0;
 }
 
-int ab_jacobi_svd(int64_t m, int64_t n, double *a, double *values, int64_t count, double *u, double *v, double *work) {
-    if (count) set_identity(n, n, v);
-    if (orthogonalise(m, n, a, values, count ? v : 0)) return 1;
+/* Each of the next two is one sweep over a block whose last place is `last`. This one keeps tiny values exact. */
+static void sweep_unshifted(const bidiagonal *b, int64_t start, int64_t step, int64_t last) {
+    rotation right = {1}, left = {1};
+    for (int64_t i = 0; i < last; i++) {
+        right = clearing(D(i) * right.c, E(i));
+        if (i) E(i - 1) = left.s * right.length;
+        left = clearing(left.c * right.length, D(i + 1) * right.s), D(i) = left.length;
+        TURN(right, left, i, right), TURN(left, right, i, left);
+    }
+    E(last - 1) = D(last) * right.c * left.s, D(last) *= right.c * left.c;
+}
+
+static void sweep_shifted(const bidiagonal *b, int64_t start, int64_t step, int64_t last, double shift) {
+    double lead = (fabs(D(0)) - shift) * (copysign(1, D(0)) + shift / D(0)), bulge = E(0);
+    for (int64_t i = 0; i < last; i++) {
+        rotation right = clearing(lead, bulge);
+        if (i) E(i - 1) = right.length;
+        rotation left = clearing(right.c * D(i) + right.s * E(i), right.s * D(i + 1));
+        double beside = right.c * E(i) - right.s * D(i), next = right.c * D(i + 1);
+        D(i) = left.length, lead = left.c * beside + left.s * next, D(i + 1) = left.c * next - left.s * beside;
+        if (i + 1 < last) bulge = left.s * E(i + 1), E(i + 1) *= left.c;
+        TURN(right, left, i, right), TURN(left, right, i, left);
+    }
+    E(last - 1) = lead;
+}
+
+/* Split the block where an element has become negligible, or else sweep it. */
+static void advance(const bidiagonal *b, int64_t start, int64_t step, int64_t last, int64_t n, double epsilon,
+                    double tolerance) {
+    double bound = fabs(D(0)), least = bound, most = bound; /* The first two estimate the smallest value. */
+    if (fabs(E(last - 1)) <= tolerance * fabs(D(last))) return (void)(E(last - 1) = 0);
+    for (int64_t i = 0; i < last; i++) {
+        if (fabs(E(i)) <= tolerance * bound) return (void)(E(i) = 0);
+        bound = fabs(D(i + 1)) * (bound / (bound + fabs(E(i))));
+        least = fmin(least, bound), most = fmax(most, fmax(fabs(D(i + 1)), fabs(E(i))));
+    }
+    double f = fabs(D(last - 1)), g = E(last - 1), h = fabs(D(last));
+    double shift = 2 * f * h / (hypot(f + h, g) + hypot(f - h, g)), share = shift / D(0);
+    if (n * tolerance * (least / most) > epsilon && share * share >= epsilon)
+        sweep_shifted(b, start, step, last, shift);
+    else sweep_unshifted(b, start, step, last);
+}
+
+/* Each block is swept from its larger end. Gives whether it failed to converge. */
+static int diagonalise_bidiagonal(const bidiagonal *b, int64_t n, double epsilon) {
+    double *d = b->d, *e = b->e, bound = fabs(d[0]), least = bound;
+    double tolerance = fmax(10, fmin(100, pow(epsilon, -0.125))) * epsilon;
+    for (int64_t i = 1; i < n && least > 0; i++)
+        bound = fabs(d[i]) * (bound / (bound + fabs(e[i - 1]))), least = fmin(least, bound);
+    double negligible = fmax(tolerance * least / sqrt(n), sqrt(TINY));
+    int64_t step = 1, first_before = n, sweeps = MOST_SWEEPS * n;
+    for (int64_t last = n - 1; last > 0;) {
+        int64_t first = last;
+        while (first > 0 && fabs(e[first - 1]) > negligible) first--;
+        if (first > 0) e[first - 1] = 0;
+        if (first == last - 1) split_triangle(b, first);
+        if (first >= last - 1) {
+            last = first - 1;
+            continue;
+        }
+        if (last < first_before) step = fabs(d[first]) >= fabs(d[last]) ? 1 : -1;
+        if (!sweeps--) return 1;
+        advance(b, step > 0 ? first : last, step, last - first, n, epsilon, tolerance);
+        first_before = first;
+    }
+    return 0;
+}
+
+/* Reflect columns and rows in turn. The vectors for the rows become the columns of p. */
+static void bidiagonalise(int64_t m, int64_t n, double *a, const bidiagonal *b, double *column_tau, double *p,
+                          double *row_tau, double *w) {
+    for (int64_t j = 0; j < n; j++) {
+        int64_t count = n - 1 - j, below = m - 1 - j;
+        double *x = a + j * m + j, *v = p + j * n + j + 1;
+        column_tau[j] = make_reflection(m - j, x), b->d[j] = x[0];
+        if (!count) break;
+        for (int64_t k = 0; k < count; k++) reflect(m - j, x, column_tau[j], x + (k + 1) * m), v[k] = x[(k + 1) * m];
+        row_tau[j] = make_reflection(count, v), b->e[j] = v[0], v[0] = 1;
+        memset(w, 0, below * sizeof *w);
+        for (int64_t k = 0; k < count; k++) eliminate(below, -row_tau[j] * v[k], x + (k + 1) * m + 1, w);
+        for (int64_t k = 0; k < count; k++) eliminate(below, v[k], w, x + (k + 1) * m + 1);
+    }
+}
+
+static int singular_directly(int64_t m, int64_t n, double *a, int is_transposed, double epsilon, double *values,
+                             int64_t count, double *u, double *v, double *work) {
+    double *column_tau = work + n, *row_tau = column_tau + n, *p = row_tau + n;
+    basis longer = {u, count ? m : 0}, shorter = {v, count ? n : 0};
+    bidiagonal b = {values, work, is_transposed ? shorter : longer, is_transposed ? longer : shorter};
+    bidiagonalise(m, n, a, &b, column_tau, p, row_tau, p + n * n);
+    if (count) ab_form_q(m, count, n, a, column_tau, u), form_shifted_q(n, p, row_tau, v);
+    for (int64_t i = 0; is_transposed && i + 1 < n; i++) { /* The transpose is lower bidiagonal. */
+        rotation by = clearing(b.d[i], b.e[i]);
+        b.d[i] = by.length, b.e[i] = by.s * b.d[i + 1], b.d[i + 1] *= by.c;
+        turn(b.left, i, i + 1, by);
+    }
+    if (diagonalise_bidiagonal(&b, n, epsilon)) return 1;
+    for (int64_t i = 0; i < n; i++) {
+        basis flipped = n == 1 ? b.left : b.right;
+        for (int64_t row = 0; values[i] < 0 && row < flipped.rows; row++) flipped.data[i * flipped.rows + row] *= -1;
+        values[i] = fabs(values[i]);
+    }
     for (int64_t i = 0; i < n; i++) {
         int64_t most = i;
         for (int64_t j = i + 1; j < n; j++) most = values[j] > values[most] ? j : most;
-        exchange(1, values + i, values + most), exchange(m, a + i * m, a + most * m);
-        if (count) exchange(n, v + i * n, v + most * n);
-        values[i] = sqrt(values[i]);
+        exchange(1, values + i, values + most);
+        if (count) exchange(m, u + i * m, u + most * m), exchange(n, v + i * n, v + most * n);
     }
-    if (!count) return 0;
-    /* The columns are those of u times the values. Their Q is u, also where a value is zero, up to signs. */
-    ab_householder(m, n, a, work, 0);
-    ab_form_q(m, count, n, a, work, u);
+    return 0;
+}
+
+/* A long matrix is first reduced to the triangle of its QR factorisation. That changes signs, so what counts as long
+ * is what does in MKL, which is PyTorch's LAPACK on x86. */
+int ab_singular(int64_t m, int64_t n, double *a, int is_transposed, double epsilon, double *values, int64_t count,
+                double *u, double *v, double *work) {
+    if (!n) return set_identity(m, count, u), 0;
+    if (m < (is_transposed ? 20 * n : 3 * n / 2))
+        return singular_directly(m, n, a, is_transposed, epsilon, values, count, u, v, work);
+    double *tau = work, *r = tau + n, *small = r + n * n;
+    ab_householder(m, n, a, tau, 0);
     for (int64_t j = 0; j < n; j++)
-        for (int64_t i = 0; a[j * m + j] < 0 && i < n; i++) v[j * n + i] = -v[j * n + i];
+        for (int64_t i = 0; i < n; i++) r[is_transposed ? i * n + j : j * n + i] = i <= j ? a[j * m + i] : 0;
+    double *left = is_transposed ? v : small, *right = is_transposed ? small : v;
+    if (singular_directly(n, n, r, 0, epsilon, values, count ? n : 0, left, right, small + n * n)) return 1;
+    set_identity(m, count, u);
+    for (int64_t column = 0; column < count; column++) {
+        if (column < n) memcpy(u + column * m, small + column * n, n * sizeof *u);
+        for (int64_t j = n - 1; j >= 0; j--) reflect(m - j, a + j * m + j, tau[j], u + column * m + j);
+    }
     return 0;
 }

@@ -18,7 +18,10 @@ void ab_reflect_all(int64_t m, int64_t k, const double *a, const double *tau, do
 int ab_symmetric_eigen(int64_t n, double *a, int upper, double epsilon, double *values, double *vectors, double *work);
 
 /* The descending singular values of a matrix with m >= n, which is destroyed. Unless `count` is 0, also that many
- * columns of u, and all of v. `work` has n elements. Gives whether it failed to converge. */
-int ab_jacobi_svd(int64_t m, int64_t n, double *a, double *values, int64_t count, double *u, double *v, double *work);
+ * columns of u, and all of v. With `is_transposed`, their signs are those for the transpose. Gives whether it failed
+ * to converge. */
+int ab_singular(int64_t m, int64_t n, double *a, int is_transposed, double epsilon, double *values, int64_t count,
+                double *u, double *v, double *work);
+#define AB_SINGULAR_WORK(m, n) ((m) + (n) * (3 * (n) + 4))
 
 #endif
