@@ -266,3 +266,45 @@ def test_history_from_before_the_call_is_refused():
     run(w)
     with pytest.raises(ab.CaptureError, match="before the call"):
         run(w * 2)
+
+
+def test_grad_follows_the_path_and_runs_hooks():
+    def script(jit):
+        a, b = torch.randn(2, requires_grad=True), torch.randn(2, requires_grad=True)
+        a.register_hook(lambda g: g * 2)
+
+        @jit
+        def slopes(x, allow_unused):
+            return torch.autograd.grad((a * x if x.sum() > 0 else b * x).sum(), [a, b], allow_unused=allow_unused)
+
+        with pytest.raises(RuntimeError, match="not have been used"):
+            slopes(torch.ones(2), False)
+        return slopes(torch.ones(2), True), slopes(-torch.ones(2), True)
+
+    agree(script)
+
+
+def test_a_new_gradient_has_the_strides_of_its_parameter():
+    w = torch.randn(3, 2).t().requires_grad_()
+    ab.jit(lambda: w.square().sum().backward(), backend="torch")()
+    assert w.grad.stride() == w.stride()
+    torch.testing.assert_close(w.grad, 2 * w)
+
+
+def test_a_view_that_a_branch_makes_and_a_loop_reads_shows_its_gradient():
+    def f(x, n: int):
+        y, total = x * 2, x.sum()
+        if n > 0:
+            tail = y[1:]
+            y.add_(x)
+            for _ in range(n):
+                total = total + tail.square().sum()
+        else:
+            tail = x * 3
+        return tail, total
+
+    def script(jit):
+        tail, loss = jit(f)(torch.randn(3, requires_grad=True), 2)
+        return torch.autograd.grad(loss + tail.sum(), tail)
+
+    agree(script)

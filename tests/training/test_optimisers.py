@@ -277,3 +277,46 @@ def test_the_model_and_the_optimiser_are_arguments():
         return list(map(standing, models))
 
     agree(script)
+
+
+def test_the_first_optimiser_of_its_class_and_its_scheduler_are_made_inside():
+    def script(jit):
+        class Descent(optim.Optimizer):
+            def step(self):
+                for group in self.param_groups:
+                    for p in group["params"]:
+                        p.data.sub_(group["lr"] * p.grad)
+
+        def fit(x, steps: int):
+            w = torch.zeros(3, requires_grad=True)
+            optimiser = Descent([w], {"lr": 0.2})
+            scheduler = optim.lr_scheduler.StepLR(optimiser, 2, 0.5)
+            for _ in range(steps):
+                optimiser.zero_grad()
+                (w - x).square().sum().backward()
+                optimiser.step()
+                scheduler.step()
+            return w.detach()
+
+        return jit(fit)(torch.randn(3), 5)
+
+    agree(script)
+
+
+def test_a_step_that_torch_compile_has_wrapped(monkeypatch):
+    for name in ("_init_group", "step"):  # As its first use does, for the whole process.
+        monkeypatch.setattr(optim.SGD, name, torch.compiler.disable(getattr(optim.SGD, name)))
+    agree(stepping("SGD"))
+
+
+def test_state_that_a_graph_cannot_hold_is_refused_with_its_line():
+    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+    optimiser = optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        scaler.scale(model(x).sum()).backward()
+        scaler.step(optimiser)
+        scaler.update()
+
+    with pytest.raises(ab.CaptureError, match=r"test_optimisers.py:\d+"):
+        ab.jit(step, backend="torch")(torch.ones(3))
