@@ -154,3 +154,11 @@ def test_a_copy_by_columns_that_a_task_made_serves_the_next_trip(monkeypatch):
     monkeypatch.setenv("ANABRANCH_HAND_OFF", "1")
     code = hot(function, (torch.randn(96, 6), torch.randn(5, 6), torch.randn(9, 9), 3))
     assert copies_once(code) and statements(code, loops.Parallel)
+
+
+@pytest.mark.parametrize("rows", [41, 200])
+def test_jammed_iterations_fill_one_short_row(rows):
+    def overlap_and_add(chosen, pieces):
+        return torch.where(chosen.T[:, :, None], pieces, 0).sum(1)
+
+    hot(overlap_and_add, (torch.rand(5, rows) < 0.5, torch.randn(5, 10)))

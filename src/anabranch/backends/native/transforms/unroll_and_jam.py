@@ -55,6 +55,8 @@ def _groups(loop: loops.For, count: int) -> loops.For:
 
 def _side_by_side(block: Block, copies: list[Renaming]) -> Block:
     made: Block = []
+    # A local row belongs to the block that stores it. Iterations inside that block fill one row together.
+    _add_names([each.row for each in block if isinstance(each, loops.CopyRow) and each.is_store], copies)
     for statement in block:
         match statement:
             case loops.For(body=body):
@@ -68,7 +70,7 @@ def _side_by_side(block: Block, copies: list[Renaming]) -> Block:
             case loops.Let() if all(symbol not in copies[0] for symbol in statement.access.reads):
                 made.append(statement)  # It is the same in all iterations.
             case _:
-                _add_names(() if isinstance(statement, loops.Fold) else statement.access.sets, copies)
+                _add_names(() if isinstance(statement, loops.Fold | loops.SetElement) else statement.access.sets, copies)
                 made += [_renamed(statement, copy) for copy in copies]
     return made
 
