@@ -1,4 +1,4 @@
-"""The `.abp` file: the sample of format version 1, and everything that can be wrong with a file."""
+"""The `.abp` file: the sample of each format version, and everything that can be wrong with a file."""
 
 import collections
 import hashlib
@@ -19,7 +19,7 @@ import anabranch as ab
 from anabranch.archive import container
 from anabranch.ir import ops
 
-# Written by the first release and never regenerated: later releases must go on reading it.
+# The samples are never regenerated: later releases must go on reading them.
 SAMPLE = Path(__file__).with_name("version1.abp")
 Result = collections.namedtuple("Result", "state steps calls")
 
@@ -54,6 +54,36 @@ def test_the_sample_runs_as_its_source_does():
     with pytest.raises(ValueError, match="the limit is -1"):
         program(x, -1)
     assert "x = torch.tanh(x @ self.weight)" in str(program)
+
+
+class Whiten(torch.nn.Module):
+    """The source of the sample of version 2: narrow weights, spectra, a solve, a draw and a shared result."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(-0.3, 0.4, 16).view(4, 4).bfloat16())
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x, out):
+        while x.abs().max() > 1:
+            x = torch.fft.irfft(torch.fft.rfft(x) * 0.5j, 4)
+        x = torch.linalg.solve(self.weight.float() + torch.eye(4), x.T).T + torch.rand(4)
+        self.total += x.sum(0)
+        out[0] = self.total
+        rows = [x, x.half()]
+        return rows, rows
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_the_sample_of_version_2_runs_as_its_source_does(backend):
+    seen = []
+    for model in (ab.load(SAMPLE.with_name("version2.abp"), backend=backend), Whiten().requires_grad_(False)):
+        torch.manual_seed(0)
+        out = torch.zeros(2, 4)
+        results = [model(torch.randn(rows, 4) * 5, out) for rows in (1, 3)]
+        assert results[0][0] is results[0][1]
+        seen.append((results, out))
+    torch.testing.assert_close(*seen)
 
 
 WITHOUT_TORCH = """
