@@ -7,8 +7,11 @@ from pathlib import Path
 
 import check
 import pytest
+import torch
 from native.corpus_specialised import always_specialised
 from subjects import SUBJECTS
+
+import anabranch as ab
 
 CORPUS = Path(check.__file__).parent
 CASES = {case.name: case for case in check.load_cases(CORPUS / "cases", ["*"])}
@@ -43,11 +46,26 @@ def test_gradients_on_native(name):
     run(check.check_gradients, CASES[name], "native")
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("recursion.")])
+BEYOND_ONNX = {
+    "numerical.cholesky_retries_with_more_jitter": "an `except` or `finally` handles the failure",
+    "numerical.reweighted_least_squares": "no operator for least squares",
+    "numerical.singular_values_shrink_to_a_low_rank": "no operator for singular values",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not (name.startswith("recursion.") or name in BEYOND_ONNX)])
 def test_onnx(name):
     if not check.is_pure(CASES[name]):
         pytest.skip("ONNX has no form for this case's effects or arguments")
+    if any(getattr(argument, "dtype", None) is torch.bfloat16 for argument in CASES[name].arguments()[0]):
+        pytest.skip("ONNX Runtime is fed through NumPy, which has no bfloat16")
     run(check.check_values, CASES[name], "onnx")
+
+
+@pytest.mark.parametrize(("name", "cause"), BEYOND_ONNX.items())
+def test_onnx_names_the_line_that_it_cannot_hold(name, cause):
+    with pytest.raises(ab.ExportError, match=rf"numerical.py:\d+: .*{cause}"):
+        run(check.check_values, CASES[name], "onnx")
 
 
 @functools.cache
