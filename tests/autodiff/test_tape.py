@@ -244,6 +244,82 @@ def test_a_saved_tensor_that_is_overwritten_is_refused():
         jit(late)(leaf(), torch.ones(2)).backward()
 
 
+def filled_by_a_loop(x, scale):
+    table = torch.zeros(len(x))
+    with torch.no_grad():
+        for i in range(len(x)):
+            table[i] = x[i] * scale[i]
+    return (table * x).sum()
+
+
+def clamped_on_one_path_before_each_use(x, scale):
+    scale = scale * 2
+    for _ in range(len(x)):
+        if scale.sum() > 1:
+            scale.data.clamp_(max=0.7)
+        scale = scale * x + 1
+    return scale.sum()
+
+
+def changed_after_the_loop_that_made_it(x, scale):
+    scale = scale * 2
+    for _ in range(len(x)):
+        scale = scale * x + 1
+    scale.data.mul_(2)
+    return scale.sum()
+
+
+@pytest.mark.parametrize(
+    "f", [filled_by_a_loop, clamped_on_one_path_before_each_use, changed_after_the_loop_that_made_it]
+)
+def test_a_write_that_no_saved_tensor_sees_is_followed(f):
+    same(lambda jit: grad(jit(f)(x := leaf(), torch.ones(2)), x))
+
+
+def changed_by_a_later_loop(x, scale):
+    y = (x * scale).sum()
+    for _ in range(len(x)):
+        scale.data.mul_(2)
+    return y
+
+
+def changed_by_the_next_iteration(x, scale):
+    y = x.sum()
+    for _ in range(len(x)):
+        scale.data.mul_(2)
+        y = y + (x * scale).sum()
+    return y
+
+
+def changed_after_two_branches(x, scale):
+    if x.sum() > -100:
+        scale.data.mul_(2)
+    y = (x[:1] * scale[:1]).sum()
+    if x.sum() > -50:
+        scale.data.mul_(2)
+    return y
+
+
+def changed_under_a_name_that_a_branch_picks(x, scale):
+    y = (x * scale).sum()
+    (scale if x.sum() > -100 else scale * 2).data.mul_(2)
+    return y + scale.sum()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        changed_by_a_later_loop,
+        changed_by_the_next_iteration,
+        changed_after_two_branches,
+        changed_under_a_name_that_a_branch_picks,
+    ],
+)
+def test_a_saved_tensor_is_followed_through_branches_and_loops(f):
+    with pytest.raises(ab.CaptureError, match="modified in place"):
+        jit(f)(leaf(), torch.ones(2)).backward()
+
+
 def test_a_detached_alias_that_a_branch_picks_gets_no_history_silently():
     def f(x, w):
         a, b = x * 2, x * 3
