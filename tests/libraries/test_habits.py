@@ -53,7 +53,7 @@ def test_strides_of_a_contiguous_tensor():
 
 
 def test_as_strided_shows_no_memory_outside_its_tensor():
-    with pytest.raises(ab.CaptureError, match="reaches past"):
+    with pytest.raises(ab.CaptureError, match="reaches beyond"):
         ab.jit(lambda x: x[:2].as_strided((3,), (1,)), backend="torch")(torch.ones(4))
 
 

@@ -134,4 +134,4 @@ def test_a_handler_ships_in_a_file_and_as_c(tmp_path):
     assert done.stdout.split() == ["1.5", "_LinAlgError"], done.stderr
     folder = exported.build(program, tmp_path / "c", "CFLAGS=-O0")
     exported.assert_same(exported.outputs(exported.run(folder, [a]))[-4:], shifted(a))
-    assert "LinAlgError: linalg.inv: The diagonal element 1 is zero" in exported.run(folder, [hopeless]).stderr
+    assert "LinAlgError: linalg.inv: The diagonal element 1 is zero" in exported.run(folder, [hopeless]).stdout

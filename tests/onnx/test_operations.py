@@ -117,6 +117,7 @@ def agree(export):
                     assert "ONNXRuntimeError" in str(failure)
                 continue
             for label, got, want in zip(labels or itertools.count(), model(*call), wanted):
+                want = torch.view_as_real(want) if isinstance(want, torch.Tensor) and want.is_complex() else want
                 faults += differences(got, want, f"call {number}, result {label}")
         assert not faults, "\n".join(faults[:20])
 

@@ -13,11 +13,11 @@ from anabranch.passes.complex_numbers import is_complex
 
 def on_pairs(runner: Runner, module: Module) -> Runner:
     """A runner of `module`, given one of its split form."""
-    inputs, results = ([value.type for value in values] for values in (module.main.params, module.main.results))
-    if not any(map(is_complex, (*inputs, *results))):
+    params, results = ([value.type for value in values] for values in (module.main.params, module.main.results))
+    if not any(map(is_complex, (*params, *results))):
         return runner
 
-    def run(given: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+    def run(inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         originals: dict[int, tuple[Any, Any]] = {}  # What is one object as pairs is one as a complex tensor too.
 
         def split(z: Any) -> Any:
@@ -33,9 +33,9 @@ def on_pairs(runner: Runner, module: Module) -> Runner:
                 values = map_complex(as_complex, list(stores.values()), [results[slot] for slot in stores])
                 commit(dict(zip(stores, values, strict=True)))
 
-        inner: Commit = converted
+        inner: Any = converted
         if type(commit) is Redirected:
-            inner = Redirected(converted, map_complex(as_pairs, commit.targets, inputs))
-        return map_complex(joined, runner(map_complex(split, given, inputs), inner), results)
+            inner = Redirected(converted, map_complex(as_pairs, commit.targets, params))
+        return map_complex(joined, runner(map_complex(split, inputs, params), inner), results)
 
     return run

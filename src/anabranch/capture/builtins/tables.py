@@ -39,7 +39,7 @@ def table_of(m: Machine, owner: Any) -> Any:
 
 def needs_table(m: Machine, *owners: Any) -> None:
     """Start again with tables for those of these that can have one."""
-    origins = {m.heap.origins.get(id(owner)) for owner in owners} - m.plan.tables - {None}
+    origins = {origin for owner in owners if (origin := m.heap.origins.get(id(owner)))} - m.plan.tables
     if m.plan.allows_tables and origins:
         m.plan.tables |= origins
         raise Restart

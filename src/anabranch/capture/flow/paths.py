@@ -265,7 +265,7 @@ class Paths(Builder):
         """How the paths through `function` end: a `Status`, a choice of them, or `DEAD`."""
         depth = len(self.open_branches)
         try:
-            outcome = normal(function())
+            outcome: Any = normal(function())
         except Exit as exit_:
             outcome = exit_.outcome
         except Refusal as refusal:

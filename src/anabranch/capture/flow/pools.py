@@ -89,7 +89,8 @@ class Pool:
         if is_numbered:
             (serial,) = [None] if when is None else _only_if(when, lambda: [self.number(row)], lambda: [0])
             keys, parts = [*keys, SERIAL], [*parts, abstract.Leaf(INT, serial)]
-        return abstract.Parts((type(self.model), None, tuple(keys)), tuple(parts), self.model, tuple(keys))
+        kind: tuple[Any, ...] = type(self.model), None, tuple(keys)
+        return abstract.Parts(kind, tuple(parts), self.model, tuple(keys))
 
 
 def _only_if(when: Any, then: Callable[[], list[Any]], otherwise: Callable[[], list[Any]]) -> list[Any]:

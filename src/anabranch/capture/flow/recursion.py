@@ -19,7 +19,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
 from anabranch.capture.interpreter.values import COPIED, DEAD, Choice, Closure, Entity, is_number, is_tensor, take_apart
-from anabranch.ir import Module, Op, Region, Value, ops, types
+from anabranch.ir import Module, Region, Value, ops, types
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -66,7 +66,7 @@ def _skeleton(m: Machine, value: Any, born: Moment, varying: set[type]) -> Hasha
 
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
-    varying = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
+    varying: set[type] = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
     skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
     return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)
 
@@ -193,7 +193,7 @@ def _mind_originals(m: Machine, graph: Function, arguments: Any) -> None:
             m.heap.put((id(made), COPIED), True)
 
 
-def emit_call(m: Machine, graph: Function, arguments: Any, op: Op) -> Any:
+def emit_call(m: Machine, graph: Function, arguments: Any, op: Callable[..., Any]) -> Any:
     seen = _picture(m, graph, "arguments", arguments)
     if graph.entered:
         graph.calls_itself = True

@@ -173,7 +173,7 @@ def as_printed(m: Machine, position: int, row: list[Any]) -> p.Pattern:
     else:
         return p.Leaf(position)
     is_tracked = not m.plan.tracks_gradients or leaves.requires_grad(m, x)
-    fields = {
+    fields: dict[str, p.Pattern] = {
         "tensor": p.Leaf(position),
         "marks": p.Const(m.plan.printed_marks.__getitem__),
         "which": leaf(which),

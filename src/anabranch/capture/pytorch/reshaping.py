@@ -47,7 +47,7 @@ def _replaced(value: Any, old: Value, new: Value) -> Any:
 
 
 def _site(location: Location | None) -> Site:
-    return location and (location.file, location.line)
+    return (location.file, location.line) if location else None
 
 
 def _outside_tensor(m: Machine, x: Value) -> Input | None:

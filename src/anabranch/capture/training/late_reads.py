@@ -55,11 +55,12 @@ def _holds_still(now: Any, then: Any, node: Node) -> bool:
     if type(now) is not Value:
         options = [option for _, option in options_of(now) if option is not now]
         return any(_holds_still(option, then, node) for option in options) or _is_equal(now, then)
-    for region in now.node.regions if now.node is not None else ():
+    maker: Any = now.node
+    for region in maker.regions if maker is not None else ():
         if node in (inside := set(region.walk())):
-            if now.node.op is ops.loop and type(then) is Value and (then.node in inside or then in region.params):  # type: ignore[union-attr]
+            if maker.op is ops.loop and type(then) is Value and (then.node in inside or then in region.params):
                 return False  # Each iteration has its own.
-            place = now.node.results.index(now) - len(now.node.results)  # type: ignore[union-attr]
+            place = maker.results.index(now) - len(maker.results)
             return _holds_still(region.results[place], then, node)
     return now.is_scalar and _is_equal(now.constant, then)
 

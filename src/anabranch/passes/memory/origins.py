@@ -285,9 +285,9 @@ def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Call
             made = node.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)  # type: ignore[union-attr]
             if not made or len(made.operands) != 1 or len(made.results) != 1:
                 break
-            if made.op in COMPLEX_VIEWS:
-                view = COMPLEX_VIEWS[made.op][1]
-            elif not (view := getattr(made.attrs["function"], "view", None)):  # It is a function of NumPy.
+            is_complex = made.op in COMPLEX_VIEWS
+            view = COMPLEX_VIEWS[made.op][1] if is_complex else getattr(made.attrs["function"], "view", None)
+            if view is None:  # It is a function of NumPy.
                 break
             results[place] = made.operands[0]
             views.insert(0, (place, view))

@@ -456,7 +456,7 @@ def cov(x: Value, *, correction: Any = 1, fweights: Any = None, aweights: Any = 
     if fweights is None and aweights is None:
         centred = x - b.average(x, [1], True)
         return views.squeeze(ops.matmul(centred, b.swap(centred)) / b.maximum(x.size(1) - correction, 0))
-    shares = 1 if aweights is None else _observation_weights(x, aweights, "aweights", False)
+    shares: Any = 1 if aweights is None else _observation_weights(x, aweights, "aweights", False)
     weights = shares if fweights is None else shares * _observation_weights(x, fweights, "fweights", True)
     total = b.fold(weights, "sum")
     require(ops.item(total.ne(0)), "cov(): weights sum to zero, can't be normalized")

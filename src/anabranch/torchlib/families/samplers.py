@@ -72,7 +72,7 @@ def _filled(x: Value, generator: None, kind: str, transform: Callable[[Value], V
     """Each element is a function of one float64 draw."""
     only(generator is None and x.device == "cpu")
     options = {"kind": kind, "dtype": DType.float64, "device": x.device}
-    return as_laid_out(x, lambda shape: cast(transform(ops.random(0.0, 1.0, *shape, **options)), x.dtype))
+    return cast(transform(as_laid_out(x, lambda shape: ops.random(0.0, 1.0, *shape, **options))), x.dtype)
 
 
 @define("Tensor.cauchy")
