@@ -36,3 +36,20 @@ def test_a_path_that_runs_outside_the_graph_is_refused():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(ab.CaptureError, match="`y` was computed outside"):
         ab.jit(lambda x, y: torch.autograd.grad((x * y).sum(), x), backend="torch")(x, x * 2)
+
+
+class Charged(nn.Linear):
+    charge = None
+
+    def forward(self, x):
+        charge = super().forward(x) + (0 if self.charge is None else len(self.charge) - 1)
+        self.charge = charge if x.sum() > 0 else None
+        return torch.autograd.grad(charge.square().sum(), self.weight)
+
+
+def test_state_with_a_history_that_the_gradient_does_not_meet():
+    module = Charged(2, 1)
+    compiled = ab.jit(module, backend="torch")
+    for sign in (1, 1, -1, -1, 1, 1):
+        x = sign * torch.rand(2)
+        torch.testing.assert_close(compiled(x)[0], 2 * F.linear(x, module.weight, module.bias).detach() * x[None])

@@ -271,3 +271,25 @@ def test_an_attribute_of_a_tuple_is_refused_and_not_the_programs_error():
 
     with pytest.raises(ab.CaptureError, match="`name` of a `Tagged` is set"):
         ab.jit(tag, backend="torch")(X)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("handled", [ValueError, Exception])
+def test_a_handler_around_a_python_call_is_refused_only_when_it_is_needed(handled, backend):
+    @ab.eager
+    def check(x):
+        if x.sum() > 0:
+            raise ValueError("positive")
+
+    def f(x):
+        try:
+            check(x)
+        except handled:
+            return x * 0
+        return x + 3
+
+    compiled = ab.jit(f, backend=backend)
+    assert compiled(-torch.ones(1)) == 2
+    with pytest.raises(ab.CaptureError, match="raised ValueError") as caught:
+        compiled(torch.ones(1))
+    assert str(caught.value.__cause__) == "positive"

@@ -120,3 +120,31 @@ def test_a_view_that_only_numpy_can_make_is_returned_as_a_copy_or_not_at_all():
     assert ab.jit(lambda a: a[::-1].copy(), backend="torch")(x).tolist() == [2, 1, 0]
     with pytest.raises(ab.CaptureError, match="return a copy"):
         ab.jit(lambda a: a[::-1], backend="torch")(x)
+
+
+class Adapter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain = self.step = self.halve
+
+    def halve(self, x):
+        return x / 2
+
+    def negate(self, x):
+        return -x
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_bound_method_is_swapped_and_kept(backend):
+    def function(model, x):
+        y = model.step(x)
+        model.step = model.negate
+        if x.sum() > 0:
+            y, model.step = model.step(y), model.plain
+        return y, model.halve
+
+    ours, theirs, compiled = Adapter(), Adapter(), ab.jit(function, backend=backend)
+    for x in torch.tensor([1.0, -2, 3, 4, -1, -5]):
+        y, method = compiled(ours, x)
+        assert y == function(theirs, x)[0] and method == ours.halve
+        assert ours.step == getattr(ours, theirs.step.__name__)

@@ -18,7 +18,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.builtins import dicts
 from anabranch.capture.builtins.registry import builtin, inspects
-from anabranch.capture.flow import abstract, packing
+from anabranch.capture.flow import abstract, failures, packing
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import ITEMS, ORDER, Order, class_of
 from anabranch.capture.pytorch import autograd, functions, tensors  # noqa: F401
@@ -136,10 +136,12 @@ def _runner(
     written: list[int],
     weights: list[torch.Tensor] | None,
     trains: bool,
+    awaited: tuple[type[BaseException], ...],
 ) -> Callable[..., Any]:
     """The last operands stand for the `weights`, which are None where no gradient passes through the call.
 
-    It `trains` them unless it is part of a `Program`, whose own weights get no gradient either.
+    It `trains` them unless it is part of a `Program`, whose own weights get no gradient either. A handler
+    around the call waits for the `awaited` errors.
     """
     leaves = packing.leaf_types(shape, True)
     match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
@@ -162,8 +164,16 @@ def _runner(
         ]
         observer = OBSERVER.get()
         before, wrote_before = observer and observer(), marked.writes
-        with torch.set_grad_enabled(weights is not None):
-            result = marked.call(*args, **kwargs)
+        try:
+            with torch.set_grad_enabled(weights is not None):
+                result = marked.call(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, awaited):
+                raise
+            raise CaptureError(
+                f"`{marked.name}` raised {type(error).__name__}, which the compiled code around it cannot handle\n"
+                "hint: move the `try` or `with` into the function that `ab.eager` marks"
+            ) from error
         if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
             raise Error(
                 f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
@@ -254,9 +264,10 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     weights = marked.living_weights() if trains else []
     operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
     operands += [tensors.outside_tensor(m, x) for x in weights]
-    function = _runner(marked, call, shape, written, weights if records else None, trains)
-    function = PythonCall(function, dict(enumerate(weights, len(leaves))))
-    found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
+    with failures.out_of_reach(m) as awaited:
+        run = _runner(marked, call, shape, written, weights if records else None, trains, awaited)
+        function = PythonCall(run, dict(enumerate(weights, len(leaves))))
+        found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
     m.boundary.python_is_called()
     m.work += 1

@@ -19,7 +19,7 @@ from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
 from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Rewind
-from anabranch.capture.interpreter.values import DEAD, MISSING, Choice, Cursor, Frame, Status, without
+from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Choice, Cursor, Frame, Status, without
 from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
 
@@ -246,6 +246,10 @@ def _picture_of_trial(m: Machine, loop: Loop, start: Checkpoint) -> AbstractStat
         return {}
     ends = {"normal"}.union(*(labels(branch.other.outcome) for branch in m.open_branches[start.open_branches :]))
     slots = [slot for slot in m.heap.changes(start.heap) if m.is_live(slot, m.frame.code.live_in[loop.node])]
+    if any(
+        key is POSITION for _, key in slots
+    ):  # A guess would not say which locals a generator has at which position.
+        return {}
     describer = m.describer(start.heap)
     picture = describer.state({slot: m.heap.get(slot) for slot in slots})
     outcome = Unifier()(*(describer(Status(None, label=label)) for label in ("normal", "break") if label in ends))

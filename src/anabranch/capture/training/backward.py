@@ -173,12 +173,14 @@ def _reaches(m: Machine, outputs: list[Value], x: Value) -> bool | None:
     return False if is_sure and ops.write not in used else ops.gradient in used or None
 
 
-def _require_whole_history(m: Machine, xs: list[Value]) -> None:
+def _require_whole_history(m: Machine, ys: list[Value], xs: list[Value]) -> None:
     """The graph cannot see that one of its inputs was computed from another."""
     if any(x in m.outside.by_value for x in xs):
         for found in m.outside.inputs:
-            if isinstance(found.example, torch.Tensor) and [found.value] != xs:
-                if not m.outside.ask(found.value, "is_leaf", "has a history now"):
+            is_tensor = found.value.is_tensor and isinstance(found.example, torch.Tensor | None)
+            if is_tensor and [found.value] != xs:
+                is_leaf = m.outside.ask(found.value, "is_leaf", "has a history now")
+                if not is_leaf and _reaches(m, ys, found.value) is not False:
                     cause = f"`{found.source.label}` was computed outside, perhaps from an input of this gradient"
                     raise Refusal(cause, "detach it, or compute it inside the compiled function")
 
@@ -202,7 +204,7 @@ def _grad(
     ys, xs, create_graph = autograd.several(m, outputs), autograd.several(m, inputs), m.decide(create_graph)
     given = [None] * len(ys) if grad_outputs is None else autograd.several(m, grad_outputs)
     seeds = [_seed(m, y, None) if seed is None else seed for y, seed in zip(ys, given, strict=True)]
-    _require_whole_history(m, xs)
+    _require_whole_history(m, ys, xs)
     used: list[Any] = [materialize_grads or _reaches(m, ys, x) for x in xs]
     _go_backward(m, ys, bool(create_graph or retain_graph))
     found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys), **({"flags": True} if None in used else {}))

@@ -265,6 +265,8 @@ class Boundary:
             )
             for place, type_ in enumerate(leaves)
         ]
+        if any(isinstance(part, abstract.OneOf) for part in abstract.walk(shape)):
+            outside.optional.update(inputs)
         if state:
             state.initial = patterns.of_shape(shape, itertools.count(position))
         if source.argument:

@@ -70,6 +70,9 @@ class Source(NamedTuple):
         return self.step(self.path.apply(_attribute_reader(name)), f".{name}")
 
 
+_PLAIN_TENSOR = torch.empty(0, device="cpu")  # What is assumed of an input that the example lacks.
+
+
 class Input(NamedTuple):
     value: Value
     source: Source
@@ -109,6 +112,7 @@ class Outside:
         self.sources: dict[int, tuple[Any, Source, bool]] = {}  # With whether the object itself is guarded.
         self.inputs: list[Input] = []
         self.by_value: dict[Value, Input] = {}
+        self.optional: set[Value] = set()  # The inputs that are None in calls whose state has another form.
         self.pinnable: dict[Any, InputKey] = {}  # By symbol or, for floats and lists, by value.
         self.examples: dict[Any, Any] = {}
         self._tensors: dict[int, Input] = {}
@@ -351,6 +355,10 @@ class Outside:
     def ask(self, value: Value, attribute: str, problem: str) -> Any:
         """An attribute of an input, such as `requires_grad`, guarded from here on."""
         _, source, example = self.by_value[value]
-        answer = getattr(example, attribute)
-        self.guard(source.step(source.path.attribute(attribute)), Predicate.IS, answer, problem)
+        answer = getattr(_PLAIN_TENSOR if example is None else example, attribute)
+        if value in self.optional:
+            path = source.path.apply(lambda x: answer if x is None else getattr(x, attribute))
+        else:
+            path = source.path.attribute(attribute)
+        self.guard(source.step(path), Predicate.IS, answer, problem)
         return answer

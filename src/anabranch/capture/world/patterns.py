@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.flow import abstract, packing, pools
@@ -22,6 +23,7 @@ from anabranch.capture.interpreter.values import (
     Array,
     Entity,
     Items,
+    Method,
     OpenTuple,
     Order,
     Range,
@@ -214,7 +216,7 @@ def of_shape(
         case abstract.Parts(kind, parts, model, keys):
             inner = [of_shape(part, numbers, constant, spreads) for part in parts]
             if model is None:
-                return _group(kind, inner)
+                return p.Object(p.BOUND_METHOD, tuple(inner)) if _is_python_method(shape) else _group(kind, inner)
             fields = dict(zip(keys, inner, strict=True))
             made, identity = _object(model, fields, spreads), kind[3:]  # type: ignore[index]
             if identity:
@@ -235,6 +237,13 @@ def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
     if kind[0] in (Items, Range):
         return p.sequence(list if kind[0] is Items else range, parts)
     raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")
+
+
+def _is_python_method(shape: abstract.Parts) -> bool:
+    """Those of built-in classes are bound in another way."""
+    if type(shape.kind) is not tuple or shape.kind[0] is not Method:
+        return False
+    return all(isinstance(getattr(x, "value", None), FunctionType) for x in abstract.alternatives(shape.parts[0]))
 
 
 def _options(pattern: p.Pattern, change: Callable[[Any], p.Pattern]) -> p.Pattern:

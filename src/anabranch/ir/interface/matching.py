@@ -11,7 +11,7 @@ import operator
 import reprlib
 import sys
 from collections.abc import Callable, Sequence
-from types import MemberDescriptorType, SimpleNamespace
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -244,6 +244,8 @@ class _Compiler:
                 return self.repeated(item)
             case Object(cls, (item,)) if cls.base in ndarrays.BASES:
                 return self.array(cls, item)
+            case Object(cls, items) if cls == patterns.BOUND_METHOD:
+                return self.method(items)
             case Object():
                 return self.object(pattern)
         raise TypeError(f"no value can be matched against {pattern}")
@@ -324,6 +326,16 @@ class _Compiler:
             if not self.numpy and not ndarrays.can_share(value):
                 raise Mismatch("is an array that a tensor cannot stand for")
             contents(value if self.numpy else ndarrays.to_tensor(value), row)
+
+        return match
+
+    def method(self, parts: Sequence[Pattern]) -> Matcher:
+        contents = self.items(parts)
+
+        def match(value: Any, row: Any) -> None:
+            if type(value) is not MethodType:
+                raise Mismatch(f"is {describe(value)}, not a method")
+            contents((value.__func__, value.__self__), row)
 
         return match
 

@@ -125,6 +125,7 @@ class Fetched:
 # The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object.
 NUMBERED = ClassRef("Numbered", "tuple", ("_serial", "_object"))
 OPEN_TUPLE = ClassRef("OpenTuple", "tuple", ("_items",))  # Its one item is a list, and it stands for a tuple of those.
+BOUND_METHOD = ClassRef("method", "tuple", ("__func__", "__self__"))
 
 
 class Missing(enum.Enum):
@@ -199,6 +200,8 @@ def build(pattern: Pattern, row: Any, made: dict[Any, Any] | None = None) -> Any
             return made[key]
         case Object(cls, (items,)) if cls == OPEN_TUPLE:
             return tuple(build(items, row, made))
+        case Object(cls, items) if cls == BOUND_METHOD:
+            return types.MethodType(*(build(item, row, made) for item in items))
         case Repeated(item):
             places = leaves(item)
             entries = zip(*(row[place] for place in places), strict=True)
