@@ -30,7 +30,7 @@ bench: $(VENV)/dev
 	$(BIN)/pip install -q $(EDITABLE) '.[bench]'
 	$(BIN)/python benchmarks/report.py
 
-$(VENV)/dev: pyproject.toml
+$(VENV)/dev: pyproject.toml tests/corpus/libraries.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $(EDITABLE) '.[dev]'
+	$(BIN)/pip install -q $(EDITABLE) '.[dev]' -r tests/corpus/libraries.txt
 	touch $@
