@@ -99,7 +99,7 @@ def test_random_graphs_agree_with_serial_runs_under_thread_sanitizer(tmp_path):
     files = [
         Path(__file__).with_name("thread_pool_stress.c"),
         sources.RUNTIME / "core/thread_pool.c",
-        sources.RUNTIME / "kernels/matmul_f32.c",
+        sources.RUNTIME / "matmul/matmul_f32.c",
     ]
     options = ["-O1", "-fsanitize=thread", *sources.INCLUDE_FLAGS, "-o", "stress", "-lm"]
     compiler.find().run([*map(str, files + options)], tmp_path)

@@ -1,4 +1,4 @@
-"""Lets native code draw from PyTorch's generator, once runtime/twister.c has been checked against this build of it.
+"""Lets native code draw from PyTorch's generator, once `twister.c` has been checked against this build of it.
 
 Builds differ: some draw through a vendor's library, and the generator's layout is private. A draw that twister.c does
 not reproduce becomes an opaque node, which calls PyTorch's kernel.

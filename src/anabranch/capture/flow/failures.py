@@ -95,7 +95,8 @@ def handled_by(m: Machine, handler: Handler) -> Iterator[None]:
 def out_of_reach(m: Machine) -> Iterator[tuple[Kind, ...]]:
     """For a call of Python, whose errors no handler can see. It gives the classes that one would have responded to."""
     named = (kind for handler in m.handlers for kind in getattr(handler, "kinds", ()))
-    kinds = (*named, *(kind for kind in (Exception, *_KINDS[ops.opaque]) if m.handlers and is_intercepted(m, kind)))
+    usual: tuple[Kind, ...] = (Exception, *_KINDS[ops.opaque])
+    kinds = (*named, *(kind for kind in usual if m.handlers and is_intercepted(m, kind)))
     outer, m.handlers = m.handlers, []
     try:
         yield kinds

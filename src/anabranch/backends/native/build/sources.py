@@ -8,7 +8,7 @@ from pathlib import Path
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
 # Files are known by their bare names, so that an export can put them all into one folder.
-INCLUDE_FLAGS = [f"-I{RUNTIME / folder}" for folder in ("core", "simd", "kernels", "linalg", "convolution", "python")]
+INCLUDE_FLAGS = [f"-I{folder}" for folder in sorted(RUNTIME.iterdir()) if folder.is_dir()]
 # Each .c file, with those whose functions it calls. All programs in a process share one copy of these,
 PROCESS_WIDE = {
     "memory.c": [],
