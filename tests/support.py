@@ -2,10 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 from observe import observe, require_same
 
 import anabranch as ab
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 def vectors():

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support import agree
+from support import agree, needs_torchscript
 from torch import nn
 from torch.autograd import Variable
 
@@ -121,6 +121,7 @@ def helper(x: torch.Tensor, scale: float, sizes: list[int]):
     return (x * scale if torch.jit.is_scripting() else x), scale
 
 
+@needs_torchscript
 def test_scripted_function():
     scripted = torch.jit.script(helper)
 
@@ -135,12 +136,14 @@ def branching(x):
     return x + 1 if x.sum() > 0 else x
 
 
+@needs_torchscript
 def test_traced_function_keeps_the_path_that_was_traced():
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(branching, torch.ones(2))
     agree(lambda x: traced(x) * 2)
 
 
+@needs_torchscript
 def test_scripted_module_gets_its_gradients():
     inner = torch.jit.script(nn.Linear(2, 2))
     compiled = ab.jit(lambda x: inner(x).sum(), backend="torch")

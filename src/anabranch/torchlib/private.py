@@ -90,6 +90,8 @@ ANSWERS: dict[Any, Any] = {
     find("torch:_is_functional_tensor"): False,
     find("torch._C:_len_torch_dispatch_stack"): 0,
 }
+# From PyTorch 2.16, a decorator such as `no_grad()` renames its wrapper's code, for tracebacks.
+ANSWERS[getattr(find("torch.utils:_contextlib"), "_set_stack_frame_name", object())] = None
 CHECKS = {
     find("torch:_check"): RuntimeError,
     find("torch:_check_index"): IndexError,
