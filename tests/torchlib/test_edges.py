@@ -71,6 +71,7 @@ def test_activation_values_and_gradients_at_boundaries(name):
     x.max(), x.min(1).values, x.amax(1), x.median(), x.median(1).values, x.cummax(1).values, x.sort().values
     x.clamp(0, 1), x.clamp(min=x[1]), x.clamp(x[0], x[2]), torch.maximum(x, x[1]), torch.fmin(x, x[1]), x.abs()
     x.clamp(1, 1), x.clamp(2, 1), x.clamp(max=x[1]), x.clamp(x[1], x[1])
+    F.hinge_embedding_loss(x, -x.sign()), F.margin_ranking_loss(x, x.flip(0), x.sign()), x.clamp(x[2], x[0])
     x.sign(), x.floor(), x**2, x**0, x**1, x.abs() ** 1.5, x.lerp(x[1], 0.5)
     torch.cdist(x, x), torch.pdist(x[[0, 0, 1]]), F.cosine_similarity(x + 1, x[1]), torch.dist(x, x)
     torch.logaddexp(x, x[1]), x.logsumexp(1), x.logcumsumexp(1), torch.xlogy(x, x.abs() + 1), x.sinc()

@@ -72,9 +72,17 @@ class _Memory:
         return closure((y for z in names for y, use in self.uses[z] if is_later(use, self.defined[z])), self.targets)
 
 
+def _untracked_writes(module: Module) -> list[Node]:
+    """Not those that are tracked on another path. An operator in place saves a copy of what it overwrites."""
+    choices = ([side.results for side in node.regions] for node in module.walk() if node.op is ops.if_)
+    alternatives = {pair for first, second in choices for pair in zip(first, second, strict=True)}
+    marks = (node for node in module.walk() if node.op is ops.keep_history)
+    return [node for node in marks if (node.result, node.operands[0]) not in alternatives]
+
+
 def overwritten(module: Module, wanted: Sequence[bool]) -> dict[int, Location | None]:
     """For each result whose gradient needs such a tensor, where the write is. Copies must be values of their own."""
-    writes = [node for node in module.walk() if node.op is ops.keep_history]
+    writes = _untracked_writes(module)
     if not writes:
         return {}
     flow, memory = Flow(module, wanted), _Memory(module)

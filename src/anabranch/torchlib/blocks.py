@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.ir import DType, Region, ScalarType, Value, as_value, current, ops, sizes, structure, types
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import Number, is_tensor, require, same, surely
 from anabranch.torchlib.promotion import cast
 
@@ -29,9 +30,14 @@ def maximum(a: Any, b: Any) -> Any:
 
 
 def clip(x: Value, low: Any = None, high: Any = None) -> Value:
-    """Like `clamp`: the gradient passes at the bounds, and NaN stays."""
+    """The gradient passes at the bounds, and NaN stays."""
     x = x if low is None else where(x < low, low, x)
     return x if high is None else where(x > high, high, x)
+
+
+def hinge(x: Value) -> Value:
+    """`clamp_min(0)`, for the operators that eager makes of it."""
+    return clip(x, 0) if conventions.clamp_passes_at_bounds() else where(x <= 0, 0, x)
 
 
 def safe_sqrt(x: Value) -> Value:

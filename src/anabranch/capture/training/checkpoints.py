@@ -15,7 +15,7 @@ from anabranch.capture.interpreter.values import ITEMS, is_tensor
 from anabranch.capture.prelude import functions as prelude
 from anabranch.capture.pytorch import autograd, leaves
 from anabranch.ir import Node, Value, ops
-from anabranch.torchlib import storage
+from anabranch.torchlib import private, storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -93,7 +93,9 @@ def _checkpoint(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         found = list(ops.checkpoint(*operands, **attrs))
         places = [at for at, y in enumerate(found) if y.is_tensor and y.dtype.is_float]
         for place in places if errors else ():
-            found[place] = m.concrete(calls.call(m, prelude.Refusing.apply, (found[place], errors[0])))
+            found[place] = m.concrete(
+                calls.call(m, private.FUNCTION_APPLY, (prelude.Refusing, found[place], errors[0]))
+            )
         return found
 
     recursion.define(m, graph, (), body)

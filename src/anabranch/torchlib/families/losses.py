@@ -176,7 +176,7 @@ def soft_margin_loss(x: Value, target: Value, reduction: Any = MEAN) -> Value:
 def hinge_embedding_loss(x: Value, target: Value, margin: Any = 1.0, reduction: Any = MEAN) -> Value:
     floats(x)
     return _reduce(
-        where(target.ne(1), b.clip(real(margin) - x, 0), 0) + where(cast(target, x.dtype).ne(-1), x, 0), reduction
+        where(target.ne(1), b.hinge(real(margin) - x), 0) + where(cast(target, x.dtype).ne(-1), x, 0), reduction
     )
 
 
@@ -185,7 +185,7 @@ def margin_ranking_loss(input1: Value, input2: Value, target: Value, margin: Any
     only(input1.rank == input2.rank == target.rank)
     first, second, sign = promoted(input1, input2, target)
     floats(first)
-    return _reduce(b.clip(-sign * (first - second) + real(margin), 0), reduction)
+    return _reduce(b.hinge(-sign * (first - second) + real(margin)), reduction)
 
 
 @define("torch.cosine_embedding_loss", widen=True)
@@ -197,9 +197,7 @@ def cosine_embedding_loss(
     products = [b.fold(first * second, "sum", [target.rank]) for first, second in ((x, y), (x, x), (y, y))]
     cosine = products[0] / ops.sqrt((products[1] + 1e-12) * (products[2] + 1e-12))
     target = cast(target, x.dtype)
-    return _reduce(
-        where(target.eq(1), 1 - cosine, where(target.eq(-1), b.clip(cosine - real(margin), 0), 0)), reduction
-    )
+    return _reduce(where(target.eq(1), 1 - cosine, where(target.eq(-1), b.hinge(cosine - real(margin)), 0)), reduction)
 
 
 @define("torch.triplet_margin_loss", widen=True)
@@ -216,7 +214,7 @@ def triplet_margin_loss(
     only(anchor.rank == positive.rank == negative.rank)
     far = pairwise_distance(anchor, negative, p, eps)
     far = b.minimum(far, pairwise_distance(positive, negative, p, eps)) if swap else far
-    return _reduce(b.clip(real(margin) + pairwise_distance(anchor, positive, p, eps) - far, 0), reduction)
+    return _reduce(b.hinge(real(margin) + pairwise_distance(anchor, positive, p, eps) - far), reduction)
 
 
 @define("nn.multi_margin_loss")

@@ -12,6 +12,7 @@ import torch
 
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import alike, is_number, is_tensor, number, real, require, same, same_shape, surely
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, Unsupported, only
@@ -84,7 +85,9 @@ def add(x: Any, other: Any, *, alpha: Any = None) -> Value:
 @define("sub subtract")
 def sub(x: Any, other: Any, *, alpha: Any = None) -> Value:
     has_bool = DType.bool in (result_type(x), result_type(other))
-    require(not has_bool, "Subtraction, the `-` operator, with a bool tensor is not supported. Use `^` or `~` instead.")
+    if has_bool:
+        message = "Subtraction, the `-` operator, with a bool tensor is not supported. Use `^` or `~` instead."
+        require(False, message, kind=conventions.error_of_subtracting_bools())
     return _direct(ops.sub, None, x, other) if alpha is None else _scaled(ops.sub, x, other, alpha)
 
 
@@ -142,6 +145,11 @@ def _binary(formula: Formula) -> Formula:
     return lambda x, other: compute(formula, x, other)
 
 
+def _ignoring_nan(x: Value, y: Value, first_wins: Value, extreme: Formula) -> Value:
+    found = where(first_wins | y.ne(y), x, y)
+    return where(x.eq(y), extreme(x, y), found) if conventions.fmax_splits_ties() else found
+
+
 def _exact(formula: Formula) -> Formula:
     return lambda x, other: formula(*promoted(x, other))
 
@@ -163,8 +171,8 @@ remainder = define("remainder")(_binary(ops.mod))
 define("fmod")(_binary(ops.fmod))
 maximum = define("maximum")(_extreme(ops.maximum, ops.or_))
 minimum = define("minimum")(_extreme(ops.minimum, ops.and_))
-define("fmax")(_exact(lambda x, y: where((x >= y) | y.ne(y), x, y)))
-define("fmin")(_exact(lambda x, y: where((x <= y) | y.ne(y), x, y)))
+define("fmax")(_exact(lambda x, y: _ignoring_nan(x, y, x >= y, ops.maximum)))
+define("fmin")(_exact(lambda x, y: _ignoring_nan(x, y, x <= y, ops.minimum)))
 bitwise_and = define("bitwise_and")(_exact(ops.and_))
 bitwise_or = define("bitwise_or")(_exact(ops.or_))
 bitwise_xor = define("bitwise_xor")(_exact(ops.xor))
@@ -208,7 +216,14 @@ reciprocal = define("reciprocal")(floating(lambda x: 1 / x))
 define("deg2rad")(floating(lambda x: x * (math.pi / 180)))
 define("rad2deg")(floating(lambda x: x * (180 / math.pi)))
 define("ldexp")(floating(lambda x, y: x * 2**y))
-define("angle")(floating(lambda x: where(x < 0, math.pi, where(x.ne(x), x, 0))))
+
+
+def _angle(x: Value) -> Value:
+    sign = ops.copysign(ops.like(x, 1), x) if conventions.negative_zero_has_an_angle() else x
+    return where(x.ne(x), x, where(sign < 0, ops.like(x, math.pi), 0))
+
+
+define("angle")(floating(_angle))
 
 
 def _rounding(op: Formula) -> Formula:
@@ -305,14 +320,21 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     dtype = result_type(x, *bounds)
     only(dtype is not DType.bool)
     x = cast(x, dtype)
-    if is_tensor(min) and is_tensor(max) and MODE.get().grad:  # Eager passes no gradient to a `min` that equals `max`.
-        min = where(eq(min, max), ops.detach(min), min)
+    has_gradient = dtype.is_float and MODE.get().grad and MODE.get().takes_gradients
+    splits_ties = has_gradient and not conventions.clamp_passes_at_bounds()
+    if is_tensor(min) and is_tensor(max) and has_gradient and not splits_ties:
+        min = where(eq(min, max), ops.detach(min), min)  # Eager passes no gradient to a `min` that equals `max`.
     for bound, is_low in ((min, True), (max, False)):
         if bound is not None:
             limit = as_filling(bound, dtype, x.device)
             beyond = x < limit if is_low else x > limit
             if dtype.is_float and (is_tensor(bound) or not surely(same(number(bound), number(bound)))):
                 beyond = beyond | limit.ne(limit)
+            if splits_ties and is_tensor(bound):
+                is_tie = x.eq(limit) & ~eq(min, max) if len(bounds) == 2 else x.eq(limit)
+                x = where(is_tie, (b.maximum if is_low else b.minimum)(x, limit), x)
+            elif splits_ties:
+                x = where(x.eq(limit), ops.detach(x), x)
             x = where(beyond, limit, x)
     return x
 

@@ -11,6 +11,7 @@ import torch
 
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import (
     axes_of,
     axis_of,
@@ -73,7 +74,9 @@ def nansum(x: Value, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
 @define("mean")
 def mean(x: Value, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Value:
     result = x.dtype if dtype is None else to_dtype(dtype)
-    require(result.is_float, f"mean(): could not infer output dtype. It must be a floating point dtype. Got: {result}")
+    if not result.is_float:
+        message = f"mean(): could not infer output dtype. It must be a floating point dtype. Got: {result}"
+        require(False, message, kind=conventions.error_of_an_integer_mean())
     return cast(b.average(cast(x, working_type(result)), reduced_axes(x, dim), keepdim), result)
 
 

@@ -1,0 +1,53 @@
+"""What the releases of PyTorch do differently. Each answer comes from trying the one that is installed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+
+def _tensor(value: float) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
+def _slope(function: Callable[[torch.Tensor], torch.Tensor], at: float) -> float:
+    with torch.inference_mode(False), torch.enable_grad():
+        x = _tensor(at).requires_grad_()
+        return torch.autograd.grad(function(x), x)[0].item()
+
+
+def _error_of(function: Callable[[], object]) -> type[Exception]:
+    try:
+        function()
+    except Exception as error:
+        return type(error)
+    return RuntimeError
+
+
+@functools.cache
+def clamp_passes_at_bounds() -> bool:
+    """Up to 2.13 the whole gradient passes there. Later none does for a number, and a tensor gets half."""
+    return _slope(lambda x: x.clamp(min=0), 0.0) == 1
+
+
+@functools.cache
+def fmax_splits_ties() -> bool:
+    """Up to 2.13 the first operand gets the whole gradient."""
+    return _slope(lambda x: torch.fmax(x, x.detach()), 0.0) != 1
+
+
+@functools.cache
+def negative_zero_has_an_angle() -> bool:
+    return _tensor(-0.0).angle().item() != 0
+
+
+@functools.cache
+def error_of_an_integer_mean() -> type[Exception]:
+    return _error_of(lambda: _tensor(1).long().mean())
+
+
+@functools.cache
+def error_of_subtracting_bools() -> type[Exception]:
+    return _error_of(lambda: _tensor(1).bool() - 1)
