@@ -39,6 +39,24 @@ def fmax_splits_ties() -> bool:
 
 
 @functools.cache
+def has_derivative(function: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """For an elementwise function. Some of Bessel's have one from 2.16."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return function(_tensor(1).requires_grad_()).requires_grad
+
+
+@functools.cache
+def cholesky_solve_fills_the_square() -> bool:
+    """Whether its gradient reaches the triangle of the factor that it does not read, as before 2.16."""
+
+    def solve(x: torch.Tensor) -> torch.Tensor:
+        ones = _tensor(1).expand(2, 2)
+        return torch.cholesky_solve(ones, ones.tril().triu() + x * ones.triu(1)).sum()
+
+    return _slope(solve, 0.0) != 0
+
+
+@functools.cache
 def negative_zero_has_an_angle() -> bool:
     return _tensor(-0.0).angle().item() != 0
 

@@ -320,7 +320,7 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     dtype = result_type(x, *bounds)
     only(dtype is not DType.bool)
     x = cast(x, dtype)
-    has_gradient = dtype.is_float and MODE.get().grad and MODE.get().takes_gradients
+    has_gradient = dtype.is_float and MODE.get().grad
     splits_ties = has_gradient and not conventions.clamp_passes_at_bounds()
     if is_tensor(min) and is_tensor(max) and has_gradient and not splits_ties:
         min = where(eq(min, max), ops.detach(min), min)  # Eager passes no gradient to a `min` that equals `max`.

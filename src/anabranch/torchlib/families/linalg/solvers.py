@@ -8,6 +8,7 @@ from typing import Any
 from anabranch.ir import DType, Value, ops
 from anabranch.ir.ops import linalg
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import axes_of, fixed, real, require, require_all
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.linalg.factors import given_pivots
@@ -112,14 +113,15 @@ def triangular_solve(x: Value, A: Value, upper: Any = True, transpose: Any = Fal
 
 @define("cholesky_solve")
 def cholesky_solve(x: Value, input2: Value, upper: Any = False) -> Value:
-    factor = square(input2, x)
-    return by_columns(_by_triangle(linalg.cholesky_solve, b.swap(factor) if upper else factor, x))
+    factor = b.swap(square(input2, x)) if upper else square(input2, x)
+    factor = factor if conventions.cholesky_solve_fills_the_square() else linalg.lower_triangle(factor)
+    return by_columns(_by_triangle(linalg.cholesky_solve, factor, x))
 
 
 @define("cholesky_inverse")
 def cholesky_inverse(x: Value, upper: Any = False) -> Value:
     require_success(first_zero(linalg.diagonal(x := square(x))), "cholesky_inverse", _is_singular)
-    result = cholesky_solve(linalg.identity(x, x.size(-1)), x, upper)
+    result = _by_triangle(linalg.cholesky_solve, b.swap(x) if upper else x, linalg.identity(x, x.size(-1)))
     return by_columns((result + b.swap(result)) * 0.5)  # Eager's is exactly symmetric.
 
 

@@ -1,14 +1,18 @@
 """Bessel's functions J, Y and K, and Airy's. The formulas are in chapters 9 and 10 of NIST's DLMF.
 
-As in PyTorch, they have no gradient.
+They have no gradient. Where the installed PyTorch has one and it may be taken, they are left to PyTorch.
 """
 
 from __future__ import annotations
 
 import math
 
+import torch
+
 from anabranch.ir import Value, ops
+from anabranch.torchlib import conventions
 from anabranch.torchlib.blocks import where
+from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families.special.functions import Formula, polynomial, precise
 from anabranch.torchlib.registry import define
 
@@ -81,7 +85,11 @@ def _airy(x: Value) -> Value:
 
 
 def _define(name: str, formula: Formula, **options: int) -> None:
-    define(f"special.{name}")(precise(lambda x: formula(ops.detach(x), **options)))
+    def emit(x: Value) -> Value:
+        only(not (MODE.get().takes_gradients and conventions.has_derivative(getattr(torch.special, name))))
+        return formula(ops.detach(x), **options)
+
+    define(f"special.{name}")(precise(emit))
 
 
 _define("airy_ai", _airy)
