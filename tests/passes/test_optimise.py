@@ -51,6 +51,12 @@ def test_identities_keep_signed_zeros():
     assert [y[0].signbit().item() for y in outcome(module, [x])] == [True, False, True, False]
 
 
+def test_a_choice_between_twins_goes_unless_it_broadcasts():
+    calls = [[torch.rand(1), torch.rand(3)]]
+    module = optimised([VECTOR, VECTOR], lambda x, y: [ops.where(x < 1, x, x), ops.where(y < 1, x, x)], *calls)
+    assert names(module) == ["lt", "where"]
+
+
 def test_view_chains_fold():
     def body(x):
         y = ops.permute(ops.permute(x, dims=(1, 0)), dims=(1, 0))

@@ -79,6 +79,11 @@ def invert_twice(x: Value) -> Any:
     return (inner := x.made_by(ops.not_)) and inner.operands[0]
 
 
+@rule(ops.where)
+def choose_between_twins(condition: Value, a: Value, b: Value) -> Any:
+    return a if a is b and condition.type.shape == a.type.shape and None not in a.type.shape else None
+
+
 @rule(ops.scalar)
 def fold_flags(*operands: Value, fn: str) -> Any:
     inner = operands[0].made_by(ops.scalar)
