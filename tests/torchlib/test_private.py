@@ -36,6 +36,13 @@ except ab.Error as error:
 """
 
 
+def test_a_first_call_does_not_import_dynamo():
+    script = "import sys, torch, anabranch; anabranch.jit(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()"
+    done = subprocess.run([sys.executable, "-c", f"{script}; print(*sys.modules)"], capture_output=True, text=True)
+    assert "anabranch.capture" in done.stdout.split(), done.stderr
+    assert not {"torch._dynamo", "sympy"} & set(done.stdout.split())
+
+
 def test_this_release_has_every_name():
     ab.jit(lambda x: x, backend="torch")(torch.ones(1))
     assert private.missing == []

@@ -69,7 +69,6 @@ _APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
 _SCRIPTED = find("torch.jit._state:_jit_caching_layer", otherwise={})
 FX_CALL = find("torch.fx.graph_module:_WrappedCall.__call__")
-EXPORT_GUARDS = find("torch.export._unlift:GuardsFn")
 INITIALISE_LAZY = find("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters")
 MODULE_GLOBALS: dict[str, Any] = vars(torch.nn.modules.module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -139,6 +138,11 @@ def is_builtin_operator(function: Any) -> bool:
     if isinstance(function, types.BuiltinFunctionType):
         return function.__module__ in _MODULES or getattr(FUNCTIONS, function.__name__, None) is function
     return False
+
+
+def checks_exported_inputs(module: Any) -> bool:
+    """By name, since importing the class would import Dynamo, which takes seconds."""
+    return (type(module).__module__, type(module).__name__) == ("torch.export._unlift", "GuardsFn")
 
 
 def python_behind(scripted: Any) -> Any:

@@ -101,7 +101,7 @@ def stand_in(m: Machine, callee: Any) -> Callable[..., Any] | None:
     """What to call in place of a module that has no Python source."""
     if isinstance(callee, torch.jit.ScriptModule):
         return lambda *args, **kwargs: as_python(m, callee, args, kwargs)
-    return functools.partial(_check_inputs, m, callee) if isinstance(callee, private.EXPORT_GUARDS) else None
+    return functools.partial(_check_inputs, m, callee) if private.checks_exported_inputs(callee) else None
 
 
 @replaces(private.FX_CALL)
