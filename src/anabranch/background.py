@@ -85,6 +85,10 @@ def submit(job: Job) -> None:
                 _thread = started
             _jobs.append(job)
             return
+    do_now(job)
+
+
+def do_now(job: Job) -> None:
     _attempt(job)
     report_failures()
 

@@ -82,6 +82,22 @@ def test_waiting_builds_what_a_short_warm_up_suggests(sizes, special, general):
     assert (runner.versions, len(runner._general)) == (special, general)
 
 
+def test_the_first_call_of_a_small_loop_builds_for_its_own_sizes(monkeypatch):
+    def halve(x):
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    monkeypatch.setattr(tiers, "_SHORT_FIRST_CALL", 60.0)
+    function = ab.jit(halve, backend="native")
+    assert function(torch.ones(2)).tolist() == [0.5] * 2
+    (runner,) = background.warming
+    assert runner.versions == 1 and not runner._job.is_pending
+    assert [function(torch.ones(4)).tolist() for _ in range(4)] == [[0.25] * 4] * 4
+    runner._job.ended.wait()
+    assert runner.versions == 2
+
+
 def test_a_failure_is_reported_in_the_callers_thread(monkeypatch, reported_faults):
     function, runner = warmed([2] * 3)
     monkeypatch.setattr(loader, "generate", lambda *_: [][0])

@@ -15,7 +15,7 @@ from anabranch.backends.native.build import link
 from anabranch.backends.native.host import loader
 from anabranch.backends.native.host.loader import Version
 from anabranch.errors import InputError
-from anabranch.ir import Module, sizes
+from anabranch.ir import Module, ops, sizes
 from anabranch.ir.types import dims
 from anabranch.passes import specialisation
 from anabranch.passes.fixed_sizes import fixed_sizes
@@ -24,7 +24,7 @@ CALLS_BEFORE_SPECIALISING = 4
 MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
 _MANY_INPUTS = 100  # Of open sizes. Python checks each at every call of the general code, which takes milliseconds.
-_SHORT_CALL = 1e-3  # Seconds.
+_SHORT_CALL, _SHORT_FIRST_CALL = 1e-3, 1e-2  # Seconds.
 _MOST_SIZES = 256
 _FAILURE = "a program could not be specialised for its sizes, so it keeps its general code"
 Sizes = dict[tuple[int, int | None], sizes.Dim]  # By input and axis. An int has no axis.
@@ -46,6 +46,9 @@ class Runner:
     have taken as long to run as a version takes to build, so compiling never costs much more than running.
     Where sizes keep changing, one version knows just those that do not, which may be none. So the first general code
     never stays in heavy use, and is built as a baseline tier, with less optimisation.
+
+    Control flow over small tensors gains most from known sizes, and thousands of calls would pass before a version came
+    from the background. So at inference, its first call builds one for its own sizes before it returns.
     """
 
     def __init__(self, module: Module, arrays: str) -> None:
@@ -55,9 +58,10 @@ class Runner:
         self._versions: list[Version] = []
         self._build_time = 0.0
         self._lock = forks.lock()
-        is_small = (
-            sum(1 for _ in module.walk()) < _SMALL_MODULE
-        )  # Specialising a larger one would hold up its first call.
+        used = [node.op for node in module.walk()]
+        is_small = len(used) < _SMALL_MODULE  # Specialising a larger one would hold up its first call.
+        self._is_small_and_branchy = is_small and not {ops.if_, ops.loop, ops.call}.isdisjoint(used)
+        self._specialises_first_call = False
         self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
         first = self._build(self._fixed, baseline=bool(self._open))
         self.schedule = first.schedule
@@ -103,6 +107,7 @@ class Runner:
         gradient, and have code that is final. With `defined`, none of them may be None either.
         """
         self._parts[2], self._parts[4] = records_gradients, defined
+        self._specialises_first_call = self._is_small_and_branchy and settings.builds_in_background()
         return loader.entry(self._parts)
 
     def hold(self, first: int) -> Any:
@@ -176,6 +181,10 @@ class Runner:
             with forks.no_fork:
                 background.warming.add(self)
             background.collect_if_due()
+            self._specialises_first_call &= seconds < _SHORT_FIRST_CALL
+            if self._specialises_first_call:
+                self._job = background.Job(functools.partial(self._add_special, self._sizes(shapes, ints)), _FAILURE)
+                background.do_now(self._job)
         if self._latest is None or shapes != self._latest[0]:
             now = self._sizes(shapes)
             steady = now if self._steady is None else dict(self._steady.items() & now.items())
@@ -188,7 +197,7 @@ class Runner:
         for heat in filter(None, [*heats, self._steady_heat]):
             heat[:] = heat[0] + 1, heat[1] + seconds
         is_short = seconds < _SHORT_CALL or not settings.builds_in_background()
-        is_early = is_short and self._specialises_early and not self._special
+        is_early = is_short and self._specialises_early and len(self._special) <= self._specialises_first_call
         self._ask(CALLS_BEFORE_SPECIALISING, 4 * CALLS_BEFORE_SPECIALISING, self._build_time, is_early)
 
     def promote(self) -> None:
