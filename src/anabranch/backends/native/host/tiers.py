@@ -48,7 +48,7 @@ class Runner:
     never stays in heavy use, and is built as a baseline tier, with less optimisation.
 
     Control flow over small tensors gains most from known sizes, and thousands of calls would pass before a version came
-    from the background. So at inference, its first call builds one for its own sizes before it returns.
+    from the background. So its first call builds one for its own sizes before it returns.
     """
 
     def __init__(self, module: Module, arrays: str) -> None:
@@ -60,8 +60,8 @@ class Runner:
         self._lock = forks.lock()
         used = [node.op for node in module.walk()]
         is_small = len(used) < _SMALL_MODULE  # Specialising a larger one would hold up its first call.
-        self._is_small_and_branchy = is_small and not {ops.if_, ops.loop, ops.call}.isdisjoint(used)
-        self._specialises_first_call = False
+        has_control_flow = not {ops.if_, ops.loop, ops.call}.isdisjoint(used)
+        self._specialises_first_call = is_small and has_control_flow and settings.builds_in_background()
         self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
         first = self._build(self._fixed, baseline=bool(self._open))
         self.schedule = first.schedule
@@ -107,7 +107,6 @@ class Runner:
         gradient, and have code that is final. With `defined`, none of them may be None either.
         """
         self._parts[2], self._parts[4] = records_gradients, defined
-        self._specialises_first_call = self._is_small_and_branchy and settings.builds_in_background()
         return loader.entry(self._parts)
 
     def hold(self, first: int) -> Any:
