@@ -54,22 +54,34 @@ def _as_move(claim: Any) -> loops.Assign:
     return loops.Assign(pairs, moves=claim.moves, live=claim.live, **claim.origin)
 
 
+def _connected(pairs: list[tuple[Buffer, Buffer]]) -> dict[Buffer, set[Buffer]]:
+    """For each buffer, all that a chain of pairs links it to."""
+    found = {buffer: {buffer} for pair in pairs for buffer in pair}
+    for pair in pairs:
+        smaller, larger = sorted((found[buffer] for buffer in pair), key=len)
+        if smaller is not larger:
+            larger |= smaller
+            found.update(dict.fromkeys(smaller, larger))
+    return found
+
+
 def share_slots(function: Block, program: loops.Program) -> None:
     """Give a buffer the slot of the one that it takes over, unless the two are ever needed at once."""
     # Tasks tell buffers apart by their slots.
     if any(isinstance(statement, loops.Parallel) for statement in loops.walk(function)):
         return
+    moves = {statement: _whole_moves(statement) for statement in loops.walk(function)}
+    pairs = [pair for found in moves.values() for pair in found]
+    related = _connected(pairs)
     rivals: dict[Buffer, set[Buffer]] = defaultdict(set)
-    pairs = []
-    for statement in loops.walk(function):
-        moves = _whole_moves(statement)
-        pairs += moves
-        for made in statement.access.fills:
-            for other in statement.live - {made}:
-                if (other, made) not in moves or other in statement.access.fills:
+    for statement, own_moves in moves.items():
+        fills = statement.access.fills
+        for made in (made for made in fills if made in related):
+            for other in (related[made] & statement.live) - {made}:
+                if (other, made) not in own_moves or other in fills:
                     rivals[made].add(other)
                     rivals[other].add(made)
-    groups = {buffer: [buffer] for pair in pairs for buffer in pair}
+    groups = {buffer: [buffer] for buffer in related}
     for first, second in pairs:
         if groups[first] is not groups[second] and all(rivals[x].isdisjoint(groups[second]) for x in groups[first]):
             both = groups[first] + groups[second]
