@@ -258,3 +258,35 @@ def test_too_much_work_is_refused_once_and_for_all(monkeypatch):
         monkeypatch.setattr(machine, "REGIONS_PER_INPUT", 0)
         with pytest.raises(ab.CaptureError, match=r"(?s)more than 20 run-time branches.*test_builtin_corners.py"):
             compiled(4)
+
+
+class Left:
+    def __add__(self, other):
+        return "added"
+
+    def __radd__(self, other):
+        return "reflected"
+
+
+class Inherits(Left):
+    pass
+
+
+class Overrides(Left):
+    def __radd__(self, other):
+        return "overridden"
+
+
+def test_a_subclass_goes_first_only_with_a_reflected_method_of_its_own():
+    agree(lambda n: (Left() + Inherits(), Left() + Overrides()), counts)
+
+
+def test_vars_of_one_of_two_objects():
+    def function(n):
+        first, second = Left(), Left()
+        first.a, first.b, second.c = n, 1, 2
+        found = vars(first if n > 3 else second)
+        found["d"] = n
+        return dict(found), len(vars(first)), len(vars(second))
+
+    agree(function, counts)

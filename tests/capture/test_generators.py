@@ -187,3 +187,14 @@ def test_a_generator_that_is_lost_in_another_way_is_refused(count):
 
     with pytest.raises(ab.CaptureError, match=r"(?s)generator is dropped.*yield i"):
         ab.jit(rebinds, backend="torch")(2)
+
+
+@pytest.mark.parametrize("count", [5, 100])
+def test_a_generator_over_known_items_and_the_rows_of_a_tensor_is_unrolled(count):
+    steps = [torch.nn.Threshold(i / 8, -i) for i in range(count)]
+
+    def mix(weights):
+        return sum(weight * step(weight) for weight, step in zip(weights, steps))
+
+    agree(mix, lambda: [(torch.rand(n),) for n in (count, 0, 3, count + 2)])
+    assert "loop" not in {node.op.name for node in ab.capture(mix, torch.ones(count)).module.walk()}

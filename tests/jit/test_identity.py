@@ -216,3 +216,18 @@ def test_a_program_that_fails_keeps_its_changes_to_arguments(tmp_path):
     with pytest.raises(ValueError):
         program(A, options, sizes)
     assert options == {"steps": 1} and sizes == [7, 2]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_what_is_kept_before_an_error_is_the_same_tensor(backend):
+    kept = types.SimpleNamespace(given=A, first=A, second=B)
+
+    def keep(x, fails):
+        if fails > 0:
+            kept.given = x
+            kept.first = kept.second = x * 2
+            raise ValueError
+
+    with pytest.raises(ValueError):
+        ab.jit(keep, backend=backend)(x := torch.ones(2), 1)
+    assert kept.given is x and kept.first is kept.second and kept.first.tolist() == [2, 2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import enum
 from typing import TYPE_CHECKING, Any
@@ -214,8 +215,20 @@ def _bound(m: Machine, source: Any) -> tuple[int | None, bool]:
         found = [_bound(m, part) for part in (source.parts if type(source) is Zipped else source.parts[:1])]
         counts = [count for count, _ in found if count is not None]
         return min(counts, default=None), any(fixed for _, fixed in found)
+    if type(source) is Pulled and type(generator := m.refine(source.parts[0])) is Frame:
+        return _bound_of_generator(m, generator)
     count = source.type.shape[0] if is_tensor(source) else source.parts[2] if type(source) is Steps else None
     return count if isinstance(count, int) else None, False
+
+
+def _bound_of_generator(m: Machine, generator: Frame) -> tuple[int | None, bool]:
+    """One that yields once for each of some known items, such as modules, is unrolled as a loop over those would be."""
+    match generator.code.node.body:
+        case [ast.For(body=[ast.Expr(ast.Yield())], orelse=[]) as loop]:
+            cursor = without(m.refine(m.heap.read(generator, loop)), MISSING)
+            count, prefers_constants = outlook(m, cursor)
+            return (count, True) if prefers_constants else (None, False)
+    return None, False
 
 
 def outlook(m: Machine, walker: Any) -> tuple[int | None, bool]:

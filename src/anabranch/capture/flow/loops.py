@@ -182,8 +182,13 @@ def _iteration(m: Machine, loop: Loop) -> None:
         loop.body()
 
 
-def _go_on_if(m: Machine, condition: Any) -> None:
-    m.fork(condition, lambda: None, lambda: leave("done"))
+def _go_on_if(m: Machine, condition: Any, cursor: Cursor | None = None) -> None:
+    def end() -> None:
+        if cursor is not None and m.heap.read(cursor, "is_private") is True:
+            m.heap.write(cursor, "index", DEAD)  # So it stays a constant for a generator that goes on.
+        leave("done")
+
+    m.fork(condition, lambda: None, end)
 
 
 def _iterate(m: Machine, loop: Loop) -> None:
@@ -225,7 +230,7 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
             m.rolled |= loop.can_unroll
             m.note("graph")
             return _graph_loop(m, loop, condition)
-        _go_on_if(m, condition)
+        _go_on_if(m, condition, loop.cursor)
         _peeled(m, loop, unrolls and forced)
         count, busy = count + 1, busy + (m.work > work)
         if unrolls and forced:

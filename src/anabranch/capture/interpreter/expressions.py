@@ -12,7 +12,7 @@ from anabranch.capture.builtins import dicts, lists, sets, strings, tables, text
 from anabranch.capture.flow import dropping, iteration
 from anabranch.capture.interpreter import attributes, calls, definitions, keywords, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import class_of
+from anabranch.capture.interpreter.values import Cursor, class_of
 from anabranch.capture.syntax.desugar import Comprehension, Lambda
 from anabranch.ir import ops
 
@@ -184,9 +184,11 @@ def _conditional(m: Machine, node: ast.IfExp) -> Any:
 
 
 def _comprehension(m: Machine, node: Comprehension) -> Any:
-    iterable = evaluate_iterable(m, node.iterable)
+    before, iterable = m.heap.now(), evaluate_iterable(m, node.iterable)
     if m.frame.code.children[node.function].is_generator:
         iterable = iteration.iterator(m, iterable)
+        if type(iterable) is Cursor and m.heap.is_newer(iterable, before) and not m.heap.changes(before):
+            m.heap.write(iterable, "is_private", True)
     return calls.call(m, definitions.function(m, node.function), (iterable,))
 
 

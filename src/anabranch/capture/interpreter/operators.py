@@ -109,12 +109,14 @@ def _first_answer(m: Machine, attempts: list[tuple[Any, str, Any]], otherwise: C
     return m.each(result, lambda found: _first_answer(m, attempts[1:], otherwise) if found is NotImplemented else found)
 
 
-def _attempts(left: Any, right: Any, name: str, reflected: str) -> list[tuple[Any, str, Any]]:
+def _attempts(m: Machine, left: Any, right: Any, name: str, reflected: str) -> list[tuple[Any, str, Any]]:
     attempts = [(left, f"__{name}__", right), (right, f"__{reflected}__", left)]
     first, second = class_of(left), class_of(right)
-    return (
-        attempts[::-1] if second is not first and issubclass(second, first) and second is not torch.Size else attempts
-    )
+    if second is first or not issubclass(second, first) or second is torch.Size:
+        return attempts
+    # A subclass goes first in a comparison, and in arithmetic if it has a reflected method of its own.
+    methods = (_method(m, operand, f"__{reflected}__") for operand in (left, right))
+    return attempts if reflected == f"r{name}" and operator.is_(*methods) else attempts[::-1]
 
 
 def _unsupported(m: Machine, name: str, left: Any, right: Any) -> Any:
@@ -143,7 +145,7 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
             return _pinned(m, name, left, right)
         if text.is_operation(name, left, right):
             return m.operation(lambda: text.binary(m, name, left, right))
-        attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(left, right, name, f"r{name}")
+        attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(m, left, right, name, f"r{name}")
         return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
 
     found = MISSING if in_place else mixed.combine(m, name, left, right, apply)
@@ -216,7 +218,7 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
             and any(x is None or type(x) is str for x in (left, right))
         ):
             return name == "ne"
-        return _first_answer(m, _attempts(left, right, name, reflected), lambda: otherwise(left, right))
+        return _first_answer(m, _attempts(m, left, right, name, reflected), lambda: otherwise(left, right))
 
     found = mixed.combine(m, name, left, right, apply)
     return _both(m, left, right, apply) if found is MISSING else found

@@ -244,6 +244,8 @@ _ONLY_INSTANCES = {type(value): value for value in (sys.version_info, sys.flags)
 
 
 def put_together(kind: Any, parts: Iterable[Any]) -> Any:
+    if type(kind) is tuple and kind[0] is Attributes:  # Each stands for the dict of one object.
+        return choose((when, Attributes(owner)) for part in parts for when, owner in options_of(part))
     if type(kind) is tuple:
         return kind[0](*parts, label=kind[1])
     if kind is slice:

@@ -308,9 +308,20 @@ def trace_origins(module: Module) -> Traced:
     roots = {place: aliases.root(result) for place, result in enumerate(main.results) if _is_flat(result)}
     ends = Counter([*roots.values(), *main.params])
     classes = Counter(aliases.class_of(root) for root in ends.elements())
+    # What a run commits before it fails need not be what any run ends with.
+    stores = (node for node in aliases.order if node.op is ops.store and node.attrs["result"] in roots)
+    committed = {(node.attrs["result"], aliases.root(node.operands[0])) for node in stores}
+    given = set(map(aliases.class_of, main.params))
     aliases.find_sharing(
         {aliases.class_of(root) for root in roots.values() if classes[aliases.class_of(root)] > 1 or root.is_list}
+        | given.intersection(aliases.class_of(root) for _, root in committed)
     )
+    holders = Counter([*(root for _, root in committed), *main.params])
+    shared_early = {
+        place
+        for place, root in committed
+        if holders[root] > 1 or any(other in main.params for other in aliases.shared.get(root, ()))
+    }
     repeating = {aliases.class_of(node.result) for node in aliases.order if aliases.repeats_an_item(node)}
     layouts, held = aliases.layouts, list(enumerate(main.results))
     held += [(node.attrs["result"], node.operands[0]) for node in aliases.order if node.op is ops.store]
@@ -325,12 +336,12 @@ def trace_origins(module: Module) -> Traced:
         for place, root in roots.items()
         if ends[root] > 1
         or place in strided
+        or place in shared_early
         or any(other in ends for other in aliases.shared.get(root, ()))
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
     # The gaps of an input matter too, where eager picks a kernel by them.
     tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
-    given = set(map(aliases.class_of, main.params))
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
     if not (observed := _observed(aliases)) and not places:
         return Traced(module, {}, row_major, ordered)
