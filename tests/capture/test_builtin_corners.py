@@ -290,3 +290,13 @@ def test_vars_of_one_of_two_objects():
         return dict(found), len(vars(first)), len(vars(second))
 
     agree(function, counts)
+
+
+def test_rows_are_copied_deeply_in_a_loop():
+    def function(n):
+        rows = [[0], [n, 1]]
+        while n > 2:
+            n, rows = n - 2, copy.deepcopy(rows[:2] + [[1]])
+        return len(rows), sum(rows[1])
+
+    agree(function, counts)

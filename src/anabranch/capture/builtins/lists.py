@@ -84,7 +84,11 @@ def contents(m: Machine, owner: Any) -> Items | Rows:
     if type(found) is not Member:
         return found
     parent, position = _parent(m, owner, found)
-    return contents(m, m.concrete(_entry(m, _as_rows(m, parent), position)))
+    row = m.concrete(_entry(m, _as_rows(m, parent), position))
+    if type(row) is not list:  # Other rows may hold other things. No run gets here for this one.
+        m.require(False, "an inner list is used after something else took its place", "read it again")
+        raise Exit(DEAD)
+    return contents(m, row)
 
 
 def resolved(m: Machine, owner: Any) -> Any:
