@@ -64,9 +64,8 @@ class _Memory:
         def is_later(use: _Point, definition: _Point) -> bool:
             if use.function != now.function:
                 return True
-            return definition.rank <= now.rank and (
-                use.rank > now.rank or bool(use.loops & now.loops - definition.loops)
-            )
+            is_in_a_later_iteration = bool((use.loops & now.loops) - definition.loops)
+            return definition.rank <= now.rank and (use.rank > now.rank or is_in_a_later_iteration)
 
         names = closure([x], self.sources)
         return closure((y for z in names for y, use in self.uses[z] if is_later(use, self.defined[z])), self.targets)

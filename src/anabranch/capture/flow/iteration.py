@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import prelude
 from anabranch.capture.builtins import bars, dicts, lists, sets, tables
-from anabranch.capture.flow import failures, generators, mutation
+from anabranch.capture.flow import abstract, failures, generators, mutation
 from anabranch.capture.flow.mutation import Watched
 from anabranch.capture.interpreter import attributes, calls, constants, operators
 from anabranch.capture.interpreter.signals import Refusal
@@ -227,7 +227,7 @@ def _bound_of_generator(m: Machine, generator: Frame) -> tuple[int | None, bool]
         case [ast.For(body=[ast.Expr(ast.Yield())], orelse=[]) as loop]:
             cursor = without(m.refine(m.heap.read(generator, loop)), MISSING)
             count, prefers_constants = outlook(m, cursor)
-            return (count, True) if prefers_constants else (None, False)
+            return (count, True) if prefers_constants and (count or 0) <= abstract.MAX_ALTERNATIVES else (None, False)
     return None, False
 
 

@@ -251,9 +251,7 @@ def _picture_of_trial(m: Machine, loop: Loop, start: Checkpoint) -> AbstractStat
         return {}
     ends = {"normal"}.union(*(labels(branch.other.outcome) for branch in m.open_branches[start.open_branches :]))
     slots = [slot for slot in m.heap.changes(start.heap) if m.is_live(slot, m.frame.code.live_in[loop.node])]
-    if any(
-        key is POSITION for _, key in slots
-    ):  # A guess would not say which locals a generator has at which position.
+    if any(key is POSITION for _, key in slots):  # A guess does not tie a generator's locals to its position.
         return {}
     describer = m.describer(start.heap)
     picture = describer.state({slot: m.heap.get(slot) for slot in slots})

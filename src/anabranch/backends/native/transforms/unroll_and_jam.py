@@ -70,9 +70,8 @@ def _side_by_side(block: Block, copies: list[Renaming]) -> Block:
             case loops.Let() if all(symbol not in copies[0] for symbol in statement.access.reads):
                 made.append(statement)  # It is the same in all iterations.
             case _:
-                _add_names(
-                    () if isinstance(statement, loops.Fold | loops.SetElement) else statement.access.sets, copies
-                )
+                is_update = isinstance(statement, loops.Fold | loops.SetElement)
+                _add_names(() if is_update else statement.access.sets, copies)
                 made += [_renamed(statement, copy) for copy in copies]
     return made
 
