@@ -1,5 +1,7 @@
 """The errors that Anabranch itself raises. A compiled program raises what the eager program raises."""
 
+from collections.abc import Callable
+
 
 class Error(Exception):
     """The base of every Anabranch error."""
@@ -31,3 +33,12 @@ class BuildError(BackendError):
 
 class InternalWarning(RuntimeWarning):
     """Anabranch, or a tool that it runs, failed where it should not have. The call went on in another way."""
+
+
+def raised_by(call: Callable[[], object]) -> type[Exception] | None:
+    """The class of the exception that ends the call, if one does."""
+    try:
+        call()
+    except Exception as error:
+        return type(error)
+    return None

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anabranch.autodiff.flow import Edges, Flow, reversed_edges
+from anabranch.autodiff.flow import Edges, Flow
 from anabranch.ir import Location, Module, Node, Region, Value, ops
 from anabranch.ir.derivatives import saved
 from anabranch.passes.memory.aliases import closure
@@ -85,7 +85,7 @@ def overwritten(module: Module, wanted: Sequence[bool]) -> dict[int, Location | 
     if not writes:
         return {}
     flow, memory = Flow(module, wanted), _Memory(module)
-    written = closure(closure((write.operands[1] for write in writes), memory.sources), reversed_edges(memory.sources))
+    written = closure(closure((write.operands[1] for write in writes), memory.sources), memory.targets)
     found: dict[int, Location | None] = {}
     for place, y in flow.results.items():
         nodes = {x.node for x in flow.behind([y]) if x in flow.computed and x.node is not None}

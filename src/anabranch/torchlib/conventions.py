@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from anabranch.errors import raised_by
+
 
 def _tensor(value: float) -> torch.Tensor:
     return torch.tensor(value, dtype=torch.float32, device="cpu")
@@ -16,14 +18,6 @@ def _slope(function: Callable[[torch.Tensor], torch.Tensor], at: float) -> float
     with torch.inference_mode(False), torch.enable_grad():
         x = _tensor(at).requires_grad_()
         return torch.autograd.grad(function(x), x)[0].item()
-
-
-def _error_of(function: Callable[[], object]) -> type[Exception]:
-    try:
-        function()
-    except Exception as error:
-        return type(error)
-    return RuntimeError
 
 
 @functools.cache
@@ -63,9 +57,9 @@ def negative_zero_has_an_angle() -> bool:
 
 @functools.cache
 def error_of_an_integer_mean() -> type[Exception]:
-    return _error_of(lambda: _tensor(1).long().mean())
+    return raised_by(lambda: _tensor(1).long().mean()) or RuntimeError
 
 
 @functools.cache
 def error_of_subtracting_bools() -> type[Exception]:
-    return _error_of(lambda: _tensor(1).bool() - 1)
+    return raised_by(lambda: _tensor(1).bool() - 1) or RuntimeError

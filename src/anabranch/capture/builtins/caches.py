@@ -28,7 +28,7 @@ from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
 from anabranch.capture.world.outside import Source
-from anabranch.errors import CaptureError
+from anabranch.errors import CaptureError, raised_by
 from anabranch.guards import Predicate
 from anabranch.ir import BOOL, Node, Value, ops
 from anabranch.ir.interface import patterns as p
@@ -66,14 +66,6 @@ def _shows_outside(node: Node) -> bool:
     while target.node is not None and target.node.op.view:
         target = target.node.operands[0]
     return target.node is None
-
-
-def _raised_by(call: Any) -> type | None:
-    try:
-        call()
-    except Exception as error:
-        return type(error)
-    return None
 
 
 def _leaves(m: Machine, value: Any) -> list[Any]:
@@ -167,7 +159,7 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     try:
         result = bound()
     except Exception as error:
-        m.outside.guard(m.outside.call(_raised_by, bound, label=label), Predicate.IS, type(error))
+        m.outside.guard(m.outside.call(raised_by, bound, label=label), Predicate.IS, type(error))
         m.throw(type(error), *error.args)
     m.cached[id(result)] = result
     return m.outside.adopt(result, m.outside.call(bound, label=label))

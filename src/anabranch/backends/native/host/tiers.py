@@ -196,7 +196,8 @@ class Runner:
         for heat in filter(None, [*heats, self._steady_heat]):
             heat[:] = heat[0] + 1, heat[1] + seconds
         is_short = seconds < _SHORT_CALL or not settings.builds_in_background()
-        is_early = is_short and self._specialises_early and len(self._special) <= self._specialises_first_call
+        from_first_call = 1 if self._specialises_first_call else 0  # That version does not use up the early one.
+        is_early = is_short and self._specialises_early and len(self._special) <= from_first_call
         self._ask(CALLS_BEFORE_SPECIALISING, 4 * CALLS_BEFORE_SPECIALISING, self._build_time, is_early)
 
     def promote(self) -> None:
