@@ -185,3 +185,37 @@ def test_only_a_channels_last_tensor_is_copied_to_the_contiguous_format():
         return y, z
 
     same_strides(raised, images())
+
+
+def test_spectra():
+    def spectra(x):
+        return torch.fft.fft(x, dim=1), torch.fft.rfft2(x), torch.fft.ihfftn(x, dim=(0, 2)), torch.fft.irfft(x, 12, 2)
+
+    same_strides(spectra, images()[:3])
+    same_strides(lambda x: spectra(x.mT if x.sum() > 0 else x * 2), [images()[1].abs(), -images()[2].abs()])
+
+
+def test_an_axis_that_is_added_last_is_not_channels_last():
+    same_strides(lambda x: F.max_unpool1d(*F.max_pool1d(x[0].mT * 2, 2, return_indices=True), 2), images()[:3])
+
+
+def langevin(x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(F.linear(x.tanh(), torch.ones(2, 4)).square().sum(), x)
+    return slope + torch.randn_like(slope)
+
+
+def test_a_draw_like_a_gradient_is_eagers_or_refused():
+    x, compiled = torch.randn(3, 4), ab.jit(langevin, backend="torch")
+    torch.testing.assert_close(*(torch.manual_seed(0) and run(x) for run in (compiled, langevin)))
+    with pytest.raises(ab.CaptureError, match=r"strides of a gradient[\s\S]*randn_like\(slope\)"):
+        compiled(torch.randn(4, 3).t())
+
+
+def test_gradients_lie_like_their_tensors():
+    def gradients(x):
+        x, y = x.detach().requires_grad_(), (x * 2).detach().requires_grad_()
+        y.square().mean().backward()
+        return torch.autograd.grad(x.square().sum(), x)[0], y.grad, torch.randn_like(y.grad) * 0
+
+    same_strides(gradients, images()[:3])

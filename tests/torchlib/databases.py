@@ -6,6 +6,7 @@ import argparse
 import collections
 import copy
 import dataclasses
+import math
 import random
 import re
 import sys
@@ -25,6 +26,7 @@ UNSPECIFIED = ("empty", "new_empty", "resize")  # Their elements are.
 ANY_TIE = ("topk", "kthvalue", "mode")  # PyTorch does not say which of equal elements these point to.
 # Eager's float32 gradient is further from the float64 one than the default allows.
 TOLERANCES = {"logcumsumexp": 1e-2}
+SPECIAL = (math.nan, math.inf, -math.inf, 0.0)
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
 
@@ -102,6 +104,22 @@ def resized(call: Call, choices: random.Random) -> Call:
     return function, *replace((args, kwargs), torch.Tensor, change)
 
 
+def with_special(call: Call, value: float, choices: random.Random) -> Call:
+    """The call with this value in one element of one of its float tensors."""
+    function, args, kwargs = call
+    floats = [x for x in tensors_in((args, kwargs)) if x.layout is torch.strided and x.is_floating_point()]
+    chosen = choices.choice([x for x in floats if x.numel()] or [None])
+
+    def change(x: torch.Tensor) -> torch.Tensor:
+        if x is not chosen:
+            return x
+        changed = x.detach().clone(memory_format=torch.contiguous_format)
+        changed.view(-1)[choices.randrange(x.numel())] = value
+        return changed.requires_grad_(x.requires_grad)
+
+    return function, *replace((args, kwargs), torch.Tensor, change)
+
+
 def check_entry(
     entry: Any,
     options: Options,
@@ -109,6 +127,7 @@ def check_entry(
     limit: int | None = None,
     errors: bool = False,
     resize: bool = False,
+    special: bool = False,
 ) -> list[Outcome]:
     """The outcome of each sample, or of a seeded choice of `limit` of them."""
     is_module = hasattr(entry, "module_cls")
@@ -124,6 +143,7 @@ def check_entry(
     calls = calls if limit is None or len(calls) <= limit else random.Random(0).sample(calls, limit)
     choices = random.Random(name_of(entry))
     calls = [resized(call, choices) for call in calls for _ in range(3)] if resize else calls
+    calls = [with_special(call, value, choices) for call in calls for value in SPECIAL] if special else calls
     options = dataclasses.replace(options, values=not entry.name.startswith(UNSPECIFIED))
     if options.grad and dtype is torch.float32 and entry.name in TOLERANCES:
         options = dataclasses.replace(options, tolerance=TOLERANCES[entry.name])
@@ -178,6 +198,7 @@ def main() -> int:
     parser.add_argument("--numbers", action="store_true", help="make int and float arguments run-time values")
     parser.add_argument("--autocast", action="store_true", help="call under torch.autocast")
     parser.add_argument("--resize", action="store_true", help="change a size of each sample at random")
+    parser.add_argument("--special", action="store_true", help="put a NaN, an infinity or a zero into each sample")
     parser.add_argument("--samples", type=int, help="at most this many for each entry")
     parser.add_argument("--show", default="error_type", choices=[status.name for status in Status])
     parser.add_argument("--table", type=Path, help="the Markdown file whose table to update with the entries that ran")
@@ -197,7 +218,7 @@ def main() -> int:
                 re.fullmatch(each, name) for each in given.names or [".*"]
             ):
                 continue
-            outcomes = check_entry(entry, options, dtype, given.samples, given.errors, given.resize)
+            outcomes = check_entry(entry, options, dtype, given.samples, given.errors, given.resize, given.special)
             if outcomes:
                 results[group][name] = worst = max(outcome.status for outcome in outcomes)
                 shown = [outcome for outcome in outcomes if outcome.status is worst >= Status[given.show]]

@@ -87,6 +87,23 @@ def test_gradients_at_ties(source, tmp_path):
 
 
 @cases("""
+    x.clamp(0, 1), x.clamp(min=x[2]), x.clamp(x[2], x[2] + 1), x[2].clamp(max=x[0]), x.angle(), x.logit(0.2)
+    F.hardtanh(x), F.relu6(x), F.hardsigmoid(x), F.hardshrink(x), F.softshrink(x)
+    F.hinge_embedding_loss(x, -x[2].sign()), F.margin_ranking_loss(x[0], x[2], x[2].sign())
+    x.amax(1), x.amin(1)
+    x.median(), x.max()
+    x.div(x.flip(0), rounding_mode="trunc"), x[2].acosh()
+    F.prelu(x[1], x[2, :1]), F.prelu(x[2], x[0, 1:2].detach())
+    F.multi_margin_loss(x[:1], INDEX[:1]), F.multilabel_margin_loss(x[0], torch.arange(64) % 2 * -1)
+    F.binary_cross_entropy(x[2].detach().clamp(0, 1), x[2].sigmoid(), reduction="none")
+""")
+def test_gradients_at_nan_and_infinity(source, tmp_path):
+    """Rows of whole vectors: on the elements that are left over, some of eager's kernels decide otherwise."""
+    rows = torch.tensor([[0.5, NAN, -2.0, 0.0], [INF, 0.25, -1.5, 0.0], [0.75, -2.5, 2.0, 0.0]])
+    agrees(program("x", source, tmp_path), rows.repeat(1, 16).requires_grad_(), grad=True)
+
+
+@cases("""
     x[1:], x[:-1], x[1:-1], x[2:], x[::2], x[-2:], x[:, 1::3], x[5:2], x[-9:9], x[..., None, :1], x[True], x[False]
     x.sum(0), x.mean(1), x.prod(), x.all(), x.any(0), x.logsumexp(1), x.softmax(1), x.cumsum(1), x.norm(), x.var(0)
     x.max()

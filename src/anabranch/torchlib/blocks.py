@@ -9,6 +9,7 @@ from typing import Any
 from anabranch.ir import DType, Region, ScalarType, Value, as_value, current, ops, sizes, structure, types
 from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import Number, is_tensor, require, same, surely
+from anabranch.torchlib.context import MODE
 from anabranch.torchlib.promotion import cast
 
 
@@ -35,8 +36,14 @@ def clip(x: Value, low: Any = None, high: Any = None) -> Value:
     return x if high is None else where(x > high, high, x)
 
 
+def still_at_nan(x: Value) -> Value:
+    """`x`, whose NaNs pass no gradient: eager's rules pass one only where a comparison holds."""
+    return where(x.eq(x), x, ops.detach(x)) if x.dtype.is_float and MODE.get().takes_gradients else x
+
+
 def hinge(x: Value) -> Value:
     """`clamp_min(0)`, for the operators that eager makes of it."""
+    x = still_at_nan(x)
     return clip(x, 0) if conventions.clamp_passes_at_bounds() else where(x <= 0, 0, x)
 
 

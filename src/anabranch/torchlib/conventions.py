@@ -22,7 +22,7 @@ def _slope(function: Callable[[torch.Tensor], torch.Tensor], at: float) -> float
 
 @functools.cache
 def clamp_passes_at_bounds() -> bool:
-    """Up to 2.13 the whole gradient passes there. Later none does for a number, and a tensor gets half."""
+    """Up to 2.13 the whole gradient passes there. Later none does for a number, a tensor gets half, and NaN passes."""
     return _slope(lambda x: x.clamp(min=0), 0.0) == 1
 
 
@@ -63,3 +63,8 @@ def error_of_an_integer_mean() -> type[Exception]:
 @functools.cache
 def error_of_subtracting_bools() -> type[Exception]:
     return raised_by(lambda: _tensor(1).bool() - 1) or RuntimeError
+
+
+@functools.cache
+def fft_takes_an_empty_batch() -> bool:
+    return raised_by(lambda: torch.fft.fft(_tensor(0).expand(0, 2))) is None

@@ -17,7 +17,7 @@ from anabranch.torchlib import blocks as b
 
 _ROW_MAJOR = re.compile(
     r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|(instance|rms)_norm|max_pool1d"
-    r"|(adaptive_)?avg_pool3d|adaptive_max_pool3d|fractional_max_pool\w+|max_unpool3d"
+    r"|(adaptive_)?avg_pool3d|adaptive_max_pool3d|fractional_max_pool\w+|max_unpool3d|cross_entropy_loss"
     r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy"
 )
 _LIKE_THE_FIRST = re.compile(r"(arg|m)?sort|addr|(diagonal|select|slice)_scatter|index_(put|fill)")
@@ -26,7 +26,7 @@ _KEEPS_CHANNELS_LAST = re.compile(
     r"|interpolate|_?upsample\w*|pixel_(un)?shuffle|channel_shuffle"
 )
 # Eager permutes these last, as the definitions do.
-_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|unique\w*|i?[hr]?fft[2n]?|stft")
+_ENDS_IN_A_VIEW = re.compile(r"lstm|gru|rnn_\w+|unique\w*|stft")
 _ALSO_POINTWISE = ("complex", "polar", "cfloat", "cdouble", "native_dropout_backward")
 # The meta kernels of these do not tell the strides of the CPU's, whose matrices lie by columns. `svd` transposes one.
 _MATRICES_BY_COLUMNS = {"linalg_svd": (0, 2), "linalg_eig": (1,), "svd": (0,)}
@@ -90,6 +90,8 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         is_batch = x.rank == int(spatial) + 2 if spatial else x.rank in (4, 5)
         # The input of a 1-d convolution is made row-major first.
         first, end = {None: (0, 1), "1": (1, 2)}.get(found["transposed"], (0, 2))
+        if found["transposed"] and not is_batch:
+            return b.select(ops.arranged(b.unsqueeze(x, 0), *models[1:2], rule="channels"), 0, 0)
         return ops.arranged(x, *(models[first:end] if is_batch else ()), rule="channels")
     computing = [node for node in made if any(result.is_tensor and result.rank > 1 for result in node.results)]
     if all(node.op.elementwise for node in computing) and len(models) < 2:

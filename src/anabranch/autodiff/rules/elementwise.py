@@ -68,6 +68,10 @@ def _silu(g: Value, y: Value, x: Value) -> Value:
     return g * s * (1 + x * (1 - s))
 
 
+def _acosh(g: Value, y: Value, x: Value) -> Value:
+    return g * (ops.rsqrt(x + 1) * ops.rsqrt(x - 1) if x.dtype.is_complex else ops.rsqrt(x * x - 1))
+
+
 def _over_radius(numerator: Value, a: Value, b: Value) -> Value:
     square = a * a + b * b
     return numerator * where(square.eq(0), 0, 1 / square)
@@ -94,7 +98,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.cosh: (lambda g, y, x: g * ops.sinh(x),),
     ops.tanh: (lambda g, y, x: g * (1 - y * y),),
     ops.asinh: (lambda g, y, x: g * ops.rsqrt(x * x + 1),),
-    ops.acosh: (lambda g, y, x: g * ops.rsqrt(x + 1) * ops.rsqrt(x - 1),),
+    ops.acosh: (_acosh,),
     ops.atanh: (lambda g, y, x: g / (1 - x * x),),
     ops.erf: (lambda g, y, x: _ERF * ops.exp(-(x * x)) * g,),
     ops.erfc: (lambda g, y, x: -_ERF * ops.exp(-(x * x)) * g,),

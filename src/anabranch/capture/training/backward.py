@@ -67,13 +67,9 @@ def _hooks(m: Machine, x: Value, table: str) -> tuple[Any, ...]:
     return () if found is None else tuple(dicts.entries(m, found).values())
 
 
-def _is_row_major(m: Machine, x: Value) -> bool:
-    given = m.outside.by_value.get(x)
-    return given is None or not torch.is_tensor(given.example) or given.example.is_contiguous()
-
-
 def _like(gradient: Value, x: Value) -> Value:
-    return ops.arranged(gradient, ops.detach(x), rule="like")
+    """Eager gives a new `.grad` the strides of its leaf."""
+    return ops.arranged(gradient, ops.detach(x), rule="like") if x.rank > 1 else gradient
 
 
 def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> None:
@@ -81,7 +77,7 @@ def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> N
 
     def add(gradient: Value, old: Value | None) -> None:
         if old is None:
-            variables.store_gradient(m, x, gradient if keeps_history or _is_row_major(m, x) else _like(gradient, x))
+            variables.store_gradient(m, x, gradient if keeps_history else _like(gradient, x))
         elif keeps_history:
             variables.store_gradient(m, x, old + gradient)
         else:

@@ -51,6 +51,8 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
         return node.attrs["rule"], node.operands[:1] if node.attrs["rule"] == "parted" else node.operands[1:]
     if node.op is ops.opaque:
         return "kernel", [x for x in node.operands if x.is_tensor]
+    if node.op is ops.gradient:  # The usual outcome of eager's backward formulas: see `gradients`.
+        return "like", [node.operands[2 * node.attrs["outputs"] + node.results.index(result)]]
     if node.op is ops.custom_gradient:
         return "like", [node.operands[node.results.index(result)]]
     if node.op.elementwise or node.op in _LIKE_THE_FIRST:
@@ -165,6 +167,8 @@ class Layouts(dict[Value, Layout]):
         else:
             models = self.voters(models, shape)
             order = self.by_votes(models, shape)
+            if order and node.op is ops.arranged and (depths := node.attrs.get("depths")):
+                order = sorted(order, key=depths.__getitem__)
         self.rules[result] = rule, models
         inputs = frozenset().union(*(self[x].inputs for x in models))
         self.drawn |= inputs if rule == "filled" else set()
@@ -203,8 +207,9 @@ class Layouts(dict[Value, Layout]):
     def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> Sequence[int] | None:
         last = channels_last(rank)
         unknown = [x for x in models if self[x].order is None]
-        # A batch of one counts too: it is not outermost where `unsqueeze` added it to a channels-last image.
-        votes = [self.vote(x, rank) if (self[x].order or [0])[0] == 0 else [] for x in models if x not in unknown]
+        # An axis of size 1 counts too, where `unsqueeze` put it outside the batch or inside the channels.
+        orders = [(x, order) for x in models if (order := self[x].order) is not None]
+        votes = [self.vote(x, rank) if order[0] == 0 and order[-1] == 1 else [] for x, order in orders]
         are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
         if unknown and (all(are_last) if needs_all else not any(are_last)):
             return None

@@ -66,6 +66,13 @@ def following(rule: str, models: Sequence[Strided], shape: Sequence[Any], is_tra
     return _voted(models, shape)
 
 
+def nested(model: Strided, depths: Sequence[int], shape: Sequence[Any]) -> Strided:
+    """Like the model among the axes of one depth."""
+    beyond = sum(model.strides, 1)
+    strides = [step + (max(depths) - depth) * beyond for step, depth in zip(model.strides, depths, strict=True)]
+    return _voted([Strided(0, shape, strides)], shape)
+
+
 def drawn_into(target: Strided, draw: Node, operands: Sequence[Value]) -> Value:
     """The `random` node's numbers as eager puts them in a tensor that has no gaps: in the order of its memory."""
 

@@ -22,6 +22,7 @@ from anabranch.passes.memory import orders
 from anabranch.passes.memory.aliases import Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in
+from anabranch.passes.memory.gradients import guard_draw
 from anabranch.passes.memory.heap import map_lists
 from anabranch.passes.memory.layouts import Layout
 from anabranch.passes.memory.refusals import COMPLEX_VIEWS, is_parted, refuse_parted_results
@@ -82,6 +83,16 @@ def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
             if any(x.rank > 1 or not layouts[x].dense for x in tensors):
                 found[node] = [x for x in tensors if not _is_plain(layouts[x])]
     return found
+
+
+def _guard_draws(aliases: Aliases, observed: dict[Node, list[Value]]) -> set[int]:
+    """The inputs whose order decides that of a draw by way of a gradient."""
+    gradients = [x for node in aliases.order if node.op is ops.gradient for x in node.results if x.is_tensor]
+    gradients, inputs = [x for x in gradients if aliases.layouts[x].order is None], set[int]()
+    for node in (node for node in observed if gradients and node.op is ops.arranged):
+        followed = _with_models(aliases, node.results)
+        inputs.update(*(guard_draw(aliases, node, x) for x in gradients if aliases.class_of(x) in followed))
+    return inputs
 
 
 class _Tracer(Bundler):
@@ -224,13 +235,15 @@ class _Tracer(Bundler):
         if not models or not all(x.is_tensor for x in models):
             kind, made = MOVED if order else UNKNOWN_STRIDES, Strided.dense(shape, order)
         else:
-            kind, made = MOVED, self.following(old, shape)
+            kind, made = MOVED | UNKNOWN_STRIDES * bool(old.made_by(ops.gradient)), self.following(old, shape)
             for x in models:
                 kind |= 0 if _is_plain(layouts[x]) else self.traces[x][1] & UNKNOWN_STRIDES
         self.traces[old] = [origin, kind, 0, *made.strides]
 
     def following(self, old: Value, shape: Sequence[Any]) -> Strided:
         rule, models = self.aliases.layouts.rules[old]
+        if (made := old.made_by(ops.arranged)) and made.attrs.get("depths"):
+            return orders.nested(self.strided(models[0]), made.attrs["depths"], shape)
         if (
             rule in ("like", "filled")
             and self.aliases.layouts[models[0]].dense
@@ -343,7 +356,9 @@ def trace_origins(module: Module) -> Traced:
     # The gaps of an input matter too, where eager picks a kernel by them.
     tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
-    if not (observed := _observed(aliases)) and not places:
+    observed = _observed(aliases)
+    ordered |= _guard_draws(aliases, observed)
+    if not observed and not places:
         return Traced(module, {}, row_major, ordered)
     tracer = _Tracer(module, aliases, places, observed)
     return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered)

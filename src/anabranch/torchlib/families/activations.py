@@ -50,7 +50,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 def hardtanh(x: Value, min_val: Any = -1.0, max_val: Any = 1.0) -> Value:
     only(x.dtype.is_float or x.dtype.is_integer)
     low, high = checked(min_val, x.dtype), checked(max_val, x.dtype)
-    return where(x >= high, high, where(x <= low, low, x))
+    return where(x >= high, high, where(x <= low, low, b.still_at_nan(x)))
 
 
 define("F.relu6 nn.relu6")(lambda x: hardtanh(x, 0, 6))
@@ -101,13 +101,14 @@ activation("F.hardswish nn.hardswish")(lambda x: x * hardtanh(x + 3, 0, 6) / 6)
 @define("hardshrink")
 def hardshrink(x: Value, lambd: Any = 0.5) -> Value:
     floats(x)
-    return where(abs(x) <= real(lambd), 0, x)
+    return where(abs(x) <= real(lambd), 0, b.still_at_nan(x))
 
 
 @activation("nn.softshrink")
 def softshrink(x: Value, lambd: Any = 0.5) -> Value:
     lambd = real(lambd)
     require(lambd >= 0, "lambda must be greater or equal to 0, but found to be ", lambd)
+    x = b.still_at_nan(x)
     return where(abs(x) <= lambd, 0, where(x > 0, x - lambd, x + lambd))
 
 
@@ -117,7 +118,8 @@ def prelu(x: Value, weight: Value) -> Value:
     only(weight.rank <= 1)
     count = b.numel(weight)
     require(same(count, 1) | same(count, x.size(1) if x.rank > 1 else 1), "Mismatch of parameter numbers and channels.")
-    return where(x > 0, x, x * (b.along(b.with_axis(weight), 1, x.rank) if x.rank > 1 else b.reshape(weight, [])))
+    slopes = b.along(b.with_axis(weight), 1, x.rank) if x.rank > 1 else b.reshape(weight, [])
+    return where(x > 0, x, where(x > 0, 0, x) * slopes)
 
 
 @activation("F.glu nn.glu")

@@ -135,7 +135,8 @@ def binary_cross_entropy(x: Value, target: Value, weight: Any = None, reduction:
     safe = spread >= 1e-12
     inside = where(safe, x, 0.5)
     exact = (target - 1) * ops.log1p(-inside) - target * ops.log(inside)
-    losses = where(safe, exact, losses + (x - still) * ops.detach((x - target) / 1e-12))
+    slopes = x * ops.detach((x - target) / 1e-12) - target * (ops.log(still) - ops.log1p(-still))
+    losses = where(safe, exact, ops.keep_history(losses, slopes))
     return _reduce(losses if weight is None else losses * weight, reduction)
 
 
@@ -217,6 +218,11 @@ def triplet_margin_loss(
     return _reduce(b.hinge(real(margin) + pairwise_distance(anchor, positive, p, eps) - far), reduction)
 
 
+def _excess(x: Value) -> Value:
+    """Unlike `relu`, this gives 0 for NaN."""
+    return where(x > 0, x, 0)
+
+
 @define("nn.multi_margin_loss")
 def multi_margin_loss(
     x: Value, target: Value, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: Any = MEAN
@@ -225,7 +231,7 @@ def multi_margin_loss(
     scores, classes = b.with_rank(x, 2), b.unsqueeze(b.with_axis(target), 1)
     _class_weights(scores, weight)
     require((scores.size(1) > 0) & same(scores.size(0), classes.size(0)), "inconsistent target size")
-    excess = ops.relu(real(margin) - b.gather(scores, 1, classes) + scores)
+    excess = _excess(real(margin) - b.gather(scores, 1, classes) + scores)
     excess = where(b.positions(scores, 1).eq(classes), 0, excess if fixed(p) == 1 else excess * excess)
     losses = b.average(excess if weight is None else excess * b.lookup(weight, classes), [1])
     return _reduce(b.reshape(losses, target.shape), reduction)
@@ -240,6 +246,6 @@ def multilabel_margin_loss(x: Value, target: Value, reduction: Any = MEAN) -> Va
     require_all((labels >= -1) & (labels < scores.size(1)), "the target is out of range")
     listed = ops.scan(labels, fn="min", axis=1) >= 0  # A row of labels ends at its first -1.
     is_target = b.fold(b.unsqueeze(labels, 2).eq(b.positions(scores, 1)) & b.unsqueeze(listed, 2), "any", [1], True)
-    excess = ops.relu(1 - b.unsqueeze(b.gather(scores, 1, b.maximum(labels, 0)), 2) + b.unsqueeze(scores, 1))
+    excess = _excess(1 - b.unsqueeze(b.gather(scores, 1, b.maximum(labels, 0)), 2) + b.unsqueeze(scores, 1))
     losses = b.fold(where(b.unsqueeze(listed, 2) & ~is_target, excess, 0), "sum", [1, 2]) / scores.size(1)
     return _reduce(b.reshape(losses, x.shape[:-1]), reduction)

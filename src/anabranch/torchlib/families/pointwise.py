@@ -100,7 +100,9 @@ def mul(x: Any, other: Any) -> Value:
 
 
 def _truncated(x: Value, y: Value) -> Value:
-    return ops.trunc(x / y) if x.dtype.is_float else (x - ops.fmod(x, y)) // y
+    if x.dtype.is_float:  # The gradient is 0, also where that of the quotient is not finite.
+        return ops.trunc(ops.keep_history(x / y, x + y) if MODE.get().takes_gradients else x / y)
+    return (x - ops.fmod(x, y)) // y
 
 
 @define("div divide true_divide")
@@ -220,7 +222,7 @@ define("ldexp")(floating(lambda x, y: x * 2**y))
 
 def _angle(x: Value) -> Value:
     sign = ops.copysign(ops.like(x, 1), x) if conventions.negative_zero_has_an_angle() else x
-    return where(x.ne(x), x, where(sign < 0, ops.like(x, math.pi), 0))
+    return where(x.ne(x), b.still_at_nan(x), where(sign < 0, ops.like(x, math.pi), 0))
 
 
 define("angle")(floating(_angle))
@@ -313,6 +315,20 @@ def masked_fill(x: Value, mask: Value, value: Any) -> Value:
     return ops.where(mask, as_filling(value, x.dtype, x.device), x)
 
 
+def _bounded(x: Value, bound: Any, is_low: bool, ties: Any) -> Value:
+    """One side of `clamp`. A tensor bound gets half the gradient at the `ties`, if eager's release splits them."""
+    limit = as_filling(bound, x.dtype, x.device)
+    beyond = x < limit if is_low else x > limit
+    if x.dtype.is_float and (is_tensor(bound) or not surely(same(number(bound), number(bound)))):
+        beyond = beyond | limit.ne(limit)
+    if ties is None:
+        return where(beyond, b.still_at_nan(limit) if is_tensor(bound) else limit, x)
+    if is_tensor(bound):
+        is_shared = (x.eq(limit) & ties) | x.ne(x) | limit.ne(limit)
+        return where(is_shared, (b.maximum if is_low else b.minimum)(x, limit), where(beyond, limit, x))
+    return where(beyond, limit, where(x.eq(limit), ops.detach(x), x))
+
+
 @define("clamp clip")
 def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     bounds = [bound for bound in (min, max) if bound is not None]
@@ -320,23 +336,17 @@ def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     dtype = result_type(x, *bounds)
     only(dtype is not DType.bool)
     x = cast(x, dtype)
-    has_gradient = dtype.is_float and MODE.get().grad
+    has_gradient, has_tensors = dtype.is_float and MODE.get().grad, is_tensor(min) and is_tensor(max)
     splits_ties = has_gradient and not conventions.clamp_passes_at_bounds()
-    if is_tensor(min) and is_tensor(max) and has_gradient and not splits_ties:
+    if has_tensors and has_gradient and not splits_ties:
         min = where(eq(min, max), ops.detach(min), min)  # Eager passes no gradient to a `min` that equals `max`.
-    for bound, is_low in ((min, True), (max, False)):
-        if bound is not None:
-            limit = as_filling(bound, dtype, x.device)
-            beyond = x < limit if is_low else x > limit
-            if dtype.is_float and (is_tensor(bound) or not surely(same(number(bound), number(bound)))):
-                beyond = beyond | limit.ne(limit)
-            if splits_ties and is_tensor(bound):
-                is_tie = x.eq(limit) & ~eq(min, max) if len(bounds) == 2 else x.eq(limit)
-                x = where(is_tie, (b.maximum if is_low else b.minimum)(x, limit), x)
-            elif splits_ties:
-                x = where(x.eq(limit), ops.detach(x), x)
-            x = where(beyond, limit, x)
-    return x
+    ties = None if not splits_ties else ~eq(min, max) if has_tensors else True
+    result = x if splits_ties and any(map(is_tensor, bounds)) else b.still_at_nan(x)
+    result = result if min is None else _bounded(result, min, True, ties)
+    result = result if max is None else _bounded(result, max, False, ties)
+    if splits_ties and has_tensors:  # At a NaN, only `x` may get a gradient.
+        result = where(result.eq(result), result, where(lt(x, min) | gt(x, max), 0, x) + math.nan)
+    return result
 
 
 define("clamp_min")(lambda x, min: clamp(x, min=min))

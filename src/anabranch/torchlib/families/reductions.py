@@ -29,7 +29,7 @@ from anabranch.torchlib.arguments import (
     spread,
 )
 from anabranch.torchlib.blocks import where
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.convert import to_dtype
 from anabranch.torchlib.families import pointwise
 from anabranch.torchlib.families.views import sliced
@@ -120,6 +120,14 @@ def extreme(x: Value, fn: str, dim: Any = None, keepdim: Any = False) -> Value:
     return cast(b.fold(_ordered(x), fn, reduced_axes(x, dim), keepdim), x.dtype)
 
 
+def shared_extreme(x: Value, fn: str, dim: Any = (), keepdim: Any = False) -> Value:
+    """`amax` and `amin` share the gradient among the elements that equal the result, which for NaN is 0 / 0."""
+    result = extreme(x, fn, dim, keepdim)
+    if not (x.dtype.is_float and MODE.get().takes_gradients):
+        return result
+    return result * where(result.eq(result), ops.like(result, 1), math.nan)
+
+
 def arg_extreme(x: Value, fn: str, dim: Any, keepdim: Any = False) -> list[Value]:
     axis = axis_of(dim, x.rank)
     values, places = ops.arg_reduce(b.with_axis(_ordered(x)), fn=fn, axis=axis)
@@ -148,7 +156,7 @@ def _define_extremes(fn: str, binary: Callable[..., Value]) -> None:
         values = cast(b.gather(row, axis, places), x.dtype)
         return getattr(RESULTS, f"cum{fn}")([b.reshape(each, x.shape) for each in (values, places)])
 
-    define(f"a{fn}")(lambda x, dim=(), keepdim=False: extreme(x, fn, dim, keepdim))
+    define(f"a{fn}")(lambda x, dim=(), keepdim=False: shared_extreme(x, fn, dim, keepdim))
 
 
 _define_extremes("max", pointwise.maximum)
@@ -157,7 +165,7 @@ _define_extremes("min", pointwise.minimum)
 
 @define("aminmax")
 def aminmax(x: Value, *, dim: Any = None, keepdim: Any = False) -> Any:
-    return RESULTS.aminmax([extreme(x, fn, dim, keepdim) for fn in ("min", "max")])
+    return RESULTS.aminmax([(extreme if dim is None else shared_extreme)(x, fn, dim, keepdim) for fn in ("min", "max")])
 
 
 def log_sum_exp(x: Value, axes: Axes, keepdim: Any = False) -> Value:

@@ -97,8 +97,7 @@ def _median(name: str) -> None:
             if not x.dtype.is_float:
                 return value
             ties = x.eq(value) | (x.ne(x) & value.ne(value))  # They share the gradient evenly.
-            offset = where(ties & (abs(x) < math.inf), x - ops.detach(x), 0)
-            return ops.detach(value) + b.fold(offset, "sum") / cast(b.count(ties), x.dtype)
+            return ops.keep_history(value, b.fold(where(ties, x, 0), "sum") / cast(b.count(ties), x.dtype))
 
         nothing = math.nan if x.dtype.is_float else -(2**63) if x.dtype is DType.int64 else 0
         return b.either(b.numel(x) > 0, whole, lambda: b.filled(x, nothing, []))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.ir import DType, Value, ops
+from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import (
     Number,
     axes_of,
@@ -63,7 +65,7 @@ def transform(x: Value, axes: Sequence[int], lengths: Sequence[Number], sides: s
     for axis, size in zip(axes, lengths, strict=True):
         require(size > 0, "Invalid number of data points (", size, ") specified")
         x = _resized(x, axis, size // 2 + 1 if sides == "half in" and axis == last else size)
-    if x.device == "cpu":  # MKL takes no empty batch.
+    if x.device == "cpu" and not conventions.fft_takes_an_empty_batch():
         require(differ(b.numel(x), 0), "MKL FFT error: Intel oneMKL DFTI ERROR: Inconsistent configuration parameters")
     rest = list(zip(axes, lengths, strict=True))
     if sides == "half in":
@@ -79,10 +81,14 @@ def transform(x: Value, axes: Sequence[int], lengths: Sequence[Number], sides: s
     return _scaled(x, ops.product(lengths), norm, inverse)
 
 
-def _innermost(x: Value, axes: Sequence[int]) -> Value:
-    """Eager's result has the transformed axes innermost in memory: see `torchlib.strides`."""
-    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
-    return b.permute(b.permute(x, order), [order.index(axis) for axis in range(x.rank)])
+def _as_eager(result: Value, x: Value, axes: Sequence[int], is_padded: Any, last_depth: int) -> Value:
+    """The transformed axes lie innermost in memory. They keep their order there, as the others do, but for the last."""
+    if x.rank < 2:
+        return result
+    depths = tuple(last_depth if axis == axes[-1] else 2 * (axis in axes) for axis in range(x.rank))
+    padded = functools.partial(ops.arranged, x, *[x][: x.rank in (4, 5)], rule="channels")
+    (model,) = structure.branch(is_padded, lambda: [padded()], lambda: [x])
+    return ops.arranged(result, model, rule="like", depths=depths)
 
 
 def _signal(x: Value) -> Value:
@@ -103,10 +109,12 @@ def _many(sides: str, inverse: bool, x: Value, s: Any = None, dim: Any = None, n
     if sides == "half in":
         whole[-1] = 2 * (whole[-1] - 1)
     lengths = whole if sizes is None else [b.where(same(n, -1), m, n) for n, m in zip(sizes, whole, strict=True)]
-    is_halved = sides != "both" or not x.dtype.is_complex
-    order = [*sorted(axes[:-1]), axes[-1]] if is_halved else sorted(axes)
-    order = [order[-1], *order[:-1]] if sides == "half out" and inverse else order
-    return _innermost(transform(x, axes, lengths, sides, inverse, norm), order)
+    needed = [*lengths[:-1], lengths[-1] // 2 + 1 if sides == "half in" else lengths[-1]]
+    is_padded = sizes is not None and functools.reduce(
+        operator.or_, [x.size(at) < n for at, n in zip(axes, needed, strict=True)]
+    )
+    last_depth = 1 if sides == "half out" and inverse else 2 if sides == "both" else 3
+    return _as_eager(transform(x, axes, lengths, sides, inverse, norm), x, axes, is_padded, last_depth)
 
 
 def _two(sides: str, inverse: bool, x: Value, s: Any = None, dim: Any = (-2, -1), norm: Any = None) -> Value:

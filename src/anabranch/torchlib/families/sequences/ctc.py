@@ -61,7 +61,8 @@ def _losses(x: Value, states: Value, steps: Value, lengths: Value) -> Value:
 
     def step(now: Value, chances: Value) -> list[Value]:
         skipping = where(may_skip, _moved(chances, 2, _NEVER), _NEVER)
-        seen = where(steps > now, b.lookup(b.select(x, 0, now), rows, states, error="RuntimeError"), 0)
+        is_read = (steps > now) & (b.positions(states, 1) < 2 * now + 2)
+        seen = where(is_read, b.lookup(b.select(x, 0, now), rows, states, error="RuntimeError"), 0)
         following = b.clip(_log_sum(chances, _moved(chances, 1, _NEVER), skipping) + seen, _NEVER)
         return [b.reshape(where(steps > now, following, chances), states.shape)]
 

@@ -100,7 +100,7 @@ def logit(x: Value, eps: Any = None) -> Value:
     def formula(x: Value) -> Value:
         if eps is not None:
             low, high = real(eps), 1 - ops.like(x, real(eps))
-            x = where(low < 0, x, where(x < low, low, where(x > high, high, x)))
+            x = where(low < 0, x, where(x < low, low, where(x > high, high, b.still_at_nan(x))))
         return _with_gradient_of(ops.log(x / (1 - x)), 2 * (ops.log(ops.sqrt(x)) - ops.log(ops.sqrt(1 - x))))
 
     return floating(formula)(x)
@@ -182,7 +182,7 @@ def _hurwitz(s: Any, q: Value) -> Value:
 def _zeta(s: Value, q: Value) -> Value:
     s, q = b.broadcast(s, q)
     pole = (q <= 0) & ops.floor(q).eq(q)
-    invalid = (s < 1) | ((q <= 0) & ~pole & ops.floor(s).ne(s))
+    invalid = (s < 1) | q.eq(math.inf) | ((q <= 0) & ~pole & ops.floor(s).ne(s))
 
     def pending(q: Value) -> Value:
         return (q < 0) & ~pole & ~invalid
