@@ -10,7 +10,7 @@ import anabranch as ab
 from anabranch.backends import native
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host import lapack
-from anabranch.execution.choice import for_backend
+from anabranch.passes import for_backend
 
 SHAPES = [
     (2, 1, 1),

@@ -8,8 +8,8 @@ from torch import nn
 
 import anabranch as ab
 from anabranch.backends import native
-from anabranch.execution.choice import for_backend
 from anabranch.ir import ops
+from anabranch.passes import for_backend
 from anabranch.passes.grouped_attention import group_attention
 from anabranch.passes.narrow_types import widen_narrow_types
 

@@ -4,7 +4,7 @@ import torch
 
 import anabranch as ab
 from anabranch.backends import native
-from anabranch.execution.choice import for_backend
+from anabranch.passes import for_backend
 
 
 def agree(function, *calls):

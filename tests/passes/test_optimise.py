@@ -11,7 +11,7 @@ from anabranch.ir.verify import verify
 from anabranch.passes import optimise, specialise, strip_marks
 from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.pipeline import STEPS
-from anabranch.passes.simplify import simplify
+from anabranch.passes.simplify import Simplifier
 
 VECTOR, MATRIX = TensorType(DType.float32, (None,)), TensorType(DType.float32, (None, None))
 
@@ -29,7 +29,7 @@ def optimised(params, body, *calls):
         structure.function("main", params, body)
     module, text = builder.module, str(builder.module)
     for step in (remove_dead_code, *STEPS):
-        changed = simplify(module)
+        changed = Simplifier(module).run()
         step(changed)
         verify(changed)
     result = optimise(module)

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 import anabranch as ab
-from anabranch import forks
+from anabranch import forks, passes
 from anabranch.backends.native.build import cache, compiler
-from anabranch.execution import choice
 from anabranch.ir.limits import raised_limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -67,10 +66,10 @@ class Counting(torch.nn.Module):
 
 @pytest.mark.parametrize("make", [ab.jit, lambda module: ab.capture(module, torch.ones(1))])
 def test_during_a_first_call(make, monkeypatch):
-    function, real = make(Counting()), choice.for_backend
+    function, real = make(Counting()), passes.for_backend
 
     def work(pause):
-        monkeypatch.setattr(choice, "for_backend", lambda module: pause() or real(module))
+        monkeypatch.setattr(passes, "for_backend", lambda module: pause() or real(module))
         function(torch.ones(1))
 
     with another_thread(work):

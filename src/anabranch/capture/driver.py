@@ -207,7 +207,7 @@ def _name(target: Any) -> str:
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
     plan, refusals, failures = plan or Plan(portable=True), list[Refusal](), list[Failure]()
-    with raised_limits():
+    with raised_limits(collects=True):  # The interpreter's garbage holds the caller's tensors.
         for _ in range(MAX_ATTEMPTS):
             with Machine(plan) as m:
                 assert isinstance(m, Machine)

@@ -15,9 +15,9 @@ from anabranch.backends import native
 from anabranch.cli import inputs
 from anabranch.cli.inputs import UsageError
 from anabranch.errors import InputError
-from anabranch.execution.choice import for_backend
 from anabranch.ir import ScalarType
 from anabranch.ir.interface import patterns
+from anabranch.passes import for_backend
 from anabranch.program import Program, load
 
 

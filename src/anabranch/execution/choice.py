@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anabranch import faults, passes
+from anabranch import faults
 from anabranch.backends.host import Commit, Runner
 from anabranch.errors import BackendError, BuildError, Error
 from anabranch.execution.pairs import on_pairs
 from anabranch.ir import Module
 from anabranch.ir.interface.arrays import to_array, to_tensor
 from anabranch.ir.interface.nested import leaves, map_typed, mapped
-from anabranch.ir.limits import raised_limits
 from anabranch.passes.complex_numbers import split_complex
 
 BACKENDS = ("auto", "native", "torch", "torch-compile")
@@ -25,13 +24,6 @@ _warned = False
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"the back end is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-
-
-@raised_limits()
-def for_backend(module: Module) -> Module:
-    """An optimised module without its gradient marks, which may have hidden common subexpressions."""
-    stripped = passes.strip_marks(module)
-    return module if stripped is module else passes.optimise(stripped)
 
 
 @contextlib.contextmanager

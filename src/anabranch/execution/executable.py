@@ -85,7 +85,7 @@ class Executable:
     @functools.cached_property
     def module(self) -> Module:
         """What the back end runs when no gradient is needed."""
-        return choice.for_backend(self.lowered.module)
+        return passes.for_backend(self.lowered.module)
 
     @functools.cached_property
     def _sharing(self) -> Sharing:
@@ -117,7 +117,7 @@ class Executable:
 
     @raised_limits()
     def _compile(self, module: Module) -> Runner:
-        runner, self.chosen = choice.compile_module(passes.optimise(passes.strip_marks(module)), self.backend, "torch")
+        runner, self.chosen = choice.compile_module(passes.strip_marks(module), self.backend, "torch")
         return runner
 
     def _make_fast_path(self, runner: Any, kind: str) -> FastPath:

@@ -28,6 +28,7 @@ class Builder:
         self.location: Location | None = None
         # Open regions, outermost first, each with the numbers and sizes that it has already computed.
         self.scopes: list[tuple[Region, dict[Hashable, Value]]] = []
+        self.untracked: set[Value] = set()  # Tensors that are certain to have no gradient history at this point.
 
     def __enter__(self) -> Builder:
         self._token = _current.set(self)

@@ -13,6 +13,7 @@ from typing import Any
 from anabranch import forks
 
 RECURSION_LIMIT = 20_000
+_MANY_OBJECTS, _MOST_UNVISITED = 10_000, 1_500_000  # The latter take about 200 MB.
 _SWITCH_INTERVAL = 5e-5  # Seconds. With Python's own 5 ms, each call into PyTorch could wait that long for the GIL.
 
 
@@ -51,9 +52,33 @@ class _Setting:
             self._leave(thread)
 
 
+class _Collector(_Setting):
+    """Pauses the cycle collector by a first threshold of 0, which leaves `gc.enable` and `gc.disable` to the user.
+
+    When it resumes, it would go over a large graph's objects once for each generation, holding the GIL for seconds.
+    So those go straight to the oldest, dead or alive, and are collected together when enough have gathered.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(gc.get_threshold, self._put, lambda old: (0, *old[1:]))
+        self.unvisited = 0
+
+    def _put(self, thresholds: tuple[int, ...]) -> None:
+        young = gc.get_count()[0]
+        if thresholds[0] and young > _MANY_OBJECTS and gc.isenabled() and not gc.get_freeze_count():
+            self.unvisited += young
+            gc.freeze()
+            gc.unfreeze()
+        gc.set_threshold(*thresholds)
+
+    def collect_if_due(self) -> None:
+        if self.unvisited > _MOST_UNVISITED:
+            self.unvisited = 0
+            gc.collect()
+
+
 _recursion = _Setting(sys.getrecursionlimit, sys.setrecursionlimit, lambda old: max(old, RECURSION_LIMIT))
-# A first threshold of 0 pauses the collector, and leaves `gc.enable` and `gc.disable` to the user.
-_collector = _Setting(gc.get_threshold, lambda new: gc.set_threshold(*new), lambda old: (0, *old[1:]))
+_collector = _Collector()
 # Python keeps whole microseconds, and rounds down.
 _switching = _Setting(
     sys.getswitchinterval, lambda new: sys.setswitchinterval(new + 5e-7), lambda old: min(old, _SWITCH_INTERVAL)
@@ -62,11 +87,20 @@ _needed: ContextVar[tuple[_Setting, _Setting]] = ContextVar("limits", default=(_
 
 
 @contextmanager
-def raised_limits() -> Iterator[None]:
-    """Raise the recursion limit and pause the cycle collector, until the last thread that asked is done."""
+def raised_limits(collects: bool = False) -> Iterator[None]:
+    """Raise the recursion limit and pause the cycle collector, until the last thread that asked is done.
+
+    With `collects`, the garbage is freed at the end, however much there is.
+    """
     first, second = _needed.get()
+    if not _collector.users:
+        _collector.collect_if_due()
     with first.borrowed(), second.borrowed():
-        yield
+        try:
+            yield
+        finally:
+            if collects and gc.isenabled():
+                gc.collect(0)
 
 
 @contextmanager

@@ -19,7 +19,8 @@ class Rewriter:
         self.source = source
         self.new: dict[Value, Value] = {}
         self.loops: dict[Node, structure.Varying] = {}
-        self.facts: dict[sizes.Expr, sizes.Dim] = {}
+        self._facts: dict[sizes.Expr, sizes.Dim] = {}  # What the old sizes have become, but for those of `_bound`.
+        self._bound: list[tuple[Value, Value]] = []
 
     def run(self, main_types: Sequence[Type] | None = None) -> Module:
         with Builder() as builder:
@@ -54,17 +55,15 @@ class Rewriter:
     def bind(self, old: Sequence[Value], new: Sequence[Any]) -> None:
         for before, after in zip(old, new, strict=True):
             self.new[before] = value = as_value(after)
-            self.learn(before, value)
-
-    def learn(self, old: Value, new: Value) -> None:
-        """Note what the old sizes have become, for the types that attributes hold."""
-        if not old.is_list and not structure.is_undefined(old):
-            for before, after in zip(dims(old.type), dims(new.type), strict=False):
-                if isinstance(before, sizes.Expr):
-                    self.facts[before] = after
+            self._bound.append((before, value))
 
     def translated(self, type_: Type) -> Type:
-        return map_dims(type_, lambda dim: dim if isinstance(dim, int) else self.facts.get(dim))
+        """For the types that attributes hold."""
+        for old, new in self._bound:
+            if not old.is_list and not structure.is_undefined(old):
+                self._facts.update(zip(dims(old.type), dims(new.type), strict=False))
+        self._bound.clear()
+        return map_dims(type_, lambda dim: dim if isinstance(dim, int) else self._facts.get(dim))
 
     def placeholder(self, old: Value) -> Any:
         """What stands for a result of a node that always fails."""

@@ -39,10 +39,11 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A sum of products of atoms with integer coefficients. It is never a constant: those are plain ints."""
 
-    __slots__ = ("_hash", "_text", "terms")
+    __slots__ = ("_hash", "_text", "low", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms, self._hash, self._text = terms, hash(terms), ""
+        self.low: float | None = None  # What `lower` has found.
 
     def __hash__(self) -> int:
         return self._hash
@@ -161,8 +162,16 @@ def newest(dim: Dim) -> int:
     return max((atom.newest for atom in atoms(dim)), default=-1)
 
 
-def lower(dim: Dim, splits: int = 4) -> float:
+def lower(dim: Dim) -> float:
     """A lower bound, possibly minus infinity."""
+    if isinstance(dim, int):
+        return dim
+    if dim.low is None:
+        dim.low = _lower(dim, 4)
+    return dim.low
+
+
+def _lower(dim: Dim, splits: int) -> float:
     if isinstance(dim, int):
         return dim
     if len(dim.terms) == 1 and len(dim.terms[0][0]) == 1 and not dim.terms[0][0][0].arguments:
@@ -171,7 +180,7 @@ def lower(dim: Dim, splits: int = 4) -> float:
     for monomial, coefficient in reversed(dim.terms if splits else ()):
         if len(monomial) == 1 and monomial[0].kind == "positive":
             rest = dim - _of(monomial[0]) * coefficient
-            cases = lower(rest, splits - 1), lower(rest + monomial[0].arguments[0] * coefficient, splits - 1)
+            cases = _lower(rest, splits - 1), _lower(rest + monomial[0].arguments[0] * coefficient, splits - 1)
             return max(total, max(cases) if coefficient > 0 else min(cases))
     return total
 
@@ -191,6 +200,8 @@ def equal(a: Dim, b: Dim) -> bool | None:
     """True or False where that is certain, else None. `less` and `at_most` answer in the same way."""
     if a == b:
         return True
+    if isinstance(b, int) and lower(a) > b:
+        return False
     gap = a - b
     return False if lower(gap) > 0 or upper(gap) < 0 else None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.ir import Module, Node, Region, Type, Value, as_value, current, ops, sizes, structure
+from anabranch.ir import Module, Node, Region, Value, as_value, current, ops, sizes, structure
 from anabranch.ir.rewrite import Rewriter
 from anabranch.passes.identities import RULES
 
@@ -144,7 +144,3 @@ class Simplifier(Rewriter):
                 if a is not None and b is not None:
                     results[place] = a if a == b else condition if a else ~condition
         return results
-
-
-def simplify(module: Module, main_types: Sequence[Type] | None = None) -> Module:
-    return Simplifier(module).run(main_types)

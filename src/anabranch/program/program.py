@@ -15,7 +15,7 @@ import numpy as np
 
 from anabranch import archive, execution
 from anabranch.errors import ExportError
-from anabranch.execution.choice import check_backend, for_backend
+from anabranch.execution.choice import check_backend
 from anabranch.execution.entry import Callee
 from anabranch.execution.executable import arrays_module
 from anabranch.ir import Location, Module, Type, ops
@@ -24,6 +24,7 @@ from anabranch.ir.interface.nested import leaves
 from anabranch.ir.interface.signature import Signature
 from anabranch.ir.limits import raised_limits
 from anabranch.ir.printer import Printer, Reasons, list_reasons, source_line
+from anabranch.passes import for_backend
 from anabranch.passes.freeze import changing_inputs
 from anabranch.program.arrays import convert, filled_copy, to_array, to_tensor
 from anabranch.program.calling import ProgramEntry

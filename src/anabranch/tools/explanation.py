@@ -10,9 +10,9 @@ from typing import Any
 from anabranch.backends import native
 from anabranch.backends.native.build import compiler
 from anabranch.errors import BackendError, CaptureError
-from anabranch.execution.choice import for_backend
 from anabranch.ir import Location, Module, Node, ops
 from anabranch.ir.printer import Reasons, source_line
+from anabranch.passes import for_backend
 from anabranch.program import Program
 from anabranch.tools.text import is_internal, is_library, plural, short, users_line
 

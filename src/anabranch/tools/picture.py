@@ -16,8 +16,8 @@ from typing import Any
 from anabranch import files
 from anabranch.backends import native
 from anabranch.errors import BackendError
-from anabranch.execution.choice import for_backend
 from anabranch.ir import Location
+from anabranch.passes import for_backend
 from anabranch.program import Program
 from anabranch.tools.boxes import Drawing, place_of
 from anabranch.tools.text import is_library

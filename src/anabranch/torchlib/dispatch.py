@@ -40,7 +40,7 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
     def detached(x: Value) -> Value:
         nonlocal has_list
         has_list |= x.is_list
-        if not x.is_tensor or category(x.dtype) < 2 or (x.node is not None and x.node.op is ops.detach):
+        if not x.is_tensor or category(x.dtype) < 2 or x in builder.untracked or x.made_by(ops.detach):
             return x
         alias = builder.recall(("detach", x))
         alias = builder.remember(("detach", x), ops.detach(x)) if alias is None else alias
@@ -52,6 +52,8 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
             return originals[x]
         if has_list and x.is_tensor and x.dtype.is_float and not (definition and definition.view):
             return ops.clone(ops.detach(x))
+        if not has_list:
+            builder.untracked.add(x)
         return x
 
     args, kwargs = map_leaves(detached, args), map_leaves(detached, kwargs) if kwargs else kwargs

@@ -152,6 +152,22 @@ def _flatten_any(abstract: AbstractValue, group: list[tuple[Any, AbstractValue]]
     return flat
 
 
+def _is_ready(flag: Any, inner: set[Value], depth: int = 4) -> bool:
+    """Whether a bool is there before a branch, and is defined on every path to it."""
+    if type(flag) is not Value or flag in inner or flag.node is None:
+        return False
+    if flag.node.op is ops.if_ and depth:
+        place = flag.node.results.index(flag)
+        return all(_is_ready(side.results[place], set(), depth - 1) for side in flag.node.regions)
+    return flag.node.op in (ops.scalar, ops.item, ops.const)
+
+
+def _as_logic(condition: Value, a: Any, b: Any) -> Any:
+    """`a if condition else b` with one constant side, in a form from which a later branch learns about both parts."""
+    taken, constant, other = (condition, a, b) if isinstance(a, bool) else (ops.apply("not", condition), b, a)
+    return ops.apply("or", taken, other) if constant else ops.apply("and", ops.apply("not", taken), other)
+
+
 def merge(condition: Any, regions: Sequence[Region], first: Row, second: Row) -> Row:
     """Close an `if` over the flat values of its sides. Leaves that need no result of it get none."""
     inner = {result for region in regions for node in region.nodes for result in node.results}
@@ -160,7 +176,7 @@ def merge(condition: Any, regions: Sequence[Region], first: Row, second: Row) ->
     merged: Row = []
     phis: dict[Any, tuple[Any, Any]] = {}
     for a, b in zip(first, second, strict=True):
-        a, b = ops.known(a), ops.known(b)
+        a, b = True if a is condition else ops.known(a), False if b is condition else ops.known(b)
         key = tuple(x if isinstance(x, Value) else repr(x) for x in (a, b))
         present = [x for x in (a, b) if x is not None]
         is_dropped = len(present) == 1 and frees[b is None] and type(present[0]) is Value and present[0].is_tensor
@@ -168,6 +184,8 @@ def merge(condition: Any, regions: Sequence[Region], first: Row, second: Row) ->
             merged.append(present[0] if present else None)
         elif isinstance(a, bool) and isinstance(b, bool):
             merged.append(condition if a else ops.apply("not", condition))
+        elif (isinstance(a, bool) and _is_ready(b, inner)) or (isinstance(b, bool) and _is_ready(a, inner)):
+            merged.append(_as_logic(condition, a, b))
         else:
             phis[key] = a, b
             merged.append(key)

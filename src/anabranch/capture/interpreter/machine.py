@@ -29,6 +29,8 @@ from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structu
 from anabranch.ir.explaining import is_in_library
 
 _TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
+# After one of these, an older tensor may have a history.
+_MAY_GIVE_HISTORY = {ops.write, ops.watch, ops.call, ops.checkpoint, ops.custom_gradient, ops.opaque}
 
 # The work of a capture, over all its attempts. A deep model has many weights, and so it gets more.
 MAX_REGIONS, REGIONS_PER_INPUT = 16_000, 100
@@ -93,6 +95,8 @@ class Machine(Paths):
             operands = [ops.detach(x) if self.is_frozen(x) else x for x in operands]
         node = super().append(op, operands, *args, **kwargs)
         self.work += bool(node.operands)
+        if op in _MAY_GIVE_HISTORY and node.attrs.get("tracked", True):
+            self.untracked.clear()
         if (inference := self.heap.fields[id(self.ambient)].get("inference")) is not None:
             self.inference[node] = inference
         return node
@@ -112,6 +116,7 @@ class Machine(Paths):
         if len(self.scopes) == 1:
             self.horizon = self.heap.births
         self.plan.regions += 1
+        self.untracked.clear()  # The region may run again, after a later write.
         if self.plan.regions > MAX_REGIONS + REGIONS_PER_INPUT * len(self.outside.inputs):
             raise Exhausted(f"capture has followed more than {MAX_REGIONS:,} run-time branches and loops", _SIMPLIFY)
         super().enter(region)

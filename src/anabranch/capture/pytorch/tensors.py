@@ -37,7 +37,7 @@ from anabranch.capture.interpreter.values import (
 )
 from anabranch.capture.pytorch import ambient, leaves, printing, reshaping
 from anabranch.capture.training import variables
-from anabranch.ir import ListType, TensorType, Value, ops
+from anabranch.ir import BOOL, ListType, TensorType, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -51,6 +51,8 @@ _TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w
 
 def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     """An argument as torchlib takes it."""
+    if type(value) is Value and value.type == BOOL and m.known(value) is not None:
+        return m.known(value)
     if type(value) is Value or value is None:
         return value
     value = m.concrete(value)

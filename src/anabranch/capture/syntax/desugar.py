@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import intrinsics
@@ -140,6 +139,6 @@ class _Desugarer(ast.NodeTransformer):
 
 
 def desugar(node: ast.FunctionDef | ast.Lambda, owner: str) -> ast.FunctionDef:
-    """A copy with no lambda, comprehension, `yield from`, annotation or private name, and one item in each `with`."""
-    made = _Desugarer(owner).visit(copy.deepcopy(node))
+    """In place, it removes lambdas, comprehensions, `yield from`, annotations, private names and `with a, b`."""
+    made = _Desugarer(owner).visit(node)
     return made.function if isinstance(made, Lambda) else made

@@ -4,9 +4,13 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
+import copy
 import dis
 import functools
 import inspect
+import io
+import itertools
 import linecache
 import sys
 import tokenize
@@ -23,6 +27,7 @@ from anabranch.ir.explaining import FromOutside
 Function = ast.FunctionDef | ast.Lambda
 # Instructions that depend on what else was compiled with the function, not on what it does.
 _INCIDENTAL = {"EXTENDED_ARG", "PUSH_NULL", "NOP", "RESUME", "CACHE", "PRECALL"}
+_PLAIN_OR_ASYNC = inspect.CO_NEWLOCALS | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _KIND_FLAGS = (
     inspect.CO_VARARGS
     | inspect.CO_VARKEYWORDS
@@ -32,60 +37,76 @@ _KIND_FLAGS = (
 )
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def _codes(code: types.CodeType, owner: str = "") -> Iterator[tuple[types.CodeType, str]]:
+    """The code objects inside one, each with the name of the class around it."""
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield constant
-            yield from _codes(constant)
-
-
-def _first_line(node: Function) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+            yield constant, owner
+            yield from _codes(constant, owner if constant.co_flags & inspect.CO_NEWLOCALS else constant.co_name)
 
 
 class _File:
-    """One text, parsed and compiled."""
+    """One text, compiled. Only the definitions that are asked for are parsed, since syntax trees are slow to make."""
 
     def __init__(self, text: str, flags: int) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-            code = compile(tree, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            code = compile(text, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        self.text, self.lines = text, io.StringIO(text, None).readlines()
         self.codes = list(_codes(code))
-        self.tree, self.has_lambdas = tree, False
-        self.nodes: dict[tuple[str, int], list[tuple[Function, str]]] = {}
-        self._index(tree, "")
 
-    def _index(self, node: ast.AST, owner: str) -> None:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.Lambda if self.has_lambdas else ast.FunctionDef):
-                name = getattr(child, "name", "<lambda>")
-                self.nodes.setdefault((name, _first_line(child)), []).append((child, owner))
-            if self.has_lambdas or not isinstance(child, ast.expr):
-                self._index(child, child.name if isinstance(child, ast.ClassDef) else owner)
-
-    def candidates(self, code: types.CodeType) -> list[types.CodeType]:
+    def candidates(self, code: types.CodeType) -> list[tuple[types.CodeType, str]]:
         """Those of its name. A decorator may rename its wrapper's code, so a nested one is found by its line too."""
         line = code.co_firstlineno if code.co_flags & inspect.CO_NESTED else None
-        return [other for other in self.codes if other.co_name == code.co_name or other.co_firstlineno == line]
+        return [pair for pair in self.codes if pair[0].co_name == code.co_name or pair[0].co_firstlineno == line]
 
-    def node_of(self, code: types.CodeType) -> tuple[Function, str] | None:
-        if code.co_name == "<lambda>" and not self.has_lambdas:
-            self.has_lambdas = True
-            self._index(self.tree, "")
-        nodes = self.nodes.get((code.co_name, code.co_firstlineno), [])
-        if len(nodes) > 1:  # Lambdas that share a line: take the innermost whose body holds all the instructions.
+    def node_of(self, code: types.CodeType) -> Function | None:
+        """A tree of its own."""
+        if code.co_name == "<lambda>":
+            return copy.deepcopy(self._lambda(code))
+        is_function = code.co_flags & _PLAIN_OR_ASYNC == inspect.CO_NEWLOCALS and code.co_name.isidentifier()
+        return self._definition(code) if is_function else None
+
+    def _definition(self, code: types.CodeType) -> Function | None:
+        """It ends before the first line that is indented no further, and is not inside a string or a bracket."""
+        first = code.co_firstlineno - 1
+        depth, last = _indent(self.lines[first]), max(line or 0 for *_, line in code.co_lines())
+        head = "\n" * (first - 1) + "if True:\n" if depth else "\n" * first
+        ends = (at for at in range(last, len(self.lines)) if self.lines[at].lstrip()[:1] not in ("", "#"))
+        for end in itertools.chain((at for at in ends if _indent(self.lines[at]) <= depth), [None]):
+            with contextlib.suppress(SyntaxError):
+                nodes = ast.walk(_tree(head + "".join(self.lines[first:end])))
+                return next((node for node in nodes if isinstance(node, ast.FunctionDef)), None)
+        return None
+
+    @functools.cached_property
+    def _lambdas(self) -> list[ast.Lambda]:
+        return [node for node in ast.walk(_tree(self.text)) if isinstance(node, ast.Lambda)]
+
+    def _lambda(self, code: types.CodeType) -> ast.Lambda | None:
+        nodes = [node for node in self._lambdas if node.lineno == code.co_firstlineno]
+        if len(nodes) > 1:  # They share a line: take the innermost whose body holds all the instructions.
             spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c is not None and (a, c) != (b, d)]
             if not spans:
                 return None
             start, end = min(span[0] for span in spans), max(span[1] for span in spans)
-            bodies = [(node.body, node, owner) for node, owner in nodes if isinstance(node, ast.Lambda)]
             nodes = [
-                (node, owner)
-                for body, node, owner in reversed(bodies)
-                if (body.lineno, body.col_offset) <= start and end <= (body.end_lineno, body.end_col_offset)
+                node
+                for node in reversed(nodes)
+                if (node.body.lineno, node.body.col_offset) <= start
+                and end <= (node.body.end_lineno, node.body.end_col_offset)
             ]
         return nodes[0] if nodes else None
+
+
+def _indent(line: str) -> int:
+    return len(line.lstrip("\f")) - len(line.lstrip())
+
+
+def _tree(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
 
 
 @functools.lru_cache(maxsize=128)
@@ -141,7 +162,8 @@ def _same_code(loaded: types.CodeType, compiled: types.CodeType, node: Function)
     if loaded == compiled:
         return True
     skipped: set[int] = set()
-    if any("@pytest_ar" in code.co_names for code in (loaded, *_codes(loaded))):  # pytest rewrites every `assert`.
+    codes = [loaded, *(code for code, _ in _codes(loaded))]
+    if any("@pytest_ar" in code.co_names for code in codes):  # pytest rewrites every `assert`.
         for statement in ast.walk(node):
             if isinstance(statement, ast.Assert):
                 lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
@@ -157,10 +179,10 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
         seen = seen or not code.co_filename.startswith("<")
         file = _parse(text, flags)
         candidates = file.candidates(code) if file else []
-        for compiled in sorted(candidates, key=lambda other: abs(other.co_firstlineno - code.co_firstlineno)):
-            found = file and file.node_of(compiled)
-            if found and _same_code(code, compiled, found[0]):
-                return found
+        for compiled, owner in sorted(candidates, key=lambda pair: abs(pair[0].co_firstlineno - code.co_firstlineno)):
+            node = file and file.node_of(compiled)
+            if node and _same_code(code, compiled, node):
+                return node, owner
     name = code.co_qualname
     if seen:
         raise Refusal(

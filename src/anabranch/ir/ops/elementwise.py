@@ -15,6 +15,8 @@ from anabranch.ir.types import TensorType
 
 
 def broadcast_shapes(c: Checks, *shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+    if len(distinct := {*map(tuple, shapes)} - {()}) < 2:
+        return distinct.pop() if distinct else ()
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         found = list(dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1))

@@ -5,6 +5,7 @@ The factors, or atoms, are mostly variables. Unlike the facts of `ir.sizes`, the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -125,7 +126,11 @@ def least(size: Size, spans: Mapping[Any, tuple[Size, Size]]) -> Size:
 
 def guess(size: Size) -> int:
     """A stand-in for estimates of cost, which follows the hints of variables that have them."""
-    if isinstance(size, Poly) and any(factor.hint is not None for factor in size.atoms):
+    if isinstance(size, int):
+        return size
+    if all(factor.hint is not None for factor in size.atoms):
+        return sum(math.prod([factor.hint for factor in factors], start=scale) for factors, scale in size.terms)
+    if any(factor.hint is not None for factor in size.atoms):
         size = substitute(size, lambda factor: atom(factor) if factor.hint is None else factor.hint)
     return size if isinstance(size, int) else max(abs(scale) for _, scale in size.terms) * ASSUMED_SIZE
 
