@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -57,15 +58,16 @@ def _chain(m: Machine, conjunction: bool, steps: Sequence[Callable[[], Any]], te
 
 
 def _compare(m: Machine, node: ast.Compare, test: bool = False) -> Any:
-    def rest(left: Any, place: int) -> Any:
-        right = evaluate(m, node.comparators[place])
-        value = operators.compare(m, type(node.ops[place]), left, right)
-        value = operators.truth(m, value) if test else value
-        if place + 1 == len(node.ops):
-            return value
-        return _chain(m, True, [lambda: value, lambda: rest(right, place + 1)], test)
+    return _compare_from(m, node, 0, evaluate(m, node.left), test)
 
-    return rest(evaluate(m, node.left), 0)
+
+def _compare_from(m: Machine, node: ast.Compare, place: int, left: Any, test: bool) -> Any:
+    right = evaluate(m, node.comparators[place])
+    value = operators.compare(m, type(node.ops[place]), left, right)
+    value = operators.truth(m, value) if test else value
+    if place + 1 == len(node.ops):
+        return value
+    return _chain(m, True, [lambda: value, lambda: _compare_from(m, node, place + 1, right, test)], test)
 
 
 def _items(m: Machine, nodes: Sequence[ast.expr]) -> list[Any]:
@@ -82,9 +84,9 @@ class _Spread:
 
 def _spread(m: Machine, items: list[Any], use: Callable[[list[Any]], Any]) -> Any:
     """`use` of the items with the starred ones spread. How many there are may differ from path to path."""
-    place = next((place for place, item in enumerate(items) if type(item) is _Spread), None)
-    if place is None:
+    if _Spread not in (kinds := list(map(type, items))):
         return use(items)
+    place = kinds.index(_Spread)
     parts = iteration.as_tuple(m, items[place].value)
     return m.each(parts, lambda found: _spread(m, [*items[:place], *found, *items[place + 1 :]], use))
 
@@ -119,6 +121,16 @@ def _set(m: Machine, node: ast.Set) -> Any:
     return calls.call(m, set, (made,)) if len(items) > 2 and _is_constant(node) else made
 
 
+def _with_keywords(
+    m: Machine, named: Sequence[tuple[str | None, Any]], kwargs: dict[str, Any], use: Callable[[dict[str, Any]], Any]
+) -> Any:
+    if not named:
+        return use(kwargs)
+    name, value = named[0]
+    add, more = (keywords.spread, value) if name is None else (keywords.join, {name: value})
+    return add(m, kwargs, more, lambda found: _with_keywords(m, named[1:], found, use))
+
+
 def _call(m: Machine, node: ast.Call) -> Any:
     beginning = m.heap.now()
     function = evaluate(m, node.func)
@@ -130,11 +142,7 @@ def _call(m: Machine, node: ast.Call) -> Any:
     if function is zip and len(args) == 1 and type(args[0]) is _Spread and lists.is_open(m, args[0].value):
         function, args = prelude.iterables.transposed, [args[0].value]
 
-    def finish(args: list[Any], place: int, kwargs: dict[str, Any]) -> Any:
-        if place < len(named):
-            name, value = named[place]
-            add, more = (keywords.spread, value) if name is None else (keywords.join, {name: value})
-            return add(m, kwargs, more, lambda found: finish(args, place + 1, found))
+    def finish(args: list[Any], kwargs: dict[str, Any]) -> Any:
         m.locate(getattr(node.func, "end_lineno", None) or node.lineno)
         m.calling, m.own_call = node, m.own_call if m.frame.code.is_internal else node
         m.temporaries = temporaries
@@ -148,7 +156,7 @@ def _call(m: Machine, node: ast.Call) -> Any:
             dropping.release(m, beginning, dying, dropping.held(m, beginning, result), at_once=not is_python)
         return result
 
-    return _spread(m, args, lambda found: finish(found, 0, {}))
+    return _spread(m, args, lambda found: _with_keywords(m, named, {}, functools.partial(finish, found)))
 
 
 def _dict(m: Machine, node: ast.Dict) -> Any:

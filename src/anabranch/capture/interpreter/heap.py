@@ -157,8 +157,11 @@ class Heap:
     def read(self, owner: Any, key: Any) -> Any:
         if self.m.plan.pooled and (row := self.row(owner)):
             return self.m.pools.read(*row, key)
-        value = self.peek(owner, key)
-        if (id(owner), key) in self.surroundings.unread:
+        try:
+            value = self.fields[id(owner)][key]
+        except KeyError:
+            value = self._first_look(owner, key)
+        if (unread := self.surroundings.unread) and (id(owner), key) in unread:
             self.surroundings.read_unread((id(owner), key))
         if self.reads is not None:
             self.reads.append((owner, key, value))
@@ -167,12 +170,15 @@ class Heap:
     def peek(self, owner: Any, key: Any) -> Any:
         """What a slot holds. It is no read of the program's."""
         try:
-            value = self.fields[id(owner)][key]
+            return self.fields[id(owner)][key]
         except KeyError:
-            value = MISSING
-            if id(owner) not in self.born:
-                self.objects[id(owner)] = owner
-                value = self.fields.setdefault(id(owner), {})[key] = self.surroundings.load(owner, key)
+            return self._first_look(owner, key)
+
+    def _first_look(self, owner: Any, key: Any) -> Any:
+        if id(owner) in self.born:
+            return MISSING
+        self.objects[id(owner)] = owner
+        value = self.fields.setdefault(id(owner), {})[key] = self.surroundings.load(owner, key)
         return value
 
     def put(self, slot: Slot, value: Any) -> None:
@@ -212,7 +218,7 @@ class Heap:
                 structure.require(ops.apply("not", when), CaptureError, explain(cause, remedy, self.m.location))
 
     def now(self) -> Moment:
-        return Moment(len(self.journal), self.births)
+        return tuple.__new__(Moment, (len(self.journal), self.births))
 
     def changes(self, moment: Moment) -> dict[Slot, Any]:
         """The slots of older objects that differ from what they were at `moment`, each with its value then."""

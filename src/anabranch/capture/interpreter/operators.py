@@ -190,6 +190,8 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
         )
         return found if op in (ast.Is, ast.In) else ops.apply("not", found)
     name, reflected = COMPARISONS[op]
+    if type(left) is type(right) and type(left) in (int, str):
+        return getattr(operator, name)(left, right)
 
     def otherwise(left: Any, right: Any) -> Any:
         if Text in (type(left), type(right)) and class_of(left) is class_of(right):

@@ -26,7 +26,7 @@ def _place(m: Machine, name: str) -> tuple[Any, Any]:
 
 def present(m: Machine, value: Any, otherwise: Any) -> Any:
     """`value`, or what `otherwise()` gives on the paths where it is missing."""
-    value = m.refine(value)
+    value = m.refine(value) if type(value) is Choice else value
     if value is MISSING or value is DEAD:
         return otherwise()
     if type(value) is Choice:

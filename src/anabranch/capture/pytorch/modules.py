@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -46,15 +47,15 @@ def _call(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _getattr(m: Machine, module: nn.Module, name: str) -> Any:
     # A name is in one table only, so the table that has it now is the only one to guard.
     tables = [table for table in private.MODULE_TABLES if name in vars(module).get(table, ())] or private.MODULE_TABLES
+    return _search(m, module, name, tables)
 
-    def search(rest: Any) -> Any:
-        if not rest:
-            return attributes.absent(m, module, name)
-        table = m.concrete(m.heap.read(module, rest[0]))
-        found = MISSING if table is MISSING else dicts.fetch(m, table, name)
-        return variables.present(m, found, lambda: search(rest[1:]))
 
-    return search(tables)
+def _search(m: Machine, module: nn.Module, name: str, tables: Sequence[str]) -> Any:
+    if not tables:
+        return attributes.absent(m, module, name)
+    table = m.concrete(m.heap.read(module, tables[0]))
+    found = MISSING if table is MISSING else dicts.fetch(m, table, name)
+    return variables.present(m, found, lambda: _search(m, module, name, tables[1:]))
 
 
 @builtin(nn.ModuleList.__getitem__, nn.Sequential.__getitem__)

@@ -162,16 +162,15 @@ def axes_of(address: Size) -> frozenset[Var]:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Each expression once, after its children."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        for child in expr.children():
-            if child not in seen:
-                visit(child)
-        seen[expr] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, seen)
     return list(seen)
+
+
+def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
+    for expr in exprs:
+        if expr not in seen:
+            _visit(expr.children(), seen)
+            seen[expr] = None
 
 
 def substitute(expr: Expr, new: dict[Expr, Expr]) -> Expr:

@@ -239,7 +239,7 @@ class Lowering(Builder):
     def shape(self, node: Node, shape: Sequence[Size]) -> tuple[Size, ...]:
         """Sizes that the program gave for a new tensor."""
         for size in shape if node.fallible else ():
-            if not isinstance(size, int) or size < 0:
+            if not self.ranges.is_natural(size):
                 message = "Trying to create tensor with negative dimension {}"
                 self.require(apply("le", 0, size), RuntimeError, message, size)
         return tuple(shape)

@@ -59,7 +59,7 @@ def _check_operands(low: Lowering, node: Node, fn: str, kind: type, a: Expr, b: 
         low.require(apply("ne", b, 0), ZeroDivisionError, _BY_ZERO[fn, kind])
     if kind is int and fn == "abs":
         low.check(apply("ne", a, -(2**63)), routines.INT_OVERFLOW)
-    if kind is int and fn == "floordiv" and divisor in (None, -1):
+    if kind is int and fn == "floordiv" and divisor in (None, -1) and not low.ranges.is_natural(expressions.as_size(b)):
         low.check(expressions.any_of(apply("ne", a, -(2**63)), apply("ne", b, -1)), routines.INT_OVERFLOW)
     if fn == "shr":
         low.require(apply("le", 0, b), ValueError, "negative shift count")

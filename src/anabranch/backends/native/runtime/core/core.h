@@ -195,6 +195,17 @@ void ab_clear_error(ab_context *cx);
 /* An error keeps the place where it began. */
 #define AB_FAIL_AT(number) ({ cx->error.place = cx->error.place ?: number; goto fail; })
 
+#ifndef __OPTIMIZE__ /* Only very long functions are built like this, and calls are quicker to compile than branches. */
+static inline void ab_drop(ab_context *cx, ab_block **slot) { AB_DROP(*slot); }
+static inline void ab_note_place(ab_context *cx, int number) { cx->error.place = cx->error.place ?: number; }
+#undef AB_DROP
+#undef AB_FAIL_AT
+#undef AB_RARE
+#define AB_DROP(slot) ab_drop(cx, &(slot))
+#define AB_FAIL_AT(number) ({ ab_note_place(cx, number); goto fail; })
+#define AB_RARE(condition) (!!(condition))
+#endif
+
 /* Fill up `fuel`, and fail if the run has been interrupted or the task is no longer wanted. */
 int ab_refuel(ab_context *cx);
 i64 ab_now(void);
