@@ -1,12 +1,13 @@
 """How native programs use threads and memory, and the large kernels beside eager. Every figure is from this run.
 
-python benchmarks/threads.py [threads] [iterations] [flat] [kernels] [peak]
+python benchmarks/threads.py [threads] [overlap] [iterations] [flat] [kernels] [peak]
 """
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import functools
 import gc
 import statistics
 import subprocess
@@ -54,6 +55,24 @@ def threads() -> None:
             call = torch_call(compiled, module, arguments)
             one, two = medians([call, call], [lambda: ab.set_num_threads(1), lambda: ab.set_num_threads(2)])
         print(f"{name:20} {one * 1e3:12.3f} {two * 1e3:12.3f} {one / two:9.2f}", flush=True)
+
+
+def two_loops(a: torch.Tensor, b: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    for _ in range(5000):
+        x = torch.sin(a @ x)
+    for _ in range(5000):
+        y = torch.sin(b @ y)
+    return x + y
+
+
+def overlap() -> None:
+    """Two independent loops of small steps, on one thread and on two."""
+    print(f"{'':20} {'1 thread ms':>12} {'2 threads ms':>12} {'speed-up':>9}")
+    for width in (64, 256):
+        arguments = *torch.randn(2, width, width), *torch.randn(2, width)
+        call = functools.partial(ab.jit(two_loops), *arguments)
+        one, two = medians([call, call], [lambda: ab.set_num_threads(1), lambda: ab.set_num_threads(2)])
+        print(f"{f'width {width}':20} {one * 1e3:12.3f} {two * 1e3:12.3f} {one / two:9.2f}", flush=True)
 
 
 def recurrence(x: torch.Tensor, steps: int) -> torch.Tensor:
@@ -168,7 +187,7 @@ def peak() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (threads, iterations, flat, kernels, peak)}
+    parts = {part.__name__: part for part in (threads, overlap, iterations, flat, kernels, peak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; all by default")
     parser.add_argument("--peak-of", nargs=2, help=argparse.SUPPRESS)

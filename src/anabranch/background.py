@@ -45,6 +45,7 @@ _thread: threading.Thread | None = None
 _groups: set[int] = set()  # Of the processes that it has started.
 _files = forks.lock()
 _is_exiting = False
+is_building = False  # Whether the thread has work.
 
 
 def wait_for_compilation() -> None:
@@ -76,13 +77,13 @@ def collect_if_due() -> None:
 
 def submit(job: Job) -> None:
     """Have the thread do a job. With `ANABRANCH_BACKGROUND=0`, or where no thread can start, do it now."""
-    global _thread
+    global _thread, is_building
     if settings.builds_in_background():
         with forks.no_fork, contextlib.suppress(RuntimeError):
             if _thread is None and not _is_exiting:
                 started = threading.Thread(target=_serve, name="anabranch compilation", daemon=True)
                 started.start()
-                _thread = started
+                _thread, is_building = started, True
             _jobs.append(job)
             return
     do_now(job)
@@ -94,11 +95,11 @@ def do_now(job: Job) -> None:
 
 
 def _serve() -> None:
-    global _thread
+    global _thread, is_building
     while True:
         with forks.no_fork:
             if not _jobs or _is_exiting:
-                _thread = None
+                _thread, is_building = None, False
                 return
         try:
             _attempt(_jobs[0])
@@ -174,8 +175,8 @@ def _stop() -> None:
 @forks.in_child
 def _forget_thread() -> None:
     """A child asks again for the versions that it needs."""
-    global _thread
-    _thread = None
+    global _thread, is_building
+    _thread, is_building = None, False
     _jobs.clear()
     _groups.clear()
     failures.clear()

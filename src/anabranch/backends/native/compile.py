@@ -33,6 +33,7 @@ from anabranch.passes.masked_updates import densify_masked_updates
 from anabranch.passes.narrow_types import widen_narrow_types
 from anabranch.passes.one_hot import scatter_one_hot_products
 from anabranch.passes.split_branches import split_branches
+from anabranch.schedule.stages import LIGHT_COST
 
 MAX_RANK = 32
 GRAPH_PASSES: list[Callable[[Module], Module]] = [densify_masked_updates, scatter_one_hot_products, split_branches]
@@ -66,6 +67,13 @@ class Generated:
     def loop_ir(self) -> str:
         """The program after all passes, as text."""
         return program_text(self.program)
+
+    @property
+    def tunable_share(self) -> float:
+        """The part of the expected time that other code could shorten: all but long calls of the runtime's kernels."""
+        body = self.program.functions[loops.MAIN]
+        fixed = sum(loops.cost(each, lambda x: isinstance(x, loops.Call) and x.cost > LIGHT_COST) for each in body)
+        return 1 - fixed / sum(map(loops.cost, body))
 
     @property
     def schedule(self) -> str:

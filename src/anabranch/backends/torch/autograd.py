@@ -141,10 +141,10 @@ class _Differentiable:
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
         self.frees = not all(value.is_scalar for value in residuals)
-        # Native code can keep its lists to itself, where the backward pass is native too.
-        has_lists = any(x.is_list for x in residuals)
-        self.holds = has_lists and hasattr(forward, "hold") and hasattr(self.backward, "hold")
-        self.forward: Runner = forward.hold(self.first_residual) if self.holds else forward
+        # Native code hands its residuals over without a copy. Lists stay native, so the backward pass must be too.
+        self.holds = any(x.is_list for x in residuals) and hasattr(forward, "hold") and hasattr(self.backward, "hold")
+        can_hold = self.holds or (hasattr(forward, "hold") and not any(x.is_list for x in residuals))
+        self.forward: Runner = forward.hold(self.first_residual) if can_hold else forward
         used = {node.op for node in self.module.walk()}
         self.calls_python = ops.opaque in used
         self.has_custom = ops.custom_gradient in used  # Such a backward function may give a constant or a saved tensor.

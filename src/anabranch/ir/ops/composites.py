@@ -244,22 +244,42 @@ def _window_counts(c: Checks, shape: Sequence[Any], *geometry: Sequence[Any]) ->
 
 
 def windows(x: Value, fill: Any, kernel: Sequence[Any], stride: Ints, padding: Ints, dilation: Ints) -> Value:
-    """The sliding windows of [batch, channels, *space], as [*places, *kernel, batch, channels]."""
+    """The sliding windows of [batch, channels, *space, *rest], as [*places, *kernel, batch, channels, *rest]."""
     space = len(kernel)
+    axes = tuple(range(2, 2 + space))
     if any(padding):
-        shape = [*x.shape[:2], *(size + 2 * pad for size, pad in zip(x.shape[2:], padding, strict=True))]
-        bounds = [bound for size, pad in zip(x.shape[2:], padding, strict=True) for bound in (pad, size, 1)]
-        base = full(fill, *shape, dtype=x.dtype, device=x.device)
-        x = update(base, x, *bounds, axes=tuple(range(2, x.rank)), combine="set")
+        padded = [x.size(axis) + 2 * pad for axis, pad in zip(axes, padding, strict=True)]
+        bounds = [bound for axis, pad in zip(axes, padding, strict=True) for bound in (pad, x.size(axis), 1)]
+        base = full(fill, *x.shape[:2], *padded, *x.shape[2 + space :], dtype=x.dtype, device=x.device)
+        x = update(base, x, *bounds, axes=axes, combine="set")
 
     def steps(count: Any, step: int, axis: int) -> Value:
         return reshape(iota(count, device=x.device) * step, *(count if at == axis else 1 for at in range(2 * space)))
 
     indices = []
-    for axis, size in enumerate(x.shape[2:]):
+    for axis, size in enumerate(x.shape[2 : 2 + space]):
         count = (size - dilation[axis] * (kernel[axis] - 1) - 1) // stride[axis] + 1
         indices.append(steps(count, stride[axis], axis) + steps(kernel[axis], dilation[axis], space + axis))
-    return index(permute(x, dims=(*range(2, x.rank), 0, 1)), *indices, wrap=False, error="RuntimeError")
+    return index(permute(x, dims=(*axes, 0, 1, *range(2 + space, x.rank))), *indices, wrap=False, error="RuntimeError")
+
+
+def as_planes(x: Value, taps: Any, stride: int, padding: int, dilation: int) -> Value:
+    """[batch, channels, depth, *rest] as [batch, places, channels * taps, *rest], for a convolution over the rest."""
+    found = windows(x, 0, [taps], (stride,), (padding,), (dilation,))
+    found = permute(found, dims=(2, 0, 3, 1, *range(4, found.rank)))
+    return reshape(found, *found.shape[:2], x.size(1) * taps, *x.shape[3:])
+
+
+def within_planes(stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Ints]:
+    return {"stride": stride[1:], "padding": padding[1:], "dilation": dilation[1:]}
+
+
+def merge_batch(x: Value) -> Value:
+    return reshape(x, x.size(0) * x.size(1), *x.shape[2:])
+
+
+def swap_depth(x: Value) -> Value:
+    return permute(x, dims=(0, 2, 1, *range(3, x.rank)))
 
 
 @primitive()
@@ -287,6 +307,11 @@ def conv(
 @conv.decomposes
 def _conv(x: Value, weight: Value, *bias: Value, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Value:
     (outputs, inputs, *kernel), space = weight.shape, x.rank - 2
+    if space > 2:
+        planes = as_planes(x, kernel[0], stride[0], padding[0], dilation[0])
+        flat = reshape(weight, outputs, inputs * kernel[0], *kernel[1:])
+        found = conv(merge_batch(planes), flat, *bias, **within_planes(stride, padding, dilation), groups=groups)
+        return swap_depth(reshape(found, *planes.shape[:2], *found.shape[1:]))
     patches = windows(x, 0, kernel, stride, padding, dilation)
     places, depth = patches.shape[:space], inputs * product(kernel)
     patches = permute(patches, dims=(2 * space, 2 * space + 1, *range(space, 2 * space), *range(space)))

@@ -14,7 +14,7 @@ from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
 from anabranch.ir.ops.arithmetic import apply, product
-from anabranch.ir.ops.composites import Ints, conv, max_pool, windows
+from anabranch.ir.ops.composites import Ints, as_planes, conv, max_pool, merge_batch, swap_depth, windows, within_planes
 from anabranch.ir.ops.movement import index_put, permute, reshape, slice_, unsqueeze
 from anabranch.ir.ops.reductions import arg_reduce, matmul
 from anabranch.ir.ops.tensors import full, iota
@@ -22,9 +22,9 @@ from anabranch.ir.types import ScalarType, TensorType, Type
 
 
 def overlap_add(patches: Value, shape: Sequence[Any], stride: Ints, padding: Ints, dilation: Ints) -> Value:
-    """Sum [batch, channels, *kernel, *places] into [batch, channels, *shape]. It is the transpose of `windows`."""
+    """Sum [batch, channels, *kernel, *places, *rest] into [batch, channels, *shape, *rest]: `windows` transposed."""
     space = len(shape)
-    patches = permute(patches, dims=(*range(2, patches.rank), 0, 1))
+    patches = permute(patches, dims=(*range(2, 2 + 2 * space), 0, 1, *range(2 + 2 * space, patches.rank)))
 
     def steps(axis: int, step: int) -> Value:
         count = patches.size(axis)
@@ -34,12 +34,12 @@ def overlap_add(patches: Value, shape: Sequence[Any], stride: Ints, padding: Int
 
     places = [steps(axis, dilation[axis]) + steps(space + axis, stride[axis]) for axis in range(space)]
     padded = [size + 2 * margin for size, margin in zip(shape, padding, strict=True)]
-    result = full(0, *padded, *patches.shape[-2:], dtype=patches.dtype, device=patches.device)
+    result = full(0, *padded, *patches.shape[2 * space :], dtype=patches.dtype, device=patches.device)
     result = index_put(result, patches, *places, combine="add", wrap=False, error="RuntimeError")
     if any(padding):
         bounds = [bound for margin, size in zip(padding, shape, strict=True) for bound in (margin, size, 1)]
         result = slice_(result, *bounds, axes=tuple(range(space)))
-    return permute(result, dims=(space, space + 1, *range(space)))
+    return permute(result, dims=(space, space + 1, *range(space), *range(space + 2, result.rank)))
 
 
 def _lengths(c: Checks, given: Sequence[Any]) -> list[Any]:
@@ -76,6 +76,12 @@ def conv_transpose(
 @conv_transpose.decomposes
 def _conv_transpose(g: Value, weight: Value, *space: Value, groups: int, **geometry: Ints) -> Value:
     (batch, _, *places), (outputs, inputs, *kernel) = g.shape, weight.shape
+    if len(space) > 2:
+        flat = reshape(weight, outputs, inputs * kernel[0], *kernel[1:])
+        found = conv_transpose(merge_batch(swap_depth(g)), flat, *space[1:], **within_planes(**geometry), groups=groups)
+        patches = reshape(found, batch, places[0], groups * inputs, kernel[0], *space[1:])
+        patches = permute(patches, dims=(0, 2, 3, 1, *range(4, patches.rank)))
+        return overlap_add(patches, space[:1], **{name: each[:1] for name, each in geometry.items()})
     filters = permute(reshape(weight, groups, outputs // groups, inputs * product(kernel)), dims=(0, 2, 1))
     patches = matmul(filters, reshape(g, batch, groups, outputs // groups, product(places)))
     return overlap_add(reshape(patches, batch, groups * inputs, *kernel, *places), space, **geometry)
@@ -105,6 +111,11 @@ def _conv_weight_gradient(
 ) -> Value:
     """A convolution of `x` by `g` in which the batch takes the place of the channels."""
     (batch, channels, *shape), space = x.shape, tuple(range(2, x.rank))
+    if len(space) > 2:
+        planes = merge_batch(as_planes(x, kernel[0], stride[0], padding[0], dilation[0]))
+        geometry = within_planes(stride, padding, dilation)
+        found = conv_weight_gradient(planes, merge_batch(swap_depth(g)), *kernel[1:], **geometry, groups=groups)
+        return reshape(found, g.size(1), channels // groups, *kernel)
     images = permute(reshape(x, batch, groups, channels // groups, *shape), dims=(2, 1, 0, *range(3, x.rank + 1)))
     images = reshape(images, channels // groups, groups * batch, *shape)
     found = conv(

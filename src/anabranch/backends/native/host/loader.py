@@ -71,6 +71,7 @@ class Version:
         program = generated.program
         library = link.load(generated.code.units(baseline), beside=["python.c"])
         self.timers, self.schedule = generated.code.control.timers, generated.schedule
+        self.tunable_share = generated.tunable_share
         sizes: list[int] = []
         twins: dict[Any, int] = {}  # A word of a defined input that has each open size.
         for place, param in enumerate(module.main.params):

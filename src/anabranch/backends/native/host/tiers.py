@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch import background, forks, settings
+from anabranch import background, forks, processors, settings
 from anabranch.backends import timeline
 from anabranch.backends.host import Commit, targets_of
 from anabranch.backends.native.build import link
@@ -25,6 +25,8 @@ MOST_VERSIONS = 8
 _SMALL_MODULE = 1000  # Nodes.
 _MANY_INPUTS = 100  # Of open sizes. Python checks each at every call of the general code, which takes milliseconds.
 _SHORT_CALL, _SHORT_FIRST_CALL = 1e-3, 1e-2  # Seconds.
+_LEAST_SHARE = 0.1  # Of a call's time, that a version is taken to shorten.
+_SAMPLING = 32  # As in python.c: of so many calls that the fast path gives to general code, one is left to be counted.
 _MOST_SIZES = 256
 _FAILURE = "a program could not be specialised for its sizes, so it keeps its general code"
 Sizes = dict[tuple[int, int | None], sizes.Dim]  # By input and axis. An int has no axis.
@@ -43,7 +45,8 @@ class Runner:
     """The general code serves all sizes. Sizes that come again and again get a version of their own.
 
     The first such version of a small module with short calls comes after a few calls. Any other waits until its sizes
-    have taken as long to run as a version takes to build, so compiling never costs much more than running.
+    have taken as long to run as a version takes to build, so compiling never costs much more than running. Time in
+    large products and convolutions does not count, as no version shortens it.
     Where sizes keep changing, one version knows just those that do not, which may be none. So the first general code
     never stays in heavy use, and is built as a baseline tier, with less optimisation.
 
@@ -64,7 +67,7 @@ class Runner:
         self._specialises_first_call = is_small and has_control_flow and settings.builds_in_background()
         self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
         first = self._build(self._fixed, baseline=bool(self._open))
-        self.schedule = first.schedule
+        self.schedule, self._tunable_share = first.schedule, max(first.tunable_share, _LEAST_SHARE)
         self._general: tuple[Any, ...] = (first.pair,)  # The versions that leave sizes open, best first.
         self._special: tuple[Any, ...] = ()
         self._run, self._functions = loader.entry(), loader.array_functions(arrays)
@@ -76,18 +79,13 @@ class Runner:
         self._steady_heat: list[float] | None = [0, 0.0]  # None once there is a version for them.
         self._specialises_early = len(self._open) > _MANY_INPUTS or is_small
         self._ints = specialisation.ints_that_are_sizes(module)
-        self._parts: list[Any] = [
-            () if self._open or self._ints else self._general,
-            self._functions,
-            None,
-            _USUAL,
-            False,
-        ]
+        final = () if self._open or self._ints else self._general
+        self._parts: list[Any] = [final, self._functions, None, _USUAL, False, final]
 
     def __call__(
         self, inputs: Sequence[Any], commit: Commit | None = None, first_held: int = sys.maxsize
     ) -> Sequence[Any]:
-        if (settings.chosen_threads, settings.library_thread_limit()) != _limits:
+        if (settings.chosen_threads, settings.library_thread_limit(), background.is_building) != _limits:
             _resize_thread_pool()
         if timeline.spans is not None:
             return self._profile(inputs, commit, first_held, timeline.spans)
@@ -110,7 +108,7 @@ class Runner:
         return loader.entry(self._parts)
 
     def hold(self, first: int) -> Any:
-        """A runner whose lists from this result on stay native, as handles that any native runner takes as inputs."""
+        """A runner whose results from this one on stay in native memory. Lists are handles for native runners."""
         return functools.partial(self, first_held=first)
 
     @property
@@ -146,7 +144,13 @@ class Runner:
 
     def _add_special(self, known: Sizes) -> None:
         pair = self._build(known).pair
-        self._parts[0] = self._special = *self._special, pair
+        self._special = *self._special, pair
+        self._update_fast_path()
+
+    def _update_fast_path(self) -> None:
+        """It takes general code too, once that is as good as it will get."""
+        self._parts[0] = self._special
+        self._parts[5] = (*self._special, *(self._general[:1] if self._steady_heat is None else ()))
 
     def _add_steady(self, known: Sizes) -> None:
         """Its calls still count towards versions for all their sizes."""
@@ -154,6 +158,7 @@ class Runner:
         with self._lock:
             self._general = pair, *self._general
             self._steady_heat = None if known == self._steady else self._steady_heat
+            self._update_fast_path()
 
     def _run_general(self, inputs: Sequence[Any], commit: Commit | None, first_held: int) -> Sequence[Any]:
         if background.failures:
@@ -180,7 +185,7 @@ class Runner:
             with forks.no_fork:
                 background.warming.add(self)
             background.collect_if_due()
-            self._specialises_first_call &= seconds < _SHORT_FIRST_CALL
+            self._specialises_first_call &= seconds < _SHORT_FIRST_CALL and self._tunable_share > 0.5
             if self._specialises_first_call:
                 self._job = background.Job(functools.partial(self._add_special, self._sizes(shapes, ints)), _FAILURE)
                 background.do_now(self._job)
@@ -192,9 +197,11 @@ class Runner:
         if len(self._heat) > _MOST_SIZES:
             self._heat.clear()
         self._latest = shapes, ints
+        is_sampled = self._parts[2] is not None and len(self._parts[5]) > len(self._special)
+        weight = self._tunable_share * (_SAMPLING if is_sampled else 1)
         heats = [self._heat.setdefault(key, [0, 0.0]) for key in {(shapes, ints), (shapes, ())}]
         for heat in filter(None, [*heats, self._steady_heat]):
-            heat[:] = heat[0] + 1, heat[1] + seconds
+            heat[:] = heat[0] + 1, heat[1] + seconds * weight
         is_short = seconds < _SHORT_CALL or not settings.builds_in_background()
         from_first_call = 1 if self._specialises_first_call else 0  # That version does not use up the early one.
         is_early = is_short and self._specialises_early and len(self._special) <= from_first_call
@@ -245,9 +252,16 @@ class Runner:
 
 
 def _resize_thread_pool() -> None:
+    """A build gets a core of its own. A thread that shared one with it would hold up the others at each kernel."""
     global _limits
-    chosen, limit = settings.chosen_threads, settings.library_thread_limit()
-    link.load_shared("thread_pool.c").ab_set_threads(settings.get_num_threads())
-    _limits = chosen, limit
+    chosen, limit, is_building = settings.chosen_threads, settings.library_thread_limit(), background.is_building
+    _limits = chosen, limit, is_building
+    count = settings.get_num_threads()
+    link.load_shared("thread_pool.c").ab_set_threads(count - (is_building and count == processors.available()))
     ask_limit = getattr(sys.modules.get("torch"), "get_num_threads", settings.library_thread_limit)
-    _USUAL[0] = (vars(settings), "chosen_threads", chosen), (vars(timeline), "spans", None), (ask_limit, limit)
+    _USUAL[0] = (
+        (vars(settings), "chosen_threads", chosen),
+        (vars(background), "is_building", is_building),
+        (vars(timeline), "spans", None),
+        (ask_limit, limit),
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,14 @@ class Statement:
 
 
 Block = list[Statement]
+
+
+def cost(statement: Statement, counts: Callable[[Statement], bool] = lambda statement: True) -> float:
+    """The expected nanoseconds, with the dearer side of each branch."""
+    if not statement.blocks:
+        return statement.cost * counts(statement)
+    dearest = max(sum(cost(each, counts) for each in block) for block in statement.blocks)
+    return dearest * (statement.expected_iterations if isinstance(statement, While) else 1)
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:

@@ -29,16 +29,9 @@ def parallelise(function: Block, program: loops.Program) -> None:
             block[:] = statements
 
 
-def _cost(statement: loops.Statement) -> float:
-    if not statement.blocks:
-        return statement.cost
-    dearest = max(sum(map(_cost, block)) for block in statement.blocks)
-    return dearest * (statement.expected_iterations if isinstance(statement, loops.While) else 1)
-
-
 def _own_cost(statement: loops.Statement) -> float:
     """One kernel that splits gains nothing from overlap. A branch or loop of them does: it needs fewer hand-offs."""
-    return min(statement.cost, LIGHT_COST / 2) if statement.is_threaded else _cost(statement)
+    return min(statement.cost, LIGHT_COST / 2) if statement.is_threaded else loops.cost(statement)
 
 
 def _is_promising(block: Block) -> bool:

@@ -40,7 +40,7 @@ AB_INLINE void tile(int rows, int vectors, const float *a, const int64_t *a_rows
     AB_UNROLL for (int i = 0; i < rows; i++) {
         from[i] = a + a_rows[ab_least(i, last)];
         __asm__("" : "+r"(from[i])); /* Or the compiler adds `a` again at each step. */
-        AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = accumulate ? to[i * vectors + j] : ab_splat_f32(0);
+        AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = ab_splat_f32(0);
     }
 #pragma GCC unroll 2
     for (const int64_t *end = steps + k; steps < end; steps++, b += vectors) {
@@ -50,7 +50,8 @@ AB_INLINE void tile(int rows, int vectors, const float *a, const int64_t *a_rows
             AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = ab_fma_f32(x, y[j], sums[i][j]);
         }
     }
-    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) to[i * vectors + j] = sums[i][j];
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++, to++)
+        *to = accumulate ? *to + sums[i][j] : sums[i][j]; /* Partial sums round less than one long sum. */
 }
 
 typedef void block_function(const float *a, const int64_t *a_rows, int64_t count, const int64_t *steps, int64_t k,

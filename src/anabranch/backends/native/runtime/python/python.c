@@ -27,8 +27,11 @@ typedef struct {
  * without arguments for rank 0, and one that takes the sizes one by one. */
 enum { ROW_MAJOR, SEED, ADOPT, CHANGED, MAKERS };
 
-/* A result of this size is handed over instead of copied. */
+/* From which size on a tensor is handed over instead of copied. The caller may want to resize a result. */
 #define LARGE_RESULT (1 << 20)
+#define LARGE_HELD (32 << 10)
+#define NEVER INT64_MAX
+enum { SAMPLING = 32 };
 
 typedef struct {
     ab_inputs memory; /* First, for `ab_input`. */
@@ -290,8 +293,8 @@ static PyObject *adopted(call *c, const ab_word *row, int dtype, PyObject *sizes
     return array;
 }
 
-/* With `last`, the run has no further use for the tensor. */
-static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int last) {
+/* One of at least `large` bytes is handed over, so the run must have no further use for it. */
+static PyObject *make_tensor(call *c, const char *type, const ab_word *row, i64 large) {
     int rank = type[1] - '0', dtype = strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES;
     i64 bytes = bytes_of(type, row);
     if (rank && !row[1].p) return another(NONE);
@@ -299,7 +302,7 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int 
     if (array) return another(array);
     if (!(sizes = PyTuple_New(rank))) return NULL;
     for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
-    int adopts = last && bytes >= LARGE_RESULT && row->p && ab_alone(row->p);
+    int adopts = bytes >= large && row->p && ab_alone(row->p);
     array = adopts ? adopted(c, row, dtype, sizes)
                    : PyObject_CallObject(PyTuple_GetItem(c->arrays, MAKERS + 2 * dtype + (rank > 0)), sizes);
     Py_DecRef(sizes);
@@ -311,15 +314,15 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, int 
     return Py_DecRef(array), NULL;
 }
 
-static PyObject *make_value(call *c, const char *type, const ab_word *row, int last) {
+static PyObject *make_value(call *c, const char *type, const ab_word *row, i64 large) {
     if (*type == 'I') return PyLong_FromLongLong(row->i64);
     if (*type == 'F') return PyFloat_FromDouble(row->f64);
     if (*type == 'B') return PyBool_FromLong(row->b8);
-    if (*type != 'L') return make_tensor(c, type, row, last);
+    if (*type != 'L') return make_tensor(c, type, row, large);
     const ab_block *list = row->p;
     PyObject *made = list ? PyList_New(list->length) : another(NONE);
     for (i64 place = 0; made && list && place < list->length; place++) {
-        PyObject *item = make_value(c, type + 1, list->words + place * list->width, 0);
+        PyObject *item = make_value(c, type + 1, list->words + place * list->width, NEVER);
         if (!item) return Py_DecRef(made), NULL;
         PyList_SetItem(made, place, item);
     }
@@ -333,13 +336,14 @@ static PyObject *make_held(call *c, ab_block *list) {
     return held;
 }
 
-static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held, int last) {
+static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held, i64 large) {
     ssize count = 0;
     for (const char *type = types; *type; type = ab_next_type(type)) count++;
     PyObject *made = PyList_New(count);
     for (ssize place = 0; made && *types; place++, row += ab_type_words(types), types = ab_next_type(types)) {
-        PyObject *item =
-            place >= first_held && *types == 'L' && row->p ? make_held(c, row->p) : make_value(c, types, row, last);
+        int is_held = place >= first_held;
+        PyObject *item = is_held && *types == 'L' && row->p ? make_held(c, row->p)
+                                                            : make_value(c, types, row, is_held ? LARGE_HELD : large);
         if (!item) return Py_DecRef(made), NULL;
         PyList_SetItem(made, place, item);
     }
@@ -356,7 +360,7 @@ static int commit(call *c) {
     for (ssize place = 0; *type && !failed && c->commit != NONE;
          place++, row += ab_type_words(type), type = ab_next_type(type)) {
         if (!run->stored[place]) continue;
-        PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row, 0);
+        PyObject *key = PyLong_FromLongLong(place), *value = make_value(c, type, row, NEVER);
         failed = !key || !value || (!values && !(values = PyDict_New())) || PyDict_SetItem(values, key, value);
         Py_DecRef(key), Py_DecRef(value);
         run->stored[place] = 0;
@@ -396,7 +400,7 @@ static int leave_python(ab_context *cx, call *c, int failed) {
 }
 
 static PyObject *visit(call *c, int site, const char *types, const ab_word *row) {
-    PyObject *operands = make_row(c, types, row, INT64_MAX, 0);
+    PyObject *operands = make_row(c, types, row, NEVER, NEVER);
     PyObject *answer = operands ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->sites, site), operands, NULL) : NULL;
     return Py_DecRef(operands), answer;
 }
@@ -515,7 +519,7 @@ static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held,
         if (failed) raise_failure(&c);
         else failed = report_changes(&c);
         ab_release_row(context.heap, program->results, run.stores);
-        if (!failed) answer = make_row(&c, program->results, results, first_held, 1);
+        if (!failed) answer = make_row(&c, program->results, results, first_held, LARGE_RESULT);
         ab_release_row(context.heap, program->results, results);
         forget_failure(&c);
     }
@@ -569,12 +573,16 @@ static int is_broken(PyObject *condition) {
 
 /* attempt(inputs[, commit]) is `run` for the plainest call, and gives None for any other. `self` is a list: the
  * versions, the arrays, a function that says whether gradients may be needed, a list whose item is a tuple of
- * conditions that must hold, and whether all inputs must be defined. */
+ * conditions that must hold, whether all inputs must be defined, and the versions with general code after them. Now and
+ * then it leaves that code out, so that the caller sees which sizes come. */
 static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
     if (count != 1 && count != 2) return refuse(PyExc_TypeError, "attempt takes one or two arguments"), NULL;
     int demands = ROW_MAJOR_AND_APART | DEFINED * PyObject_IsTrue(PyList_GetItem(self, 4));
     PyObject *commit = count == 2 ? given[1] : NONE;
-    PyObject *conditions = PySequence_GetItem(PyList_GetItem(self, 3), 0), *versions = PySequence_GetItem(self, 0);
+    static _Thread_local uint32_t noise; /* A plain count might keep meeting the same one of several programs. */
+    int is_sample = (noise = noise * 1664525 + 1013904223) < UINT32_MAX / SAMPLING;
+    PyObject *conditions = PySequence_GetItem(PyList_GetItem(self, 3), 0);
+    PyObject *versions = PySequence_GetItem(self, is_sample ? 0 : 5);
     PyObject *answer;
     int declines = !PyTuple_Size(versions);
     for (ssize place = PyTuple_Size(conditions); place-- && !declines;)
