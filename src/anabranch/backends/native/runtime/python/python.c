@@ -184,7 +184,12 @@ static int read_value(call *c, const char *type, PyObject *object, ab_word *row,
     ssize length = PyTuple_Size(items);
     if (!failed && ab_list_new(c->cx, (ab_block **)&row->p, width, ab_type_owns(type), length))
         failed = out_of_memory(c);
-    for (ab_block *list = row->p; !failed && list->length < length;) {
+    ab_block *list = row->p;
+    for (PyObject *item; *type == 'F' && !failed && list->length < length; list->length++) {
+        if ((item = PyTuple_GetItem(items, list->length)) == NONE) break;
+        failed = (list->words[list->length].f64 = PyFloat_AsDouble(item)) == -1 && PyErr_Occurred();
+    }
+    while (!failed && list->length < length) {
         ab_word *item = memset(list->words + list->length * width, 0, width * sizeof *item);
         failed = read_value(c, type, PyTuple_GetItem(items, list->length++), item, copy);
     }
