@@ -231,3 +231,29 @@ def test_what_is_kept_before_an_error_is_the_same_tensor(backend):
     with pytest.raises(ValueError):
         ab.jit(keep, backend=backend)(x := torch.ones(2), 1)
     assert kept.given is x and kept.first is kept.second and kept.first.tolist() == [2, 2]
+
+
+def kept_or_replaced(x):
+    y = x if x.sum() > 0 else x * 2
+    z = y
+    while z.abs().sum() > 4:
+        z = z / 2 if z[0] > 0 else x / 4
+    a, b = x, x + 1
+    for _ in range(int(x[1].abs())):
+        a, b = b, a
+    return y is x, z is x, z is not y, a is x, x is b
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_whether_a_branch_or_a_loop_kept_a_tensor(backend):
+    compiled = ab.jit(kept_or_replaced, backend=backend)
+    for pair in [(1.0, 0.0), (1.0, 1.0), (-1.0, 0.0), (9.0, 2.0), (-9.0, 3.0)]:
+        assert compiled(torch.tensor(pair)) == kept_or_replaced(torch.tensor(pair))
+    assert compiled.captures == 1
+
+
+def test_truncated_normal_draws():
+    def noise(x):
+        return torch.nn.init.trunc_normal_(torch.empty_like(x), a=-0.6, b=0.8)
+
+    torch.testing.assert_close(*(torch.manual_seed(0) and run(torch.ones(5, 7)) for run in (ab.jit(noise), noise)))

@@ -42,7 +42,7 @@ def leaves_grad_off(x):
 
 
 def same_tensor_by_path(x):
-    return (x if x.sum() > 0 else x * 2) is x
+    return [x, x * 2][x.argmax()] is [x * 3, x][x.argmin()]
 
 
 REFUSED = {

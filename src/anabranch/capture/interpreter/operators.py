@@ -170,7 +170,7 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
         if type(left) is type(right) is Array:
             return m.operation(lambda: arrays.identical(m, left, right))
         if is_tensor(left) and is_tensor(right):
-            return m.identities.identical(left, right)
+            return m.identities.identical_at_run_time(left, right)
         if is_number(left) and is_number(right) and Value in (type(left), type(right)):
             return ops.kind_of(left) is ops.kind_of(right) and ops.apply("eq", left, right)
         if type(left) is type(right) is Attributes:

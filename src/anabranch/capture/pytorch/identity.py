@@ -17,7 +17,7 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import is_tensor
 from anabranch.capture.world.outside import Input, Source, Spec
 from anabranch.guards import Path, Predicate
-from anabranch.ir import Location, Module, Node, Value, ops
+from anabranch.ir import BOOL, Location, Module, Node, Region, Value, as_value, ops, structure
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -93,7 +93,7 @@ class Flows:
             sides = [(ends, starts) for ends in (node.results, body.params) for starts in (node.operands, body.results)]
             return [pair for ends, starts in sides for pair in zip(ends, starts[1:], strict=True)]
         pairs = [(result, operand) for result in node.results for operand in node.operands]
-        if "callee" in node.attrs:
+        if node.attrs.get("callee") in module.functions:
             pairs += zip(module.functions[node.attrs["callee"]].params, node.operands, strict=False)
         return pairs
 
@@ -104,6 +104,63 @@ class Flows:
             found |= new
             pending += new
         return found
+
+
+def _picked_from(value: Value) -> set[Value]:
+    """The tensors that branches and loops may have handed on as this one."""
+    found, pending = set[Value](), [value]
+    for each in pending:
+        if node := each.made_by(ops.if_, ops.loop):
+            flows = Flows(Module({"main": Region(nodes=[node])}))
+            new = flows.origins(each).intersection(node.inputs()) - found
+            found |= new
+            pending += new
+    return found
+
+
+class _Tracker:
+    """Makes branches and loops pass on a bool beside a tensor, which says whether that is the `wanted` one."""
+
+    def __init__(self, identities: Identities, wanted: Value) -> None:
+        self.identities, self.wanted = identities, wanted
+        self.flags: dict[Value, Any] = {}
+        self.loops: dict[Value, Node] = {}  # By parameter.
+
+    def flag(self, value: Value) -> Any:
+        if value not in self.flags:
+            node = self.loops.get(value) or value.made_by(ops.if_, ops.loop)
+            if node is None or value is self.wanted:
+                self.flags[value] = not structure.is_undefined(value) and self.identities.identical(self.wanted, value)
+            elif node.op is ops.if_:
+                place, self.flags[value] = node.results.index(value), self._new_result(node)
+                at = len(node.results) - 1
+                for side in node.regions:
+                    side.results.append(self.flags[value])  # It holds the place meanwhile.
+                for side in node.regions:
+                    side.results[at] = self._inside(side, self.flag(side.results[place]))
+            else:
+                self._carry(node, (node.results if value.node else node.regions[0].params).index(value))
+        return self.flags[value]
+
+    def _carry(self, loop: Node, place: int) -> None:
+        (body,) = loop.regions
+        self.loops.update(dict.fromkeys(body.params, loop))
+        result, param, at = self._new_result(loop), Value(BOOL), len(loop.operands)
+        self.flags.update({loop.results[place]: result, body.params[place]: param})
+        body.params.append(param)
+        loop.operands.append(param)  # These hold the places meanwhile.
+        body.results.append(param)
+        loop.operands[at] = self._inside(self.identities.m.boundary.prologue, self.flag(loop.operands[place + 1]))
+        body.results[at] = self._inside(body, self.flag(body.results[place + 1]))
+
+    @staticmethod
+    def _new_result(node: Node) -> Value:
+        node.results.append(Value(BOOL, node))
+        return node.results[-1]
+
+    def _inside(self, region: Region, flag: Any) -> Value:
+        with self.identities.m.inside(region, closed=True):
+            return as_value(flag)
 
 
 def _count_distinct(values: Iterable[Any]) -> int:
@@ -135,6 +192,14 @@ class Identities:
         problem = f"is {'no longer' if same else 'now'} {second.source.label}"
         self.m.outside.guard(first.source, Predicate.IS if same else Predicate.IS_NOT, second.source.path, problem)
         return same
+
+    def identical_at_run_time(self, a: Value, b: Value) -> Any:
+        """The same as a bool of the graph, where a branch or a loop that has ended picked one of the two."""
+        a, b = self.renamed.get(a, a), self.renamed.get(b, b)
+        for picked, other in ((a, b), (b, a)):
+            if other in _picked_from(picked):
+                return _Tracker(self, other).flag(picked)
+        return self.identical(a, b)
 
     def as_given(self, value: Value) -> Value:
         """The argument itself, if this is what `requires_grad_` made of one."""

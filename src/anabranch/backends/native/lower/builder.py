@@ -196,9 +196,9 @@ class Builder:
         if isinstance(x, Stored):
             return x
         origins = {part.buffer for part in tensors.parts(x) if isinstance(part, Stored)}
-        axis = None if by_rows else layout.long_axis(x.shape)
-        has_choice = axis is not None and affine.product(x.shape[axis + 1 :]) != 1
-        copy = self._by_rows_or_columns(x, axis) if axis is not None and has_choice else self.copies(x)[0]
+        choices = () if by_rows else (layout.long_axis(x.shape), layout.inner_axis(x))
+        axes = [axis for axis in choices if axis is not None and affine.product(x.shape[axis + 1 :]) != 1]
+        copy = self._by_rows_or_columns(x, axes[0]) if axes else self.copies(x)[0]
         x.copy, self.origins[copy.buffer] = (copy, self.scopes[-1]), origins
         return copy
 
@@ -218,7 +218,7 @@ class Builder:
         return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)), spanned
 
     def _by_rows_or_columns(self, x: Tensor, axis: int) -> Stored:
-        """A copy of short rows, by columns if that is clearly quicker to make."""
+        """A copy, with `axis` innermost if that is clearly quicker to make."""
         strides, spanned = self.by_columns(x.shape, axis)
         rows = self.empty(x.dtype, x.shape)
         columns = Stored(x.dtype, x.shape, self.empty(x.dtype, spanned).buffer, strides)

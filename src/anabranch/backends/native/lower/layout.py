@@ -73,3 +73,11 @@ def long_axis(shape: Index) -> int | None:
         return None
     axis = max(range(len(sizes)), key=lambda axis: (sizes[axis], axis))
     return axis if sizes[axis] >= _MANY_ROWS and math.prod(sizes[axis + 1 :]) <= _SHORT_ROW else None
+
+
+def inner_axis(x: Lazy) -> int | None:
+    """The axis along which its operands lie in memory, if they agree on one and that is not the last."""
+    whole = [part for part in tensors.parts(x) if isinstance(part, Stored) and without_repeats(part) == x.shape]
+    found = {next((axis for axis, step in enumerate(part.strides) if step in (1, 2)), None) for part in whole}
+    axis = found.pop() if len(found) == 1 else None
+    return axis if axis is not None and affine.expected(x.shape[axis]) >= _MANY_ROWS else None
