@@ -5,7 +5,6 @@
 #include "matmul_panel.h"
 
 enum { LANES = AB_LANES_f32, PANEL = AB_TILE_VECTORS * LANES };
-enum { DEPTH = 144 }; /* Of one partial sum. Longer ones round worse than eager does. */
 
 typedef struct {
     ab_convolution c;
@@ -127,7 +126,7 @@ int ab_conv_f32(const ab_convolution *c) {
     p.panels = ab_parts(p.pixels, PANEL);
     p.rows = ab_chunk_rows(p.outputs, matrices * p.panels);
     p.row_parts = ab_parts(p.outputs, p.rows);
-    p.channels = depth ? ab_parts(p.inputs, ab_parts(depth, DEPTH)) : p.inputs;
+    p.channels = depth ? ab_parts(p.inputs, ab_parts(depth, AB_SUM_DEPTH)) : p.inputs;
     ab_parallel(run_chunk, &p, matrices * p.row_parts * p.panels,
                 matrices * ab_product_work(p.outputs, p.pixels, depth));
     return -p.out_of_memory;

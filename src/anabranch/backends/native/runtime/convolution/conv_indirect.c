@@ -138,7 +138,7 @@ static void run_chunk(void *context, int64_t chunk) {
     int64_t all = ab_parts(p->n, LANES), column = all * panel / p->panels * LANES;
     int width = ab_least(all * (panel + 1) / p->panels * LANES, p->n) - column, vectors = ab_parts(width, LANES);
     int64_t done = p->k * share / p->shares, end = p->k * (share + 1) / p->shares;
-    int64_t passes = ab_parts(end - done, DEPTH), depth = passes ? ab_parts(end - done, passes) : 0;
+    int64_t passes = ab_parts(end - done, p->epilogue ? AB_SUM_DEPTH : DEPTH), depth = passes ? ab_parts(end - done, passes) : 0;
     vec *packed = ab_scratch(AB_PANEL_SCRATCH, depth * vectors * sizeof(vec));
     vec *sums = ab_scratch(AB_CHUNK_SCRATCH, (passes > 1 ? p->rows : BLOCK) * vectors * sizeof(vec));
     if (!packed || !sums) {

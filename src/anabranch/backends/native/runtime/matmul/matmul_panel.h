@@ -7,6 +7,8 @@
 
 /* A tile of sums fills three quarters of the registers. A panel is as wide as a tile, and stays in the second cache. */
 enum { AB_TILE_ROWS = 6, AB_TILE_VECTORS = AB_VECTOR_REGISTERS / 8, AB_PANEL_DEPTH = 768 };
+/* The terms of a partial sum in a convolution. Longer sums round worse than eager does. */
+enum { AB_SUM_DEPTH = 144 };
 
 /* c = activation(c * scale[row] + bias + addend). The addend has the strides of c. Each pointer may be NULL. */
 typedef struct {
