@@ -3,7 +3,10 @@
 import collections
 
 import pytest
+import torch
 from support import agree
+
+import anabranch as ab
 
 
 def sums_a_dict_of_either_order(x):
@@ -36,3 +39,33 @@ def reads_an_unbound_variable_in_a_generator(x):
 )
 def test_matches_eager(program):
     agree(program)
+
+
+def test_a_conjunction_tells_later_branches_about_its_parts():
+    def attend(x):
+        mask = None if x.sum() > 0 else x > 0
+        is_causal = len(x) > 1 and mask is None
+        return (x.exp() if mask is None else x.sin()) if is_causal else x
+
+    agree(attend)
+    assert "= sin(" not in str(ab.capture(attend, torch.ones(2)))
+
+
+def test_what_no_grad_computed_may_get_a_history_later():
+    def revive(x, w):
+        with torch.no_grad():
+            y = x * 2
+        total = x.sum()
+        for _ in range(len(x)):
+            with torch.no_grad():
+                y = y + 0
+                frozen = y * 3
+            y.add_(w)
+            with torch.no_grad():
+                late = y * 5
+            total = total + (frozen + late + y).sum()
+        return total
+
+    x, w = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    got, want = (torch.autograd.grad(run(x, w), (x, w)) for run in (ab.jit(revive, backend="torch"), revive))
+    torch.testing.assert_close(got, want)

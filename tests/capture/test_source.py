@@ -94,3 +94,19 @@ def test_a_wrapper_whose_code_was_renamed():
 
     wrapper.__code__ = wrapper.__code__.replace(co_name="no_grad", co_qualname="no_grad")
     assert ab.jit(wrapper, backend="torch")(torch.ones(1)).item() == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(\n    x,\n):\n    y = '''\nat the margin\n'''\n# a remark\n    return x * sum([\n1, len(y)\n])\nz = 1\n",
+        "def f(x):\n    return x + \\\n1\n",
+        "def f(x):\n    if x.sum() > 0:\n        return x\n    return z\n\n    z = 1\nz = 2\n",
+        "def keep(*a):\n    return lambda f: f\n@keep(\n1,\n)\ndef f(x): return -x\nasync def g(): pass\n",
+        "class A:\n    class B:\n        __k = 3\n        def g(self, x):\n            return x * self.__k\n"
+        "    __k = 5\nf = A.B().g\n",
+    ],
+    ids=["margins", "continued", "dead code", "decorated", "private"],
+)
+def test_where_a_definition_ends(tmp_path, text):
+    agree(load(tmp_path / "user.py", text.encode()))

@@ -54,3 +54,27 @@ def test_the_decompositions_mean_the_same(monkeypatch):
     real = executor.compile_module
     monkeypatch.setattr(executor, "compile_module", lambda m, **k: real(strip_marks(expand_composites(m)), **k))
     test_gradients_are_eagers("torch", torch.float64, 1)
+
+
+def test_volumes():
+    torch.manual_seed(0)
+    eager = nn.Sequential(
+        nn.Conv3d(2, 4, (3, 2, 3), stride=(2, 1, 2), padding=(2, 0, 1), dilation=(2, 1, 1), groups=2),
+        nn.ConvTranspose3d(4, 6, 3, stride=(2, 1, 2), padding=1, output_padding=(1, 0, 0), dilation=(1, 2, 1)),
+    )
+    compiled = ab.jit(eager, backend="native")
+    for shape in ((2, 2, 7, 5, 6), (1, 2, 4, 6, 9)):
+        x = torch.randn(shape, requires_grad=True)
+        got, want = gradients(compiled, eager, x, 1), gradients(eager, eager, x, 1)
+        torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("side", [4, 10])
+def test_deep_convolutions_round_as_little_as_eagers(side):
+    def convolve(x, weight):
+        return nn.functional.conv2d(x, weight, padding=1)
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(4, 1024, side, side).relu(), torch.randn(32, 1024, 3, 3)
+    exact = convolve(x.double(), weight.double())
+    assert (ab.jit(convolve, backend="native")(x, weight) - exact).std() < 2.4e-7 * exact.std()

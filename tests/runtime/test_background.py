@@ -12,8 +12,10 @@ import torch
 from runtime.test_forks import holds_in_child
 
 import anabranch as ab
-from anabranch import background
+from anabranch import background, processors, settings
+from anabranch.backends.native.build import link
 from anabranch.backends.native.host import loader, tiers
+from anabranch.ir import limits
 from anabranch.ir.limits import raised_limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -170,3 +172,63 @@ def test_the_first_version_knows_the_sizes_that_weights_fix():
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             function(x[:, :5], y)
     assert len(runner._versions) == 2
+
+
+def test_general_code_takes_the_fast_path_and_repeated_sizes_are_still_noticed(monkeypatch):
+    function, runner = warmed([2, 3, 4, 5])
+    ab.wait_for_compilation()
+    counted, count = [], runner._count
+    monkeypatch.setattr(runner, "_count", lambda *call: counted.append(call) or count(*call))
+    assert all(function(torch.ones(7)).tolist() == [2] * 7 for _ in range(1000))
+    runner._job.ended.wait()
+    assert runner.versions == 1 and 4 <= len(counted) < 100
+
+
+def test_time_in_large_products_earns_no_version(monkeypatch):
+    def power(w, x):
+        while x[0, 0] > 1:
+            x = x @ w
+        return x
+
+    monkeypatch.setattr(tiers, "_SHORT_FIRST_CALL", 60.0)
+    ab.jit(power, backend="native")(torch.eye(200) / 2, torch.full((200, 200), 3.0))
+    (runner,) = background.warming
+    assert runner.versions == 0
+
+
+def test_a_build_gets_a_core(monkeypatch):
+    function, _ = warmed([2])
+    pool, released = link.load_shared("thread_pool.c"), threading.Event()
+    monkeypatch.setattr(processors, "available", lambda: 3)
+    monkeypatch.setattr(settings, "chosen_threads", 3)
+    background.submit(background.Job(released.wait, "it failed"))
+    thread = background._thread
+    function(torch.ones(3))
+    during = pool.ab_threads()
+    released.set()
+    thread.join()
+    function(torch.ones(4))
+    assert (during, pool.ab_threads()) == (2, 3)
+
+
+def test_a_large_builds_garbage_waits_but_not_for_ever(monkeypatch):
+    class Ring:
+        def __init__(self):
+            self.next = self
+
+    with raised_limits():
+        last = weakref.ref([Ring() for _ in range(20_000)][-1])
+    gc.collect(1)
+    assert last() is not None
+    monkeypatch.setattr(limits, "_MOST_UNVISITED", 10_000)
+    with raised_limits():
+        assert last() is None
+
+
+def test_a_large_capture_does_not_keep_its_arguments():
+    x, model = torch.ones(3), torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(300)))
+    seen, function = weakref.ref(x), ab.jit(model, backend="torch")
+    with torch.no_grad():
+        function(x)
+    del x
+    assert seen() is None

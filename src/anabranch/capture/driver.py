@@ -206,20 +206,24 @@ def _name(target: Any) -> str:
 
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
-    plan, refusals, failures = plan or Plan(portable=True), list[Refusal](), list[Failure]()
     with raised_limits(collects=True):  # The interpreter's garbage holds the caller's tensors.
-        for _ in range(MAX_ATTEMPTS):
-            with Machine(plan) as m:
-                assert isinstance(m, Machine)
-                m.failures = failures
-                try:
-                    if captured := _attempt(m, target, args, kwargs):
-                        return captured
-                except Refusal as refusal:
-                    refusals.append(refusal)
-                    if not _relax(m, plan):
-                        first = [*failures, *refusals][0]
-                        raise first.error(not plan.portable) from first.__cause__
+        return _attempts(target, args, kwargs, plan or Plan(portable=True))
+
+
+def _attempts(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> Captured:
+    refusals, failures = list[Refusal](), list[Failure]()
+    for _ in range(MAX_ATTEMPTS):
+        with Machine(plan) as m:
+            assert isinstance(m, Machine)
+            m.failures = failures
+            try:
+                if captured := _attempt(m, target, args, kwargs):
+                    return captured
+            except Refusal as refusal:
+                refusals.append(refusal)
+                if not _relax(m, plan):
+                    first = [*failures, *refusals][0]
+                    raise first.error(not plan.portable) from first.__cause__
     raise CaptureError(
         "the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers"
     )

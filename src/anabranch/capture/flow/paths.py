@@ -89,13 +89,13 @@ class Paths(Builder):
         condition = ops.known(condition)
         if not isinstance(condition, Value):
             return condition
-        name = condition.node and condition.node.attrs.get("fn")
+        name, operands = (condition.node.attrs.get("fn"), condition.node.operands) if condition.node else (None, [])
         if name == "not":
-            inner = self.known(condition.node.operands[0])
+            inner = self.known(operands[0])
             return None if inner is None else not inner
         if name in ("and", "or") and condition not in self.facts:
             deciding = name == "or"
-            return deciding if deciding in map(self.facts.get, condition.node.operands) else None
+            return deciding if deciding in map(self.facts.get, operands) else None
         return self.facts.get(condition)
 
     def assume(self, condition: Any, truth: bool) -> None:

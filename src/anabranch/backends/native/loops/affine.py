@@ -129,7 +129,7 @@ def guess(size: Size) -> int:
     if isinstance(size, int):
         return size
     if all(factor.hint is not None for factor in size.atoms):
-        return sum(math.prod([factor.hint for factor in factors], start=scale) for factors, scale in size.terms)
+        return sum(math.prod([factor.hint or 0 for factor in factors], start=scale) for factors, scale in size.terms)
     if any(factor.hint is not None for factor in size.atoms):
         size = substitute(size, lambda factor: atom(factor) if factor.hint is None else factor.hint)
     return size if isinstance(size, int) else max(abs(scale) for _, scale in size.terms) * ASSUMED_SIZE

@@ -535,10 +535,17 @@ static PyObject *run_first(PyObject *versions, PyObject *arrays, i64 first_held,
     return answer;
 }
 
+/* Whether the next call of general code goes through `run`. A plain count might keep meeting the same one of several
+ * programs. */
+static _Thread_local struct {
+    uint32_t noise, is_due;
+} sampling;
+
 /* run(versions, arrays, first_held, profile, inputs, commit, targets) */
 static PyObject *run_program(PyObject *self, PyObject *const *given, ssize count) {
     (void)self;
     if (count != 7) return refuse(PyExc_TypeError, "run takes seven arguments"), NULL;
+    sampling.is_due = 0;
     void *profile = given[3] == NONE ? NULL : PyLong_AsVoidPtr(given[3]);
     return run_first(given[0], given[1], PyLong_AsLongLong(given[2]), profile, given[4], given[5], given[6], 0);
 }
@@ -584,10 +591,9 @@ static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
     if (count != 1 && count != 2) return refuse(PyExc_TypeError, "attempt takes one or two arguments"), NULL;
     int demands = ROW_MAJOR_AND_APART | DEFINED * PyObject_IsTrue(PyList_GetItem(self, 4));
     PyObject *commit = count == 2 ? given[1] : NONE;
-    static _Thread_local uint32_t noise; /* A plain count might keep meeting the same one of several programs. */
-    int is_sample = (noise = noise * 1664525 + 1013904223) < UINT32_MAX / SAMPLING;
+    sampling.is_due |= (sampling.noise = sampling.noise * 1664525 + 1013904223) < UINT32_MAX / SAMPLING;
     PyObject *conditions = PySequence_GetItem(PyList_GetItem(self, 3), 0);
-    PyObject *versions = PySequence_GetItem(self, is_sample ? 0 : 5);
+    PyObject *versions = PySequence_GetItem(self, sampling.is_due ? 0 : 5);
     PyObject *answer;
     int declines = !PyTuple_Size(versions);
     for (ssize place = PyTuple_Size(conditions); place-- && !declines;)
