@@ -103,10 +103,11 @@ def test_a_wrapper_whose_code_was_renamed():
         "def f(x):\n    return x + \\\n1\n",
         "def f(x):\n    if x.sum() > 0:\n        return x\n    return z\n\n    z = 1\nz = 2\n",
         "def keep(*a):\n    return lambda f: f\n@keep(\n1,\n)\ndef f(x): return -x\nasync def g(): pass\n",
+        "def keep(f):\n    return f\n@(\n    keep\n)\ndef f(x):\n    return -x\n",
         "class A:\n    class B:\n        __k = 3\n        def g(self, x):\n            return x * self.__k\n"
         "    __k = 5\nf = A.B().g\n",
     ],
-    ids=["margins", "continued", "dead code", "decorated", "private"],
+    ids=["margins", "continued", "dead code", "decorated", "bracketed", "private"],
 )
 def test_where_a_definition_ends(tmp_path, text):
     agree(load(tmp_path / "user.py", text.encode()))

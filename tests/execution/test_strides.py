@@ -219,3 +219,22 @@ def test_gradients_lie_like_their_tensors():
         return torch.autograd.grad(x.square().sum(), x)[0], y.grad, torch.randn_like(y.grad) * 0
 
     same_strides(gradients, images()[:3])
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_tensor_that_needs_no_copy_keeps_its_history_under_no_grad(layout):
+    def kept(x):
+        with torch.no_grad():
+            same, real = x.contiguous(memory_format=layout), x.real
+        return same * 2 + real * 5 + x
+
+    same_strides(kept, images(grad=True)[:3])
+
+
+def test_the_gradient_of_a_leaf_with_gaps_is_row_major():
+    def gradient(x):
+        y = (x * 2)[:, ::2].transpose(0, 1).requires_grad_()
+        y.sin().sum().backward()
+        return y.grad
+
+    same_strides(gradient, images()[:1])

@@ -78,3 +78,16 @@ def test_deep_convolutions_round_as_little_as_eagers(side):
     x, weight = torch.randn(4, 1024, side, side).relu(), torch.randn(32, 1024, 3, 3)
     exact = convolve(x.double(), weight.double())
     assert (ab.jit(convolve, backend="native")(x, weight) - exact).std() < 2.4e-7 * exact.std()
+
+
+@pytest.mark.parametrize(
+    "shape, kernel, padding",
+    [((1, 1, 2, 4, 4), (1, 1, 3, 3, 3), 0), ((1, 1, 0, 4), (1, 1, 3, 3), 2), ((1, 1, 4), (0, 1, 3), 0)],
+)
+def test_what_eager_rejects_is_not_convolved(shape, kernel, padding):
+    def convolve(x, weight):
+        return getattr(nn.functional, f"conv{x.dim() - 2}d")(x, weight, padding=padding)
+
+    for run in (convolve, ab.jit(convolve, backend="native")):
+        with pytest.raises(RuntimeError):
+            run(torch.ones(shape), torch.ones(kernel))

@@ -92,6 +92,7 @@ def test_gradients_at_ties(source, tmp_path):
     F.hinge_embedding_loss(x, -x[2].sign()), F.margin_ranking_loss(x[0], x[2], x[2].sign())
     x.amax(1), x.amin(1)
     x.median(), x.max()
+    torch.linalg.slogdet(x[2, :4].view(2, 2))
     x.div(x.flip(0), rounding_mode="trunc"), x[2].acosh()
     F.prelu(x[1], x[2, :1]), F.prelu(x[2], x[0, 1:2].detach())
     F.multi_margin_loss(x[:1], INDEX[:1]), F.multilabel_margin_loss(x[0], torch.arange(64) % 2 * -1)

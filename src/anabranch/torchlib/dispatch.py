@@ -10,7 +10,7 @@ import torch
 
 from anabranch import faults
 from anabranch.errors import CaptureError, Error
-from anabranch.ir import CertainFailure, DType, Value, current, ops
+from anabranch.ir import CertainFailure, DType, Value, current, ops, structure
 from anabranch.torchlib import autocast, fallback, signatures, storage, strides
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
@@ -50,6 +50,10 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
     def restored(x: Value) -> Value:
         if x in originals:  # In-place calls and conversions that change nothing give the very operand.
             return originals[x]
+        source, order = _reformatted(x)
+        if source in originals:  # So does `contiguous`, if the operand lies as it should.
+            own = originals[source]
+            return structure.branch(ops.has_order(own, order=order), lambda: [own], lambda: [x])[0]
         if has_list and x.is_tensor and x.dtype.is_float and not (definition and definition.view):
             return ops.clone(ops.detach(x))
         if not has_list:
@@ -58,6 +62,15 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
 
     args, kwargs = map_leaves(detached, args), map_leaves(detached, kwargs) if kwargs else kwargs
     return map_leaves(restored, _emit(function, definition, args, kwargs))
+
+
+def _reformatted(x: Value) -> tuple[Value | None, tuple[int, ...]]:
+    """The operand and the order of axes, if this is what `contiguous` gives for some memory format."""
+    if (back := x.made_by(ops.permute)) and (made := back.operands[0].made_by(ops.contiguous)):
+        forth = made.operands[0].made_by(ops.permute)
+        return (forth.operands[0], forth.attrs["dims"]) if forth else (None, ())
+    made = x.made_by(ops.contiguous)
+    return (made.operands[0], tuple(range(x.rank))) if made else (None, ())
 
 
 def _emit(function: Any, definition: Definition | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import inspect
 import io
 import itertools
 import linecache
+import re
 import sys
 import tokenize
 import types
@@ -28,6 +29,7 @@ Function = ast.FunctionDef | ast.Lambda
 # Instructions that depend on what else was compiled with the function, not on what it does.
 _INCIDENTAL = {"EXTENDED_ARG", "PUSH_NULL", "NOP", "RESUME", "CACHE", "PRECALL"}
 _PLAIN_OR_ASYNC = inspect.CO_NEWLOCALS | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_START = re.compile(r"\s*(@|def\b)")
 _KIND_FLAGS = (
     inspect.CO_VARARGS
     | inspect.CO_VARKEYWORDS
@@ -69,7 +71,8 @@ class _File:
 
     def _definition(self, code: types.CodeType) -> Function | None:
         """It ends before the first line that is indented no further, and is not inside a string or a bracket."""
-        first = code.co_firstlineno - 1
+        starts = (at for at in reversed(range(code.co_firstlineno)) if _START.match(self.lines[at]))
+        first = next(starts, 0)  # A decorator in brackets begins before its line.
         depth, last = _indent(self.lines[first]), max(line or 0 for *_, line in code.co_lines())
         head = "\n" * (first - 1) + "if True:\n" if depth else "\n" * first
         ends = (at for at in range(last, len(self.lines)) if self.lines[at].lstrip()[:1] not in ("", "#"))

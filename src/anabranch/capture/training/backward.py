@@ -69,7 +69,7 @@ def _hooks(m: Machine, x: Value, table: str) -> tuple[Any, ...]:
 
 def _like(gradient: Value, x: Value) -> Value:
     """Eager gives a new `.grad` the strides of its leaf."""
-    return ops.arranged(gradient, ops.detach(x), rule="like") if x.rank > 1 else gradient
+    return ops.arranged(gradient, ops.detach(x), rule="unless gaps") if x.rank > 1 else gradient
 
 
 def _accumulate(m: Machine, x: Value, gradient: Value, keeps_history: bool) -> None:

@@ -13,6 +13,7 @@ from anabranch.passes.memory.strided import channels_last
 # The rules by which a new tensor follows its models. Without one it is row-major.
 #   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.
 #   "filled"    The same for a random draw, whose elements are those of the memory, in order.
+#   "unless gaps"  Like the model if that has no gaps or repeats, as a leaf's `.grad` is.
 #   "attention" Like the first of three models if each has a last stride of 1, and no fourth requires grad.
 #   "channels"  Channels-last if any model is, and else row-major.
 #   "joined"    Channels-last if all models are.
@@ -156,6 +157,8 @@ class Layouts(dict[Value, Layout]):
     def allocated(self, node: Node, result: Value) -> Layout:
         shape, (rule, models) = _shape(result), _models(node, result)
         models = [x for x in models if x in self]
+        if rule == "unless gaps":
+            rule, models = "like", [x for x in models if self[x].dense]
         order: Sequence[int] | None
         if rule == "kernel" or node.op is ops.gradient:
             order, models = None, models if len(shape) > 1 else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from anabranch.errors import CaptureError
 from anabranch.ir import Value, ops
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import Number, fixed, floats, integers, map_leaves, per_axis, require, same
@@ -41,6 +42,19 @@ def _operands(x: Value, weight: Value, bias: Any, groups: int) -> list[Value]:
     return [] if bias is None else [bias]
 
 
+def _require_windows(x: Value, weight: Value, margins: Any, dilation: Any) -> None:
+    """What eager demands beyond the operation's own checks, which decompositions also rely on."""
+    require(
+        weight.size(1) > 0, "a convolution has no input channels", kind=CaptureError
+    )  # Eager drops the outputs too.
+    require(b.numel(weight) > 0, "the weight of a convolution is empty")
+    for size, margin in zip(x.shape[2:], margins, strict=True):
+        require(not margin or (size > 0) | same(x.size(0), 0), "Only zero batch or zero channel inputs are supported")
+    if x.rank > 4:
+        reach = dilation[0] * (weight.size(2) - 1)
+        require(reach < x.size(2) + 2 * margins[0], "Kernel size can't be greater than actual input size")
+
+
 def _conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
     space, biases = x.rank - 2, _operands(x, weight, bias, groups)
     stride, margins, dilation = _geometry(space, stride, 0 if isinstance(padding, str) else padding, dilation)
@@ -55,6 +69,7 @@ def _conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilatio
             (total // 2 - margin, total - total // 2 - margin) for total, margin in zip(totals, margins, strict=True)
         ]
         x = b.pad(x, dict(enumerate(extra, 2)))
+    _require_windows(x, weight, margins, dilation)
     return ops.conv(x, weight, *biases, stride=stride, padding=margins, dilation=dilation, groups=groups)
 
 

@@ -10,7 +10,7 @@ from anabranch.ir.ops import linalg
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import require, require_all, same, same_shape
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families.linalg.operands import RESULTS, by_columns, matrices, nothing, require_success, square
 from anabranch.torchlib.registry import define
 
@@ -93,7 +93,10 @@ def slogdet(x: Value) -> Any:
     factors, pivots, _ = linalg.lu(ops.detach(x := square(x)))
     values = linalg.signed_pivots(factors, pivots)
     signs = b.where(values > 0, 1, b.where(values < 0, -1, ops.like(x, 0)))
-    return RESULTS.slogdet((b.fold(signs, "prod", [x.rank - 2]), linalg.det(x, factors, pivots, log=True)))
+    sign, size = b.fold(signs, "prod", [x.rank - 2]), linalg.det(x, factors, pivots, log=True)
+    if MODE.get().takes_gradients:  # The sign has a history in eager, and a gradient of 0.
+        sign = ops.keep_history(sign, ops.floor(b.fold(x, "sum", [x.rank - 2, x.rank - 1])))
+    return RESULTS.slogdet((sign, size))
 
 
 define("linalg.det")(lambda A: det(A))
