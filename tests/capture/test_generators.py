@@ -198,3 +198,33 @@ def test_a_generator_over_known_items_and_the_rows_of_a_tensor_is_unrolled(count
 
     agree(mix, lambda: [(torch.rand(n),) for n in (count, 0, 3, count + 2)])
     assert "loop" not in {node.op.name for node in ab.capture(mix, torch.ones(count)).module.walk()}
+
+
+def total(items):
+    found = 0
+    for item in items:
+        found = found + item
+    return found
+
+
+def sums_of_sums(n):
+    x = torch.arange(8.0)
+    return sum(sum(sum(x[i] * j * k for k in range(i)) for i in range(j)) for j in range(n))
+
+
+def quantifiers_in_quantifiers(n):
+    every = all(all(i + j < 9 for i in range(n)) for j in range(n))
+    return every, any(any(i * j == 4 for i in range(n)) for j in range(n))
+
+
+def lists_of_lists(n):
+    return list(list(i + j for i in range(j)) for j in range(n))
+
+
+def own_consumer_of_maps(n):
+    return total(map(lambda j: total(map(lambda i: i * j, range(n))), range(n)))
+
+
+@pytest.mark.parametrize("function", [sums_of_sums, quantifiers_in_quantifiers, lists_of_lists, own_consumer_of_maps])
+def test_a_function_that_consumes_a_generator_which_calls_it_again_is_no_recursion(function):
+    agree(function, counts)

@@ -195,6 +195,7 @@ def compare_gradients(make, backend, reference_calls, calls):
             continue
         if isinstance(target, torch.nn.Module):
             vars(target).update(_state(make())[0])
+            target.tick.__closure__[0].cell_contents = 0
             for buffer, new in zip(target.buffers(), make().buffers(), strict=True):
                 buffer.detach_().copy_(new)
         try:

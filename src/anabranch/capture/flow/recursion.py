@@ -18,7 +18,17 @@ from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
-from anabranch.capture.interpreter.values import COPIED, DEAD, Choice, Closure, Entity, is_number, is_tensor, take_apart
+from anabranch.capture.interpreter.values import (
+    COPIED,
+    DEAD,
+    Choice,
+    Closure,
+    Entity,
+    Frame,
+    is_number,
+    is_tensor,
+    take_apart,
+)
 from anabranch.ir import Module, Region, Value, ops, types
 
 if TYPE_CHECKING:
@@ -55,6 +65,8 @@ class Activation:
 
 def _skeleton(m: Machine, value: Any, born: Moment, varying: set[type]) -> Hashable:
     """What must be equal in two calls for one graph function to serve both."""
+    if type(value) is Frame:  # A generator cannot be passed as a copy. In `sum(sum(...) for ...)`, nothing recurs.
+        return abstract.identity(value)
     if is_tensor(value) or is_number(value) or value is None or type(value) is Choice or m.heap.is_newer(value, born):
         return None
     if m.heap.row(value):
