@@ -2,8 +2,11 @@
 
 import collections
 import copy
+import functools
 import heapq
 import itertools
+import operator
+import struct
 
 import pytest
 import torch
@@ -300,3 +303,37 @@ def test_rows_are_copied_deeply_in_a_loop():
         return len(rows), sum(rows[1])
 
     agree(function, counts)
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def getters(n):
+    points = [Point(i % 3, -i) for i in range(n)]
+    lengths = list(map(operator.methodcaller("bit_length"), range(n)))
+    return max(points, key=operator.attrgetter("x", "y")), operator.attrgetter("x", "y.y")(Point(n, points[1])), lengths
+
+
+def compared(n):
+    key = functools.cmp_to_key(lambda a, b: a % 3 - b % 3 or b - a)
+    return sorted(range(n), key=key), max(range(n), key=key), key(n) == key(5), key(n) <= key(5), key(n) >= key(5)
+
+
+def teed(n):
+    first, second = itertools.tee(i * i for i in range(n))
+    next(second, None)
+    return list(zip(first, second, strict=False))
+
+
+def accumulates_twice(n):
+    return list(itertools.accumulate(range(n), lambda a, b: a + sum(itertools.accumulate(range(b)))))
+
+
+@pytest.mark.parametrize("function", [getters, compared, teed, accumulates_twice])
+def test_helpers_of_operator_functools_and_itertools(function):
+    agree(function, counts)
+
+
+def test_a_class_that_an_extension_makes_at_run_time_is_refused():
+    with pytest.raises(ab.CaptureError, match="`Struct` are built by code that is not Python"):
+        ab.jit(lambda n: struct.Struct("i").size + n, backend="torch")(1)

@@ -132,6 +132,18 @@ def test_scripted_function():
     agree(function)
 
 
+def numbers_of_torchscript(k: int, counts: torch.Tensor):
+    return round(k / 2), k**2, max(k, 0.5), min(k, 2), counts * 2**k
+
+
+@needs_torchscript
+def test_scripted_numbers_have_torchscripts_types():
+    scripted = torch.jit.script(numbers_of_torchscript)
+    compiled = ab.jit(lambda k, counts: scripted(k, counts), backend="torch")
+    for k in (3, 1):
+        assert repr(compiled(k, torch.arange(3))) == repr(scripted(k, torch.arange(3)))
+
+
 def branching(x):
     return x + 1 if x.sum() > 0 else x
 

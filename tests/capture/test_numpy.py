@@ -123,6 +123,14 @@ def in_a_loop(a, n):
     return rate, total, a, np.mean(history), np.array(history)
 
 
+def by_position(a, n):
+    for i, j in np.ndindex(a.shape):
+        a[i, j] += i - j
+    a.T.flat[n] = 5
+    flat = a.flat
+    return sum(i * value for (i, _), value in np.ndenumerate(a)), next(flat), list(flat), a.flat[-1], a.flat[::2]
+
+
 def mismatch(a, n):
     return a + np.ones(n)
 
@@ -139,7 +147,7 @@ def empty_list(a, n):
 @pytest.mark.parametrize(
     "function",
     [on_numbers, arithmetic, reductions, by_numpy, indexing, shapes, python_values, writes, new_array_is_written]
-    + [with_tensors, in_a_loop, mismatch, bad_cast, empty_list],
+    + [with_tensors, in_a_loop, by_position, mismatch, bad_cast, empty_list],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_same_as_numpy(function):

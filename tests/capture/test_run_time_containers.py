@@ -59,3 +59,52 @@ def test_as_in_eager(program):
 
 def test_a_table_in_native_code():
     agree(counts_pairs, tokens, "native")
+
+
+def writes_to_items(x):
+    items = [v * 2 for v in x]
+    for item in items:
+        item += 1
+    items[:][0].zero_()
+    return items
+
+
+def appends_one_accumulator(x):
+    total, seen = 0, []
+    for v in x:
+        total += v
+        seen.append(total)
+    return torch.stack(seen), seen
+
+
+def writes_to_fields(x):
+    records = [{"score": v + 1} for v in x]
+    for record in records:
+        record["score"] *= 2
+    return [record["score"] for record in records]
+
+
+def writes_to_an_argument(items):
+    for item in items:
+        item += 1
+    return sum(items)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("function", [writes_to_items, appends_one_accumulator, writes_to_fields])
+def test_tensors_without_axes_are_written_in_lists(function, backend):
+    agree(function, backend=backend)
+
+
+def test_tensors_without_axes_are_written_in_a_list_that_is_an_argument():
+    agree(writes_to_an_argument, lambda: [([torch.tensor(float(i)) for i in range(count)],) for count in (3, 1, 5)])
+
+
+def test_a_dict_of_counters():
+    def count(edges):
+        found = collections.defaultdict(collections.Counter)
+        for a, b in edges:
+            found[a][b] += 1
+        return len(found), found[0][1], found[0][2], found[1][2], len(found[0])
+
+    agree(count, lambda: [([(0, 1), (1, 2), (0, 2), (0, 1)],), ([(3, 3)],)])

@@ -308,3 +308,25 @@ def test_a_view_that_a_branch_makes_and_a_loop_reads_shows_its_gradient():
         return torch.autograd.grad(loss + tail.sum(), tail)
 
     agree(script)
+
+
+def test_data_is_set_after_backward():
+    def step(model, x):
+        model.zero_grad()
+        model(x).square().sum().backward()
+        for p in model.parameters():
+            p.data = p.data - 0.1 * p.grad.data
+
+    def own_leaf(x):
+        w = x.clone().requires_grad_()
+        (w * w).sum().backward()
+        w.data = w.data - 0.1 * w.grad
+        return w.detach(), w.grad, w.is_leaf
+
+    def script(jit):
+        model, run = network(), jit(step)
+        for rows in (2, 5, 3):
+            run(model, torch.randn(rows, 3))
+        return standing(model), jit(own_leaf)(torch.randn(3))
+
+    agree(script)

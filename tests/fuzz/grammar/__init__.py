@@ -16,6 +16,7 @@ THEMES = {
     "writes": tensors.WRITES,
     "matrices": tensors.MATRICES,
     "tensor-lists": tensors.TENSOR_LISTS,
+    "no-axes": tensors.NO_AXES,
     "state": tensors.STATE,
     "lists": containers.LISTS,
     "nested-lists": containers.NESTED_LISTS,

@@ -148,6 +148,36 @@ TENSOR_LISTS = Theme(
     {"u": Variable(["[x * 3]", "[x, x + 1]", "batch"]), "v": Variable(["[x - 1]", "[]"])},
 )
 
+NO_AXES = Theme(
+    {
+        "point": ["g", "g", "h", "<vector>.sum()", "<vector>[<at>]", "<points>[-1]", "<points>[0]", "(g + h)"],
+        "points": ["gs", "gs", "hs"],
+        "int": ["int(<point>)", "len(<points>)"],
+        "test": ["<point> > 0", "<point> < <point>"],
+        "fresh": ["(<vector> + <point>)", "(x + sum(<points>))", "(x * 0 + torch.stack(<points>).max())"],
+        "for_head": ["for g in <points>[:3]:", "for h in <vector>:"],
+        "simple": [
+            "g = <point>",
+            "h = <point>",
+            "g += <int>",
+            "h -= <point> * 1",
+            "<point>.zero_()",
+            "<points>.append(<point>)",
+            "<points>[-1] += 1",
+            "<points>[0] = <point>",
+            "g = <points>.pop()",
+            "gs = [h * 2 for h in <vector>]",
+            "hs = gs[:2]",
+        ],
+    },
+    {
+        "g": Variable(["x.sum()", "x[0]"]),
+        "h": Variable(["x.max()", "x[-1] * 2"]),
+        "gs": Variable(["[x.min()]", "list(x)"]),
+        "hs": Variable(["[x[0] + 1]", "[]"]),
+    },
+)
+
 STATE = Theme(
     {
         "plain_int": ["self.count"],

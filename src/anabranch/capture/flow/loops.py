@@ -18,7 +18,7 @@ from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
 from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
-from anabranch.capture.interpreter.signals import Refusal, Rewind
+from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
 from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Choice, Cursor, Frame, Status, without
 from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
@@ -84,7 +84,11 @@ def while_statement(m: Machine, node: ast.While) -> None:
 def for_statement(m: Machine, node: ast.For) -> None:
     frame, before = m.frame, m.heap.now()
     if frame.resuming:
-        return m.each(without(m.heap.read(frame, node), MISSING), lambda cursor: _for(m, node, cursor, None))
+        if (cursors := without(m.heap.read(frame, node), MISSING)) is DEAD:
+            # An early pass of a fixed point has the generator's position, and not yet the cursor that goes with it.
+            m.require(False, "a generator goes on in a loop that it has not begun")
+            raise Exit(DEAD)
+        return m.each(cursors, lambda cursor: _for(m, node, cursor, None))
     iterable = expressions.evaluate_iterable(m, node.iter)
     m.each(iterable, lambda option: m.each(iteration.cursor(m, option), lambda cursor: _for(m, node, cursor, before)))
 
@@ -392,8 +396,12 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     carried: AbstractState = dict.fromkeys(["outcome", *guess])
 
     def initial() -> AbstractState:
-        certain = m.known(condition)
-        roots = {s: m.heap.get(s) if m.is_live(s, head) or not certain else DEAD for s in abstract.slots_of(carried)}
+        certain, roots = m.known(condition), dict[Any, Any]()
+        for slot in abstract.slots_of(carried):
+            exists = not m.heap.is_newer(
+                m.heap.objects[slot[0]], start.heap
+            )  # An earlier pass may have made the owner.
+            roots[slot] = m.heap.get(slot) if exists and (m.is_live(slot, head) or not certain) else DEAD
         describer = abstract.Describer(m.heap, m.refine, lambda value: id(value) in alone)
         return describer.state({"outcome": Status(None, label="done"), **roots})
 

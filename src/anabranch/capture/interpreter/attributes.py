@@ -197,6 +197,8 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return m.each(owner, lambda option: get(m, option, name))
     if is_tensor(owner):
         return tensors.attribute(m, owner, name)
+    if name == "flat" and class_of(owner) is np.ndarray:
+        return calls.call(m, prelude.ndarrays.Flat, (owner,))
     if kind is Array:
         return m.operation(lambda: arrays.attribute(m, owner, name))
     if constants.is_frozen(owner) or (isinstance(owner, enum.Enum) and name in ("name", "value")):

@@ -14,6 +14,7 @@ from anabranch.capture.flow import dropping, iteration
 from anabranch.capture.interpreter import attributes, calls, definitions, keywords, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Cursor, class_of
+from anabranch.capture.pytorch import scripts
 from anabranch.capture.syntax.desugar import Comprehension, Lambda
 from anabranch.ir import ops
 
@@ -148,6 +149,7 @@ def _call(m: Machine, node: ast.Call) -> Any:
         m.temporaries = temporaries
         try:
             result = (keywords.call if kwargs else calls.call)(m, function, args, kwargs)
+            result = scripts.number_from(m, function, args, result)
         finally:
             m.temporaries = set()
         if dropping.any_wait(m):

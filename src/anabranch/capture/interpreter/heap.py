@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import inspect
 import math
 from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def blank(cls: Any) -> Any:
     """An instance that no code of the class has touched."""
     if issubclass(cls, functools.partial):
         return functools.partial.__new__(cls, blank)
-    base = next(c for c in cls.__mro__ if not is_heap_type(c) or c in BASES.values())
+    base = next(c for c in cls.__mro__ if not is_heap_type(c) or inspect.isbuiltin(vars(c).get("__new__")))
     if base not in (*BASES.values(), collections.defaultdict, property) and not issubclass(base, BaseException):
         if base.__name__ != "SimpleNamespace":
             raise Refusal(f"objects of class `{cls.__name__}` are built by code that is not Python")

@@ -31,6 +31,7 @@ from anabranch.capture.interpreter.values import (
     is_number,
     is_tensor,
 )
+from anabranch.capture.pytorch import scripts
 from anabranch.ir import Value, ops
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
 
     found = MISSING if in_place else mixed.combine(m, name, left, right, apply)
-    return _both(m, left, right, apply) if found is MISSING else found
+    found = _both(m, left, right, apply) if found is MISSING else found
+    return scripts.number_from(m, pow, (left, right), found) if op is ast.Pow else found
 
 
 def unary(m: Machine, op: type, operand: Any) -> Any:

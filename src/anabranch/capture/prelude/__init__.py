@@ -6,6 +6,7 @@ from anabranch.capture.prelude import (
     iterables,
     legacy,
     library,
+    ndarrays,
     nested,
     pytorch,
     sets,
@@ -13,4 +14,16 @@ from anabranch.capture.prelude import (
     tables,
 )
 
-__all__ = ["containers", "hashing", "iterables", "legacy", "library", "nested", "pytorch", "sets", "strings", "tables"]
+__all__ = [
+    "containers",
+    "hashing",
+    "iterables",
+    "legacy",
+    "library",
+    "ndarrays",
+    "nested",
+    "pytorch",
+    "sets",
+    "strings",
+    "tables",
+]

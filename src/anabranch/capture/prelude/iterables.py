@@ -289,6 +289,26 @@ def _accumulate(values: Any, func: Any = operator.add, *, initial: Any = None) -
             yield total
 
 
+@replaces(itertools.tee)
+def _tee(values: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
+    if n < 0:
+        raise ValueError("n must be >= 0")
+    items = iter(values)
+    seen: list[Any] = []
+    return tuple([_replay(items, seen) for _ in range(n)])
+
+
+def _replay(items: Any, seen: list[Any]) -> Iterator[Any]:
+    position = 0
+    while True:
+        if position == len(seen):
+            if (item := next(items, NOTHING)) is NOTHING:
+                return
+            seen.append(item)
+        yield seen[position]
+        position += 1
+
+
 @replaces(itertools.pairwise)
 def _pairwise(values: Any) -> Iterator[Any]:
     items = iter(values)

@@ -150,8 +150,41 @@ def _itemgetter(*keys: Any) -> Any:
 
 
 @replaces(operator.attrgetter)
-def _attrgetter(path: str) -> Any:
-    return lambda x: functools.reduce(getattr, path.split("."), x)
+def _attrgetter(path: str, /, *others: str) -> Any:
+    def follow(x: Any, names: str) -> Any:
+        return functools.reduce(getattr, names.split("."), x)
+
+    return lambda x: tuple([follow(x, names) for names in (path, *others)]) if others else follow(x, path)
+
+
+@replaces(operator.methodcaller)
+def _methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return lambda x: getattr(x, name)(*args, **kwargs)
+
+
+class _Compared:
+    def __init__(self, obj: Any, compare: Any) -> None:
+        self.obj, self.compare = obj, compare
+
+    def __lt__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+    def __gt__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) > 0
+
+    def __le__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) <= 0
+
+    def __ge__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) >= 0
+
+    def __eq__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) == 0
+
+
+@replaces(functools.cmp_to_key)
+def _cmp_to_key(mycmp: Any) -> Any:
+    return lambda obj: _Compared(obj, mycmp)
 
 
 @replaces(bisect.bisect_right)

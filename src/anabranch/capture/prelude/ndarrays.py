@@ -1,18 +1,81 @@
 """NumPy's views, copies and reductions over tensors, with NumPy's classes of errors.
 
-Each function takes tensors for the arrays. It gives a tensor, or None for a call that is left to NumPy.
+Each public function takes tensors for the arrays. It gives a tensor, or None for a call that is left to NumPy.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+
+from anabranch.capture import intrinsics
+from anabranch.capture.builtins.registry import replaces
 
 
 def _ints(given: tuple[Any, ...]) -> list[int]:
     return [int(size) for size in (given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given)]
+
+
+def _unravelled(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple([position // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape))])
+
+
+@replaces(np.ndindex)
+def _ndindex(*given: Any) -> Iterator[tuple[int, ...]]:
+    shape = tuple(_ints(given))
+    if min([0, *shape]) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    return (_unravelled(position, shape) for position in range(math.prod(shape)))
+
+
+@replaces(np.ndenumerate)
+def _ndenumerate(arr: Any) -> Iterator[Any]:
+    array = np.asarray(arr)
+    return ((index, array[index]) for index in _ndindex(array.shape))
+
+
+class Flat:
+    """`array.flat`. This one takes the array itself."""
+
+    def __init__(self, base: Any) -> None:
+        self.base, self.index = base, 0
+
+    def __len__(self) -> int:
+        return self.base.size
+
+    def __iter__(self) -> Flat:
+        return self
+
+    def __next__(self) -> Any:
+        if self.index >= self.base.size:
+            raise StopIteration
+        self.index += 1
+        return self.base[_unravelled(self.index - 1, self.base.shape)]
+
+    def _place(self, key: Any) -> tuple[int, ...]:
+        if not -self.base.size <= key < self.base.size:
+            raise IndexError(f"index {key} is out of bounds for size {self.base.size}")
+        return _unravelled(int(key) % self.base.size, self.base.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        self.index = 0
+        return self.base[self._place(key)] if _is_int(key) else self.base.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not _is_int(key):
+            intrinsics.refuse("`flat` of a NumPy array is written with an index that is no int")
+        self.index, self.base[self._place(key)] = 0, value
+
+    def __eq__(self, other: Any) -> Any:
+        return self.base.flatten() == other
+
+
+def _is_int(key: Any) -> bool:
+    return type(key) is int or isinstance(key, np.integer)
 
 
 def reshape(x: torch.Tensor, *shape: Any) -> Any:

@@ -25,6 +25,7 @@ from anabranch.ir import Location, Module, Node, Region, Value, ops
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
+_SAVE_NOTHING = (ops.detach, ops.size, ops.clone, ops.store, ops.gradient, ops.requires_grad)
 _MISSED = "a tensor gets another shape or storage in place, and may have another name"
 _REMEDY = "write with `copy_`, or give the new tensor to a variable, as in `x = x.unsqueeze(0)`"
 
@@ -90,8 +91,8 @@ def _has_history(m: Machine, x: Value) -> bool:
 
 def _is_recorded(m: Machine, x: Value) -> bool:
     """Whether an operation may have saved the tensor for its gradient, and would then see the new data."""
-    nodes = (node for region, _ in m.scopes for node in region.walk())
-    return any(x in node.operands and node.op not in (ops.detach, ops.size, ops.clone, ops.store) for node in nodes)
+    nodes = (node for region, _ in m.scopes for node in region.walk() if node not in m.training.freed)
+    return any(x in node.operands and node.op not in _SAVE_NOTHING for node in nodes)
 
 
 def set_data(m: Machine, x: Value, data: Any) -> None:
@@ -114,7 +115,9 @@ def set_data(m: Machine, x: Value, data: Any) -> None:
         m.require(ops.apply("eq", have, want), "`data` gives a tensor that requires grad another shape", _REMEDY)
     new = ops.clone(x)
     ops.write(new, data, tracked=False)
-    become(m, x, ops.arranged(new, data, rule="parted"), data)
+    new = become(m, x, ops.arranged(new, data, rule="parted"), data)
+    if x in m.training.variables:
+        m.training.variables[new] = m.training.variables[x]
 
 
 @builtin(intrinsics.become)

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +16,7 @@ from anabranch.capture.builtins import python_calls
 from anabranch.capture.builtins.registry import builtin, replaces
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import class_of, is_number
 from anabranch.capture.world import patterns
 from anabranch.ir.explaining import FromOutside
 from anabranch.ir.interface.patterns import build
@@ -23,6 +24,8 @@ from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
+
+_GIVE_FLOATS = {*map(id, (round, pow, min, max))}
 
 
 def _scripted(function: Any, args: Any, kwargs: Any) -> Any:
@@ -78,6 +81,15 @@ def _call_function(m: Machine, compiled: Any, /, *args: Any, **kwargs: Any) -> A
 @builtin(torch.jit.is_scripting)
 def _is_scripting(m: Machine) -> bool:
     return any(activation.function is _scripted for activation in m.activations)
+
+
+def number_from(m: Machine, function: Any, args: Sequence[Any], result: Any) -> Any:
+    """In TorchScript, `round` and `pow` give floats, and so do `min` and `max` of an int and a float."""
+    if id(function) not in _GIVE_FLOATS or m.frame.code.is_internal or not _is_scripting(m):
+        return result
+    if function in (min, max) and not any(class_of(x) is float for x in args):
+        return result
+    return m.each(result, lambda x: calls.call(m, float, (x,)) if is_number(x) else x)
 
 
 def _traced_guards(guards: nn.Module, count: int) -> Callable[..., Any]:

@@ -42,7 +42,8 @@ def _checked_tape(m: Machine) -> Tape:
     for node, trace in heard:
         if trace.flaw:
             cause, remedy = _FLAWS[trace.flaw.kind]
-            _refuse(m, node.location, f"this `backward()` {cause.format(trace.flaw.location)}", remedy)
+            what = "`backward()`" if node in passes else "gradient"
+            _refuse(m, node.location, f"this {what} {cause.format(trace.flaw.location)}", remedy)
         _, asked, certain, visible, known = passes[node]
         reached = set(sources.reached(m, tape, trace.may))
         for x in reached.intersection(tape.behind):
@@ -131,6 +132,8 @@ def finish(m: Machine, outputs: Outputs) -> Ending | None:
     """None if the call is to PyTorch's tape like any other."""
     main, made = m.module.main, m.training.variables.values()
     if not m.training.backward and not any(each.has_gradient or each.is_parameter for each in made):
+        if {ops.gradient, ops.write} <= {node.op for node in m.module.walk()}:
+            _checked_tape(m)
         return None
     tape, flows = _checked_tape(m), Flows(m.module)
     with m.inside(main):

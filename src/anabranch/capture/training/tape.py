@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from anabranch.capture.training.saved import Saved, is_unseen_write
 from anabranch.ir import Location, Module, Node, Region, Value, ops
 from anabranch.ir.derivatives import is_differentiable, is_leaf_mark, is_linear, saved, sources
-from anabranch.torchlib import storage
 from anabranch.torchlib.fallback import Operator
 
 REQUIRES_GRAD = 1  # The bit that all sources have which require grad.
 _ALL = -1
+_PASSES_WITH_WRITES = 3  # Over a loop, so that a write meets what the two iterations before it have saved.
 _CALLS = (ops.call, ops.checkpoint, ops.batch_call)
 _SPARSE_AT = {F.embedding: 6, torch.embedding: 4, F.embedding_bag: 7, torch.embedding_bag: 5}  # Places of `sparse`.
 
@@ -78,9 +79,9 @@ def _of_list(node: Node, given: list[Trace]) -> Trace:
 
 
 class Tape:
-    """With `listener`, which hears of the outputs of each of the `backward` nodes, it also finds flaws.
+    """With `listener` it also finds flaws. That hears of the outputs of each `backward()`, and of any flawed gradient.
 
-    `backward` says for each whether it frees what was saved.
+    `backward` has the nodes that stand for a `backward()`, and says for each whether it frees what was saved.
     """
 
     def __init__(
@@ -97,7 +98,8 @@ class Tape:
         self.written: dict[Value, Node] = {}  # The sources that a tracked write changes.
         self._leaves: dict[Value, Value] = {}  # The leaf that each of those tensors has become.
         self._picks: dict[Value, set[Value]] = defaultdict(set)  # Between what a branch or loop gives and is given.
-        self._readers: dict[Value, int] = defaultdict(int)  # The runs that have saved each storage.
+        self._saved = Saved()
+        self._transformed = 0  # The runs that only a transform has recorded.
         self._log: list[tuple[Value, Trace]] = []  # What `_revise` has replaced.
         self._runs, self._open = itertools.count(), list[str]()
         for x, requires_grad in inputs.items():
@@ -119,7 +121,7 @@ class Tape:
         return self.traces.get(self._holder(x), _NONE)
 
     def __contains__(self, x: object) -> bool:
-        return isinstance(x, Value) and bool(self[x].may & REQUIRES_GRAD)
+        return isinstance(x, Value) and bool(self[x].may & REQUIRES_GRAD or self[x].runs)
 
     def of_all(self, values: Iterable[Value]) -> Trace:
         found = functools.reduce(Trace.both, map(self.__getitem__, values), _NONE)
@@ -167,13 +169,23 @@ class Tape:
             elif is_leaf_mark(node):
                 self._leaf(node.operands[0], node.result)
             elif node.op is ops.watch:
-                self.bind(node.results, [self[node.operands[0]]])
+                self.bind(node.results, [self._variable(self[node.operands[0]])])
             elif node.op is ops.undefined:
                 self.bind(node.results, [_UNREACHED])
             elif node.op is ops.detach:
                 self.traces.pop(node.result, None)
-            elif not node.op.view and any(is_differentiable(y.type) for y in node.results):
-                self._operation(node)
+            elif not node.op.view:
+                if self.listener:
+                    self._saved.define(node)
+                if any(is_differentiable(y.type) for y in node.results):
+                    self._operation(node)
+
+    def _variable(self, trace: Trace) -> Trace:
+        """A transform such as `torch.func.grad` records what follows from its variable, though it requires no grad."""
+        if not self.listener or trace.may & REQUIRES_GRAD:
+            return trace
+        self._transformed |= (run := 1 << next(self._runs))
+        return trace._replace(runs=trace.runs | run)
 
     def _side(self, region: Region) -> tuple[list[Trace], dict[Value, Trace]]:
         start = len(self._log)
@@ -184,6 +196,7 @@ class Tape:
         (first, first_revised), (second, second_revised) = map(self._side, node.regions)
         self._meet(first_revised, second_revised)
         self.bind(node.results, map(Trace.either, first, second))
+        self._saved.bind(node.results, *(self._saved.row(region.results) for region in node.regions))
         for region in node.regions:
             self._note_picks(node.results, region.results)
 
@@ -194,10 +207,16 @@ class Tape:
             self._note_picks(values, node.operands[1:])
             self._note_picks(values, body.results[1:])
         ends, exits, older = [_UNREACHED] * len(initial), None, dict[Value, Trace]()
-        while (summary := [trace._replace(runs=0) for trace in (*carried, *older.values())]) != before:
+        storages = [self._saved.row(node.operands[1:])]  # Of what is carried, after each pass.
+        least = _PASSES_WITH_WRITES if self.listener and any(map(is_unseen_write, body.walk())) else 0
+        while (summary := [x._replace(runs=0) for x in (*carried, *older.values())]) != before or len(
+            storages
+        ) <= least:
             before = summary
             self.bind(body.params, carried)
+            self._saved.bind(body.params, storages[-1])
             (_, *last), revised = self._side(body)
+            storages.append(self._saved.row(body.results[1:]))
             ends, exits = list(map(Trace.either, ends, last)), exits or revised
             carried = list(map(Trace.either, carried, last))
             self._meet(revised, {})
@@ -206,6 +225,7 @@ class Tape:
         for holder, trace in exits.items() if runs_once and exits else ():
             self._revise(holder, self.traces[holder]._replace(must=trace.must, each=trace.each))
         self.bind(node.results, ends if runs_once else carried)
+        self._saved.bind(node.results, *storages)
 
     def _call(self, node: Node) -> None:
         name, given = node.attrs["callee"], [self[x] for x in node.operands]
@@ -216,8 +236,10 @@ class Tape:
         self._open.append(name)
         self.bind(function.params, given)
         self._note_picks(function.params, node.operands)
+        self._saved.bind(function.params, self._saved.row(node.operands))
         self.run(function.nodes)
         self._open.pop()
+        self._saved.bind(node.results, self._saved.row(function.results))
         self.bind(node.results, [self[y] for y in function.results])
 
     def _leaf(self, x: Value, leaf: Value) -> None:
@@ -231,9 +253,9 @@ class Tape:
 
     def _write(self, node: Node) -> None:
         target, value = node.operands[:2]
-        if not node.attrs["tracked"]:
-            return self._spoil(self._readers.get(storage.root(target), 0), Flaw("overwritten", node.location))
-        if not is_differentiable(target.type):
+        if self.listener and is_unseen_write(node):
+            self._spoil(self._saved.overwrite(node), Flaw("overwritten", node.location))
+        if not node.attrs["tracked"] or not is_differentiable(target.type):
             return None
         holder, new = self._holder(target), self[value]
         if holder in self.bits and holder in self:
@@ -257,16 +279,21 @@ class Tape:
         found = self.of_all(x for x in sources(node) if not x.is_scalar)
         found = found._replace(each=found.must)
         if node.op is ops.gradient:
-            found = found._replace(must=0, each=0)
+            found = found._replace(must=0, each=0, runs=found.runs & ~self._transformed)
+        if self.listener and node.op is ops.gradient and node not in self.backward:
+            count = node.attrs["outputs"]
+            outputs, inputs = self.of_all(node.operands[:count]), self.of_all(node.operands[2 * count :])
+            if outputs.is_spent and outputs.runs & ~inputs.runs & self._saved.overwritten:  # It stops at its inputs.
+                self.listener(node, outputs)
         if self.listener and node in self.backward:
             outputs = self.of_all(node.operands[: node.attrs["outputs"]])
             self.listener(node, outputs)
-            self._spoil(outputs.runs * self.backward[node], Flaw("freed", node.location))
-        elif self.listener and found.may & REQUIRES_GRAD and not is_linear(node):
+            self._spoil((outputs.runs & ~self._transformed) * self.backward[node], Flaw("freed", node.location))
+        elif self.listener and (found.may & REQUIRES_GRAD or found.runs) and not is_linear(node):
             run = 1 << next(self._runs)
-            for x in saved(node, self):
-                self._readers[storage.root(x)] |= run
+            self._transformed |= 0 if found.may & REQUIRES_GRAD else run
+            self._saved.save(node, run, saved(node, self))
             is_sparse = node.op is ops.opaque and _has_sparse_gradient(node.attrs["function"])
             flaw = found.flaw or (Flaw("sparse", node.location) if is_sparse else None)
             found = found._replace(runs=found.runs | run, flaw=flaw)
-        return self.bind(node.results, itertools.repeat(found if found.may else _NONE))
+        return self.bind(node.results, itertools.repeat(found if found.may or found.runs else _NONE))

@@ -29,6 +29,10 @@ class Bundler(Rewriter):
         """The loose types of the bundle."""
         return [loosen(old.type)]
 
+    def is_bundled(self, old: Value) -> bool:
+        """Whether the bundle is anything but the value itself."""
+        return len(self.parts(old)) > 1
+
     def pack(self, old: Value) -> list[Any]:
         return [self.new[old]]
 
@@ -99,7 +103,8 @@ class Bundler(Rewriter):
             self.call(node)
         elif node.op is ops.undefined:
             self.leave_undefined(node.results)
-        elif node.op in LIST_OPS and len(parts := self.parts(node.result)) > 1:
+        elif node.op in LIST_OPS and self.is_bundled(node.result):
+            parts = self.parts(node.result)
             columns = [self.pack(x) if refers(x) else self.pack(x) * len(parts) for x in node.operands]
             attrs = [{"item": part.item} if node.op is ops.list_new else {} for part in parts]  # type: ignore[union-attr]
             self.unpack(node.result, [node.op(*row, **own) for own, *row in zip(attrs, *columns, strict=True)])

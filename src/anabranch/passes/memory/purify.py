@@ -127,6 +127,10 @@ class Purifier(Bundler):
         heap = self.writes.heap(old)
         return bundle_parts(heap, old.type) if heap else [loosen(old.type)]
 
+    def is_bundled(self, old: Value) -> bool:
+        """A reference to a tensor without axes is one value, its handle."""
+        return self.writes.heap(old) is not None
+
     def pack(self, old: Value) -> list[Any]:
         if not self.writes.heap(old):
             return [self.read(old)]

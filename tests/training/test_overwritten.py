@@ -1,0 +1,100 @@
+"""Gradients inside the graph, and writes through `.data`, whose new elements eager's backward pass would read."""
+
+import pytest
+import torch
+from scripts import agree
+
+import anabranch as ab
+
+
+def operand(p):
+    loss = (p * p).sum()
+    p.data.mul_(3)
+    loss.backward()
+
+
+def result(p):
+    h = p.sigmoid()
+    h.data.round_()
+    return torch.autograd.grad(h.sum(), p)
+
+
+def under_a_transform(p):
+    def rounded(w):
+        h = w.sigmoid()
+        h.data.round_()
+        return h.sum()
+
+    return torch.func.grad(rounded)(p.detach())
+
+
+def picked_by_a_branch(p):
+    first, second = p * 2, p * 3
+    loss = (first * first).sum()
+    (first if p.sum() > 0 else second).data.mul_(2)
+    loss.backward()
+
+
+def in_a_list(p):
+    items = [p * i for i in range(len(p))]
+    loss = sum((h * h).sum() for h in items)
+    for h in items:
+        h.data.mul_(2)
+    loss.backward()
+
+
+def in_the_next_iteration(p):
+    h = p * 1
+    for _ in range(len(p)):
+        h.data.clamp_(max=0.5)
+        h = (h * p).tanh()
+    h.sum().backward()
+
+
+def between_backward_passes(p):
+    loss = (p * p).sum()
+    for _ in range(len(p)):
+        loss.backward(retain_graph=True)
+        p.data.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [operand, result, under_a_transform, picked_by_a_branch, in_a_list, in_the_next_iteration, between_backward_passes],
+)
+def test_a_write_to_a_saved_tensor_is_refused(function):
+    with pytest.raises(ab.CaptureError, match=r"needs a tensor that is changed in place at .*test_overwritten.py:\d+"):
+        ab.jit(function, backend="torch")(torch.tensor([1.0, 2.0, 3.0], requires_grad=True))
+
+
+def before_each_use(p):
+    h = p * 1
+    for _ in range(len(p)):
+        h.data.clamp_(max=5)
+        h = h * p
+        h.data.round_()
+    h.sum().backward()
+
+
+def after_each_backward_pass(p):
+    for _ in range(len(p)):
+        p.grad = None
+        (p * p).sum().backward()
+        p.data.sub_(0.1 * p.grad)
+
+
+def behind_the_variable(p):
+    w, scale = p * 1, torch.ones(3)
+    for _ in range(len(p)):
+        w = w - 0.1 * torch.func.grad(lambda v: (v * v * scale).sum())(w)
+        scale.data.mul_(2)
+    return w.detach()
+
+
+@pytest.mark.parametrize("function", [before_each_use, after_each_backward_pass, behind_the_variable])
+def test_other_writes_do_no_harm(function):
+    def script(jit):
+        p = torch.tensor([1.5, 2.25, 3.0], requires_grad=True)
+        return jit(function)(p), p.detach(), p.grad
+
+    agree(script)
