@@ -1,6 +1,7 @@
 """Sets of run-time values, and the order of the members of any set."""
 
 import dataclasses
+import marshal
 import random
 
 import pytest
@@ -71,3 +72,12 @@ def test_the_order_of_run_time_strings_is_refused():
     assert compiled(1) == ["0"]
     with pytest.raises(ab.CaptureError, match="order of this set"):
         compiled(2)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_display_of_constants_has_the_order_of_the_loaded_code(is_cached, tmp_path):
+    path = tmp_path / "displays.py"
+    path.write_text("def orders(x):\n    return list({40, 8, 16, 24, 1}), [n for n in {48, 16, 32}], list({8, 0})\n")
+    code, scope = compile(path.read_text(), str(path), "exec"), {}
+    exec(marshal.loads(marshal.dumps(code)) if is_cached else code, scope)
+    agree(scope["orders"])

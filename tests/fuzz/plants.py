@@ -33,7 +33,9 @@ PLANTS = {
     "cleanup-effect-unseen": Plant(
         "capture/flow/failures.py", "any(node.has_effect for node in m.region.nodes)", "False"
     ),
-    "chain-keeps-left": Plant("capture/interpreter/expressions.py", "rest(right, place + 1)", "rest(left, place + 1)"),
+    "chain-keeps-left": Plant(
+        "capture/interpreter/expressions.py", "place + 1, right, test)", "place + 1, left, test)"
+    ),
     "boolean-gives-truth": Plant(
         "capture/interpreter/expressions.py", "(not conjunction) if test else m.refine(value)", "not conjunction"
     ),

@@ -8,6 +8,12 @@ import anabranch as ab
 from anabranch.backends.native import twister
 
 
+@pytest.fixture(autouse=True)
+def default_validation(monkeypatch):
+    """Loading `torch.compile`, as other tests do, switches it off for the whole process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 def spread(x):
     return torch.diag(x.exp()) + 0.2
 

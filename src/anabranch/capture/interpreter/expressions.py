@@ -102,24 +102,18 @@ def _list(m: Machine, node: ast.List) -> Any:
     return made
 
 
-def _is_constant(node: ast.expr) -> bool:
-    if isinstance(node, (ast.Tuple, ast.Set)):
-        return all(isinstance(x, (ast.Constant, ast.UnaryOp, ast.Tuple)) and _is_constant(x) for x in node.elts)
-    return _is_constant(node.operand) if isinstance(node, ast.UnaryOp) else isinstance(node, ast.Constant)
-
-
 def evaluate_iterable(m: Machine, node: ast.expr) -> Any:
     """Python loops over a frozen set in place of a display of constants, and that has an order of its own."""
-    return frozenset(_items(m, node.elts)) if isinstance(node, ast.Set) and _is_constant(node) else evaluate(m, node)
+    return getattr(node, "frozen", None) or evaluate(m, node)
 
 
 def _set(m: Machine, node: ast.Set) -> Any:
-    items, made = _items(m, node.elts), sets.new(m, (), node)
+    frozen = getattr(node, "frozen", None) if len(node.elts) > 2 else None  # Python copies a longer display from it.
+    items, made = [_Spread(frozen)] if frozen else _items(m, node.elts), sets.new(m, (), node)
     for item in items:
         is_spread = type(item) is _Spread
         calls.call(m, set.update if is_spread else set.add, (made, item.value if is_spread else item))
-    # Python copies a longer display of constants from such a frozen set.
-    return calls.call(m, set, (made,)) if len(items) > 2 and _is_constant(node) else made
+    return made
 
 
 def _with_keywords(

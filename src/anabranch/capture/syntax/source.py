@@ -175,6 +175,16 @@ def _same_code(loaded: types.CodeType, compiled: types.CodeType, node: Function)
     return first == second
 
 
+def _attach_frozen_sets(node: Function, code: types.CodeType) -> None:
+    """Python keeps a display of constants as a frozen set, whose order differs once it is read from a `.pyc`."""
+    codes = [code, *(inner for inner, _ in _codes(code))]
+    loaded = {frozenset(map(repr, x)): x for each in codes for x in each.co_consts if type(x) is frozenset}
+    for display in ast.walk(node) if loaded else ():
+        if isinstance(display, ast.Set):
+            with contextlib.suppress(ValueError, TypeError):  # Then it is no display of constants.
+                vars(display)["frozen"] = loaded.get(frozenset(map(repr, ast.literal_eval(display))))
+
+
 def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
     """The definition that compiles to `code`, and the name of the class around it."""
     flags, seen = code.co_flags & __future__.annotations.compiler_flag, False
@@ -185,6 +195,7 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
         for compiled, owner in sorted(candidates, key=lambda pair: abs(pair[0].co_firstlineno - code.co_firstlineno)):
             node = file and file.node_of(compiled)
             if node and _same_code(code, compiled, node):
+                _attach_frozen_sets(node, code)
                 return node, owner
     name = code.co_qualname
     if seen:
