@@ -108,3 +108,13 @@ def test_a_dict_of_counters():
         return len(found), found[0][1], found[0][2], found[1][2], len(found[0])
 
     agree(count, lambda: [([(0, 1), (1, 2), (0, 2), (0, 1)],), ([(3, 3)],)])
+
+
+def test_tensors_are_summed_under_a_few_known_keys():
+    def by_parity(x):
+        sums = collections.defaultdict(int)
+        for i in range(len(x)):
+            sums[i % 2] += x * i
+        return sums[0]
+
+    agree(by_parity)

@@ -1,5 +1,7 @@
 """`backward()` and `.grad` inside captured code."""
 
+import copy
+
 import pytest
 import torch
 from scripts import agree, network, standing
@@ -328,5 +330,116 @@ def test_data_is_set_after_backward():
         for rows in (2, 5, 3):
             run(model, torch.randn(rows, 3))
         return standing(model), jit(own_leaf)(torch.randn(3))
+
+    agree(script)
+
+
+def attack(x, steps):
+    delta = torch.zeros_like(x, requires_grad=True)
+    for _ in range(steps):
+        (x + delta).sin().sum().backward()
+        delta.data = (delta + 0.3 * delta.grad.sign()).clamp(-0.7, 0.7)
+        delta.grad.zero_()
+    return delta.detach()
+
+
+def keeps_the_old_data(x, steps):
+    w = x.clone().requires_grad_()
+    old = w.data
+    w.data = w.data * steps
+    return old, w.detach()
+
+
+def leaves_the_argument_alone(x, steps):
+    w = x.detach().requires_grad_()
+    w.data = w.data * steps
+    return x, w.detach()
+
+
+def keeps_the_new_data(x, steps):
+    w, new = x.clone().requires_grad_(), x * steps
+    w.data = new
+    return new.sum(), w.detach().sum()
+
+
+@pytest.mark.parametrize("function", [attack, keeps_the_old_data, leaves_the_argument_alone, keeps_the_new_data])
+def test_data_of_a_leaf_that_the_call_made_is_set(function):
+    def script(jit):
+        run = jit(function)
+        return [run(torch.randn(4), steps) for steps in (2, 0, 5)]
+
+    agree(script, captures=1)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_detached_parameter_comes_back_as_an_alias(trains):
+    def script(jit):
+        p = nn.Parameter(torch.ones(2))
+        optimiser = torch.optim.SGD([p], 0.25)
+
+        def step(x):
+            if trains:
+                optimiser.zero_grad()
+                (p * x).sum().backward()
+                optimiser.step()
+            return p.detach()
+
+        with torch.set_grad_enabled(trains):
+            alias = jit(step)(torch.ones(2))
+        alias[0] = 7
+        return p.tolist(), alias is p, alias.requires_grad
+
+    agree(script)
+
+
+def test_an_argument_requires_grad_only_on_the_path_that_says_so():
+    def function(w, x, flag):
+        if flag:
+            x.requires_grad_()
+        (x * w).sum().backward()
+        return x * 2
+
+    def script(jit):
+        run, w = jit(function), torch.ones(2, requires_grad=True)
+        calls = [(torch.randn(2), torch.tensor(flag)) for flag in (False, True, False)]
+        return [(run(w, x, flag).requires_grad, x.requires_grad, x.grad) for x, flag in calls], w.grad
+
+    agree(script)
+
+
+class SometimesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3 if gradient.sum() > 0 else None
+
+
+def frozen_before_backward(w, v):
+    loss = (w * v).sum()
+    w.requires_grad_(False)
+    loss.backward()
+
+
+def through_none(w, v):
+    (SometimesNone.apply(w) * v).sum().backward()
+
+
+def copied(w, v):
+    (w * v).sum().backward()
+    deep, shallow, parameter = copy.deepcopy(w), copy.copy(w), copy.deepcopy(nn.Parameter(v.detach()))
+    return deep.requires_grad, deep.grad, shallow.requires_grad, isinstance(parameter, nn.Parameter)
+
+
+@pytest.mark.parametrize("function", [frozen_before_backward, through_none, copied])
+def test_which_leaves_have_a_gradient(function):
+    def script(jit):
+        run = jit(function)
+        calls = [
+            (torch.ones(2, requires_grad=True), torch.full((2,), sign, requires_grad=True)) for sign in (1.0, -1.0)
+        ]
+        return [(run(w, v), w.grad, v.grad) for w, v in calls]
 
     agree(script)

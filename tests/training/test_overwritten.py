@@ -1,8 +1,9 @@
-"""Gradients inside the graph, and writes through `.data`, whose new elements eager's backward pass would read."""
+"""Changes between a forward pass and its backward pass, which eager's would see and a graph's would not."""
 
 import pytest
 import torch
 from scripts import agree
+from torch.utils.checkpoint import checkpoint
 
 import anabranch as ab
 
@@ -98,3 +99,59 @@ def test_other_writes_do_no_harm(function):
         return jit(function)(p), p.detach(), p.grad
 
     agree(script)
+
+
+def replaces_a_saved_tensor(p):
+    x = p.detach() * 2
+    loss = (p * x).sum()
+    x.data = x.data * 2
+    return loss
+
+
+class KeepsItsResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.y = x.exp()
+        return ctx.y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.y
+
+
+def changes_a_kept_result(p):
+    return KeepsItsResult.apply(p).mul_(2).sum()
+
+
+def rebinds_what_a_checkpoint_reads(p):
+    for k in (2.0, 3.0):
+        p = checkpoint(lambda a: (a * k).sin(), p, use_reentrant=False)
+    return p.sum()
+
+
+def writes_what_a_checkpoint_reads(p):
+    scale = torch.ones(3)
+    y = checkpoint(lambda a: (a * scale).sin(), p, use_reentrant=False)
+    scale.data.mul_(2)
+    return y.sum()
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [replaces_a_saved_tensor, changes_a_kept_result, rebinds_what_a_checkpoint_reads, writes_what_a_checkpoint_reads],
+)
+def test_only_the_backward_pass_is_refused(function, is_inside):
+    p = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    loss = ab.jit(function, backend="torch")(p)
+    torch.testing.assert_close(loss, function(p))
+    with pytest.raises(ab.CaptureError, match="change|modified"):
+        ab.jit(lambda p: function(p).backward(), backend="torch")(p) if is_inside else loss.backward()
+
+
+def test_a_reentrant_checkpoint_cannot_ask_for_the_grad_mode():
+    def function(p):
+        return checkpoint(lambda a: a * 2 if torch.is_grad_enabled() else a * 3, p, use_reentrant=True)
+
+    with pytest.raises(ab.CaptureError, match="use_reentrant=False"):
+        ab.jit(function, backend="torch")(torch.ones(2, requires_grad=True))

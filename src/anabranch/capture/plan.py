@@ -16,6 +16,10 @@ Site = tuple[str, int] | None  # A file and a line.
 GRADIENT_CHANGED = "has appeared or gone"  # The problem of a guard that `Plan.fixes_gradients` causes.
 
 
+def site_of(location: Location | None) -> Site:
+    return (location.file, location.line) if location else None
+
+
 class NumPy(enum.Enum):
     """Which NumPy values the graph holds."""
 
@@ -68,7 +72,7 @@ class Plan:
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True
-    missed_resizes: set[Site] = field(default_factory=set)  # Where a `resize_` is allowed only if it changes nothing.
+    missed_resizes: set[Site] = field(default_factory=set)  # Where the first guess for `resize_` or `.data =` failed.
     defers: bool = False  # A library's branch that calls what no graph can is refused only by a run that takes it.
     numbered: set[str] = field(default_factory=set)  # The names of the classes whose objects have serial numbers.
     pooled: dict[Hashable, Pooling] = field(default_factory=dict)  # By the origin of the objects.
@@ -78,6 +82,7 @@ class Plan:
     numpy: NumPy = NumPy.MIXED
     failed_numpy: set[NumPy] = field(default_factory=set)
     tracks_gradients: bool = False
+    stale_checkpoints: dict[Site, str] = field(default_factory=dict)  # What each reads that changes afterwards.
     doubts_backward: bool = False  # In a loop, only a run can tell which leaves `backward()` reaches.
     # A graph that serves only calls in which these are as in the example is faster, but it may take more captures.
     fixes_gradients: bool = False  # Whether a tensor has a `.grad`.

@@ -71,7 +71,7 @@ def view(x: Tensor, offset: int, shape: Sequence[int], steps: Sequence[int]) -> 
 def with_history_of(alias: Tensor, computed: Tensor, detached: bool) -> Tensor:
     """The alias, unless that would lose the gradient of the tensor that the graph computed for it."""
     tape.stands_for(alias, computed)
-    if detached and alias.requires_grad and torch.is_grad_enabled():
+    if detached and alias.requires_grad:
         alias = alias.detach()
     return computed if computed.requires_grad and not alias.requires_grad and torch.is_grad_enabled() else alias
 

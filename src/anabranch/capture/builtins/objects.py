@@ -331,7 +331,7 @@ builtin(operator.setitem)(operators.set_item)
 def _copy(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
     if is_tensor(value):
-        return ops.detach(value)
+        return calls.call(m, prelude.library.leaf_like, (value, ops.detach(value)))
     if type(value) is Attributes:
         return calls.call(m, dict, (value,))
     if prelude.library.is_atomic(value) or isinstance(value, (Value, Record, Entity, tuple)):

@@ -14,6 +14,7 @@ from anabranch.capture import prelude
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import MISSING, ORDER, TABLE, Order
+from anabranch.capture.plan import site_of
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 def begin(m: Machine, made: Any) -> Any:
     """Hears of each new, empty dict or set that the program itself can fill."""
-    origin = m.heap.origins[id(made)] = m.location and (m.location.file, m.location.line), type(made)
+    origin = m.heap.origins[id(made)] = site_of(m.location), type(made)
     if origin in m.plan.tables:
         m.heap.write(
             made, TABLE, calls.call(m, prelude.hashing.Slots if isinstance(made, set) else prelude.tables.Table)

@@ -75,7 +75,8 @@ class Machine(Paths):
         self.calls_python = False
         self.wants_constants = False  # Whether known sizes and numbers might have avoided a refusal.
         self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
-        self.resizes: set[Site] = set()  # Where a `resize_` may be one that changes nothing.
+        self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
+        self.reentrant = 0  # How many reentrant checkpoints are open.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.

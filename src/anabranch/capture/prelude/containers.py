@@ -281,5 +281,5 @@ def _defaultdict(table: Any, factory: Any = None, /, *args: Any, **named: Any) -
 def _missing(table: Any, key: Any) -> Any:
     if table.default_factory is None:
         raise KeyError(key)
-    table[key] = table.default_factory()
-    return table[key]
+    made = table[key] = table.default_factory()
+    return dict.get(table, key, made)  # Read back, so that a list can still be changed.

@@ -344,6 +344,21 @@ def has_own_rows(value: Any) -> bool:
     return False
 
 
+def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    if isinstance(x, torch.nn.Parameter):
+        return torch.nn.Parameter(data, x.requires_grad)
+    return data.requires_grad_() if x.requires_grad else data
+
+
+def _copy_of_tensor(x: torch.Tensor) -> torch.Tensor:
+    made = leaf_like(x, x.detach().clone())
+    if x.requires_grad and not isinstance(x, torch.nn.Parameter):
+        if not x.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
+        made.grad = None if x.grad is None else x.grad.detach().clone()
+    return made
+
+
 @replaces(copy.deepcopy)
 def _deepcopy(value: Any, memo: Any = None) -> Any:
     if is_atomic(value):
@@ -358,7 +373,7 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
-        made: Any = value.detach().clone()
+        made: Any = _copy_of_tensor(value)
     elif hasattr(type(value), "__deepcopy__"):
         made = value.__deepcopy__(memo)
     elif type(value) is list:

@@ -118,7 +118,15 @@ def _autocast_dtype(m: Machine, device_type: str = "cuda") -> Any:
     return dict(m.concrete(m.heap.read(m.ambient, "autocast"))).get(device_type)
 
 
-builtin(torch.is_grad_enabled)(lambda m: m.heap.read(m.ambient, "grad"))
+@builtin(torch.is_grad_enabled)
+def _is_grad_enabled(m: Machine) -> Any:
+    is_enabled, module = m.heap.read(m.ambient, "grad"), m.frame.globals.get("__name__", "")
+    if m.reentrant and is_enabled is not False and module.partition(".")[0] not in ("torch", "anabranch"):
+        cause = "a reentrant `checkpoint` runs this without gradients, and then again with them"
+        raise Refusal(cause, "pass `use_reentrant=False`")
+    return is_enabled
+
+
 builtin(torch.get_default_dtype)(lambda m: m.heap.read(m.ambient, "dtype"))
 builtin(torch.get_default_device)(lambda m: torch.device(m.heap.read(m.ambient, "device")))
 builtin(torch.set_default_dtype)(lambda m, dtype: m.heap.write(m.ambient, "dtype", dtype))

@@ -114,6 +114,8 @@ def _untrack(m: Machine, x: Value, regions: Iterable[Region]) -> None:
     for node in (node for region in regions for node in region.walk() if node.op is not ops.watch):
         if node not in m.training.backward:
             node.operands = [untracked if operand is x else operand for operand in node.operands]
+        for inner in node.regions:
+            inner.results = [untracked if result is x else result for result in inner.results]
 
 
 def _set_on_argument(m: Machine, x: Value, flag: bool) -> None:

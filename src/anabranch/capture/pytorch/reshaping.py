@@ -16,11 +16,13 @@ from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.interpreter import calls, operators
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import Choice, is_tensor, put_together, take_apart
-from anabranch.capture.plan import Site
+from anabranch.capture.plan import site_of
 from anabranch.capture.pytorch import autograd, leaves
-from anabranch.capture.pytorch.identity import Flows
+from anabranch.capture.pytorch.identity import Flows, passes_on
 from anabranch.capture.world.outside import Input
-from anabranch.ir import Location, Module, Node, Region, Value, ops
+from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.ir.derivatives import saved
+from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -33,6 +35,7 @@ _REMEDY = "write with `copy_`, or give the new tensor to a variable, as in `x = 
 class Retired(NamedTuple):
     mark: Node  # Where it happened. Its operand is the old value.
     with_views: bool  # Whether the storage itself was replaced.
+    names: tuple[Value, ...] = ()  # Those under which it may still be read.
 
 
 def _replaced(value: Any, old: Value, new: Value) -> Any:
@@ -45,10 +48,6 @@ def _replaced(value: Any, old: Value, new: Value) -> Any:
         return value
     parts = [_replaced(part, old, new) for part in split[1]]
     return value if all(a is b for a, b in zip(parts, split[1], strict=True)) else put_together(split[0], parts)
-
-
-def _site(location: Location | None) -> Site:
-    return (location.file, location.line) if location else None
 
 
 def _outside_tensor(m: Machine, x: Value) -> Input | None:
@@ -95,6 +94,36 @@ def _is_recorded(m: Machine, x: Value) -> bool:
     return any(x in node.operands and node.op not in _SAVE_NOTHING for node in nodes)
 
 
+def _is_own(x: Value) -> bool:
+    """Whether an operation of this call has made the tensor's memory."""
+    node = storage.root(x).node
+    return node is not None and not passes_on(node) and node.attrs.get("rule") != "parted"
+
+
+def _overwrite_leaf(m: Machine, x: Value, data: Value) -> bool:
+    """Write to a leaf of this call instead, so that a loop need not carry it. Neither memory may have another name."""
+    variable = m.training.variables.get(x)
+    if variable is None or not variable.tensor.made_by(ops.watch) or site_of(m.location) in m.plan.missed_resizes:
+        return False
+    if not (_is_own(x) and _is_own(data)) or storage.root(x) is storage.root(data):
+        return False
+    m.resizes.add(site_of(m.location))
+    ops.write(ops.detach(x), data, tracked=False)
+    for old, names in ((x, (variable.tensor, *variable.tensor.node.operands)), (data, ())):  # type: ignore[union-attr]
+        m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), True, names))
+    return True
+
+
+def _spoil_readers(m: Machine, x: Value) -> None:
+    """Eager's backward pass would read the new data. A write that changes nothing has such a pass refused."""
+    nodes = (node for region, _ in m.scopes for node in region.walk() if node not in m.training.freed)
+    for node in nodes if m.plan.tracks_gradients else ():
+        if x in node.operands and x in saved(node, {y for y in node.operands if _has_history(m, y)}):
+            if any(_has_history(m, y) for y in node.results):
+                ops.write(alias := ops.detach(x), ops.clone(alias), tracked=False)
+                return
+
+
 def set_data(m: Machine, x: Value, data: Any) -> None:
     """`x.data = data`: other elements under the same gradient history."""
     if not is_tensor(data := m.concrete(data)):
@@ -103,16 +132,19 @@ def set_data(m: Machine, x: Value, data: Any) -> None:
         return
     data = ops.detach(data)
     if not _has_history(m, x):
+        _spoil_readers(m, x)
         become(m, x, data, data)
         return
-    if (data.dtype, data.device, data.rank) != (x.dtype, x.device, x.rank) or (
-        autograd.records(m) and _is_recorded(m, x)
-    ):
-        raise Refusal(
-            "`data` is set on a tensor whose gradient would then be wrong", "set it before the tensor is used"
-        )
+    wrong = Refusal("`data` is set on a tensor whose gradient would then be wrong", "set it before the tensor is used")
+    if (data.dtype, data.device, data.rank) != (x.dtype, x.device, x.rank):
+        raise wrong
     for have, want in zip(data.shape, x.shape, strict=True):
         m.require(ops.apply("eq", have, want), "`data` gives a tensor that requires grad another shape", _REMEDY)
+    if _overwrite_leaf(m, x, data):
+        return
+    if autograd.records(m) and _is_recorded(m, x):
+        raise wrong
+    _spoil_readers(m, x)
     new = ops.clone(x)
     ops.write(new, data, tracked=False)
     new = become(m, x, ops.arranged(new, data, rule="parted"), data)
@@ -141,8 +173,8 @@ def _keeps_shape(m: Machine, is_same: Any) -> bool:
     is_same = operators.truth(m, is_same)
     if m.known(is_same) is not None:
         return bool(m.known(is_same))
-    if _site(m.location) not in m.plan.missed_resizes:
-        m.resizes.add(_site(m.location))
+    if site_of(m.location) not in m.plan.missed_resizes:
+        m.resizes.add(site_of(m.location))
         return False
     m.require(is_same, _MISSED, _REMEDY)
     return True
@@ -202,13 +234,16 @@ def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
         return True
     if name != "main" and not origins <= _made_in(module.functions[name].nodes):
         return True
-    return any(not x.is_scalar and not origins.isdisjoint(flows.origins(x)) for x in set(_later_reads(path)))
+    return any(
+        not x.is_scalar and not origins.isdisjoint(flows.origins(x))
+        for x in set(_later_reads(path)).difference(retired.names)
+    )
 
 
 def check(m: Machine) -> None:
     """Once the graph is whole."""
     missed = [retired.mark.location for retired in m.identities.retired if _is_missed(m, m.module, retired)]
-    if resizes := m.resizes & set(map(_site, missed)):
+    if resizes := m.resizes & set(map(site_of, missed)):
         m.plan.missed_resizes |= resizes
         raise Restart
     if missed:

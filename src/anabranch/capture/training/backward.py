@@ -127,9 +127,12 @@ def _backward(
         m.throw(RuntimeError, "element 0 of tensors does not require grad and does not have a grad_fn")
     if inputs is not None:
         visible &= _named_inputs(m, tape, inputs)
-    visible = {x for x in visible if not m.is_frozen(x)}
+    visible = {
+        x for x in visible if not m.is_frozen(x) and m.heap.get((id(m.ambient), ("requires_grad", x))) is not False
+    }
     asked = [x for x in reached if x in visible]
     certain = set() if is_unsure else set(tape.sources_in(trace.must)).intersection(asked)
+    certain -= set(m.boundary.sometimes_leaves)
     seeds = [_seed(m, y, g) for y, g in zip(outputs, given, strict=True)]
     _go_backward(m, outputs, retains)
     named = asked or [ops.watch(ops.detach(outputs[0]))]  # The node also marks where the history is freed.

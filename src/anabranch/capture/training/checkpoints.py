@@ -12,8 +12,10 @@ from anabranch.capture.flow import recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, explain
 from anabranch.capture.interpreter.values import ITEMS, is_tensor
+from anabranch.capture.plan import site_of
 from anabranch.capture.prelude import functions as prelude
 from anabranch.capture.pytorch import autograd, leaves
+from anabranch.capture.training import late_reads
 from anabranch.ir import Node, Value, ops
 from anabranch.torchlib import private, storage
 
@@ -81,16 +83,28 @@ def _checkpoint(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = filter(is_tensor, map(m.concrete, args))
         if not any(m.decide(leaves.requires_grad(m, x)) for x in tensors):
             return calls.call(m, prelude.without_gradients, (function, *args), kwargs)
-    graph, errors = recursion.declare(m, "checkpointed"), list[str]()
+    graph, errors, start, reads = recursion.declare(m, "checkpointed"), list[str](), m.heap.now(), list[Any]()
+    stale = m.plan.stale_checkpoints.get(site_of(m.location))
 
     def body(_: Any) -> Any:
         before = {slot: m.heap.get(slot) for slot in graph.slots}
-        result = calls.call(m, function, args, kwargs)
+        outer, m.heap.reads = m.heap.reads, []
+        m.reentrant += is_reentrant
+        try:
+            result = calls.call(m, function, args, kwargs)
+        finally:
+            m.reentrant -= is_reentrant
+            reads[:], m.heap.reads = m.heap.reads, outer if outer is None else outer + m.heap.reads
         errors[:] = _unrepeated(m, before, keeps_draws)
+        if stale:
+            cause = f"a checkpointed function reads {stale}, which changes before PyTorch runs the function again"
+            errors.append(explain(cause, "pass it to `checkpoint` as an argument", m.location))
         return result
 
     def call(*operands: Value, **attrs: Any) -> list[Value]:
         found = list(ops.checkpoint(*operands, **attrs))
+        if found and not errors:
+            late_reads.note_checkpoint(m, found[0].node, reads, start, graph.slots)
         places = [at for at, y in enumerate(found) if y.is_tensor and y.dtype.is_float]
         for place in places if errors else ():
             found[place] = m.concrete(

@@ -1,19 +1,19 @@
 """What the `backward` of an `autograd.Function` reads. Eager reads it in the backward pass, and a graph at `apply`.
 
 So it must not change in between. If the call itself changes it, that backward function becomes an error. For changes
-after the call, the caller gets the outside slots to watch.
+after the call, the caller gets the outside slots to watch. A checkpointed function is read late in the same way.
 """
 
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.capture.interpreter.heap import Moment
-from anabranch.capture.interpreter.signals import explain
+from anabranch.capture.interpreter.heap import Moment, Slot
+from anabranch.capture.interpreter.signals import Restart, explain
 from anabranch.capture.interpreter.values import DEAD, MISSING, Frame, options_of
-from anabranch.capture.plan import Appended
+from anabranch.capture.plan import Appended, site_of
 from anabranch.capture.training.records import Applied, LateRead, Read
 from anabranch.errors import CaptureError
 from anabranch.ir import Location, Node, Region, Value, ops, structure
@@ -41,7 +41,16 @@ def note(m: Machine, node: Node, reads: Sequence[Any], start: Moment, saved: Seq
     used = {x for each in function.walk() if each.op is not ops.size for x in each.operands}.union(function.results)
     tensors = {storage.root(x) for x in function.free_values() if x.is_tensor and x in used}
     tensors -= {storage.root(x) for x in saved if type(x) is Value}
+    if node.op is ops.custom_gradient:  # A result is the same memory as what `forward` returned.
+        tensors |= {y for x, y in zip(node.operands, node.results, strict=False) if storage.root(x) in tensors}
     m.training.applied.append(Applied(node, list(kept.values()), tensors))
+
+
+def note_checkpoint(m: Machine, node: Node, reads: Sequence[Any], start: Moment, written: Container[Slot]) -> None:
+    """The same for a checkpointed function, less what it writes itself."""
+    function = m.module.functions[node.attrs["callee"]]
+    own = {storage.root(each.operands[0]) for each in function.walk() if each.op is ops.write}
+    note(m, node, [read for read in reads if (id(read[0]), read[1]) not in written], start, list(own))
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -86,6 +95,9 @@ def check(m: Machine, regions: Sequence[Region]) -> None:
     present = set(nodes) - m.training.freed
     for applied in [each for each in m.training.applied if each.node in present]:
         if change := next(_changes(m, applied, nodes), None):
+            if applied.node.op is ops.checkpoint:
+                m.plan.stale_checkpoints[site_of(applied.node.location)] = change[0]
+                raise Restart
             message = explain(cause(change[0]), "keep a copy in `ctx`", change[1])
             with m.inside(Region(), closed=True) as failure:
                 structure.require(False, CaptureError, message)
@@ -106,7 +118,7 @@ def finish(m: Machine, objects: list[Any]) -> tuple[LateRead, ...]:
     check(m, list(m.module.functions.values()))
     nodes, found = () if m.plan.portable else set(m.module.walk()) - m.training.freed, {}
     for applied in m.training.applied:
-        for read in applied.reads if applied.node in nodes else ():
+        for read in applied.reads if applied.node in nodes and applied.node.op is not ops.checkpoint else ():
             if _is_data(m, read) and (id(read.owner), read.key) not in found:
                 found[id(read.owner), read.key] = LateRead(len(objects), read.key, applied.node.location)
                 objects.append(read.owner)

@@ -278,6 +278,8 @@ class Tape:
             return self.bind(node.results, [_of_list(node, [self[x] for x in node.operands])])
         found = self.of_all(x for x in sources(node) if not x.is_scalar)
         found = found._replace(each=found.must)
+        if node.op is ops.custom_gradient and node.attrs.get("flags"):  # Its `backward` may give None.
+            found = found._replace(must=found.must & REQUIRES_GRAD, each=found.must & REQUIRES_GRAD)
         if node.op is ops.gradient:
             found = found._replace(must=0, each=0, runs=found.runs & ~self._transformed)
         if self.listener and node.op is ops.gradient and node not in self.backward:

@@ -24,7 +24,7 @@ from anabranch.capture.flow.abstract import AbstractValue, Unifier
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, Choice, Items, options_of
-from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site
+from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site, site_of
 from anabranch.capture.world import patterns
 from anabranch.capture.world.outside import Source, is_gradient
 from anabranch.capture.world.state import Held, State
@@ -130,7 +130,7 @@ class Boundary:
             count = results.stop
 
     def _site(self) -> Site:
-        return (self.m.location.file, self.m.location.line) if self.m.location else None
+        return site_of(self.m.location)
 
     def _may_skip_reading(self, slot: Slot) -> bool:
         plan = self.m.plan

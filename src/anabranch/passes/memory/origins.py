@@ -21,7 +21,7 @@ from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory import orders
 from anabranch.passes.memory.aliases import Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
-from anabranch.passes.memory.flow import CALLS, refers, tensor_in
+from anabranch.passes.memory.flow import CALLS, refers, tensor_in, transfers
 from anabranch.passes.memory.gradients import guard_draw
 from anabranch.passes.memory.heap import map_lists
 from anabranch.passes.memory.layouts import Layout
@@ -95,6 +95,18 @@ def _guard_draws(aliases: Aliases, observed: dict[Node, list[Value]]) -> set[int
     return inputs
 
 
+def _leaves_with_history(module: Module, aliases: Aliases) -> set[Value]:
+    """The variables of a gradient that may be part of a result's history. Each counts as a storage of its own."""
+    sources: dict[Value, list[Value]] = defaultdict(list)
+    for node in aliases.order:
+        viewed = [(node.result, node.operands[0])] if node.op.view and node.op is not ops.detach else []
+        for target, source in (*transfers(node, module), *viewed):
+            sources[target].append(source)
+    stored = (node.operands[0] for node in aliases.order if node.op is ops.store)
+    given = closure([*module.main.results, *stored], sources)
+    return {x for x in given if x.made_by(ops.watch) and x.node.operands[0] not in module.main.params}  # type: ignore[union-attr]
+
+
 class _Tracer(Bundler):
     def __init__(self, source: Module, aliases: Aliases, places: list[int], observed: dict[Node, list[Value]]) -> None:
         super().__init__(source)
@@ -105,6 +117,7 @@ class _Tracer(Bundler):
         self.classes = _with_models(aliases, [*(source.main.results[place] for place in places), *stored, *seen])
         self.called = {node.attrs["callee"] for node in aliases.order if node.op in CALLS}
         self.traces: dict[Value, Sequence[Any]] = {}
+        self.leaves = _leaves_with_history(source, aliases)
         self.row_major: set[int] = set()
         self.slots: dict[int, int] = {}
         end = len(source.main.results)
@@ -188,6 +201,8 @@ class _Tracer(Bundler):
         if node.op is ops.store and node.attrs["result"] in self.slots:
             for slot, part in enumerate(self.traces[node.operands[0]], self.slots[node.attrs["result"]]):
                 ops.store(part, result=slot)
+        elif node.op is ops.watch and node.result not in self.leaves and self.is_traced(node.result):
+            self.unpack(node.result, [results[0], *self.traces[node.operands[0]]])
         elif node.op.view and node.op is not ops.watch and self.is_traced(node.result):
             self.view(node, results[0])
         else:

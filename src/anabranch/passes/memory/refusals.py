@@ -36,7 +36,7 @@ def is_parted(node: Node | None) -> bool:
 def _maker(parted: Node) -> str:
     made = parted.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)
     if made is None:
-        return "torch.as_tensor of a NumPy array"
+        return "an assignment to `.data`" if parted.operands[1:] else "torch.as_tensor of a NumPy array"
     return made.attrs["name"] if made.op is ops.opaque else COMPLEX_VIEWS[made.op][0]
 
 
