@@ -121,3 +121,9 @@ def test_lists_of_every_dtype(name, session):
     for n in 0, 4:
         for got, want in zip(model.run(None, {"x": x.numpy(), "n": np.array(n)}), lists(x, n, dtype), strict=True):
             assert [item.tolist() for item in got] == [np.asarray(item).tolist() for item in want]
+
+
+def test_an_optional_of_bfloat16_is_float32(session):
+    model = session(lambda x: x.bfloat16() * 2 if x.sum() > 0 else None, torch.ones(2))
+    assert model.run(None, {"x": np.full(2, 1.5, np.float32)})[0].tolist() == [3, 3]
+    assert model.run(None, {"x": -np.ones(2, np.float32)}) == [None]

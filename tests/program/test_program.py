@@ -98,6 +98,10 @@ def test_arrays_in_give_arrays_out_and_arguments_change(capture):
         assert x.tolist() == [4, -8, 16] and len(history) == 3
     with pytest.raises(ab.InputError, match="x is read-only"):
         program(np.broadcast_to(np.float32(1), 3), [])
+    records = np.ones(3, [("value", "f4"), ("tag", "i2")])
+    with pytest.raises(ab.InputError, match="packed record array"):
+        program(records["value"], [])
+    assert records.tolist() == [(1, 1)] * 3
 
 
 def test_tensors_print_as_in_pytorch(capture, capsys):

@@ -443,3 +443,40 @@ def test_which_leaves_have_a_gradient(function):
         return [(run(w, v), w.grad, v.grad) for w, v in calls]
 
     agree(script)
+
+
+def test_an_empty_batch_gives_normalisation_a_gradient_of_zero():
+    def script(jit):
+        norm = nn.BatchNorm1d(2)
+        jit(norm)(torch.ones(0, 2, 9)).sum().backward()
+        return standing(norm)
+
+    agree(script)
+
+
+def test_a_step_may_end_an_autocast_block_but_not_stand_in_its_middle():
+    def step(model, x):
+        model.zero_grad()
+        model(x).float().sum().backward()
+        for p in model.parameters():
+            p.data.sub_(0.125 * p.grad)
+
+    def one_block(model, x, caches):
+        with torch.autocast("cpu", cache_enabled=caches):
+            for _ in range(len(x)):
+                step(model, x)
+
+    def many_blocks(model, x):
+        for _ in range(len(x)):
+            with torch.autocast("cpu"):
+                step(model, x)
+
+    def script(jit):
+        model = network()
+        jit(many_blocks)(model, torch.randn(2, 3))
+        jit(one_block)(model, torch.randn(2, 3), False)
+        return standing(model)
+
+    agree(script, tolerance=2e-2)
+    with pytest.raises(ab.CaptureError, match="cache_enabled=False"):
+        ab.jit(one_block)(network(), torch.randn(2, 3), True)

@@ -29,6 +29,7 @@ from anabranch.capture.pytorch import (  # noqa: F401
     printing,
     reshaping,
     tensors,
+    weight_cache,
 )
 from anabranch.capture.syntax import source
 from anabranch.capture.syntax.code import Code
@@ -164,6 +165,7 @@ class _Attempt:
         recursion.close_functions(m.module)
         m.identities.check()
         reshaping.check(m)
+        weight_cache.finish(m)
         read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))

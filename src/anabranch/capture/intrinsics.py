@@ -97,6 +97,16 @@ def swap_inference(mode: bool | None) -> bool | None:
     raise RuntimeError("`swap_inference` has a meaning only under capture")
 
 
+def open_weight_cache(context: Any) -> None:
+    """An outermost `autocast` block begins."""
+    raise RuntimeError("`open_weight_cache` has a meaning only under capture")
+
+
+def close_weight_cache(context: Any) -> None:
+    """It ends."""
+    raise RuntimeError("`close_weight_cache` has a meaning only under capture")
+
+
 def set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
     """Set the device types on which autocast is on, with their dtypes."""
     raise RuntimeError("`set_autocast` has a meaning only under capture")

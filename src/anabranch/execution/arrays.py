@@ -15,6 +15,11 @@ clone, permuted, records_gradients = np.ndarray.copy, np.ndarray.transpose, bool
 
 
 def strides(x: np.ndarray) -> Sequence[int]:
+    if any(stride % x.itemsize and size > 1 for stride, size in zip(x.strides, x.shape, strict=True)):
+        raise InputError(
+            "the program needs the memory of an array whose strides are not whole elements, as in a field of a packed "
+            "record array\nhint: pass a `.copy()` of it"
+        )
     return [stride // x.itemsize for stride in x.strides]
 
 

@@ -18,7 +18,7 @@ from anabranch.backends.onnx.appends import appended_lists, known_items
 from anabranch.backends.onnx.graph import Writer, declare, element_type, is_widened, onnx_type
 from anabranch.backends.onnx.interface import Interface
 from anabranch.backends.onnx.operators import translate
-from anabranch.ir import BOOL, INT, ListType, Module, Node, Region, TensorType, Type, Value, ops
+from anabranch.ir import BOOL, INT, DType, ListType, Module, Node, Region, TensorType, Type, Value, ops
 from anabranch.ir.interface import patterns
 
 _PASSING = {ops.if_, ops.loop, ops.list_new, ops.list_append, ops.list_insert}
@@ -180,6 +180,8 @@ class _Emitter:
     def output(self, value: Value, present: Value | None, gated: bool) -> tuple[ir.Value, Any]:
         write, result, type_ = self.write, self.get(value), onnx_type(value.type)
         if present is not None:
+            if value.is_tensor and value.dtype is DType.bfloat16:  # No optional can hold that.
+                result, type_ = write("Cast", result, to=ir.DataType.FLOAT), ir.TensorType(ir.DataType.FLOAT)
             condition, inner, type_ = self.get(present), type_, ir.OptionalType(type_)
             empty = ir.Attr("type", ir.AttributeType.TYPE_PROTO, ir.TypeAndShape(inner, None))
             condition = self.after_checks(condition) if gated else condition

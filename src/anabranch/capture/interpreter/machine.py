@@ -25,7 +25,7 @@ from anabranch.capture.training.records import Records
 from anabranch.capture.world.boundary import Boundary
 from anabranch.capture.world.outside import Outside
 from anabranch.errors import CaptureError
-from anabranch.ir import CertainFailure, Location, Node, Op, Value, ops, structure
+from anabranch.ir import CertainFailure, Location, Node, Op, Region, Value, ops, structure
 from anabranch.ir.explaining import is_in_library
 
 _TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They compute nothing from a leaf.
@@ -76,6 +76,7 @@ class Machine(Paths):
         self.wants_constants = False  # Whether known sizes and numbers might have avoided a refusal.
         self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
         self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
+        self.weight_caches: dict[int, tuple[Region, int]] = {}  # Where each `autocast` block began.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.

@@ -95,12 +95,15 @@ def _autocast(
 ) -> None:
     usable = device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
     context.device, context.fast_dtype = device_type, dtype or torch.get_autocast_dtype(device_type)
+    context._cache_enabled = cache_enabled is not False
     context._enabled = enabled and usable and context.fast_dtype in (torch.bfloat16, torch.float16)
 
 
 @replaces(torch.autocast.__enter__)
 def _enter_autocast(context: Any) -> Any:
     context.previous = intrinsics.get_autocast()
+    if context._cache_enabled and not context.previous:
+        intrinsics.open_weight_cache(context)
     others = [pair for pair in context.previous if pair[0] != context.device]
     intrinsics.set_autocast((*others, (context.device, context.fast_dtype)) if context._enabled else tuple(others))
     return context
@@ -109,6 +112,8 @@ def _enter_autocast(context: Any) -> Any:
 @replaces(torch.autocast.__exit__)
 def _exit_autocast(context: Any, *error: Any) -> None:
     intrinsics.set_autocast(context.previous)
+    if context._cache_enabled and not context.previous:
+        intrinsics.close_weight_cache(context)
 
 
 @replaces(

@@ -148,6 +148,7 @@ def _normalise(
             if target is not None:
                 _track(target, b.average(gain, [] if 0 in axes else [0]), momentum, b.numel(x) > 0)
         affine = [] if weight is None else [each for each in (weight, bias) if each is not None]
+        scale = b.where(b.numel(x) > 0, scale, 0)  # The gradient of the weight is then 0, and not NaN.
         result = ops.normalise(x, mean, scale, *affine, axes=tuple(axes))
         return cast(_affine(result, None, None if affine else bias), dtype)
     return cast(_affine((x - mean) * _affine(scale, weight, None), None, bias), dtype)
