@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from scripts import agree
 from torch.utils.checkpoint import checkpoint
 
@@ -92,7 +93,16 @@ def behind_the_variable(p):
     return w.detach()
 
 
-@pytest.mark.parametrize("function", [before_each_use, after_each_backward_pass, behind_the_variable])
+def counts_its_calls(p):
+    count, mask = torch.ones((), dtype=torch.int64), torch.ones(3, dtype=torch.bool)
+    for _ in range(len(p)):
+        loss = (p * mask + count).square().sum()
+        count.data.add_(1)
+        loss.backward()
+        mask.data[0] = False
+
+
+@pytest.mark.parametrize("function", [counts_its_calls, before_each_use, after_each_backward_pass, behind_the_variable])
 def test_other_writes_do_no_harm(function):
     def script(jit):
         p = torch.tensor([1.5, 2.25, 3.0], requires_grad=True)
@@ -136,10 +146,32 @@ def writes_what_a_checkpoint_reads(p):
     return y.sum()
 
 
+def writes_a_mask(p):
+    mask = p > 1
+    loss = (p * mask).sum()
+    mask.data[-1] = False
+    return loss
+
+
+def writes_indices(p):
+    places = torch.tensor([0, 0, 1])
+    loss = p[places].sum()
+    places.data.add_(1)
+    return loss
+
+
+def trains_after_evaluating(p):
+    mean, variance, x = torch.zeros(3), torch.ones(3), torch.arange(6.0).view(2, 3)
+    loss = F.batch_norm(x, mean, variance, p).sum()
+    F.batch_norm(x, mean, variance, p, training=True)
+    return loss
+
+
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize(
     "function",
-    [replaces_a_saved_tensor, changes_a_kept_result, rebinds_what_a_checkpoint_reads, writes_what_a_checkpoint_reads],
+    [replaces_a_saved_tensor, changes_a_kept_result, rebinds_what_a_checkpoint_reads, writes_what_a_checkpoint_reads]
+    + [writes_a_mask, writes_indices, trains_after_evaluating],
 )
 def test_only_the_backward_pass_is_refused(function, is_inside):
     p = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
@@ -155,3 +187,13 @@ def test_a_reentrant_checkpoint_cannot_ask_for_the_grad_mode():
 
     with pytest.raises(ab.CaptureError, match="use_reentrant=False"):
         ab.jit(function, backend="torch")(torch.ones(2, requires_grad=True))
+
+
+def test_a_backward_function_cannot_write_to_what_it_would_read_again():
+    class Doubling(KeepsItsResult):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.y.mul_(2)
+
+    with pytest.raises(ab.CaptureError, match="writes to a tensor that outlives it"):
+        ab.jit(lambda p: Doubling.apply(p), backend="torch")(torch.ones(2, requires_grad=True))

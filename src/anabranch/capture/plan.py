@@ -82,7 +82,8 @@ class Plan:
     numpy: NumPy = NumPy.MIXED
     failed_numpy: set[NumPy] = field(default_factory=set)
     tracks_gradients: bool = False
-    stale_checkpoints: dict[Site, str] = field(default_factory=dict)  # What each reads that changes afterwards.
+    # What the backward pass of each of these calls reads, and the program changes before that pass.
+    stale_calls: dict[tuple[Site, str], str] = field(default_factory=dict)
     doubts_backward: bool = False  # In a loop, only a run can tell which leaves `backward()` reaches.
     # A graph that serves only calls in which these are as in the example is faster, but it may take more captures.
     fixes_gradients: bool = False  # Whether a tensor has a `.grad`.

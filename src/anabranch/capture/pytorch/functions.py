@@ -15,6 +15,7 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, class_of, is_tensor, put_together
 from anabranch.capture.prelude import functions as prelude
 from anabranch.capture.pytorch import autograd, leaves
+from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import late_reads
 from anabranch.ir import BOOL, Value, as_value, ops
 from anabranch.torchlib import private, storage
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 _ONCE = torch.autograd.function.once_differentiable(len).__code__
 
 
-def _refuse_outside_writes(m: Machine, name: str, what: str) -> None:
-    """The backward program gives gradients and nothing else."""
+def _refuse_outside_writes(m: Machine, name: str, what: str, saved: set[Value]) -> None:
+    """The backward program gives gradients and nothing else. Only saved tensors may change: eager reads them once."""
     function = m.module.functions[name]
     outer = set(function.free_values())
     outer |= {storage.root(x) for x in outer}
     for node in function.walk():
         root = storage.root(node.operands[0]) if node.op is ops.write else None
-        if root is not None and root in outer and (not root.node or root.node.regions or root.node.op is ops.list_get):
+        if root is not None and root in outer and (root not in saved or not root.node or passes_on(root.node)):
             m.location = node.location
             raise Refusal(f"{what} writes to a tensor that outlives it", "compute a new tensor instead")
 
@@ -106,7 +107,8 @@ def _define_backward(
         if flags or not varies:
             break
         flags = True
-    _refuse_outside_writes(m, graph.name, what)
+    saved = filter(is_tensor, map(m.refine, m.concrete(m.heap.read(context, "to_save"))))
+    _refuse_outside_writes(m, graph.name, what, set(map(storage.root, saved)))
     attrs = {"outputs": len(places), "inputs": len(inputs), "callee": graph.name}
     return attrs | ({"flags": True} if flags else {})
 

@@ -36,7 +36,7 @@ from anabranch.capture.interpreter.values import (
     put_together,
 )
 from anabranch.capture.pytorch import ambient, leaves, printing, reshaping
-from anabranch.capture.training import variables
+from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, ListType, TensorType, Value, ops
 
 if TYPE_CHECKING:
@@ -146,10 +146,13 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         whole = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name))
         given = [_lower(m, arg, whole) for arg in args]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
-        tracked = named.pop("requires_grad", False)
+        tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
         result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
         printing.note_producer(m, result, function, given, named, mode)
-        return leaves.new_leaf(m, result) if tracked else result
+        if tracked:
+            return leaves.new_leaf(m, result)
+        records = mode.grad and m.plan.tracks_gradients
+        return kept_operands.note(m, name, (given, named), result, region.nodes[start:]) if records else result
 
     return m.operation(prepare)
 

@@ -84,7 +84,7 @@ def _checkpoint(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not any(m.decide(leaves.requires_grad(m, x)) for x in tensors):
             return calls.call(m, prelude.without_gradients, (function, *args), kwargs)
     graph, errors, start, reads = recursion.declare(m, "checkpointed"), list[str](), m.heap.now(), list[Any]()
-    stale = m.plan.stale_checkpoints.get(site_of(m.location))
+    stale = m.plan.stale_calls.get((site_of(m.location), "checkpoint"))
 
     def body(_: Any) -> Any:
         before = {slot: m.heap.get(slot) for slot in graph.slots}

@@ -7,6 +7,7 @@ after the call, the caller gets the outside slots to watch. A checkpointed funct
 from __future__ import annotations
 
 import types
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from anabranch.capture.interpreter.signals import Restart, explain
 from anabranch.capture.interpreter.values import DEAD, MISSING, Frame, options_of
 from anabranch.capture.plan import Appended, site_of
 from anabranch.capture.training.records import Applied, LateRead, Read
+from anabranch.capture.training.saved import is_unseen_write
 from anabranch.errors import CaptureError
 from anabranch.ir import Location, Node, Region, Value, ops, structure
 from anabranch.torchlib import storage
@@ -51,6 +53,7 @@ def note_checkpoint(m: Machine, node: Node, reads: Sequence[Any], start: Moment,
     function = m.module.functions[node.attrs["callee"]]
     own = {storage.root(each.operands[0]) for each in function.walk() if each.op is ops.write}
     note(m, node, [read for read in reads if (id(read[0]), read[1]) not in written], start, list(own))
+    m.training.applied[-1].call = "checkpoint"
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -74,29 +77,36 @@ def _holds_still(now: Any, then: Any, node: Node) -> bool:
     return now.is_scalar and _is_equal(now.constant, then)
 
 
-def _changes(m: Machine, applied: Applied, nodes: Sequence[Node]) -> Iterator[tuple[str, Location | None]]:
+def _changes(
+    m: Machine, applied: Applied, nodes: Sequence[Node], writes: set[Node]
+) -> Iterator[tuple[str, Location | None]]:
     for owner, key, value in applied.reads:
         if not _holds_still(m.heap.get((id(owner), key)), value, applied.node):
             yield name_of(key), applied.node.location
-    if not applied.tensors:
+    if applied.call not in ("", "checkpoint"):  # After any other write, eager's backward pass fails.
+        writes = set(filter(is_unseen_write, writes))
+    if not writes:
         return
     place = nodes.index(applied.node)
     later = [(nodes[place:], applied.tensors)]
     for loop in (node for node in nodes[:place] if node.op is ops.loop and applied.node in node.walk()):
         later.append((list(loop.walk()), applied.tensors.intersection(map(storage.root, loop.inputs()))))
     for following, tensors in later:
-        writes = (node for node in following if node.op is ops.write)
-        yield from (("a tensor", node.location) for node in writes if storage.root(node.operands[0]) in tensors)
+        found = (node for node in following if node in writes and storage.root(node.operands[0]) in tensors)
+        yield from (("a tensor", node.location) for node in found)
 
 
 def check(m: Machine, regions: Sequence[Region]) -> None:
     """A backward pass may start at the end of these regions."""
     nodes = [node for region in regions for node in region.walk()] if m.training.applied else []
-    present = set(nodes) - m.training.freed
+    present, writes = set(nodes) - m.training.freed, defaultdict[Value, set[Node]](set)
+    for node in (node for node in nodes if node.op is ops.write):
+        writes[storage.root(node.operands[0])].add(node)
     for applied in [each for each in m.training.applied if each.node in present]:
-        if change := next(_changes(m, applied, nodes), None):
-            if applied.node.op is ops.checkpoint:
-                m.plan.stale_checkpoints[site_of(applied.node.location)] = change[0]
+        own = {node for x in applied.tensors for node in writes[x]}
+        if change := next(_changes(m, applied, nodes, own), None):
+            if applied.call:
+                m.plan.stale_calls[site_of(applied.node.location), applied.call] = change[0]
                 raise Restart
             message = explain(cause(change[0]), "keep a copy in `ctx`", change[1])
             with m.inside(Region(), closed=True) as failure:
@@ -118,7 +128,7 @@ def finish(m: Machine, objects: list[Any]) -> tuple[LateRead, ...]:
     check(m, list(m.module.functions.values()))
     nodes, found = () if m.plan.portable else set(m.module.walk()) - m.training.freed, {}
     for applied in m.training.applied:
-        for read in applied.reads if applied.node in nodes and applied.node.op is not ops.checkpoint else ():
+        for read in applied.reads if applied.node in nodes and not applied.call else ():
             if _is_data(m, read) and (id(read.owner), read.key) not in found:
                 found[id(read.owner), read.key] = LateRead(len(objects), read.key, applied.node.location)
                 objects.append(read.owner)

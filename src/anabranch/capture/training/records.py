@@ -37,11 +37,12 @@ class Read(NamedTuple):
 
 @dataclass(eq=False)
 class Applied:
-    """One `Function.apply` that a backward pass may yet go through, with what its backward function reads."""
+    """One `Function.apply`, or another call, that a backward pass may yet go through, with what that pass reads."""
 
     node: Node
     reads: list[Read]
     tensors: set[Value]  # Storages, other than those of `saved_tensors`.
+    call: str = ""  # The name of the function, if this is no `Function.apply`.
 
 
 @dataclass
