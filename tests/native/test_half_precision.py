@@ -200,3 +200,17 @@ def test_on_numpy_float32_stands_for_bfloat16(tmp_path):
         program(np.ones(5, np.uint16), half.numpy())
     with pytest.raises(ab.InputError, match="writes bfloat16 to x"):
         ab.capture(lambda x: x.add_(1), x.bfloat16())(x.numpy())
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_fused_transformer_layers_under_autocast(norm_first):
+    layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True, norm_first=norm_first).eval()
+    encoder, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), torch.randn(2, 5, 16)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+
+    @torch.no_grad()
+    @torch.autocast("cpu")
+    def layers(x):
+        return layer(layer(x)), layer.self_attn(x, x, x), encoder.eval()(x, src_key_padding_mask=padding)
+
+    torch.testing.assert_close(ab.jit(layers)(x), layers(x), rtol=0.03, atol=0.03)

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from runtime.c_kernels import ELEMENTS, arguments, words
 from runtime.test_vector import TARGETS
 
@@ -105,6 +106,33 @@ def test_products_of_every_form_and_layout_on_any_number_of_threads(threads):
         assert ((alone - a.double() @ weight).abs() <= 2e-6 * (a.double().abs() @ weight.abs())).all()
         threads(3)
         assert torch.equal(multiply(a, b, scale, rounding), alone)
+
+
+def test_products_of_two_bfloat16_operands(threads):
+    """Some processors multiply these in pairs, so odd sizes, odd addresses and NaN beside a row all matter."""
+    rng = random.Random(0)
+    torch.manual_seed(0)
+
+    def operand(batch, rows, columns):
+        batch = [rng.choice([1, size]) for size in batch]
+        turned, (left, right) = rng.random() < 0.5, rng.choice([(0, 0), (0, 0), (2, 2), (1, 2), (1, 1)])
+        rows, columns = (columns, rows) if turned else (rows, columns)
+        x = F.pad(torch.randn(*batch, rows, columns).bfloat16(), (left, right), value=torch.nan)
+        return lambda dtype: (lambda y: y.mT if turned else y)(x.to(dtype)[..., left : left + columns])
+
+    for _ in range(400):
+        m, n, k = rng.choice([4, 7, 24, 33, 100]), rng.choice([1, 3, 16, 70, 300]), rng.choice([32, 37, 64, 201, 1600])
+        batch = rng.choice([(), (), (2, 3)])
+        a = operand(batch, m, k)(torch.float32).expand(*batch, m, k)
+        b = operand(batch, k, n)(torch.bfloat16).expand(*batch, k, n)
+        if rng.random() < 0.2:
+            a = a * 1
+            a[..., -1, -1] += 2**-10  # No longer bfloat16.
+        threads(1)
+        alone = multiply(a, b)
+        assert ((alone - a.double() @ b.double()).abs() <= 2e-6 * (a.double().abs() @ b.double().abs())).all()
+        threads(3)
+        assert torch.equal(multiply(a, b), alone)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

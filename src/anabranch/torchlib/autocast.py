@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from anabranch.ir import DType, Value
+from anabranch.torchlib import private
 from anabranch.torchlib.arguments import is_tensor, map_leaves, values_in
 from anabranch.torchlib.context import MODE, Decline
 from anabranch.torchlib.convert import to_dtype
@@ -21,7 +22,7 @@ _MIXED = """einsum tensordot inner multi_dot matrix_power bilinear cov corrcoef 
     gru_cell rnn_tanh_cell rnn_relu_cell cross_entropy_loss index_copy pinv"""
 _RULES = {
     "cpu": {
-        "lower": _LOWER,
+        "lower": f"{_LOWER} {private.FUSED_ATTENTION} {private.FUSED_ENCODER_LAYER}",  # By way of their products.
         "float32": f"""{_LOSSES} binary_cross_entropy avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d
             max_unpool2d max_unpool3d grid_sample grid_sampler prod quantile nanquantile trace""",
         "mixed": _MIXED,

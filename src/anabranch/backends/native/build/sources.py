@@ -26,7 +26,8 @@ PROCESS_WIDE = {
 _PER_PROGRAM = {
     "matmul_f32.c": ["thread_pool.c"],
     "matmul_f64.c": ["thread_pool.c"],
-    "matmul_narrow.c": ["matmul_f32.c"],
+    "matmul_pairs.c": ["thread_pool.c"],
+    "matmul_narrow.c": ["matmul_f32.c", "matmul_pairs.c"],
     "attention.c": ["matmul_f32.c"],
     "grouped_attention.c": ["attention.c", "matmul_narrow.c"],
     "conv.c": ["matmul_f32.c"],

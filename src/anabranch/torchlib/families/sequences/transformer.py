@@ -48,7 +48,7 @@ def _attend(
     inputs: list[Value], width: int, heads: int, parameters: list[Value], mask: Any, mask_type: Any, need_weights: bool
 ) -> tuple[Value, Value | None]:
     floats(*inputs, *parameters)
-    only(all(x.rank == 3 and x.device == "cpu" for x in inputs) and not MODE.get().autocast and width % heads == 0)
+    only(all(x.rank == 3 and x.device == "cpu" for x in inputs) and width % heads == 0)
     batch, length, _ = inputs[0].shape
     for x in inputs:
         require(same_shape(x.shape, [batch, length, width]), "query, key and value must all be [B, T, embed_dim]")
@@ -123,6 +123,8 @@ def encoder_layer(
         hidden = ops.gelu(hidden, approximate=False) if use_gelu else ops.relu(hidden)
         return ops.linear(hidden, ffn_weight_2, ffn_bias_2)
 
+    if MODE.get().autocast:
+        require(b.numel(src) > 0, "under autocast, an empty input changes this layer's dtype", kind=CaptureError)
     x = src
     for block, affine in ((attend, (norm_weight_1, norm_bias_1)), (feed_forward, (norm_weight_2, norm_bias_2))):
         if norm_first:

@@ -45,6 +45,10 @@ typedef struct {
 /* c = a @ b for float32 a and c, with no bias, addend, activation or packed copy. Otherwise as above. */
 int ab_narrow_matmul(const ab_product *product, const ab_decoding *decoding);
 
+/* The same for a b of bfloat16. It declines unless the processor has an instruction for it, and a is bfloat16. */
+enum { AB_DECLINED = 1 };
+int ab_matmul_pairs(const ab_product *product);
+
 /* A copy of b[k, n] in the order in which products read it, to be released with `free`. NULL if memory runs out. */
 void *ab_pack_f32(const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
 void *ab_pack_f64(const double *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);

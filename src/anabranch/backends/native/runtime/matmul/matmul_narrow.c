@@ -372,6 +372,9 @@ int ab_narrow_matmul(const ab_product *product, const ab_decoding *decoding) {
     i64 matrices = 1;
     for (int axis = 0; axis < p->batch_rank; axis++) matrices *= p->batch[axis].size;
     if (!matrices || !p->m || !p->n) return 0;
+    int is_plain = decoding->element == AB_ELEMENT_BF16 && !decoding->scales && decoding->rounding == AB_ELEMENT_F32;
+    int outcome = is_plain ? ab_matmul_pairs(p) : AB_DECLINED;
+    if (outcome != AB_DECLINED) return outcome;
     direction down = direction_of(decoding, 0, p->k, p->b_row), right = direction_of(decoding, 1, p->n, p->b_column);
     whole.along = whole.by_columns ? down : right, whole.across = whole.by_columns ? right : down;
     whole.form = p->k < V_LANES ? OTHER_FORM : form_of(&whole);

@@ -13,6 +13,9 @@ typedef AB_VEC vec;
 #define store_part AB_TYPED(ab_store_part)
 #define splat AB_TYPED(ab_splat)
 #define multiply_add AB_TYPED(ab_fma)
+#ifndef AB_ADD_PRODUCTS
+#define AB_ADD_PRODUCTS multiply_add
+#endif
 
 AB_INLINE vec activate(vec x, int activation) {
     if (activation == AB_IDENTITY) return x;
@@ -75,7 +78,7 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
                 AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);
                 AB_UNROLL for (int i = 0; i < rows; i++) {
                     vec x = splat(a[i * a_row + at + step]);
-                    AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
+                    AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = AB_ADD_PRODUCTS(x, y[j], sums[i][j]);
                 }
             }
         }
@@ -89,7 +92,7 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
         AB_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(b + j * AB_WIDTH);
         AB_UNROLL for (int i = 0; i < rows; i++) {
             vec x = splat(a[i * a_row]);
-            AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
+            AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = AB_ADD_PRODUCTS(x, y[j], sums[i][j]);
         }
     }
     if (p->accumulate) {
@@ -158,14 +161,14 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
 #if AB_VECTOR_BYTES > 16
             if (rows > 1) __asm__("" : "+v"(y)); /* Or GCC loads it again for each row. */
 #endif
-            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
+            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = AB_ADD_PRODUCTS(x[i], y, sums[i][j]);
         }
     }
     if (whole < k) {
         AB_UNROLL for (int i = 0; i < rows; i++) x[i] = load_part(a + i * a_row + whole, k - whole, 0);
         AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
             vec y = load_part(column[j] + whole, k - whole, 0);
-            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
+            AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = AB_ADD_PRODUCTS(x[i], y, sums[i][j]);
         }
     }
     AB_UNROLL for (int i = 0; i < rows; i++)
