@@ -69,15 +69,38 @@ def test_volumes():
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize("side", [4, 10])
-def test_deep_convolutions_round_as_little_as_eagers(side):
-    def convolve(x, weight):
-        return nn.functional.conv2d(x, weight, padding=1)
+def convolve(x, weight):
+    return nn.functional.conv2d(x, weight, padding=1)
 
+
+@pytest.mark.parametrize(("side", "channels"), [(4, 1024), (10, 1024), (16, 256)])
+def test_deep_convolutions_round_as_little_as_eagers(side, channels):
     torch.manual_seed(0)
-    x, weight = torch.randn(4, 1024, side, side).relu(), torch.randn(32, 1024, 3, 3)
+    x, weight = torch.randn(4, channels, side, side).relu(), torch.randn(32, channels, 3, 3)
     exact = convolve(x.double(), weight.double())
     assert (ab.jit(convolve, backend="native")(x, weight) - exact).std() < 2.4e-7 * exact.std()
+
+
+@pytest.mark.parametrize("oddity", ["infinity", "nan", "mask", "flat", "sparse"])
+def test_winograds_algorithm_keeps_what_is_exact_in_eager(oddity):
+    torch.manual_seed(0)
+    x, weight, g = torch.randn(2, 16, 16, 16), torch.randn(16, 16, 3, 3), torch.randn(2, 16, 16, 16)
+    if oddity == "flat":
+        x[:, :, 3:12, 2:13] = x[:, :, :1, :1]
+    elif oddity == "sparse":
+        x *= torch.rand(x.shape) < 0.05
+        g *= torch.rand(g.shape) < 0.05
+    elif oddity == "mask":
+        weight[:, :, 2], x[:, :, -1] = 0, 1e30
+    else:
+        x[0, 3, 6, 7] = g[1, 2, 9, 4] = float(oddity)
+    found = []
+    for run in (ab.jit(convolve, backend="native"), convolve):
+        y = run(x.requires_grad_(), weight.requires_grad_())
+        ties = y[..., 4:11, 3:12] == y[..., 4:5, 3:4]
+        dx, dw = torch.autograd.grad(y, (x, weight), g)
+        found.append((y[:, :, :-1], dx, dw[:, :, :1], dw == 0, ties))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_convolution_on_any_number_of_threads(threads):
         assert torch.equal(*found)
 
 
-@pytest.mark.parametrize("method", ["indirect", "depthwise"])
+@pytest.mark.parametrize("method", ["indirect", "depthwise", "winograd"])
 def test_convolution_and_its_transposes_along_the_channels(method, threads):
     rng = random.Random(0)
     torch.manual_seed(0)
@@ -52,6 +52,9 @@ def test_convolution_and_its_transposes_along_the_channels(method, threads):
             batch, size, kernel, inputs, settings = 5, [45, 38], [3, 3], 75, ([1 + trial] * 2, [1, 1], [1, 1])
         if method == "depthwise":
             groups, inputs, outputs = inputs + 1, 1, 1
+        if method == "winograd":
+            size = [rng.choice([3, 8, 13, 20]), rng.choice([4, 15, 18, 131])] if trial else size
+            groups, kernel, settings = 1, [3, 3 - (trial == 5)], ([1, 1], settings[1], [1, 1])
         x = torch.randn(batch, groups * inputs, *size, requires_grad=True)
         weight = torch.randn(groups * outputs, inputs, *kernel, requires_grad=True)
         y = F.conv2d(x, weight, None, *settings, groups)

@@ -33,6 +33,7 @@ _PER_PROGRAM = {
     "conv.c": ["matmul_f32.c"],
     "conv_depthwise.c": ["matmul_f32.c"],
     "conv_indirect.c": ["matmul_f32.c"],
+    "conv_winograd.c": ["conv_indirect.c"],
     "fft_f32.c": ["thread_pool.c"],
     "fft_f64.c": ["thread_pool.c"],
     "pool.c": ["thread_pool.c"],

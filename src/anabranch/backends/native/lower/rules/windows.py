@@ -15,7 +15,7 @@ from anabranch.backends.native.lower.rules.products import activation_after, lib
 from anabranch.backends.native.lower.tensors import Stored, Tensor
 from anabranch.ir import Node, Value, ops
 
-_FEW_PIXELS = 64
+_FEW_PIXELS, _WINOGRAD_PIXELS, _MANY_CHANNELS = 64, 192, 16
 
 
 def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], Any]:
@@ -78,10 +78,15 @@ def _convolution(low: Lowering, node: Node, x: Sequence[Size], weight: Sequence[
 
 def _routine(node: Node, fields: dict[str, Any]) -> loops.Routine:
     """Vectors run along the pixels of one image where they can, and else along the channels."""
-    if fields["inputs"] == fields["outputs"] == fields["groups"] != 1:
+    windows, groups = fields["windows"], fields["groups"]
+    if fields["inputs"] == fields["outputs"] == groups != 1:
         return routines.convolution("depthwise", node.op.name)
-    pixels, outputs = affine.guess(affine.product(fields["windows"]["output"])), affine.guess(fields["outputs"])
-    is_small = pixels < _FEW_PIXELS <= pixels * affine.guess(fields["batch"]) and outputs >= 16 * fields["groups"]
+    batch, inputs, outputs = (affine.guess(fields[name]) for name in ("batch", "inputs", "outputs"))
+    pixels, taps = affine.guess(affine.product(windows["output"])), list(map(affine.guess, windows["kernel"]))
+    is_plain = groups == 1 and taps == [3, 3] and windows["stride"] == windows["dilation"] == [1, 1]
+    if is_plain and min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS:
+        return routines.convolution("winograd", node.op.name)
+    is_small = pixels < _FEW_PIXELS <= pixels * batch and outputs >= _MANY_CHANNELS * groups
     return routines.CONV if node.op is ops.conv and not is_small else routines.convolution("indirect", node.op.name)
 
 
