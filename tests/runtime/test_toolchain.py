@@ -104,6 +104,13 @@ def test_a_program_gets_only_the_libraries_that_it_reaches():
     assert sources.libraries(["conv.c"]) == ["thread_pool.c", "matmul_f32.c", "conv.c"]
 
 
+@pytest.mark.parametrize("level", ["-O0", "-O2"])  # The headers have other macros for code that is not optimised.
+def test_the_runtime_has_nothing_that_newer_compilers_refuse(level, tmp_path):
+    refused = ["incompatible-pointer-types", "implicit-function-declaration", "int-conversion", "implicit-int"]
+    flags = ["-fsyntax-only", level, *(f"-Werror={name}" for name in refused), *sources.INCLUDE_FLAGS]
+    compiler.find().run([*flags, *map(str, sources.RUNTIME.glob("*/*.c"))], tmp_path)
+
+
 def test_each_file_of_the_runtime_is_in_the_table():
     files = [name for name in sources.runtime_files() if name.endswith(".c")]
     assert sorted(sources.libraries(files)) == sorted(files)

@@ -196,7 +196,7 @@ void ab_clear_error(ab_context *cx);
 #define AB_FAIL_AT(number) ({ cx->error.place = cx->error.place ?: number; goto fail; })
 
 #ifndef __OPTIMIZE__ /* Only very long functions are built like this, and calls are quicker to compile than branches. */
-static inline void ab_drop(ab_context *cx, ab_block **slot) { AB_DROP(*slot); }
+static inline void ab_drop(ab_context *cx, void *slot) { AB_DROP(*(ab_block **)slot); }
 static inline void ab_note_place(ab_context *cx, int number) { cx->error.place = cx->error.place ?: number; }
 #undef AB_DROP
 #undef AB_FAIL_AT
