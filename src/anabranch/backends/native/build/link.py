@@ -62,7 +62,7 @@ def build_ahead(products: bool) -> None:
 def _build_ahead(products: bool, place: Path) -> None:
     try:
         cc = compiler.find()
-        for name in ["matmul_f32.c"] * products + list(sources.CORE):
+        for name in [*sources.CORE, *["matmul_f32.c"] * products]:  # What may not be needed comes last.
             ((key, unit),) = _library(cc, [_runtime_unit(name)]).units.items()
             if not (_may_build_ahead and threading.main_thread().is_alive()):
                 return
@@ -115,7 +115,7 @@ def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) 
 
 
 def _runtime_unit(name: str) -> Unit:
-    is_baseline = name in (*sources.CORE, "matmul_f32.c")
+    is_baseline = name in (*sources.CORE, "matmul_f32.c", "conv_indirect.c", "conv_winograd.c")
     return Unit(sources.runtime_files()[name], is_baseline=is_baseline, calls=tuple(sources.libraries([name])))
 
 
