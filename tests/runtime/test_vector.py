@@ -36,7 +36,7 @@ void {name}_{suffix}(ab_real_{suffix} *x, ab_real_{suffix} *y, int64_t size) {{
 
 @functools.cache
 def library(target):
-    results = {name: f"ab_{name}_$(v)" for name in [*REFERENCES, "exp_term"]}
+    results = {name: f"ab_{name}_$(v)" for name in [*REFERENCES, "exp_term", "erf_term"]}
     results |= {f"fold_{name}": f"ab_splat_$(ab_fold_{name}_$(v))" for name in ("max", "min", "sum")}
     functions = [
         TEMPLATE.format(name=name, suffix=suffix, result=result.replace("$", suffix))
@@ -83,6 +83,15 @@ def test_a_term_of_a_softmax_is_exact_beside_the_largest(target):
     assert (apply(target, "exp_term", x).double() - x.double().exp()).abs().max() <= 1.5 * 2**-23
     edges = torch.tensor([0.0, -0.0, -torch.inf, torch.inf, torch.nan, 3e38])
     torch.testing.assert_close(apply(target, "exp_term", edges), edges.exp(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_erf_of_a_gelu_is_exact_beside_one(target):
+    x = torch.cat([torch.linspace(0, 6, 50_001), torch.logspace(-45, 38, 999)])
+    x = torch.cat([x, -x])
+    assert (apply(target, "erf_term", x).double() - x.double().erf()).abs().max() <= 2 * 2**-23
+    edges = torch.tensor([0.0, -0.0, -torch.inf, torch.inf, torch.nan, 4.0, -4.0, -3e38])
+    torch.testing.assert_close(apply(target, "erf_term", edges), edges.erf(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

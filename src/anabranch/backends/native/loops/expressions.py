@@ -19,7 +19,7 @@ from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, Buffer
 from anabranch.ir import DType
 
 # The operations that vectors have, by their cost.
-SLOW = frozenset({"div", "sqrt", "rsqrt", "exp", "exp_term", "log", "tanh", "erf", "sigmoid", "sin", "cos", "atan2"})
+SLOW = frozenset("div sqrt rsqrt exp exp_term log tanh erf erf_term sigmoid sin cos atan2".split())
 FAST = frozenset(
     "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
     + "floor ceil trunc round copysign shift".split()
@@ -253,6 +253,9 @@ def apply(fn: str, *operands: Any) -> Expr:
         return power
     if dtype.is_integer and made[-1].kind == "const" and (simpler := _by_bits(fn, made[0], made[-1].detail)):
         return simpler
+    for one, term in (made, made[::-1]) if fn == "add" else ():  # A GELU, its gradient, or a normal distribution.
+        if term.kind == "erf" and one.kind == "const" and one.detail == 1:
+            return operation(fn, operation("erf_term", *term.operands), one)
     if fn in ("add", "sub", "mul") and dtype is DType.int64 and all(x.kind in ("const", "var", "index") for x in made):
         a, b = map(as_size, made)
         is_linear = fn != "mul" or not all(any(map(is_inner, affine.atoms(x))) for x in (a, b))

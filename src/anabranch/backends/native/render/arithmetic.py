@@ -12,10 +12,10 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": 
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ORDER = {"maximum": "max", "minimum": "min"}
 _ON_SIZES = {"wrap": "{0} >= 0 ? {0} : {0} + {1}", "inside": "(uint64_t){0} < {1}", "times": "ab_times({0}, {1})"}
-_IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp"}
+_IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp", "erf_term": "erf"}
 _VECTOR_FUNCTIONS = {
     **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
-    **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term")},
+    **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term", "erf_term")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }

@@ -18,13 +18,21 @@ typedef AB_VEC vec;
 #endif
 
 AB_INLINE vec activate(vec x, int activation) {
-    if (activation == AB_IDENTITY) return x;
-    if (activation == AB_RELU) return AB_TYPED(ab_larger)(splat(0), x);
-    if (activation == AB_GELU) return (real)0.5 * x * (1 + AB_TYPED(ab_erf)(x * (real)0.7071067811865476));
+    if (activation == AB_GELU) return (real)0.5 * x * (1 + AB_TYPED(ab_erf_term)(x * (real)0.7071067811865476));
     if (activation == AB_TANH) return AB_TYPED(ab_tanh)(x);
     /* (1 + tanh(u)) / 2 is sigmoid(2u). */
     vec u = activation == AB_GELU_TANH ? (real)1.5957691216057308 * (x + (real)0.044715 * x * x * x) : x;
     return (activation == AB_SIGMOID ? splat(1) : x) / (1 + AB_TYPED(ab_exp)(-u));
+}
+
+/* Activations other than ReLU have a loop of their own, which is short enough for its iterations to overlap. */
+static __attribute__((noinline)) void activate_rows(real *c, int64_t c_row, int64_t rows, int64_t columns, int kind) {
+    for (real *row = c; rows--; row += c_row) {
+        for (int64_t j = 0; j < columns; j += AB_WIDTH) {
+            int count = ab_least(AB_WIDTH, columns - j);
+            store_part(row + j, activate(count == AB_WIDTH ? load(row + j) : load_part(row + j, count, 0), kind), count);
+        }
+    }
 }
 
 /* Apply the epilogue to some rows of c, from row `first` on. */
@@ -34,7 +42,7 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
     const real *column_bias = epilogue->column_bias, *addend = epilogue->addend;
     int activation = epilogue->activation;
     if (!scale && !row_bias && !column_bias && !addend && !activation) return;
-    int64_t whole = activation <= AB_RELU ? columns / AB_WIDTH * AB_WIDTH : 0; /* The light cases get a tight loop. */
+    int64_t whole = columns / AB_WIDTH * AB_WIDTH;
     vec least = splat(activation == AB_RELU ? 0 : -__builtin_inf());
     for (int64_t i = first; i < first + rows; i++) {
         vec factor = splat(scale ? scale[i] : 1), offset = splat(row_bias ? row_bias[i] : 0);
@@ -45,14 +53,15 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
             if (addend) x += load(addend + i * c_row + j);
             store(row + j, AB_TYPED(ab_larger)(least, x));
         }
-        for (int64_t j = whole; j < columns; j += AB_WIDTH) {
-            int count = ab_least(AB_WIDTH, columns - j);
-            vec x = multiply_add(load_part(row + j, count, 0), factor, offset);
-            if (column_bias) x += load_part(column_bias + j, count, 0);
-            if (addend) x += load_part(addend + i * c_row + j, count, 0);
-            store_part(row + j, activate(x, activation), count);
+        if (whole < columns) {
+            int count = columns - whole;
+            vec x = multiply_add(load_part(row + whole, count, 0), factor, offset);
+            if (column_bias) x += load_part(column_bias + whole, count, 0);
+            if (addend) x += load_part(addend + i * c_row + whole, count, 0);
+            store_part(row + whole, AB_TYPED(ab_larger)(least, x), count);
         }
     }
+    if (activation > AB_RELU) activate_rows(c + first * c_row, c_row, rows, columns, activation);
 }
 
 void AB_TYPED(ab_finish)(const ab_epilogue *epilogue, real *c, int64_t c_row, int64_t rows, int64_t columns) {
@@ -69,8 +78,9 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
     vec sums[AB_TILE_ROWS][AB_TILE_VECTORS], y[AB_TILE_VECTORS];
     AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     int64_t left = p->k;
-    if (rows == AB_TILE_ROWS && vectors == AB_TILE_VECTORS && a_column == 1 && (!lines || p->next_column)) {
-        /* Most of a large product runs here, where four steps share their counting and fetching. */
+    if (rows == AB_TILE_ROWS && vectors == 4 && a_column == 1 && (!lines || p->next_column)) {
+        /* Most of a large product runs here, where four steps share their counting and fetching. With only 16
+         * registers, GCC runs out of them in this loop and loads b again for each row. */
         int64_t at = 0;
         for (next = lines ? next : a; at + 4 <= left; at += 4) {
             __builtin_prefetch(next + at, 0, 2);
@@ -178,6 +188,11 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
 /* Columns b[k, width] as dense rows `pitch` apart, with zeros up to a whole number of vectors. */
 static __attribute__((noinline)) void pack_rows(real *to, int64_t pitch, const real *b, int64_t k, int width,
                                                 int64_t b_row, int64_t b_column) {
+    if (b_column == 1 && width == PANEL) {
+        for (int64_t at = 0; at < k; at++, to += pitch, b += b_row)
+            AB_UNROLL for (int j = 0; j < PANEL; j += AB_WIDTH) store(to + j, load(b + j));
+        return;
+    }
     if (b_column == 1) {
         for (int64_t at = 0; at < k; at++)
             for (int j = 0; j < width; j += AB_WIDTH)
@@ -190,8 +205,12 @@ static __attribute__((noinline)) void pack_rows(real *to, int64_t pitch, const r
             int rows = ab_least(AB_WIDTH, k - at);
             const real *from = b + j * b_column + at;
             vec square[AB_WIDTH];
-            AB_UNROLL for (int i = 0; i < AB_WIDTH; i++, from += b_column)
-                square[i] = load_part(from, i < columns ? rows : 0, 0);
+            if (AB_VECTOR_BYTES == 32 && rows == AB_WIDTH && columns == AB_WIDTH) { /* Masks are slow at this width. */
+                AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) square[i] = load(from + i * b_column);
+            } else {
+                AB_UNROLL for (int i = 0; i < AB_WIDTH; i++, from += b_column)
+                    square[i] = load_part(from, i < columns ? rows : 0, 0);
+            }
             AB_TYPED(ab_transpose)(square);
             AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) if (i < rows) store(to + (at + i) * pitch + j, square[i]);
         }

@@ -187,13 +187,24 @@ AB_INLINE AB_VEC AB_TYPED(ab_every)(int step, const AB_VEC *x) {
     return step == 2 ? evens : AB_TYPED(ab_evens)(evens, AB_TYPED(ab_evens)(x[2], x[3]));
 }
 
-/* Transpose a square of as many vectors as there are lanes. */
+/* Transpose a square of as many vectors as there are lanes. Shuffles inside blocks of 16 bytes are the quick ones,
+ * so the small squares that those form are transposed first, and then change places. */
+#define AB_BLOCK (AB_WIDE ? 2 : 4)
+#define AB_ZIP_IN_BLOCKS(i, n) (i - i % AB_BLOCK + i % AB_BLOCK / 2 + i % 2 * AB_WIDTH + n * AB_BLOCK / 2)
+#define AB_PICK_BLOCKS(i, n) ((i / AB_BLOCK * 2 + n) * AB_BLOCK + i % AB_BLOCK)
 AB_INLINE void AB_TYPED(ab_transpose)(AB_VEC *rows) {
     AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
         AB_VEC next[AB_WIDTH];
-        AB_UNROLL for (int i = 0; i < AB_WIDTH / 2; i++) {
-            next[2 * i] = AB_TYPED(ab_zip_low)(rows[i], rows[i + AB_WIDTH / 2]);
-            next[2 * i + 1] = AB_TYPED(ab_zip_high)(rows[i], rows[i + AB_WIDTH / 2]);
+        AB_UNROLL for (int pair = 0; pair < AB_WIDTH / 2; pair++) {
+            if (1 << round < AB_BLOCK) {
+                int at = pair / (AB_BLOCK / 2) * AB_BLOCK + pair % (AB_BLOCK / 2);
+                next[2 * pair] = AB_SHUFFLE(rows[at], rows[at + AB_BLOCK / 2], AB_ZIP_IN_BLOCKS, 0);
+                next[2 * pair + 1] = AB_SHUFFLE(rows[at], rows[at + AB_BLOCK / 2], AB_ZIP_IN_BLOCKS, 1);
+            } else {
+                int at = pair / AB_BLOCK * 2 * AB_BLOCK + pair % AB_BLOCK;
+                next[pair] = AB_SHUFFLE(rows[at], rows[at + AB_BLOCK], AB_PICK_BLOCKS, 0);
+                next[pair + AB_WIDTH / 2] = AB_SHUFFLE(rows[at], rows[at + AB_BLOCK], AB_PICK_BLOCKS, 1);
+            }
         }
         AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) rows[i] = next[i];
     }
@@ -230,6 +241,7 @@ AB_INLINE unsigned AB_TYPED(ab_mask_bits)(AB_MASK mask) {
 #endif
 }
 
+#undef AB_BLOCK
 #undef AB_FOLD
 #undef AB_X86
 #undef AB_PACKED

@@ -135,6 +135,18 @@ AB_INLINE AB_VEC AB_TYPED(ab_erf)(AB_VEC x) {
 #endif
 }
 
+/* erf for a sum with 1, in half the time. Its error is a rounding or two of 1, however small x is. */
+AB_INLINE AB_VEC AB_TYPED(ab_erf_term)(AB_VEC x) {
+#if AB_WIDE
+    return ab_erf_f64(x);
+#else
+    AB_VEC size = ab_smaller_f32(AB_ALL(4.25), ab_abs_f32(x));
+    AB_VEC slope = AB_POLYNOMIAL(size, -3.14417367e-05f, 0.000308813361f, -0.00103243274f, -0.000536890142f,
+                                 0.0195839285f, -0.102919601f, -0.636597736f, -1.12838025f);
+    return ab_copysign_f32(1 - ab_exp_term_f32(size * slope), x);
+#endif
+}
+
 /* sin(x + turns * pi / 2) */
 AB_INLINE AB_VEC AB_TYPED(ab_wave)(AB_VEC x, int turns) {
 #if !AB_WIDE
