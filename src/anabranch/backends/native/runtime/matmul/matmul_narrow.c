@@ -12,7 +12,7 @@
 
 enum { PANEL = AB_TILE_VECTORS * V_LANES, CACHE_LINE = 64, FETCH_AHEAD = 1024, CHUNK_BYTES = 128 << 10, RUN = 256 };
 enum { ROWS = AB_VECTOR_REGISTERS / 8, LINES = 4, SWEEP_LINES = 8 };
-enum { MOST_DOT_ROWS = 32, MOST_SCALED_DOT_ROWS = 16, MOST_SWEEP_ROWS = 12 };
+enum { MOST_DOT_ROWS = 8 * ROWS, MOST_SCALED_DOT_ROWS = 4 * ROWS, MOST_SWEEP_ROWS = 12 };
 
 /* The last three are int8 times a scale: as it is; rounded to bfloat16; and that for a scale which is bfloat16 too. */
 enum { BF16, F16, I8, SCALED, ROUNDED, ROUNDED_SHORT, OTHER_FORM };
@@ -62,6 +62,19 @@ AB_INLINE i64 scale_offset(direction way, i64 at) {
     return !way.scale ? 0 : way.group == 1 ? at * way.scale : at / way.group * way.scale;
 }
 
+AB_INLINE v_f32 load_bf16(const char *from, int count) {
+#if V_LANES == 8
+    /* Loading into both halves of a vector and shuffling inside them takes half the time of widening and shifting. */
+    if (count == V_LANES) {
+        v_i32 both, order = ab_lane_numbers_f32() * 0x02020000 + 0x01008080; /* A byte of 0x80 gives 0. */
+        __asm__("vbroadcasti128 %1, %0" : "=x"(both) : "m"(*(const v_u16 *)from));
+        __asm__("vpshufb %2, %1, %0" : "=x"(both) : "x"(both), "x"(order));
+        return (v_f32)both;
+    }
+#endif
+    return v_load_bf16((const bf16 *)from, count).wide;
+}
+
 AB_INLINE v_f32 load_i8(const char *from, int count) {
     v_bytes bytes = {0};
     if (count == V_LANES) bytes = *(const v_bytes *)from;
@@ -78,7 +91,7 @@ AB_INLINE v_f32 load_i8(const char *from, int count) {
 /* Multiplying by 2^16 + 1 and taking away the larger part leaves the leading 8 bits, rounded to even (Veltkamp). The
  * product of an int8 and a bfloat16 is exact, which saves two steps. Very large scales give NaN. */
 AB_INLINE v_f32 decode(int form, const char *from, int count, v_f32 scale) {
-    if (form == BF16) return v_load_bf16((const bf16 *)from, count).wide;
+    if (form == BF16) return load_bf16(from, count);
     if (form == F16) return v_load_f16((const f16 *)from, count).wide;
     v_f32 x = load_i8(from, count);
     if (form == I8) return x;
@@ -93,7 +106,7 @@ AB_INLINE v_f32 decode(int form, const char *from, int count, v_f32 scale) {
 AB_INLINE void dot_step(int form, int rows, int count, const float *const *a, const char *const *b, i64 at,
                         const v_f32 *scales, v_f32 sums[ROWS][LINES]) {
     v_f32 x[ROWS];
-    AB_UNROLL for (int i = 0; i < rows; i++) x[i] = v_load_f32(a[i] + at, count);
+    AB_UNROLL for (int i = 0; i < rows; i++) x[i] = ab_in_register_f32(v_load_f32(a[i] + at, count));
     AB_UNROLL for (int j = 0; j < LINES; j++) {
         v_f32 y = decode(form, b[j] + at * (form < I8 ? 2 : 1), count, scales[j]);
         AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = ab_fma_f32(x[i], y, sums[i][j]);

@@ -1,17 +1,5 @@
 /* Products that inline into their caller. Only matmul.h includes this, once for each float type. */
 
-/* One vector that holds, in lane i, the sum of all lanes of `sums[i]`. `count` is a power of two, at most the lanes. */
-AB_INLINE AB_VEC AB_TYPED(ab_sum_each)(AB_VEC *sums, int count) {
-    AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
-        int left = count >> round, pairs = left > 1 ? left / 2 : 1;
-        AB_UNROLL for (int i = 0; i < pairs; i++) {
-            AB_VEC a = sums[2 * i], b = left > 1 ? sums[2 * i + 1] : a;
-            sums[i] = AB_TYPED(ab_evens)(a, b) + AB_TYPED(ab_odds)(a, b);
-        }
-    }
-    return sums[0];
-}
-
 /* `count` lanes of one row of c, plus the bias if there is one. */
 AB_INLINE void AB_TYPED(ab_store_biased)(AB_REAL *c, int64_t column, AB_VEC x, int count, const AB_REAL *bias) {
     AB_TYPED(ab_store_part)(c + column, bias ? x + AB_TYPED(ab_load_part)(bias + column, count, 0) : x, count);

@@ -168,9 +168,7 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
         AB_UNROLL for (int i = 0; i < rows; i++) x[i] = load(a + i * a_row + at);
         AB_UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
             vec y = load(column[j] + at);
-#if AB_VECTOR_BYTES > 16
-            if (rows > 1) __asm__("" : "+v"(y)); /* Or GCC loads it again for each row. */
-#endif
+            if (rows > 1) y = AB_TYPED(ab_in_register)(y);
             AB_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = AB_ADD_PRODUCTS(x[i], y, sums[i][j]);
         }
     }

@@ -35,6 +35,14 @@ AB_INLINE void AB_TYPED(ab_store)(AB_REAL *to, AB_VEC x) {
     *(loose *)to = x;
 }
 
+/* For a vector that several products use. GCC would load it again for each, and loads are what limits them. */
+AB_INLINE AB_VEC AB_TYPED(ab_in_register)(AB_VEC x) {
+#if AB_VECTOR_BYTES > 16
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 /* Each of four neighbours in all lanes. Where loads are what limits a product, one of them does for all four. */
 AB_INLINE void AB_TYPED(ab_splat_four)(const AB_REAL *from, AB_VEC *to) {
 #if AB_VECTOR_BYTES == 64 && !AB_WIDE
@@ -210,6 +218,21 @@ AB_INLINE void AB_TYPED(ab_transpose)(AB_VEC *rows) {
     }
 }
 
+/* Lane i of the result is the sum of vector i, for a `count` that is a power of two. The vectors are overwritten. */
+#define AB_PICK_IN_BLOCKS(i, n) (i - i % AB_BLOCK + (2 * i + n) % AB_BLOCK + 2 * i / AB_BLOCK % 2 * AB_WIDTH)
+#define AB_ADD_PAIRS(a, b, pick) (AB_SHUFFLE(a, b, pick, 0) + AB_SHUFFLE(a, b, pick, 1))
+AB_INLINE AB_VEC AB_TYPED(ab_sum_each)(AB_VEC *sums, int count) {
+    AB_UNROLL for (int round = 0; round < __builtin_ctz(AB_WIDTH); round++) {
+        int left = count >> round, pairs = left > 1 ? left / 2 : 1;
+        AB_UNROLL for (int i = 0; i < pairs; i++) {
+            AB_VEC a = sums[2 * i], b = left > 1 ? sums[2 * i + 1] : a;
+            if (1 << round < AB_BLOCK) sums[i] = AB_ADD_PAIRS(a, b, AB_PICK_IN_BLOCKS);
+            else sums[i] = AB_ADD_PAIRS(a, b, AB_PICK_BLOCKS);
+        }
+    }
+    return sums[0];
+}
+
 /* Folds across the lanes. */
 #define AB_FOLD(name, step)                                                                                          \
     AB_INLINE AB_REAL AB_TYPED(name)(AB_VEC a) {                                                                     \
@@ -241,6 +264,7 @@ AB_INLINE unsigned AB_TYPED(ab_mask_bits)(AB_MASK mask) {
 #endif
 }
 
+#undef AB_ADD_PAIRS
 #undef AB_BLOCK
 #undef AB_FOLD
 #undef AB_X86
