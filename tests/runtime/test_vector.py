@@ -32,6 +32,15 @@ void {name}_{suffix}(ab_real_{suffix} *x, ab_real_{suffix} *y, int64_t size) {{
     }}
 }}
 """
+SQUARE = """
+void transpose_and_sum_$(ab_real_$ *x, ab_real_$ *transposed, ab_real_$ *sums) {
+    ab_vec_$ rows[AB_LANES_$], others[AB_LANES_$];
+    for (int i = 0; i < AB_LANES_$; i++) rows[i] = others[i] = ab_load_$(x + i * AB_LANES_$);
+    ab_transpose_$(rows);
+    for (int i = 0; i < AB_LANES_$; i++) ab_store_$(transposed + i * AB_LANES_$, rows[i]);
+    ab_store_$(sums, ab_sum_each_$(others, AB_LANES_$));
+}
+"""
 
 
 @functools.cache
@@ -43,6 +52,7 @@ def library(target):
         for name, result in results.items()
         for suffix in ("f32", "f64")
     ]
+    functions += [SQUARE.replace("$", suffix) for suffix in ("f32", "f64")]
     source = "".join(['#include "vector.h"\nint vector_bytes(void) { return AB_VECTOR_BYTES; }', *functions])
     return link.load([link.Unit(source, ("-O2", *target))])
 
@@ -86,6 +96,12 @@ def test_a_term_of_a_softmax_is_exact_beside_the_largest(target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_a_sigmoid_vanishes_where_pytorchs_does(target):
+    x = torch.linspace(-90, -86, 401)
+    torch.testing.assert_close(apply(target, "sigmoid", x).log(), x.sigmoid().log())
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_the_erf_of_a_gelu_is_exact_beside_one(target):
     x = torch.cat([torch.linspace(0, 6, 50_001), torch.logspace(-45, 38, 999)])
     x = torch.cat([x, -x])
@@ -102,3 +118,13 @@ def test_folds_see_every_lane_and_pass_nan_on(dtype, target):
     rows[:lanes].fill_diagonal_(torch.nan)
     for name, expected in {"max": rows.amax(1), "min": rows.amin(1), "sum": rows.sum(1)}.items():
         torch.testing.assert_close(apply(target, f"fold_{name}", rows.flatten())[::lanes], expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_square_is_transposed_and_its_rows_are_summed(dtype, target):
+    lanes = library(target).vector_bytes() // dtype.itemsize
+    x = torch.arange(lanes * lanes, dtype=dtype).square().view(lanes, lanes)
+    transposed, sums = torch.empty_like(x), torch.empty_like(x[0])
+    library(target)[f"transpose_and_sum_f{8 * dtype.itemsize}"](*arguments(x, transposed, sums))
+    assert transposed.equal(x.T) and sums.equal(x.sum(1))

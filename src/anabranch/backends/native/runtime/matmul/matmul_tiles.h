@@ -22,17 +22,18 @@ AB_INLINE vec activate(vec x, int activation) {
     if (activation == AB_TANH) return AB_TYPED(ab_tanh)(x);
     /* (1 + tanh(u)) / 2 is sigmoid(2u). */
     vec u = activation == AB_GELU_TANH ? (real)1.5957691216057308 * (x + (real)0.044715 * x * x * x) : x;
-    return (activation == AB_SIGMOID ? splat(1) : x) / (1 + AB_TYPED(ab_exp)(-u));
+    return (activation == AB_SIGMOID ? splat(1) : x) / AB_TYPED(ab_one_plus_exp)(-u);
 }
 
-/* Activations other than ReLU have a loop of their own, which is short enough for its iterations to overlap. */
+/* Activations other than ReLU each have a loop of their own, over whole vectors, with its constants in registers. */
 static __attribute__((noinline)) void activate_rows(real *c, int64_t c_row, int64_t rows, int64_t columns, int kind) {
-    for (real *row = c; rows--; row += c_row) {
-        for (int64_t j = 0; j < columns; j += AB_WIDTH) {
-            int count = ab_least(AB_WIDTH, columns - j);
-            store_part(row + j, activate(count == AB_WIDTH ? load(row + j) : load_part(row + j, count, 0), kind), count);
-        }
-    }
+#define CASE(kind)                                                                                                   \
+    case kind:                                                                                                       \
+        for (; rows--; c += c_row)                                                                                   \
+            for (int64_t j = 0; j < columns; j += AB_WIDTH) store(c + j, activate(load(c + j), kind));               \
+        break;
+    switch (kind) { CASE(AB_GELU) CASE(AB_GELU_TANH) CASE(AB_SILU) CASE(AB_TANH) CASE(AB_SIGMOID) }
+#undef CASE
 }
 
 /* Apply the epilogue to some rows of c, from row `first` on. */
@@ -58,10 +59,12 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
             vec x = multiply_add(load_part(row + whole, count, 0), factor, offset);
             if (column_bias) x += load_part(column_bias + whole, count, 0);
             if (addend) x += load_part(addend + i * c_row + whole, count, 0);
-            store_part(row + whole, AB_TYPED(ab_larger)(least, x), count);
+            vec edge = AB_TYPED(ab_larger)(least, x);
+            if (activation > AB_RELU) activate_rows((real *)&edge, 0, 1, AB_WIDTH, activation);
+            store_part(row + whole, edge, count);
         }
     }
-    if (activation > AB_RELU) activate_rows(c + first * c_row, c_row, rows, columns, activation);
+    if (activation > AB_RELU) activate_rows(c + first * c_row, c_row, rows, whole, activation);
 }
 
 void AB_TYPED(ab_finish)(const ab_epilogue *epilogue, real *c, int64_t c_row, int64_t rows, int64_t columns) {

@@ -85,7 +85,15 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
 #endif
 }
 
-AB_INLINE AB_VEC AB_TYPED(ab_sigmoid)(AB_VEC x) { return 1 / (1 + AB_TYPED(ab_exp)(-x)); }
+/* 1 + exp(x). No power has to be subnormal here, so one scaling does, by 2^(n - 1), which never overflows. */
+AB_INLINE AB_VEC AB_TYPED(ab_one_plus_exp)(AB_VEC x) {
+    if (AB_VECTOR_BYTES == 64) return 1 + AB_TYPED(ab_exp)(x);
+    x = AB_TYPED(ab_larger)(AB_ALL(-40), AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x));
+    AB_VEC n, q = AB_TYPED(ab_exp_parts)(x, &n);
+    return AB_FMA(AB_FMA(q, AB_ALL(2), AB_ALL(2)), AB_TYPED(ab_power_of_two)(n - 1), AB_ALL(1));
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_sigmoid)(AB_VEC x) { return 1 / AB_TYPED(ab_one_plus_exp)(-x); }
 
 /* t / (t + 2) with t = exp(2|x|) - 1, which keeps its precision near 0. */
 AB_INLINE AB_VEC AB_TYPED(ab_tanh)(AB_VEC x) {
