@@ -103,6 +103,56 @@ def test_winograds_algorithm_keeps_what_is_exact_in_eager(oddity):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("oddity", ["exponentials", "narrow blur", "soft mask", "few zeros", "no data", "one peak"])
+def test_winograds_algorithm_keeps_the_digits_of_small_results_beside_large_ones(oddity):
+    torch.manual_seed(0)
+    x, weight, g = torch.rand(2, 17, 16, 15), torch.rand(19, 17, 3, 3), torch.rand(2, 19, 16, 15)
+    if oddity == "exponentials":
+        x, weight, g = ((6 * torch.randn_like(t)).exp() for t in (x, weight, g))
+    elif oddity == "narrow blur":
+        x *= torch.rand(16, 15) < 0.01
+        weight *= (torch.tensor([[2.0, 1, 2], [1, 0, 1], [2, 1, 2]]) / -0.08).exp()
+    elif oddity == "soft mask":
+        weight[:, :, 2], x[:, :, 8], g[:, :, 5] = 1e-13, 1e9, 1e9
+    elif oddity == "few zeros":
+        weight[0, 0, :, 1:], x[0, 0, 7, 7], g[0, 0, 7, 7] = 0, 1e7, 1e7
+    elif oddity == "no data":
+        x[:, :, 9:], g[:, :, 9:] = 1e5, 0
+    else:
+        weight[18, 16, 1, 0], x[1, 16, 15, 14], g[1, 18, 0, 0] = 1e-9, 1e7, 1e7
+    found = []
+    for run in (ab.jit(convolve, backend="native"), convolve):
+        y = run(x.requires_grad_(), weight.requires_grad_())
+        found.append((y, *torch.autograd.grad(y, (x, weight), g)))
+    torch.testing.assert_close(*found, rtol=3e-4, atol=0)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_like_patches_tie_wherever_they_lie_also_in_a_training_step(kind):
+    def step(x):
+        y = layer(x)
+        return y.flatten(2).argmax(2), torch.autograd.grad(y.square().sum(), (x, layer.weight))
+
+    torch.manual_seed(0)
+    layer, x = kind(16, 16, 3, padding=1), torch.zeros(1, 16, 16, 16)
+    x[0, :, 4, 4] = x[0, :, 9, 11] = torch.randn(16)
+    torch.testing.assert_close(ab.jit(step, backend="native")(x.requires_grad_()), step(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tap", [torch.inf, torch.nan])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("groups", [1, 2, 16])
+def test_a_tap_that_is_not_finite_reaches_only_its_own_pixels_of_a_transpose(tap, stride, groups):
+    def spread(x, weight):
+        return nn.functional.conv_transpose2d(x, weight, stride=stride, padding=1, groups=groups)
+
+    torch.manual_seed(0)
+    x, weight = torch.rand(2, 16, 14, 15) + 1, torch.rand(16, 16 // groups, 3, 3)
+    weight[0, 0, 0, 0] = weight[-1, -1, 2, 1] = tap
+    wanted = spread(x.double(), weight.double()).float()
+    torch.testing.assert_close(ab.jit(spread, backend="native")(x, weight), wanted, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "shape, kernel, padding",
     [((1, 1, 2, 4, 4), (1, 1, 3, 3, 3), 0), ((1, 1, 0, 4), (1, 1, 3, 3), 2), ((1, 1, 4), (0, 1, 3), 0)],

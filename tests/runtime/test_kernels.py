@@ -65,7 +65,7 @@ def test_convolution_and_its_transposes_along_the_channels(method, threads):
             ("conv", (x, weight), (y * epilogue[0] + epilogue[1] + g).relu(), *epilogue),
             ("conv_transpose", (g, weight), dx),
             ("conv_weight_gradient", (x, g), dw),
-        ):
+        )[method == "winograd" :]:  # That one has only the gradients.
             found = []
             for count in (1, 3):
                 threads(count)

@@ -76,7 +76,15 @@ def _convolution(low: Lowering, node: Node, x: Sequence[Size], weight: Sequence[
     return [x[0], outputs, *counts], fields, cost
 
 
-def _routine(node: Node, fields: dict[str, Any]) -> loops.Routine:
+def _is_gradient(low: Lowering, node: Node) -> bool:
+    """A transpose is known to be a gradient if the gradient of the weights, which comes first, has the same source."""
+    source = node.operands[0]
+    earlier = (other for other in low.uses.readers.get(source, ()) if other.op is ops.conv_weight_gradient)
+    has_partner = any(other.operands[1] is source and other.result in low.values for other in earlier)
+    return node.op is ops.conv_weight_gradient or (node.op is ops.conv_transpose and has_partner)
+
+
+def _routine(low: Lowering, node: Node, fields: dict[str, Any]) -> loops.Routine:
     """Vectors run along the pixels of one image where they can, and else along the channels."""
     windows, groups = fields["windows"], fields["groups"]
     if fields["inputs"] == fields["outputs"] == groups != 1:
@@ -84,7 +92,8 @@ def _routine(node: Node, fields: dict[str, Any]) -> loops.Routine:
     batch, inputs, outputs = (affine.guess(fields[name]) for name in ("batch", "inputs", "outputs"))
     pixels, taps = affine.guess(affine.product(windows["output"])), list(map(affine.guess, windows["kernel"]))
     is_plain = groups == 1 and taps == [3, 3] and windows["stride"] == windows["dilation"] == [1, 1]
-    if is_plain and min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS:
+    is_large = min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS
+    if is_plain and is_large and _is_gradient(low, node):
         return routines.convolution("winograd", node.op.name)
     is_small = pixels < _FEW_PIXELS <= pixels * batch and outputs >= _MANY_CHANNELS * groups
     return routines.CONV if node.op is ops.conv and not is_small else routines.convolution("indirect", node.op.name)
@@ -107,7 +116,7 @@ def _transposed_conv(low: Lowering, node: Node, a: Tensor, b: Tensor, *sizes: Si
         outputs, fields, cost = _convolution(low, node, a.shape, made.shape)
     _require_shape(low, g, outputs)
     fields |= {"x": low.dense(a).pointer, "weight": low.dense(b).pointer, "y": made.pointer}
-    library_call(low, _routine(node, fields), [loops.Record("convolution", fields)], made, cost)
+    library_call(low, _routine(low, node, fields), [loops.Record("convolution", fields)], made, cost)
     return made
 
 
@@ -124,7 +133,7 @@ def _conv(low: Lowering, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -
     def finish() -> None:
         low.name, low.location, low.after = "conv", node.location, checks
         convolution = loops.Record("convolution", fields | _epilogue(low, made, chain, *bias))
-        library_call(low, _routine(node, fields), [convolution], made, cost)
+        library_call(low, _routine(low, node, fields), [convolution], made, cost)
 
     for follower, _ in chain:
         low.absorbed[follower] = finish if follower is chain[-1][0] else None

@@ -17,7 +17,6 @@ int ab_indirect_conv_transpose_f32(const ab_convolution *convolution);
 int ab_indirect_conv_weight_gradient_f32(const ab_convolution *convolution);
 
 /* For one group, with strides and dilations of 1. They call the indirect kernels unless there are 3 x 3 taps. */
-int ab_winograd_conv_f32(const ab_convolution *convolution);
 int ab_winograd_conv_transpose_f32(const ab_convolution *convolution);
 int ab_winograd_conv_weight_gradient_f32(const ab_convolution *convolution);
 
@@ -28,6 +27,41 @@ int ab_depthwise_conv_weight_gradient_f32(const ab_convolution *convolution);
 
 /* Add each element of `gradient` to the place in `y` where its window of `x` is largest. The rest of `y` becomes 0. */
 int ab_max_pool_gradient_f32(const ab_windows *windows, int64_t planes, const float *gradient, const float *x, float *y);
+
+/* One element of a transpose by the definition, which multiplies no tap by a zero of the padding. */
+static inline float ab_transpose_at(const ab_convolution *c, int64_t image, int64_t input, int64_t y, int64_t x) {
+    const ab_windows *w = &c->windows;
+    int64_t inputs = c->inputs / c->groups, outputs = c->outputs / c->groups, taps = w->kernel[0] * w->kernel[1];
+    int64_t first = input / inputs * outputs, plane = w->output[0] * w->output[1];
+    double sum = 0;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        int64_t row = y + w->padding[0] - tap / w->kernel[1] * w->dilation[0];
+        int64_t column = x + w->padding[1] - tap % w->kernel[1] * w->dilation[1];
+        if (row < 0 || column < 0 || row % w->stride[0] || column % w->stride[1]) continue;
+        if ((row /= w->stride[0]) >= w->output[0] || (column /= w->stride[1]) >= w->output[1]) continue;
+        const float *from = c->x + image * c->outputs * plane + row * w->output[1] + column;
+        for (int64_t output = first; output < first + outputs && sum == sum; output++)
+            sum += (double)from[output * plane] * c->weight[(output * inputs + input % inputs) * taps + tap];
+    }
+    return sum;
+}
+
+/* The kernels of a transpose pad with zeros, of which a tap that is not finite makes NaN. Such a tap shows in the first
+ * pixels of its channel, whose NaNs are then summed again. */
+static inline void ab_mend_transpose(const ab_convolution *c) {
+    const ab_windows *w = &c->windows;
+    int64_t width = w->input[1], plane = w->input[0] * width;
+    for (int64_t input = 0; input < c->inputs && c->batch; input++) {
+        float zero = 0;
+        for (int64_t y = 0; y < ab_least(w->stride[0], w->input[0]); y++)
+            for (int64_t x = 0; x < ab_least(w->stride[1], width); x++) zero *= c->y[input * plane + y * width + x];
+        for (int64_t image = 0; image < c->batch && zero != 0; image++) {
+            float *to = c->y + (image * c->inputs + input) * plane;
+            for (int64_t at = 0; at < plane; at++)
+                if (to[at] != to[at]) to[at] = ab_transpose_at(c, image, input, at / width, at % width);
+        }
+    }
+}
 
 /* Apply the epilogue to `pixels` outputs from `y` on, in each of some channels that lie `plane` apart. */
 AB_INLINE void ab_finish_channels(const ab_convolution *c, int64_t first, int64_t channels, float *y, int64_t plane,

@@ -152,8 +152,9 @@ int ab_depthwise_conv_f32(const ab_convolution *c) {
 
 int ab_depthwise_conv_transpose_f32(const ab_convolution *c) {
     plan p;
-    int64_t chunks = make_plan(&p, c, 1);
-    return run(&p, chunks);
+    if (run(&p, make_plan(&p, c, 1))) return -1;
+    ab_mend_transpose(c);
+    return 0;
 }
 
 int ab_depthwise_conv_weight_gradient_f32(const ab_convolution *c) {

@@ -348,5 +348,6 @@ int ab_indirect_conv_transpose_f32(const ab_convolution *c) {
             }
         }
     }
+    if (!failed) ab_mend_transpose(c);
     return free(s.owned), failed;
 }

@@ -1,12 +1,15 @@
-/* Convolution by 3 x 3 taps with strides of 1, and its two transposes, by Winograd's algorithm F(2 x 2, 3 x 3).
+/* The two gradients of a convolution by 3 x 3 taps with strides of 1, by Winograd's algorithm F(2 x 2, 3 x 3).
+ * The convolution itself is left to other kernels: here like patches at odd and even places round differently, which
+ * would break the ties that a maximum or a pooling sees.
  *
  * A tile of 2 x 2 outputs reads 4 x 4 inputs. Sums and differences turn those inputs into 16 terms, and the taps too.
  * Each term then takes one matrix product over the channels: 16 multiplications, where the definition has 36.
  * Vectors run along the channels, so rows of pixels are transposed on their way in and out.
  *
- * Larger tiles would save more, but would mix into an output the rounding of pixels outside its window. Two cases are
- * left to the indirect kernel: results that are not finite, since differences turn infinities into NaN, and weights
- * with a mask of zeros, since a masked pixel would cancel only up to rounding.
+ * A result carries the rounding of its terms, in which large pixels meet all the taps. So one that is far smaller than
+ * they are is in doubt, and is summed again by the definition. The indirect kernel takes over if there are many such,
+ * if a result is not finite, since differences turn infinities into NaN, or if the weights have a mask of zeros, since
+ * a masked pixel would cancel only up to rounding. Larger tiles would mix in pixels from outside a result's window.
  */
 #include <stdatomic.h>
 
@@ -17,6 +20,7 @@ enum { TILES = 48, CHANNELS = 64 }; /* That are worked on together. */
 enum { FEWEST_TILES = 48, TILES_PER_SHARE = 4 * TILES, MOST_SHARES = 16, MOST_SCRATCH_BYTES = 16 << 20 };
 enum { SUM_DEPTH = 32, MOST_DEPTH = 12 * SUM_DEPTH }; /* Longer sums round worse than eager does. */
 enum { MOST_ZEROS = 8 }; /* So few taps of 0 come by chance. */
+enum { DOUBT = 1 << 10, MOST_IN_DOUBT = 32 }; /* How much smaller such a result is. One in so many may be. */
 enum { DONE, OUT_OF_MEMORY, DECLINED };
 typedef ab_vec_f32 vec;
 
@@ -41,7 +45,6 @@ typedef struct {
     images from, to;
     int64_t down, across, tiles; /* In one image, and in all. */
     const ab_convolution *c;
-    int is_transposed;
     float *shared; /* The terms of the weights, or the shares of their gradient after the first. */
     int64_t shares; /* Into which the tiles are cut. */
     _Atomic int status;
@@ -161,12 +164,54 @@ AB_INLINE void decline_unless_finite(plan *p, vec sum) {
 #define DOWN(transform, x, t, i, j)                                                                                  \
     transform(*term_at(t, x, i, j), *term_at(t, 4 + x, i, j), *term_at(t, 8 + x, i, j), *term_at(t, 12 + x, i, j))
 
+/* One output, by the definition. */
+static float output_at(const plan *p, int64_t image, int64_t channel, int64_t y, int64_t x) {
+    const images *m = &p->from;
+    int64_t plane = m->height * m->width, step = p->to.channels * TAPS;
+    double total = 0;
+    for (int tap = 0; tap < TAPS; tap++) {
+        int64_t row = y + tap / 3 - m->padding[0], column = x + tap % 3 - m->padding[1];
+        if (row < 0 || row >= m->height || column < 0 || column >= m->width) continue;
+        const float *a = m->data + image * m->channels * plane + row * m->width + column;
+        const float *b = p->c->weight + channel * TAPS + TAPS - 1 - tap;
+        double sum = 0;
+        for (int64_t i = 0; i < m->channels; i++) sum += (double)a[i * plane] * b[i * step];
+        total += sum;
+    }
+    return total;
+}
+
+/* Sum those outputs of tile i of a run again that are below `least`. Gives how many there were. */
+static __attribute__((noinline)) int redo_outputs(const plan *p, pixel_row *rows, run r, int64_t i, int64_t channel,
+                                                  vec least) {
+    int count = 0;
+    for (int y = 0; y < ab_least(2, p->to.height - r.y); y++) {
+        for (int64_t x = 2 * i; x < ab_least(2 * i + 2, p->to.width - r.x); x++) {
+            for (unsigned lanes = ab_mask_bits_f32(ab_abs_f32(rows[y][x]) < least); lanes; lanes &= lanes - 1) {
+                int lane = __builtin_ctz(lanes);
+                if (channel + lane >= p->to.channels) break;
+                rows[y][x][lane] = output_at(p, r.image, channel + lane, r.y + y, r.x + x), count++;
+            }
+        }
+    }
+    return count;
+}
+
+/* The corner terms are left out, since each is a plain product of a pixel and its own tap. */
+AB_INLINE vec least_trusted_output(terms t, int64_t row, int64_t column) {
+    vec largest[2] = {0};
+    AB_UNROLL for (int term = 1; term < TERMS - 1; term++)
+        if (term != 3 && term != 12)
+            largest[term % 2] = ab_larger_f32(largest[term % 2], ab_abs_f32(*term_at(t, term, row, column)));
+    return ab_larger_f32(largest[0], largest[1]) * (1.0f / DOUBT);
+}
+
 static void write_outputs(terms from, plan *p, int64_t first, int64_t end, int64_t channel, int64_t channels) {
     const images *m = &p->to;
-    int64_t plane = m->height * m->width;
+    int64_t plane = m->height * m->width, spare = 4 * (end - first) * channels / MOST_IN_DOUBT;
     pixel_row rows[2];
     vec sum = ab_splat_f32(0);
-    for (int64_t tile = first; tile < end;) {
+    for (int64_t tile = first; tile < end && spare >= 0;) {
         run r = find_run(p, tile, end);
         float *to = m->data + (r.image * m->channels + channel) * plane + r.y * m->width + r.x;
         int64_t width = ab_least(2 * r.count, m->width - r.x), height = ab_least(2, m->height - r.y);
@@ -175,19 +220,20 @@ static void write_outputs(terms from, plan *p, int64_t first, int64_t end, int64
 #define HALF(x) DOWN(TO_OUTPUTS, x, from, row, j)
                 vec half[4][2] = {HALF(0), HALF(1), HALF(2), HALF(3)};
 #undef HALF
+                vec least = least_trusted_output(from, row, j), smallest = least;
                 AB_UNROLL for (int y = 0; y < 2; y++) {
                     vec two[2] = TO_OUTPUTS(half[0][y], half[1][y], half[2][y], half[3][y]);
                     rows[y][2 * i] = two[0], rows[y][2 * i + 1] = two[1], sum += two[0] + two[1];
+                    smallest = ab_smaller_f32(smallest, ab_smaller_f32(ab_abs_f32(two[0]), ab_abs_f32(two[1])));
                 }
+                if (ab_mask_bits_f32(smallest < least)) spare -= redo_outputs(p, rows, r, i, channel + j, least);
             }
             for (int y = 0; y < height; y++)
                 from_lanes(rows[y], to + j * plane + y * m->width, plane, ab_least(LANES, channels - j), width);
         }
-        if (width == m->width) width *= height, height = 1;
-        for (int y = 0; y < height && !p->is_transposed; y++)
-            ab_finish_channels(p->c, channel, channels, to + y * m->width, plane, width);
         tile += r.count;
     }
+    if (spare < 0) p->status = DECLINED;
     decline_unless_finite(p, sum);
 }
 
@@ -200,18 +246,15 @@ static terms weight_panel(const plan *p, int64_t panel) {
 static void transform_weights(void *context, int64_t chunk) {
     plan *p = context;
     int64_t parts = ab_parts(p->from.channels, CHANNELS), first = chunk % parts * CHANNELS, panel = chunk / parts;
-    int64_t row_step = p->is_transposed ? p->c->inputs * TAPS : TAPS;
-    int64_t column_step = p->is_transposed ? TAPS : p->c->inputs * TAPS;
-    int64_t corner = p->is_transposed ? TAPS - 1 : 0, step = p->is_transposed ? -1 : 1;
     terms to = weight_panel(p, panel);
     vec taps[TAPS + LANES];
     ab_mask_f32 zeros = {0};
     for (int64_t row = first; row < ab_least(first + CHANNELS, p->from.channels); row++) {
         for (int64_t j = 0, column = panel * PANEL; j < to.row; j += LANES, column += LANES) {
-            to_lanes(taps, p->c->weight + row * row_step + column * column_step, column_step,
+            to_lanes(taps, p->c->weight + (row * p->to.channels + column) * TAPS, TAPS,
                      ab_least(LANES, p->to.channels - column), TAPS);
             AB_UNROLL for (int tap = 0; tap < TAPS; tap++) zeros -= taps[tap] == 0;
-#define HALF(x) OF_TAPS(taps[corner + x * step], taps[corner + (3 + x) * step], taps[corner + (6 + x) * step])
+#define HALF(x) OF_TAPS(taps[8 - x], taps[5 - x], taps[2 - x])
             vec half[3][4] = {HALF(0), HALF(1), HALF(2)};
 #undef HALF
             AB_UNROLL for (int y = 0; y < 4; y++) {
@@ -286,16 +329,10 @@ static images outputs_of(const ab_convolution *c, const float *data, int64_t abo
     return (images){(float *)data, c->outputs, c->windows.output[0], c->windows.output[1], {above, left}};
 }
 
-int ab_winograd_conv_f32(const ab_convolution *c) {
-    const int64_t *padding = c->windows.padding;
-    int status = convolve(&(plan){inputs_of(c, c->x, padding[0], padding[1]), outputs_of(c, c->y, 0, 0), .c = c});
-    return status == DECLINED ? ab_indirect_conv_f32(c) : -status;
-}
-
 int ab_winograd_conv_transpose_f32(const ab_convolution *c) {
     const int64_t *padding = c->windows.padding;
-    int status = convolve(&(plan){outputs_of(c, c->x, 2 - padding[0], 2 - padding[1]), inputs_of(c, c->y, 0, 0), .c = c,
-                                  .is_transposed = 1});
+    images gradients = outputs_of(c, c->x, 2 - padding[0], 2 - padding[1]);
+    int status = convolve(&(plan){gradients, inputs_of(c, c->y, 0, 0), .c = c});
     return status == DECLINED ? ab_indirect_conv_transpose_f32(c) : -status;
 }
 
@@ -367,7 +404,7 @@ AB_INLINE float least_trusted(const float *taps, int64_t count) {
     vec largest = ab_splat_f32(0);
     for (int64_t at = 0; at < count; at += LANES)
         largest = ab_larger_f32(largest, ab_abs_f32(ab_load_part_f32(taps + at, ab_least(LANES, count - at), 0)));
-    return ab_fold_max_f32(largest) * 0x1p-14f;
+    return ab_fold_max_f32(largest) / DOUBT;
 }
 
 AB_INLINE int has_doubtful(const float *taps, int64_t count) {
@@ -380,8 +417,8 @@ AB_INLINE int has_doubtful(const float *taps, int64_t count) {
 
 /* Add up the shares of one output, and redo the taps that are in doubt. */
 static void finish_weight_gradient(void *context, int64_t output) {
-    const plan *p = context;
-    int64_t count = p->from.channels * TAPS;
+    plan *p = context;
+    int64_t count = p->from.channels * TAPS, spare = count / MOST_IN_DOUBT + TAPS;
     float *row = p->c->y + output * count;
     for (int64_t share = 1; share < p->shares; share++) {
         const float *more = p->shared + ((share - 1) * p->to.channels + output) * count;
@@ -396,8 +433,11 @@ static void finish_weight_gradient(void *context, int64_t output) {
         if (!has_doubtful(row + first * TAPS, (end - first) * TAPS)) continue;
         for (int64_t input = first; input < end; input++) {
             float *taps = row + input * TAPS, least = least_trusted(taps, TAPS);
-            for (int tap = 0; tap < TAPS; tap++)
-                if (__builtin_fabsf(taps[tap]) < least) taps[tap] = tap_gradient(p, output, input, tap);
+            for (int tap = 0; tap < TAPS && !p->status; tap++) {
+                if (__builtin_fabsf(taps[tap]) >= least) continue;
+                if (spare--) taps[tap] = tap_gradient(p, output, input, tap);
+                else p->status = DECLINED;
+            }
         }
     }
 }
@@ -412,7 +452,6 @@ int ab_winograd_conv_weight_gradient_f32(const ab_convolution *c) {
     while (p.shares * blocks < MOST_SHARES && 2 * p.shares * TILES_PER_SHARE <= p.tiles) p.shares *= 2;
     if (p.shares > 1 && !(p.shared = ab_scratch(AB_SHARED_SCRATCH, (p.shares - 1) * count * sizeof(float)))) return -1;
     ab_parallel(sum_weight_gradient, &p, p.shares * blocks, work(&p));
-    if (p.status) return p.status == DECLINED ? ab_indirect_conv_weight_gradient_f32(c) : -1;
-    ab_parallel(finish_weight_gradient, &p, c->outputs, count * (p.shares + 2) / 16);
-    return 0;
+    if (!p.status) ab_parallel(finish_weight_gradient, &p, c->outputs, count * (p.shares + 2) / 16 + work(&p) / 64);
+    return p.status == DECLINED ? ab_indirect_conv_weight_gradient_f32(c) : -p.status;
 }
