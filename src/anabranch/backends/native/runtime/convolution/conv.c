@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     ab_mask_f32 lanes;
     int64_t to, from; /* `from` is where lane 0 would lie, which may be outside the channel. */
+    int32_t continues; /* All ones if the piece before is of the same vector. */
 } piece;
 
 /* Add to the pieces that end at `end` the places `to` up to `to + count` of the panel. Gives the new end. */
@@ -25,7 +26,7 @@ static piece *add_run(piece *end, int64_t to, int64_t count, int64_t from, int64
         int lane = to % LANES;
         lanes = step > 2 ? 1 : ab_least(LANES - lane, stop - to);
         piece next = {ab_first_lanes_f32(lane + lanes) & ~ab_first_lanes_f32(lane), to - lane,
-                      from - lane * (step == 2 ? 2 : 1)};
+                      from - lane * (step == 2 ? 2 : 1), -(end[-1].to == to - lane)};
         if (end[-1].to == next.to && end[-1].from == next.from) end[-1].lanes |= next.lanes;
         else *end++ = next;
     }
@@ -50,28 +51,38 @@ static piece *find_pieces(piece *end, const ab_windows *w, int64_t first, int wi
     return end;
 }
 
-/* Pack `channels` input channels from element `at` of x on. Near the ends of x, a load reads only its own lanes. */
+/* Pack one channel. Near the ends of x, a load must read only its own lanes. */
+AB_INLINE void pack_channel(float *panel, const piece *part, const piece *end, const float *x, int64_t ahead, int step,
+                            int is_near_end) {
+    for (ab_mask_f32 sum = {0}; part < end; part++) {
+        const float *from = x + part->from;
+        ab_vec_f32 y;
+        if (is_near_end) {
+            float edge[LANES];
+            for (int lane = 0; lane < LANES; lane++) edge[lane] = part->lanes[lane] ? from[lane * step] : 0;
+            y = ab_load_f32(edge);
+        } else {
+            __builtin_prefetch(from + ahead);
+            y = step == 1 ? ab_load_f32(from) : ab_evens_f32(ab_load_f32(from), ab_load_f32(from + LANES));
+        }
+        sum = (part->lanes & (ab_mask_f32)y) | (sum & part->continues);
+        ab_store_f32(panel + part->to, (ab_vec_f32)sum);
+    }
+}
+
+/* Pack `channels` input channels from element `at` of x on. */
 static void pack_windows(float *panel, const plan *p, const piece *pieces, const piece *end, int64_t at,
                          int64_t channels) {
     const ab_windows *w = &p->c.windows;
-    int64_t taps = w->kernel[0] * w->kernel[1], plane = w->input[0] * w->input[1];
-    int64_t total = p->c.batch * p->c.inputs * plane, step = w->stride[1] == 2 ? 2 : 1;
+    int64_t taps = w->kernel[0] * w->kernel[1], plane = w->input[0] * w->input[1], ahead = 4 * plane + LANES - 1;
+    int64_t total = p->c.batch * p->c.inputs * plane, step = w->stride[1] == 2 ? 2 : 1, lowest = 0, highest = 0;
+    for (const piece *part = pieces; part < end; part++)
+        lowest = ab_least(lowest, part->from), highest = part->from > highest ? part->from : highest;
     for (; channels > 0; channels--, at += plane, panel += taps * PANEL) {
         const float *x = p->c.x + at;
-        ab_vec_f32 sum = ab_splat_f32(0), y;
-        for (const piece *part = pieces; part < end; part++) {
-            const float *from = x + part->from;
-            if (at + part->from >= 0 && at + part->from + 2 * LANES <= total) {
-                __builtin_prefetch(from + 4 * plane + LANES - 1);
-                y = step == 1 ? ab_load_f32(from) : ab_evens_f32(ab_load_f32(from), ab_load_f32(from + LANES));
-            } else {
-                float edge[LANES];
-                for (int lane = 0; lane < LANES; lane++) edge[lane] = part->lanes[lane] ? from[lane * step] : 0;
-                y = ab_load_f32(edge);
-            }
-            sum = ab_select_f32(part->lanes, y, part[-1].to == part->to ? sum : ab_splat_f32(0));
-            ab_store_f32(panel + part->to, sum);
-        }
+        if (at + lowest < 0 || at + highest + 2 * LANES > total) pack_channel(panel, pieces, end, x, ahead, step, 1);
+        else if (step == 1) pack_channel(panel, pieces, end, x, ahead, 1, 0);
+        else pack_channel(panel, pieces, end, x, ahead, 2, 0);
     }
 }
 
