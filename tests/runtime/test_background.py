@@ -100,6 +100,28 @@ def test_the_first_call_of_a_small_loop_builds_for_its_own_sizes(monkeypatch):
     assert runner.versions == 2
 
 
+def one_row_at_a_time(x, weight):
+    while x.abs().sum() > 1:
+        x = x @ weight
+    return x
+
+
+def by_recursion(x, weight):
+    return by_recursion(x @ weight, weight) if x.abs().sum() > 1 else x
+
+
+@pytest.mark.parametrize(
+    "program, rows, versions", [(one_row_at_a_time, 1, 1), (by_recursion, 1, 1), (one_row_at_a_time, 300, 0)]
+)
+def test_only_large_products_keep_a_small_loop_from_an_early_version(program, rows, versions, monkeypatch):
+    monkeypatch.setattr(tiers, "_SHORT_FIRST_CALL", 60.0)
+    function, arguments = ab.jit(program, backend="native"), (torch.ones(rows, 256), torch.eye(256) / 64)
+    for _ in range(5):
+        assert function(*arguments).equal(program(*arguments))
+        (runner,) = background.warming
+        assert runner.versions == versions and not (runner._job and runner._job.is_pending)
+
+
 def test_a_failure_is_reported_in_the_callers_thread(monkeypatch, reported_faults):
     function, runner = warmed([2] * 3)
     monkeypatch.setattr(loader, "generate", lambda *_: [][0])

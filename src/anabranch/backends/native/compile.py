@@ -71,8 +71,12 @@ class Generated:
     @property
     def tunable_share(self) -> float:
         """The part of the expected time that other code could shorten: all but long calls of the runtime's kernels."""
+
+        def is_fixed(statement: loops.Statement) -> bool:
+            return isinstance(statement, loops.Call) and statement.cost > LIGHT_COST and not statement.is_tunable
+
         body = self.program.functions[loops.MAIN]
-        fixed = sum(loops.cost(each, lambda x: isinstance(x, loops.Call) and x.cost > LIGHT_COST) for each in body)
+        fixed = sum(loops.cost(each, is_fixed) for each in body)
         return 1 - fixed / sum(map(loops.cost, body))
 
     @property

@@ -64,10 +64,12 @@ class Runner:
         used = [node.op for node in module.walk()]
         is_small = len(used) < _SMALL_MODULE  # Specialising a larger one would hold up its first call.
         has_control_flow = not {ops.if_, ops.loop, ops.call}.isdisjoint(used)
-        self._specialises_first_call = is_small and has_control_flow and settings.builds_in_background()
         self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
         first = self._build(self._fixed, baseline=bool(self._open))
         self.schedule, self._tunable_share = first.schedule, max(first.tunable_share, _LEAST_SHARE)
+        # A build in the background takes a core, which large products would miss more than they gain.
+        is_tunable = first.tunable_share > 0.5 or not settings.builds_in_background()
+        self._specialises_first_call = is_small and has_control_flow and is_tunable and settings.builds_in_background()
         self._general: tuple[Any, ...] = (first.pair,)  # The versions that leave sizes open, best first.
         self._special: tuple[Any, ...] = ()
         self._run, self._functions = loader.entry(), loader.array_functions(arrays)
@@ -77,7 +79,7 @@ class Runner:
         self._latest: Any = None  # The shapes and ints of the last call of general code.
         self._steady: Sizes | None = None  # Those that have never changed.
         self._steady_heat: list[float] | None = [0, 0.0]  # None once there is a version for them.
-        self._specialises_early = len(self._open) > _MANY_INPUTS or is_small
+        self._specialises_early = len(self._open) > _MANY_INPUTS or (is_small and is_tunable)
         self._ints = specialisation.ints_that_are_sizes(module)
         final = () if self._open or self._ints else self._general
         self._parts: list[Any] = [final, self._functions, None, _USUAL, False, final]
@@ -185,7 +187,7 @@ class Runner:
             with forks.no_fork:
                 background.warming.add(self)
             background.collect_if_due()
-            self._specialises_first_call &= seconds < _SHORT_FIRST_CALL and self._tunable_share > 0.5
+            self._specialises_first_call &= seconds < _SHORT_FIRST_CALL
             if self._specialises_first_call:
                 self._job = background.Job(functools.partial(self._add_special, self._sizes(shapes, ints)), _FAILURE)
                 background.do_now(self._job)

@@ -181,6 +181,7 @@ class Call(Statement):
     result: Place = None
     unless: Expr | None = None  # If this holds, nothing is called.
     cache: int | None = None  # The first run's result is kept under this number, and serves all later runs.
+    is_tunable: bool = False  # Whether code for known sizes would do this work in another way.
 
     def operands(self) -> Iterable[Operand]:
         return *self.arguments, as_place(self.result), self.unless

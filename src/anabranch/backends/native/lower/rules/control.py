@@ -115,6 +115,7 @@ def _call(low: Lowering, node: Node, *arguments: Any) -> list[Any]:
     given, (made, places) = loops.Words(low.words(node.operands, arguments)), low.places_for(node.results)
     call = loops.Call(routines.function(callee), [given, loops.Results(places)], cost=node_cost(node))
     call.has_effect, call.is_pinned = bool(effects), any(inner.op is not ops.store for inner in effects)
+    call.is_tunable = True
     low.add(call)
     return made
 

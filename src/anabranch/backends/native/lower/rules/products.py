@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from anabranch.backends.native.lower.rules.movement import reshape
 from anabranch.backends.native.lower.rules.reductions import reduced
 from anabranch.backends.native.lower.tensors import Stored, Tensor
 from anabranch.ir import DType, Node
+from anabranch.ir.sizes import hint
 
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
 _SMALL_MATRIX = 1 << 17
@@ -27,9 +29,11 @@ _ACTIVATIONS = {"relu", "gelu", "silu", "tanh", "sigmoid"}
 
 def library_call(
     low: Lowering, routine: loops.Routine, arguments: Sequence[loops.Operand], made: Stored, cost: float
-) -> None:
+) -> loops.Call:
     """A kernel of the runtime that fills a new tensor, on as many threads as pays."""
-    low.add(loops.Call(routine, arguments, allocates=[made.buffer], cost=cost, is_threaded=True, is_timed=True))
+    call = loops.Call(routine, arguments, allocates=[made.buffer], cost=cost, is_threaded=True, is_timed=True)
+    low.add(call)
+    return call
 
 
 def activation_after(low: Lowering, result: Any, made: Tensor) -> loops.Option | None:
@@ -94,8 +98,14 @@ def _product(low: Lowering, node: Node, a: Tensor, b: Tensor, bias: Tensor | Non
     activation = activation_after(low, node.result, made)
     fields = _operands((m, n, k), left, right, made)
     fields |= {"bias": offsets, "activation": activation, "packed": _packed(low, m, right)}
-    library_call(low, routines.matmul(a.dtype), [loops.Record("product", fields)], made, cost)
+    call = library_call(low, routines.matmul(a.dtype), [loops.Record("product", fields)], made, cost)
+    seen = [hint(size) for size in node.operands[0].type.shape[:-1]]  # Unlike a plan, this trusts a hint of 1.
+    call.is_tunable = None not in seen and _is_small(math.prod(filter(None, seen)), n, k)
     return made
+
+
+def _is_small(m: Size, n: Size, k: Size) -> bool:
+    return affine.guess(m * n * k) <= _SMALL_WORK and affine.guess(n * k) <= _SMALL_MATRIX
 
 
 def _is_narrow(low: Lowering, b: Stored) -> bool:
@@ -171,7 +181,7 @@ def _small(
     m, n, k = sizes
     if not all(isinstance(size, int) for size in (*sizes, *a.strides, *b.strides)) or 0 in sizes:
         return False
-    if affine.guess(m * n * k) > _SMALL_WORK or affine.guess(n * k) > _SMALL_MATRIX:
+    if not _is_small(m, n, k):
         return False
     panels = _panels(low, m, a, b)
     if not (panels or b.strides[1] == 1 or a.strides[1] == b.strides[0] == 1):
