@@ -164,23 +164,6 @@ AB_INLINE void decline_unless_finite(plan *p, vec sum) {
 #define DOWN(transform, x, t, i, j)                                                                                  \
     transform(*term_at(t, x, i, j), *term_at(t, 4 + x, i, j), *term_at(t, 8 + x, i, j), *term_at(t, 12 + x, i, j))
 
-/* One output, by the definition. */
-static float output_at(const plan *p, int64_t image, int64_t channel, int64_t y, int64_t x) {
-    const images *m = &p->from;
-    int64_t plane = m->height * m->width, step = p->to.channels * TAPS;
-    double total = 0;
-    for (int tap = 0; tap < TAPS; tap++) {
-        int64_t row = y + tap / 3 - m->padding[0], column = x + tap % 3 - m->padding[1];
-        if (row < 0 || row >= m->height || column < 0 || column >= m->width) continue;
-        const float *a = m->data + image * m->channels * plane + row * m->width + column;
-        const float *b = p->c->weight + channel * TAPS + TAPS - 1 - tap;
-        double sum = 0;
-        for (int64_t i = 0; i < m->channels; i++) sum += (double)a[i * plane] * b[i * step];
-        total += sum;
-    }
-    return total;
-}
-
 /* Sum those outputs of tile i of a run again that are below `least`. Gives how many there were. */
 static __attribute__((noinline)) int redo_outputs(const plan *p, pixel_row *rows, run r, int64_t i, int64_t channel,
                                                   vec least) {
@@ -190,7 +173,7 @@ static __attribute__((noinline)) int redo_outputs(const plan *p, pixel_row *rows
             for (unsigned lanes = ab_mask_bits_f32(ab_abs_f32(rows[y][x]) < least); lanes; lanes &= lanes - 1) {
                 int lane = __builtin_ctz(lanes);
                 if (channel + lane >= p->to.channels) break;
-                rows[y][x][lane] = output_at(p, r.image, channel + lane, r.y + y, r.x + x), count++;
+                rows[y][x][lane] = ab_transpose_at(p->c, r.image, channel + lane, r.y + y, r.x + x), count++;
             }
         }
     }

@@ -179,13 +179,10 @@ AB_INLINE AB_VEC AB_TYPED(ab_sqrt)(AB_VEC x) {
 #endif
 #define AB_PARTNER(i, n) ((i ^ n) % AB_WIDTH)
 #define AB_EVERY_SECOND(i, n) (2 * i + n)
-#define AB_ALTERNATE(i, n) (i / 2 + i % 2 * AB_WIDTH + n * AB_WIDTH / 2)
 
-/* The even or the odd lanes of a followed by b; and the lanes of their first or second halves in turns. */
+/* The even or the odd lanes of a followed by b. */
 AB_INLINE AB_VEC AB_TYPED(ab_evens)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 0); }
 AB_INLINE AB_VEC AB_TYPED(ab_odds)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 1); }
-AB_INLINE AB_VEC AB_TYPED(ab_zip_low)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 0); }
-AB_INLINE AB_VEC AB_TYPED(ab_zip_high)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_ALTERNATE, 1); }
 
 /* Every second, third or fourth of `step` vectors' lanes, from the first on. */
 #define AB_THIRDS(i, n) (3 * i < 2 * AB_WIDTH ? (n ? i : 3 * i) : (3 * i - AB_WIDTH) * n)
