@@ -480,3 +480,32 @@ def test_a_step_may_end_an_autocast_block_but_not_stand_in_its_middle():
     agree(script, tolerance=2e-2)
     with pytest.raises(ab.CaptureError, match="cache_enabled=False"):
         ab.jit(one_block)(network(), torch.randn(2, 3), True)
+
+
+@pytest.mark.parametrize(
+    "view, is_refused",
+    [
+        (lambda w: w[0], True),
+        (lambda w: w.t()[:1], True),
+        (lambda w: next(iter(w)), True),
+        (lambda w: w.detach()[0], False),
+        (lambda w: w[0].detach(), False),
+        (lambda w: w.data[0], False),
+        (lambda w: w[0] * 1, False),
+        (lambda w: w.contiguous(), False),
+    ],
+)
+def test_the_flag_of_a_view_from_under_no_grad_is_eagers_or_refused(view, is_refused):
+    def choose(w, x):
+        with torch.no_grad():
+            v = view(w)
+        return x * 2 if v.requires_grad else x
+
+    w, x = torch.ones(2, 2), torch.ones(2)
+    assert ab.jit(choose)(w, x).equal(choose(w, x))
+    w.requires_grad_()
+    if is_refused:
+        with pytest.raises(ab.CaptureError, match="view that was taken under `no_grad`"):
+            ab.jit(choose)(w, x)
+    else:
+        assert ab.jit(choose)(w, x).equal(choose(w, x))

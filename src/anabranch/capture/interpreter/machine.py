@@ -77,6 +77,7 @@ class Machine(Paths):
         self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
         self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
         self.weight_caches: dict[int, tuple[Region, int]] = {}  # Where each `autocast` block began.
+        self.unrecorded: set[Node] = set()  # The `detach` nodes that stand for `no_grad`, and for no call of that name.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.

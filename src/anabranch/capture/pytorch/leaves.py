@@ -83,6 +83,23 @@ def requires_grad(m: Machine, x: Value) -> Any:
     return ops.requires_grad(x) if known is None else known
 
 
+def refuse_unrecorded_view(m: Machine, x: Value) -> None:
+    """In eager, a view that is taken under `no_grad` shows the `requires_grad` of its base. A graph's has it off."""
+    pending, seen = [x], set(m.variables)
+    while pending:
+        value = pending.pop()
+        if value in seen or (node := value.node) is None:
+            continue
+        seen.add(value)
+        if node.op is ops.if_:
+            pending += [region.results[node.results.index(value)] for region in node.regions]
+        elif node in m.unrecorded and known_requires_grad(m, node.operands[0]) is not False:
+            cause = "this reads `requires_grad` of a view that was taken under `no_grad`"
+            raise Refusal(cause, "ask the tensor that it is a view of, or `.detach()` that first")
+        elif node.op.view and node.op not in (ops.detach, ops.watch, ops.contiguous):
+            pending.append(node.operands[0])
+
+
 def new_leaf(m: Machine, x: Value) -> Value:
     if not is_differentiable(x.type):
         m.throw(RuntimeError, "only Tensors of floating point and complex dtype can require gradients")

@@ -151,6 +151,8 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
             return leaves.new_leaf(m, result)
+        if not mode.grad and not name.startswith("detach"):
+            m.unrecorded.update(node for node in region.nodes[start:] if node.op is ops.detach)
         records = mode.grad and m.plan.tracks_gradients
         return kept_operands.note(m, name, (given, named), result, region.nodes[start:]) if records else result
 
@@ -159,7 +161,10 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
 def row(m: Machine, x: Value, position: Any) -> Any:
     """A row that is known to exist."""
-    return ops.select(x if ambient.mode(m).grad or not x.dtype.is_float else ops.detach(x), position, axis=0)
+    if x.dtype.is_float and not ambient.mode(m).grad:
+        x = ops.detach(x)
+        m.unrecorded.add(x.node)
+    return ops.select(x, position, axis=0)
 
 
 def outside_tensor(m: Machine, tensor: torch.Tensor) -> Value:
@@ -184,6 +189,7 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
     if name == "data":
         return ops.detach(x)
     if name == "requires_grad":
+        leaves.refuse_unrecorded_view(m, x)
         return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)
