@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from anabranch.ir import Module, Node, Value, ops
-from anabranch.ir.derivatives import is_differentiable, is_leaf_mark, sources
+from anabranch.ir.derivatives import flag_sources, is_differentiable, is_leaf_mark
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, transfers
 
@@ -50,7 +50,7 @@ class Flow:
             for target, source in transfers(node, module):
                 self.handed[target].append(source)
             if not node.regions and node.op not in CALLS and node.op not in LIST_OPS:
-                operands = [x for x in sources(node) if is_differentiable(x.type)]
+                operands = [x for x in flag_sources(node) if is_differentiable(x.type)]
                 edges = self.rewritten if node.op is ops.keep_history or reads_a_heap(node) else self.computed
                 edges.update((y, operands) for y in node.results if is_differentiable(y.type))
             ends += node.results if is_leaf_mark(node) else ()

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from anabranch.autodiff import opaque
 from anabranch.autodiff.flow import Flow, merged, reads_a_heap, reversed_edges
 from anabranch.ir import INT, ListType, Module, Node, Region, Type, Value, as_value, ops, structure
-from anabranch.ir.derivatives import is_leaf_mark, sources
+from anabranch.ir.derivatives import is_leaf_mark, keeps_flag, sources
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import closure
@@ -311,6 +311,9 @@ class _Tracer(Bundler):
         rows = [self.of_items(self.lists[x]) if x.is_list else self.terms[x] for x in origins]
         if is_leaf_mark(node) and node.result not in self.sites:
             rows.append(self.as_terms(self.columns.row(None)))
+        if keeps_flag(node):  # No gradient reaches its operand, so it counts as a leaf of the module's own.
+            shown = ops.known(self.requires_grad(node.operands[0]))
+            rows.append(self.as_terms([bit and ops.apply("where", shown, bit, 0) for bit in self.columns.row(None)]))
         identity = self.identities[origins[0]] if origins and traced[0] in self.flow.rewritten else 0
         for y in traced:
             self.give(y, self.join(rows if y in self.flow.values else []))

@@ -29,6 +29,7 @@ from anabranch.capture.pytorch import (  # noqa: F401
     printing,
     reshaping,
     tensors,
+    unrecorded,
     weight_cache,
 )
 from anabranch.capture.syntax import source
@@ -160,12 +161,13 @@ class _Attempt:
     def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
         printing.finish(m)
+        weight_cache.finish(m)
         main.params = [found.value for found in outside.inputs]
         main.nodes[:0], main.results = m.boundary.prologue.nodes, self.outputs.results
         recursion.close_functions(m.module)
         m.identities.check()
         reshaping.check(m)
-        weight_cache.finish(m)
+        unrecorded.finish(m)
         read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)
         signature = dataclasses.replace(signature, identical=m.identities.among(main.params[: signature.arguments]))

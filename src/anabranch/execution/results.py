@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from anabranch.errors import CaptureError
 from anabranch.ir import Module
 from anabranch.ir.interface.nested import leaves, mapped
-from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNSHARED, VIEWED
+from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNRECORDED, UNSHARED, VIEWED
 from anabranch.passes.memory.sharing import Sharing
 
 
@@ -83,6 +83,7 @@ class _Found(NamedTuple):
     strides: Sequence[int]
     computed: Any
     base: Any  # The input that it lies in, or None.
+    keeps_flag: bool  # Whether it is to require grad without a history.
 
     def get(self, results: list[Any]) -> Any:
         return results[self.place] if self.item is None else results[self.place][self.item]
@@ -122,7 +123,12 @@ class Origins:
                 base = None if number is None else inputs[number]
                 base = base[position] if type(base) is list else base
                 origin = UNSHARED if base is None and origin >= 0 else origin
-                found.append(_Found(place, item, origin, kind, offset, strides, computed, base))
+                keeps_flag = False
+                if kind & UNRECORDED and not kind & DETACHED:
+                    keeps_flag = getattr(computed if base is None else base, "requires_grad", False)
+                    computed, kind = computed.detach() if keeps_flag else computed, kind | DETACHED
+                found.append(_Found(place, item, origin, kind, offset, strides, computed, base, keeps_flag))
+                found[-1].set(results, computed)
                 if base is not None and not getattr(computed, "requires_grad", False):
                     found[-1].set(results, None)
         return found
@@ -141,6 +147,9 @@ class Origins:
                 _share(arrays, results, [first, *others])
             else:
                 first.set(results, _alone(arrays, first, first.get(results)))
+        for each in found:
+            if each.keeps_flag:
+                each.set(results, arrays.unrecorded_view(each.get(results)))
 
 
 def _alone(arrays: Any, found: _Found, x: Any) -> Any:

@@ -35,6 +35,16 @@ def sources(node: Node) -> Sequence[Value]:
     return node.operands
 
 
+def keeps_flag(node: Node | None) -> bool:
+    """Whether it is a `detach` whose result still shows the `requires_grad` of its operand."""
+    return node is not None and node.op is ops.detach and node.attrs.get("keeps_flag", False)
+
+
+def flag_sources(node: Node) -> Sequence[Value]:
+    """The operands that may make the results of a node without regions require grad."""
+    return node.operands if keeps_flag(node) else sources(node)
+
+
 def is_linear(node: Node) -> bool:
     return node.op.view or node.op in _LINEAR or (node.op in (ops.reduce, ops.scan) and node.attrs["fn"] == "sum")
 

@@ -35,10 +35,10 @@ def _summary(value: Any) -> Any:
 
 
 def _gives_history(executable: Executable) -> bool:
-    """Whether a result may be computed from an input in a way that a gradient can follow."""
+    """Whether a result may be computed from an input in a way that a gradient can follow, or the program asks."""
     module = executable.lowered.module
     flow = Flow(module, [True] * len(module.main.params))
-    return not flow.computed.keys().isdisjoint(flow.behind(flow.results.values()))
+    return executable.lowered.sees_history or not flow.computed.keys().isdisjoint(flow.behind(flow.results.values()))
 
 
 class JitEntry(Entry):

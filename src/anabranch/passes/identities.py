@@ -187,8 +187,9 @@ def complex_again(x: Value) -> Any:
 
 
 @rule(ops.detach)
-def detach_once(x: Value) -> Any:
-    return x if x.made_by(ops.detach) or not (x.dtype.is_float or x.dtype.is_complex) else None
+def detach_once(x: Value, keeps_flag: bool = False) -> Any:
+    is_detached = (inner := x.made_by(ops.detach)) and (keeps_flag or not inner.attrs)
+    return x if is_detached or not (x.dtype.is_float or x.dtype.is_complex) else None
 
 
 @rule(ops.list_len)

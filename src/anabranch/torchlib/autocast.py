@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from anabranch.ir import DType, Value
+from anabranch.ir import DType, Value, current
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import is_tensor, map_leaves, values_in
 from anabranch.torchlib.context import MODE, Decline
@@ -48,7 +48,11 @@ def _is_eligible(device: str, x: Value) -> bool:
 
 
 def _convert(device: str, dtype: DType, x: Value) -> Value:
-    return cast(x, dtype) if _is_eligible(device, x) else x
+    if not _is_eligible(device, x):
+        return x
+    converted = cast(x, dtype)
+    current().autocast_copies.add(converted)
+    return converted
 
 
 def apply(name: str, arguments: Any) -> Any:

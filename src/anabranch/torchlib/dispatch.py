@@ -11,6 +11,7 @@ import torch
 from anabranch import faults
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import CertainFailure, DType, Value, current, ops, structure
+from anabranch.ir.derivatives import keeps_flag
 from anabranch.torchlib import autocast, fallback, signatures, storage, strides
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
 from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
@@ -35,15 +36,19 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mo
 
 def _emit_without_grad(function: Any, definition: Definition | None, args: Any, kwargs: Any) -> Any:
     builder, originals = current(), {}
-    has_list = False
+    has_list, may_view = False, bool(definition and definition.view)
+    viewed: set[Value] = set()  # The aliases of which a result may be a view.
 
     def detached(x: Value) -> Value:
         nonlocal has_list
         has_list |= x.is_list
-        if not x.is_tensor or category(x.dtype) < 2 or x in builder.untracked or x.made_by(ops.detach):
+        is_detached = x in builder.untracked or (x.made_by(ops.detach) and not keeps_flag(x.node))
+        if not x.is_tensor or category(x.dtype) < 2 or is_detached:
             return x
-        alias = builder.recall(("detach", x))
-        alias = builder.remember(("detach", x), ops.detach(x)) if alias is None else alias
+        if may_view:
+            alias = ops.detach(x, keeps_flag=True)
+        elif (alias := builder.recall(("detach", x))) is None:
+            alias = builder.remember(("detach", x), ops.detach(x))
         originals[alias] = x
         return alias
 
@@ -54,14 +59,19 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
         if source in originals:  # So does `contiguous`, if the operand lies as it should.
             own = originals[source]
             return structure.branch(ops.has_order(own, order=order), lambda: [own], lambda: [x])[0]
-        if has_list and x.is_tensor and x.dtype.is_float and not (definition and definition.view):
+        if has_list and x.is_tensor and x.dtype.is_float and not may_view:
             return ops.clone(ops.detach(x))
-        if not has_list:
+        if x.is_list or (base := storage.root(x, until=[ops.detach])) in originals:
+            viewed.update(originals if x.is_list else [base])
+        elif not has_list:
             builder.untracked.add(x)
         return x
 
     args, kwargs = map_leaves(detached, args), map_leaves(detached, kwargs) if kwargs else kwargs
-    return map_leaves(restored, _emit(function, definition, args, kwargs))
+    result = map_leaves(restored, _emit(function, definition, args, kwargs))
+    for alias in originals.keys() - viewed:
+        alias.node.attrs = {}
+    return result
 
 
 def _reformatted(x: Value) -> tuple[Value | None, tuple[int, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from anabranch.ir import Node, TensorType, Value, ops
+from anabranch.ir import Node, Op, TensorType, Value, ops
 from anabranch.torchlib.arguments import length_of
 from anabranch.torchlib.blocks import build_list
 from anabranch.torchlib.context import MODE
@@ -12,8 +12,8 @@ from anabranch.torchlib.context import MODE
 _ROW_MAJOR = (ops.reshape, ops.unsqueeze)
 
 
-def root(x: Value) -> Value:
-    while x.node is not None and x.node.op.view:
+def root(x: Value, until: Collection[Op] = ()) -> Value:
+    while x.node is not None and x.node.op.view and x.node.op not in until:
         x = x.node.operands[0]
     return x
 

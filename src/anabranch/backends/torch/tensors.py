@@ -76,6 +76,12 @@ def with_history_of(alias: Tensor, computed: Tensor, detached: bool) -> Tensor:
     return computed if computed.requires_grad and not alias.requires_grad and torch.is_grad_enabled() else alias
 
 
+def unrecorded_view(x: Tensor) -> Tensor:
+    """The tensor as a view that was taken under `no_grad`, of one that requires grad."""
+    with torch.no_grad():
+        return x.detach().requires_grad_().view_as(x)
+
+
 def _requires_grad(value: Any) -> bool:
     return value.requires_grad if isinstance(value, Tensor) else type(value) is list and any(map(_requires_grad, value))
 

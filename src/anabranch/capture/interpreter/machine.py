@@ -77,7 +77,7 @@ class Machine(Paths):
         self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
         self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
         self.weight_caches: dict[int, tuple[Region, int]] = {}  # Where each `autocast` block began.
-        self.unrecorded: set[Node] = set()  # The `detach` nodes that stand for `no_grad`, and for no call of that name.
+        self.taken_for_untracked: set[Value] = set()  # Said not to require grad, since the call is under `no_grad`.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
@@ -93,10 +93,11 @@ class Machine(Paths):
         self._places: dict[Hashable, Location] = {}
         self._operation: tuple[Checkpoint, list[bool]] | None = None
 
-    def append(self, op: Op, operands: Sequence[Value], *args: Any, **kwargs: Any) -> Node:
-        if self.training.switches and op not in _TAKE_FROZEN and not op.name.startswith("list_"):
+    def append(self, op: Op, operands: Sequence[Value], attrs: dict[str, Any], *args: Any, **kwargs: Any) -> Node:
+        takes_frozen = op in _TAKE_FROZEN and "keeps_flag" not in attrs
+        if self.training.switches and not takes_frozen and not op.name.startswith("list_"):
             operands = [ops.detach(x) if self.is_frozen(x) else x for x in operands]
-        node = super().append(op, operands, *args, **kwargs)
+        node = super().append(op, operands, attrs, *args, **kwargs)
         self.work += bool(node.operands)
         if op in _MAY_GIVE_HISTORY and node.attrs.get("tracked", True):
             self.untracked.clear()

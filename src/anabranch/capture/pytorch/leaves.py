@@ -13,7 +13,7 @@ from anabranch.capture.interpreter.values import CONTENTS, Cell
 from anabranch.capture.pytorch import ambient, identity
 from anabranch.capture.training.records import Variable
 from anabranch.ir import Node, Region, Value, as_value, ops
-from anabranch.ir.derivatives import is_differentiable
+from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.ir.interface.signature import RequiresGrad
 from anabranch.torchlib import storage
 
@@ -56,13 +56,16 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
             found = None
         else:
             found = False
-            sources = () if node.op is ops.detach else node.inputs()
+            sources = () if node.op is ops.detach and not keeps_flag(node) else node.inputs()
             if node.op is ops.custom_gradient:
                 sources = node.operands[node.attrs["outputs"] :]
-            pending += [(source, is_certain and not _hands_on(node)) for source in sources]
+            is_certain &= not _hands_on(node) and not keeps_flag(node)  # A `reshape` of that may be a copy.
+            pending += [(source, is_certain) for source in sources]
         if found and is_certain:
             return True
         is_sure &= found is False
+    if not tracks and x not in m.outside.by_value:
+        m.taken_for_untracked.add(x)
     if not tracks or not seen:
         return False
     roots = {storage.root(value) for value, _ in seen}
@@ -81,23 +84,6 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
 def requires_grad(m: Machine, x: Value) -> Any:
     known = known_requires_grad(m, x)
     return ops.requires_grad(x) if known is None else known
-
-
-def refuse_unrecorded_view(m: Machine, x: Value) -> None:
-    """In eager, a view that is taken under `no_grad` shows the `requires_grad` of its base. A graph's has it off."""
-    pending, seen = [x], set(m.variables)
-    while pending:
-        value = pending.pop()
-        if value in seen or (node := value.node) is None:
-            continue
-        seen.add(value)
-        if node.op is ops.if_:
-            pending += [region.results[node.results.index(value)] for region in node.regions]
-        elif node in m.unrecorded and known_requires_grad(m, node.operands[0]) is not False:
-            cause = "this reads `requires_grad` of a view that was taken under `no_grad`"
-            raise Refusal(cause, "ask the tensor that it is a view of, or `.detach()` that first")
-        elif node.op.view and node.op not in (ops.detach, ops.watch, ops.contiguous):
-            pending.append(node.operands[0])
 
 
 def new_leaf(m: Machine, x: Value) -> Value:

@@ -10,10 +10,10 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.builtins import python_calls
 from anabranch.capture.interpreter.values import is_tensor
-from anabranch.capture.pytorch import leaves
+from anabranch.capture.pytorch import leaves, unrecorded
 from anabranch.guards import Predicate
 from anabranch.ir import INT, Node, Value, as_value, ops
-from anabranch.ir.derivatives import is_differentiable
+from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
 
@@ -98,7 +98,7 @@ def _is_tracked(m: Machine, x: Value) -> bool:
             )
         ):
             return True
-        if value.node is not None and value.node.op is not ops.detach:
+        if value.node is not None and (value.node.op is not ops.detach or keeps_flag(value.node)):
             earlier = m.producers.get(value)
             written = (
                 [arg for arg in earlier.args[1:] if is_tensor(arg)] if earlier and earlier.position is None else []
@@ -142,7 +142,7 @@ def _marks_of(m: Machine, x: Value) -> Marks:
     call, given = m.producers.get(x), m.identities.renamed.get(x, x)
     if call and call.records and _is_tracked(m, x) and private.library_name(call.function) is None:
         return "", _replayed(m, call)
-    if x in m.variables and not any(_given_marks(m, given) or ()):
+    if unrecorded.is_view(m, x) or (x in m.variables and not any(_given_marks(m, given) or ())):
         return "", _LEAF
     return _given_marks(m, given) or ("", "")
 
@@ -165,6 +165,8 @@ def as_printed(m: Machine, position: int, row: list[Any]) -> p.Pattern:
         row.append(value)
         return p.Leaf(len(row) - 1)
 
+    if not m.plan.tracks_gradients and x not in m.outside.by_value:
+        m.taken_for_untracked.add(x)
     if _is_handed_on(m, x) and m.plan.tracks_gradients:
         which: Any = m.append(ops.scalar, [as_value(0), as_value(0)], {"fn": "add"}, [INT]).result
         m.unmarked[which.node] = x

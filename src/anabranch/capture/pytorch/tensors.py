@@ -151,8 +151,6 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
             return leaves.new_leaf(m, result)
-        if not mode.grad and not name.startswith("detach"):
-            m.unrecorded.update(node for node in region.nodes[start:] if node.op is ops.detach)
         records = mode.grad and m.plan.tracks_gradients
         return kept_operands.note(m, name, (given, named), result, region.nodes[start:]) if records else result
 
@@ -162,8 +160,7 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
 def row(m: Machine, x: Value, position: Any) -> Any:
     """A row that is known to exist."""
     if x.dtype.is_float and not ambient.mode(m).grad:
-        x = ops.detach(x)
-        m.unrecorded.add(x.node)
+        x = ops.detach(x, keeps_flag=True)
     return ops.select(x, position, axis=0)
 
 
@@ -189,7 +186,6 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
     if name == "data":
         return ops.detach(x)
     if name == "requires_grad":
-        leaves.refuse_unrecorded_view(m, x)
         return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)

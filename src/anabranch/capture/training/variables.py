@@ -9,7 +9,7 @@ import torch
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import class_of, is_tensor
-from anabranch.capture.pytorch import leaves
+from anabranch.capture.pytorch import leaves, unrecorded
 from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import sources
 from anabranch.capture.training.records import Variable
@@ -107,6 +107,8 @@ def is_leaf(m: Machine, x: Value) -> Any:
     if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
         data = variable.tensor.node.operands[0]  # type: ignore[union-attr]
         return bool(data.made_by(ops.detach, ops.full)) or sources.is_leaf(m, sources.tape_so_far(m), variable.tensor)
+    if unrecorded.is_view(m, x):
+        return True
     answer = leaves.requires_grad(m, x)
     if answer is not False and (x.node is None or passes_on(x.node)):
         raise Refusal(PICKED)

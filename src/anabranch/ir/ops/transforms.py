@@ -7,8 +7,11 @@ from anabranch.ir.types import BOOL, ListType, TensorType, Type
 
 
 @primitive(view=True)
-def detach(c: Checks, x: TensorType) -> Type:
-    """`x`, through which no gradient passes."""
+def detach(c: Checks, x: TensorType, *, keeps_flag: bool = False) -> Type:
+    """`x`, through which no gradient passes.
+
+    With `keeps_flag`, views of it require grad if `x` does, as those that PyTorch takes under `no_grad` do.
+    """
     return x
 
 

@@ -16,6 +16,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
+from anabranch.ir.derivatives import keeps_flag
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory import orders
@@ -33,8 +34,8 @@ from anabranch.passes.memory.strided import Strided, equal, pick
 UNSHARED = -1
 # The bits of a kind. Without MOVED, the result is the origin itself and has no strides. Without VIEWED, it is the
 # tensor that was allocated. With PERHAPS_A_COPY it is a reshape of a tensor of unknown strides, so eager may or may not
-# share the origin.
-MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY, VIEWED = 1, 2, 4, 8, 16
+# share the origin. With UNRECORDED it is a view that was taken under `no_grad`.
+MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY, VIEWED, UNRECORDED = 1, 2, 4, 8, 16, 32
 
 
 def _width(value: Value) -> int:
@@ -70,12 +71,19 @@ def _with_models(aliases: Aliases, values: Sequence[Value]) -> dict[Value, None]
     return dict.fromkeys(sorted(closure(map(aliases.class_of, values), followed), key=aliases.born.__getitem__))
 
 
+def _keeps_flag_if_view(node: Node) -> bool:
+    """Under `no_grad`, a `reshape` requires grad only if it does not copy."""
+    return node.op in (ops.reshape, ops.contiguous) and keeps_flag(node.operands[0].node)
+
+
 def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
     """The nodes whose values depend on strides that purification does not know, with the tensors that have those."""
     layouts, found = aliases.layouts, {}
     for node in aliases.order:
         if node.op is ops.has_order and not _is_plain(layouts.get(node.operands[0])):
             found[node] = node.operands[:1]
+        elif _keeps_flag_if_view(node) and not layouts.aliases(node):
+            found[node] = [node.operands[0], node.result]
         elif node.op is ops.arranged and node.attrs["rule"] == "filled" and layouts[node.result].order is None:
             found[node] = [node.result]
         elif node.op is ops.opaque and node.attrs["effect"]:
@@ -218,6 +226,10 @@ class _Tracer(Bundler):
             return [ops.arranged(*operands, rule="like")]
         if node.op is ops.has_order and node in self.observed:
             return [self.strided(node.operands[0]).has_order(node.attrs["order"])]
+        if node in self.observed and _keeps_flag_if_view(node):
+            before, (made,) = self.strided(node.operands[0]), self.node(node, operands)
+            fits = before.can_view(made.shape) if node.op is ops.reshape else before.is_row_major()
+            return structure.branch(fits, lambda: [made], lambda: [ops.detach(made)])
         return self.node(node, operands)
 
     def is_up_to_the_kernel(self, old: Value) -> bool:
@@ -289,7 +301,7 @@ class _Tracer(Bundler):
         operands = [self.new[operand] for operand in node.operands[1:]]
         origin, kind, offset, *strides = trace = self.traces[node.operands[0]]
         if node.op is ops.detach:
-            self.traces[node.result] = [origin, kind | DETACHED, offset, *strides]
+            self.traces[node.result] = [origin, kind | (UNRECORDED if keeps_flag(node) else DETACHED), offset, *strides]
             return
         before = self.strided(node.operands[0])
         if node.op is not ops.contiguous:
@@ -351,6 +363,7 @@ def trace_origins(module: Module) -> Traced:
         if holders[root] > 1 or any(other in main.params for other in aliases.shared.get(root, ()))
     }
     repeating = {aliases.class_of(node.result) for node in aliases.order if aliases.repeats_an_item(node)}
+    unrecorded = {aliases.class_of(node.result) for node in aliases.order if keeps_flag(node)}
     layouts, held = aliases.layouts, list(enumerate(main.results))
     held += [(node.attrs["result"], node.operands[0]) for node in aliases.order if node.op is ops.store]
     refuse_parted_results(aliases, (value for _, value in held))
@@ -365,12 +378,14 @@ def trace_origins(module: Module) -> Traced:
         if ends[root] > 1
         or place in strided
         or place in shared_early
+        or aliases.class_of(root) in unrecorded
         or any(other in ends for other in aliases.shared.get(root, ()))
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
     # The gaps of an input matter too, where eager picks a kernel by them.
     tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
+    row_major.update(*map(layouts.assumes, filter(_keeps_flag_if_view, aliases.order)))
     observed = _observed(aliases)
     ordered |= _guard_draws(aliases, observed)
     if not observed and not places:

@@ -109,7 +109,7 @@ def attribute(x: Value, name: str, mode: Mode) -> Any:
         if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
             raise Unsupported(f"a graph does not keep a tensor's `{name}`")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
-    x = x if mode.grad or (name == "real" and not x.dtype.is_complex) else ops.detach(x)
+    x = x if mode.grad or (name == "real" and not x.dtype.is_complex) else ops.detach(x, keeps_flag=True)
     return _VIEWS[name](x)
 
 

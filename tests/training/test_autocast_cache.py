@@ -1,0 +1,101 @@
+"""Eager's autocast keeps its copy of a weight until the outermost block ends."""
+
+import pytest
+import torch
+from scripts import agree, network, standing
+
+import anabranch as ab
+
+
+def test_a_step_may_end_an_autocast_block_but_not_stand_in_its_middle():
+    def step(model, x):
+        model.zero_grad()
+        model(x).float().sum().backward()
+        for p in model.parameters():
+            p.data.sub_(0.125 * p.grad)
+
+    def one_block(model, x, caches):
+        with torch.autocast("cpu", cache_enabled=caches):
+            for _ in range(len(x)):
+                step(model, x)
+
+    def many_blocks(model, x):
+        for _ in range(len(x)):
+            with torch.autocast("cpu"):
+                step(model, x)
+
+    def script(jit):
+        model = network()
+        jit(many_blocks)(model, torch.randn(2, 3))
+        jit(one_block)(model, torch.randn(2, 3), False)
+        return standing(model)
+
+    agree(script, tolerance=2e-2)
+    with pytest.raises(ab.CaptureError, match="cache_enabled=False"):
+        ab.jit(one_block)(network(), torch.randn(2, 3), True)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("first_use_is_eager", [False, True])
+def test_a_weight_that_changes_between_calls_in_one_block_is_an_error(backend, mode, first_use_is_eager):
+    model, x = network(), torch.randn(2, 3)
+    compiled = ab.jit(model, backend=backend)
+    with torch.autocast("cpu"), mode():
+        (model if first_use_is_eager else compiled)(x)
+        model[2].bias.data += 1
+        with pytest.raises(ab.CaptureError, match=r"2\.bias` has changed inside an `autocast` block"):
+            compiled(x)
+    with torch.autocast("cpu"), mode():
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "block, mode", [({"cache_enabled": False}, torch.enable_grad), ({}, torch.inference_mode)], ids=["off", "inference"]
+)
+def test_without_a_cache_a_weight_may_change(block, mode):
+    def script(jit):
+        model, x = network(), torch.randn(2, 3)
+        compiled = jit(model)
+        with torch.autocast("cpu", **block), mode():
+            before = compiled(x)
+            model[2].bias.data += 1
+            return before, compiled(x)
+
+    agree(script, tolerance=2e-2, captures=1)
+
+
+def test_a_block_that_is_not_enabled_keeps_the_copies_of_an_inner_one():
+    def project(first, second, x):
+        with torch.autocast("cpu"):
+            return x @ (first if x.sum() > 0 else second)
+
+    weights, x = [torch.ones(2, 2, requires_grad=True) for _ in range(2)], torch.ones(2, 2)
+    compiled = ab.jit(project)
+    with torch.autocast("cpu", enabled=False):
+        assert compiled(*weights, x).equal(project(*weights, x))
+        weights[0].data += 1
+        with pytest.raises(ab.CaptureError, match="`first` has changed"):
+            compiled(*weights, x)
+
+
+@pytest.mark.parametrize("calls_python", [False, True])
+def test_steps_in_blocks_of_their_own_train_as_in_eager(calls_python):
+    def script(jit):
+        model = network()
+        optimiser = torch.optim.SGD(model.parameters(), 0.125)
+        look = ab.eager(lambda x: None) if calls_python else len
+
+        def step(x):
+            optimiser.zero_grad()
+            look(x)
+            model(x).float().sum().backward()
+            optimiser.step()
+
+        compiled = jit(step)
+        for x in torch.randn(3, 2, 3):
+            with torch.autocast("cpu"):
+                compiled(x)
+        return standing(model)
+
+    agree(script, tolerance=2e-2, captures=2)
