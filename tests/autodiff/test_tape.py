@@ -439,6 +439,32 @@ def test_asking_for_nothing_but_a_rebuilt_view_is_refused_too():
         grad(loss + first.sum(), first)
 
 
+def column(points):
+    x = points[:, 0]
+    return x.square().sum(), x, points[:, 1].exp()
+
+
+def row_of_a_result(points):
+    doubled = points * 2
+    return (row := doubled[0]).square().sum(), row, doubled
+
+
+def written_argument(points):
+    return points.mul_(2).square().sum(), points, points.exp()
+
+
+@pytest.mark.parametrize("f", [column, row_of_a_result, written_argument])
+def test_a_rebuilt_alias_is_not_taken_for_unused(f):
+    def script(jit):
+        points = torch.ones(2, 2, requires_grad=True)
+        return grad(jit(f)(points * 1)[0], points)
+
+    same(script)
+    loss, alias, _ = jit(f)(torch.ones(2, 2, requires_grad=True) * 1)
+    with pytest.raises(ab.Error, match="cannot be observed"):
+        grad(loss, alias, allow_unused=True)
+
+
 def test_a_view_of_a_written_tensor_that_branches_and_loops_read():
     def f(x, n: int):
         y = x * 2

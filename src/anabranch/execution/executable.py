@@ -244,7 +244,7 @@ class Executable:
         if aliases:
             self._origins.restore(arrays, results, aliases)
         del results[self._count :]
-        return results
+        return arrays.lead_to_aliases(results) if aliases or lowered.finals else results
 
     def _commit(self, arrays: Any, inputs: Sequence[Any], commit: Commit, stores: dict[int, Any]) -> None:
         results = [stores.get(place) for place in range(len(self.lowered.module.main.results))]

@@ -225,7 +225,7 @@ class _Call:
     """What all nodes of a call share."""
 
     def __init__(self, kept: _Kept) -> None:
-        self.kept = weakref.ref(kept)
+        self.kept, self.has_aliases = weakref.ref(kept), False
         # Autograd holds each pass, by its callback, until that pass ends or fails.
         self.passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
@@ -284,7 +284,9 @@ class CompiledGate(torch.autograd.Function):
 def stands_for(alias: Tensor, computed: Tensor) -> None:
     """The caller gets `alias` in place of a result, and the gradients from the call's other results pass it by."""
     if hasattr(computed.grad_fn, "gate_sources") and alias is not computed:
-        _refuse_observers(computed.grad_fn.gate_sources(), alias)  # type: ignore[union-attr]
+        node: Any = computed.grad_fn
+        node.call.has_aliases = True
+        _refuse_observers(node.gate_sources(), alias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -303,6 +305,34 @@ def _refuse_observers(sources: _Sources | None, alias: Tensor) -> None:
     if sources is not None and alias.grad_fn is not None:
         handle = alias.register_hook(_RefuseRequests(alias.grad_fn.metadata))
         sources.aliases.append((alias, handle.hooks_dict_ref()))
+
+
+class CompiledUse(torch.autograd.Function):
+    """A result, with edges that carry nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *aliases: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def lead_to_aliases(result: Tensor) -> Tensor:
+    """Without an edge, `torch.autograd.grad` would take an alias for unused, and never come to its refusal."""
+    start: Any = result.grad_fn
+    if not hasattr(start, "tap") or hasattr(start, "gate_sources") or not start.call.has_aliases:
+        return result
+    aliases, nodes, seen = list[Tensor](), [start], set[Any]()
+    for node in nodes:
+        if hasattr(node, "gate_sources") and (sources := node.gate_sources()):
+            aliases += [alias for alias, _ in sources.aliases if alias.grad_fn is not node]
+        earlier = {each for each, _ in node.next_functions if getattr(each, "call", None) is start.call} - seen
+        seen |= earlier
+        nodes += earlier
+    return CompiledUse.apply(result, *aliases) if aliases else result
 
 
 def _find_upstream(outputs: Sequence[Output]) -> None:
