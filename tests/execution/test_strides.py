@@ -238,3 +238,17 @@ def test_the_gradient_of_a_leaf_with_gaps_is_row_major():
         return y.grad
 
     same_strides(gradient, images()[:1])
+
+
+def test_a_returned_leaf_lies_in_the_tensor_that_it_was_made_of():
+    def split(x):
+        doubled = x * 2
+        part = doubled[1:].detach().requires_grad_()
+        return x.detach().requires_grad_(), doubled, part, part.square().sum()
+
+    x = torch.ones(3)
+    whole, doubled, part, loss = ab.jit(split)(x)
+    loss.backward()
+    x += 1
+    doubled += 1
+    assert (whole.tolist(), part.tolist(), part.grad.tolist()) == ([2, 2, 2], [3, 3], [4, 4])

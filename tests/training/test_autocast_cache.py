@@ -37,12 +37,11 @@ def test_a_step_may_end_an_autocast_block_but_not_stand_in_its_middle():
 
 @pytest.mark.parametrize("backend", ["torch", "native"])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-@pytest.mark.parametrize("first_use_is_eager", [False, True])
-def test_a_weight_that_changes_between_calls_in_one_block_is_an_error(backend, mode, first_use_is_eager):
+def test_a_weight_that_changes_between_calls_in_one_block_is_an_error(backend, mode):
     model, x = network(), torch.randn(2, 3)
     compiled = ab.jit(model, backend=backend)
     with torch.autocast("cpu"), mode():
-        (model if first_use_is_eager else compiled)(x)
+        compiled(x)
         model[2].bias.data += 1
         with pytest.raises(ab.CaptureError, match=r"2\.bias` has changed inside an `autocast` block"):
             compiled(x)
@@ -99,3 +98,62 @@ def test_steps_in_blocks_of_their_own_train_as_in_eager(calls_python):
         return standing(model)
 
     agree(script, tolerance=2e-2, captures=2)
+
+
+def through_a_list(weights, x):
+    for weight in weights:
+        x = x @ weight
+    return x
+
+
+def through_an_opaque_call(weights, x):
+    return torch.linalg.multi_dot([x, weights[0], weights[1]])
+
+
+def through_contiguous(weights, x):
+    return x @ weights[0].contiguous()
+
+
+@pytest.mark.parametrize("use", [through_a_list, through_an_opaque_call, through_contiguous])
+@pytest.mark.parametrize("step", [1.0, float("nan")])
+def test_every_way_to_a_weight_is_watched(use, step):
+    def twice(weights, x):
+        with torch.autocast("cpu"):
+            use(weights, x)
+            weights[0].data.add_(step)
+            return use(weights, x)
+
+    weights, x = [torch.ones(2, 2, requires_grad=True) for _ in range(2)], torch.ones(2, 2)
+    compiled = ab.jit(use)
+    with pytest.raises(ab.CaptureError, match="inside an `autocast` block"):
+        ab.jit(lambda x: twice(weights, x))(x)
+    with torch.autocast("cpu"):
+        assert compiled(weights, x).equal(use(weights, x))
+        weights[0].data += step
+        with pytest.raises(ab.CaptureError, match="inside an `autocast` block"):
+            compiled(weights, x)
+
+
+def test_a_call_leaves_no_copy_that_eager_code_would_find():
+    def script(jit):
+        used, unused = (torch.ones(2, 2, requires_grad=True) for _ in range(2))
+        with torch.autocast("cpu"):
+            jit(lambda x: x @ used if x.sum() > 0 else x @ unused)(x := torch.ones(2, 2))
+            unused.data += 1
+            return x @ unused
+
+    agree(script)
+
+
+def test_a_weight_may_change_before_its_first_use():
+    def script(jit):
+        weight = torch.ones(2, 2, requires_grad=True)
+
+        def clipped(x):
+            weight.data.clamp_(max=0.5)
+            return x @ weight
+
+        with torch.autocast("cpu"):
+            return jit(clipped)(torch.ones(2, 2))
+
+    agree(script)

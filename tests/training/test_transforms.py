@@ -5,6 +5,8 @@ import torch
 from scripts import agree, network, standing
 from torch import func, nn
 
+import anabranch as ab
+
 
 def curve(x, y):
     return (x[:, None] * y).sin() + x.sum()
@@ -103,3 +105,33 @@ def test_functional_call_with_tied_weights_and_buffers():
         return weight.grad, mean, model.state_dict(), standing(model)
 
     agree(script)
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 1)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+    jvp = staticmethod(lambda ctx, tangent: 5 * tangent)
+
+
+def squared_without_gradients(x):
+    with torch.no_grad():
+        return x * x
+
+
+def padded_rows(x):
+    return torch.nn.functional.embedding(torch.tensor([0, 1]), x[:, None], padding_idx=0)[:, 0]
+
+
+@pytest.mark.parametrize("inner", [Reversed.apply, squared_without_gradients, padded_rows])
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.hessian])
+def test_forward_mode_is_refused_where_it_is_not_the_transposed_backward_pass(inner, transform):
+    x = torch.tensor([1.0, 2.0])
+    with pytest.raises(ab.CaptureError, match="forward and reverse mode differ"):
+        ab.jit(lambda x: transform(lambda y: (inner(y) * y).sum())(x))(x)
+
+    def beside_the_variable(x):
+        return transform(lambda y: (inner(x) * y * y).sum())(x)
+
+    torch.testing.assert_close(ab.jit(beside_the_variable)(x), beside_the_variable(x))

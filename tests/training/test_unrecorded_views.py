@@ -18,6 +18,10 @@ VIEWS = {
     "itself": lambda w: w.contiguous(),
     "contiguous that copies": lambda w: w.t().contiguous(),
     "gathered": lambda w: w[[0]],
+    "squeezed of nothing": lambda w: w.squeeze(),
+    "moved nowhere": lambda w: w.movedim(0, 0),
+    "einsum": lambda w: torch.einsum("ab->ab", w),
+    "flattened already": lambda w: w.flatten(1),
     "of a detached one": lambda w: w.detach()[0][None],
     "detached": lambda w: w[0].detach(),
     "computed": lambda w: w[0] * 1,
@@ -87,6 +91,47 @@ def test_no_gradient_reaches_the_base_and_the_memory_is_shared(backend):
         return w.grad, u.grad, row.data_ptr() == w.data_ptr(), row.requires_grad, is_leaf
 
     agree(script, backend)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        *(torch.squeeze, torch.t, torch.ravel, torch.flatten, torch.atleast_1d),
+        *(lambda y: y.permute(0), lambda y: y.transpose(0, 0), lambda y: torch.meshgrid(y, indexing="ij")[0]),
+    ],
+)
+def test_a_view_that_changes_nothing_stops_the_gradient_unless_it_is_the_tensor_itself(view):
+    def run(w):
+        y = w * 2
+        with torch.no_grad():
+            target = view(y)
+        return (target * w).sum(), target is y
+
+    def script(jit):
+        w = torch.tensor([1.0, 2.0], requires_grad=True)
+        loss, is_itself = jit(run)(w)
+        return torch.autograd.grad(loss, w), is_itself
+
+    agree(script)
+
+
+def test_a_view_whose_copy_is_written():
+    def run(w):
+        scores = w * 2
+        with torch.no_grad():
+            flipped = scores.t()
+            weights = flipped.contiguous()
+            weights += 1
+        return (weights.t() * 2).sum() + scores.sum(), (flipped * 1).requires_grad
+
+    agree(lambda jit: jit(run)(torch.ones(3, 2, requires_grad=True)))
+
+
+def test_the_flag_in_inference_mode():
+    compiled, x = ab.jit(asked), torch.ones(2)
+    for w in (torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)):
+        with torch.inference_mode():
+            assert compiled(VIEWS["row"], w, x).equal(asked(VIEWS["row"], w, x))
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

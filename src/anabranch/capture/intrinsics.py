@@ -23,6 +23,11 @@ def watch(x: torch.Tensor) -> torch.Tensor:
     raise RuntimeError("`watch` has a meaning only under capture")
 
 
+def in_forward_mode(variables: tuple[torch.Tensor, ...], function: Callable[..., Any], *args: Any) -> Any:
+    """A call that eager differentiates in forward mode, by these variables."""
+    raise RuntimeError("`in_forward_mode` has a meaning only under capture")
+
+
 def become(x: torch.Tensor, new: torch.Tensor, with_views: bool = False) -> torch.Tensor:
     """Make `x` the tensor `new`, in place. `with_views` says that its views follow it to the new storage."""
     raise RuntimeError("`become` has a meaning only under capture")

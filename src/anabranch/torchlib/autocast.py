@@ -51,7 +51,8 @@ def _convert(device: str, dtype: DType, x: Value) -> Value:
     if not _is_eligible(device, x):
         return x
     converted = cast(x, dtype)
-    current().autocast_copies.add(converted)
+    if x.dtype is DType.float32 and dtype is not DType.float32 and converted.node is not None:
+        current().under_autocast.add(converted.node)
     return converted
 
 

@@ -134,9 +134,11 @@ def _defined(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, An
         return result if result is NotImplemented else _assign(target, result, _sources(definition, args, kwargs))
     if out is not None:
         return _into(out, result, _sources(definition, args, kwargs))
-    if definition.view:
+    if definition.view and not definition.is_new:
         return result
     made, operands = set(nodes[start:]), list(values_in((args, kwargs) if kwargs else args))
+    if definition.view:
+        return map_leaves(lambda x: storage.alias(x) if any(x is given for given in operands) else x, result)
 
     def own(x: Value) -> Value:
         arranged = strides.as_eager(definition.name, x, operands, made)

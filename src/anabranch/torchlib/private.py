@@ -63,6 +63,8 @@ SET_GRAD_ENABLED = find("torch._C:_set_grad_enabled", otherwise=lambda mode: tor
 # Quick tests of whether a slower, public one is needed.
 ANY_AUTOCAST = find("torch._C:_is_any_autocast_enabled", otherwise=lambda: True)
 FUNCTION_MODES = find("torch._C:_len_torch_function_stack", otherwise=lambda: 1)
+SAVED_TENSOR_HOOKS_ARE_ALLOWED = find("torch._C._autograd:_saved_tensors_hooks_is_enabled", otherwise=lambda: True)
+NEXT_NODE_NUMBER = find("torch._C._autograd:_get_sequence_nr", otherwise=lambda: None)
 MODULE_CALL = torch.nn.Module.__call__
 # A Python class method up to PyTorch 2.13, and a built-in one after it.
 _APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
@@ -235,6 +237,11 @@ def without_tracking(function: types.FunctionType) -> Any:
             break
         function = inner
     return function
+
+
+def was_made_since(x: torch.Tensor, number: int | None) -> bool:
+    """Whether its `grad_fn` is certainly newer than this answer of `NEXT_NODE_NUMBER`, on this thread."""
+    return number is not None and x.grad_fn is not None and x.grad_fn._sequence_nr() >= number
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -20,6 +20,7 @@ class Definition:
     emit: Callable[..., Any]
     name: str
     view: bool = False  # The result may alias an operand. Any other result is made fresh and row-major.
+    is_new: bool = False  # Of a view: it is a tensor of its own even where it changes nothing.
     metadata: bool = False  # It reads no element, so its operands need no care.
     widen: bool = False  # It works on float16 and bfloat16 in float32, and rounds once, as eager's kernel does.
     fills: bool = False  # Its draws follow the memory of `out`, which `emit` gets as `into`.

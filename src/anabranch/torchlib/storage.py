@@ -18,6 +18,11 @@ def root(x: Value, until: Collection[Op] = ()) -> Value:
     return x
 
 
+def alias(x: Value) -> Value:
+    """A view of all of it, which autograd tells from the tensor itself."""
+    return ops.permute(x, dims=tuple(range(x.rank))) if x.is_tensor else x
+
+
 def parted(copy: Value, *bases: Value) -> Value:
     """A tensor that shares memory in eager, with these or with something outside, but that the graph has as a copy."""
     return ops.arranged(copy, *bases, rule="parted")

@@ -62,6 +62,13 @@ def _forward(func: Function, args: Any, places: list[int], has_aux: bool) -> tup
     return inputs, outputs, aux
 
 
+def _in_forward_mode(func: Function, places: list[int]) -> Function:
+    def marked(*args: Any) -> Any:
+        return intrinsics.in_forward_mode(tuple(_leaves([args[place] for place in places])), func, *args)
+
+    return marked
+
+
 def _transposed(outputs: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
     """A pullback is linear in its cotangents, so its own pullback is the forward derivative."""
     cotangents = [intrinsics.watch(torch.zeros_like(y)) for y in outputs]
@@ -100,7 +107,8 @@ def _jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, h
         raise RuntimeError("jvp(f, primals, tangents): the primals and the tangents must be tuples")
     if strict:
         intrinsics.refuse("`torch.func.jvp` with `strict=True` is not supported")
-    inputs, outputs, aux = _forward(func, primals, list(range(len(primals))), has_aux)
+    places = list(range(len(primals)))
+    inputs, outputs, aux = _forward(_in_forward_mode(func, places), primals, places, has_aux)
     pushed = _like(outputs, _pull(*_transposed(_leaves(outputs), _leaves(inputs)), _matched(inputs, tangents)))
     return _outward((outputs, pushed, aux) if has_aux else (outputs, pushed))
 
@@ -132,7 +140,8 @@ def _blocks(y: torch.Tensor, inputs: list[Any]) -> Any:
 
 def _jacobian(func: Function, argnums: ArgumentNumbers, has_aux: bool, is_forward: bool) -> Function:
     def jacobian(*args: Any) -> Any:
-        inputs, outputs, aux = _forward(func, args, argument_places(argnums, len(args)), has_aux)
+        places = argument_places(argnums, len(args))
+        inputs, outputs, aux = _forward(_in_forward_mode(func, places) if is_forward else func, args, places, has_aux)
         ys, xs = _leaves(outputs), _leaves(inputs)
         if any([x.is_complex() for x in (*xs, *ys)]):  # noqa: C419
             raise RuntimeError("a Jacobian is taken of real tensors only")
@@ -168,7 +177,12 @@ def _jacfwd(func: Function, argnums: ArgumentNumbers = 0, has_aux: bool = False,
 
 @replaces(torch.func.hessian)
 def _hessian(func: Function, argnums: ArgumentNumbers = 0) -> Function:
-    return _jacrev(_jacrev(func, argnums), argnums)
+    """Eager's outer derivative is in forward mode."""
+
+    def first(*args: Any) -> Any:
+        return _in_forward_mode(_jacrev(func, argnums), argument_places(argnums, len(args)))(*args)
+
+    return _jacrev(first, argnums)
 
 
 @_transform(torch.func.vmap)

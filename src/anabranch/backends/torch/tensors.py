@@ -75,6 +75,8 @@ def with_history_of(alias: Tensor, computed: Tensor, detached: bool) -> Tensor:
     tape.stands_for(alias, computed)
     if detached and alias.requires_grad:
         alias = alias.detach()
+    if computed.requires_grad and computed.is_leaf and computed is not alias:
+        computed.data = alias
     return computed if computed.requires_grad and not alias.requires_grad and torch.is_grad_enabled() else alias
 
 

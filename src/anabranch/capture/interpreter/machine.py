@@ -78,6 +78,7 @@ class Machine(Paths):
         self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
         self.weight_caches: dict[int, tuple[Region, int]] = {}  # Where each `autocast` block began.
         self.taken_for_untracked: set[Value] = set()  # Said not to require grad, since the call is under `no_grad`.
+        self.forward_variables: list[Value] = []  # Those of the forward-mode transforms that are open.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.grows_tuples = self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.

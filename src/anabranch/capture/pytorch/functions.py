@@ -14,7 +14,7 @@ from anabranch.capture.interpreter import attributes, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, class_of, is_tensor, put_together
 from anabranch.capture.prelude import functions as prelude
-from anabranch.capture.pytorch import autograd, leaves
+from anabranch.capture.pytorch import autograd, forward_mode, leaves
 from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import late_reads
 from anabranch.ir import BOOL, Value, as_value, ops
@@ -121,6 +121,7 @@ def _apply(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = _bound(m, cls, args, kwargs)
         args, kwargs, given = bound.args, bound.kwargs, (*bound.args, *bound.kwargs.values())
     inputs = [place for place, x in enumerate(given) if _is_differentiable(x)]
+    forward_mode.refuse_for(m, [given[place] for place in inputs], "a `torch.autograd.Function`")
     asks = m.plan.tracks_gradients
     about = tuple((x, asks and ops.requires_grad(x)) if place in inputs else None for place, x in enumerate(given))
     context, result = m.concrete(calls.call(m, prelude.run_forward, (cls, about, args, dicts.new(m, kwargs))))

@@ -35,7 +35,7 @@ from anabranch.capture.interpreter.values import (
     is_tensor,
     put_together,
 )
-from anabranch.capture.pytorch import ambient, leaves, printing, reshaping
+from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
 from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, ListType, TensorType, Value, ops
 
@@ -151,6 +151,10 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
             return leaves.new_leaf(m, result)
+        if mode.autocast:
+            m.under_autocast.update(node for node in region.nodes[start:] if node.op is ops.opaque)
+        if m.forward_variables:
+            forward_mode.check_call(m, name, (given, named), result, mode)
         records = mode.grad and m.plan.tracks_gradients
         return kept_operands.note(m, name, (given, named), result, region.nodes[start:]) if records else result
 

@@ -1,37 +1,36 @@
 """Eager's autocast converts each weight once for a whole block, and goes on using that copy after the weight changes.
 
-A graph converts it at each use. So a block is refused if it uses a weight, writes to it, and may use it again. A call
-inside a block takes eager's copies as further inputs, and begins by checking that they are up to date.
+A graph converts it at each use. So a block is refused if it uses a weight, writes to it, and may use it again. If the
+block is around the call, a guard also has autocast keep a copy, and compares that with the weight at each later call.
 """
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from anabranch import torchlib
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import builtin
-from anabranch.capture.interpreter.signals import Refusal, explain
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.pytorch import ambient, leaves
 from anabranch.capture.pytorch.identity import Flows
-from anabranch.capture.world.outside import Input
-from anabranch.errors import CaptureError
-from anabranch.guards import Path
-from anabranch.ir import DType, Node, Value, ops
-from anabranch.torchlib import storage
-from anabranch.torchlib.arguments import require_all
+from anabranch.guards import Path, Predicate
+from anabranch.ir import DType, Module, Node, Region, Value, ops
+from anabranch.ir.interface.nested import all_leaves
+from anabranch.torchlib import private, storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 _STALE = "inside an `autocast` block, in which eager would go on using its old value"
 _REMEDY = "end the block before the step, or pass `cache_enabled=False`"
+_twins = WeakIdKeyDictionary()
 
 
 @builtin(intrinsics.open_weight_cache)
@@ -44,7 +43,60 @@ def _close(m: Machine, context: Any) -> None:
     region, start = m.weight_caches[id(context)]
     regions = [each for each, _ in m.scopes]
     if region in regions:
-        _check(m, [*region.nodes[start:], *(x for each in regions[regions.index(region) + 1 :] for x in each.nodes)])
+        block = [*region.nodes[start:], *(x for each in regions[regions.index(region) + 1 :] for x in each.nodes)]
+        if any(node.op is ops.write for outer in block for node in outer.walk()):
+            so_far = Region(nodes=[node for each in regions for node in each.nodes])
+            _first_uses(m, block, Flows(Module({"main": so_far})))
+
+
+def finish(m: Machine) -> None:
+    """The whole call may stand in a block."""
+    if not m.under_autocast or not ambient.setting(m, _is_in_block):
+        return
+    others = (node for name, function in m.module.functions.items() if name != "main" for node in function.nodes)
+    uses = _first_uses(m, [*others, *m.module.main.nodes], Flows(m.module))
+    inputs = [given for given in m.outside.inputs if given.value in uses and not m.plan.portable]
+    for dtype in {_narrow_dtype(uses[given.value]) for given in inputs}:
+        group = [given for given in inputs if _narrow_dtype(uses[given.value]) is dtype]
+        for weight, source, example in group:
+            if not _are_fresh(dtype, [example]):
+                m.location = uses[weight].location
+                raise Refusal(f"`{source.label}` has changed {_STALE}", _REMEDY)
+        path = Path.tuple_of([given.source.path for given in group]).apply(functools.partial(_are_fresh, dtype))
+        m.outside.guards.add(path, Predicate.IS, True, "a weight", f"has changed {_STALE}", at_entry=True)
+
+
+def _narrow_dtype(use: Node) -> torch.dtype | None:
+    """None is that of the block."""
+    return torchlib.to_torch_dtype(use.result.dtype) if use.op is ops.cast else None
+
+
+def _converted(m: Machine, node: Node, flows: Flows) -> Iterator[Value]:
+    """The weights that eager may convert for this node."""
+    for x in node.operands if node in m.under_autocast else ():
+        while same := x.made_by(ops.detach, ops.contiguous):
+            x = same.operands[0]
+        if x.is_tensor and x.dtype is DType.float32:
+            yield from (y for y in flows.origins(x) if y in m.outside.by_value or y in m.training.variables)
+
+
+def _first_uses(m: Machine, block: Sequence[Node], flows: Flows) -> dict[Value, Node]:
+    """Of the weights that the block converts. It is refused if it may do so again after a write."""
+    used, stale = dict[Value, Node](), dict[Value, Node]()
+    for node in (inner for outer in block for inner in _twice_if_loop(outer)):
+        if node.op is ops.write:
+            stale |= dict.fromkeys(flows.origins(storage.root(node.operands[0])) & used.keys(), node)
+        for x in _converted(m, node, flows):
+            if x in stale and leaves.known_requires_grad(m, x):
+                m.location = stale[x].location
+                raise Refusal(f"a weight changes {_STALE}", _REMEDY)
+            used.setdefault(x, node)
+    return used
+
+
+def _twice_if_loop(node: Node) -> list[Node]:
+    inner = [each for region in node.regions for outer in region.nodes for each in _twice_if_loop(outer)]
+    return [node, *inner * (1 + (node.op is ops.loop))]
 
 
 def _is_in_block() -> bool:
@@ -55,76 +107,35 @@ def _is_in_block() -> bool:
 
 
 @functools.cache
-def _no_elements(device: torch.device, dtype: torch.dtype, rank: int) -> torch.Tensor:
-    return torch.empty(0, *[1] * (rank + 1), device=device, dtype=dtype, requires_grad=True)
+def _no_elements(device: torch.device, rank: int) -> torch.Tensor:
+    return torch.empty(0, *[1] * (rank + 1), device=device, dtype=torch.float32, requires_grad=True)
 
 
-def _eagers_copies(dtype: torch.dtype, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What an operator would get now for each weight. Autograd saves that for a product, here one of no elements."""
-    saved: list[torch.Tensor] = []
+def _twin(weight: torch.Tensor) -> torch.Tensor:
+    """Another leaf in the same memory. A copy of the weight itself would reach eager code, though no path used it."""
+    twin = _twins.get(weight)
+    if twin is None:
+        twin = _twins[weight] = weight.detach().requires_grad_()
+    twin.data = weight
+    return twin
+
+
+def _are_fresh(dtype: torch.dtype | None, inputs: Sequence[Any]) -> bool:
+    """Autograd saves autocast's copy of an operand for a product, here for one of no elements."""
+    tensors = (x for x in all_leaves(list(inputs)) if isinstance(x, torch.Tensor))
+    weights = [_twin(x) for x in tensors if x.requires_grad and x.is_leaf and x.numel()]
+    if not weights or not private.SAVED_TENSOR_HOOKS_ARE_ALLOWED():
+        return True
+    saved, start = list[torch.Tensor](), private.NEXT_NODE_NUMBER()
     keep = saved_tensors_hooks(saved.append, lambda packed: packed)
     with torch.autocast(weights[0].device.type, dtype), torch.enable_grad(), keep:
         for weight in weights:
-            torch.linalg.vecdot(weight, _no_elements(weight.device, dtype, weight.ndim))
-    return [x for x in saved if not x.is_leaf]
+            torch.linalg.vecdot(weight, _no_elements(weight.device, weight.ndim))
+    return all(
+        private.was_made_since(copy, start) or _has_bits_of(copy, weight.detach().to(copy.dtype))
+        for copy, weight in zip(filter(torch.numel, saved), weights, strict=True)
+    )
 
 
-def finish(m: Machine) -> None:
-    """The whole call may stand in a block."""
-    if not m.autocast_copies or not ambient.setting(m, _is_in_block):
-        return
-    flows, weights = Flows(m.module), dict[Value, Node]()
-    for node in m.module.walk():
-        if (x := _converted(m, node)) is not None:
-            weights.update((weight, node) for weight in flows.origins(x) if _is_cached(m, weight))
-    _check(m, m.module.main.nodes, used=weights)
-    kinds = defaultdict(list)
-    for given in m.outside.inputs:
-        if given.value in weights and not m.plan.portable:
-            kinds[weights[given.value].result.dtype, given.value.device].append(given)
-    with m.inside(m.boundary.prologue, closed=True):
-        for (dtype, _), inputs in kinds.items():
-            _require_fresh(m, dtype, inputs, weights)
-
-
-def _is_cached(m: Machine, x: Value) -> bool:
-    given = m.outside.by_value.get(x)
-    if given is None or not isinstance(given.example, torch.Tensor) or x in m.outside.optional:
-        return False
-    return all(m.outside.ask(x, name, f"has another `{name}`") for name in ("requires_grad", "is_leaf"))
-
-
-def _require_fresh(m: Machine, dtype: DType, inputs: Sequence[Input], uses: dict[Value, Node]) -> None:
-    read = functools.partial(_eagers_copies, torchlib.to_torch_dtype(dtype))
-    copies = Path.tuple_of([given.source.path for given in inputs]).apply(read)
-    for place, (weight, source, example) in enumerate(inputs):
-        m.location, ours = uses[weight].location, ops.cast(ops.detach(weight), dtype=dtype)
-        kept = m.outside.add_input(ours.type, source.step(copies.item(place), " under autocast"), *read([example]))
-        message = explain(f"`{source.label}` has changed {_STALE}", _REMEDY, m.location)
-        require_all(ours.eq(ops.detach(kept)) | ~ours.eq(ours), message, CaptureError)
-
-
-def _converted(m: Machine, node: Node) -> Value | None:
-    if node.op is not ops.cast or node.result not in m.autocast_copies:
-        return None
-    x = node.operands[0]
-    x = detached.operands[0] if (detached := x.made_by(ops.detach)) else x
-    return x if x.dtype is DType.float32 else None
-
-
-def _check(m: Machine, block: Sequence[Node], used: Iterable[Value] = ()) -> None:
-    """`used` are the weights that eager may have converted before these nodes."""
-    used, stale = set(used), dict[Value, Node]()
-    for node in (inner for outer in block for inner in _twice_if_loop(outer)):
-        if node.op is ops.write and (root := storage.root(node.operands[0])) in used:
-            stale[root] = node
-        elif (x := _converted(m, node)) in stale and leaves.known_requires_grad(m, x):
-            m.location = stale[x].location
-            raise Refusal(f"a weight changes {_STALE}", _REMEDY)
-        elif x in m.outside.by_value or x in m.training.variables:
-            used.add(x)
-
-
-def _twice_if_loop(node: Node) -> list[Node]:
-    inner = [each for region in node.regions for outer in region.nodes for each in _twice_if_loop(outer)]
-    return [node, *inner * (1 + (node.op is ops.loop))]
+def _has_bits_of(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a.view(torch.int16), b.view(torch.int16))

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
+
 from anabranch.capture.interpreter.signals import Refusal, Restart
+from anabranch.capture.pytorch import ambient
 from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.training import sources, variables
 from anabranch.capture.training.records import Ending, Returned, Spent, Variable
@@ -128,12 +131,20 @@ def _watch_inputs(m: Machine, inputs: list[Value], as_leaves: bool) -> None:
     main.nodes[:0] = marks.nodes
 
 
+def _know_flags_in_inference_mode(m: Machine) -> None:
+    """There the run is told of no input that requires grad, but a view still shows the flag of its base."""
+    asks = any(node.op is ops.requires_grad for node in m.module.walk())
+    if asks and not m.plan.portable and ambient.setting(m, torch.is_inference_mode_enabled):
+        _watch_inputs(m, [x for x in m.module.main.params if x.is_tensor and sources.requires_grad(m, x)], True)
+
+
 def finish(m: Machine, outputs: Outputs) -> Ending | None:
     """None if the call is to PyTorch's tape like any other."""
     main, made = m.module.main, m.training.variables.values()
     if not m.training.backward and not any(each.has_gradient or each.is_parameter for each in made):
         if {ops.gradient, ops.write} <= {node.op for node in m.module.walk()}:
             _checked_tape(m)
+        _know_flags_in_inference_mode(m)
         return None
     tape, flows = _checked_tape(m), Flows(m.module)
     with m.inside(main):

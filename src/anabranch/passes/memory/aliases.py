@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from anabranch.ir import Module, Node, Region, Value, ops
+from anabranch.ir.derivatives import keeps_flag
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
 from anabranch.passes.memory.layouts import Layouts
 
@@ -27,6 +28,7 @@ class Heap:
     example: Value
     moved: bool = False  # Whether a reference to less than a whole row-major storage is ever handed on.
     cut: bool = False  # Whether a detached one is.
+    keeps_flag: bool = False  # Whether one is that was taken under `no_grad`.
     inputs: list[int] = field(default_factory=list)  # The written inputs among them.
 
 
@@ -259,6 +261,7 @@ class Writes:
             if heap := self.heap(target):
                 views = [view.op for view in aliases.chain(source)]
                 heap.cut |= any(op in MARKS for op in views)
+                heap.keeps_flag |= any(map(keeps_flag, aliases.chain(source)))
                 heap.moved |= any(op not in MARKS for op in views)
         for node in aliases.order if self.heaps else ():
             if node.op in (ops.reshape, ops.view, ops.contiguous):

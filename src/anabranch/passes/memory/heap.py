@@ -24,7 +24,7 @@ def heap_type(heap: Heap) -> ListType:
 
 def reference_parts(heap: Heap, tensor: TensorType) -> list[Type]:
     shape = [ScalarType(int, size) for size in loosen(tensor).shape]  # type: ignore[union-attr]
-    return [INT, *shape, *[BOOL] * heap.cut, *[INT] * (heap.moved * (tensor.rank + 1))]
+    return [INT, *shape, *[BOOL] * (heap.cut + heap.keeps_flag), *[INT] * (heap.moved * (tensor.rank + 1))]
 
 
 def unless_cut(cut: Any, tracked: Value, otherwise: Callable[[], Value]) -> Value:
@@ -38,6 +38,7 @@ class Reference:
     view: Strided
     whole: bool  # Certainly all of a row-major storage.
     cut: Any = False  # Whether it is detached.
+    keeps_flag: Any = False  # Whether it still shows the `requires_grad` of its storage then.
 
     @staticmethod
     def allocate(heap: Heap, storages: Value, x: Value, order: Sequence[int] | None) -> tuple[Reference, Value]:
@@ -51,13 +52,15 @@ class Reference:
     def unpack(heap: Heap, tensor: TensorType, bundle: Sequence[Any]) -> Reference:
         handle, *rest = bundle
         shape = [known if isinstance(known, int) else size for known, size in zip(tensor.shape, rest, strict=False)]
-        cut, rest = rest[tensor.rank] if heap.cut else False, rest[tensor.rank + heap.cut :]
+        end = tensor.rank + heap.cut + heap.keeps_flag
+        marks, rest = rest[tensor.rank : end], rest[end:]
         view = Strided(rest[0], shape, rest[1:]) if heap.moved else Strided(0, shape, ())
-        return Reference(heap, handle, view, not heap.moved, cut)
+        return Reference(heap, handle, view, not heap.moved, *marks)
 
     def pack(self) -> list[Any]:
         place = [self.view.offset, *self.view.strides] if self.heap.moved else []
-        return [self.handle, *self.view.shape, *[self.cut] * self.heap.cut, *place]
+        marks = [self.cut, self.keeps_flag][: self.heap.cut + self.heap.keeps_flag]
+        return [self.handle, *self.view.shape, *marks, *place]
 
     def stand_in(self) -> Value:
         """A tensor of this shape that takes no memory, for the checks of a view."""
@@ -67,7 +70,8 @@ class Reference:
 
     def viewed(self, step: Step) -> Reference:
         if step.op in MARKS:
-            return replace(self, cut=True)
+            keeps_flag = "keeps_flag" in step.attrs and ops.known(self.keeps_flag | ops.apply("not", self.cut))
+            return replace(self, cut=True, keeps_flag=keeps_flag)
         if step.op is ops.contiguous:
             return self
         if (shape := step.shape()) is None:
@@ -85,7 +89,11 @@ class Reference:
             x = ops.reshape(flat, *self.view.shape)
         else:
             x = ops.index(flat, self.view.places(flat.device), wrap=False, error="RuntimeError")
-        return unless_cut(self.cut, x, lambda: ops.detach(x))
+
+        def detached() -> Value:
+            return unless_cut(self.keeps_flag, ops.detach(x), lambda: ops.detach(x, keeps_flag=True))
+
+        return unless_cut(self.cut, x, detached)
 
     def require_no_repeats(self) -> None:
         if not self.whole:

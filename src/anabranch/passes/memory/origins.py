@@ -16,11 +16,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
-from anabranch.ir.derivatives import keeps_flag
+from anabranch.ir.derivatives import is_leaf_mark, keeps_flag
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory import orders
-from anabranch.passes.memory.aliases import Aliases, closure
+from anabranch.passes.memory.aliases import MARKS, Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, refers, tensor_in, transfers
 from anabranch.passes.memory.gradients import guard_draw
@@ -211,7 +211,7 @@ class _Tracer(Bundler):
                 ops.store(part, result=slot)
         elif node.op is ops.watch and node.result not in self.leaves and self.is_traced(node.result):
             self.unpack(node.result, [results[0], *self.traces[node.operands[0]]])
-        elif node.op.view and node.op is not ops.watch and self.is_traced(node.result):
+        elif node.op.view and (node.op is not ops.watch or is_leaf_mark(node)) and self.is_traced(node.result):
             self.view(node, results[0])
         else:
             for old, new in zip(node.results, results, strict=True):
@@ -300,7 +300,7 @@ class _Tracer(Bundler):
             return
         operands = [self.new[operand] for operand in node.operands[1:]]
         origin, kind, offset, *strides = trace = self.traces[node.operands[0]]
-        if node.op is ops.detach:
+        if node.op in MARKS:
             self.traces[node.result] = [origin, kind | (UNRECORDED if keeps_flag(node) else DETACHED), offset, *strides]
             return
         before = self.strided(node.operands[0])

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Module, Node, Region, Type, Value, as_value, current, ops, structure
-from anabranch.ir.derivatives import keeps_flag
 from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
 from anabranch.passes.dead import remove_dead_code
@@ -344,10 +343,6 @@ class Purifier(Bundler):
         if source in self.references and node.op is ops.watch and node.attrs:
             cause = "`requires_grad_()` is called on a tensor that is written, and that a branch, loop or list picks"
             raise refusal(node, cause, "call it on a `.clone()`")
-        if source in self.references and keeps_flag(node):
-            cause = "a view is taken under `no_grad` of a tensor that is written, and that a branch, loop or list picks"
-            message = str(refusal(node, cause, "`detach()` the tensor first"))
-            structure.require(ops.apply("not", ops.requires_grad(self.read(source))), CaptureError, message)
         if source in self.references and certain is not False:
             self.bundles.pop(result, None)
             if certain:

@@ -109,8 +109,10 @@ def attribute(x: Value, name: str, mode: Mode) -> Any:
         if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
             raise Unsupported(f"a graph does not keep a tensor's `{name}`")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
-    x = x if mode.grad or (name == "real" and not x.dtype.is_complex) else ops.detach(x, keeps_flag=True)
-    return _VIEWS[name](x)
+    if not x.dtype.is_complex and (name == "real" or not x.rank and name != "T"):
+        return _VIEWS[name](x)  # It is the tensor itself.
+    found = _VIEWS[name](x := x if mode.grad else ops.detach(x, keeps_flag=True))
+    return storage.alias(x) if found is x else found
 
 
 @define("Tensor.size", metadata=True)

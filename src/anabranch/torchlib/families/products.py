@@ -197,7 +197,7 @@ def _labels(term: str, spare: int) -> list[Hashable]:
     return [*before, *(range(spare, 0, -1) if dots else ()), *after]
 
 
-@define("torch.einsum", view=True)
+@define("torch.einsum", view=True, is_new=True)
 def einsum(equation: str, *operands: Any) -> Value:
     only(isinstance(equation, str))  # The other form gives each operand a list of numbers.
     tensors = items(operands[0]) if len(operands) == 1 and is_sequence(operands[0]) else list(operands)

@@ -35,13 +35,13 @@ from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
 
 
-def view(names: str, copy: str = "") -> Callable[[Any], Any]:
-    """Define a view, and with it the variant that copies."""
+def view(names: str, copy: str = "", may_be_itself: bool = False) -> Callable[[Any], Any]:
+    """Define a view, and with it the variant that copies. A few give the very operand if they change nothing."""
 
     def register(emit: Any) -> Any:
         if copy:
             define(copy)(emit)
-        return define(names, view=True)(emit)
+        return define(names, view=True, is_new=not may_be_itself)(emit)
 
     return register
 
@@ -93,11 +93,11 @@ def view_(x: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
 define("torch.view_copy")(lambda x, size: reshape(x, size))
 view("Tensor.view_as")(lambda x, other: ops.view(x, *other.shape))
 view("Tensor.reshape_as")(lambda x, other: ops.reshape(x, *other.shape))
-view("ravel")(lambda x: b.flat(ops.contiguous(x)))
+view("ravel")(lambda x: ops.reshape(ops.contiguous(x), b.numel(x)))
 define("torch.alias_copy torch.detach_copy")(lambda x: x)
 
 
-@view("flatten")
+@view("flatten", may_be_itself=True)
 def flatten(x: Value, start_dim: Any = 0, end_dim: Any = -1) -> Value:
     start, end = axis_of(start_dim, x.rank), axis_of(end_dim, x.rank)
     require(start <= end, "flatten() has invalid args: start_dim cannot come after end_dim")
@@ -168,7 +168,7 @@ def expand(x: Value, *sizes: Any, size: Any = None, implicit: bool = False) -> V
 
 
 view("Tensor.expand_as")(lambda x, other: ops.expand(x, *other.shape))
-view("torch.broadcast_tensors")(lambda *tensors: tuple(b.broadcast(*tensors)))
+view("torch.broadcast_tensors", may_be_itself=True)(lambda *tensors: tuple(b.broadcast(*tensors)))
 
 
 def _at_least(widen: Callable[[Value], Value]) -> Callable[..., Any]:
@@ -184,9 +184,9 @@ def at_least_3d(x: Value) -> Value:
     return b.unsqueeze(b.with_rank(x, 2), 2) if x.rank < 3 else x
 
 
-view("torch.atleast_1d")(_at_least(b.with_axis))
-view("torch.atleast_2d")(_at_least(lambda x: b.with_rank(x, 2)))
-view("torch.atleast_3d")(_at_least(at_least_3d))
+view("torch.atleast_1d", may_be_itself=True)(_at_least(b.with_axis))
+view("torch.atleast_2d", may_be_itself=True)(_at_least(lambda x: b.with_rank(x, 2)))
+view("torch.atleast_3d", may_be_itself=True)(_at_least(at_least_3d))
 
 
 @view("torch.meshgrid")

@@ -1,0 +1,60 @@
+"""A graph takes a forward derivative by transposing the backward pass. This refuses code in which the two differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from anabranch import torchlib
+from anabranch.capture import intrinsics
+from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.ir import Value, ops
+from anabranch.ir.derivatives import is_differentiable
+from anabranch.torchlib import storage
+from anabranch.torchlib.arguments import values_in
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+
+@builtin(intrinsics.in_forward_mode)
+def _in_forward_mode(m: Machine, variables: Any, function: Any, *args: Any) -> Any:
+    outer, m.forward_variables = m.forward_variables, [*m.forward_variables, *map(m.concrete, m.concrete(variables))]
+    try:
+        return calls.call(m, function, args)
+    finally:
+        m.forward_variables = outer
+
+
+def _may_have_tangent(m: Machine, values: Iterable[Value]) -> bool:
+    """In doubt it may, as for what an open loop carries."""
+    pending, seen = list(values), set[Value]()
+    writes = (node for region, _ in m.scopes for node in region.walk() if node.op is ops.write)
+    written = [(storage.root(node.operands[0]), node.operands[1]) for node in writes]
+    while pending:
+        if (x := pending.pop()) in seen or not is_differentiable(x.type):
+            continue
+        seen.add(x)
+        if x in m.forward_variables or (x.node is None and x not in m.outside.by_value):
+            return True
+        pending += [value for target, value in written if target is x]
+        pending += x.node.inputs() if x.node and x.node.op is not ops.detach else ()
+    return False
+
+
+def refuse_for(m: Machine, operands: Iterable[Value], what: str) -> None:
+    if m.forward_variables and _may_have_tangent(m, operands):
+        cause = f"`jvp`, `jacfwd` or `hessian` goes through {what}, for which forward and reverse mode differ"
+        raise Refusal(cause, "use `vjp` or `jacrev`, or take the derivative outside the compiled code")
+
+
+def check_call(m: Machine, name: str, arguments: Any, result: Any, mode: torchlib.Mode) -> None:
+    operands = values_in(arguments)
+    if name.startswith("detach") or not (result is None or any(is_differentiable(y.type) for y in values_in(result))):
+        return
+    if not mode.grad:
+        refuse_for(m, operands, "a `no_grad` block")
+    elif name == "embedding" and isinstance(result, Value) and result.made_by(ops.where, ops.keep_history):
+        refuse_for(m, operands, "an embedding with `padding_idx` or `scale_grad_by_freq`")
