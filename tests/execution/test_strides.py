@@ -252,3 +252,23 @@ def test_a_returned_leaf_lies_in_the_tensor_that_it_was_made_of():
     x += 1
     doubled += 1
     assert (whole.tolist(), part.tolist(), part.grad.tolist()) == ([2, 2, 2], [3, 3], [4, 4])
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize(("channels", "kernel"), [(1, 3), (3, 1)])
+def test_a_weight_that_is_both_row_major_and_channels_last(backend, channels, kernel):
+    model, x = nn.Sequential(nn.Conv2d(channels, 4, kernel), nn.Dropout()), torch.randn(2, channels, 5, 5)
+    compiled = ab.jit(model, backend=backend)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        model.to(memory_format=layout)
+        for run in (*[compiled] * 3, ab.capture(model, x)):
+            with torch.no_grad():
+                got, want = ((torch.manual_seed(0), each(x))[1] for each in (run, model))
+            torch.testing.assert_close(got, want)
+            assert got.stride() == want.stride()
+
+
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: x / 255, torch.relu, torch.clone, nn.MaxPool2d(2)])
+def test_an_image_of_one_channel_that_is_channels_last(before):
+    convolve, x = nn.Conv2d(1, 4, 3), torch.randn(2, 1, 8, 8)
+    same_strides(lambda x: convolve(before(x)), [x, x.to(memory_format=torch.channels_last), x])

@@ -157,3 +157,20 @@ def test_a_weight_may_change_before_its_first_use():
             return jit(clipped)(torch.ones(2, 2))
 
     agree(script)
+
+
+def test_eager_code_and_a_compiled_call_share_their_copies():
+    def script(jit):
+        model, x = network(), torch.ones(2, 3)
+        with torch.autocast("cpu"):
+            jit(model)(x)
+            model[2].bias.data += 1
+            return model(x)
+
+    agree(script, tolerance=2e-2)
+    model, x = network(), torch.ones(2, 3)
+    with torch.autocast("cpu"):
+        model(x)
+        model[2].bias.data += 1
+        with pytest.raises(ab.CaptureError, match="has changed inside an `autocast` block"):
+            ab.jit(model)(x)

@@ -135,3 +135,17 @@ def test_forward_mode_is_refused_where_it_is_not_the_transposed_backward_pass(in
         return transform(lambda y: (inner(x) * y * y).sum())(x)
 
     torch.testing.assert_close(ab.jit(beside_the_variable)(x), beside_the_variable(x))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda y: torch.fmax(y, y.flip(0)),
+        lambda y: torch.polar(y, y).real,
+        lambda y: y.clamp(min=y.flip(0), max=y * 1),
+        lambda y: y.scatter_reduce(0, torch.tensor([0, 0]), y, reduce="amax"),
+    ],
+)
+def test_forward_mode_is_refused_where_it_takes_another_slope_at_a_kink(inner):
+    with pytest.raises(ab.CaptureError, match="forward and reverse mode differ"):
+        ab.jit(lambda x: torch.func.jacfwd(inner)(x))(torch.zeros(2))

@@ -176,3 +176,13 @@ def test_the_flag_is_that_of_the_first_base():
         assert compiled(given, x) == run(given, x) == (given is not view, False)
     with pytest.raises(ab.CaptureError, match="a view on which `requires_grad` was set"):
         ab.jit(either)(view, x.view(2, 2))
+
+
+def test_a_gradient_by_such_a_view_is_refused():
+    def slope(w):
+        with torch.no_grad():
+            row = w[0]
+        return torch.autograd.grad(row.square().sum() + w.sum(), [row, w], allow_unused=True)
+
+    with pytest.raises(ab.CaptureError, match="a view that was made under `no_grad`"):
+        ab.jit(slope)(torch.ones(2, 2, requires_grad=True))

@@ -11,6 +11,7 @@ from anabranch.execution.lowering import Lowered
 from anabranch.ir import Module
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.flow import refers, tensor_in
+from anabranch.passes.memory.strided import Strided, channels_last
 from anabranch.passes.memory.variants import Passed, Variant
 
 
@@ -37,8 +38,16 @@ def _clusters(arrays: Any, inputs: Sequence[Any], places: Collection[int]) -> li
     return groups
 
 
+def _is_channels_last(arrays: Any, x: Any) -> bool:
+    """The comparison only saves time."""
+    steps = arrays.strides(x)
+    return x.ndim in (4, 5) and steps[1] < steps[2] * x.shape[2] and Strided(0, x.shape, steps).is_channels_last()
+
+
 def _order(arrays: Any, x: Any) -> tuple[int, ...]:
-    """An axis that repeats keeps its place. So does one of size 1, but for the batch of a permuted image."""
+    """An axis that repeats keeps its place. So does one of size 1, but in a permuted image."""
+    if _is_channels_last(arrays, x):
+        return channels_last(x.ndim)
     strides = [abs(stride) for stride in arrays.strides(x)]
     real = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and strides[axis]]
     if x.ndim > 3 and x.shape[0] == 1 and any(strides[a] < strides[b] for a, b in itertools.pairwise(real)):
@@ -53,10 +62,17 @@ class Variants:
         self.inputs = [place for place, param in enumerate(source.main.params) if refers(param)]
         self.dense = {*lowered.written, *lowered.row_major}
         self.watched = sorted({*self.dense, *lowered.ordered})
+        self.images = [place for place in lowered.ordered if self._rank(place) in (4, 5)]
+
+    def _rank(self, place: int) -> int:
+        return tensor_in(self.source.main.params[place].type).rank  # type: ignore[union-attr]
 
     def adapt(self, arrays: Any, inputs: Sequence[Any]) -> tuple[Variant, list[Any]] | None:
         """The variant that this call needs and the inputs for that, or None if the module itself serves."""
         strided = [place for place in self.watched if not all(map(arrays.is_contiguous, leaves(inputs[place])))]
+        for place in self.images:
+            if place not in strided and any(_is_channels_last(arrays, x) for x in leaves(inputs[place])):
+                strided.append(place)
         shared = self._overlapping(arrays, inputs, set()) if self.written else set()
         if not strided and not shared:
             return None
@@ -74,8 +90,7 @@ class Variants:
         for place in sorted({*orders, *shared, *self.ordered}):
             x = inputs[place]
             ones = tuple(axis for axis, size in enumerate(getattr(x, "shape", ())) if size == 1)
-            rank = tensor_in(self.source.main.params[place].type).rank  # type: ignore[union-attr]
-            variant.append(Passed(place, orders.get(place, tuple(range(rank))), ones, numbers.get(place)))
+            variant.append(Passed(place, orders.get(place, tuple(range(self._rank(place)))), ones, numbers.get(place)))
         return tuple(variant), [*changed, *pools]
 
     def _overlapping(self, arrays: Any, inputs: Sequence[Any], found: set[int]) -> set[int]:

@@ -126,3 +126,8 @@ def join(first: Sequence[Type], second: Sequence[Type]) -> list[Type]:
             loose = with_dims(a, [meet(x, y, isinstance(a, TensorType)) for x, y in pairs])
         joined.append(loose)
     return joined
+
+
+def fits_both_formats(shape: Sequence[Any]) -> bool:
+    """Whether images of this shape certainly lie the same in row-major and in channels-last memory."""
+    return len(shape) in (4, 5) and (shape[1] == 1 or all(size == 1 for size in shape[2:]))

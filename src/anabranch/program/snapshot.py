@@ -18,6 +18,7 @@ from anabranch.ir.interface.arrays import to_array
 from anabranch.ir.interface.nested import leaves, map_typed
 from anabranch.ir.interface.signature import Carry, Signature
 from anabranch.passes.freeze import freeze_inputs
+from anabranch.passes.memory.strided import Strided, channels_last
 
 
 def _storage(tensor: Any) -> tuple[Any, int]:
@@ -40,8 +41,9 @@ class _Constants:
         return _storage(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride(), lazy
 
     def tensor(self, tensor: Any, type_: TensorType) -> Value:
-        order = self.order(tensor)
-        if not tensor.is_contiguous() and order != sorted(order):
+        is_last = tensor.ndim in (4, 5) and Strided(0, tensor.shape, tensor.stride()).is_channels_last()
+        order = list(channels_last(tensor.ndim)) if is_last else self.order(tensor)
+        if (is_last or not tensor.is_contiguous()) and order != sorted(order):
             return ops.permute(self.tensor(tensor.permute(order), type_), dims=tuple(np.argsort(order).tolist()))
         if (key := self.key(tensor)) not in self.arrays:
             self.arrays[key] = np.array(to_array(tensor), order="C")

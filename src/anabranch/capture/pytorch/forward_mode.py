@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ from anabranch.torchlib.arguments import values_in
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
+
+# At ties, zeros or repeated places, or in the half of a matrix that is not read.
+_DIFFER_AT_KINKS = re.compile(r"fmax|polar|max_unpool[123]d|as_strided_scatter|triangular_solve")
 
 
 @builtin(intrinsics.in_forward_mode)
@@ -51,10 +55,19 @@ def refuse_for(m: Machine, operands: Iterable[Value], what: str) -> None:
 
 
 def check_call(m: Machine, name: str, arguments: Any, result: Any, mode: torchlib.Mode) -> None:
-    operands = values_in(arguments)
+    operands = list(values_in(arguments))
     if name.startswith("detach") or not (result is None or any(is_differentiable(y.type) for y in values_in(result))):
         return
     if not mode.grad:
         refuse_for(m, operands, "a `no_grad` block")
     elif name == "embedding" and isinstance(result, Value) and result.made_by(ops.where, ops.keep_history):
         refuse_for(m, operands, "an embedding with `padding_idx` or `scale_grad_by_freq`")
+    elif _DIFFER_AT_KINKS.fullmatch(name) or (name.startswith("scatter_reduce") and _picks(arguments)):
+        refuse_for(m, operands, f"`{name}`")
+    elif name.rstrip("_") in ("clamp", "clip") and sum(x.is_tensor for x in operands) > 2:
+        refuse_for(m, operands[1:], "both bounds of a `clamp`")
+
+
+def _picks(arguments: Any) -> bool:
+    args, kwargs = arguments
+    return any(isinstance(each, str) and each in ("amin", "amax") for each in (*args, *kwargs.values()))

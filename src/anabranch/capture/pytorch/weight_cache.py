@@ -7,6 +7,7 @@ block is around the call, a guard also has autocast keep a copy, and compares th
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -54,15 +55,19 @@ def finish(m: Machine) -> None:
     if not m.under_autocast or not ambient.setting(m, _is_in_block):
         return
     others = (node for name, function in m.module.functions.items() if name != "main" for node in function.nodes)
-    uses = _first_uses(m, [*others, *m.module.main.nodes], Flows(m.module))
-    inputs = [given for given in m.outside.inputs if given.value in uses and not m.plan.portable]
-    for dtype in {_narrow_dtype(uses[given.value]) for given in inputs}:
-        group = [given for given in inputs if _narrow_dtype(uses[given.value]) is dtype]
+    flows = Flows(m.module)
+    uses, certain = _first_uses(m, [*others, *m.module.main.nodes], flows), _always_converted(m, flows)
+    groups = defaultdict(list)
+    for given in m.outside.inputs if not m.plan.portable else ():
+        if given.value in uses:
+            groups[_narrow_dtype(uses[given.value]), given.value in certain].append(given)
+    for kind, group in groups.items():
+        are_fresh = functools.partial(_are_fresh, *kind)
         for weight, source, example in group:
-            if not _are_fresh(dtype, [example]):
+            if not are_fresh([example]):
                 m.location = uses[weight].location
                 raise Refusal(f"`{source.label}` has changed {_STALE}", _REMEDY)
-        path = Path.tuple_of([given.source.path for given in group]).apply(functools.partial(_are_fresh, dtype))
+        path = Path.tuple_of([given.source.path for given in group]).apply(are_fresh)
         m.outside.guards.add(path, Predicate.IS, True, "a weight", f"has changed {_STALE}", at_entry=True)
 
 
@@ -71,13 +76,25 @@ def _narrow_dtype(use: Node) -> torch.dtype | None:
     return torchlib.to_torch_dtype(use.result.dtype) if use.op is ops.cast else None
 
 
-def _converted(m: Machine, node: Node, flows: Flows) -> Iterator[Value]:
-    """The weights that eager may convert for this node."""
+def _converted(m: Machine, node: Node) -> Iterator[Value]:
+    """The tensors that eager may convert for this node."""
     for x in node.operands if node in m.under_autocast else ():
         while same := x.made_by(ops.detach, ops.contiguous):
             x = same.operands[0]
         if x.is_tensor and x.dtype is DType.float32:
-            yield from (y for y in flows.origins(x) if y in m.outside.by_value or y in m.training.variables)
+            yield x
+
+
+def _weights(m: Machine, node: Node, flows: Flows) -> Iterator[Value]:
+    origins = (origin for x in _converted(m, node) for origin in flows.origins(x))
+    return (x for x in origins if x in m.outside.by_value or x in m.training.variables)
+
+
+def _always_converted(m: Machine, flows: Flows) -> set[Value]:
+    """The tensors that each eager call converts as it found them."""
+    written = (flows.origins(storage.root(node.operands[0])) for node in m.module.walk() if node.op is ops.write)
+    casts = (node for node in m.module.main.nodes if node.op is ops.cast)
+    return {x for node in casts for x in _converted(m, node)}.difference(*written)
 
 
 def _first_uses(m: Machine, block: Sequence[Node], flows: Flows) -> dict[Value, Node]:
@@ -86,7 +103,7 @@ def _first_uses(m: Machine, block: Sequence[Node], flows: Flows) -> dict[Value, 
     for node in (inner for outer in block for inner in _twice_if_loop(outer)):
         if node.op is ops.write:
             stale |= dict.fromkeys(flows.origins(storage.root(node.operands[0])) & used.keys(), node)
-        for x in _converted(m, node, flows):
+        for x in _weights(m, node, flows):
             if x in stale and leaves.known_requires_grad(m, x):
                 m.location = stale[x].location
                 raise Refusal(f"a weight changes {_STALE}", _REMEDY)
@@ -120,10 +137,10 @@ def _twin(weight: torch.Tensor) -> torch.Tensor:
     return twin
 
 
-def _are_fresh(dtype: torch.dtype | None, inputs: Sequence[Any]) -> bool:
+def _are_fresh(dtype: torch.dtype | None, is_certain: bool, inputs: Sequence[Any]) -> bool:
     """Autograd saves autocast's copy of an operand for a product, here for one of no elements."""
     tensors = (x for x in all_leaves(list(inputs)) if isinstance(x, torch.Tensor))
-    weights = [_twin(x) for x in tensors if x.requires_grad and x.is_leaf and x.numel()]
+    weights = [x if is_certain else _twin(x) for x in tensors if x.requires_grad and x.is_leaf and x.numel()]
     if not weights or not private.SAVED_TENSOR_HOOKS_ARE_ALLOWED():
         return True
     saved, start = list[torch.Tensor](), private.NEXT_NODE_NUMBER()

@@ -16,7 +16,7 @@ from anabranch.capture.flow import packing
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.prelude import optimisers as prelude
-from anabranch.capture.pytorch import ambient, autograd, leaves
+from anabranch.capture.pytorch import ambient, autograd, leaves, unrecorded
 from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import late_reads, sources, variables
 from anabranch.capture.training.records import Backward
@@ -204,6 +204,9 @@ def _grad(
     given = [None] * len(ys) if grad_outputs is None else autograd.several(m, grad_outputs)
     seeds = [_seed(m, y, None) if seed is None else seed for y, seed in zip(ys, given, strict=True)]
     _require_whole_history(m, ys, xs)
+    if any(unrecorded.is_view(m, x) for x in xs):
+        cause = "a gradient is taken by a view that was made under `no_grad`, which eager takes for unused"
+        raise Refusal(cause, "call `detach().requires_grad_()` on the view")
     used: list[Any] = [materialize_grads or _reaches(m, ys, x) for x in xs]
     _go_backward(m, ys, bool(create_graph or retain_graph))
     found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys), **({"flags": True} if None in used else {}))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.ir import Module, Node, Region, Value, ops, sizes
+from anabranch.ir.types import fits_both_formats
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
 from anabranch.passes.memory.strided import channels_last
 
@@ -27,10 +28,11 @@ class Layout:
     order: tuple[int, ...] | None  # The axes from the largest stride to the smallest, or None if only a run can tell.
     dense: bool = True  # Certainly without gaps or repeats.
     inputs: frozenset[int] = frozenset()  # All this holds if these inputs are row-major.
+    is_both: bool = False  # Channels-last by its strides, and row-major too, as with one channel or one pixel.
 
     @property
     def in_order(self) -> bool:
-        return self.order is not None and list(self.order) == sorted(self.order)
+        return self.is_both or (self.order is not None and list(self.order) == sorted(self.order))
 
     @property
     def row_major(self) -> bool:
@@ -38,10 +40,12 @@ class Layout:
 
 
 def _layout(shape: Sequence[Any], order: Iterable[int] | None, dense: bool, inputs: frozenset[int]) -> Layout:
-    """An axis of size 1 has no place in the order."""
+    """An axis of size 1 has no place in the order, unless it makes a convolution take the tensor for channels-last."""
     axes = None if order is None else tuple(order)
     real = [axis for axis in (range(len(shape)) if axes is None else axes) if shape[axis] != 1]
     if len(real) <= 1 or (axes is not None and real == sorted(real)):
+        if len(shape) in (4, 5) and axes == channels_last(len(shape)) and any(size != 1 for size in shape[1:]):
+            return Layout(axes, dense, inputs, is_both=True)
         axes = tuple(range(len(shape)))
     return Layout(axes, dense, inputs)
 
@@ -68,6 +72,14 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
 def _shape(value: Value) -> Sequence[Any]:
     tensor = tensor_in(value.type)
     return tensor.shape if tensor else ()
+
+
+def _keeps_strides(node: Node) -> bool:
+    """Whether a tensor that is both row-major and channels-last stays so. Eager's other kernels make it row-major."""
+    if node.op not in (ops.clone, ops.cast, ops.add, ops.sub, ops.mul, ops.div):
+        return False
+    first, *others = map(_shape, node.operands)
+    return fits_both_formats(first) and first == _shape(node.result) and first not in others
 
 
 def _unexpanded(x: Value) -> Value:
@@ -148,9 +160,8 @@ class Layouts(dict[Value, Layout]):
     def meet(self, value: Value, new: Layout) -> bool:
         old = self.get(value)
         if old is not None:
-            new = Layout(
-                old.order if old.order == new.order else None, old.dense and new.dense, old.inputs | new.inputs
-            )
+            order = old.order if old.order == new.order else None
+            new = Layout(order, old.dense and new.dense, old.inputs | new.inputs, old.is_both and new.is_both)
         self[value] = new
         return new != old
 
@@ -160,20 +171,24 @@ class Layouts(dict[Value, Layout]):
         if rule == "unless gaps":
             rule, models = "like", [x for x in models if self[x].dense]
         order: Sequence[int] | None
+        assumed = frozenset[int]()
         if rule == "kernel" or node.op is ops.gradient:
             order, models = None, models if len(shape) > 1 else []
         elif rule == "attention":
             order = self.of_attention(models)
+        elif models and self[models[0]].is_both and _keeps_strides(node):
+            order, models = self[models[0]].order, models[:1]
         elif rule in ("channels", "joined"):
             models = [x for x in models if len(_shape(x)) == len(shape)]
             order = self.by_channels(models, len(shape), rule == "joined")
         else:
+            assumed = self[models[0]].inputs if models and _keeps_strides(node) else assumed
             models = self.voters(models, shape)
             order = self.by_votes(models, shape)
             if order and node.op is ops.arranged and (depths := node.attrs.get("depths")):
                 order = sorted(order, key=depths.__getitem__)
         self.rules[result] = rule, models
-        inputs = frozenset().union(*(self[x].inputs for x in models))
+        inputs = assumed.union(*(self[x].inputs for x in models))
         self.drawn |= inputs if rule == "filled" else set()
         return _layout(shape, order, True, inputs)
 
@@ -211,9 +226,10 @@ class Layouts(dict[Value, Layout]):
         last = channels_last(rank)
         unknown = [x for x in models if self[x].order is None]
         # An axis of size 1 counts too, where `unsqueeze` put it outside the batch or inside the channels.
-        orders = [(x, order) for x in models if (order := self[x].order) is not None]
+        orders = [(x, order) for x in models if (order := self[x].order) is not None and not self[x].is_both]
         votes = [self.vote(x, rank) if order[0] == 0 and order[-1] == 1 else [] for x, order in orders]
         are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
+        are_last += [True for x in models if self[x].is_both]
         if unknown and (all(are_last) if needs_all else not any(are_last)):
             return None
         return last if are_last and (all if needs_all else any)(are_last) else range(rank)
@@ -226,7 +242,9 @@ class Layouts(dict[Value, Layout]):
         if node.op in (ops.detach, ops.watch):
             return source
         if node.op is ops.contiguous:
-            return Layout(identity)
+            if source.is_both and dense:
+                return source
+            return Layout(identity, True, source.inputs if fits_both_formats(shape) else frozenset())
         if node.op in (ops.gather_view, ops.as_strided):
             order, dense = identity, False
         elif node.op in (ops.reshape, ops.view):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,10 +69,12 @@ class Strided:
         return Strided(0, shape, [ops.product(factor(axis, other) for other in axes if other != axis) for axis in axes])
 
     def is_channels_last(self) -> Any:
-        """Whether its strides are in that order, which is not the row-major one too."""
-        result: Any = (self.shape[1] > 1) & (ops.product(self.shape[2:]) > 1)
-        for outer, inner in itertools.combinations(channels_last(len(self.shape)), 2):
-            result &= (self.strides[outer] > self.strides[inner]) | (self.shape[outer] < 2) | (self.shape[inner] < 2)
+        """PyTorch's test, by which it picks the format of a result. The strides of axes of size 1 count."""
+        result: Any = self.strides[1] > 0
+        span = 0
+        for axis in reversed(channels_last(len(self.shape))):
+            result &= (self.strides[axis] >= span) & (span > self.strides[1] if axis == 0 else True)
+            span = self.strides[axis] * self.shape[axis]
         return result
 
     def position(self, flat: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, Value, ops
+from anabranch.ir.types import fits_both_formats
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import private, storage
 from anabranch.torchlib.arguments import (
@@ -214,7 +215,8 @@ def formatted(x: Value, memory_format: Any) -> Value:
 
 @define("Tensor.contiguous", view=True)
 def contiguous(x: Value, memory_format: Any = torch.contiguous_format) -> Value:
-    return formatted(x, memory_format)
+    result = formatted(x, memory_format)
+    return ops.contiguous(x) if fits_both_formats(x.type.shape) else result
 
 
 @define("clone", view=True)

@@ -104,8 +104,9 @@ int ab_describe(PyObject *tensor, ab_description *description) {
 
 static int is_float(char dtype) { return dtype == 'f' || dtype == 'd' || dtype == 'h' || dtype == 'b'; }
 
-/* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. */
-static int inspect(PyObject *array, const char *type, void **data, ab_word *sizes) {
+/* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. With `is_strict`,
+ * nor is an image of one channel or one pixel whose strides say channels-last, as those decide a convolution's. */
+static int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int is_strict) {
     int rank = type[1] - '0';
     if (PyObject_CheckBuffer(array)) {
         Py_buffer view;
@@ -130,6 +131,7 @@ static int inspect(PyObject *array, const char *type, void **data, ab_word *size
         sizes[axis].i64 = tensor.sizes[axis];
         scattered |= tensor.sizes[axis] != 1 && tensor.strides[axis] != count;
     }
+    scattered |= is_strict && (rank == 4 || rank == 5) && tensor.strides[1] == 1 && tensor.strides[2] * tensor.sizes[2] > 1;
     return count && (scattered || !*data) ? 2 : 0; /* A tensor of zeros may have no memory. */
 }
 
@@ -149,7 +151,7 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
     int rank = type[1] - '0';
     void *data;
     PyObject *ordered = NULL;
-    int failed = inspect(array, type, &data, rank ? row + 2 : row);
+    int failed = inspect(array, type, &data, rank ? row + 2 : row, !copy && c->demands);
     if (!failed && !PyObject_CheckBuffer(array)) { /* A negative view lies in memory with the other sign. */
         int negated = truth(PyObject_CallMethodObjArgs(array, is_neg, NULL));
         failed = negated < 0 ? 1 : 2 * negated;
@@ -157,7 +159,7 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
     if (failed == 2 && !copy && c->demands) return refuse(PyExc_TypeError, "a tensor is not row-major");
     if (failed == 2) {
         ordered = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ROW_MAJOR), array, NULL);
-        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, type, &data, rank ? row + 2 : row);
+        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, type, &data, rank ? row + 2 : row, 0);
     }
     i64 bytes = failed ? 0 : bytes_of(type, row);
     if (bytes && !data) failed = refuse(PyExc_TypeError, "a tensor has no data in memory");
@@ -228,7 +230,7 @@ static int add_spans(call *c, const char *type, PyObject *value, const ab_word *
     if (read && type[1] != '0')
         return span->object = value, span->data = read[1].p, span->bytes = bytes_of(type, read), 0;
     ab_word row[2 + AB_MAX_RANK];
-    int failed = inspect(value, type, (void **)&span->data, row + 2);
+    int failed = inspect(value, type, (void **)&span->data, row + 2, 0);
     if (failed == 2) return refuse(PyExc_TypeError, "a tensor that is written is not row-major");
     return span->object = value, span->bytes = failed ? 0 : bytes_of(type, row), failed;
 }
@@ -313,7 +315,7 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, i64 
     Py_DecRef(sizes);
     void *data = NULL;
     if (!array || !bytes || adopts) return array;
-    if (!inspect(array, type, &data, NULL) && data)
+    if (!inspect(array, type, &data, NULL, 0) && data)
         return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
     if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
     return Py_DecRef(array), NULL;
