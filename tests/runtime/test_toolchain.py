@@ -58,7 +58,7 @@ def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch
     monkeypatch.setattr(compiler.Compiler, "run", noted)
     link.build_ahead(products=False)
     assert began.wait(60)
-    assert answer(link._runtime_unit(sources.CORE[0])) == 42
+    assert answer(link._runtime_unit(*sources.CORE)) == 42
     for thread in threading.enumerate():
         if thread.name == "anabranch build":
             thread.join()

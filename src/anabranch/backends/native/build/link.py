@@ -55,6 +55,7 @@ def build_ahead(products: bool) -> None:
     global _has_built_ahead
     if _may_build_ahead and not _has_built_ahead and processors.available() > 1 and (place := cache.folder()):
         _has_built_ahead = True
+        _headers_key(True)  # This reads the files. After each, the thread would have to wait for the GIL.
         with contextlib.suppress(RuntimeError):  # No thread can be started.
             threading.Thread(target=_build_ahead, args=[products, place], name="anabranch build").start()
 
@@ -62,8 +63,8 @@ def build_ahead(products: bool) -> None:
 def _build_ahead(products: bool, place: Path) -> None:
     try:
         cc = compiler.find()
-        for name in [*sources.CORE, *["matmul_f32.c"] * products]:  # What may not be needed comes last.
-            ((key, unit),) = _library(cc, [_runtime_unit(name)]).units.items()
+        for names in [sources.CORE, *[["matmul_f32.c"]] * products]:  # What may not be needed comes last.
+            ((key, unit),) = _library(cc, [_runtime_unit(*names)]).units.items()
             if not (_may_build_ahead and threading.main_thread().is_alive()):
                 return
             if cache.get(key) is None:
@@ -114,16 +115,17 @@ def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) 
     return _Library(_key(_LINK_FLAGS, *keyed), keyed, shared)
 
 
-def _runtime_unit(name: str) -> Unit:
-    is_baseline = name in (*sources.CORE, "matmul_f32.c", "conv_indirect.c", "conv_winograd.c")
-    return Unit(sources.runtime_files()[name], is_baseline=is_baseline, calls=tuple(sources.libraries([name])))
+def _runtime_unit(*names: str) -> Unit:
+    is_baseline = names[0] in (*sources.CORE, "matmul_f32.c", "conv_indirect.c", "conv_winograd.c")
+    source = "".join(f'#line 1 "{name}"\n{sources.runtime_files()[name]}' for name in names)
+    return Unit(source, is_baseline=is_baseline, calls=tuple(sources.libraries(names)))
 
 
 def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
     """The libraries that are still to be loaded for the process-wide ones among these files."""
     wanted = [name for name in names if name in sources.PROCESS_WIDE and name not in _shared]
     groups = dict.fromkeys(sources.CORE if name in sources.CORE else (name,) for name in wanted)
-    return [_library(cc, list(map(_runtime_unit, group)), group) for group in groups]
+    return [_library(cc, [_runtime_unit(*group)], group) for group in groups]
 
 
 def _install(cc: Compiler, libraries: list[_Library]) -> None:

@@ -13,13 +13,14 @@ INCLUDE_FLAGS = [f"-I{folder}" for folder in sorted(RUNTIME.iterdir()) if folder
 PROCESS_WIDE = {
     "memory.c": [],
     "thread_pool.c": [],
-    "context.c": ["memory.c", "thread_pool.c"],
+    "context.c": ["thread_pool.c", "memory.c"],
     "lists.c": ["context.c"],
     "inputs.c": ["context.c"],
     "arrays.c": ["lists.c"],
     "twister.c": [],
     "lapack.c": ["thread_pool.c"],
-    "python.c": ["inputs.c", "lists.c"],
+    "objects.c": ["lists.c"],
+    "python.c": ["inputs.c", "objects.c"],
     "guards.c": ["python.c"],
 }
 # and each program has its own of these.
@@ -62,4 +63,6 @@ def libraries(called: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found for name in called for found in (*libraries(calls[name]), name)))
 
 
-CORE = tuple(libraries(["guards.c"]))  # Calls from Python need these. They are linked as one library.
+# Calls from Python need these. They are compiled as one file, which saves a quarter of the time.
+# So their static names differ, and the first defines `_GNU_SOURCE`.
+CORE = tuple(libraries(["guards.c"]))

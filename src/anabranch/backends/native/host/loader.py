@@ -31,7 +31,7 @@ _SITE_OPS = {ops.load: 1, ops.snapshot: 2, ops.overwrite: 3}
 
 
 class _Instance(ctypes.Structure):
-    """`instance` of python.c."""
+    """`instance` of call.h."""
 
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("program", "constants", "caches", "sizes", "sites", "written")),

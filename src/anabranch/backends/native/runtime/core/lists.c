@@ -10,7 +10,7 @@ int ab_list_new(ab_context *cx, ab_block **slot, int width, int owning, i64 room
 }
 
 /* Make the slot the only owner of its list, with room for more items. */
-static int prepare(ab_context *cx, ab_block **slot, i64 more) {
+static int make_room(ab_context *cx, ab_block **slot, i64 more) {
     ab_block *old = *slot;
     i64 item = old->width * sizeof(ab_word), length = old->length;
     int alone = ab_alone(old);
@@ -26,7 +26,7 @@ static int prepare(ab_context *cx, ab_block **slot, i64 more) {
 }
 
 ab_word *ab_list_insert(ab_context *cx, ab_block **slot, i64 position) {
-    if (prepare(cx, slot, 1)) return NULL;
+    if (make_room(cx, slot, 1)) return NULL;
     ab_block *list = *slot;
     ab_word *item = list->words + position * list->width;
     i64 after = list->length++ - position;
@@ -36,7 +36,7 @@ ab_word *ab_list_insert(ab_context *cx, ab_block **slot, i64 position) {
 }
 
 ab_word *ab_list_replace(ab_context *cx, ab_block **slot, i64 position) {
-    if (prepare(cx, slot, 0)) return NULL;
+    if (make_room(cx, slot, 0)) return NULL;
     ab_word *item = (*slot)->words + position * (*slot)->width;
     if ((*slot)->owning) AB_DROP(item->p);
     return item;
@@ -55,7 +55,7 @@ int ab_list_delete(ab_context *cx, ab_block **slot, i64 position) {
 }
 
 int ab_list_extend(ab_context *cx, ab_block **slot, const ab_block *from, i64 start, i64 count, i64 step) {
-    if (prepare(cx, slot, count)) return 1;
+    if (make_room(cx, slot, count)) return 1;
     ab_block *list = *slot;
     for (i64 i = 0; i < count; i++) {
         ab_word *item = list->words + list->length++ * list->width;

@@ -19,21 +19,21 @@ static struct {
     ab_block *free[CLASSES];
     i64 spare, used, peak, allocations, live_of_ended;
     ab_heap *heaps;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} shared = {.lock = PTHREAD_MUTEX_INITIALIZER};
 static pthread_key_t heap_key;
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 static _Thread_local ab_heap *own_heap;
 
-static void lock(void) { pthread_mutex_lock(&pool.lock); }
-static void unlock(void) { pthread_mutex_unlock(&pool.lock); }
+static void lock(void) { pthread_mutex_lock(&shared.lock); }
+static void unlock(void) { pthread_mutex_unlock(&shared.lock); }
 
 static void end_heap(void *ended) {
-    ab_heap *heap = ended, **link = &pool.heaps;
+    ab_heap *heap = ended, **link = &shared.heaps;
     for (int size = 0; size < AB_SMALL_CLASSES; size++)
         for (ab_block *block = heap->free[size], *next; block; block = next) next = block->next, free(block);
     lock();
     while (*link != heap) link = &(*link)->next;
-    *link = heap->next, pool.live_of_ended += heap->live;
+    *link = heap->next, shared.live_of_ended += heap->live;
     unlock();
     own_heap = NULL;
     free(heap);
@@ -49,20 +49,20 @@ ab_heap *ab_own_heap(void) {
     pthread_once(&started, start);
     pthread_setspecific(heap_key, own_heap);
     lock();
-    own_heap->next = pool.heaps, pool.heaps = own_heap;
+    own_heap->next = shared.heaps, shared.heaps = own_heap;
     unlock();
     return own_heap;
 }
 
 i64 ab_live_blocks(void) {
     lock();
-    i64 live = pool.live_of_ended;
-    for (ab_heap *heap = pool.heaps; heap; heap = heap->next) live += heap->live;
+    i64 live = shared.live_of_ended;
+    for (ab_heap *heap = shared.heaps; heap; heap = heap->next) live += heap->live;
     unlock();
     return live;
 }
 
-i64 ab_system_allocations(void) { return __atomic_load_n(&pool.allocations, __ATOMIC_RELAXED); }
+i64 ab_system_allocations(void) { return __atomic_load_n(&shared.allocations, __ATOMIC_RELAXED); }
 
 static i64 capacity_of(int size) { return size < 4 ? 64 * (size + 1) : (i64)(5 + size % 4) << (size / 4 + 5); }
 
@@ -73,36 +73,36 @@ static ab_block *from_system(int size, i64 capacity) {
     uintptr_t first = ((uintptr_t)memory + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
     if (capacity >= 2 * HUGE_PAGE) madvise((void *)first, (uintptr_t)memory + capacity - first, MADV_HUGEPAGE);
 #endif
-    __atomic_fetch_add(&pool.allocations, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&shared.allocations, 1, __ATOMIC_RELAXED);
     ab_block *block = memory;
     block->size_class = size, block->capacity = capacity;
     return block;
 }
 
 static void shrink_pool(i64 spare) {
-    for (int size = AB_SMALL_CLASSES; size < CLASSES && pool.spare > spare; size++)
-        for (ab_block *block; pool.spare > spare && (block = pool.free[size]); free(block))
-            pool.free[size] = block->next, pool.spare -= block->capacity;
+    for (int size = AB_SMALL_CLASSES; size < CLASSES && shared.spare > spare; size++)
+        for (ab_block *block; shared.spare > spare && (block = shared.free[size]); free(block))
+            shared.free[size] = block->next, shared.spare -= block->capacity;
 }
 
 static ab_block *from_pool(int size) {
     ab_block *block = NULL;
     lock();
     for (int larger = size; larger <= size + REUSE_SPAN && !block; larger++)
-        if ((block = pool.free[larger])) pool.free[larger] = block->next, pool.spare -= block->capacity;
+        if ((block = shared.free[larger])) shared.free[larger] = block->next, shared.spare -= block->capacity;
     if (!block) {
-        i64 used = pool.used + capacity_of(size), peak = used > pool.peak ? used : pool.peak;
+        i64 used = shared.used + capacity_of(size), peak = used > shared.peak ? used : shared.peak;
         shrink_pool(peak + peak / 2 + (1 << 20) - used);
         block = from_system(size, capacity_of(size));
     }
-    if (block && (pool.used += block->capacity) > pool.peak) pool.peak = pool.used;
+    if (block && (shared.used += block->capacity) > shared.peak) shared.peak = shared.used;
     unlock();
     return block;
 }
 
 void ab_trim(void) {
     lock();
-    if (pool.spare > POOL_SPARE) shrink_pool(POOL_SPARE), pool.peak = pool.used + pool.spare;
+    if (shared.spare > POOL_SPARE) shrink_pool(POOL_SPARE), shared.peak = shared.used + shared.spare;
     unlock();
 }
 
@@ -141,8 +141,8 @@ void ab_release(ab_heap *heap, ab_block *block) {
     heap->live--;
     if (!AB_EXACT && size >= AB_SMALL_CLASSES) {
         lock();
-        block->next = pool.free[size], pool.free[size] = block;
-        pool.used -= block->capacity, pool.spare += block->capacity;
+        block->next = shared.free[size], shared.free[size] = block;
+        shared.used -= block->capacity, shared.spare += block->capacity;
         unlock();
     } else if (!AB_EXACT && heap->spare < AB_THREAD_SPARE) {
         block->next = heap->free[size], heap->free[size] = block;

@@ -1,210 +1,19 @@
-/* The call from Python: objects to rows and back, and the hooks of a run.
+/* The call from Python: the choice of a version, the inputs that it writes, and the hooks of a run.
  * One copy per process.
  */
-#include "python.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-#include "inputs.h"
+#include "call.h"
 
-#define HELD "anabranch list"
-
-/* A loaded program. `sizes` has, for each word of the inputs, the size or int that it must hold, or -1, or -2 - w
- * if it must equal word w.
- * In the place of a tensor's data, 1 says that the tensor must be defined. */
-typedef struct {
-    const ab_program *program;
-    void *const *constants;
-    void **caches;
-    const i64 *sizes;
-    const ab_site *sites;
-    const i64 *written; /* The places of the inputs that it may write. */
-    i64 input_words, result_words, written_count;
-} instance;
-
-/* The items of the tuple that describes a kind of array. For each dtype two makers of empty arrays follow them: one
- * without arguments for rank 0, and one that takes the sizes one by one. */
-enum { ROW_MAJOR, SEED, ADOPT, CHANGED, MAKERS };
-
-/* From which size on a tensor is handed over instead of copied. The caller may want to resize a result. */
-#define LARGE_RESULT (1 << 20)
-#define LARGE_HELD (32 << 10)
-#define NEVER INT64_MAX
 enum { SAMPLING = 32 };
 
-typedef struct {
-    ab_inputs memory; /* First, for `ab_input`. */
-    ab_context *cx;
-    const instance *code;
-    PyObject *arrays, *sites, *commit, *inputs, *kept, *failure[3];
-    const ab_word *input_row;
-    void *thread;
-    int demands;
-} call;
-
-/* What `attempt` demands of the inputs, besides that they fit. */
-enum { ROW_MAJOR_AND_APART = 1, DEFINED = 2 };
-
-static PyObject *is_neg, *requires_grad;
-static ab_word nothing;
+static PyObject *requires_grad;
 
 static PyObject *error_class(int kind) {
     PyObject *classes[] = {PyExc_IndexError, PyExc_ZeroDivisionError, PyExc_OverflowError, PyExc_ValueError,
                            PyExc_TypeError,  PyExc_RuntimeError,      PyExc_Exception,     PyExc_RecursionError};
     return classes[kind - 1];
-}
-
-static int refuse(PyObject *kind, const char *message) { return PyErr_SetString(kind, message), 1; }
-
-static int out_of_memory(call *c) { return refuse(PyExc_RuntimeError, c->cx->error.message); }
-
-/* Keep an object alive until the call ends. */
-static int keep(call *c, PyObject *object) {
-    return (!c->kept && !(c->kept = PyList_New(0))) || PyList_Append(c->kept, object);
-}
-
-/* The start of DLPack's `DLPackExchangeAPI`. */
-typedef struct {
-    uint32_t major, minor;
-    void *older, *allocate, *give, *take;
-    int (*describe)(PyObject *, ab_description *);
-} exchange;
-
-/* The classes of tensors that have been seen, as a rule `Tensor` and `Parameter`. Threads need no lock for them: a place
- * is claimed once, its table is set before its class, and its class is kept for good. */
-enum { KNOWN_CLASSES = 8 };
-static struct {
-    PyObject *class;
-    const exchange *table;
-} known[KNOWN_CLASSES];
-
-static const exchange *exchange_of(PyObject *class) {
-    static int claimed;
-    for (int place = 0; place < KNOWN_CLASSES; place++)
-        if (__atomic_load_n(&known[place].class, __ATOMIC_ACQUIRE) == class) return known[place].table;
-    PyObject *capsule = PyObject_GetAttrString(class, "__dlpack_c_exchange_api__");
-    const exchange *table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-    Py_DecRef(capsule);
-    while (table && table->major != 1) table = table->older;
-    if (!table || !table->describe) return NULL;
-    int place = __atomic_load_n(&claimed, __ATOMIC_RELAXED);
-    if (place < KNOWN_CLASSES && (place = __atomic_fetch_add(&claimed, 1, __ATOMIC_RELAXED)) < KNOWN_CLASSES)
-        known[place].table = table, __atomic_store_n(&known[place].class, another(class), __ATOMIC_RELEASE);
-    return table;
-}
-
-int ab_describe(PyObject *tensor, ab_description *description) {
-    PyObject *class = PyObject_Type(tensor);
-    const exchange *table = exchange_of(class);
-    Py_DecRef(class);
-    if (!table) return refuse(PyExc_TypeError, "an input is neither a tensor nor an array");
-    return table->describe(tensor, description) != 0;
-}
-
-static int is_float(char dtype) { return dtype == 'f' || dtype == 'd' || dtype == 'h' || dtype == 'b'; }
-
-/* The data and, if wanted, the sizes of an array. Gives 1 on an error, and 2 if it is not row-major. With `is_strict`,
- * nor is an image of one channel or one pixel whose strides say channels-last, as those decide a convolution's. */
-static int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int is_strict) {
-    int rank = type[1] - '0';
-    if (PyObject_CheckBuffer(array)) {
-        Py_buffer view;
-        if (PyObject_GetBuffer(array, &view, PyBUF_ND)) return PyErr_Clear(), 2;
-        for (int axis = 0; sizes && axis < rank && axis < view.ndim; axis++) sizes[axis].i64 = view.shape[axis];
-        int found = view.ndim;
-        *data = view.buf;
-        PyBuffer_Release(&view);
-        return found != rank && refuse(PyExc_TypeError, "an array has the wrong rank for this program");
-    }
-    ab_description tensor;
-    if (ab_describe(array, &tensor)) return 1;
-    int kind = *type == '?' ? 6 : *type == 'u' ? 1 : *type == 'b' ? 4 : is_float(*type) ? 2 : 0;
-    if (tensor.rank != rank || tensor.kind != kind || tensor.bits != 8 * ab_itemsize(*type) ||
-        tensor.device != AB_DLPACK_CPU)
-        return refuse(PyExc_TypeError, "a tensor has the wrong rank, dtype or device for this program");
-    *data = tensor.data ? tensor.data + tensor.offset : NULL;
-    if (!sizes) return 0;
-    i64 count = 1;
-    int scattered = 0;
-    for (int axis = rank; axis--; count *= tensor.sizes[axis]) {
-        sizes[axis].i64 = tensor.sizes[axis];
-        scattered |= tensor.sizes[axis] != 1 && tensor.strides[axis] != count;
-    }
-    scattered |= is_strict && (rank == 4 || rank == 5) && tensor.strides[1] == 1 && tensor.strides[2] * tensor.sizes[2] > 1;
-    return count && (scattered || !*data) ? 2 : 0; /* A tensor of zeros may have no memory. */
-}
-
-/* The truth of a new reference. A null one gives -1. */
-static int truth(PyObject *object) {
-    int answer = object ? PyObject_IsTrue(object) : -1;
-    return Py_DecRef(object), answer;
-}
-
-static i64 bytes_of(const char *type, const ab_word *row) {
-    i64 bytes = ab_itemsize(*type);
-    for (int axis = 0; axis < type[1] - '0'; axis++) bytes *= row[2 + axis].i64;
-    return bytes;
-}
-
-static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row, int copy) {
-    int rank = type[1] - '0';
-    void *data;
-    PyObject *ordered = NULL;
-    int failed = inspect(array, type, &data, rank ? row + 2 : row, !copy && c->demands);
-    if (!failed && !PyObject_CheckBuffer(array)) { /* A negative view lies in memory with the other sign. */
-        int negated = truth(PyObject_CallMethodObjArgs(array, is_neg, NULL));
-        failed = negated < 0 ? 1 : 2 * negated;
-    }
-    if (failed == 2 && !copy && c->demands) return refuse(PyExc_TypeError, "a tensor is not row-major");
-    if (failed == 2) {
-        ordered = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ROW_MAJOR), array, NULL);
-        failed = !ordered || (!copy && keep(c, ordered)) || inspect(ordered, type, &data, rank ? row + 2 : row, 0);
-    }
-    i64 bytes = failed ? 0 : bytes_of(type, row);
-    if (bytes && !data) failed = refuse(PyExc_TypeError, "a tensor has no data in memory");
-    if (!failed && !rank) memcpy(row, data, bytes);
-    else if (!failed && !(copy && bytes)) row[1].p = bytes ? data : &nothing;
-    else if (!failed && !(row[1].p = ab_new(c->cx, (ab_block **)&row->p, bytes))) failed = out_of_memory(c);
-    else if (!failed) memcpy(row[1].p, data, bytes);
-    Py_DecRef(ordered);
-    return failed;
-}
-
-/* Fill zeroed words from an object. Without `copy` they point into it. On failure they still own what they hold. */
-static int read_value(call *c, const char *type, PyObject *object, ab_word *row, int copy) {
-    if (object == NONE) return !copy && c->demands & DEFINED && refuse(PyExc_TypeError, "an input is undefined");
-    if (*type == 'I') return (row->i64 = PyLong_AsLongLong(object)) == -1 && PyErr_Occurred();
-    if (*type == 'F') return (row->f64 = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred();
-    if (*type == 'B') return (row->b8 = PyObject_IsTrue(object)) > 1;
-    if (*type != 'L') return read_tensor(c, type, object, row, copy);
-    if (PyCapsule_IsValid(object, HELD))
-        return row->p = ab_retain(PyCapsule_GetPointer(object, HELD)), c->cx->is_private = 0;
-    PyObject *items = PySequence_Tuple(object);
-    if (!items) return 1;
-    int width = ab_type_words(++type), failed = !copy && keep(c, items);
-    ssize length = PyTuple_Size(items);
-    if (!failed && ab_list_new(c->cx, (ab_block **)&row->p, width, ab_type_owns(type), length))
-        failed = out_of_memory(c);
-    ab_block *list = row->p;
-    for (PyObject *item; *type == 'F' && !failed && list->length < length; list->length++) {
-        if ((item = PyTuple_GetItem(items, list->length)) == NONE) break;
-        failed = (list->words[list->length].f64 = PyFloat_AsDouble(item)) == -1 && PyErr_Occurred();
-    }
-    while (!failed && list->length < length) {
-        ab_word *item = memset(list->words + list->length * width, 0, width * sizeof *item);
-        failed = read_value(c, type, PyTuple_GetItem(items, list->length++), item, copy);
-    }
-    Py_DecRef(items);
-    return failed;
-}
-
-static int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, int copy) {
-    for (ssize place = 0; *types; row += ab_type_words(types), types = ab_next_type(types)) {
-        PyObject *object = PyTuple_GetItem(tuple, place++);
-        if (!object || read_value(c, types, object, row, copy)) return 1;
-    }
-    return 0;
 }
 
 /* `read` is null, or the words that `read_value` made of this very value without copying it. */
@@ -272,91 +81,6 @@ static int report_changes(call *c) {
     return Py_DecRef(changed), Py_DecRef(answer), failed;
 }
 
-/* The input that is exactly this tensor, or null. */
-static PyObject *same_input(call *c, const char *type, const ab_word *row) {
-    const ab_word *input = c->input_row;
-    const char *types = c->code->program->inputs;
-    for (ssize place = 0; *types; place++, input += ab_type_words(types), types = ab_next_type(types))
-        if (*types == *type && types[1] == type[1] && !memcmp(input, row, ab_type_words(type) * sizeof *row))
-            return PyTuple_GetItem(c->inputs, place);
-    return NULL;
-}
-
-static void release_held(PyObject *held) {
-    ab_heap *heap = ab_own_heap();
-    if (heap) ab_release(heap, PyCapsule_GetPointer(held, PyCapsule_GetName(held)));
-    ab_trim();
-    Py_DecRef(PyCapsule_GetContext(held));
-}
-
-/* An array over the memory of a block, which it keeps alive. */
-static PyObject *adopted(call *c, const ab_word *row, int dtype, PyObject *sizes) {
-    PyObject *owner = PyCapsule_New(row->p, "anabranch tensor", release_held), *array = NULL;
-    PyObject *address = PyLong_FromVoidPtr(row[1].p), *place = PyLong_FromLongLong(dtype);
-    if (owner) ab_retain(row->p);
-    if (owner && address && place)
-        array = PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->arrays, ADOPT), owner, address, place, sizes, NULL);
-    Py_DecRef(owner), Py_DecRef(address), Py_DecRef(place);
-    return array;
-}
-
-/* One of at least `large` bytes is handed over, so the run must have no further use for it. */
-static PyObject *make_tensor(call *c, const char *type, const ab_word *row, i64 large) {
-    int rank = type[1] - '0', dtype = strchr(AB_DTYPES, *type) - (const char *)AB_DTYPES;
-    i64 bytes = bytes_of(type, row);
-    if (rank && !row[1].p) return another(NONE);
-    PyObject *array = rank && !row->p && bytes > 4096 ? same_input(c, type, row) : NULL, *sizes;
-    if (array) return another(array);
-    if (!(sizes = PyTuple_New(rank))) return NULL;
-    for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
-    int adopts = bytes >= large && row->p && ab_alone(row->p);
-    array = adopts ? adopted(c, row, dtype, sizes)
-                   : PyObject_CallObject(PyTuple_GetItem(c->arrays, MAKERS + 2 * dtype + (rank > 0)), sizes);
-    Py_DecRef(sizes);
-    void *data = NULL;
-    if (!array || !bytes || adopts) return array;
-    if (!inspect(array, type, &data, NULL, 0) && data)
-        return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
-    if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
-    return Py_DecRef(array), NULL;
-}
-
-static PyObject *make_value(call *c, const char *type, const ab_word *row, i64 large) {
-    if (*type == 'I') return PyLong_FromLongLong(row->i64);
-    if (*type == 'F') return PyFloat_FromDouble(row->f64);
-    if (*type == 'B') return PyBool_FromLong(row->b8);
-    if (*type != 'L') return make_tensor(c, type, row, large);
-    const ab_block *list = row->p;
-    PyObject *made = list ? PyList_New(list->length) : another(NONE);
-    for (i64 place = 0; made && list && place < list->length; place++) {
-        PyObject *item = make_value(c, type + 1, list->words + place * list->width, NEVER);
-        if (!item) return Py_DecRef(made), NULL;
-        PyList_SetItem(made, place, item);
-    }
-    return made;
-}
-
-/* A list that stays native. Its items may point into the inputs and the constants, so it keeps those alive. */
-static PyObject *make_held(call *c, ab_block *list) {
-    PyObject *held = keep(c, c->inputs) || keep(c, c->sites) ? NULL : PyCapsule_New(list, HELD, release_held);
-    if (held) ab_retain(list), PyCapsule_SetContext(held, another(c->kept));
-    return held;
-}
-
-static PyObject *make_row(call *c, const char *types, const ab_word *row, i64 first_held, i64 large) {
-    ssize count = 0;
-    for (const char *type = types; *type; type = ab_next_type(type)) count++;
-    PyObject *made = PyList_New(count);
-    for (ssize place = 0; made && *types; place++, row += ab_type_words(types), types = ab_next_type(types)) {
-        int is_held = place >= first_held;
-        PyObject *item = is_held && *types == 'L' && row->p ? make_held(c, row->p)
-                                                            : make_value(c, types, row, is_held ? LARGE_HELD : large);
-        if (!item) return Py_DecRef(made), NULL;
-        PyList_SetItem(made, place, item);
-    }
-    return made;
-}
-
 /* Hand the new writes and stores to Python. */
 static int commit(call *c) {
     ab_run *run = c->cx->run;
@@ -406,7 +130,7 @@ static int leave_python(ab_context *cx, call *c, int failed) {
     return failed;
 }
 
-static PyObject *visit(call *c, int site, const char *types, const ab_word *row) {
+static PyObject *call_site(call *c, int site, const char *types, const ab_word *row) {
     PyObject *operands = make_row(c, types, row, NEVER, NEVER);
     PyObject *answer = operands ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(c->sites, site), operands, NULL) : NULL;
     return Py_DecRef(operands), answer;
@@ -422,7 +146,7 @@ static int call_hook(ab_context *cx, int site, const char *types, const ab_word 
     int looks = *gives == '!';
     gives += looks;
     if (looks) cx->run->seeded = 0;
-    PyObject *answer = looks && commit(c) ? NULL : visit(c, site, types, row);
+    PyObject *answer = looks && commit(c) ? NULL : call_site(c, site, types, row);
     int failed = !answer || read_row(c, gives, answer, results, 1);
     if (failed) ab_release_row(cx->heap, gives, results);
     Py_DecRef(answer);
@@ -459,7 +183,7 @@ static void raise_failure(call *c) {
         if (!commit(c))
             PyErr_Restore(c->failure[0], c->failure[1], c->failure[2]), memset(c->failure, 0, sizeof c->failure);
     } else if (error->kind == AB_SITE_ERROR) {
-        if (!commit(c)) visit(c, error->site, error->types, error->row->words); /* A check's site always raises. */
+        if (!commit(c)) call_site(c, error->site, error->types, error->row->words); /* A check's site always raises. */
     } else if (!commit(c)) {
         refuse(error_class(error->kind), error->message);
     }
@@ -612,7 +336,7 @@ static PyObject *attempt(PyObject *self, PyObject *const *given, ssize count) {
 PyObject *ab_python_function(PyObject *self) {
     static PyMethodDef definitions[] = {{"run", run_program, METH_FASTCALL, NULL},
                                         {"attempt", attempt, METH_FASTCALL, NULL}};
-    if (!is_neg) is_neg = PyUnicode_InternFromString("is_neg");
+    prepare_objects();
     if (!requires_grad) requires_grad = PyUnicode_InternFromString("requires_grad");
     return PyCFunction_NewEx(definitions + (self != NONE), self, NULL);
 }
