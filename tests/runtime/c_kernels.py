@@ -17,7 +17,7 @@ ACTIVATIONS = [
     torch.sigmoid,
 ]
 FILES = {f"ab_{verb}_{dtype}": f"matmul_{dtype}.c" for verb in ("matmul", "pack") for dtype in ("f32", "f64")}
-FILES |= {f"ab_{method}": f"conv_{method}.c" for method in ("indirect", "depthwise", "winograd")}
+FILES |= {f"ab_{method}": f"conv_{method}.c" for method in ("indirect", "depthwise", "winograd", "scatter")}
 FILES |= {"ab_max_pool_gradient": "pool_gradient.c", "ab_max_pool": "pool.c", "ab_argsort": "sort.c"}
 FILES |= {f"ab_{name}": f"{name}.c" for name in ("conv", "attention", "random")}
 ELEMENTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64]

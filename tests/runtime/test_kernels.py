@@ -40,16 +40,18 @@ def test_convolution_on_any_number_of_threads(threads):
         assert torch.equal(*found)
 
 
-@pytest.mark.parametrize("method", ["indirect", "depthwise", "winograd"])
+@pytest.mark.parametrize("method", ["indirect", "depthwise", "winograd", "scatter"])
 def test_convolution_and_its_transposes_along_the_channels(method, threads):
     rng = random.Random(0)
     torch.manual_seed(0)
     for trial in range(80):
         size, kernel, stride, dilation = geometry(rng)
-        groups, inputs, outputs = rng.choice([1, 1, 3]), rng.choice([1, 3, 8, 40]), rng.choice([1, 5, 33, 70])
+        groups, inputs, outputs = rng.choice([1, 1, 3]), rng.choice([1, 2, 3, 8, 40]), rng.choice([1, 2, 5, 33, 70])
         batch, settings = rng.choice([0, 1, 2, 5]), (stride, rng.choices([0, 1, 3], k=2), dilation)
         if trial < 2:  # Several slabs, bands, shares and passes.
             batch, size, kernel, inputs, settings = 5, [45, 38], [3, 3], 75, ([1 + trial] * 2, [1, 1], [1, 1])
+        if trial in (2, 3):  # Few channels, in runs that chunks cut.
+            size, kernel, inputs, outputs, settings = [2, 3000], [2, 41], 4, 4, ([1, trial - 1], [1, 5], [1, 1])
         if method == "depthwise":
             groups, inputs, outputs = inputs + 1, 1, 1
         if method == "winograd":
@@ -65,7 +67,7 @@ def test_convolution_and_its_transposes_along_the_channels(method, threads):
             ("conv", (x, weight), (y * epilogue[0] + epilogue[1] + g).relu(), *epilogue),
             ("conv_transpose", (g, weight), dx),
             ("conv_weight_gradient", (x, g), dw),
-        )[method == "winograd" :]:  # That one has only the gradients.
+        )[{"winograd": slice(1, 3), "scatter": slice(1, 2)}.get(method, slice(3))]:
             found = []
             for count in (1, 3):
                 threads(count)

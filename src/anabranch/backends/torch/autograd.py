@@ -142,8 +142,9 @@ class _Differentiable:
         self.is_tensor = [value.is_tensor for value in residuals]
         self.frees = not all(value.is_scalar for value in residuals)
         # Native code hands its residuals over without a copy. Lists stay native, so the backward pass must be too.
-        self.holds = any(x.is_list for x in residuals) and hasattr(forward, "hold") and hasattr(self.backward, "hold")
-        can_hold = self.holds or (hasattr(forward, "hold") and not any(x.is_list for x in residuals))
+        self.is_native = hasattr(forward, "hold")
+        self.holds = any(x.is_list for x in residuals) and self.is_native and hasattr(self.backward, "hold")
+        can_hold = self.holds or (self.is_native and not any(x.is_list for x in residuals))
         self.forward: Runner = forward.hold(self.first_residual) if can_hold else forward
         used = {node.op for node in self.module.walk()}
         self.calls_python = ops.opaque in used
@@ -183,8 +184,9 @@ class _Differentiable:
                 found = self.forward(given, commit)
         else:
             found = self.forward(given, commit)
-        # Copies, so that the caller may change a result in place without harm to a residual.
-        results = map_all(_fresh, list(found[: self.results]))
+        # The caller may change a result in place without harm to a residual. Native results are new, or are inputs.
+        taken = set(map(id, all_leaves(given))) if self.is_native else None
+        results = map_all(lambda x: _fresh(x) if taken is None or id(x) in taken else x, list(found[: self.results]))
         private.SET_GRAD_ENABLED(True)
         self.give_history(results, _Edges(self, inputs), found, _Run(self, given, found, results, graphs))
         return results

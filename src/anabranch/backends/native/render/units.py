@@ -24,7 +24,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     "small_matmul": (["matmul.h"], None),
     "panel_matmul": (["panels.h"], None),
     **{name: (["conv.h"], f"{name}.c") for name in ("conv", "pool_gradient")},
-    **{f"conv_{name}": (["conv.h"], f"conv_{name}.c") for name in ("depthwise", "indirect", "winograd")},
+    **{f"conv_{name}": (["conv.h"], f"conv_{name}.c") for name in ("depthwise", "indirect", "scatter", "winograd")},
     **{name: (["matmul.h", "kernels.h"], f"{name}.c") for name in ("matmul_narrow", "grouped_attention")},
     **{name: (["linalg.h"], f"{name}.c") for name in ("solvers", "orthogonal")},
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},

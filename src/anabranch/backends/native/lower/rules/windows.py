@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from anabranch.backends.native.lower.rules.products import activation_after, lib
 from anabranch.backends.native.lower.tensors import Stored, Tensor
 from anabranch.ir import Node, Value, ops
 
-_FEW_PIXELS, _WINOGRAD_PIXELS, _MANY_CHANNELS = 64, 192, 16
+_FEW_PIXELS, _WINOGRAD_PIXELS, _FEW_CHANNELS, _MANY_CHANNELS, _MANY_TAPS = 64, 192, 4, 16, 16
+_MOST_PADDING = 3  # How many times its work the indirect transpose may spend on the zeros around its operand.
 
 
 def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> tuple[list[Size], Any]:
@@ -84,19 +86,36 @@ def _is_gradient(low: Lowering, node: Node) -> bool:
     return node.op is ops.conv_weight_gradient or (node.op is ops.conv_transpose and has_partner)
 
 
-def _routine(low: Lowering, node: Node, fields: dict[str, Any]) -> loops.Routine:
-    """Vectors run along the pixels of one image where they can, and else along the channels."""
+def _method(low: Lowering, node: Node, fields: dict[str, Any]) -> str:
+    """Which kernel of the runtime is expected to be the quickest."""
     windows, groups = fields["windows"], fields["groups"]
-    if fields["inputs"] == fields["outputs"] == groups != 1:
-        return routines.convolution("depthwise", node.op.name)
     batch, inputs, outputs = (affine.guess(fields[name]) for name in ("batch", "inputs", "outputs"))
-    pixels, taps = affine.guess(affine.product(windows["output"])), list(map(affine.guess, windows["kernel"]))
-    is_plain = groups == 1 and taps == [3, 3] and windows["stride"] == windows["dilation"] == [1, 1]
+    pixels, space, taps = (affine.guess(affine.product(windows[name])) for name in ("output", "input", "kernel"))
+    if fields["inputs"] == fields["outputs"] == groups != 1:
+        has_runs = groups <= _FEW_CHANNELS and windows["stride"][1] == 1 and node.op is not ops.conv_weight_gradient
+        return "indirect" if has_runs else "depthwise"
+    is_plain = list(map(affine.guess, windows["kernel"])) == [3, 3] and windows["stride"] == windows["dilation"] == [
+        1,
+        1,
+    ]
     is_large = min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS
-    if is_plain and is_large and _is_gradient(low, node):
-        return routines.convolution("winograd", node.op.name)
-    is_small = pixels < _FEW_PIXELS <= pixels * batch and outputs >= _MANY_CHANNELS * groups
-    return routines.CONV if node.op is ops.conv and not is_small else routines.convolution("indirect", node.op.name)
+    if groups == 1 and is_plain and is_large and _is_gradient(low, node):
+        return "winograd"
+    if node.op is ops.conv_transpose:
+        is_padded = space > _MOST_PADDING * pixels * math.prod(windows["stride"])
+        has_long_rows = inputs <= _FEW_CHANNELS * groups and affine.guess(windows["kernel"][1]) >= _MANY_TAPS
+        return "scatter" if is_padded or (has_long_rows and outputs >= _MANY_CHANNELS * groups) else "indirect"
+    if node.op is not ops.conv:
+        return "indirect"
+    # Packing a window pays only if many channels share the plan for it, and many outputs the copy.
+    is_narrow = outputs < _MANY_CHANNELS * groups or (inputs < _MANY_CHANNELS * groups and taps > 9)
+    is_small = pixels < _FEW_PIXELS and batch > 1 and outputs >= _MANY_CHANNELS * groups
+    return "indirect" if is_small or windows["stride"][1] > 2 or (is_narrow and taps > 1) else "packed"
+
+
+def _routine(low: Lowering, node: Node, fields: dict[str, Any]) -> loops.Routine:
+    method = _method(low, node, fields)
+    return routines.CONV if method == "packed" else routines.convolution(method, node.op.name)
 
 
 def _require_shape(low: Lowering, x: Tensor, shape: Sequence[Size]) -> None:

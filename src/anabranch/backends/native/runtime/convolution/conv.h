@@ -16,6 +16,8 @@ int ab_indirect_conv_f32(const ab_convolution *convolution);
 int ab_indirect_conv_transpose_f32(const ab_convolution *convolution);
 int ab_indirect_conv_weight_gradient_f32(const ab_convolution *convolution);
 
+int ab_scatter_conv_transpose_f32(const ab_convolution *convolution);
+
 /* For one group, with strides and dilations of 1. They call the indirect kernels unless there are 3 x 3 taps. */
 int ab_winograd_conv_transpose_f32(const ab_convolution *convolution);
 int ab_winograd_conv_weight_gradient_f32(const ab_convolution *convolution);

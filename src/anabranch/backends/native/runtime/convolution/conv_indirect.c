@@ -1,7 +1,8 @@
 /* Convolution and its two transposes, as one matrix product that finds its elements through tables of offsets.
  *
  * The left operand is a padded copy of the images, whose elements are read one by one where they lie: no window is
- * copied. Vectors run along the channels of the result, so no lane is lost at the edge of a small image.
+ * copied. Vectors run along the channels of the result, so no lane is lost at the edge of a small image. For a
+ * result of few channels they run along its rows: see conv_runs.c.
  *
  *                    rows            steps of a sum     columns
  * convolution        output pixels   inputs and taps    outputs
@@ -12,25 +13,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "conv.h"
+#include "conv_product.h"
 
 enum { LANES = AB_LANES_f32, PANEL = AB_TILE_VECTORS * LANES, BLOCK = 48, MOST_ROWS = 16 * BLOCK, DEPTH = 640 };
 enum { SLAB_ELEMENTS = 1 << 17, MOST_SCRATCH_BYTES = 16 << 20, MOST_SHARES = 16 };
 typedef ab_vec_f32 vec;
-
-/* c[c_rows[i] + j * c_column] = the sum over l of a[a_rows[i] + a_steps[l]] * b[b_steps[l] + j * b_column].
- * `b_steps` ascend. Each group moves the three pointers, and each of the `shares` of the sum goes to its own c. */
-typedef struct {
-    int64_t m, n, k, groups, shares;
-    const float *a, *b;
-    float *c;
-    const int64_t *a_rows, *a_steps, *b_steps, *c_rows;
-    int64_t b_column, c_column, a_group, b_group, c_group, c_share;
-    int accumulate;
-    const ab_convolution *epilogue; /* Or NULL. */
-    int64_t panels, rows, row_parts;
-    _Atomic int out_of_memory;
-} product;
+typedef ab_indirect_product product;
 
 /* Rows past `last` repeat it. The rows of b and of the sums are `vectors` long. */
 AB_INLINE void tile(int rows, int vectors, const float *a, const int64_t *a_rows, int64_t last, const int64_t *steps,
@@ -164,6 +152,7 @@ static void run_chunk(void *context, int64_t chunk) {
 
 static int multiply(product *p) {
     if (!p->m || !p->n) return 0;
+    if (p->run) return ab_multiply_runs(p), 0;
     p->panels = ab_parts(p->n, PANEL);
     int64_t others = p->shares * p->groups * p->panels, parts = ab_parts(p->m, MOST_ROWS), threads = ab_threads();
     if (parts * others < 4 * threads) /* Each part packs b again, so there are more only to fill the threads. */
@@ -193,7 +182,7 @@ static int open_slab(slab *s, int64_t batch, int64_t pixels, int64_t per_image, 
     s->images = batch ? ab_parts(batch, ab_parts(batch, s->images)) : 0;
     int64_t floats = s->images * s->channels * s->plane;
     entries += s->images * per_image;
-    size_t bytes = entries * sizeof(int64_t) + (floats + spare) * sizeof(float);
+    size_t bytes = entries * sizeof(int64_t) + (floats + spare + LANES) * sizeof(float);
     s->tables = bytes > MOST_SCRATCH_BYTES ? s->owned = malloc(bytes) : ab_scratch(AB_SHARED_SCRATCH, bytes);
     if (!s->tables) return -1;
     s->copy = (float *)(s->tables + entries), s->spare = s->copy + floats;
@@ -236,31 +225,34 @@ static __attribute__((noinline)) const int64_t *table(int64_t **end, int64_t sta
 }
 
 /* The slab of a convolution's inputs, and the product that computes its outputs from that. */
-static int plan_forward(const ab_convolution *c, slab *s, product *p, int64_t spare) {
+static int plan_forward(const ab_convolution *c, slab *s, product *p, int64_t spare, int64_t run) {
     const ab_windows *w = &c->windows;
     int64_t inputs = c->inputs / c->groups, outputs = c->outputs / c->groups, pixels = w->output[0] * w->output[1];
     int64_t depth = inputs * w->kernel[0] * w->kernel[1];
     *s = (slab){c->inputs, {w->input[0], w->input[1]}, {w->padding[0], w->padding[1]},
                 {w->input[0] + 2 * w->padding[0], w->input[1] + 2 * w->padding[1]}};
-    if (open_slab(s, c->batch, pixels, 2 * pixels, 2 * depth, spare)) return -1;
+    int64_t width = run ? 1 : w->output[1];
+    if (open_slab(s, c->batch, pixels, 2 * w->output[0] * width, 2 * depth, spare)) return -1;
     *p = (product){.n = outputs, .k = depth, .groups = c->groups, .shares = 1, .a = s->copy, .b = c->weight,
                    .b_column = depth, .c_column = pixels, .a_group = inputs * s->plane, .b_group = outputs * depth,
-                   .c_group = outputs * pixels};
+                   .c_group = outputs * pixels, .run = run, .c_step = 1};
     int64_t *end = s->tables, pitch = s->padded[1];
-    p->a_rows = table(&end, 0, s->images, c->inputs * s->plane, w->output[0], w->stride[0] * pitch, w->output[1],
+    p->a_rows = table(&end, 0, s->images, c->inputs * s->plane, w->output[0], w->stride[0] * pitch, width,
                       w->stride[1]);
     p->a_steps = table(&end, 0, inputs, s->plane, w->kernel[0], w->dilation[0] * pitch, w->kernel[1], w->dilation[1]);
     p->b_steps = table(&end, 0, 1, 0, 1, 0, depth, 1);
-    p->c_rows = table(&end, 0, s->images, c->outputs * pixels, 1, 0, pixels, 1);
+    p->c_rows = table(&end, 0, s->images, c->outputs * pixels, w->output[0], w->output[1], width, 1);
     return 0;
 }
 
 int ab_indirect_conv_f32(const ab_convolution *c) {
     slab s;
     product p;
-    int failed = plan_forward(c, &s, &p, 0);
+    const ab_windows *w = &c->windows;
+    int64_t run = w->stride[1] == 1 && ab_prefers_runs(w->output[1], c->outputs / c->groups) ? w->output[1] : 0;
+    int failed = plan_forward(c, &s, &p, 0, run);
     for (int64_t first = 0; first < c->batch && !failed; first += s.images) {
-        p.m = fill_slab(&s, c->x, first, c->batch) * p.c_column;
+        p.m = fill_slab(&s, c->x, first, c->batch) * (run ? w->output[0] : p.c_column);
         p.c = c->y + first * c->outputs * p.c_column, p.epilogue = c;
         failed = multiply(&p);
     }
@@ -279,7 +271,7 @@ int ab_indirect_conv_weight_gradient_f32(const ab_convolution *c) {
     if (!c->batch || !count) return memset(c->y, 0, count * sizeof(float)), 0;
     slab s;
     product f;
-    if (plan_forward(c, &s, &f, shares > 1 ? shares * count : 0)) return -1;
+    if (plan_forward(c, &s, &f, shares > 1 ? shares * count : 0, 0)) return -1;
     product p = {.m = depth, .n = f.n, .groups = c->groups, .shares = shares, .a = s.copy,
                  .c = shares > 1 ? s.spare : c->y, .a_rows = f.a_steps, .a_steps = f.a_rows, .b_steps = f.c_rows,
                  .c_rows = f.b_steps, .b_column = pixels, .c_column = depth, .a_group = f.a_group,
@@ -333,17 +325,18 @@ int ab_indirect_conv_transpose_f32(const ab_convolution *c) {
         for (int64_t down = 0; down < ab_least(w->stride[0], w->input[0]); down++) {
             for (int64_t across = 0; across < ab_least(w->stride[1], w->input[1]) && !failed; across++) {
                 phase y = find_phase(w, 0, down), x = find_phase(w, 1, across);
-                product p = {images * y.inputs * x.inputs, inputs, outputs * y.taps * x.taps, c->groups, 1, s.copy,
+                int64_t run = ab_prefers_runs(x.inputs, inputs) ? x.inputs : 0, width = run ? 1 : x.inputs;
+                product p = {images * y.inputs * width, inputs, outputs * y.taps * x.taps, c->groups, 1, s.copy,
                              c->weight, c->y + first * c->inputs * plane, .b_column = taps, .c_column = plane,
                              .a_group = outputs * s.plane, .b_group = outputs * inputs * taps,
-                             .c_group = inputs * plane};
+                             .c_group = inputs * plane, .run = run, .c_step = w->stride[1]};
                 int64_t *end = s.tables, corner = (s.front[0] + y.first_output) * pitch + s.front[1] + x.first_output;
-                p.a_rows = table(&end, 0, images, c->outputs * s.plane, y.inputs, pitch, x.inputs, 1);
+                p.a_rows = table(&end, 0, images, c->outputs * s.plane, y.inputs, pitch, width, 1);
                 p.a_steps = table(&end, corner, outputs, s.plane, y.taps, y.output_step * pitch, x.taps, x.output_step);
                 p.b_steps = table(&end, y.first_tap * w->kernel[1] + x.first_tap, outputs, inputs * taps, y.taps,
                                   y.tap_step * w->kernel[1], x.taps, x.tap_step);
                 p.c_rows = table(&end, down * w->input[1] + across, images, c->inputs * plane, y.inputs,
-                                 w->stride[0] * w->input[1], x.inputs, w->stride[1]);
+                                 w->stride[0] * w->input[1], width, w->stride[1]);
                 failed = multiply(&p);
             }
         }
