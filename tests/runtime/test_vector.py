@@ -18,7 +18,10 @@ REFERENCES = {
     "cos": np.cos,
     "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    **{name: getattr(np, name) for name in ("log2", "log1p", "expm1", "tan", "sinh", "cosh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh", "sin", "cos", "tan")},
 }
+ONLY_FLOAT32 = ("asin", "acos", "atan")
 # Every vector width that this processor can run.
 TARGETS = [()]
 if platform.machine() == "x86_64":
@@ -50,7 +53,7 @@ def library(target):
     functions = [
         TEMPLATE.format(name=name, suffix=suffix, result=result.replace("$", suffix))
         for name, result in results.items()
-        for suffix in ("f32", "f64")
+        for suffix in ("f32", "f64")[: 1 if name in ONLY_FLOAT32 else 2]
     ]
     functions += [SQUARE.replace("$", suffix) for suffix in ("f32", "f64")]
     source = "".join(['#include "vector.h"\nint vector_bytes(void) { return AB_VECTOR_BYTES; }', *functions])
@@ -65,13 +68,16 @@ def apply(target, name, x):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, np.float32) for name in REFERENCES]
+    + [(name, np.float64) for name in REFERENCES if name not in ONLY_FLOAT32],
+)
 def test_functions_are_within_four_units_in_the_last_place(name, dtype, target):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     edges = [0, 1, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal, np.log(limits.max)]
     spread = [rng.uniform(0, top, 8001) for top in (0.01, 2, 10, 110, 750)]
-    spread += [np.arange(5300) * (np.pi / 2)]
+    spread += [np.arange(5300) * (np.pi / 2), rng.uniform(0, 2e6, 2001), 1 + rng.normal(0, 1e-4, 2001)]
     x = np.concatenate([edges, *spread]).astype(dtype)
     x = np.concatenate([x, -x, np.frombuffer(rng.bytes(80_000), dtype)])
     found = apply(target, name, torch.from_numpy(x)).numpy()
@@ -81,7 +87,7 @@ def test_functions_are_within_four_units_in_the_last_place(name, dtype, target):
         error = np.abs(found - exact) / np.spacing(np.abs(rounded))
     special = ~np.isfinite(rounded) | (x == 0)
     np.testing.assert_array_equal(found[special], rounded[special])
-    assert (np.signbit(found) == np.signbit(rounded))[x == 0].all()
+    assert (np.signbit(found) == np.signbit(rounded))[(x == 0) & ~np.isnan(rounded)].all()
     # As in PyTorch, a sigmoid is 0 once the exponential in it overflows.
     underflows = (rounded < limits.tiny) & (found < limits.tiny) if name == "sigmoid" else False
     assert error[~(special | underflows)].max() <= 4

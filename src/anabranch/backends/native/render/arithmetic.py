@@ -15,9 +15,14 @@ _ON_SIZES = {"wrap": "{0} >= 0 ? {0} : {0} + {1}", "inside": "(uint64_t){0} < {1
 _IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp", "erf_term": "erf"}
 _VECTOR_FUNCTIONS = {
     **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
-    **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term", "erf_term")},
+    **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term", "erf_term", "tan", "log2", "log1p")},
+    **{name: f"ab_{name}" for name in ("expm1", "sinh", "cosh", "asinh", "acosh", "atanh")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
+}
+_ON_FLOAT32_VECTORS = {
+    **{name: f"ab_{name}" for name in ("atan", "asin", "acos")},
+    **{name: f"v_{name}" for name in ("pow", "fmod", "mod", "floordiv")},
 }
 
 
@@ -86,6 +91,8 @@ def vector(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
         function = "-" if fn == "neg" else "~"
     elif dtype.is_float and fn in _VECTOR_FUNCTIONS:
         function = f"{_VECTOR_FUNCTIONS[fn]}_{name}"
+    elif dtype is DType.float32 and fn in _ON_FLOAT32_VECTORS:
+        function = f"{_ON_FLOAT32_VECTORS[fn]}_{name}"
     elif fn in ("abs", *_ORDER):
         function = f"v_{_ORDER.get(fn, fn)}_{name}"
     else:

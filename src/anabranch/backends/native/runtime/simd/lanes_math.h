@@ -102,29 +102,38 @@ AB_INLINE AB_VEC AB_TYPED(ab_tanh)(AB_VEC x) {
     return AB_TYPED(ab_copysign)(t / (t + 2), x);
 }
 
-AB_INLINE AB_VEC AB_TYPED(ab_log)(AB_VEC x) {
+/* For a positive x: finds the integer n and gives the r with log(x) = n log(2) + r. */
+AB_INLINE AB_VEC AB_TYPED(ab_log_parts)(AB_VEC x, AB_VEC *n) {
     typedef AB_TYPED(ab_bits) bits;
     AB_MASK subnormal = x < AB_BY_TYPE(0x1p-126f, 0x1p-1022);
     bits normal = (bits)AB_TYPED(ab_select)(subnormal, x * AB_BY_TYPE(0x1p23f, 0x1p52), x);
     /* x = 2^n (1 + f), with 1 + f between the roots of 1/2 and 2. */
     bits exponent = (normal + ((bits)AB_ALL(1) - (bits)AB_ALL(0.7071067811865476))) >> AB_FRACTION_BITS;
     AB_VEC f = (AB_VEC)(normal - (exponent << AB_FRACTION_BITS) + (bits)AB_ALL(1)) - 1;
-    AB_VEC n = (AB_VEC)(exponent + (bits)AB_ALL(AB_ROUNDER)) - (AB_ROUNDER + AB_EXPONENT_BIAS);
-    n -= (AB_VEC)(subnormal & (AB_MASK)AB_ALL(AB_FRACTION_BITS));
+    *n = (AB_VEC)(exponent + (bits)AB_ALL(AB_ROUNDER)) - (AB_ROUNDER + AB_EXPONENT_BIAS);
+    *n -= (AB_VEC)(subnormal & (AB_MASK)AB_ALL(AB_FRACTION_BITS));
 #if AB_WIDE
     AB_VEC s = f / (2 + f), z = s * s;
     AB_VEC rest =
         AB_POLYNOMIAL(z, 2 / 21., 2 / 19., 2 / 17., 2 / 15., 2 / 13., 2 / 11., 2 / 9., 2 / 7., 2 / 5., 2 / 3.);
-    AB_VEC result = AB_FMA(s, AB_FMA(rest, z, -f), f);
+    return AB_FMA(s, AB_FMA(rest, z, -f), f);
 #else
     AB_VEC rest = AB_POLYNOMIAL(f, 0.0696975398f, -0.114791881f, 0.116857959f, -0.124257767f, 0.142490327f,
                                 -0.166677983f, 0.200007163f, -0.24999997f, 0.333333312f, -0.5f);
-    AB_VEC result = AB_FMA(rest, f * f, f);
+    return AB_FMA(rest, f * f, f);
 #endif
-    result = AB_FMA(n, AB_ALL(AB_LN2_HIGH), AB_FMA(n, AB_ALL(AB_LN2_LOW), result));
+}
+
+/* A logarithm of x, given what it is if x is positive and finite. */
+AB_INLINE AB_VEC AB_TYPED(ab_log_with_ends)(AB_VEC x, AB_VEC result) {
     result = AB_TYPED(ab_select)(x < AB_ALL(__builtin_inf()), result, x);
     result = AB_TYPED(ab_select)(x == 0, AB_ALL(-__builtin_inf()), result);
     return AB_TYPED(ab_select)(x < 0, AB_ALL(__builtin_nan("")), result);
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_log)(AB_VEC x) {
+    AB_VEC n, r = AB_TYPED(ab_log_parts)(x, &n);
+    return AB_TYPED(ab_log_with_ends)(x, AB_FMA(n, AB_ALL(AB_LN2_HIGH), AB_FMA(n, AB_ALL(AB_LN2_LOW), r)));
 }
 
 AB_INLINE AB_VEC AB_TYPED(ab_erf)(AB_VEC x) {
@@ -157,19 +166,28 @@ AB_INLINE AB_VEC AB_TYPED(ab_erf_term)(AB_VEC x) {
 
 /* sin(x + turns * pi / 2) */
 AB_INLINE AB_VEC AB_TYPED(ab_wave)(AB_VEC x, int turns) {
-#if !AB_WIDE
-    if (__builtin_expect(!ab_mask_bits_f32(ab_abs_f32(x) > 8192), 1)) {
+    typedef AB_TYPED(ab_bits) bits;
+    if (__builtin_expect(!AB_TYPED(ab_mask_bits)(AB_TYPED(ab_abs)(x) > AB_BY_TYPE(8192, 1 << 20)), 1)) {
         AB_VEC rounded = AB_FMA(x, AB_ALL(0.6366197723675814), AB_ALL(AB_ROUNDER)), n = rounded - AB_ROUNDER, r = x;
         /* pi / 2 in parts, of which all but the last give exact products with n. */
-        const float parts[] = {0x1.92p+0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f};
+        const AB_REAL parts[] = {AB_BY_TYPE(0x1.92p+0f, 0x1.921fb544p0), AB_BY_TYPE(0x1.fb4p-12f, 0x1.0b4611a6p-34),
+                                 AB_BY_TYPE(0x1.444p-24f, 0x1.3198a2ep-69),
+                                 AB_BY_TYPE(0x1.68c234p-39f, 0x1.b839a252049c1p-104)};
         AB_UNROLL for (int i = 0; i < 4; i++) r = AB_FMA(n, AB_ALL(-parts[i]), r);
-        AB_VEC z = r * r, odd = AB_POLYNOMIAL(z, -0.000195868828f, 0.0083327436f, -0.166666646f);
+        AB_VEC z = r * r;
+#if AB_WIDE
+        AB_VEC odd = AB_POLYNOMIAL(z, 1 / 355687428096000., -1 / 1307674368000., 1 / 6227020800., -1 / 39916800.,
+                                   1 / 362880., -1 / 5040., 1 / 120., -1 / 6.);
+        AB_VEC even = AB_POLYNOMIAL(z, 1 / 20922789888000., -1 / 87178291200., 1 / 479001600., -1 / 3628800.,
+                                    1 / 40320., -1 / 720., 1 / 24., -0.5, 1);
+#else
+        AB_VEC odd = AB_POLYNOMIAL(z, -0.000195868828f, 0.0083327436f, -0.166666646f);
         AB_VEC even = AB_POLYNOMIAL(z, 2.45469318e-05f, -0.00138882984f, 0.0416666646f, -0.5f, 1);
-        ab_bits_f32 quarter = (ab_bits_f32)rounded + turns;
-        AB_VEC y = ab_select_f32((quarter & 1) != 0, even, r * AB_FMA(odd, z, AB_ALL(1)));
-        return ab_select_f32((x == 0) & -!turns, x, (AB_VEC)((ab_bits_f32)y ^ quarter >> 1 << 31));
-    }
 #endif
+        bits quarter = (bits)rounded + turns;
+        AB_VEC y = AB_TYPED(ab_select)((quarter & 1) != 0, even, r * AB_FMA(odd, z, AB_ALL(1)));
+        return AB_TYPED(ab_select)((x == 0) & -!turns, x, (AB_VEC)((bits)y ^ quarter >> 1 << AB_BY_TYPE(31, 63)));
+    }
     for (int i = 0; i < AB_WIDTH; i++) x[i] = turns ? __builtin_cos(x[i]) : __builtin_sin(x[i]);
     return x;
 }
@@ -192,6 +210,8 @@ AB_INLINE AB_VEC AB_TYPED(ab_atan2)(AB_VEC y, AB_VEC x) {
     return ab_copysign_f32(ab_select_f32((ab_mask_f32)x < 0, 3.14159265f - angle, angle), y);
 #endif
 }
+
+#include "lanes_derived.h"
 
 #undef AB_BY_TYPE
 #undef AB_FRACTION_BITS

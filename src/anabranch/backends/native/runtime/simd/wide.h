@@ -265,6 +265,7 @@ AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
 V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
 
 #include "wide_halves.h"
+#include "wide_powers.h"
 
 /* The same for floats and a constant step of 2 to 4, by way of whole vectors. No element in between is written. */
 AB_INLINE v_f32 v_load_close(const f32 *p, int step, int n) {
