@@ -53,6 +53,17 @@ def test_each_distribution_at_each_size(backend):
     same_draws(distributions, backend, *[(torch.rand(n, dtype=torch.float64),) for n in (15, 16, 17)])
 
 
+def test_long_draws_begin_anywhere_in_the_generators_state():
+    def draws(x, skipped, chance):
+        torch.rand(skipped)
+        return x.clone().bernoulli_(chance), torch.rand_like(x), x.clone().exponential_(3), torch.randn_like(x)
+
+    settings = [(0, 0.0), (1, 1.0), (111, 0.3), (619, 1e-3), (620, 0.5), (621, 2**-21)]
+    same_draws(
+        draws, "native", *[(torch.empty(256 * (3 + skipped % 2) + skipped), skipped, p) for skipped, p in settings]
+    )
+
+
 def test_this_build_of_pytorch_needs_no_call_back():
     assert all(map(twister.reproduces, twister._KINDS))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,6 +39,24 @@ def _geometry(space: int, kernel_size: Any, stride: Any, padding: Any, dilation:
     fits = all(0 <= margin <= size // 2 for margin, size in zip(padding, kernel, strict=True))
     require(fits, "pad should be non-negative, and at most half of the kernel size")
     return [kernel, stride, padding, dilation]
+
+
+def _is_global(x: Value, space: int, kernel_size: Any, padding: Any, dilation: Any = 1) -> bool:
+    """Whether the one window is the whole of a size that may change, as in `max_pool1d(x, x.size(2))`."""
+    kernel = [integer(each) for each in listed(kernel_size)]
+    kernel = kernel * space if len(kernel) == 1 else kernel
+    if len(kernel) != space or x.rank - space not in (1, 2) or all(isinstance(each, int) for each in kernel):
+        return False
+    is_plain = set(per_axis(padding, space)) == {0} and set(per_axis(dilation, space)) == {1}
+    return is_plain and all(surely(same(*pair)) for pair in zip(kernel, x.shape[-space:], strict=True))
+
+
+def _global_max(x: Value, with_indices: Any) -> Any:
+    floats(x)
+    require_elements(x)
+    rows = b.reshape(x, [*x.shape[:2], ops.product(x.shape[2:])])
+    found = [b.reshape(each, [*x.shape[:2], *[1] * (x.rank - 2)]) for each in ops.arg_reduce(rows, fn="max", axis=2)]
+    return tuple(found) if with_indices else found[0]
 
 
 def _count(size: Number, width: int, step: int, margin: int, gap: int, ceil_mode: Any) -> Number:
@@ -91,10 +110,18 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
 def _sums_by_convolution(x: Value, geometry: list[Ints]) -> Callable[[], Value] | None:
     """Where back ends have a quick and exact kernel for a depthwise convolution, one by ones sums the windows."""
     (kernel, stride, padding, dilation), channels = geometry, x.type.shape[1]
-    if x.dtype is not DType.float32 or x.device != "cpu" or x.rank > 4 or not isinstance(channels, int) or channels < 4:
+    if x.dtype is not DType.float32 or x.device != "cpu" or x.rank > 4:
         return None
-    ones = b.filled(x, 1, [channels, 1, *kernel])
-    return lambda: ops.conv(x, ones, stride=stride, padding=padding, dilation=dilation, groups=channels)
+    convolve = functools.partial(ops.conv, stride=stride, padding=padding, dilation=dilation)
+    if isinstance(channels, int) and channels >= 4:
+        return lambda: convolve(x, b.filled(x, 1, [channels, 1, *kernel]), groups=channels)
+
+    def plane_by_plane() -> Value:
+        planes = b.reshape(x, [x.size(0) * x.size(1), 1, *x.shape[2:]])
+        sums = convolve(planes, b.filled(x, 1, [1, 1, *kernel]), groups=1)
+        return b.reshape(sums, [*x.shape[:2], *sums.shape[2:]])
+
+    return plane_by_plane if stride[-1] == 1 else None
 
 
 def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad: Any, divisor: Any) -> Value:
@@ -131,6 +158,11 @@ def adaptive_average(x: Value, output_size: Any) -> Value:
     return x
 
 
+def _global_average(x: Value) -> Value:
+    require_elements(x)
+    return adaptive_average(x, 1)
+
+
 def _unpool(x: Value, indices: Value, output_size: Any) -> Value:
     require(
         indices.dtype is DType.int64 and same_shape(x.shape, indices.shape),
@@ -157,6 +189,8 @@ def _define(space: int) -> None:
         ceil_mode: Any = False,
         return_indices: Any = False,
     ) -> Any:
+        if stride is None and _is_global(x, space, kernel_size, padding, dilation):
+            return batched(x, space, lambda x: _global_max(x, return_indices))
         geometry = _geometry(space, kernel_size, stride, padding, dilation)
         found = batched(x, space, lambda x: _max_pool(x, geometry, ceil_mode, return_indices))
         if space == 1 and x.rank == 3 and isinstance(found, tuple):  # Eager has the 2-d kernel find the indices.
@@ -178,6 +212,8 @@ def _define(space: int) -> None:
         count_include_pad: Any = True,
         divisor_override: Any = None,
     ) -> Value:
+        if stride is None and divisor_override is None and _is_global(x, space, kernel_size, padding):
+            return batched(x, space, _global_average)
         geometry = _geometry(space, kernel_size, stride, padding, 1)
         return batched(x, space, lambda x: _avg_pool(x, geometry, ceil_mode, count_include_pad, divisor_override))
 

@@ -61,11 +61,10 @@ def _ranked(x: Value, axis: int, rank: Any, keepdim: Any) -> list[Value]:
     """The element of that rank along the axis, and its position. `rank` broadcasts, with size 1 on the axis."""
     row = b.with_axis(x)
     require(row.size(axis) > 0, f"Expected reduction dim {axis} to have non-zero size.", kind=IndexError)
-    order = order_of(row, axis)
     if is_tensor(rank):
-        places = b.gather(order, axis, b.expand(rank, b.replaced(row.shape, axis, 1)))
+        places = b.gather(order_of(row, axis), axis, b.expand(rank, b.replaced(row.shape, axis, 1)))
     else:
-        places = b.narrow(order, axis, rank, 1)
+        places = b.narrow(order_of(row, axis, rank + 1), axis, rank, 1)
     return [each if keepdim and x.rank else b.select(each, axis, 0) for each in (b.gather(row, axis, places), places)]
 
 

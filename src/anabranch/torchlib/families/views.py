@@ -380,14 +380,18 @@ view("linalg.diagonal")(lambda A, *, offset=0, dim1=-2, dim2=-1: diagonal(A, off
 @view("Tensor.unfold", "torch.unfold_copy")
 def unfold(x: Value, dimension: Any, size: Any, step: Any) -> Value:
     axis, size, step = axis_of(dimension, x.rank), integer(size), integer(step)
-    places = b.with_axis(places_of(x))
-    require((size >= 0) & (size <= places.size(axis)), "the size ", size, " of the window does not fit the dimension")
+    length = b.with_axis(x).size(axis)
+    require((size >= 0) & (size <= length), "the size ", size, " of the window does not fit the dimension")
     require(step > 0, "step is ", step, " but must be > 0")
     within = ops.iota(size, device=x.device)
     if not x.rank:
         return ops.gather_view(x, within)
-    starts = b.unsqueeze(ops.iota((x.size(axis) - size) // step + 1, device=x.device) * step, 1)
-    return ops.gather_view(x, b.move(b.take(places, axis, starts + within), axis + 1, x.rank))
+    places = within * ops.product(x.shape[axis + 1 :])
+    for other in range(x.rank):
+        count, apart = ((length - size) // step + 1, step) if other == axis else (x.size(other), 1)
+        stride = apart * ops.product(x.shape[other + 1 :])
+        places = places + b.along(ops.iota(count, device=x.device) * stride, other, x.rank + 1)
+    return ops.gather_view(x, places)
 
 
 def _require_row_major(x: Value, name: str) -> None:

@@ -38,6 +38,8 @@ class Plan:
         self.inner = {node: self._join(node.detail[1]) for node in self.nodes if node.kind == "reduce"}
         self.extents = {axis: size for loops in (self.axes, *reversed(self.inner.values())) for axis, size in loops}
         self.is_scattered = any(store.is_scattered for store in self.stores)
+        first = {axis for axis, _ in axes[: [*dict(axes)].index(self.axes[0][0]) + 1]} if axes else set()
+        self.may_split = bool(axes) and all(first <= store.apart for store in self.stores if store.is_scattered)
         self.has_vectors = all(node.dtype in target.vector_dtypes for node in self.nodes)
         self._bodies: dict[Expr, list[Expr]] = {}
         self._own_axes: dict[Expr, Var | None] = {}

@@ -133,6 +133,7 @@ class Store(Statement):
     is_scattered: bool = False  # In a kernel: addresses may repeat, so the order of the loops matters.
     stride: Size = 0  # For vectors: from one lane to the next.
     lanes: Expr | None = None
+    apart: frozenset[Var] = frozenset()  # Of a scattered one: the axes along which no address repeats.
 
     def operands(self) -> Iterable[Operand]:
         return Pointer(self.buffer, self.address), self.value, self.stride, self.lanes

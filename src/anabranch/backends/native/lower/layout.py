@@ -81,3 +81,11 @@ def inner_axis(x: Lazy) -> int | None:
     found = {next((axis for axis, step in enumerate(part.strides) if step in (1, 2)), None) for part in whole}
     axis = found.pop() if len(found) == 1 else None
     return axis if axis is not None and affine.expected(x.shape[axis]) >= _MANY_ROWS else None
+
+
+def steps_in_memory(x: Tensor) -> list[int]:
+    """The expected strides of the operand that varies along the most axes. They are 0 where nothing is known."""
+    axes = tensors.kernel_axes(len(x.shape))
+    loads = (node for node in expressions.walk([Reader()(x, [axis.size for axis in axes])]) if node.kind == "load")
+    rows = ([abs(affine.guess(affine.coefficient(load.address, axis))) for axis in axes] for load in loads)
+    return max(rows, key=lambda row: -row.count(0), default=[0] * len(axes))

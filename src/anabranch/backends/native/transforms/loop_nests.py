@@ -34,7 +34,7 @@ def as_launch(kernel: loops.Statement, plan: loops.Plan, splits: bool, program: 
     totals = [out.total for out in plan.outputs if isinstance(out, loops.Fold)]
     launch = loops.Launch(procedure, list(nest.parameters), totals, kernel.access.changes, **kernel.origin)
     launch.allocates, launch.cost = kernel.allocates, plan.cost()
-    launch.is_threaded, launch.is_timed = not plan.is_scattered, True
+    launch.is_threaded, launch.is_timed = plan.may_split or not plan.axes, True
     return launch
 
 

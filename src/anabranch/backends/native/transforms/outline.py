@@ -56,9 +56,7 @@ def _worth_sharing(plans: dict[loops.Statement, loops.Plan | None], target: Targ
     kernels = {
         each: plan for each, plan in plans.items() if plan and isinstance(each, loops.Kernel) and not each.is_short
     }
-    work: dict[loops.Statement, float | None] = {
-        each: _time(plan) for each, plan in kernels.items() if plan.axes and not plan.is_scattered
-    }
+    work: dict[loops.Statement, float | None] = {each: _time(plan) for each, plan in kernels.items() if plan.may_split}
     gains = {each: time - target.thread_hand_off for each, time in work.items() if time is not None}
     shared = {each for each in work if gains.get(each, 0) >= 0}
     fresh = {buffer: buffer.size for each in plans for buffer in each.allocates if isinstance(buffer.size, int)}

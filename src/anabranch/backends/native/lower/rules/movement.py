@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from anabranch.backends.native import loops
 from anabranch.backends.native.loops import Expr, Size, Var, affine, apply, expressions, routines
-from anabranch.backends.native.lower import tensors
+from anabranch.backends.native.lower import layout, tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.tensors import Index, Lazy, Reader, Stored, Tensor
 from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
 from anabranch.passes import masked_updates
 
-_FEW_ENDS, _QUICK_TO_TRANSPOSE = 4, 1 << 16
+_FEW_ENDS, _WORTH_ORDERING, _QUICK_TO_TRANSPOSE = 4, 1 << 12, 1 << 16
 OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
 
 
@@ -229,20 +230,47 @@ def _index(low: Lowering, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     return Lazy(x.dtype, shape, lambda read, at: read(x, pick(read, at)), [x, *checked], 1)
 
 
+def _order_for_scatter(base: Tensor, value: Tensor, indexed: int) -> list[int]:
+    """The axes of the result in memory, from the outermost. It lies as the base does, or else as the value."""
+    base, axes = tensors.current(base), list(range(len(base.shape)))
+    if indexed == len(axes) or affine.guess(affine.product(value.shape)) < _WORTH_ORDERING:
+        return axes
+    if isinstance(base, Stored):
+        order = sorted(axes, key=lambda axis: -affine.guess(base.strides[axis]))
+        moved = tensors.permuted(base, order)
+        return order if not base.is_dense and isinstance(moved, Stored) and moved.is_dense else axes
+    steps, common = layout.steps_in_memory(value), len(value.shape) - len(axes) + indexed
+    step_of = dict(zip(axes[indexed:], steps[common:], strict=True))
+    outer = [axis for axis in step_of if step_of[axis] > max(steps[:common], default=0) > 0]
+    return [*sorted(outer, key=lambda axis: -step_of[axis]), *(axis for axis in axes if axis not in outer)]
+
+
 @rule("index_put")
 def _index_put(low: Lowering, node: Node, base: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
     common = low.broadcast_shape([index.shape for index in indices], INDEX_ERRORS[node.attrs["error"]])
-    shape = (*common, *base.shape[len(indices) :])
-    low.stretched(value, shape, check=True)
-    made, (value, *checked) = _writable(low, node, base, value, *_checked_indices(low, node, base.shape, indices)[1])
+    shape, indexed = (*common, *base.shape[len(indices) :]), len(indices)
+    order = _order_for_scatter(base, low.stretched(value, shape, check=True), indexed)
+    checked = _checked_indices(low, node, base.shape, indices)[1]
+    is_moved = order != sorted(order)
+    memory, (value, *checked) = _writable(
+        low, node, tensors.permuted(base, order) if is_moved else base, value, *checked
+    )
+    made = tensors.permuted(memory, [order.index(axis) for axis in range(len(order))]) if is_moved else memory
+    assert isinstance(made, Stored)
     value, pick = low.stretched(value, shape), _picker(low, common, checked)
+    # The loops follow the memory. Those over the indices keep their order, which decides among equal places.
+    outer = [axis - indexed + len(common) for axis in itertools.takewhile(lambda axis: axis >= indexed, order)]
+    nest = [*outer, *(axis for axis in range(len(shape)) if axis not in outer)]
 
-    def build(read: Reader, at: Index) -> list[loops.Output]:
-        address = made.address(pick(read, at))
-        return [loops.Store(made.buffer, address, read(value, at), node.attrs["combine"], is_scattered=True)]
+    def build(read: Reader, counters: Index) -> list[loops.Output]:
+        at = tuple(counters[nest.index(axis)] for axis in range(len(shape)))
+        place = pick(read, at)
+        store = loops.Store(made.buffer, made.address(place), read(value, at), node.attrs["combine"], is_scattered=True)
+        store.apart = frozenset().union(*(expressions.axes_of(counter) for counter in at if counter in place))
+        return [store]
 
     if 0 not in shape:
-        low.launch(shape, build)
+        low.launch([shape[axis] for axis in nest], build)
     return made
 
 

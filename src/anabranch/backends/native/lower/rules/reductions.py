@@ -209,30 +209,39 @@ def _around(shape: Index, axis: int) -> list[Size]:
     return [affine.product(shape[:axis]), shape[axis], affine.product(shape[axis + 1 :])]
 
 
-def _scan_procedure(program: loops.Program, fn: str, dtype: DType) -> loops.Procedure:
-    """Along the middle axis of a dense tensor. Floats are accumulated in float64."""
+def _scan_procedure(program: loops.Program, fn: str, dtype: DType, has_columns: bool) -> loops.Procedure:
+    """Along the middle axis of a dense tensor, with a column in each lane. Floats are accumulated in float64."""
     source, result = program.parameter(0, dtype), program.parameter(1, dtype)
     wide = DType.float64 if dtype.is_float else dtype
     outer, length, inner = map(Var, ("outer", "length", "inner"))
     row, column, step = map(expressions.axis, ("row", "column", "step"))
-    at = (row.size * length.size + step.size) * inner.size + column.size
-    total, new = Var("total", wide), Var("t0", wide)
-    each: Block = [
-        loops.Let(new, expressions.cast(expressions.load(source, at), wide)),
-        loops.Assign([(total, apply(expressions.COMBINATIONS[fn], new, total))]),
-        loops.Store(result, at, expressions.cast(total, dtype)),
-    ]
-    along: Block = [loops.Let(total, expressions.identity(fn, wide)), loops.For(step, 0, length.size, each)]
-    body: Block = [loops.For(row, 0, outer.size, [loops.For(column, 0, inner.size, along)])]
-    return program.add(loops.Procedure([source, result, outer, length, inner], body))
+    at = row.size * length.size + step.size
+    at = at * inner.size + column.size if has_columns else at
+    total, new = Var("total", wide), Var("t0", dtype)
+    each: Block = [loops.Fold(total, fn, new), loops.Store(result, at, total)]
+    if wide is not dtype:
+        widened, narrowed = Var("t1", wide), Var("t2", dtype)
+        each = [loops.Let(widened, expressions.cast(new, wide)), loops.Fold(total, fn, widened)]
+        each += [loops.Let(narrowed, expressions.cast(total, dtype)), loops.Store(result, at, narrowed)]
+    each.insert(0, loops.Let(new, expressions.load(source, at)))
+    body: Block = [loops.Reduce([loops.Accumulator(fn, total)], [loops.For(step, 0, length.size, each)])]
+    if has_columns:
+        plan = loops.LoopPlan(inner.size, vectorise=dtype in program.target.vector_dtypes)
+        body = [loops.For(column, 0, inner.size, body, plan)]
+    rows = loops.For(
+        row, loops.LOW.size, loops.HIGH.size, body, loops.LoopPlan(outer.size, jam=1 if has_columns else 4)
+    )
+    split = loops.Split(outer.size, 4, expressions.from_size(outer.size * length.size * inner.size))
+    return program.add(loops.Procedure([source, result, outer, length, inner], [rows], split=split))
 
 
 @rule("scan")
 def _scan(low: Lowering, node: Node, x: Tensor) -> Tensor:
-    source, made = low.dense(x), low.empty(x.dtype, x.shape)
-    arguments: list[loops.Operand] = [source.pointer, made.pointer, *_around(x.shape, node.attrs["axis"])]
-    procedure, cost = _scan_procedure(low.program, node.attrs["fn"], x.dtype), affine.guess(affine.product(x.shape))
-    low.add(loops.Launch(procedure, arguments, allocates=[made.buffer], is_timed=True, cost=cost))
+    source, made, sizes = low.dense(x), low.empty(x.dtype, x.shape), _around(x.shape, node.attrs["axis"])
+    procedure = _scan_procedure(low.program, node.attrs["fn"], x.dtype, sizes[-1] != 1)
+    arguments: list[loops.Operand] = [source.pointer, made.pointer, *sizes]
+    cost = affine.guess(affine.product(x.shape))
+    low.add(loops.Launch(procedure, arguments, allocates=[made.buffer], is_timed=True, is_threaded=True, cost=cost))
     return made
 
 

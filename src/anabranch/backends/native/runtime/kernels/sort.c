@@ -60,6 +60,25 @@ static item *radix_sort(item *items, item *spare, int64_t count) {
     return items;
 }
 
+/* Moves to the front, in their order, items among which are the first `count`. Gives how many those are. */
+static int64_t shortlist(item *items, int64_t length, int64_t count) {
+    uint64_t least = UINT64_MAX, most = 0;
+    for (int64_t i = 0; i < length; i++) {
+        least = items[i].key < least ? items[i].key : least;
+        most = items[i].key > most ? items[i].key : most;
+    }
+    int shift = (most - least) >> 8 ? 56 - __builtin_clzll(most - least) : 0;
+    int64_t sizes[256] = {0}, kept = 0;
+    uint64_t last = 0;
+    for (int64_t i = 0; i < length; i++) sizes[(items[i].key - least) >> shift]++;
+    for (int64_t total = sizes[0]; total < count;) total += sizes[++last];
+    for (int64_t i = 0; i < length; i++) {
+        item next = items[i];
+        items[kept] = next, kept += (next.key - least) >> shift <= last;
+    }
+    return kept;
+}
+
 /* The first place from `at` on whose vector of floats may have one that comes before `last`. */
 static int64_t skip_later(const float *x, int64_t at, int64_t length, float last, int descending) {
     for (; at + AB_LANES_f32 < length; at += AB_LANES_f32) {
@@ -88,6 +107,7 @@ static void sort_line(const plan *p, int64_t line, item *items) {
             items[place] = next;
         }
     }
+    if (count > FEW && 3 * count < 2 * length) length = shortlist(items, length, count);
     if (count > FEW) items = radix_sort(items, items + length, length);
     int64_t *to = p->positions + line / inner * count * inner + line % inner;
     for (int64_t i = 0; i < count; i++) to[i * inner] = items[i].position;

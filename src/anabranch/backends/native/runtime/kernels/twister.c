@@ -10,9 +10,10 @@
 #include <string.h>
 
 #include "rejection.h"
-#include "vector.h"
+#include "wide.h"
 
-enum { WORDS = 624, SHIFT = 397, BLOCK = 16, HALF_BLOCK = BLOCK / 2 };
+enum { WORDS = 624, SHIFT = 397, BLOCK = 16, HALF_BLOCK = BLOCK / 2, LANES = AB_LANES_f32, BATCH = 256 };
+typedef uint32_t lanes __attribute__((vector_size(AB_VECTOR_BYTES), aligned(4)));
 #define TWO_PI 6.283185307179586
 
 /* `at::CPUGeneratorImpl`. */
@@ -56,25 +57,21 @@ int ab_twister_matches(const twister *g, const saved_state *state) {
     return g->has_normal == state->has_normal && (!g->has_normal || g->normal == state->normal);
 }
 
-static inline uint32_t twisted(uint32_t word, uint32_t following, uint32_t far) {
-    return far ^ ((word & 0x80000000u) | (following & 0x7FFFFFFFu)) >> 1 ^ (-(following & 1) & 0x9908B0DFu);
+/* These take words, or vectors of them. */
+#define TWISTED(word, following, far)                                                                                \
+    ((far) ^ (((word) & 0x80000000u) | ((following) & 0x7FFFFFFFu)) >> 1 ^ (-((following) & 1) & 0x9908B0DFu))
+#define TEMPER(y) (y ^= y >> 11, y ^= y << 7 & 0x9D2C5680u, y ^= y << 15 & 0xEFC60000u, y ^= y >> 18)
+
+static void twist_range(uint32_t *words, int at, int end, int reach) {
+    for (; at + LANES <= end; at += LANES)
+        *(lanes *)(words + at) = TWISTED(*(lanes *)(words + at), *(lanes *)(words + at + 1), *(lanes *)(words + at + reach));
+    for (; at < end; at++) words[at] = TWISTED(words[at], words[at + 1], words[at + reach]);
 }
 
 static void twist(uint32_t *words) {
-    typedef uint32_t four __attribute__((vector_size(16), aligned(4)));
-    int i = 0;
-    while (i < WORDS) {
-        int far = i < WORDS - SHIFT ? i + SHIFT : i + SHIFT - WORDS;
-        if (i + 4 < WORDS && far + 4 <= WORDS) {
-            four *here = (four *)(words + i), following = *(four *)(words + i + 1);
-            four mixed = (*here & 0x80000000u) | (following & 0x7FFFFFFFu);
-            *here = *(four *)(words + far) ^ mixed >> 1 ^ (-(following & 1) & 0x9908B0DFu);
-            i += 4;
-        } else {
-            words[i] = twisted(words[i], words[(i + 1) % WORDS], words[far]);
-            i++;
-        }
-    }
+    twist_range(words, 0, WORDS - SHIFT, SHIFT);
+    twist_range(words, WORDS - SHIFT, WORDS - 1, SHIFT - WORDS);
+    words[WORDS - 1] = TWISTED(words[WORDS - 1], words[0], words[SHIFT - 1]);
 }
 
 /* The generator's position, kept in registers for the length of one draw. */
@@ -87,10 +84,19 @@ typedef struct {
 AB_INLINE uint32_t next32(stream *s) {
     if (__builtin_expect(--s->left == 0, 0)) twist(s->words), s->left = WORDS, s->next = 0;
     uint32_t y = s->words[s->next++];
-    y ^= y >> 11;
-    y ^= y << 7 & 0x9D2C5680u;
-    y ^= y << 15 & 0xEFC60000u;
-    return y ^ y >> 18;
+    return TEMPER(y);
+}
+
+/* The next words, for a long draw. */
+static void next_words(stream *s, uint32_t *to, int count) {
+    while (count) {
+        if (s->left == 1) twist(s->words), s->left = WORDS + 1, s->next = 0;
+        int taken = count < s->left ? count : s->left - 1, at = 0;
+        const uint32_t *from = s->words + s->next;
+        for (lanes y; at + LANES <= taken; at += LANES) y = *(lanes *)(from + at), *(lanes *)(to + at) = TEMPER(y);
+        for (uint32_t y; at < taken; at++) y = from[at], to[at] = TEMPER(y);
+        s->left -= taken, s->next += taken, to += taken, count -= taken;
+    }
 }
 
 AB_INLINE uint64_t next64(stream *s) {
@@ -109,9 +115,48 @@ AB_INLINE double next_double(stream *s) { return (int64_t)(next64(s) & ((1ull <<
 #define SCALED(x, scale, shift) ((x) * (scale) + (shift))
 #endif
 
+/* The whole batches of a draw of float32, on vectors. Gives the number of elements that it has filled. */
+static int64_t fill_batches(stream *s, int kind, float *y, int64_t count, double a) {
+    int is_wide = kind != AB_UNIFORM; /* It takes a double for each element, whose high word comes first. */
+    uint64_t limit = kind == AB_BERNOULLI ? ceil(a * 0x1p53) : 0;
+    uint32_t words[2 * BATCH];
+    for (int64_t done = 0; done + BATCH <= count; done += BATCH) {
+        next_words(s, words, BATCH << is_wide);
+        for (int at = 0; at < BATCH; at += LANES, y += LANES) {
+            lanes *pair = (lanes *)(words + (at << is_wide));
+            if (kind == AB_UNIFORM) {
+                ab_store_f32(y, __builtin_convertvector((ab_mask_f32)(*pair & 0xFFFFFF), ab_vec_f32) * 0x1p-24f);
+                continue;
+            }
+            lanes high = (lanes)ab_evens_f32((ab_vec_f32)pair[0], (ab_vec_f32)pair[1]) & 0x1FFFFF;
+            lanes low = (lanes)ab_odds_f32((ab_vec_f32)pair[0], (ab_vec_f32)pair[1]);
+            if (kind == AB_BERNOULLI) {
+                uint32_t top = limit >> 32, bottom = limit;
+                ab_mask_f32 is_hit = (high < top) | ((high == top) & (low < bottom));
+                ab_store_f32(y, ab_select_f32(is_hit, ab_splat_f32(1), ab_splat_f32(0)));
+                continue;
+            }
+            v_f64 upper = v_f64_i32((v_i32)high), lower = v_f64_i32((v_i32)(low ^ 0x80000000u));
+            v_f64 logs = {ab_log1p_f64((upper.low * 0x1p32 + (lower.low + 0x1p31)) * -0x1p-53),
+                          ab_log1p_f64((upper.high * 0x1p32 + (lower.high + 0x1p31)) * -0x1p-53)};
+            ab_store_f32(y, v_f32_f64((v_f64){-1 / a * logs.low, -1 / a * logs.high}));
+        }
+    }
+    return count / BATCH * BATCH;
+}
+
+/* It works on a copy of the stream, which the rest of the draw can then keep in registers. */
+AB_INLINE int64_t fill_in_bulk(stream *s, int kind, const ab_draw *d) {
+    if (d->element != AB_ELEMENT_F32 || d->count < BATCH) return 0;
+    stream copy = *s;
+    int64_t done = fill_batches(&copy, kind, d->y, d->count, d->a);
+    return *s = copy, done;
+}
+
 #define FILL_UNIFORM(type, next)                                                                                       \
-    for (int64_t i = 0; i < d->count; i++) {                                                                           \
-        type low = d->a, high = d->b, fraction = next(s), value = SCALED(fraction, high - low, low);                   \
+    for (int64_t i = 0, drawn = fill_in_bulk(s, AB_UNIFORM, d); i < d->count; i++) {                                 \
+        type low = d->a, high = d->b, fraction = i < drawn ? ((type *)d->y)[i] : next(s);                              \
+        type value = SCALED(fraction, high - low, low);                                                                \
         ((type *)d->y)[i] = excludes_bound && value == high ? low : value;                                             \
     }
 
@@ -162,7 +207,8 @@ static void normalise_block(const ab_draw *d, int64_t start) {
 
 AB_INLINE void fill_fractions(stream *s, const ab_draw *d, int64_t start) {
     if (d->element == AB_ELEMENT_F32)
-        for (int64_t i = start; i < d->count; i++) ((float *)d->y)[i] = next_float(s);
+        for (int64_t i = start ? start : fill_in_bulk(s, AB_UNIFORM, d); i < d->count; i++)
+            ((float *)d->y)[i] = next_float(s);
     else
         for (int64_t i = start; i < d->count; i++) ((double *)d->y)[i] = next_double(s);
 }
@@ -271,10 +317,12 @@ int ab_twister_fill(const ab_sampler *sampler, const ab_draw *draw) {
         else fill_normal_serially(&s, g, &d);
         break;
     case AB_EXPONENTIAL:
-        for (int64_t i = 0; i < d.count; i++) ab_put_real(d.element, d.y, i, -1 / d.a * log1p(-next_double(&s)));
+        for (int64_t i = fill_in_bulk(&s, d.kind, &d); i < d.count; i++)
+            ab_put_real(d.element, d.y, i, -1 / d.a * log1p(-next_double(&s)));
         break;
     case AB_BERNOULLI:
-        for (int64_t i = 0; i < d.count; i++) ab_put_integer(d.element, d.y, i, next_double(&s) < d.a);
+        for (int64_t i = fill_in_bulk(&s, d.kind, &d); i < d.count; i++)
+            ab_put_integer(d.element, d.y, i, next_double(&s) < d.a);
         break;
     case AB_INTEGER: failed = fill_integers(&s, &d); break;
     case AB_GAMMA:
