@@ -38,6 +38,12 @@ def _clusters(arrays: Any, inputs: Sequence[Any], places: Collection[int]) -> li
     return groups
 
 
+def _are_apart(arrays: Any, values: list[Any]) -> bool:
+    """A quick test for the usual call."""
+    spans = sorted(map(arrays.span, leaves(values)))
+    return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+
+
 def _is_channels_last(arrays: Any, x: Any) -> bool:
     """The comparison only saves time."""
     steps = arrays.strides(x)
@@ -69,11 +75,14 @@ class Variants:
 
     def adapt(self, arrays: Any, inputs: Sequence[Any]) -> tuple[Variant, list[Any]] | None:
         """The variant that this call needs and the inputs for that, or None if the module itself serves."""
-        strided = [place for place in self.watched if not all(map(arrays.is_contiguous, leaves(inputs[place])))]
+        is_dense = all(map(arrays.is_contiguous, leaves([inputs[place] for place in self.watched])))
+        suspects = () if is_dense else self.watched
+        strided = [place for place in suspects if not all(map(arrays.is_contiguous, leaves(inputs[place])))]
         for place in self.images:
             if place not in strided and any(_is_channels_last(arrays, x) for x in leaves(inputs[place])):
                 strided.append(place)
-        shared = self._overlapping(arrays, inputs, set()) if self.written else set()
+        may_overlap = self.written and not _are_apart(arrays, [inputs[place] for place in self.inputs])
+        shared = self._overlapping(arrays, inputs, set()) if may_overlap else set()
         if not strided and not shared:
             return None
         orders = {place: _order(arrays, next(leaves(inputs[place]))) for place in {*strided, *shared}}

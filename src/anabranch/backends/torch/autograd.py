@@ -63,6 +63,14 @@ def _fresh(value: Any) -> Any:
     return (value.detach() if value.requires_grad else value).clone(memory_format=torch.contiguous_format)
 
 
+def _apart_from(results: list[Any], inputs: list[Any]) -> list[Any]:
+    """For results of native code, each of which has memory of its own unless it is one of the inputs."""
+    taken = set(map(id, all_leaves(inputs)))
+    if taken.isdisjoint(map(id, all_leaves(results))):
+        return results
+    return map_all(lambda x: _fresh(x) if id(x) in taken else x, results)
+
+
 def _without_graph(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
 
@@ -178,15 +186,16 @@ class _Differentiable:
         # What the run saves must not keep an earlier graph alive.
         given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
         for place in self.parts.inputs:
-            given[place] = map_all(_without_graph, given[place])
+            if type(x := given[place]) is list or not (x is None or x.is_leaf):
+                given[place] = map_all(_without_graph, x)
         if self.calls_python:
             with owning(graphs):
                 found = self.forward(given, commit)
         else:
             found = self.forward(given, commit)
-        # The caller may change a result in place without harm to a residual. Native results are new, or are inputs.
-        taken = set(map(id, all_leaves(given))) if self.is_native else None
-        results = map_all(lambda x: _fresh(x) if taken is None or id(x) in taken else x, list(found[: self.results]))
+        # The caller may change a result in place without harm to a residual.
+        results = list(found[: self.results])
+        results = _apart_from(results, given) if self.is_native else map_all(_fresh, results)
         private.SET_GRAD_ENABLED(True)
         self.give_history(results, _Edges(self, inputs), found, _Run(self, given, found, results, graphs))
         return results
@@ -271,6 +280,7 @@ class _Run:
         adjoints = self.adjoints(seeds, replaced)
         sparse: dict[int, list[Tensor]] = defaultdict(list)
         found: Sequence[Any]
+        given: list[Any] = []
         if adjoints is None:
             nothing = [value for depth in parts.inputs.values() for value in encode(None, depth)]
             found = nothing + encode([None] * self.taps, 1) * len(program.traced.probes)
@@ -279,14 +289,17 @@ class _Run:
         else:
             rest = iter(residuals)
             given = [next(rest) if tensor else x for x, tensor in zip(self.others, program.is_tensor, strict=True)]
+            given += adjoints
             if program.calls_python:
                 with collecting_sparse(sparse):
-                    found = program.backward([*given, *adjoints])
+                    found = program.backward(given)
             else:
-                found = program.backward([*given, *adjoints])
+                found = program.backward(given)
         end = len(found) - 3 * len(program.traced.probes)
         gradients = self.decoded(found[:end])
-        if not torch.is_grad_enabled():
+        if given and hasattr(program.backward, "hold"):
+            gradients = _apart_from(gradients, given)
+        elif not torch.is_grad_enabled():
             others = [*seeds.values(), *(replaced or {}).values()]
             gradients = map_all(_fresh, gradients) if program.has_custom else _unshared(gradients, others)
         for place, terms in sparse.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from anabranch.backends.torch import other_tools, tape  # noqa: F401
 from anabranch.errors import InputError
 from anabranch.ir import TensorType
 from anabranch.ir.interface.arrays import to_array
-from anabranch.ir.interface.nested import map_all
+from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
@@ -82,8 +81,8 @@ def with_history_of(alias: Tensor, computed: Tensor, detached: bool) -> Tensor:
 
 def lead_to_aliases(results: list[Any]) -> list[Any]:
     """The last step for the results of a call that records gradients."""
-    lead = functools.cache(tape.lead_to_aliases)  # A tensor that is returned twice stays one.
-    return map_all(lambda x: lead(x) if isinstance(x, Tensor) else x, results)
+    led = {id(x): tape.lead_to_aliases(x) for x in leaves(results)}  # A tensor that is returned twice stays one.
+    return mapped(lambda x: led[id(x)], results)
 
 
 def unrecorded_view(x: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ def leaves(value: Any) -> Iterator[Any]:
     """Its tensors, or arrays, in order."""
     if type(value) is list:
         for item in value:
-            yield from leaves(item)
+            if type(item) is list:
+                yield from leaves(item)
+            elif item is not None and not isinstance(item, (int, float)):
+                yield item
     elif value is not None and not isinstance(value, (int, float)):
         yield value
 

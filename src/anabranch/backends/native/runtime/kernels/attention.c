@@ -35,35 +35,40 @@ static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 score
     return ab_select_f32(kept, scores, ab_splat_f32(-__builtin_inff()));
 }
 
-/* Turn a row of scores into weights. The first `seen` count, and it has room for `keys` in whole vectors.
- * For values of half precision, the weights are rounded to that before they are normalised, as in PyTorch's kernel. */
-static void soften(const ab_attention *a, int element, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
+/* Scale and mask a vector of scores where it lies. Lanes past `count` become the lowest. */
+AB_INLINE ab_vec_f32 prepare(const ab_attention *a, float *row, int64_t at, int count, int64_t mask_at) {
+    ab_vec_f32 scores = ab_load_part_f32(row + at, count, 0) * a->scale;
+    if (a->mask.data) scores = apply_mask(a, mask_at + at * a->mask.strides[3], scores, count);
+    if (count < LANES) scores = ab_select_f32(ab_first_lanes_f32(count), scores, ab_splat_f32(-__builtin_inff()));
+    return ab_store_f32(row + at, scores), scores;
+}
+
+/* Turn a row of scores into weights, and give the factor that normalises them. The first `seen` count, and the row has
+ * room for `keys` in whole vectors. For values of half precision the weights are rounded to that, as in PyTorch. */
+static float soften(const ab_attention *restrict a, int element, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
     const ab_vec_f32 lowest = ab_splat_f32(-__builtin_inff());
-    ab_vec_f32 peaks = lowest, sums = ab_splat_f32(0);
-    for (int64_t j = 0; j < seen; j += LANES) {
-        int count = ab_least(LANES, seen - j);
-        ab_vec_f32 scores = ab_load_part_f32(row + j, count, 0) * a->scale;
-        if (a->mask.data) scores = apply_mask(a, mask_at + j * a->mask.strides[3], scores, count);
-        scores = ab_select_f32(ab_first_lanes_f32(count), scores, lowest);
-        peaks = ab_max_f32(scores, peaks);
-        ab_store_f32(row + j, scores);
+    ab_vec_f32 peaks = lowest, others = lowest, sums = ab_splat_f32(0);
+    int64_t j = 0;
+    for (; j + 2 * LANES <= seen; j += 2 * LANES) { /* A NaN is lost here, and comes back in the sum. */
+        peaks = ab_larger_f32(prepare(a, row, j, LANES, mask_at), peaks);
+        others = ab_larger_f32(prepare(a, row, j + LANES, LANES, mask_at), others);
     }
-    float peak = ab_fold_max_f32(peaks);
-    if (a->mask.data && peak == lowest[0]) seen = 0;
-    for (int64_t j = 0; j < seen; j += LANES) {
+    for (; j < seen; j += LANES) peaks = ab_larger_f32(prepare(a, row, j, ab_least(LANES, seen - j), mask_at), peaks);
+    float peak = ab_fold_max_f32(ab_larger_f32(peaks, others));
+    if (a->mask.data && peak == lowest[0]) peak = 0; /* A row that is masked whole gives zeros. */
+    for (j = 0; j < seen; j += LANES) {
         /* A weight below 1e-37 becomes 0: many processors are very slow on subnormal numbers. */
-        ab_vec_f32 shifted = ab_load_f32(row + j) - peak;
-        ab_mask_f32 vanishes = shifted < -85;
-        ab_vec_f32 powers = ab_exp_f32(ab_select_f32(vanishes, ab_splat_f32(0), shifted));
-        powers = ab_select_f32(vanishes, ab_splat_f32(0), powers);
+        ab_vec_f32 shifted = ab_load_f32(row + j) - peak, powers = ab_larger_f32(ab_splat_f32(-85), shifted);
+        powers = element == AB_ELEMENT_F32 ? ab_exp_term_f32(powers) : ab_exp_f32(powers);
+        powers = ab_select_f32(shifted < -85, ab_splat_f32(0), powers);
         sums += powers;
         if (element == AB_ELEMENT_BF16) powers = v_bf16_f32(powers).wide;
         if (element == AB_ELEMENT_F16) powers = v_f16_f32(powers).wide;
         ab_store_f32(row + j, powers);
     }
-    float share = 1 / ab_fold_sum_f32(sums);
-    for (int64_t j = 0; j < keys; j += LANES)
-        ab_store_f32(row + j, j < seen ? ab_load_f32(row + j) * share : ab_splat_f32(0));
+    for (; j < keys; j += LANES) ab_store_f32(row + j, ab_splat_f32(0));
+    float total = ab_fold_sum_f32(sums);
+    return total == 0 ? 0 : 1 / total;
 }
 
 static void attend(void *context, int64_t chunk) {
@@ -87,10 +92,12 @@ static void attend(void *context, int64_t chunk) {
         p->out_of_memory = 1;
         return;
     }
+    float shares[BLOCK];
     for (int64_t i = first; i < first + rows; i++)
-        soften(a, p->cache.element, scores + (i - first) * width, a->causal ? ab_least(keys, i + 1) : keys, keys,
-               offset(a->mask.strides, batch, head, i));
+        shares[i - first] = soften(a, p->cache.element, scores + (i - first) * width,
+                                   a->causal ? ab_least(keys, i + 1) : keys, keys, offset(a->mask.strides, batch, head, i));
     if (p->cache.multiply(&mix)) p->out_of_memory = 1;
+    else ab_finish_f32(&(ab_epilogue){.scale = shares}, mix.c, mix.c_row, rows, a->values);
 }
 
 int ab_attend(const ab_attention *a, const ab_cache *cache) {
