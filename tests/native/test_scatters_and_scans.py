@@ -79,7 +79,8 @@ def test_a_large_selection_is_the_start_of_a_stable_sort(largest):
 
 def test_a_window_as_large_as_its_tensor_serves_every_size():
     def pooled(x):
-        rows, (_, places) = x.flatten(2), F.max_pool2d(x, x.shape[2:], return_indices=True)
-        return F.max_pool1d(rows, rows.size(2)) + (F.avg_pool2d(x, x.size()[2:]) + places)[..., 0]
+        rows, (height, width) = x.flatten(2), x.shape[2:]
+        strips = F.max_pool2d(x, (height, 1)) + F.avg_pool2d(x, (1, width), 1)
+        return strips + F.max_pool1d(rows, rows.size(2))[..., None] + F.avg_pool2d(x, x.size()[2:], x.size()[2:])
 
     assert agree(pooled, *([torch.randn(2, 3, n, n + 2)] for n in (3, 4, 9))).captures == 1

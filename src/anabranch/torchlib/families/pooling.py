@@ -41,22 +41,38 @@ def _geometry(space: int, kernel_size: Any, stride: Any, padding: Any, dilation:
     return [kernel, stride, padding, dilation]
 
 
-def _is_global(x: Value, space: int, kernel_size: Any, padding: Any, dilation: Any = 1) -> bool:
-    """Whether the one window is the whole of a size that may change, as in `max_pool1d(x, x.size(2))`."""
-    kernel = [integer(each) for each in listed(kernel_size)]
-    kernel = kernel * space if len(kernel) == 1 else kernel
-    if len(kernel) != space or x.rank - space not in (1, 2) or all(isinstance(each, int) for each in kernel):
-        return False
-    is_plain = set(per_axis(padding, space)) == {0} and set(per_axis(dilation, space)) == {1}
-    return is_plain and all(surely(same(*pair)) for pair in zip(kernel, x.shape[-space:], strict=True))
+def _whole_axes(x: Value, space: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[int]:
+    """The axes of a batch that one window spans, as in `max_pool1d(x, x.size(2))`, if it leaves all others as they are.
+
+    Other kernels must be constants, so each new size of those is captured anew.
+    """
+    stride = kernel_size if stride is None or not listed(stride) else stride
+    kernel, steps = ([integer(each) for each in listed(given)] for given in (kernel_size, stride))
+    kernel, steps = (each * space if len(each) == 1 else each for each in (kernel, steps))
+    if not len(kernel) == len(steps) == space or x.rank - space not in (1, 2) or all(type(n) is int for n in kernel):
+        return []
+    whole = [axis for axis in range(space) if surely(same(kernel[axis], x.size(x.rank - space + axis)))]
+    others = [each[axis] for each in (kernel, steps) for axis in range(space) if axis not in whole]
+    if not all(surely(same(each, 1)) for each in others) or any(per_axis(padding, space)):
+        return []
+    for step in steps:
+        require(step > 0, "stride should be greater than zero")
+    return [axis + 2 for axis in whole] if set(per_axis(dilation, space)) == {1} else []
 
 
-def _global_max(x: Value, with_indices: Any) -> Any:
+def _largest_of_whole(x: Value, axes: Sequence[int]) -> Value:
+    """The last axis first, so that ties go as in eager."""
     floats(x)
     require_elements(x)
-    rows = b.reshape(x, [*x.shape[:2], ops.product(x.shape[2:])])
-    found = [b.reshape(each, [*x.shape[:2], *[1] * (x.rank - 2)]) for each in ops.arg_reduce(rows, fn="max", axis=2)]
-    return tuple(found) if with_indices else found[0]
+    for axis in reversed(axes):
+        x = b.unsqueeze(ops.arg_reduce(x, fn="max", axis=axis)[0], axis)
+    return x
+
+
+def _average_of_whole(x: Value, axes: Sequence[int]) -> Value:
+    floats(x)
+    require_elements(x)
+    return b.average(x, axes, True)
 
 
 def _count(size: Number, width: int, step: int, margin: int, gap: int, ceil_mode: Any) -> Number:
@@ -158,11 +174,6 @@ def adaptive_average(x: Value, output_size: Any) -> Value:
     return x
 
 
-def _global_average(x: Value) -> Value:
-    require_elements(x)
-    return adaptive_average(x, 1)
-
-
 def _unpool(x: Value, indices: Value, output_size: Any) -> Value:
     require(
         indices.dtype is DType.int64 and same_shape(x.shape, indices.shape),
@@ -189,8 +200,8 @@ def _define(space: int) -> None:
         ceil_mode: Any = False,
         return_indices: Any = False,
     ) -> Any:
-        if stride is None and _is_global(x, space, kernel_size, padding, dilation):
-            return batched(x, space, lambda x: _global_max(x, return_indices))
+        if not return_indices and (axes := _whole_axes(x, space, kernel_size, stride, padding, dilation)):
+            return batched(x, space, lambda x: _largest_of_whole(x, axes))
         geometry = _geometry(space, kernel_size, stride, padding, dilation)
         found = batched(x, space, lambda x: _max_pool(x, geometry, ceil_mode, return_indices))
         if space == 1 and x.rank == 3 and isinstance(found, tuple):  # Eager has the 2-d kernel find the indices.
@@ -212,8 +223,8 @@ def _define(space: int) -> None:
         count_include_pad: Any = True,
         divisor_override: Any = None,
     ) -> Value:
-        if stride is None and divisor_override is None and _is_global(x, space, kernel_size, padding):
-            return batched(x, space, _global_average)
+        if divisor_override is None and (axes := _whole_axes(x, space, kernel_size, stride, padding)):
+            return batched(x, space, lambda x: _average_of_whole(x, axes))
         geometry = _geometry(space, kernel_size, stride, padding, 1)
         return batched(x, space, lambda x: _avg_pool(x, geometry, ceil_mode, count_include_pad, divisor_override))
 
