@@ -186,7 +186,7 @@ class _Differentiable:
         # What the run saves must not keep an earlier graph alive.
         given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
         for place in self.parts.inputs:
-            if type(x := given[place]) is list or not (x is None or x.is_leaf):
+            if isinstance(x := given[place], list) or not (x is None or x.is_leaf):
                 given[place] = map_all(_without_graph, x)
         if self.calls_python:
             with owning(graphs):

@@ -49,9 +49,13 @@ AB_INLINE lanes plus(lanes a, lanes b) { return (lanes){a.re + b.re, a.im + b.im
 AB_INLINE lanes minus(lanes a, lanes b) { return (lanes){a.re - b.re, a.im - b.im}; }
 AB_INLINE lanes over_i(lanes a) { return (lanes){a.im, -a.re}; }
 AB_INLINE lanes conjugate(lanes a) { return (lanes){a.re, -a.im}; }
-AB_INLINE lanes times(lanes a, signals by, int64_t at) {
-    return (lanes){a.re * by.re[at] - a.im * by.im[at], a.re * by.im[at] + a.im * by.re[at]};
+AB_INLINE lanes splat(signals z, int64_t at) {
+    return (lanes){AB_TYPED(ab_splat)(z.re[at]), AB_TYPED(ab_splat)(z.im[at])};
 }
+AB_INLINE lanes product(lanes a, lanes b) {
+    return (lanes){AB_TYPED(ab_fma)(a.re, b.re, -(a.im * b.im)), AB_TYPED(ab_fma)(a.re, b.im, a.im * b.re)};
+}
+AB_INLINE lanes times(lanes a, signals by, int64_t at) { return product(a, splat(by, at)); }
 
 static signals take(AB_REAL **memory, int64_t count) {
     signals taken = {*memory, *memory + count};
@@ -104,17 +108,26 @@ AB_INLINE void butterfly(const transform *t, int radix, const lanes *a, lanes *b
     }
 }
 
+/* The loops over a radix that the compiler knows are written out, so that the points stay in registers. */
+#define EACH_POINT(j, statement)                                                                                     \
+    if (__builtin_constant_p(radix)) AB_UNROLL for (int j = 0; j < radix; j++) statement;                            \
+    else for (int j = 0; j < radix; j++) statement
+
 /* One pass: `width` transforms of `length` points, side by side, become `radix` times as many shorter ones. */
 AB_INLINE void pass(const transform *t, int radix, int64_t length, int64_t width, signals from, signals to) {
-    int64_t rest = length / radix, step = t->period / length;
-    for (int64_t p = 0; p < rest; p++)
+    int64_t rest = length / radix, step = t->period / length, apart = width * rest;
+    const signals roots = t->roots;
+    for (int64_t p = 0; p < rest; p++) {
+        lanes twiddles[LARGEST_RADIX];
+        EACH_POINT(j, twiddles[j] = splat(roots, p * j * step));
         for (int64_t q = (width - 1) / AB_WIDTH * AB_WIDTH; q >= 0; q -= AB_WIDTH) {
             lanes a[LARGEST_RADIX], b[LARGEST_RADIX];
-            for (int j = 0; j < radix; j++) a[j] = get(from, q + width * (p + j * rest));
+            EACH_POINT(j, a[j] = get(from, q + width * p + j * apart));
             butterfly(t, radix, a, b);
-            for (int j = 0; j < radix; j++)
-                put(to, q + width * (radix * p + j), p && j ? times(b[j], t->roots, p * j * step) : b[j]);
+            if (p) { EACH_POINT(j, b[j] = j ? product(b[j], twiddles[j]) : b[j]); }
+            EACH_POINT(j, put(to, q + width * (radix * p + j), b[j]));
         }
+    }
 }
 
 /* The next factor of a length, or 0 if all are too large. */
@@ -190,14 +203,28 @@ static void untangle(const plan *p, int64_t width, signals *z, signals *spare) {
     *z = to, *spare = from;
 }
 
+/* A whole block goes square by square, each of which has half a vector's worth of points. */
 static void read_pairs(signals z, const AB_REAL *x, int64_t stride, int64_t count, int64_t width) {
+    int64_t done = 0;
+    for (AB_VEC square[AB_WIDTH]; width == AB_WIDTH && done + AB_WIDTH / 2 <= count; done += AB_WIDTH / 2) {
+        AB_UNROLL for (int row = 0; row < AB_WIDTH; row++) square[row] = LOAD(x + row * stride + 2 * done);
+        AB_TYPED(ab_transpose)(square);
+        AB_UNROLL for (int k = 0; k < AB_WIDTH / 2; k++)
+            put(z, (done + k) * AB_WIDTH, (lanes){square[2 * k], square[2 * k + 1]});
+    }
     for (int64_t row = 0; row < width; row++, x += stride)
-        for (int64_t k = 0; k < count; k++) z.re[k * width + row] = x[2 * k], z.im[k * width + row] = x[2 * k + 1];
+        for (int64_t k = done; k < count; k++) z.re[k * width + row] = x[2 * k], z.im[k * width + row] = x[2 * k + 1];
 }
 
 static void write_pairs(signals z, AB_REAL *y, int64_t stride, int64_t count, int64_t width) {
+    int64_t done = 0;
+    for (AB_VEC square[AB_WIDTH]; width == AB_WIDTH && done + AB_WIDTH / 2 <= count; done += AB_WIDTH / 2) {
+        AB_UNROLL for (int k = 0; k < AB_WIDTH; k++) square[k] = LOAD((k % 2 ? z.im : z.re) + (done + k / 2) * AB_WIDTH);
+        AB_TYPED(ab_transpose)(square);
+        AB_UNROLL for (int row = 0; row < AB_WIDTH; row++) STORE(y + row * stride + 2 * done, square[row]);
+    }
     for (int64_t row = 0; row < width; row++, y += stride)
-        for (int64_t k = 0; k < count; k++) y[2 * k] = z.re[k * width + row], y[2 * k + 1] = z.im[k * width + row];
+        for (int64_t k = done; k < count; k++) y[2 * k] = z.re[k * width + row], y[2 * k + 1] = z.im[k * width + row];
 }
 
 /* The frequencies that are their own mirror images are real. */

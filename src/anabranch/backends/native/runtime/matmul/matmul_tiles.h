@@ -45,9 +45,20 @@ static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *
     if (!scale && !row_bias && !column_bias && !addend && !activation) return;
     int64_t whole = columns / AB_WIDTH * AB_WIDTH;
     vec least = splat(activation == AB_RELU ? 0 : -__builtin_inf());
+    vec biases[AB_TILE_VECTORS];
+    AB_UNROLL for (int j = 0; j < AB_TILE_VECTORS; j++)
+        biases[j] = column_bias && columns == PANEL ? load(column_bias + j * AB_WIDTH) : splat(0);
     for (int64_t i = first; i < first + rows; i++) {
         vec factor = splat(scale ? scale[i] : 1), offset = splat(row_bias ? row_bias[i] : 0);
         real *row = c + i * c_row;
+        if (columns == PANEL) { /* Nearly all of a product comes this way. */
+            AB_UNROLL for (int j = 0; j < AB_TILE_VECTORS; j++) {
+                vec x = multiply_add(load(row + j * AB_WIDTH), factor, offset) + biases[j];
+                if (addend) x += load(addend + i * c_row + j * AB_WIDTH);
+                store(row + j * AB_WIDTH, AB_TYPED(ab_larger)(least, x));
+            }
+            continue;
+        }
         for (int64_t j = 0; j < whole; j += AB_WIDTH) {
             vec x = multiply_add(load(row + j), factor, offset);
             if (column_bias) x += load(column_bias + j);
