@@ -16,6 +16,7 @@ from anabranch.autodiff import adjoints, replay
 from anabranch.autodiff.activity import Activity
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.rules import RULES
+from anabranch.autodiff.rules.table import has_rule
 from anabranch.autodiff.state import Gradients, Key, Products, part_types
 from anabranch.autodiff.variables import Variable, assign, inserting
 from anabranch.errors import CaptureError
@@ -102,7 +103,7 @@ class Sweep(Gradients):
         given = [self.take(result) for result in node.results]
         if node.op in _STRUCTURES:
             getattr(self, f"_{node.op.name}")(node, given)
-        elif node.op in RULES:
+        elif has_rule(self, node):
             with self.unless_unreachable():
                 RULES[node.op](self, node, *given)
         elif node.op.decomposition is not None:

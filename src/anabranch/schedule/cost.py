@@ -56,6 +56,8 @@ def node_cost(node: Node) -> float:
         return cost + _MULTIPLY_ADD * read[0] * _count(node.operands[1].type.shape[1:])
     if name == "conv_weight_gradient":
         return cost + _MULTIPLY_ADD * read[1] * _count(node.result.type.shape[1:])
+    if name == "attention_gradient":
+        return cost + _MULTIPLY_ADD * 5 * read[0] * _count(node.operands[2].type.shape[-2:-1])
     if name == "attention":
         return cost + _MULTIPLY_ADD * 2 * written * _count(node.operands[1].type.shape[-2:-1])
     return cost + _SORTED_ELEMENT * read[0] if name == "argsort" else cost

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from anabranch.autodiff.rules.reductions import rows
-from anabranch.autodiff.rules.table import fold, tensor_rule, unbroadcast
+from anabranch.autodiff.rules.table import CONDITIONS, fold, tensor_rule, unbroadcast
 from anabranch.autodiff.state import Gradients
-from anabranch.ir import Value, ops
+from anabranch.ir import DType, Node, Value, ops, sizes
 from anabranch.ir.ops.composites import mean_of_rows
 
 Ints = tuple[int, ...]
@@ -74,6 +75,25 @@ def _normalise(
     d.give(x, lambda: (g - total / count - centred * (moment * scale / count)) * factor)
     for value, gradient in zip(affine, (moment, total), strict=False):
         d.give(value, lambda: unbroadcast(gradient, value, gradient.type.shape))  # noqa: B023
+
+
+def _has_fused_gradient(d: Gradients, attention: Node) -> bool:
+    q, _, v, scale, *mask = attention.operands
+    is_usual = q.dtype is DType.float32 and q.rank <= 4 and sizes.equal(q.type.shape[-1], v.type.shape[-1]) is True
+    return is_usual and not any(map(d.wants, (scale, *mask)))
+
+
+CONDITIONS[ops.attention] = _has_fused_gradient
+
+
+@tensor_rule(ops.attention)
+def _attention(d: Gradients, g: Value, y: Value, q: Value, k: Value, v: Value, *rest: Value, causal: bool) -> None:
+    wide = [ops.expand(x, *g.shape[:-2], *x.shape[-2:]) for x in (q, k, v)]
+    found, start = ops.attention_gradient(g, *wide, *rest, causal=causal), 0
+    for x in (q, k, v):
+        own = ops.slice_(found, start, x.size(-2), 1, axes=(g.rank - 2,))
+        d.give(x, functools.partial(unbroadcast, own, x, own.type.shape))
+        start = start + own.size(-2)
 
 
 @tensor_rule(ops.conv)

@@ -11,6 +11,11 @@ from anabranch.ir import Node, Op, Value, ops, sizes
 
 Rule = Callable[..., None]
 RULES: dict[Op, Rule] = {}
+CONDITIONS: dict[Op, Callable[[Gradients, Node], bool]] = {}  # For composites whose rule serves only some nodes.
+
+
+def has_rule(d: Gradients, node: Node) -> bool:
+    return node.op in RULES and (node.op not in CONDITIONS or CONDITIONS[node.op](d, node))
 
 
 def rule(*operations: Op) -> Callable[[Rule], Rule]:

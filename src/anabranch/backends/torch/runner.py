@@ -86,6 +86,7 @@ class TorchRunner:
 
 def compile_module(module: Module, *, compile_regions: bool = False) -> TorchRunner:
     """A runner for a pure module without marks. `compile_regions` hands straight-line code to `torch.compile`."""
-    if any(node.op in ops.linalg.COMPOSITES for node in module.walk()):
-        module = expand_composites(module, lambda node: node.op not in ops.linalg.COMPOSITES)
+    decomposed = {*ops.linalg.COMPOSITES, ops.attention_gradient}
+    if any(node.op in decomposed for node in module.walk()):
+        module = expand_composites(module, lambda node: node.op not in decomposed)
     return TorchRunner(module, compile_regions)

@@ -21,6 +21,7 @@ from anabranch.ir.ops.complex_numbers import (
 )
 from anabranch.ir.ops.composites import (
     attention,
+    attention_gradient,
     conv,
     gelu,
     grouped_attention,

@@ -197,8 +197,7 @@ def attention(
     return matmul.rule(c, scores, v)
 
 
-@attention.decomposes
-def _attention(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal: bool) -> Value:
+def _weights(q: Value, k: Value, scale: Value, *mask: Value, causal: bool) -> Value:
     scores, masks = matmul(q, _swap_last(k)) * scale, list(mask)
     if causal:
         masks.append(iota(k.size(-2), device=q.device) <= unsqueeze(iota(q.size(-2), device=q.device), axis=1))
@@ -206,9 +205,34 @@ def _attention(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal:
         scores = apply("where", other, scores, -math.inf) if other.dtype is DType.bool else scores + other
     axis = scores.rank - 1
     if not mask:
-        return matmul(softmax(scores, axis=axis, log=False), v)
+        return softmax(scores, axis=axis, log=False)
     blind = _fold(scores.eq(-math.inf), "all", axis)
-    return matmul(apply("where", blind, 0, softmax(apply("where", blind, 0, scores), axis=axis, log=False)), v)
+    return apply("where", blind, 0, softmax(apply("where", blind, 0, scores), axis=axis, log=False))
+
+
+@attention.decomposes
+def _attention(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal: bool) -> Value:
+    return matmul(_weights(q, k, scale, *mask, causal=causal), v)
+
+
+@primitive()
+def attention_gradient(
+    c: Checks, g: TensorType, q: TensorType, k: TensorType, v: TensorType, *rest: Any, causal: bool
+) -> Type:
+    """The gradients of an `attention` that has run, given that of its result: the rows for `q`, for `k` and for `v`.
+
+    The four tensors differ only in their numbers of rows.
+    """
+    attention.rule(Checks(), q, k, v, *rest, causal=causal)
+    expect(_floats(g, q).rank == q.rank, "{} is no gradient of attention on {}", g, q)
+    return q.with_shape(replaced(q.shape, q.rank - 2, q.shape[-2] + 2 * k.shape[-2]))
+
+
+@attention_gradient.decomposes
+def _attention_gradient(g: Value, q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal: bool) -> Value:
+    weights, pulled = _weights(q, k, scale, *mask, causal=causal), matmul(g, _swap_last(v))
+    scores = weights * (pulled - _fold(weights * pulled, "sum", q.rank - 1)) * scale
+    return concat(matmul(scores, k), matmul(_swap_last(scores), q), matmul(_swap_last(weights), g), axis=q.rank - 2)
 
 
 @primitive()

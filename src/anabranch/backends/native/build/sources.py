@@ -30,6 +30,7 @@ _PER_PROGRAM = {
     "matmul_pairs.c": ["thread_pool.c"],
     "matmul_narrow.c": ["matmul_f32.c", "matmul_pairs.c"],
     "attention.c": ["matmul_f32.c"],
+    "attention_gradient.c": ["matmul_f32.c"],
     "grouped_attention.c": ["attention.c", "matmul_narrow.c"],
     "conv.c": ["matmul_f32.c"],
     "conv_depthwise.c": ["matmul_f32.c"],

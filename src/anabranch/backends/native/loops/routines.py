@@ -47,6 +47,7 @@ MAX_POOL = Routine("max_pool", Failure.MEMORY, "pool", False, DType.float32)
 GROUPED_ATTENTION = Routine("grouped_attention", Failure.MEMORY, "grouped_attention", False)
 NARROW_MATMUL = Routine("narrow_matmul", Failure.MEMORY, "matmul_narrow", False)
 MAX_POOL_GRADIENT = Routine("max_pool_gradient", Failure.MEMORY, "pool_gradient", False, DType.float32)
+ATTENTION_GRADIENT = Routine("attention_gradient", Failure.MEMORY, "attention_gradient", False, DType.float32)
 ATTENTION = Routine("attention", Failure.MEMORY, "attention", False, DType.float32)
 
 

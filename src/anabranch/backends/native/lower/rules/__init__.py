@@ -3,6 +3,7 @@
 
 from anabranch.backends.native.lower.context import RULES
 from anabranch.backends.native.lower.rules import (
+    attention,
     concat,
     control,
     elementwise,
@@ -27,6 +28,7 @@ def has_rule(node: Node) -> bool:
         ops.max_pool,
         ops.max_pool_gradient,
         ops.attention,
+        ops.attention_gradient,
     ):
         return node.result.dtype is DType.float32 and node.result.rank <= 4
     return node.op.name in RULES

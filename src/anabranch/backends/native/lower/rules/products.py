@@ -231,37 +231,3 @@ def _narrow_matmul(low: Lowering, node: Node, a: Tensor, b: Tensor, *scale: Tens
         fields |= {"scales": wide.pointer, "parts": x.shape, "strides": wide.strides}
         fields["scale_element"] = element_type(x.dtype)
     return _by_routine(low, routines.NARROW_MATMUL, a, b, loops.Record("decoding", fields))
-
-
-@rule("grouped_attention")
-def _grouped_attention(low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    """The views have more heads than their memory, which the kernel is told."""
-    pairs = zip((k, v), rest, strict=False)
-    wide = [tensors.view(low.stored(x), (x.shape[0], heads, *x.shape[2:]), lambda at: at) for x, heads in pairs]
-    return _attention(low, node, q, *wide, *rest[2:], cache=[element_type(k.dtype), k.shape[1], v.shape[1]])
-
-
-@rule("attention")
-def _attention(
-    low: Lowering, node: Node, q: Tensor, k: Tensor, v: Tensor, scale: Expr, *mask: Tensor, cache: Sequence[Any] = ()
-) -> Tensor:
-    low.require_equal(q.shape[-1], k.shape[-1], "queries of size {} do not match keys of size {}")
-    scores = (*low.broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
-    masks = [low.stretched(low.stored(other), scores, node.fallible) for other in mask]
-    low.require_equal(k.shape[-2], v.shape[-2], "{} keys do not match {} values")
-    leading = low.broadcast_shape([scores[:-2], v.shape[:-2]])
-    batch, heads = (1, 1, *leading)[-2:]
-    fields: dict[str, Any] = {"batch": batch, "heads": heads, "queries": q.shape[-2], "keys": k.shape[-2]}
-    fields |= {"depth": q.shape[-1], "values": v.shape[-1], "scale": scale, "causal": int(node.attrs["causal"])}
-    for name, x in zip(("q", "k", "v", "mask"), (q, k, v, *masks), strict=False):
-        wide = low.stored(low.stretched(low.stored(x), (batch, heads, *x.shape[-2:])))
-        fields[name] = [wide.pointer, wide.strides]
-    # The heads lie side by side, as the projection that usually follows wants them.
-    made = low.empty(q.dtype, (batch, q.shape[-2], heads, v.shape[-1]))
-    result = low.stored(tensors.permuted(made, (0, 2, 1, 3)))
-    is_bool = int(any(other.dtype is DType.bool for other in mask))
-    fields |= {"mask_is_bool": is_bool, "y": made.pointer, "y_strides": result.strides[:3]}
-    cost = 2 * low.target.multiply_add * affine.guess(affine.product(made.shape)) * affine.guess(k.shape[-2])
-    routine = routines.GROUPED_ATTENTION if cache else routines.ATTENTION
-    library_call(low, routine, [loops.Record("attention", fields), *cache], made, cost)
-    return tensors.view(result, (*leading, *result.shape[2:]), lambda at: (0, 0, *at)[-4:])
