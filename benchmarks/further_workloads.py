@@ -155,6 +155,49 @@ class TabularTraining(nn.Module):
         return torch.randn(count, 100), torch.rand(count).round()
 
 
+class SentenceTraining(nn.Module):
+    """Convolutions over whole word vectors, and a maximum over the whole sentence."""
+
+    trains = True
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(10_000, 100), nn.Linear(192, 2)
+        self.convs = nn.ModuleList(nn.Conv2d(1, 64, (words, 100)) for words in (3, 4, 5))
+
+    def forward(self, words: Tensor, labels: Tensor) -> Tensor:
+        x, found = self.embed(words).unsqueeze(1), []
+        for conv in self.convs:
+            features = conv(x).relu().squeeze(3)
+            found.append(F.max_pool1d(features, features.size(2)).squeeze(2))
+        return F.cross_entropy(self.head(torch.cat(found, 1)), labels)
+
+    def example(self):
+        return torch.randint(10_000, (32, randint(40, 60))), torch.randint(2, (32,))
+
+
+class DepthTraining(nn.Module):
+    """A decoder with reflected borders, ELU and bilinear upsampling."""
+
+    trains = True
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(
+            nn.Conv2d(a, b, 3, padding=1, padding_mode="reflect") for a, b in ((64, 32), (32, 16))
+        )
+        self.out = nn.Conv2d(16, 1, 3, padding=1)
+
+    def forward(self, x: Tensor, depths: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = F.interpolate(F.elu(conv(x)), scale_factor=2.0, mode="bilinear")
+        return F.mse_loss(F.softplus(self.out(x)), depths)
+
+    def example(self):
+        height, width = randint(16, 24), randint(24, 32)
+        return torch.randn(8, 64, height, width), torch.rand(8, 1, 4 * height, 4 * width)
+
+
 class MobileNetServing(nn.Module):
     def __init__(self):
         super().__init__()
