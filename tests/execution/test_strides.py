@@ -268,7 +268,11 @@ def test_a_weight_that_is_both_row_major_and_channels_last(backend, channels, ke
             assert got.stride() == want.stride()
 
 
-@pytest.mark.parametrize("before", [lambda x: x, lambda x: x / 255, torch.relu, torch.clone, nn.MaxPool2d(2)])
+@pytest.mark.parametrize(
+    "before",
+    [lambda x: x, lambda x: x / 255, lambda x: 1 - x, torch.relu, torch.clone, nn.MaxPool2d(2), nn.BatchNorm2d(1)],
+)
 def test_an_image_of_one_channel_that_is_channels_last(before):
     convolve, x = nn.Conv2d(1, 4, 3), torch.randn(2, 1, 8, 8)
     same_strides(lambda x: convolve(before(x)), [x, x.to(memory_format=torch.channels_last), x])
+    same_strides(lambda x: convolve(before(x.permute(0, 3, 1, 2).contiguous())), [torch.randn(2, 8, 8, 1)])

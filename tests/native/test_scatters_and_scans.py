@@ -84,3 +84,9 @@ def test_a_window_as_large_as_its_tensor_serves_every_size():
         return strips + F.max_pool1d(rows, rows.size(2))[..., None] + F.avg_pool2d(x, x.size()[2:], x.size()[2:])
 
     assert agree(pooled, *([torch.randn(2, 3, n, n + 2)] for n in (3, 4, 9))).captures == 1
+
+
+def test_the_last_nan_of_such_a_window_gets_the_gradient():
+    x = torch.tensor([[[[1, torch.nan], [2, torch.nan]], [[3, 1], [3, 0]]]], requires_grad=True)
+    ab.jit(lambda x: F.max_pool2d(x, x.shape[2:]))(x).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 0, 0, 1, 1, 0, 0, 0]

@@ -64,6 +64,13 @@ def test_long_draws_begin_anywhere_in_the_generators_state():
     )
 
 
+@BACKENDS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_draws_among_many_classes_see_eagers_rounding(backend, dtype):
+    chances = (torch.rand(3, 20_000, generator=torch.Generator().manual_seed(0)) + 0.1).to(dtype)
+    same_draws(lambda p: torch.multinomial(p, 500, replacement=True), backend, (chances,))
+
+
 def test_this_build_of_pytorch_needs_no_call_back():
     assert all(map(twister.reproduces, twister._KINDS))
 

@@ -90,9 +90,10 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         is_batch = x.rank == int(spatial) + 2 if spatial else x.rank in (4, 5)
         # The input of a 1-d convolution is made row-major first.
         first, end = {None: (0, 1), "1": (1, 2)}.get(found["transposed"], (0, 2))
+        rule = "clear channels" if "batch_norm" in name else "channels"
         if found["transposed"] and not is_batch:
             return b.select(ops.arranged(b.unsqueeze(x, 0), *models[1:2], rule="channels"), 0, 0)
-        return ops.arranged(x, *(models[first:end] if is_batch else ()), rule="channels")
+        return ops.arranged(x, *(models[first:end] if is_batch else ()), rule=rule)
     computing = [node for node in made if any(result.is_tensor and result.rank > 1 for result in node.results)]
     if all(node.op.elementwise for node in computing) and len(models) < 2:
         return None

@@ -150,8 +150,8 @@ def _repair_max_pool(results: list[Value], x: Value, **geometry: Any) -> list[Va
 @_rule(ops.scan)
 def _scan(x: Value, *, fn: str, axis: int) -> Value | None:
     """ONNX has only the running sum. The others double their reach in each round."""
-    if fn == "sum":
-        return None
+    if fn in ("sum", "rounded_sum"):
+        return None if fn == "sum" else ops.scan(x, fn="sum", axis=axis)
     if fn == "prod" and x.dtype is DType.float32:  # As in PyTorch; and a product of later factors may not fit.
         return _as(ops.scan(_as(x, DType.float64), fn=fn, axis=axis), x.dtype)
     length = x.size(axis)

@@ -210,6 +210,8 @@ class Expressions:
         return f"{x}.{'max' if fn == 'max' else 'min'}({axis:d})"
 
     def _scan(self, node: Node, x: str, *, fn: str, axis: int) -> str:
+        if fn == "rounded_sum":
+            return f"kernels.rounded_sum({x}, {axis:d})"
         if fn in ("max", "min"):
             return f"{x}.cum{fn}({axis:d})[0]"
         return f"{x}.{'cumsum' if fn == 'sum' else 'cumprod'}({axis:d}, dtype=torch.{node.result.dtype})"

@@ -174,6 +174,11 @@ def argsort(x: Tensor, count: int, axis: int, descending: bool) -> Tensor:
     return x.argsort(dim=axis, descending=descending, stable=True).narrow(axis, 0, count)
 
 
+def rounded_sum(x: Tensor, axis: int) -> Tensor:
+    """PyTorch has no such kernel. Only draws on the CPU ask for it."""
+    return torch.from_numpy(x.numpy(force=True).cumsum(axis))
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, *, causal: bool) -> Tensor:
     if mask is not None and causal:
         seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()

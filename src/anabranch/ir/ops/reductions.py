@@ -49,9 +49,15 @@ def sum_to(c: Checks, x: TensorType, *shape: Type) -> Type:
 
 @primitive()
 def scan(c: Checks, x: TensorType, *, fn: str, axis: int) -> Type:
-    """The running "sum", "prod", "max" or "min", with each element included."""
+    """The running "sum", "prod", "max" or "min", with each element included.
+
+    A "rounded_sum" of float32, for drawing by it, rounds at each step where "sum" works in float64.
+    It has no derivative.
+    """
     check_axes(x, axis)
-    expect(fn in ("sum", "prod", "max", "min") and x.dtype is not DType.bool, "no running {} of {}", fn, x)
+    expect(
+        fn in ("sum", "rounded_sum", "prod", "max", "min") and x.dtype is not DType.bool, "no running {} of {}", fn, x
+    )
     return x
 
 

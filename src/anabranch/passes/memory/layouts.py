@@ -17,6 +17,7 @@ from anabranch.passes.memory.strided import channels_last
 #   "unless gaps"  Like the model if that has no gaps or repeats, as a leaf's `.grad` is.
 #   "attention" Like the first of three models if each has a last stride of 1, and no fourth requires grad.
 #   "channels"  Channels-last if any model is, and else row-major.
+#   "clear channels"  The same, but a model that is also row-major counts as that.
 #   "joined"    Channels-last if all models are.
 #   "parted"    Like the tensor that it copies. In eager it is a view of its models, as `refusals` explains.
 #   "kernel"    Whatever an opaque call gives for operands with eager's strides.
@@ -69,17 +70,10 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
     return "like", []
 
 
-def _shape(value: Value) -> Sequence[Any]:
-    tensor = tensor_in(value.type)
-    return tensor.shape if tensor else ()
-
-
-def _keeps_strides(node: Node) -> bool:
-    """Whether a tensor that is both row-major and channels-last stays so. Eager's other kernels make it row-major."""
-    if node.op not in (ops.clone, ops.cast, ops.add, ops.sub, ops.mul, ops.div):
-        return False
-    first, *others = map(_shape, node.operands)
-    return fits_both_formats(first) and first == _shape(node.result) and first not in others
+def _single_channels(module: Module) -> set[Any]:
+    """The sizes that a convolution requires to be 1, on every path."""
+    convolutions = (node for node in module.main.nodes if node.op is ops.conv and node.attrs["groups"] == 1)
+    return {node.operands[0].type.shape[1] for node in convolutions if node.operands[1].type.shape[1] == 1}
 
 
 def _unexpanded(x: Value) -> Value:
@@ -129,6 +123,7 @@ class Layouts(dict[Value, Layout]):
     def __init__(self, module: Module) -> None:
         self.rules: dict[Value, tuple[str, list[Value]]] = {}  # How each new tensor follows which models.
         self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw, or the choice of a kernel.
+        self.ones = _single_channels(module)
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
@@ -139,6 +134,17 @@ class Layouts(dict[Value, Layout]):
         repeats = any(node.op is ops.loop or node.op in CALLS for node, _ in steps)
         while any([self.visit(*step) for step in steps]) and repeats:  # noqa: C419
             pass
+
+    def shape(self, value: Value) -> tuple[Any, ...]:
+        shape = tensor.shape if (tensor := tensor_in(value.type)) else ()
+        return tuple(1 if size in self.ones else size for size in shape) if self.ones else shape
+
+    def keeps_strides(self, node: Node) -> bool:
+        """Whether a tensor that is both row-major and channels-last stays so. Other kernels make it row-major."""
+        if node.op not in (ops.clone, ops.cast, ops.flip, ops.add, ops.sub, ops.mul, ops.div):
+            return False
+        shape, shapes = self.shape(node.result), [*map(self.shape, node.operands)]
+        return fits_both_formats(shape) and shapes.count(shape) == 1 and (node.op is not ops.div or shapes[0] == shape)
 
     def visit(self, node: Node, passed: list[tuple[Value, Value]]) -> bool:
         changed = False
@@ -166,35 +172,35 @@ class Layouts(dict[Value, Layout]):
         return new != old
 
     def allocated(self, node: Node, result: Value) -> Layout:
-        shape, (rule, models) = _shape(result), _models(node, result)
+        shape, (rule, models) = self.shape(result), _models(node, result)
         models = [x for x in models if x in self]
         if rule == "unless gaps":
             rule, models = "like", [x for x in models if self[x].dense]
         order: Sequence[int] | None
-        assumed = frozenset[int]()
+        kept = [x for x in models if self.shape(x) == shape] if self.keeps_strides(node) else []
         if rule == "kernel" or node.op is ops.gradient:
             order, models = None, models if len(shape) > 1 else []
         elif rule == "attention":
             order = self.of_attention(models)
-        elif models and self[models[0]].is_both and _keeps_strides(node):
-            order, models = self[models[0]].order, models[:1]
-        elif rule in ("channels", "joined"):
-            models = [x for x in models if len(_shape(x)) == len(shape)]
+        elif kept and self[kept[0]].is_both:
+            order, models = self[kept[0]].order, kept
+        elif rule in ("channels", "clear channels", "joined"):
+            models = [x for x in models if len(self.shape(x)) == len(shape)]
+            models = [x for x in models if not (rule == "clear channels" and self[x].is_both and self[x].dense)]
             order = self.by_channels(models, len(shape), rule == "joined")
         else:
-            assumed = self[models[0]].inputs if models and _keeps_strides(node) else assumed
             models = self.voters(models, shape)
             order = self.by_votes(models, shape)
             if order and node.op is ops.arranged and (depths := node.attrs.get("depths")):
                 order = sorted(order, key=depths.__getitem__)
         self.rules[result] = rule, models
-        inputs = assumed.union(*(self[x].inputs for x in models))
+        inputs = frozenset().union(*(self[x].inputs for x in (*models, *kept)))
         self.drawn |= inputs if rule == "filled" else set()
         return _layout(shape, order, True, inputs)
 
     def vote(self, x: Value, rank: int) -> list[int]:
         """Its axes that are not broadcast, as those of a result of this rank, from the outermost."""
-        shape = _shape(x)
+        shape = self.shape(x)
         return [axis + rank - len(shape) for axis in self[x].order or range(len(shape)) if shape[axis] not in (0, 1)]
 
     def voters(self, models: list[Value], shape: Sequence[Any]) -> list[Value]:
@@ -203,7 +209,7 @@ class Layouts(dict[Value, Layout]):
         for x in map(_unexpanded, models):
             if x in self and len(self.vote(x, len(shape))) > 1:
                 found.append(x)
-                if tuple(_shape(x)) == tuple(shape):
+                if tuple(self.shape(x)) == tuple(shape):
                     break
         return found
 
@@ -212,7 +218,7 @@ class Layouts(dict[Value, Layout]):
         if any(self[x].order is None for x in models):
             return None
         # An axis that turns out to be broadcast loses its place in the vote.
-        pairs = (pair for x in models[:1] for pair in zip(_shape(x)[::-1], shape[::-1], strict=False))
+        pairs = (pair for x in models[:1] for pair in zip(self.shape(x)[::-1], shape[::-1], strict=False))
         may_yield = any(own not in (1, wanted) and not sizes.less(1, own) for own, wanted in pairs)
         return None if may_yield and any(vote != sorted(vote) for vote in votes) else _voted(rank, votes)
 
@@ -235,7 +241,7 @@ class Layouts(dict[Value, Layout]):
         return last if are_last and (all if needs_all else any)(are_last) else range(rank)
 
     def viewed(self, node: Node, source: Layout) -> Layout:
-        old, shape, order, dense = node.operands[0].type.shape, node.result.type.shape, source.order, source.dense
+        old, shape, order, dense = self.shape(node.operands[0]), self.shape(node.result), source.order, source.dense
         identity = tuple(range(len(shape)))
         outermost = next((axis for axis in order or () if old[axis] != 1), None)
         axis = node.attrs.get("axis", 0)

@@ -55,10 +55,11 @@ def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
 
 def following(rule: str, models: Sequence[Strided], shape: Sequence[Any], is_trained: Any = False) -> Strided:
     """How a new tensor lies. `is_trained` says whether the mask of an attention requires grad."""
-    if rule in ("channels", "joined"):
-        is_last = functools.reduce(
-            operator.and_ if rule == "joined" else operator.or_, [x.is_channels_last() for x in models]
-        )
+    if rule in ("channels", "clear channels", "joined"):
+        votes = [x.is_channels_last() for x in models]
+        if rule == "clear channels":
+            votes = [vote & ops.apply("not", x.is_row_major()) for vote, x in zip(votes, models, strict=True)]
+        is_last = functools.reduce(operator.and_ if rule == "joined" else operator.or_, votes)
         return _either(is_last, Strided.dense(shape, channels_last(len(shape))), Strided.dense(shape))
     if rule == "attention":
         is_fused = functools.reduce(operator.and_, [equal(x.strides[-1], 1) for x in models[:3]])

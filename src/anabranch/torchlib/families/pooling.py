@@ -61,11 +61,13 @@ def _whole_axes(x: Value, space: int, kernel_size: Any, stride: Any, padding: An
 
 
 def _largest_of_whole(x: Value, axes: Sequence[int]) -> Value:
-    """The last axis first, so that ties go as in eager."""
+    """The last axis first, so that ties go as in eager. Of several NaNs, the last gets the gradient."""
     floats(x)
     require_elements(x)
     for axis in reversed(axes):
-        x = b.unsqueeze(ops.arg_reduce(x, fn="max", axis=axis)[0], axis)
+        largest, first = (b.unsqueeze(each, axis) for each in ops.arg_reduce(ops.detach(x), fn="max", axis=axis))
+        last_nan = b.fold(where(x.ne(x), b.positions(x, axis), 0), "max", [axis], True)
+        x = ops.keep_history(largest, b.gather(x, axis, b.maximum(first, last_nan)))
     return x
 
 

@@ -252,7 +252,7 @@ def multinomial(x: Value, num_samples: Any, replacement: Any = False, *, generat
 
     def by_search() -> Value:
         only(x.device == "cpu")
-        running = ops.scan(x, fn="sum", axis=last)
+        running = ops.scan(cast(x, DType.float32) if x.dtype.is_half else x, fn="rounded_sum", axis=last)
         shares = cast(running / b.narrow(running, last, x.size(last) - 1, 1), DType.float64)
         return search(shares, _draw("uniform", 0.0, 1.0, [*x.shape[:-1], count], DType.float64, x.device), False)
 

@@ -212,7 +212,7 @@ def _around(shape: Index, axis: int) -> list[Size]:
 def _scan_procedure(program: loops.Program, fn: str, dtype: DType, has_columns: bool) -> loops.Procedure:
     """Along the middle axis of a dense tensor, with a column in each lane. Floats are accumulated in float64."""
     source, result = program.parameter(0, dtype), program.parameter(1, dtype)
-    wide = DType.float64 if dtype.is_float else dtype
+    fn, wide = ("sum", dtype) if fn == "rounded_sum" else (fn, DType.float64 if dtype.is_float else dtype)
     outer, length, inner = map(Var, ("outer", "length", "inner"))
     row, column, step = map(expressions.axis, ("row", "column", "step"))
     at = row.size * length.size + step.size
