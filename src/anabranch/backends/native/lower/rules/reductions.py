@@ -228,9 +228,8 @@ def _scan_procedure(program: loops.Program, fn: str, dtype: DType, has_columns: 
     if has_columns:
         plan = loops.LoopPlan(inner.size, vectorise=dtype in program.target.vector_dtypes)
         body = [loops.For(column, 0, inner.size, body, plan)]
-    rows = loops.For(
-        row, loops.LOW.size, loops.HIGH.size, body, loops.LoopPlan(outer.size, jam=1 if has_columns else 4)
-    )
+    jam = 1 if has_columns else 4
+    rows = loops.For(row, loops.LOW.size, loops.HIGH.size, body, loops.LoopPlan(outer.size, jam=jam, narrow_jam=jam))
     split = loops.Split(outer.size, 4, expressions.from_size(outer.size * length.size * inner.size))
     return program.add(loops.Procedure([source, result, outer, length, inner], [rows], split=split))
 
