@@ -149,3 +149,12 @@ def test_forward_mode_is_refused_where_it_is_not_the_transposed_backward_pass(in
 def test_forward_mode_is_refused_where_it_takes_another_slope_at_a_kink(inner):
     with pytest.raises(ab.CaptureError, match="forward and reverse mode differ"):
         ab.jit(lambda x: torch.func.jacfwd(inner)(x))(torch.zeros(2))
+
+
+reverse = Reversed.apply
+
+
+def test_apply_may_be_kept_under_a_name_of_its_own():
+    x = torch.ones(2, requires_grad=True)
+    ab.jit(lambda x: reverse(x))(x).sum().backward()
+    assert x.grad.tolist() == [-1, -1]

@@ -68,3 +68,12 @@ def error_of_subtracting_bools() -> type[Exception]:
 @functools.cache
 def fft_takes_an_empty_batch() -> bool:
     return raised_by(lambda: torch.fft.fft(_tensor(0).expand(0, 2))) is None
+
+
+@functools.cache
+def attention_fuses_one_shared_head() -> bool:
+    """Whether its result lies like the query if keys and values have one head for all, as from 2.14."""
+    keys = _tensor(1).expand(1, 1, 2, 2).contiguous()
+    queries = _tensor(1).expand(1, 2, 2, 2).contiguous().transpose(1, 2)
+    with torch.autocast("cpu", enabled=False):
+        return not torch.nn.functional.scaled_dot_product_attention(queries, keys, keys).is_contiguous()

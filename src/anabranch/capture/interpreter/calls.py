@@ -114,6 +114,8 @@ def _call_object(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[st
         return call(m, function.__func__, (function.__self__, *args), kwargs)
     if isinstance(function, (types.BuiltinMethodType, types.MethodWrapperType)):
         unbound = getattr(type(function.__self__), function.__name__, None)
+        if isinstance(function.__self__, type) and unbound is None:  # A class method, such as `Function.apply`.
+            unbound = inspect.getattr_static(function.__self__, function.__name__, None)
         if id(unbound) in registry.BUILTINS or id(unbound) in registry.SUBSTITUTES:
             return call(m, unbound, (function.__self__, *args), kwargs)
     method = attributes.lookup(m, class_of(function), "__call__")

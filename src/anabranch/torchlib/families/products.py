@@ -12,7 +12,7 @@ from typing import Any
 from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage, strides
+from anabranch.torchlib import conventions, storage, strides
 from anabranch.torchlib.arguments import (
     alike,
     axes_of,
@@ -371,9 +371,12 @@ def _may_be_fused(query: Value, key: Value, value: Value, mask: Any, enable_gqa:
     if any(x.rank != 4 for x in (query, key, value)) or (mask is not None and mask.rank not in (2, 4)):
         return False
     fits: Any = True
-    for x, axis in itertools.product((key, value), (0, 3) if enable_gqa else (0, 1, 3)):
+    for x, axis in itertools.product((key, value), (0, 3)):
         fits = fits & same(x.size(axis), query.size(axis))
-    return fits
+    has_heads = same(key.size(1), query.size(1))
+    if conventions.attention_fuses_one_shared_head():
+        has_heads = has_heads | same(key.size(1), 1)
+    return fits if enable_gqa else fits & has_heads & same(key.size(1), value.size(1))
 
 
 def _for_each_head(x: Value, heads: Any) -> Value:
