@@ -43,7 +43,7 @@ CASES: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
     "uint8 arithmetic": (lambda x: ((x * 100).byte() + 7) >> 1, (2000, 2000)),
     "cumsum down": (lambda x: x.cumsum(0), MATRIX),
     "cumsum along": (lambda x: x.cumsum(1), MATRIX),
-    "sort": (lambda x: x.sort(1, stable=True)[0], MATRIX),
+    "sort": (lambda x: x.sort(dim=1, stable=True)[0], MATRIX),
     "topk": (lambda x: x.topk(100, 0)[0], MATRIX),
     "median": (lambda x: x.median(1)[0], MATRIX),
     "columns by index": (lambda x: x[:, PLACES], MATRIX),
