@@ -186,3 +186,16 @@ def test_a_gradient_by_such_a_view_is_refused():
 
     with pytest.raises(ab.CaptureError, match="a view that was made under `no_grad`"):
         ab.jit(slope)(torch.ones(2, 2, requires_grad=True))
+
+
+def made_contiguous(w, is_leaf):
+    with torch.no_grad():
+        picked = w * 2 if w.sum() > 0 else w * 3
+        kept = picked.requires_grad_() if is_leaf else picked
+        return kept.contiguous(), kept.t().contiguous()
+
+
+def test_contiguous_asks_for_the_strides_only_of_a_tensor_with_a_history():
+    w = torch.ones(2, 3, requires_grad=True)
+    assert all(node.op.name != "has_order" for node in ab.capture(made_contiguous, w, False).module.walk())
+    agree(lambda jit: [[y.requires_grad for y in jit(made_contiguous)(w, is_leaf)] for is_leaf in (False, True)])

@@ -86,6 +86,35 @@ def _settle(m: Machine, mark: Node, views: Mapping[Value, list[Value]]) -> None:
         raise Refusal(cause, "`detach()` it first")
 
 
+def _may_have_history(x: Value, edges: Mapping[Value, list[Value]]) -> bool:
+    def is_source(y: Value) -> bool:
+        return not edges.get(y) if y.node is None else y.node.op is ops.opaque or "callee" in y.node.attrs
+
+    return any(map(is_source, _reached([x], edges)))
+
+
+def _drop_layout_tests(module: Module, edges: Mapping[Value, list[Value]]) -> None:
+    """Under `no_grad`, `contiguous` branches on the strides, to keep the history of a tensor that it need not copy.
+
+    That is slow to compile, and needless where the finished graph shows that there is no history.
+    """
+    nodes = list(module.walk())
+    if any(node.op is ops.watch or (node.op is ops.write and node.attrs["tracked"]) for node in nodes):
+        return  # These give a history to a tensor that began without one.
+    for node in nodes:
+        if node.op is ops.if_ and len(node.results) == 1 and not any(region.nodes for region in node.regions):
+            test, (own,), (other,) = node.operands[0].made_by(ops.has_order), *(each.results for each in node.regions)
+            copy = other.made_by(ops.contiguous)
+            alias = copy and copy.operands[0].made_by(ops.detach)
+            is_such = test and alias and test.operands[0] is own is alias.operands[0]
+            if is_such and not _may_have_history(own, edges):
+                node.op, node.operands, node.regions = ops.contiguous, [own], []
+    regions = [*module.functions.values(), *(region for node in nodes for region in node.regions)]
+    used = {x for node in nodes for x in node.operands}.union(*(region.results for region in regions))
+    for region in regions:
+        region.nodes[:] = [node for node in region.nodes if node.op is not ops.has_order or node.result in used]
+
+
 def finish(m: Machine) -> None:
     """Capture again if an answer was wrong, and make a plain `detach` of each one whose flag nobody can see."""
     if m.taken_for_untracked and _may_require_grad(m, _reached(m.taken_for_untracked, _flag_edges(m.module, True))):
@@ -94,8 +123,9 @@ def finish(m: Machine) -> None:
     if marks := list(filter(keeps_flag, nodes)):
         seen = [node.operands[0] for node in nodes if node.op in (ops.requires_grad, ops.store)]
         seen += [node.operands[1] for node in nodes if node.op is ops.write and node.attrs["tracked"]]
-        live = _reached([*m.module.main.results, *seen], _flag_edges(m.module, False))
-        views = _flag_edges(m.module, True)
+        edges, views = _flag_edges(m.module, False), _flag_edges(m.module, True)
+        live = _reached([*m.module.main.results, *seen], edges)
+        _drop_layout_tests(m.module, edges)
         for mark in marks:
             if mark.result in live:
                 _settle(m, mark, views)
