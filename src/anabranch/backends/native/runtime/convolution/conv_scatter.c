@@ -35,8 +35,9 @@ static void add_patches(void *context, int64_t chunk) {
             for (int64_t column = 0; column < w->output[1]; column++, patch += p->inputs * taps) {
                 for (int64_t down = 0; down < w->kernel[0]; down++) {
                     int64_t at = row * w->stride[0] + down * w->dilation[0] - w->padding[0];
+                    int64_t left = column * w->stride[1] - w->padding[1];
                     if (at >= 0 && at < w->input[0])
-                        add_row(w, y + at * w->input[1], column * w->stride[1] - w->padding[1], patch + down * w->kernel[1]);
+                        add_row(w, y + at * w->input[1], left, patch + down * w->kernel[1]);
                 }
             }
         }
@@ -53,8 +54,8 @@ int ab_scatter_conv_transpose_f32(const ab_convolution *c) {
     for (int64_t first = 0; first < c->batch && !failed; first += most) {
         for (int64_t group = 0; group < c->groups && !failed; group++) {
             ab_batch_axis images = {ab_least(most, c->batch - first), c->outputs * pixels};
-            ab_product product = {pixels, depth, outputs, c->x + (first * c->outputs + group * outputs) * pixels, 1, pixels,
-                                  c->weight + group * outputs * depth, depth, 1, patches, depth,
+            ab_product product = {pixels, depth, outputs, c->x + (first * c->outputs + group * outputs) * pixels,
+                                  1, pixels, c->weight + group * outputs * depth, depth, 1, patches, depth,
                                   .batch_rank = 1, .batch = &images};
             plan p = {c, patches, c->y + (first * c->inputs + group * inputs) * size, inputs, images.size * inputs,
                       CHUNK_ELEMENTS / (pixels * taps + 1) + 1};

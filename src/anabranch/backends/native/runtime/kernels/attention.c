@@ -39,7 +39,8 @@ static void attend(void *context, int64_t chunk) {
     float shares[BLOCK];
     for (int64_t i = first; i < first + rows; i++)
         shares[i - first] = soften(a, p->cache.element, scores + (i - first) * width,
-                                   a->causal ? ab_least(keys, i + 1) : keys, keys, offset(a->mask.strides, batch, head, i));
+                                   a->causal ? ab_least(keys, i + 1) : keys, keys,
+                                   offset(a->mask.strides, batch, head, i));
     if (p->cache.multiply(&mix)) p->out_of_memory = 1;
     else ab_finish_f32(&(ab_epilogue){.scale = shares}, mix.c, mix.c_row, rows, a->values);
 }

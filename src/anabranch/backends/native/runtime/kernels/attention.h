@@ -34,7 +34,8 @@ AB_INLINE ab_vec_f32 prepare(const ab_attention *a, float *row, int64_t at, int 
 
 /* Turn a row of scores into weights, and give the factor that normalises them. The first `seen` count, and the row has
  * room for `keys` in whole vectors. For values of half precision the weights are rounded to that, as in PyTorch. */
-static float soften(const ab_attention *restrict a, int element, float *row, int64_t seen, int64_t keys, int64_t mask_at) {
+static float soften(const ab_attention *restrict a, int element, float *row, int64_t seen, int64_t keys,
+                    int64_t mask_at) {
     const ab_vec_f32 lowest = ab_splat_f32(-__builtin_inff());
     ab_vec_f32 peaks = lowest, others = lowest, sums = ab_splat_f32(0);
     int64_t j = 0;

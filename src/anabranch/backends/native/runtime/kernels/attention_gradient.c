@@ -28,7 +28,8 @@ static void add(float *to, const float *from, int64_t count) {
 static void pull_back(float *weights, float *gradient, int64_t keys, float share, float scale) {
     ab_vec_f32 sums = ab_splat_f32(0);
     if (keys % LANES) ab_store_f32(gradient + keys, ab_splat_f32(0));
-    for (int64_t j = 0; j < keys; j += LANES) sums = ab_fma_f32(ab_load_f32(weights + j), ab_load_f32(gradient + j), sums);
+    for (int64_t j = 0; j < keys; j += LANES)
+        sums = ab_fma_f32(ab_load_f32(weights + j), ab_load_f32(gradient + j), sums);
     float mean = ab_fold_sum_f32(sums) * share;
     for (int64_t j = 0; j < keys; j += LANES) {
         ab_vec_f32 weight = ab_load_f32(weights + j) * share;
@@ -68,13 +69,15 @@ static void run_share(void *context, int64_t chunk) {
     matrix k = rows_of(&a->k, batch, head, 0), v = rows_of(&a->v, batch, head, 0);
     memset(dk, 0, 2 * size * sizeof(float));
     for (int64_t first = share * p->block; first < a->queries; first += p->shares * p->block) {
-        int64_t rows = ab_least(p->block, a->queries - first), keys = a->causal ? ab_least(a->keys, first + rows) : a->keys;
+        int64_t rows = ab_least(p->block, a->queries - first);
+        int64_t keys = a->causal ? ab_least(a->keys, first + rows) : a->keys;
         matrix q = rows_of(&a->q, batch, head, first), g = rows_of(&p->g, batch, head, first);
         int failed = multiply(rows, keys, depth, q, transposed(k), weights, pitch);
         failed |= multiply(rows, keys, depth, g, transposed(v), scores, pitch);
         for (int64_t i = 0; i < rows; i++) {
-            float factor = soften(a, AB_ELEMENT_F32, weights + i * pitch, a->causal ? ab_least(keys, first + i + 1) : keys,
-                                  keys, offset(a->mask.strides, batch, head, first + i));
+            int64_t seen = a->causal ? ab_least(keys, first + i + 1) : keys;
+            float factor = soften(a, AB_ELEMENT_F32, weights + i * pitch, seen, keys,
+                                  offset(a->mask.strides, batch, head, first + i));
             pull_back(weights + i * pitch, scores + i * pitch, keys, factor, a->scale);
         }
         failed |= multiply(rows, depth, keys, (matrix){scores, pitch, 1}, k, dq + first * depth, depth);

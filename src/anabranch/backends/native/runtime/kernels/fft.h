@@ -219,7 +219,8 @@ static void read_pairs(signals z, const AB_REAL *x, int64_t stride, int64_t coun
 static void write_pairs(signals z, AB_REAL *y, int64_t stride, int64_t count, int64_t width) {
     int64_t done = 0;
     for (AB_VEC square[AB_WIDTH]; width == AB_WIDTH && done + AB_WIDTH / 2 <= count; done += AB_WIDTH / 2) {
-        AB_UNROLL for (int k = 0; k < AB_WIDTH; k++) square[k] = LOAD((k % 2 ? z.im : z.re) + (done + k / 2) * AB_WIDTH);
+        AB_UNROLL for (int k = 0; k < AB_WIDTH; k++)
+            square[k] = LOAD((k % 2 ? z.im : z.re) + (done + k / 2) * AB_WIDTH);
         AB_TYPED(ab_transpose)(square);
         AB_UNROLL for (int row = 0; row < AB_WIDTH; row++) STORE(y + row * stride + 2 * done, square[row]);
     }

@@ -47,7 +47,7 @@ int ab_attention_f32(const ab_attention *attention);
 /* The operation `attention_gradient`, whose result `y` is dense. */
 int ab_attention_gradient_f32(const ab_attention *attention, const ab_strided *gradient);
 
-/* `ab_attention_f32` for k and v of an AB_ELEMENT type (F32, F16 or BF16), each of whose heads serves a run of the others. */
+/* Attention for k and v of an AB_ELEMENT type (F32, F16 or BF16), each of whose heads serves a run of the others. */
 int ab_grouped_attention(const ab_attention *attention, int element, int64_t key_heads, int64_t value_heads);
 
 /* What those two share. `multiply` is the matrix product for a b of that type. */

@@ -64,7 +64,8 @@ int ab_twister_matches(const twister *g, const saved_state *state) {
 
 static void twist_range(uint32_t *words, int at, int end, int reach) {
     for (; at + LANES <= end; at += LANES)
-        *(lanes *)(words + at) = TWISTED(*(lanes *)(words + at), *(lanes *)(words + at + 1), *(lanes *)(words + at + reach));
+        *(lanes *)(words + at) =
+            TWISTED(*(lanes *)(words + at), *(lanes *)(words + at + 1), *(lanes *)(words + at + reach));
     for (; at < end; at++) words[at] = TWISTED(words[at], words[at + 1], words[at + reach]);
 }
 

@@ -70,7 +70,7 @@ void prepare_objects(void);
  * nor is an image of one channel or one pixel whose strides say channels-last, as those decide a convolution's. */
 int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int is_strict);
 
-/* Fill zeroed words from a tuple. Without `copy` they point into its items. On failure they still own what they hold. */
+/* Fill zeroed words from a tuple. Without `copy` they point into it. On failure they still own what they hold. */
 int read_row(call *c, const char *types, PyObject *tuple, ab_word *row, int copy);
 
 /* A tensor of at least `large` bytes is handed over, and from `first_held` on a list stays native. */

@@ -40,7 +40,8 @@ static __attribute__((unused, noinline)) v_f32 v_pow_f32(v_f32 x, v_f32 y) {
     v_f32 size = ab_abs_f32(x), one = v_splat_f32(1), infinity = v_splat_f32(__builtin_inff());
     v_f32 result = v_power_of_size(size, y);
     if (!ab_mask_bits_f32(~((x > 0) & (x < infinity) & (ab_abs_f32(y) < infinity)))) return result;
-    result = v_where_f32((size == 0) | (size == infinity), v_where_f32((size == 0) ^ (y > 0), infinity, one - 1), result);
+    v_f32 extreme = v_where_f32((size == 0) ^ (y > 0), infinity, one - 1);
+    result = v_where_f32((size == 0) | (size == infinity), extreme, result);
     v_b8 is_whole = v_round_f32(y) == y, is_odd = is_whole & (v_round_f32(y / 2) != y / 2);
     result = v_where_f32(size == 1, one, result);
     result = v_where_f32(is_odd, ab_copysign_f32(result, x), result);
