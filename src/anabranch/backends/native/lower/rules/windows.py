@@ -94,16 +94,14 @@ def _method(low: Lowering, node: Node, fields: dict[str, Any]) -> str:
     if fields["inputs"] == fields["outputs"] == groups != 1:
         has_runs = groups <= _FEW_CHANNELS and windows["stride"][1] == 1 and node.op is not ops.conv_weight_gradient
         return "indirect" if has_runs else "depthwise"
-    is_plain = list(map(affine.guess, windows["kernel"])) == [3, 3] and windows["stride"] == windows["dilation"] == [
-        1,
-        1,
-    ]
+    kernel = list(map(affine.guess, windows["kernel"]))
+    is_plain = kernel == [3, 3] and windows["stride"] == windows["dilation"] == [1, 1]
     is_large = min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS
     if groups == 1 and is_plain and is_large and _is_gradient(low, node):
         return "winograd"
     if node.op is ops.conv_transpose:
         is_padded = space > _MOST_PADDING * pixels * math.prod(windows["stride"])
-        has_long_rows = inputs <= _FEW_CHANNELS * groups and affine.guess(windows["kernel"][1]) >= _MANY_TAPS
+        has_long_rows = inputs <= _FEW_CHANNELS * groups and kernel[1] >= _MANY_TAPS
         return "scatter" if is_padded or (has_long_rows and outputs >= _MANY_CHANNELS * groups) else "indirect"
     if node.op is not ops.conv:
         return "indirect"
