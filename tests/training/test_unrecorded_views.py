@@ -199,3 +199,18 @@ def test_contiguous_asks_for_the_strides_only_of_a_tensor_with_a_history():
     w = torch.ones(2, 3, requires_grad=True)
     assert all(node.op.name != "has_order" for node in ab.capture(made_contiguous, w, False).module.walk())
     agree(lambda jit: [[y.requires_grad for y in jit(made_contiguous)(w, is_leaf)] for is_leaf in (False, True)])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("use", [asked, used_with_gradients, listed, picked])
+@pytest.mark.parametrize(
+    "view",
+    [lambda w: w.unsafe_chunk(2)[0], torch.view_as_complex, lambda w: torch.view_as_real(torch.view_as_complex(w))],
+    ids=["unsafe", "complex", "back"],
+)
+def test_the_flag_of_an_unsafe_or_complex_view(view, use, mode):
+    def script(jit):
+        with mode():
+            return [jit(use)(view, torch.ones(2, 2, requires_grad=flag), torch.ones(2)) for flag in (True, False)]
+
+    agree(script)

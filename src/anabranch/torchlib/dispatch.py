@@ -37,6 +37,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mo
 def _emit_without_grad(function: Any, definition: Definition | None, args: Any, kwargs: Any) -> Any:
     builder, originals = current(), {}
     has_list, may_view = False, bool(definition and definition.view)
+    shows_flag = may_view and ".unsafe_" not in name_of(function)  # Autograd sees no view in `unsafe_chunk`.
     viewed: set[Value] = set()  # The aliases of which a result may be a view.
 
     def detached(x: Value) -> Value:
@@ -45,7 +46,7 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
         is_detached = x in builder.untracked or (x.made_by(ops.detach) and not keeps_flag(x.node))
         if not x.is_tensor or category(x.dtype) < 2 or is_detached:
             return x
-        if may_view:
+        if shows_flag:
             alias = ops.detach(x, keeps_flag=True)
         elif (alias := builder.recall(("detach", x))) is None:
             alias = builder.remember(("detach", x), ops.detach(x))
@@ -61,7 +62,7 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
             return structure.branch(ops.has_order(own, order=order), lambda: [own], lambda: [x])[0]
         if has_list and x.is_tensor and x.dtype.is_float and not may_view:
             return ops.clone(ops.detach(x))
-        if x.is_list or (base := storage.root(x, until=[ops.detach])) in originals:
+        if x.is_list or (base := _viewed_in_eager(x)) in originals:
             viewed.update(originals if x.is_list else [base])
         elif not has_list:
             builder.untracked.add(x)
@@ -72,6 +73,14 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
     for alias in originals.keys() - viewed:
         alias.node.attrs = {}
     return result
+
+
+def _viewed_in_eager(x: Value) -> Value:
+    """Its base up to a `detach`, also through a view that the graph has as a copy, such as `view_as_real`."""
+    base = storage.root(x, until=[ops.detach])
+    copy = base.made_by(ops.arranged)
+    is_parted = copy and copy.attrs["rule"] == "parted" and copy.operands[1:]
+    return _viewed_in_eager(copy.operands[1]) if copy and is_parted else base
 
 
 def _reformatted(x: Value) -> tuple[Value | None, tuple[int, ...]]:

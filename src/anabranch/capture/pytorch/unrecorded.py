@@ -43,7 +43,7 @@ def _flag_edges(module: Module, views_only: bool) -> dict[Value, list[Value]]:
     """For each value, those whose `requires_grad` it may take on."""
     edges = collections.defaultdict(list, identity.Flows(module).sources)
     for node in module.walk():
-        for y in node.results if node.op.view or not views_only else ():
+        for y in node.results if node.op.view or node.attrs.get("rule") == "parted" or not views_only else ():
             edges[y] += flag_sources(node)
         if "callee" in node.attrs and node.attrs["callee"] in module.functions:
             for y, inner in zip(node.results, module.functions[node.attrs["callee"]].results, strict=False):
