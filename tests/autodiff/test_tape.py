@@ -217,14 +217,14 @@ def test_an_eager_checkpoint_around_several_results():
     same(script)
 
 
-def test_the_gradient_of_a_rebuilt_view_is_refused_only_when_observed():
-    x = leaf()
-    compiled = jit(lambda x: ((flat := x.view(1, 2)), flat.sin().sum()))
-    flat, loss = compiled(x)
-    torch.testing.assert_close(grad(loss + flat.sum(), x, retain_graph=True)[0], x.cos() + 1)
-    flat.retain_grad()
-    with pytest.raises(ab.Error, match="cannot be observed"):
-        loss.backward()
+def test_a_view_of_an_argument_shows_its_gradient():
+    def script(jit):
+        flat, loss = jit(lambda x: ((flat := x.view(1, 2)), flat.sin().sum()))(x := leaf())
+        flat.retain_grad()
+        (loss + flat.sum()).backward()
+        return flat.grad, x.grad
+
+    same(script)
 
 
 def test_a_saved_tensor_that_is_overwritten_is_refused():
@@ -433,10 +433,14 @@ def test_activation_maps_of_a_network_that_records_every_layer(kind, places):
     same(script)
 
 
-def test_asking_for_nothing_but_a_rebuilt_view_is_refused_too():
-    first, _, loss = jit(lambda x: (*(halves := (x * 2).chunk(2)), (halves[0] * halves[1]).sum()))(leaf())
-    with pytest.raises(ab.Error, match="cannot be observed"):
-        grad(loss + first.sum(), first)
+def test_views_of_a_tensor_that_is_no_result_show_their_gradients_and_share_a_later_write():
+    def script(jit):
+        first, both, loss = jit(lambda x: ((head := (y := x * 2)[:1]), y[:], (head * 3 + y[1:]).sum()))(x := leaf())
+        before = grad(loss + first.sum(), first, retain_graph=True)
+        first.mul_(5)
+        return before, both, grad(both.square().sum() + loss, x)
+
+    same(script)
 
 
 def column(points):
@@ -457,12 +461,88 @@ def written_argument(points):
 def test_a_rebuilt_alias_is_not_taken_for_unused(f):
     def script(jit):
         points = torch.ones(2, 2, requires_grad=True)
-        return grad(jit(f)(points * 1)[0], points)
+        loss, alias, _ = jit(f)(points * 1)
+        return grad(loss, alias, allow_unused=True, retain_graph=True), grad(loss, points)
 
     same(script)
-    loss, alias, _ = jit(f)(torch.ones(2, 2, requires_grad=True) * 1)
+
+
+def test_a_view_is_not_taken_for_unused_by_a_view_or_by_the_source_of_a_further_result():
+    def f(x):
+        head = x[:1]
+        y = head.exp()
+        return head, y[None], y, y.sin()
+
+    def script(jit):
+        head, *others = jit(f)(leaf())
+        return [grad(y.sum(), head, allow_unused=True, retain_graph=True) for y in others]
+
+    same(script)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("write", [lambda y, w: y.copy_(w), lambda y, w: y.zero_(), lambda y, w: y[None][0].fill_(2)])
+def test_what_a_write_replaces_gets_zeros_for_its_gradient(write, backend):
+    def script(jit):
+        x, w = leaf(), leaf()
+        jit(lambda x, w: (write(x * 2, w) + w).sum())(x, w).backward()
+        return x.grad, w.grad
+
+    same(script, backend)
+
+
+def test_the_gradient_of_a_view_beside_a_written_one_is_refused_only_when_observed():
+    def f(a, b):
+        return (a.mul_(2) * b).sum()
+
+    def script(jit):
+        whole = (x := leaf()) * 1
+        return grad(jit(f)(whole[:1], whole[1:]), x)
+
+    same(script)
+    whole = leaf() * 1
+    loss = jit(f)(whole[:1], b := whole[1:])
     with pytest.raises(ab.Error, match="cannot be observed"):
-        grad(loss, alias, allow_unused=True)
+        grad(loss, b, allow_unused=True)
+    b.register_hook(print)
+    before = whole.detach().clone()
+    with pytest.raises(ab.Error, match="cannot be observed"):
+        jit(f)(whole[:1], b)
+    assert torch.equal(whole, before)
+
+
+def test_an_argument_with_gaps_gets_its_gradient():
+    def script(jit):
+        column = (torch.ones(3, 2, 2, requires_grad=True) * 2)[:, :, 0]
+        flat, loss = jit(lambda x: (x.reshape(-1), x.square().sum()))(column)
+        return grad(loss + flat.sum(), column)
+
+    same(script)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 2), (3, 1, 2), (3, 2, 1)])
+def test_each_repeat_of_an_expanded_leaf_has_a_gradient_of_its_own(shape):
+    def f(x):
+        return x.flatten(1) * torch.arange(12.0).view(3, 4), x.flatten(1)
+
+    def script(jit):
+        y, _ = jit(f)(x := torch.ones(shape).expand(3, 2, 2).requires_grad_())
+        return grad(y.sum(), x), y.stride()
+
+    same(script)
+    y, _ = jit(f)(x := torch.ones(shape, requires_grad=True).expand(3, 2, 2))
+    with pytest.raises(ab.Error, match="cannot be observed"):
+        grad(y.sum(), x)
+
+
+def test_two_nested_views_from_a_heap_are_refused_under_autograd():
+    def f(x):
+        picked = (x * 2 if x.sum() > 0 else x).add_(1)
+        return (outer := picked[:]), outer[:1]
+
+    torch.testing.assert_close(jit(f)(torch.ones(2)), f(torch.ones(2)))
+    with pytest.raises(ab.CaptureError, match="a view and a view of that"):
+        jit(f)(leaf() * 1)
 
 
 def test_a_view_of_a_written_tensor_that_branches_and_loops_read():

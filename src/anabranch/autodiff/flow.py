@@ -73,7 +73,7 @@ class Flow:
         return closure(values, self.edges) & self.values
 
     def intermediates(self) -> set[Value]:
-        """The tensors that may be a result, and are either leaves or what another result is computed from."""
+        """The tensors that may be a result, and are leaves, the source of another result, or views that are two."""
         returned, feeding = defaultdict(set), defaultdict(set)
         for place, y in self.results.items():
             names = closure([y], self.same) & self.values
@@ -82,9 +82,10 @@ class Flow:
             for value in self.behind(x for name in names for x in self.computed.get(name, ())):
                 feeding[value].add(place)
 
-        def feeds_another(value: Value) -> bool:
+        def is_related(value: Value) -> bool:
             places = returned[value] | feeding[value]
-            return bool(feeding[value]) and (len(places) > 1 or self.results[min(places)].is_list)
+            is_several = len(places) > 1 or self.results[min(places)].is_list
+            return is_several and bool(feeding[value] or (value.node and value.node.op.view))
 
         made = (value for value in list(returned) if value in self.computed and value.is_tensor)
-        return {value for value in made if is_leaf_mark(value.node) or feeds_another(value)}
+        return {value for value in made if is_leaf_mark(value.node) or is_related(value)}

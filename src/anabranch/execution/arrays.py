@@ -11,7 +11,7 @@ from anabranch.errors import InputError
 from anabranch.ir import TensorType
 
 Tensor = np.ndarray
-clone, permuted, records_gradients = np.ndarray.copy, np.ndarray.transpose, bool
+clone, permuted, detached, records_gradients = np.ndarray.copy, np.ndarray.transpose, np.asarray, bool
 
 
 def strides(x: np.ndarray) -> Sequence[int]:
@@ -66,10 +66,6 @@ def view(x: np.ndarray, offset: int, shape: Sequence[int], steps: Sequence[int])
     return as_strided(as_strided(x, (2,), (offset * x.itemsize,))[1:], shape, [step * x.itemsize for step in steps])
 
 
-def with_history_of(alias: np.ndarray, computed: np.ndarray, detached: bool) -> np.ndarray:
-    return alias
-
-
 def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
     return None
 
@@ -81,6 +77,10 @@ def is_negated(x: np.ndarray) -> bool:
 def check_writable(x: np.ndarray, tracked: bool) -> None:
     if not x.flags.writeable:
         raise InputError("the program writes to an array that is read-only")
+
+
+def without_repeats(x: np.ndarray) -> np.ndarray:
+    return x
 
 
 def shared_base(members: Sequence[np.ndarray], low: int, high: int) -> np.ndarray:

@@ -224,6 +224,8 @@ class Executable:
         """The graph reads copies of the written inputs, as the backward pass may need what they held."""
         lowered, runner = self._training.lowered, self._runners.get(wanted) or self.runner("torch", wanted)
         targets = list(given)
+        may_entangle = lowered.written or not self._irregular
+        entangled = arrays.aliases.entangled(targets, [given[at] for at in lowered.written]) if may_entangle else ()
         for place in lowered.certain:
             arrays.check_writable(inputs[place], place in lowered.tracked)
         for place in lowered.written:
@@ -233,18 +235,15 @@ class Executable:
         copies = list(given)
         for place in self._training.read_and_written:
             copies[place] = mapped(arrays.Tensor.clone, given[place])
-        results = list(runner(copies, Redirected(early or len, targets) if lowered.written else early))  # type: ignore[arg-type]
-        aliases = self._origins.take(results, inputs) if self._origins.traced else None
-        for place in self._row_major:
-            results[place] = mapped(arrays.contiguous, results[place])
-        for place, before, final in zip(
-            lowered.finals, versions, results[len(results) - len(versions) :], strict=False
-        ):
-            _take_history(arrays, given[place], targets[place], before, final)
-        if aliases:
-            self._origins.restore(arrays, results, aliases)
+        computed, record = runner.start(copies, Redirected(early or len, targets) if lowered.written else early)  # type: ignore[attr-defined, arg-type]
+        results, written = list(computed), list[Any]()
+        aliases = self._origins.take(results, inputs) if self._origins.traced else []
+        for final, (place, before) in enumerate(zip(lowered.finals, versions, strict=True), -len(versions)):
+            results[final] = _if_written(arrays, given[place], targets[place], before, written)
+        call = arrays.aliases.Arguments(list(given), written, entangled)
+        self._origins.restore(arrays, results, aliases, lambda: record(results, call))
         del results[self._count :]
-        return arrays.lead_to_aliases(results) if aliases or lowered.finals else results
+        return results
 
     def _commit(self, arrays: Any, inputs: Sequence[Any], commit: Commit, stores: dict[int, Any]) -> None:
         results = [stores.get(place) for place in range(len(self.lowered.module.main.results))]
@@ -282,10 +281,12 @@ class Executable:
         return renamed(list(results))
 
 
-def _take_history(arrays: Any, old: Any, target: Any, version: Any, final: Any) -> None:
-    """Give each tensor of an input that the run has written the gradient history of its final contents."""
+def _if_written(arrays: Any, old: Any, target: Any, version: Any, written: list[Any]) -> Any:
+    """The input, with None for each tensor that the run has not written. The others join `written`."""
     if type(old) is list:
-        for each in zip(old, target, version, final, strict=True):
-            _take_history(arrays, *each)
-    elif old is not None and arrays.version(target) != version:
-        arrays.take_history(old, final)
+        return [_if_written(arrays, *each, written) for each in zip(old, target, version, strict=True)]
+    if old is None or arrays.version(target) == version:
+        return None
+    arrays.check_writable(old, True)
+    written.append(old)
+    return old

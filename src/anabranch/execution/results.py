@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
@@ -83,7 +83,6 @@ class _Found(NamedTuple):
     strides: Sequence[int]
     computed: Any
     base: Any  # The input that it lies in, or None.
-    keeps_flag: bool  # Whether it is to require grad without a history.
 
     def get(self, results: list[Any]) -> Any:
         return results[self.place] if self.item is None else results[self.place][self.item]
@@ -91,6 +90,9 @@ class _Found(NamedTuple):
     def set(self, results: list[Any], value: Any) -> None:
         holder, key = (results, self.place) if self.item is None else (results[self.place], self.item)
         holder[key] = value
+
+    def set_alias(self, arrays: Any, results: list[Any], alias: Any) -> None:
+        self.set(results, arrays.detached(alias) if self.kind & (DETACHED | UNRECORDED) else alias)
 
     def within(self, arrays: Any, base: Any) -> Any:
         return _view_of(arrays, base, self.computed.shape, self.offset, self.strides) if self.kind & MOVED else base
@@ -123,33 +125,30 @@ class Origins:
                 base = None if number is None else inputs[number]
                 base = base[position] if type(base) is list else base
                 origin = UNSHARED if base is None and origin >= 0 else origin
-                keeps_flag = False
-                if kind & UNRECORDED and not kind & DETACHED:
-                    keeps_flag = getattr(computed if base is None else base, "requires_grad", False)
-                    computed, kind = computed.detach() if keeps_flag else computed, kind | DETACHED
-                found.append(_Found(place, item, origin, kind, offset, strides, computed, base, keeps_flag))
-                found[-1].set(results, computed)
-                if base is not None and not getattr(computed, "requires_grad", False):
+                found.append(_Found(place, item, origin, kind, offset, strides, computed, base))
+                if base is not None:
                     found[-1].set(results, None)
         return found
 
-    def restore(self, arrays: Any, results: list[Any], found: list[_Found]) -> None:
-        """To be called once the written inputs have their new history, which their views then share."""
+    def restore(self, arrays: Any, results: list[Any], found: list[_Found], record: Callable[[], Any] = bool) -> None:
+        """`record` gives the results their histories, once they lie where they should."""
         groups: dict[Any, list[_Found]] = defaultdict(list)
         for number, each in enumerate(found):
             if each.base is None:
                 groups[number if each.origin == UNSHARED else each.origin].append(each)
             else:
-                alias = each.within(arrays, each.base)
-                each.set(results, arrays.with_history_of(alias, each.computed, each.kind & DETACHED))
+                each.set_alias(arrays, results, each.within(arrays, each.base))
         for first, *others in groups.values():
             if others:
                 _share(arrays, results, [first, *others])
             else:
                 first.set(results, _alone(arrays, first, first.get(results)))
+        record()
         for each in found:
-            if each.keeps_flag:
-                each.set(results, arrays.unrecorded_view(each.get(results)))
+            if each.kind & (UNRECORDED | DETACHED) == UNRECORDED:
+                x = each.get(results)
+                if getattr(x if each.base is None else each.base, "requires_grad", False):
+                    each.set(results, arrays.unrecorded_view(x))
 
 
 def _alone(arrays: Any, found: _Found, x: Any) -> Any:
@@ -163,13 +162,9 @@ def _share(arrays: Any, results: list[Any], members: list[_Found]) -> None:
             "a tensor and a `reshape` or `contiguous` of it are both results, and whether they share memory "
             "depends on strides that the graph does not know\nhint: call `.clone()` on one of them"
         )
-    members.sort(key=lambda each: (each.kind & VIEWED, bool(each.kind & DETACHED) != bool(each.kind & VIEWED)))
+    members.sort(key=lambda each: each.kind & VIEWED)
     values = [each.get(results) for each in members]
-    windows = {(each.offset, *each.strides, *x.shape) for x, each in zip(values, members, strict=True)}
-    # One view, given several times, keeps the place in autograd's graph that other results lead to.
-    is_one = len(windows) == 1 and all(getattr(x, "requires_grad", False) for x in values)
-    if members[0].kind & VIEWED and not is_one:
-        whole = None
+    if members[0].kind & VIEWED:
         ends = (
             each.offset + sum((size - 1) * step for size, step in zip(x.shape, each.strides, strict=True))
             for x, each in zip(values, members, strict=True)
@@ -179,7 +174,7 @@ def _share(arrays: Any, results: list[Any], members: list[_Found]) -> None:
             cut = tuple(slice(None if step else 1) for step in each.strides)  # An expanded axis is written once.
             arrays.view(base, each.offset, x[cut].shape, each.strides)[...] = x[cut]
     else:
-        base = whole = _alone(arrays, members[0], values[0])
+        base = _alone(arrays, members[0], values[0])
     for x, each in zip(values, members, strict=True):
-        alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED and not is_one else whole
-        each.set(results, arrays.with_history_of(alias, x, each.kind & DETACHED))
+        alias = arrays.view(base, each.offset, x.shape, each.strides) if each.kind & VIEWED else base
+        each.set_alias(arrays, results, alias)

@@ -94,6 +94,8 @@ class Variants:
             shared = self._overlapping(arrays, inputs, gapped & self.written)
         if not shared and not gapped and all(list(order) == sorted(order) for order in orders.values()):
             return None
+        read = gapped - shared - self.written
+        inputs = [mapped(arrays.without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
         numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared)
         variant = []
         for place in sorted({*orders, *shared, *self.ordered}):

@@ -248,6 +248,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+_set_creation_meta = find("torch._C:_autograd._set_creation_meta", otherwise=lambda tensor, meta: None)
+_PLAIN_VIEW = find("torch._C:_autograd.CreationMeta.DEFAULT")
+
+
+def allow_writes_to_view(tensor: torch.Tensor) -> None:
+    """Without this, PyTorch raises at a write to a view that an `autograd.Function` has returned, or to its base."""
+    _set_creation_meta(tensor, _PLAIN_VIEW)
+
+
 def address_of_generator(generator: torch.Generator) -> int | None:
     """Of the C++ object. Without it, native code calls PyTorch for each draw."""
     return getattr(generator, "_cdata", None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -17,7 +19,8 @@ from anabranch import autodiff, passes
 from anabranch.autodiff.history import History
 from anabranch.autodiff.opaque import collecting_sparse, decode, encode, owning, paired
 from anabranch.backends.host import Commit, Runner
-from anabranch.backends.torch import other_tools, tape
+from anabranch.backends.torch import aliases, other_tools
+from anabranch.backends.torch.aliases import Arguments
 from anabranch.backends.torch.tape import Output, Slot, Tap
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Module, ops
@@ -25,6 +28,7 @@ from anabranch.ir.interface.nested import all_leaves, map_all
 from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
+Record = Callable[[list[Any], Arguments], None]  # It takes the results as the caller is to get them.
 _MOST_PATHS = 1024
 _checks: ContextVar[Sequence[Callable[[], None]]] = ContextVar("checks", default=())
 
@@ -46,15 +50,36 @@ def differentiable(
     *,
     relates: bool = True,
     overwritten: Mapping[int, Location | None] | None = None,
-) -> Runner:
-    """A runner whose results carry gradients to the `wanted` inputs. Its tensors share memory with nothing.
+) -> Differentiable:
+    """A runner whose results carry gradients to the `wanted` inputs.
 
     `relates` is that of `autodiff.trace_history`, and `overwritten` what the function of that name has found.
     """
     if autodiff.Flow(module, wanted).values:
-        return _Differentiable(module, wanted, compile, relates, overwritten or {})
-    plain = compile(module)
-    return lambda inputs, commit=None: map_all(_fresh, list(plain(inputs, commit)))
+        return _Recorded(module, wanted, compile, relates, overwritten or {})
+    return _Unrecorded(compile(module))
+
+
+class Differentiable(abc.ABC):
+    @abc.abstractmethod
+    def start(self, arguments: Sequence[Any], commit: Commit | None) -> tuple[list[Any], Record]:
+        """Row-major results that share memory with nothing and have no history yet, and what gives them one."""
+
+    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
+        computed, record = self.start(inputs, commit)
+        record(results := map_all(lambda x: x, computed), Arguments([]))
+        return results
+
+
+class _Unrecorded(Differentiable):
+    """No result depends on an input that needs a gradient."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+
+    def start(self, arguments: Sequence[Any], commit: Commit | None) -> tuple[list[Any], Record]:
+        results = map_all(_fresh, list(self.runner(arguments, commit)))
+        return results, lambda results, call: aliases.drop_histories(call.written)
 
 
 def _fresh(value: Any) -> Any:
@@ -88,16 +113,27 @@ def _items(slot: Slot, value: Any, columns: Sequence[Any]) -> Iterator[tuple[Slo
         yield slot, value, tuple(columns)
 
 
+def _get(values: list[Any], slot: Slot) -> Any:
+    return functools.reduce(operator.getitem, slot, values)
+
+
 def _put(values: list[Any], slot: Slot, value: Any) -> None:
-    for at in slot[:-1]:
-        values = values[at]
-    values[slot[-1]] = value
+    _get(values, slot[:-1])[slot[-1]] = value
+
+
+def _in_grad_mode(mode: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    before = torch.is_grad_enabled()
+    private.SET_GRAD_ENABLED(mode)
+    try:
+        return function(*arguments)
+    finally:
+        private.SET_GRAD_ENABLED(before)
 
 
 class _Edges:
     """Numbers the tensors of the inputs that get a gradient. A set of them is an int with a bit for each."""
 
-    def __init__(self, program: _Differentiable, inputs: Sequence[Any]) -> None:
+    def __init__(self, program: _Recorded, inputs: Sequence[Any]) -> None:
         self.program, self.inputs = program, inputs
         self.tensors = all_leaves([inputs[place] for place in program.parts.inputs])
 
@@ -116,9 +152,8 @@ class _Edges:
         return sum(1 << at for at, x in enumerate(self.tensors) if x is not None and x.requires_grad)
 
     def passed_on(self, place: int, item: int) -> Tensor:
-        """A result that is an input. Its gradient needs no backward program."""
         given = self.inputs[place]
-        return (given[item] if type(given) is list else given).clone()
+        return given[item] if type(given) is list else given
 
     def of(self, inputs: dict[int, range | None]) -> int:
         found = 0
@@ -129,7 +164,7 @@ class _Edges:
         return found & self.tracked
 
 
-class _Differentiable:
+class _Recorded(Differentiable):
     def __init__(
         self,
         module: Module,
@@ -171,18 +206,14 @@ class _Differentiable:
     def pullback(self) -> Module:
         return autodiff.pullback(self.module, self.wanted, len(self.traced.probes))
 
-    def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
-        mode = torch.is_grad_enabled()
-        try:
-            return self.call(inputs, commit)
-        finally:
-            private.SET_GRAD_ENABLED(mode)
-
-    def call(self, arguments: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
+    def start(self, arguments: Sequence[Any], commit: Commit | None) -> tuple[list[Any], Record]:
         inputs = list(arguments)
         for place in self.lists:  # The caller's lists may change before the backward pass.
             inputs[place] = map_all(lambda item: item, inputs[place] or [])
-        private.SET_GRAD_ENABLED(False)
+        results, found, run = _in_grad_mode(False, self.run_forward, inputs, commit)
+        return results, functools.partial(_in_grad_mode, True, self.record, results, _Edges(self, inputs), found, run)
+
+    def run_forward(self, inputs: list[Any], commit: Commit | None) -> tuple[list[Any], Sequence[Any], _Run]:
         # What the run saves must not keep an earlier graph alive.
         given, graphs = [*inputs, *([] for _ in self.traced.probes)], []  # type: ignore[var-annotated]
         for place in self.parts.inputs:
@@ -196,35 +227,35 @@ class _Differentiable:
         # The caller may change a result in place without harm to a residual.
         results = list(found[: self.results])
         results = _apart_from(results, given) if self.is_native else map_all(_fresh, results)
-        private.SET_GRAD_ENABLED(True)
-        self.give_history(results, _Edges(self, inputs), found, _Run(self, given, found, results, graphs))
-        return results
+        return results, found, _Run(self, given, found, results, graphs)
 
-    def give_history(self, results: list[Any], edges: _Edges, found: Sequence[Any], run: _Run) -> None:
+    def record(
+        self, computed: list[Any], edges: _Edges, found: Sequence[Any], run: _Run, results: list[Any], call: Arguments
+    ) -> None:
         outputs: list[Output] = []
         by_number: dict[int, Output] = {}
         repeats: list[tuple[Slot, Output]] = []
         # `DistributedDataParallel` waits for a gradient, be it None, for each parameter.
         every_path, width = private.awaits_all_gradients(), self.traced.columns.width
         for start, (place, possible) in zip(itertools.count(self.results, width), self.traced.results.items()):
-            for slot, tensor, row in _items((place,), results[place], found[start : start + width]):
-                history, is_exact = self.read(row), place not in self.traced.in_heaps
-                if history.passed is not None:
-                    _put(results, slot, edges.passed_on(*history.passed))
+            for slot, tensor, row in _items((place,), computed[place], found[start : start + width]):
+                history, is_exact, shown = self.read(row), place not in self.traced.in_heaps, _get(results, slot)
+                if shown is None:
+                    continue
+                if history.passed is not None and not any(shown is x for x in call.written):
+                    if not shown.requires_grad:  # Its gradient needs no backward program.
+                        aliases.give_history(shown, edges.passed_on(*history.passed))
                 elif is_exact and history.site is not None and history.number in by_number:
                     repeats.append((slot, by_number[history.number]))
                 elif (inputs := self.edges_of(row, history, edges)) or history.has_leaf:
                     is_leaf = is_exact and not inputs and history.starts_here
                     inputs |= edges.of(dict.fromkeys(possible)) if every_path and not is_leaf else 0
-                    outputs.append(Output(slot, tensor, history, inputs, is_leaf, is_exact))
+                    outputs.append(Output(slot, tensor, shown, history, inputs, is_leaf, is_exact))
                     if is_exact and history.site is not None:
                         by_number[history.number] = outputs[-1]
-        if outputs:
-            tape.record(run, outputs, edges.tensors)
-        for output in outputs:
-            _put(results, output.slot, output.tensor)
+        aliases.record(run, outputs, edges.tensors, call)
         for slot, first in repeats:
-            _put(results, slot, first.tensor.clone())
+            _put(results, slot, first.tensor)
 
     def edges_of(self, row: tuple[int, ...], history: History, edges: _Edges) -> int:
         if not self.flat_inputs:
@@ -242,7 +273,7 @@ class _Run:
     """What one call leaves for its backward pass: see `tape.Run`."""
 
     def __init__(
-        self, program: _Differentiable, inputs: list[Any], found: Sequence[Any], results: list[Any], graphs: list[Any]
+        self, program: _Recorded, inputs: list[Any], found: Sequence[Any], results: list[Any], graphs: list[Any]
     ) -> None:
         parts, residuals = program.parts, found[program.first_residual :]
         self.program, self.inputs, self.frees = program, inputs, program.frees

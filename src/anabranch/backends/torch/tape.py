@@ -19,7 +19,7 @@ import functools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -58,12 +58,15 @@ class Run(Protocol):
 @dataclass(eq=False, slots=True)
 class Output:
     slot: Slot
-    tensor: Tensor
+    computed: Tensor  # What gets the node.
+    tensor: Tensor  # What the caller gets. If that is another one, `hand_over` or its base gives it a history.
     history: History
     inputs: int  # A bit for each input that it has an edge to.
     is_leaf: bool
     is_exact: bool  # Whether its tap, if it has one, is certain to see the gradient of just this tensor.
     upstream: list[Output] = field(default_factory=list)  # The other results that it has an edge to.
+    hand_over: Callable[[Tensor, Tensor], Any] | None = None  # Gives `tensor` the history of `computed`.
+    is_written: bool = False  # Whether it is an argument. What that held before gets zeros, which may be observed.
 
     @property
     def tap(self) -> Tap | None:
@@ -94,9 +97,14 @@ def _second_time() -> RuntimeError:
 def _unobservable() -> Error:
     return Error(
         "the gradient of this result of a compiled call cannot be observed: other results were computed from it, and "
-        "it is a view of an argument or result, or was changed in place under another name\n"
+        "it shares its memory with a tensor that a branch, loop or list picks\n"
         "hint: call `.clone()` on it inside the compiled code, before its other uses"
     )
+
+
+def is_observed(tensor: Tensor, node: Any, requested: set[Any] | None) -> bool:
+    """Whether the backward pass, which asks for the `requested` nodes, is known to show this tensor's gradient."""
+    return tensor.retains_grad or private.has_hooks(tensor) or hasattr(node, "has_hooks") or node in (requested or ())
 
 
 class CompiledGraph(torch.autograd.Function):
@@ -110,7 +118,7 @@ class CompiledGraph(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.saves, ctx.slot, ctx.edges = bool(saved), output.slot, _bits(output.inputs)
         ctx.run, ctx.inputs = run, inputs
-        return output.tensor
+        return output.computed
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Any, ...]:
@@ -151,8 +159,8 @@ class _Sources:
 
     tensors: dict[int | Tap, Tensor]
     node: Any = None  # Of a result.
-    # What the caller got in place of that result, each with its table of hooks.
-    aliases: list[tuple[Tensor, Any]] = field(default_factory=list)
+    is_exact: bool = True
+    is_written: bool = False
 
 
 class _Pass:
@@ -188,7 +196,7 @@ class _Pass:
     def gradients(self) -> tuple[list[Tensor | None], Any]:
         assert self.kept is not None
         if self.found is None:
-            held = self.kept.sources if torch.is_grad_enabled() else ()
+            held = [each for each in self.kept.sources if each.is_exact] if torch.is_grad_enabled() else ()
             originals = {key: x for each in held for key, x in each.tensors.items() if each.node in (None, x.grad_fn)}
             self.found = self.kept.run.pull(self.residuals, self.seeds, self.replaced, originals)
         return self.found
@@ -200,12 +208,13 @@ class _Pass:
             yield gradient
 
     def for_result(self, tap: Tap, sources: _Sources, shape: torch.Size) -> Tensor | None:
-        for alias, hooks in sources.aliases:
-            has_hooks = any(not isinstance(hook, _RefuseRequests) for hook in hooks.values())
-            if has_hooks or alias.retains_grad or alias.grad_fn in (self.requested or ()):
-                raise _unobservable()
-        if tap not in sources.tensors or not self.is_observed(sources.tensors[tap], sources.node):
-            return None
+        tensor, node = sources.tensors[tap], sources.node
+        if not is_observed(tensor, node, self.requested):
+            is_in_doubt = node is None or tensor.grad_fn is not node or sources.is_written or self.requested is None
+            if not (is_in_doubt and sources.is_exact):  # To take it for observed costs only time.
+                return None
+        elif not sources.is_exact:
+            raise _unobservable()
         if self.replaced is None:
             self.replaced, self.found = {}, None
         flat = self.gradients()[1][tap[0]][tap[1]]
@@ -214,18 +223,12 @@ class _Pass:
         self.shown[tap] = flat.view(shape)
         return self.shown[tap].clone()  # A hook may change it in place.
 
-    def is_observed(self, tensor: Tensor, node: Any) -> bool:
-        """True in doubt, which costs only time."""
-        if node is None or tensor.grad_fn is not node or tensor.retains_grad or private.has_hooks(tensor):
-            return True
-        return hasattr(node, "has_hooks") or self.requested is None or node in self.requested
-
 
 class _Call:
     """What all nodes of a call share."""
 
     def __init__(self, kept: _Kept) -> None:
-        self.kept, self.has_aliases = weakref.ref(kept), False
+        self.kept = weakref.ref(kept)
         # Autograd holds each pass, by its callback, until that pass ends or fails.
         self.passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
@@ -245,7 +248,7 @@ class CompiledResult(torch.autograd.Function):
         ctx.save_for_backward(*watched)
         ctx.set_materialize_grads(False)
         ctx.call, ctx.kept, ctx.saves, ctx.slot, ctx.tap = call, kept, bool(watched), output.slot, output.tap
-        return output.tensor
+        return output.computed
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Any, ...]:
@@ -278,65 +281,15 @@ class CompiledGate(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if isinstance(first, int):
             return None, None, None, *current.for_inputs(ctx.keys)
-        return None, None, None, current.for_result(first, ctx.sources[current.kept], ctx.shape)
+        return None, None, None, current.for_result(first, ctx.sources[current.kept], ctx.shape), None
 
 
-def stands_for(alias: Tensor, computed: Tensor) -> None:
-    """The caller gets `alias` in place of a result, and the gradients from the call's other results pass it by."""
-    if hasattr(computed.grad_fn, "gate_sources") and alias is not computed:
-        node: Any = computed.grad_fn
-        node.call.has_aliases = True
-        _refuse_observers(node.gate_sources(), alias)
+def related(outputs: Sequence[Output]) -> list[Output]:
+    """In the order of their making, with their `upstream`.
 
-
-@dataclass(frozen=True, eq=False)
-class _RefuseRequests:
-    """A hook of an alias. A pass that asks for nothing else than the alias never comes to the gate."""
-
-    __torch_unserializable__ = True  # So that saving the alias gives no warning.
-    metadata: Any  # It stands for the alias's node, which its own hook must not hold.
-
-    def __call__(self, gradient: Tensor) -> None:
-        if any(node is not None and node.metadata is self.metadata for node in private.requested_nodes() or ()):
-            raise _unobservable()
-
-
-def _refuse_observers(sources: _Sources | None, alias: Tensor) -> None:
-    if sources is not None and alias.grad_fn is not None:
-        handle = alias.register_hook(_RefuseRequests(alias.grad_fn.metadata))
-        sources.aliases.append((alias, handle.hooks_dict_ref()))
-
-
-class CompiledUse(torch.autograd.Function):
-    """A result, with edges that carry nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *aliases: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def lead_to_aliases(result: Tensor) -> Tensor:
-    """Without an edge, `torch.autograd.grad` would take an alias for unused, and never come to its refusal."""
-    start: Any = result.grad_fn
-    if not hasattr(start, "tap") or hasattr(start, "gate_sources") or not start.call.has_aliases:
-        return result
-    aliases, nodes, seen = list[Tensor](), [start], set[Any]()
-    for node in nodes:
-        if hasattr(node, "gate_sources") and (sources := node.gate_sources()):
-            aliases += [alias for alias, _ in sources.aliases if alias.grad_fn is not node]
-        earlier = {each for each, _ in node.next_functions if getattr(each, "call", None) is start.call} - seen
-        seen |= earlier
-        nodes += earlier
-    return CompiledUse.apply(result, *aliases) if aliases else result
-
-
-def _find_upstream(outputs: Sequence[Output]) -> None:
-    """Leaves out the edges that others imply, so that a chain of results has no more edges than links."""
+    That leaves out the edges that others imply, so that a chain of results has no more edges than links.
+    """
+    outputs = sorted(outputs, key=lambda output: (output.history.site is None, output.history.number))
     made: dict[Site, list[Output]] = defaultdict(list)
 
     def number(output: Output) -> int:
@@ -354,21 +307,32 @@ def _find_upstream(outputs: Sequence[Output]) -> None:
                 end = 0 if own is None else bisect.bisect_left(earlier, own.start, key=number)
         if output.history.site is not None:
             made[output.history.site].append(output)
+    return outputs
 
 
-def record(run: Run, outputs: list[Output], inputs: Sequence[Tensor]) -> None:
-    """Give each output's tensor its history. The grad mode is on."""
-    if len(outputs) == 1 and not outputs[0].is_leaf:
+def _make_node(output: Output, function: Any, *arguments: Any) -> None:
+    made = function.apply(*arguments)
+    if output.hand_over:
+        output.hand_over(output.tensor, made)
+
+
+def record(
+    run: Run,
+    outputs: Sequence[Output],
+    inputs: Sequence[Tensor],
+    further: Callable[[Output], Sequence[Tensor]] | None = None,
+) -> None:
+    """Give each of these `related` outputs its history, with any `further` edges. The grad mode is on."""
+    if len(outputs) == 1 and not outputs[0].is_leaf and not further:
         (only,) = outputs
-        only.tensor = CompiledGraph.apply(run, only, *([inputs[edge] for edge in _bits(only.inputs)] or [_anchor()]))
-        return
-    outputs = sorted(outputs, key=lambda output: (output.history.site is None, output.history.number))
-    _find_upstream(outputs)
+        return _make_node(
+            only, CompiledGraph, run, only, *([inputs[edge] for edge in _bits(only.inputs)] or [_anchor()])
+        )
     kept = _Kept(run)
     call = _Call(kept)
 
-    def gate(sources: _Sources) -> Tensor:
-        return CompiledGate.apply(call, kept, sources, *sources.tensors.values())
+    def gate(sources: _Sources, *others: Tensor) -> Tensor:
+        return CompiledGate.apply(call, kept, sources, *sources.tensors.values(), *others)
 
     # Autograd takes later nodes first, so the gates of inputs wait for every result that a pass reaches.
     direct = [y.inputs & ~functools.reduce(operator.or_, (x.inputs for x in y.upstream), 0) for y in outputs]
@@ -390,18 +354,17 @@ def record(run: Run, outputs: list[Output], inputs: Sequence[Tensor]) -> None:
     def gate_of(output: Output) -> Tensor:
         if output not in gates:
             assert output.tap is not None
-            sources = _Sources({output.tap: output.tensor}, output.tensor.grad_fn)
-            if sources.node is not None:
-                sources.node.gate_sources = weakref.ref(sources)
-            gates[output] = gate(sources)
-            if not output.is_exact:
-                sources.tensors = {}
-                _refuse_observers(sources, output.tensor)
+            x = output.tensor
+            gates[output] = gate(
+                _Sources({output.tap: x}, x.grad_fn, output.is_exact, output.is_written), output.computed
+            )
         return gates[output]
 
     for output, mask in zip(outputs, direct, strict=True):
         if output.is_leaf:
             output.tensor.requires_grad_()
         else:
-            edges = [*tokens[mask], *map(gate_of, output.upstream)] or [_anchor()]
-            output.tensor = CompiledResult.apply(call, kept, output, *edges)
+            edges = [*tokens[mask], *map(gate_of, output.upstream), *(further(output) if further else ())] or [
+                _anchor()
+            ]
+            _make_node(output, CompiledResult, call, kept, output, *edges)

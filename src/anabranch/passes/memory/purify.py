@@ -7,7 +7,6 @@ threaded through branches, loops and calls, and whose views are read again after
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,11 +17,11 @@ from anabranch.ir.rewrite import Rewriter
 from anabranch.ir.types import loosen
 from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import separate_entries
-from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes, closure
+from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
 from anabranch.passes.memory.checks import check_overlaps, check_view
 from anabranch.passes.memory.commits import renew_commits
-from anabranch.passes.memory.flow import CALLS, transfers
+from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
     Reference,
     bundle_parts,
@@ -33,6 +32,7 @@ from anabranch.passes.memory.heap import (
     intern,
     undefined_bundle,
 )
+from anabranch.passes.memory.histories import discards_history, given_views, views_of_given_views
 from anabranch.passes.memory.refusals import guard_layouts, refusal, refuse_parted_writes
 from anabranch.passes.memory.strided import Strided
 from anabranch.passes.memory.views import Step, expanded, put
@@ -58,17 +58,6 @@ class _View(NamedTuple):
     value: Value  # What the view held then.
 
 
-def _given_views(module: Module, aliases: Aliases) -> dict[Value, tuple[Value, Region]]:
-    """The views that may be results, each with its root and the region that makes it."""
-    sources: dict[Value, list[Value]] = defaultdict(list)
-    for target, source in (pair for node in module.main.walk() for pair in transfers(node, module)):
-        sources[target].append(source)
-    given = closure(module.main.results, sources)
-    regions = [module.main, *(region for node in module.main.walk() for region in node.regions)]
-    views = ((node.result, region) for region in regions for node in region.nodes if node.op.view)
-    return {x: (aliases.root(x), region) for x, region in views if x in given}
-
-
 class Purifier(Bundler):
     def __init__(self, source: Module, aliases: Aliases, distinct: bool = False) -> None:
         """With `distinct`, a copy of a tensor is a value of its own."""
@@ -85,7 +74,8 @@ class Purifier(Bundler):
         self.watches_copies = distinct or self.has_gradients
         self.row_major = guard_layouts(aliases, self.writes) if self.writes.classes else set()
         # The caller may ask for the gradient of a view that it is given. That takes one value for all of its reads.
-        self.given_views = _given_views(source, aliases) if distinct and self.writes.classes else {}
+        self.given_views = given_views(source, aliases) if distinct and self.writes.classes else {}
+        self.nested_views = views_of_given_views(source) if distinct and self.writes.heaps else set()
         self.open: list[Region] = []
         self.fills = {node.operands[0]: node for node in aliases.order if node.attrs.get("rule") == "filled"}
 
@@ -296,7 +286,12 @@ class Purifier(Bundler):
         return value
 
     def write(self, node: Node) -> None:
-        target, value, tracked = node.operands[0], self.copied(self.written_value(node)), node.attrs["tracked"]
+        target, value, tracked = node.operands[0], self.written_value(node), node.attrs["tracked"]
+        if tracked and self.watches_copies and value.dtype.is_float and discards_history(self.aliases, node):
+            # Eager's backward pass still comes to what the target held, with zeros.
+            value = expanded(value, self.shape(target))
+            value = ops.keep_history(value, value + ops.floor(self.defined(target)))
+        value = self.copied(value)
         cut = target in self.references and ops.known(self.references[target].cut)
         if tracked and value.dtype.is_float and cut is not False and self.is_read_again(node):
             gains_history = cut & (self.has_gradients or ops.requires_grad(value))
@@ -349,6 +344,10 @@ class Purifier(Bundler):
                 self.references[result] = self.references[source].viewed(step)
             else:
                 self.view_or_copy(node, self.references[source], step)
+            if result in self.nested_views:
+                cause = "a view and a view of that are both results, in memory that a branch, loop or list picks"
+                message = str(refusal(node, cause, "call `.clone()` on one of them"))
+                structure.require(ops.apply("not", ops.requires_grad(self.read(result))), CaptureError, message)
             return
         value = step.read(self.read(source))
         if node.op is ops.view:
