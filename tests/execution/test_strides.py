@@ -270,7 +270,10 @@ def test_a_weight_that_is_both_row_major_and_channels_last(backend, channels, ke
 
 @pytest.mark.parametrize(
     "before",
-    [lambda x: x, lambda x: x / 255, lambda x: 1 - x, torch.relu, torch.clone, nn.MaxPool2d(2), nn.BatchNorm2d(1)],
+    [
+        *[lambda x: x, lambda x: x / 255, lambda x: 1 - x, torch.relu, torch.clone, nn.MaxPool2d(2)],
+        *[nn.BatchNorm2d(1), nn.ZeroPad2d(1), nn.ReflectionPad2d(1), lambda x: x.contiguous()],
+    ],
 )
 def test_an_image_of_one_channel_that_is_channels_last(before):
     convolve, x = nn.Conv2d(1, 4, 3), torch.randn(2, 1, 8, 8)

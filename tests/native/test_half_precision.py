@@ -214,3 +214,9 @@ def test_fused_transformer_layers_under_autocast(norm_first):
         return layer(layer(x)), layer.self_attn(x, x, x), encoder.eval()(x, src_key_padding_mask=padding)
 
     torch.testing.assert_close(ab.jit(layers)(x), layers(x), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_roots_of_float16_are_powers(backend):
+    x, roots = torch.tensor([-torch.inf, -0.0, 0.0, -1.0, 4.0]).half(), lambda x: (x**0.5, x**-0.5)
+    torch.testing.assert_close(ab.jit(roots, backend=backend)(x), roots(x), equal_nan=True)

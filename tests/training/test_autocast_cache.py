@@ -174,3 +174,43 @@ def test_eager_code_and_a_compiled_call_share_their_copies():
         model[2].bias.data += 1
         with pytest.raises(ab.CaptureError, match="has changed inside an `autocast` block"):
             ab.jit(model)(x)
+
+
+def test_a_stale_copy_that_eager_code_left_is_found_for_a_weight_of_one_path():
+    first, second, x = (torch.ones(2, 2, requires_grad=True) for _ in range(3))
+    compiled = ab.jit(lambda x: x @ first if x.sum() > 0 else x @ second)
+    with torch.autocast("cpu"):
+        assert (x @ first).equal(compiled(x))
+    with torch.autocast("cpu"):
+        x @ first
+        first.data += 1
+        with pytest.raises(ab.CaptureError, match="`first` has changed"):
+            compiled(x)
+
+
+def test_a_cache_inside_a_block_without_one_is_refused():
+    def project(x, caches=None):
+        with torch.autocast("cpu", cache_enabled=caches):
+            return x @ x
+
+    def nested(x):
+        with torch.autocast("cpu", cache_enabled=False):
+            return project(x, True)
+
+    x = torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(ab.CaptureError, match="the same `cache_enabled`"):
+        ab.jit(nested)(x)
+    with torch.autocast("cpu", cache_enabled=False):
+        assert ab.jit(project)(x).equal(project(x))
+        with pytest.raises(ab.CaptureError, match="the same `cache_enabled`"):
+            ab.jit(project)(x, True)
+
+
+def test_a_weight_that_the_call_thaws_is_watched():
+    weight, x = torch.ones(2, 2), torch.ones(2, 2)
+    compiled = ab.jit(lambda x: x @ weight.requires_grad_())
+    with torch.autocast("cpu"):
+        compiled(x)
+        weight.data += 1
+        with pytest.raises(ab.CaptureError, match="`weight` has changed"):
+            compiled(x)

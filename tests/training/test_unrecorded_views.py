@@ -214,3 +214,9 @@ def test_the_flag_of_an_unsafe_or_complex_view(view, use, mode):
             return [jit(use)(view, torch.ones(2, 2, requires_grad=flag), torch.ones(2)) for flag in (True, False)]
 
     agree(script)
+
+
+def test_an_unsafe_chunk_of_an_argument_requires_no_grad():
+    with torch.no_grad():
+        half = ab.jit(lambda x: x.unsafe_chunk(2)[0])(x := torch.ones(4, requires_grad=True))
+    assert not half.requires_grad and half.data_ptr() == x.data_ptr()

@@ -102,13 +102,17 @@ def swap_inference(mode: bool | None) -> bool | None:
     raise RuntimeError("`swap_inference` has a meaning only under capture")
 
 
-def open_weight_cache(context: Any) -> None:
-    """An outermost `autocast` block begins."""
+def caches_weights() -> bool:
+    """The `cache_enabled` of the innermost `autocast` block."""
+    return torch.is_autocast_cache_enabled()
+
+
+def open_weight_cache(context: Any, caches: bool) -> Any:
+    """An `autocast` block begins. Gives what is needed to close it."""
     raise RuntimeError("`open_weight_cache` has a meaning only under capture")
 
 
-def close_weight_cache(context: Any) -> None:
-    """It ends."""
+def close_weight_cache(context: Any, outer: Any) -> None:
     raise RuntimeError("`close_weight_cache` has a meaning only under capture")
 
 

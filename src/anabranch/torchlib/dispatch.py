@@ -27,17 +27,23 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: Mo
     definition = definition_of(function)
     token = MODE.set(mode)
     try:
-        if mode.grad or (definition is not None and definition.metadata):
+        records = mode.grad and (mode.takes_gradients or not _hides_its_view(function, definition))
+        if records or (definition is not None and definition.metadata):
             return _emit(function, definition, tuple(args), dict(kwargs))
         return _emit_without_grad(function, definition, tuple(args), dict(kwargs))
     finally:
         MODE.reset(token)
 
 
+def _hides_its_view(function: Any, definition: Definition | None) -> bool:
+    """Autograd sees no view in `unsafe_chunk`."""
+    return definition is not None and definition.view and ".unsafe_" in name_of(function)
+
+
 def _emit_without_grad(function: Any, definition: Definition | None, args: Any, kwargs: Any) -> Any:
     builder, originals = current(), {}
     has_list, may_view = False, bool(definition and definition.view)
-    shows_flag = may_view and ".unsafe_" not in name_of(function)  # Autograd sees no view in `unsafe_chunk`.
+    shows_flag = may_view and not _hides_its_view(function, definition)
     viewed: set[Value] = set()  # The aliases of which a result may be a view.
 
     def detached(x: Value) -> Value:

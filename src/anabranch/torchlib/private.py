@@ -6,6 +6,7 @@ what capture merely recognises is then never met, and what we call has a public 
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pkgutil
 import types
@@ -181,6 +182,30 @@ def gives_one_tensor(function: Any) -> bool:
 
 def overload_of(function: Any) -> Any:
     return function._opoverload if isinstance(function, _CustomOpDef) else function
+
+
+class _ConvertsNothing(_DispatchMode):
+    class Stop(Exception):
+        pass
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._to_copy.default and args[0].numel():
+            raise self.Stop
+        return operator(*args, **kwargs or {})
+
+
+def without_conversions(function: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors for which a call of the function converts nothing. Any other call is stopped before it does."""
+    found = []
+    for x in tensors:
+        with contextlib.suppress(_ConvertsNothing.Stop), _ConvertsNothing():
+            function(x)
+            found.append(x)
+    return found
 
 
 class Watcher(_DispatchMode):

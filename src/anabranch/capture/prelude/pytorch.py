@@ -95,15 +95,14 @@ def _autocast(
 ) -> None:
     usable = device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
     context.device, context.fast_dtype = device_type, dtype or torch.get_autocast_dtype(device_type)
-    context._cache_enabled = cache_enabled is not False
+    context._cache_enabled = intrinsics.caches_weights() if cache_enabled is None else cache_enabled
     context._enabled = enabled and usable and context.fast_dtype in (torch.bfloat16, torch.float16)
 
 
 @replaces(torch.autocast.__enter__)
 def _enter_autocast(context: Any) -> Any:
     context.previous = intrinsics.get_autocast()
-    if context._cache_enabled and not context.previous:
-        intrinsics.open_weight_cache(context)
+    context.previous_cache = intrinsics.open_weight_cache(context, context._cache_enabled)
     others = [pair for pair in context.previous if pair[0] != context.device]
     intrinsics.set_autocast((*others, (context.device, context.fast_dtype)) if context._enabled else tuple(others))
     return context
@@ -112,8 +111,7 @@ def _enter_autocast(context: Any) -> Any:
 @replaces(torch.autocast.__exit__)
 def _exit_autocast(context: Any, *error: Any) -> None:
     intrinsics.set_autocast(context.previous)
-    if context._cache_enabled and not context.previous:
-        intrinsics.close_weight_cache(context)
+    intrinsics.close_weight_cache(context, context.previous_cache)
 
 
 @replaces(

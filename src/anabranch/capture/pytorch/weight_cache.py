@@ -34,13 +34,32 @@ _REMEDY = "end the block before the step, or pass `cache_enabled=False`"
 _twins = WeakIdKeyDictionary()
 
 
+@builtin(intrinsics.caches_weights, torch.is_autocast_cache_enabled)
+def _caches(m: Machine) -> Any:
+    own = m.heap.read(m.ambient, "weight cache")
+    return ambient.setting(m, torch.is_autocast_cache_enabled) if own is None else own
+
+
 @builtin(intrinsics.open_weight_cache)
-def _open(m: Machine, context: Any) -> None:
-    m.weight_caches[id(context)] = m.region, len(m.region.nodes)
+def _open(m: Machine, context: Any, caches: Any) -> Any:
+    outer, caches = m.concrete(m.heap.read(m.ambient, "weight cache")), m.concrete(caches)
+    if caches and not _caches(m):
+        raise Refusal(
+            "an `autocast` block keeps copies of weights, inside one that does not",
+            "give both the same `cache_enabled`",
+        )
+    if caches and outer is None:
+        m.weight_caches[id(context)] = m.region, len(m.region.nodes)
+    m.heap.write(m.ambient, "weight cache", caches)
+    return outer
 
 
 @builtin(intrinsics.close_weight_cache)
-def _close(m: Machine, context: Any) -> None:
+def _close(m: Machine, context: Any, outer: Any) -> None:
+    caches = m.concrete(m.heap.read(m.ambient, "weight cache"))
+    m.heap.write(m.ambient, "weight cache", outer)
+    if not caches or outer is not None:
+        return
     region, start = m.weight_caches[id(context)]
     regions = [each for each, _ in m.scopes]
     if region in regions:
@@ -60,7 +79,8 @@ def finish(m: Machine) -> None:
     groups = defaultdict(list)
     for given in m.outside.inputs if not m.plan.portable else ():
         if given.value in uses:
-            groups[_narrow_dtype(uses[given.value]), given.value in certain].append(given)
+            may_thaw = given.value in m.training.switches
+            groups[_narrow_dtype(uses[given.value]), given.value in certain and not may_thaw, may_thaw].append(given)
     for kind, group in groups.items():
         are_fresh = functools.partial(_are_fresh, *kind)
         for weight, source, example in group:
@@ -137,17 +157,24 @@ def _twin(weight: torch.Tensor) -> torch.Tensor:
     return twin
 
 
-def _are_fresh(dtype: torch.dtype | None, is_certain: bool, inputs: Sequence[Any]) -> bool:
+def _convert(weight: torch.Tensor) -> None:
     """Autograd saves autocast's copy of an operand for a product, here for one of no elements."""
+    torch.linalg.vecdot(weight, _no_elements(weight.device, weight.ndim))
+
+
+def _are_fresh(dtype: torch.dtype | None, is_certain: bool, may_thaw: bool, inputs: Sequence[Any]) -> bool:
     tensors = (x for x in all_leaves(list(inputs)) if isinstance(x, torch.Tensor))
-    weights = [x if is_certain else _twin(x) for x in tensors if x.requires_grad and x.is_leaf and x.numel()]
+    weights = [x for x in tensors if (x.requires_grad or may_thaw) and x.is_leaf and x.numel()]
     if not weights or not private.SAVED_TENSOR_HOOKS_ARE_ALLOWED():
         return True
+    uncertain = [] if is_certain else weights
     saved, start = list[torch.Tensor](), private.NEXT_NODE_NUMBER()
     keep = saved_tensors_hooks(saved.append, lambda packed: packed)
     with torch.autocast(weights[0].device.type, dtype), torch.enable_grad(), keep:
+        weights = [*(weights if is_certain else ()), *(_twin(x) for x in weights if not is_certain or x in _twins)]
         for weight in weights:
-            torch.linalg.vecdot(weight, _no_elements(weight.device, weight.ndim))
+            _convert(weight)
+        weights += private.without_conversions(_convert, uncertain)  # Eager code may have left copies too.
     return all(
         private.was_made_since(copy, start) or _has_bits_of(copy, weight.detach().to(copy.dtype))
         for copy, weight in zip(filter(torch.numel, saved), weights, strict=True)

@@ -141,6 +141,8 @@ class Layouts(dict[Value, Layout]):
 
     def keeps_strides(self, node: Node) -> bool:
         """Whether a tensor that is both row-major and channels-last stays so. Other kernels make it row-major."""
+        if node.op is ops.arranged and node.attrs == {"rule": "like"} and node.operands == node.operands[:1] * 2:
+            return fits_both_formats(self.shape(node.result))  # It is a clone.
         if node.op not in (ops.clone, ops.cast, ops.flip, ops.add, ops.sub, ops.mul, ops.div):
             return False
         shape, shapes = self.shape(node.result), [*map(self.shape, node.operands)]
@@ -250,7 +252,7 @@ class Layouts(dict[Value, Layout]):
         if node.op is ops.contiguous:
             if source.is_both and dense:
                 return source
-            return Layout(identity, True, source.inputs if fits_both_formats(shape) else frozenset())
+            return Layout(identity, True, source.inputs if len(shape) in (4, 5) else frozenset())
         if node.op in (ops.gather_view, ops.as_strided):
             order, dense = identity, False
         elif node.op in (ops.reshape, ops.view):

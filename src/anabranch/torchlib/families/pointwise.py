@@ -134,6 +134,8 @@ def power(x: Any, exponent: Any) -> Value:
         if not dtype.is_float:
             require(exponent >= 0, "Integers to negative integer powers are not allowed.")
         if not isinstance(exponent, Value) and exponent in POWERS:
+            if dtype is DType.float16 and exponent in (0.5, -0.5) and x.device == "cpu":
+                return compute(ops.pow_, x, exponent)  # Eager takes no root here, which shows at -inf and -0.
             in_steps = dtype is DType.bfloat16 and exponent in (3, -2)  # Eager rounds after each of them.
             return POWERS[exponent](x) if in_steps else compute(POWERS[exponent], x, dtype=dtype)
     return compute(ops.pow_, x, exponent)
