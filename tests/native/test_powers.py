@@ -41,3 +41,11 @@ def test_remainders_are_those_of_single_elements(function):
     found, wanted = ab.jit(lambda x, y: function(x, y), backend="native")(x, y), function(*torch.stack([x, y], 1).T)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
     assert (found.signbit() == wanted.signbit())[~wanted.isnan()].all()
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_erfinv_keeps_its_digits_up_to_the_ends(backend):
+    near = torch.cat([torch.linspace(0, 1, 9999), 1 - torch.arange(999) * 2.0**-24, torch.logspace(-35, 0, 999)])
+    y = torch.cat([near, -near, torch.tensor([1.5, torch.nan])])
+    found = ab.jit(lambda y: y.erfinv(), backend=backend)(y)
+    torch.testing.assert_close(found, y.double().erfinv().float(), rtol=5e-7, atol=0, equal_nan=True)

@@ -17,11 +17,12 @@ REFERENCES = {
     "sin": np.sin,
     "cos": np.cos,
     "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
+    "erfc": lambda x: scipy.special.erfc(x.astype(np.float64)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    **{name: getattr(np, name) for name in ("log2", "log1p", "expm1", "tan", "sinh", "cosh")},
+    **{name: getattr(np, name) for name in ("exp2", "log2", "log1p", "expm1", "tan", "sinh", "cosh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh", "sin", "cos", "tan")},
 }
-ONLY_FLOAT32 = ("asin", "acos", "atan")
+ONLY_FLOAT32 = ("asin", "acos", "atan", "erfc")
 # Every vector width that this processor can run.
 TARGETS = [()]
 if platform.machine() == "x86_64":

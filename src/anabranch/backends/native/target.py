@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anabranch.ir import DType
-
 
 @dataclass(frozen=True)
 class Target:
     lanes: int = 16  # Of the widest vector. The code is right for any width that divides this.
-    vector_dtypes: frozenset[DType] = frozenset(DType) - {DType.uint8, DType.int8, DType.int16}
     first_cache: int = 32 << 10  # Bytes, for each core.
     second_cache: int = 256 << 10
     instructions_per_nanosecond: int = 2

@@ -19,7 +19,7 @@ from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, Buffer
 from anabranch.ir import DType
 
 # The operations that vectors have, by their cost.
-SLOW = frozenset("div sqrt rsqrt exp exp_term log tanh erf erf_term sigmoid sin cos atan2".split())
+SLOW = frozenset("div sqrt rsqrt exp exp2 exp_term log tanh erf erf_term sigmoid sin cos atan2".split())
 FAST = frozenset(
     "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
     + "floor ceil trunc round copysign shift".split()
@@ -251,6 +251,8 @@ def apply(fn: str, *operands: Any) -> Expr:
     made = [as_expr(x) if isinstance(x, (Expr, Poly)) else const(x, dtype) for x in operands]
     if fn == "pow" and made[1].kind == "const" and (power := _power(made[0], made[1].detail)):
         return power
+    if fn == "pow" and dtype.is_float and made[0].kind == "const" and made[0].detail == 2:
+        return operation("exp2", made[1])
     if dtype.is_integer and made[-1].kind == "const" and (simpler := _by_bits(fn, made[0], made[-1].detail)):
         return simpler
     for one, term in (made, made[::-1]) if fn == "add" else ():  # A GELU, its gradient, or a normal distribution.

@@ -40,7 +40,6 @@ class Plan:
         self.is_scattered = any(store.is_scattered for store in self.stores)
         first = {axis for axis, _ in axes[: [*dict(axes)].index(self.axes[0][0]) + 1]} if axes else set()
         self.may_split = bool(axes) and all(first <= store.apart for store in self.stores if store.is_scattered)
-        self.has_vectors = all(node.dtype in target.vector_dtypes for node in self.nodes)
         self._bodies: dict[Expr, list[Expr]] = {}
         self._own_axes: dict[Expr, Var | None] = {}
         for node in self.inner:  # Inner ones first.
@@ -74,7 +73,7 @@ class Plan:
         return address
 
     def _candidates(self) -> list[Var]:
-        axes = [axis for axis, _ in reversed(self.axes)] if self.has_vectors else []
+        axes = [axis for axis, _ in reversed(self.axes)]
         for store in self.stores:
             hidden = frozenset().union(*(place.free for place in expressions.indirect(store.address)))
             if store.is_scattered:
@@ -82,7 +81,7 @@ class Plan:
         return axes
 
     def _best_own_axis(self, reduction: Expr) -> Var | None:
-        axes = [axis for axis, _ in reversed(self.inner[reduction])] if self.has_vectors else []
+        axes = [axis for axis, _ in reversed(self.inner[reduction])]
         return min([None, *axes], key=lambda axis: affine.guess(self._reduction_work(reduction, axis, True)))
 
     def own_axis(self, reduction: Expr) -> Var | None:

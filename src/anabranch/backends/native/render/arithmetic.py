@@ -16,12 +16,12 @@ _IN_LIBM = {"abs": "fabs", "round": "rint", "exp_term": "exp", "erf_term": "erf"
 _VECTOR_FUNCTIONS = {
     **{name: f"ab_{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt", "abs", "copysign", "larger")},
     **{name: f"ab_{name}" for name in ("sin", "cos", "atan2", "exp_term", "erf_term", "tan", "log2", "log1p")},
-    **{name: f"ab_{name}" for name in ("expm1", "sinh", "cosh", "asinh", "acosh", "atanh")},
+    **{name: f"ab_{name}" for name in ("expm1", "sinh", "cosh", "asinh", "acosh", "atanh", "exp2")},
     **{name: f"v_{name}" for name in ("floor", "ceil", "trunc", "round", "rsqrt")},
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }
 _ON_FLOAT32_VECTORS = {
-    **{name: f"ab_{name}" for name in ("atan", "asin", "acos")},
+    **{name: f"ab_{name}" for name in ("atan", "asin", "acos", "erfc")},
     **{name: f"v_{name}" for name in ("pow", "fmod", "mod", "floordiv")},
 }
 
@@ -70,8 +70,20 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
     return f"__builtin_{_IN_LIBM.get(fn, fn)}{f}({', '.join(operands)})"
 
 
+def lane_type(dtype: DType) -> DType:
+    """What the lanes of a vector of small integers hold."""
+    return DType.int32 if dtype.is_integer and dtype.itemsize < 4 else dtype
+
+
 def vector(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str | None:
     """The same on the vectors of wide.h, or None where it has to go lane by lane."""
+    if lane_type(dtype) is not dtype or lane_type(result) is not result:
+        through = DType.int64 if dtype is DType.float64 else lane_type(dtype)  # As for a single element.
+        if fn == "cast" and through is not lane_type(dtype):
+            operands = [f"v_i64_f64({operands[0]})"]
+        is_kept = fn == "cast" and through is lane_type(result)
+        text = operands[0] if is_kept else vector(fn, lane_type(result), through, operands)
+        return f"v_{NAMES[result]}_i32({text})" if text and lane_type(result) is not result else text
     a, b, name, wide = operands[0], operands[-1], NAMES[dtype], dtype.itemsize == 8
     if fn == "cast":
         if result is DType.bool:
@@ -108,4 +120,4 @@ def across(fn: str, dtype: DType, lanes: str) -> str:
         return f"!!ab_mask_bits_f32({lanes})" if fn == "any" else f"!ab_mask_bits_f32(~{lanes})"
     if dtype.itemsize == 8:
         lanes = f"{vector(loops.COMBINATIONS[fn], dtype, dtype, [lanes, f'V_SWAP({NAMES[dtype]}, {lanes})'])}.low"
-    return f"{'ab' if dtype.is_float else 'v'}_fold_{'max' if fn == 'peak' else fn}_{NAMES[dtype]}({lanes})"
+    return f"{'ab' if dtype.is_float else 'v'}_fold_{'max' if fn == 'peak' else fn}_{NAMES[lane_type(dtype)]}({lanes})"

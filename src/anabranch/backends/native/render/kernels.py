@@ -152,9 +152,10 @@ class KernelRenderer(Renderer):
             return [f"{self.declaration(variable)} = {text};"]
         dtype = value.operands[-1].dtype
         copies = ", ".join(f"x{place} = {self.expr(x)}" for place, x in enumerate(value.operands))
-        operands = [f"V_LANE({NAMES[dtype]}, x{place}, lane)" for place in range(len(value.operands))]
+        given, made = (NAMES[arithmetic.lane_type(each)] for each in (dtype, value.dtype))
+        operands = [f"V_LANE({given}, x{place}, lane)" for place in range(len(value.operands))]
         one = arithmetic.scalar(value.kind, value.dtype, dtype, operands)
-        each = f"V_LANE({NAMES[value.dtype]}, {variable.name}, lane) = {one};"
+        each = f"V_LANE({made}, {variable.name}, lane) = ({NAMES[value.dtype]})({one});"
         by_lane = [f"v_{NAMES[dtype]} {copies};", f"for (int lane = 0; lane < {lanes}; lane++) {each}"]
         return [f"{self.declaration(variable)} = {{0}};", *braced("", by_lane)]
 

@@ -146,6 +146,28 @@ def _erfinv(y: Value) -> Value:
     return _steep_at_ends(_at_ends(tail, y < 0, x), tail > 0, y)
 
 
+# Chebyshev fits of erfinv(y) / y for float32, in w = -log(1 - y y): up to 5 in w - 2.5, and beyond in sqrt(w) - 3.
+_ERFINV_NEAR = (
+    *(1.50140936, 0.246640278, -4.17738847e-3, -1.25272523e-3, 2.18345887e-4, -4.97306967e-6, -3.46309307e-6),
+    *(4.68266974e-7, 2.32648001e-8, -8.94141409e-9),
+)
+_ERFINV_FAR = (
+    *(2.83297679, 1.00167507, 9.44579441e-3, -7.63923036e-3, 5.68233949e-3, -3.58754675e-3, 1.49792329e-3),
+    *(-7.63678077e-5, -3.20370037e-4, 1.29389872e-4),
+)
+
+
+@define("erfinv special.erfinv")
+@floating
+def erfinv(y: Value) -> Value:
+    if y.dtype is DType.float64:
+        return _erfinv(y)
+    w = -ops.log((1 - y) * (1 + y))
+    ratio = where(w < 5, polynomial(w - 2.5, _ERFINV_NEAR), polynomial(ops.sqrt(w) - 3, _ERFINV_FAR))
+    x = ops.detach(where(w.eq(math.inf), w, ratio) * y)
+    return _with_gradient_of(x, cast(_erfinv(cast(y, DType.float64)), y.dtype))
+
+
 def _ndtri(p: Value) -> Value:
     tail = 2 * where(p < 0.5, p, 1 - p)
     value = _at_ends(tail, p < 0.5, math.sqrt(2) * _erfc_inverse(where(tail > 0, tail, 1)))
@@ -154,7 +176,6 @@ def _ndtri(p: Value) -> Value:
 
 define("special.erfcx")(precise(_erfcx))
 define("special.log_ndtr")(precise(_log_ndtr))
-define("erfinv special.erfinv")(precise(_erfinv))
 define("special.ndtri")(precise(_ndtri))
 
 

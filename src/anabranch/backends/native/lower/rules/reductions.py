@@ -226,7 +226,7 @@ def _scan_procedure(program: loops.Program, fn: str, dtype: DType, has_columns: 
     each.insert(0, loops.Let(new, expressions.load(source, at)))
     body: Block = [loops.Reduce([loops.Accumulator(fn, total)], [loops.For(step, 0, length.size, each)])]
     if has_columns:
-        plan = loops.LoopPlan(inner.size, vectorise=dtype in program.target.vector_dtypes)
+        plan = loops.LoopPlan(inner.size, vectorise=True)
         body = [loops.For(column, 0, inner.size, body, plan)]
     jam = 1 if has_columns else 4
     rows = loops.For(row, loops.LOW.size, loops.HIGH.size, body, loops.LoopPlan(outer.size, jam=jam, narrow_jam=jam))

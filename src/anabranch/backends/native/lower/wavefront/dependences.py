@@ -37,7 +37,6 @@ def diagonals(cells: Cells) -> None:
 
 
 def _all_offsets(cells: Cells) -> set[Offset]:
-    insist(all(x.dtype in cells.low.target.vector_dtypes for x in cells.live))
     found: set[Offset] = set()
     for table in cells.tables:
         own = offsets(cells, table)

@@ -1,5 +1,13 @@
 /* The functions that follow from those of lanes_math.h, with the same precision. Only that file includes this. */
 
+/* Exact for integers. */
+AB_INLINE AB_VEC AB_TYPED(ab_exp2)(AB_VEC x) {
+    AB_VEC limit = AB_ALL(AB_BY_TYPE(160, 1100)), zero;
+    x = AB_TYPED(ab_larger)(-limit, AB_TYPED(ab_smaller)(limit, x));
+    AB_VEC n = x + AB_ROUNDER - AB_ROUNDER, q = AB_TYPED(ab_exp_parts)((x - n) * (AB_REAL)0.6931471805599453, &zero);
+    return AB_TYPED(ab_scaled)(q + 1, n + zero);
+}
+
 /* Exact for powers of two. */
 AB_INLINE AB_VEC AB_TYPED(ab_log2)(AB_VEC x) {
     AB_VEC n, r = AB_TYPED(ab_log_parts)(x, &n);
@@ -62,6 +70,17 @@ AB_INLINE AB_VEC AB_TYPED(ab_atanh)(AB_VEC x) {
 AB_INLINE AB_VEC AB_TYPED(ab_tan)(AB_VEC x) { return AB_TYPED(ab_sin)(x) / AB_TYPED(ab_cos)(x); }
 
 #if !AB_WIDE
+/* (1 + 2 x) exp(x x) erfc(x) is smooth in (x - 2) / (x + 2). The square of x's first 12 bits is exact. */
+AB_INLINE AB_VEC ab_erfc_f32(AB_VEC x) {
+    AB_VEC size = ab_smaller_f32(AB_ALL(10.1f), ab_abs_f32(x)), head = (AB_VEC)((AB_MASK)size & -0x1000), zero;
+    AB_VEC t = ab_select_f32(size < 2, size * 2 / (size + 2) - 1, 1 - 4 / (size + 2));
+    AB_VEC smooth = AB_POLYNOMIAL(t, 2.33502471e-05f, -0.000369445531f, -0.00125115798f, 0.0012787801f, 0.0086382057f,
+                                  -0.00804668875f, -0.0542052235f, 0.164053471f, -0.166031351f, -0.0927639095f, 0.27697839f);
+    AB_VEC rest = ab_exp_parts_f32((head - size) * (head + size), &zero);
+    AB_VEC tail = ab_exp_f32(-head * head) * ((1 + AB_FMA(smooth, rest, smooth + rest)) / (1 + 2 * size));
+    return ab_select_f32(x < 0, 2 - tail, tail);
+}
+
 AB_INLINE AB_VEC ab_atan_f32(AB_VEC x) { return ab_atan2_f32(x, AB_ALL(1)); }
 AB_INLINE AB_VEC ab_asin_f32(AB_VEC x) { return ab_atan2_f32(x, ab_sqrt_f32((1 - x) * (1 + x))); }
 AB_INLINE AB_VEC ab_acos_f32(AB_VEC x) { return ab_atan2_f32(ab_sqrt_f32((1 - x) * (1 + x)), x); }

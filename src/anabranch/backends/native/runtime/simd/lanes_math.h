@@ -46,12 +46,8 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp_parts)(AB_VEC x, AB_VEC *n) {
     return AB_FMA(rest, r * r, r);
 }
 
-AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
-    /* Masked scores vanish. Many processors take ten times as long to get there by underflow. */
-    AB_MASK vanishes = x < AB_BY_TYPE(-104, -746);
-    x = AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x);
-    if (AB_VECTOR_BYTES < 64) x = AB_TYPED(ab_select)(vanishes, AB_ALL(0), x);
-    AB_VEC n, result = AB_TYPED(ab_select)(vanishes, AB_ALL(0), AB_TYPED(ab_exp_parts)(x, &n) + 1);
+/* result * 2^n, for an integer n within twice the normal exponents. */
+AB_INLINE AB_VEC AB_TYPED(ab_scaled)(AB_VEC result, AB_VEC n) {
 #if AB_VECTOR_BYTES == 64 && AB_WIDE
     __asm__("vscalefpd %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
 #elif AB_VECTOR_BYTES == 64
@@ -62,6 +58,15 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
     result = result * AB_TYPED(ab_power_of_two)(half) * AB_TYPED(ab_power_of_two)(n - half);
 #endif
     return result;
+}
+
+AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
+    /* Masked scores vanish. Many processors take ten times as long to get there by underflow. */
+    AB_MASK vanishes = x < AB_BY_TYPE(-104, -746);
+    x = AB_TYPED(ab_smaller)(AB_ALL(AB_BY_TYPE(89, 710)), x);
+    if (AB_VECTOR_BYTES < 64) x = AB_TYPED(ab_select)(vanishes, AB_ALL(0), x);
+    AB_VEC n, result = AB_TYPED(ab_select)(vanishes, AB_ALL(0), AB_TYPED(ab_exp_parts)(x, &n) + 1);
+    return AB_TYPED(ab_scaled)(result, n);
 }
 
 /* exp for the terms of a sum whose largest term is 1. Its error grows with |x|, but stays within a rounding or two of 1. */

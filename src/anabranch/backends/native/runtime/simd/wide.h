@@ -173,15 +173,11 @@ V_ROUND(f32, v_f32, 0x1p23f) V_ROUND(f64, half_f64, 0x1p52)
     }
 V_NARROW(f32) V_NARROW(i32) V_WIDE(f64) V_WIDE(i64)
 
-#if V_LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
-typedef char v_chars __attribute__((vector_size(16)));
-AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
-    v_chars bytes = __builtin_ia32_loaddquqi128_mask((const void *)p, (v_chars){0}, (1u << n) - 1);
-    return __builtin_ia32_cvtmask2d512(__builtin_ia32_cvtb2mask128((v_chars)(bytes != 0)));
-}
-AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) { __builtin_ia32_pmovdb512mem_mask((void *)p, -x, (1u << n) - 1); }
-#else
-#if V_LANES == 8 /* GCC would move each byte on its own. */
+/* The first widens with zeros. The second takes lanes from -128 to 127. GCC would move each byte on its own. */
+#if V_LANES == 16
+AB_INLINE v_i32 v_from_bytes(v_bytes bytes) { return V_BY_HAND("vpmovzxbd", bytes, v_i32); }
+AB_INLINE v_bytes v_to_bytes(v_i32 x) { return V_BY_HAND("vpmovdb", x, v_bytes); }
+#elif V_LANES == 8
 typedef union { v_bytes bytes; f64 word; } v_eight;
 AB_INLINE v_i32 v_from_bytes(v_bytes bytes) {
     v_i32 x;
@@ -194,21 +190,33 @@ AB_INLINE v_bytes v_to_bytes(v_i32 x) {
     return to.bytes;
 }
 #else
-AB_INLINE v_i32 v_from_bytes(v_bytes bytes) { return __builtin_convertvector(bytes, v_i32); }
+AB_INLINE v_i32 v_from_bytes(v_bytes bytes) { return __builtin_convertvector(bytes, v_i32) & 0xFF; }
 AB_INLINE v_bytes v_to_bytes(v_i32 x) { return __builtin_convertvector(x, v_bytes); }
 #endif
-AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
-    if (n == V_LANES) return v_from_bytes(*(const v_bytes *)p) != 0;
+
+AB_INLINE v_i32 v_load_bytes(const void *p, int n) {
+    if (n == V_LANES) return v_from_bytes(*(const v_bytes *)p);
     v_bytes bytes = {0};
-    for (int lane = 0; lane < n; lane++) bytes[lane] = p[lane];
-    return v_from_bytes(bytes) != 0;
+    for (int lane = 0; lane < n; lane++) bytes[lane] = ((const i8 *)p)[lane];
+    return v_from_bytes(bytes);
 }
-AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) {
-    v_bytes bytes = v_to_bytes(-x);
+AB_INLINE void v_store_bytes(void *p, v_i32 x, int n) {
+    v_bytes bytes = v_to_bytes(x);
     if (n == V_LANES) __builtin_memcpy(p, &bytes, V_LANES);
     else
-        for (int lane = 0; lane < n; lane++) p[lane] = bytes[lane];
+        for (int lane = 0; lane < n; lane++) ((i8 *)p)[lane] = bytes[lane];
 }
+
+#if V_LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
+typedef char v_chars __attribute__((vector_size(16)));
+AB_INLINE v_b8 v_load_b8(const b8 *p, int n) {
+    v_chars bytes = __builtin_ia32_loaddquqi128_mask((const void *)p, (v_chars){0}, (1u << n) - 1);
+    return __builtin_ia32_cvtmask2d512(__builtin_ia32_cvtb2mask128((v_chars)(bytes != 0)));
+}
+AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) { __builtin_ia32_pmovdb512mem_mask((void *)p, -x, (1u << n) - 1); }
+#else
+AB_INLINE v_b8 v_load_b8(const b8 *p, int n) { return v_load_bytes(p, n) != 0; }
+AB_INLINE void v_store_b8(b8 *p, v_b8 x, int n) { v_store_bytes(p, -x, n); }
 #endif
 
 /* Loads from any places. */
@@ -265,6 +273,7 @@ AB_INLINE v_i64 v_gather_i64(const i64 *p, v_i64 at, int n) {
 V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64, i64, ) V_STRIDED(b8, i32, -)
 
 #include "wide_halves.h"
+#include "wide_integers.h"
 #include "wide_powers.h"
 
 /* The same for floats and a constant step of 2 to 4, by way of whole vectors. No element in between is written. */
