@@ -5,6 +5,7 @@ After the call come hooks, writes and backward passes.
 """
 
 import importlib.util
+import inspect
 import random
 import sys
 import tempfile
@@ -28,6 +29,7 @@ STATEMENTS = [
     "{z} = wide[:2]",
     "{z} = wide[::2]",
     "{z} = wide[1:][1:]",
+    "{z} = wide.unfold(0, 2, 1)[1]",
 ]
 WRITES = ["{x}.add_({y} * 0.25)", "{x}.mul_(1.5)", "{x}.copy_(w * 2)", "wide[1:].sub_(1)"]
 BRANCHES = ["if n: {z} = {x}", "if n: {z} = {x}[:]", "for _ in range(n): {z} = {x} * 0.5 + {y}"]
@@ -39,12 +41,20 @@ def function(seed, folder):
     lines = ["c, d, wide = a * 2, b + w, torch.cat([a, b])"]
     for _ in range(rng.randint(2, 6)):
         lines.append(rng.choice(choices).format(**{name: rng.choice("abcd") for name in "xyz"}))
-    results = rng.sample(["a", "b", "c", "d", "wide", "(a + c).sum()", "(b - d).sum()", "c[0]"], rng.randint(2, 5))
+    results = rng.sample(
+        ["a", "b", "c", "d", "wide", "(a + c).sum()", "(b - d).sum()", "c[0]", "wide.unfold(0, 2, 1)"],
+        rng.randint(2, 5),
+    )
     lines.append(f"return {', '.join(results)}")
     path.write_text("import torch\ndef f(a, b, w, n: int):\n" + "".join(f"    {line}\n" for line in lines))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module.f
+
+
+def renew(tensors):
+    """PyTorch crashes if it has to make the node of a view anew while it adds a hook."""
+    return [x.grad_fn for x in tensors]
 
 
 def play(f, seed):
@@ -60,10 +70,10 @@ def play(f, seed):
         a.register_hook(lambda g: heard["a"].append(g) or g * 3)
     results = f(a, b, w, rng.randint(0, 2))
     pool = [*results, a, b, whole]
+    renew(pool if inspect.isfunction(f) else [a, b])
     yield [(y.detach().clone(), y.requires_grad) for y in pool]
     for step in range(6):
         tracked, kind = [x for x in pool if x.requires_grad], rng.random()
-        _ = [x.grad_fn for x in pool]  # PyTorch crashes if it has to renew that of a view while it adds a hook.
         if kind < 0.2:
             hooked.append(rng.choice(tracked))
             hooked[-1].register_hook(lambda g, step=step: heard[step].append(g) or g * 3)
@@ -71,7 +81,8 @@ def play(f, seed):
             retained.append(rng.choice(tracked))
             retained[-1].retain_grad()
         elif kind < 0.4 and not hooked:  # A write makes PyTorch forget the hooks of views.
-            rng.choice(tracked).mul_(2).add_(w[0])
+            rng.choice([x for x in tracked if x.dim() < 2]).mul_(2).add_(w[0])
+            renew(pool)
             yield [y.detach().clone() for y in pool]
         else:
             ends = [y for y in results if y.requires_grad] or [whole]

@@ -267,3 +267,16 @@ def test_a_stepped_part_of_one_element_is_updated():
     table = torch.ones(2, 3)
     ab.jit(lower, backend="torch")(table)
     assert table.tolist() == [[1, -1, 1], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_write_to_one_of_several_overlapping_windows(backend, is_argument):
+    def f(x):
+        x = x if is_argument else x * 1
+        x.unfold(0, 3, 1)[1].add_(10)
+        x.as_strided((3, 2), (1, 1))[:, 0].mul_(2)
+        x.expand(3, 5)[1, 1:].sub_(1)
+        return x * 1
+
+    assert ab.jit(f, backend=backend)(torch.arange(5.0)).equal(f(torch.arange(5.0)))

@@ -163,8 +163,8 @@ class Executable:
         if results is None:
             results = self._call_in_general(kind, inputs, commit)
         for place, view in self._views:
-            result = results[place]
-            results[place] = view(result) if kind == "torch" else arrays_module("torch").on_array(view, result)
+            result, tensors = results[place], arrays_module("torch")
+            results[place] = (tensors.viewed if kind == "torch" else tensors.on_array)(view, result)
         return results
 
     def _call_in_general(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
@@ -221,20 +221,20 @@ class Executable:
     def _call_differentiable(
         self, arrays: Any, inputs: Sequence[Any], given: Sequence[Any], early: Commit | None, wanted: tuple[bool, ...]
     ) -> list[Any]:
-        """The graph reads copies of the written inputs, as the backward pass may need what they held."""
         lowered, runner = self._training.lowered, self._runners.get(wanted) or self.runner("torch", wanted)
-        targets = list(given)
-        may_entangle = lowered.written or not self._irregular
-        entangled = arrays.aliases.entangled(targets, [given[at] for at in lowered.written]) if may_entangle else ()
+        targets, copies, entangled = list(given), list(given), list[Any]()
+        if lowered.written or not self._irregular:
+            places = lowered.written, lowered.tracked
+            entangled = arrays.aliases.entangled(targets, *([given[place] for place in each] for each in places))
+        if ids := set(map(id, entangled)):
+            copies = mapped(lambda x: arrays.aliases.apart(x, x.detach()) if id(x) in ids else x, copies)
         for place in lowered.certain:
             arrays.check_writable(inputs[place], place in lowered.tracked)
         for place in lowered.written:
             target = functools.partial(arrays.write_target, tracked=place in lowered.tracked)
-            targets[place] = mapped(target, given[place])
+            copy = functools.partial(arrays.for_graph, is_read=place in self._training.read_and_written)
+            targets[place], copies[place] = mapped(target, given[place]), mapped(copy, given[place])
         versions = [mapped(arrays.version, targets[place]) for place in lowered.finals]
-        copies = list(given)
-        for place in self._training.read_and_written:
-            copies[place] = mapped(arrays.Tensor.clone, given[place])
         computed, record = runner.start(copies, Redirected(early or len, targets) if lowered.written else early)  # type: ignore[attr-defined, arg-type]
         results, written = list(computed), list[Any]()
         aliases = self._origins.take(results, inputs) if self._origins.traced else []
@@ -242,6 +242,8 @@ class Executable:
             results[final] = _if_written(arrays, given[place], targets[place], before, written)
         call = arrays.aliases.Arguments(list(given), written, entangled)
         self._origins.restore(arrays, results, aliases, lambda: record(results, call))
+        if aliases or written:
+            arrays.aliases.renew([*leaves(results), *entangled])
         del results[self._count :]
         return results
 

@@ -8,6 +8,7 @@ gradient has to pass the call's gates to be observed. Then it gets a node in pla
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from anabranch.errors import Error
 from anabranch.ir.interface.nested import leaves
 from anabranch.torchlib import private
 
-_pooled = WeakIdKeyDictionary()  # For a flat tensor that a graph takes in place of some arguments, those.
+_originals = WeakIdKeyDictionary()  # For a view that a graph takes in place of some arguments, those.
 
 
 class Arguments(NamedTuple):
@@ -92,7 +93,13 @@ def root(x: Tensor) -> Tensor:
 
 
 def repeats(x: Tensor) -> bool:
-    return any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True))
+    """Whether several of its elements may lie in one place, as after `expand` or `unfold`."""
+    span = 1
+    for step, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and step < span:
+            return True
+        span += (size - 1) * step
+    return False
 
 
 def give_history(target: Tensor, source: Tensor) -> None:
@@ -102,6 +109,13 @@ def give_history(target: Tensor, source: Tensor) -> None:
         private.allow_writes_to_view(target)
 
 
+def apart(x: Tensor, alias: Tensor) -> Tensor:
+    """The alias with the history that `x` has now. To hold it keeps no later one alive."""
+    if x.requires_grad:
+        give_history(alias, x)
+    return alias
+
+
 def drop_histories(written: Iterable[Tensor]) -> None:
     """For arguments that were overwritten with something that has none."""
     for x in written:
@@ -109,35 +123,66 @@ def drop_histories(written: Iterable[Tensor]) -> None:
             CompiledWrite.apply(x, x.detach())
 
 
+def renew(tensors: Iterable[Tensor]) -> None:
+    """A view gets a new node only when that is asked for. Until then PyTorch takes it for a leaf, or crashes."""
+    for x in tensors:
+        _ = x.grad_fn
+
+
 def _give_history_of_parts(whole: Tensor, parts: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Each part is a view that lies within the dense `whole`, and a tensor that has the history for it."""
     joined = whole.clone()
     for view, x in parts:
-        cut = tuple(slice(None if step else 1) for step in view.stride())  # An expanded axis is written once.
-        joined.as_strided(x[cut].shape, view.stride(), view.storage_offset() - whole.storage_offset())[...] = x[cut]
+        window = view.shape, view.stride(), view.storage_offset() - whole.storage_offset()
+        if repeats(view):  # One element stands for each place.
+            places = torch.arange(whole.numel(), device=x.device).as_strided(*window).flatten()
+            numbers = torch.arange(len(places), device=x.device)
+            chosen = numbers.new_zeros(whole.numel()).scatter_(0, places, numbers)[places] == numbers
+            joined.as_strided([whole.numel()], [1])[places[chosen]] = x.flatten()[chosen]
+        else:
+            joined.as_strided(*window)[...] = x
     give_history(whole, joined)
 
 
+def stand_in(view: Tensor, originals: Sequence[Tensor]) -> None:
+    """A graph is to take the view in place of these arguments, which lie in it."""
+    _originals[view] = originals
+
+
 def pool(flat: Tensor, members: Sequence[Tensor]) -> None:
-    """A graph is to take `flat` in place of these arguments, which lie in it."""
-    _pooled[flat] = members
-    if len(members) == 1 and not repeats(members[0]):
+    """The same for a view that was taken of their base."""
+    stand_in(flat, members)
+    if len(members) == 1 and members[0].requires_grad and not repeats(members[0]):
         _give_history_of_parts(flat, [(members[0], members[0])])
 
 
-def entangled(arguments: list[Any], written: list[Any]) -> list[Tensor]:
+def entangled(arguments: list[Any], written: list[Any], tracked: list[Any]) -> list[Tensor]:
     """The views among the arguments that share a base with one that may be `written`, and those bases.
 
     A write gives each of them a new node, and the graph does not tell which of its reads go to which node. Nor does
-    it tell apart the elements of a pooled argument that lie in one place.
+    it tell apart the elements of a pooled argument that lie in one place. A `tracked` write may start a history.
     """
-    bases = {id(root(x)) for x in leaves(written)}
-    members = [each for x in leaves(arguments) for each in _pooled.get(x, ())] if _pooled else []
-    bases.update(id(root(x)) for x in members if repeats(x))
-    views = [x for x in (*leaves(arguments), *members) if not x.is_leaf and id(private.base_of(x)) in bases]
+    bases = {id(root(x)) for x in leaves(written) if x.requires_grad} | {id(root(x)) for x in leaves(tracked)}
+    pairs = [(x, each) for x in leaves(arguments) for each in _originals.get(x, ())] if _originals else []
+    bases.update(id(root(x)) for x, original in pairs if repeats(original) and not repeats(x))
+    given = [*leaves(arguments), *(original for _, original in pairs)] if bases else []
+    views = [x for x in given if id(private.base_of(x)) in bases and not (x.requires_grad and x.is_leaf)]
     if any(map(private.has_hooks, views)):
         raise _unobservable()
     return [*views, *{id(root(x)): root(x) for x in views}.values()]
+
+
+def stands_for(view: Tensor, result: Tensor) -> None:
+    """The caller gets this view in place of a result. The gradients from the call's other results pass it by."""
+    reference = weakref.ref(view)
+
+    @torch.utils.hooks.unserializable_hook
+    def check(gradient: Tensor) -> None:
+        if (x := reference()) is not None and tape.is_observed(x, x.grad_fn, private.requested_nodes()):
+            raise tape.unobservable()
+
+    if hasattr(result.grad_fn, "has_gate"):
+        result.register_hook(check)
 
 
 def _ancestors_first(outputs: Sequence[Output], last: Iterable[Output]) -> tuple[list[Output], list[Output]]:
@@ -152,11 +197,12 @@ class _Recorder:
     """Decides how each output comes by its history. Tensors are keys by their ids."""
 
     def __init__(self, outputs: list[Output], call: Arguments) -> None:
-        self.outputs, self.call = tape.related(outputs), call
+        self.unrecorded = {id(x): x for x in call.written}  # Those that are no output.
+        outputs.sort(key=lambda each: id(each.tensor) not in self.unrecorded and root(each.tensor) is not each.tensor)
+        self.outputs, self.call = tape.related(outputs), call  # Of those that were made at once, bases come first.
         self.bases = {id(root(x)) for x in leaves(call.given)}
         self.entangled = set(map(id, call.entangled))
         self.sources = {x for y in outputs for x in y.upstream}
-        self.unrecorded = {id(x): x for x in call.written}  # Those that are no output.
         self.owners: dict[int, list[Output]] = defaultdict(list)  # For a base, the outputs that give it a new history.
         self.hidden: dict[int, list[Output]] = defaultdict(list)  # For a base that the caller does not get, its views.
         self.borrowers = set[Output]()  # They have a history already, or will get it from their base.
@@ -179,10 +225,15 @@ class _Recorder:
         for view in views:
             self.place_view(view)
 
+    @functools.cached_property
+    def repeating(self) -> set[int]:
+        """The bases of the arguments that a view by strides would not give each element's own gradient."""
+        return {id(root(x)) for x in leaves(self.call.given) if x.requires_grad and repeats(x)}
+
     def place_view(self, view: Output) -> None:
         base = root(view.tensor)
         owners, is_own = self.owners.get(id(base), ()), id(base) not in self.bases
-        if id(base) in self.entangled or not (owners or base.requires_grad):
+        if id(base) in self.entangled or id(base) in self.repeating or not (owners or base.requires_grad):
             if is_own:
                 self.hidden[id(base)].append(view)
             return

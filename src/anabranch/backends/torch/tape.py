@@ -94,10 +94,10 @@ def _second_time() -> RuntimeError:
     )
 
 
-def _unobservable() -> Error:
+def unobservable() -> Error:
     return Error(
         "the gradient of this result of a compiled call cannot be observed: other results were computed from it, and "
-        "it shares its memory with a tensor that a branch, loop or list picks\n"
+        "it is a view of another dtype, or shares its memory with a tensor that a branch, loop or list picks\n"
         "hint: call `.clone()` on it inside the compiled code, before its other uses"
     )
 
@@ -161,6 +161,12 @@ class _Sources:
     node: Any = None  # Of a result.
     is_exact: bool = True
     is_written: bool = False
+    # The view that the caller got for that result, if any. Its base may lead here, so to hold it would be a cycle.
+    view: weakref.ref[Tensor] | None = None
+
+    def shown(self, key: int | Tap) -> Tensor:
+        view = self.view and self.view()
+        return self.tensors[key] if view is None else view
 
 
 class _Pass:
@@ -197,7 +203,9 @@ class _Pass:
         assert self.kept is not None
         if self.found is None:
             held = [each for each in self.kept.sources if each.is_exact] if torch.is_grad_enabled() else ()
-            originals = {key: x for each in held for key, x in each.tensors.items() if each.node in (None, x.grad_fn)}
+            originals = {key: x for each in held if each.view for key, x in each.tensors.items()}
+            shown = ((each.node, key, each.shown(key)) for each in held for key in each.tensors)
+            originals |= {key: x for node, key, x in shown if node in (None, x.grad_fn)}
             self.found = self.kept.run.pull(self.residuals, self.seeds, self.replaced, originals)
         return self.found
 
@@ -208,13 +216,13 @@ class _Pass:
             yield gradient
 
     def for_result(self, tap: Tap, sources: _Sources, shape: torch.Size) -> Tensor | None:
-        tensor, node = sources.tensors[tap], sources.node
+        tensor, node = sources.shown(tap), sources.node
         if not is_observed(tensor, node, self.requested):
             is_in_doubt = node is None or tensor.grad_fn is not node or sources.is_written or self.requested is None
             if not (is_in_doubt and sources.is_exact):  # To take it for observed costs only time.
                 return None
         elif not sources.is_exact:
-            raise _unobservable()
+            raise unobservable()
         if self.replaced is None:
             self.replaced, self.found = {}, None
         flat = self.gradients()[1][tap[0]][tap[1]]
@@ -355,9 +363,12 @@ def record(
         if output not in gates:
             assert output.tap is not None
             x = output.tensor
-            gates[output] = gate(
-                _Sources({output.tap: x}, x.grad_fn, output.is_exact, output.is_written), output.computed
-            )
+            sources = _Sources({output.tap: x}, x.grad_fn, output.is_exact, output.is_written)
+            gates[output] = gate(sources, output.computed)
+            if output.hand_over and private.base_of(x) is not None:
+                sources.tensors, sources.view = {output.tap: output.computed}, weakref.ref(x)
+            elif x is output.computed and sources.node is not None:
+                sources.node.has_gate = True
         return gates[output]
 
     for output, mask in zip(outputs, direct, strict=True):

@@ -17,11 +17,24 @@ from anabranch.ir.interface.arrays import to_array
 from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
-permuted, detached, records_gradients, version = Tensor.permute, Tensor.detach, torch.is_grad_enabled, private.version
+detached, records_gradients, version = Tensor.detach, torch.is_grad_enabled, private.version
 
 
 def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndarray:
     return to_array(function(torch.from_numpy(array)))
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    view = x.permute(order)
+    if torch.is_grad_enabled() and private.base_of(x) is not None:
+        aliases.stand_in(view, [x])
+    return view
+
+
+def viewed(function: Callable[[Tensor], Tensor], result: Tensor) -> Tensor:
+    view = function(result)
+    aliases.stands_for(view, result)
+    return view
 
 
 def clone(x: Tensor) -> Tensor:
@@ -115,14 +128,19 @@ def write_target(x: Tensor, tracked: bool) -> Tensor:
 
 
 def without_repeats(x: Tensor) -> Tensor:
-    """An expanded leaf has a gradient for each repeat. So a copy stands for it, which has gaps where it has repeats."""
+    """A leaf has a gradient for each element. So a copy stands for it, which has gaps where it has repeats."""
     if not (x.is_leaf and _is_leaf(x) and aliases.repeats(x)):
         return x
-    steps, span = list(x.stride()), 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    for axis in reversed(range(x.ndim)):
-        if not steps[axis]:
-            steps[axis], span = span + 1, (span + 1) * x.shape[axis]
+    steps, span = list(x.stride()), 1
+    for axis in sorted(reversed(range(x.ndim)), key=lambda axis: (not steps[axis], steps[axis])):
+        steps[axis] = steps[axis] if steps[axis] >= span else span + 1
+        span = steps[axis] * x.shape[axis]
     return x.new_empty_strided(x.shape, steps).copy_(x)
+
+
+def for_graph(x: Tensor, is_read: bool) -> Tensor:
+    """What a differentiable run gets for an input that it writes. The backward pass may need what that held."""
+    return x.clone() if is_read else aliases.apart(x, x.data)
 
 
 def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
@@ -138,6 +156,6 @@ def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
     if needs_gradient(members) and not all(x is anchor or (root(x) is anchor and not x.is_leaf) for x in members):
         raise InputError("arguments that overlap, while one is written, must share their gradient history")
     flat = view(anchor, (low - anchor.data_ptr()) // anchor.itemsize, [(high - low) // anchor.itemsize], [1])
-    if needs_gradient(members):
+    if torch.is_grad_enabled():
         aliases.pool(flat, members)
     return flat

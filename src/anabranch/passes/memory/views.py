@@ -106,9 +106,12 @@ def put(base: Value, chain: Sequence[Step], value: Value) -> Value:
     shape = inner.shape
     if step.op is ops.slice_:
         return window.update(put(inner, chain[length:], value))
-    value = put(step.read(inner), rest, value)
-    if step.op in _GATHERS:
-        value = ops.index_put(
-            flatten(inner), value, step.places(base.device), combine="set", wrap=False, error="RuntimeError"
-        )
+    if step.op in _GATHERS:  # Only the places that the rest picks are written, since others may be the same ones.
+        places = step.places(base.device)
+        for later in rest:
+            places = places if later.op in (ops.detach, ops.watch) else later.read(places)
+        value = expanded(value, places.shape)
+        value = ops.index_put(flatten(inner), value, places, combine="set", wrap=False, error="RuntimeError")
+    else:
+        value = put(step.read(inner), rest, value)
     return window.update(ops.reshape(value, *shape))
