@@ -50,7 +50,7 @@ def arguments(*values):
 def pack(b):
     packer = function("ab_pack_f32" if b.dtype == torch.float32 else "ab_pack_f64", "matmul.h")
     packer.restype = ctypes.c_void_p
-    return packer(*arguments(b, *b.shape, *b.stride()))
+    return packer(*arguments(0, b, *b.shape, *b.stride()))
 
 
 def prepare_matmul(a, b, bias=None, addend=None, activation=0, packed=0):

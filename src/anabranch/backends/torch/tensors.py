@@ -132,7 +132,7 @@ def without_repeats(x: Tensor) -> Tensor:
     if not (x.is_leaf and _is_leaf(x) and aliases.repeats(x)):
         return x
     steps, span = list(x.stride()), 1
-    for axis in sorted(reversed(range(x.ndim)), key=lambda axis: (not steps[axis], steps[axis])):
+    for axis in sorted(range(x.ndim), key=lambda axis: (not steps[axis], steps[axis], -axis)):
         steps[axis] = steps[axis] if steps[axis] >= span else span + 1
         span = steps[axis] * x.shape[axis]
     return x.new_empty_strided(x.shape, steps).copy_(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.backends.native import loops
@@ -55,13 +56,20 @@ class InvariantCopies:
         made.size = expressions.saturating_product([x.dtype.itemsize, *spanned])
         return Stored(x.dtype, x.shape, made, tuple(strides[order.index(at)] for at in range(len(shape))))
 
-    def fill(self, x: Stored, to: Stored) -> Stored:
-        low, made = self.low, to.buffer
+    def once(self, made: Buffer, fill: Callable[[], Any]) -> None:
+        """Allocate a reserved buffer and fill it, unless an earlier statement has."""
+        low = self.low
         if ("filled", made) not in low.known:
             with low.inside() as filling:
                 low.add(loops.Call(routines.NEW, [loops.Slot(made), made.size], loops.Data(made)))
-                low.add_candidate(layout.Candidate(layout.without_repeats(x), layout.storing([to], [x]), Reader()))
+                fill()
             low.add(loops.If(apply("not", is_filled(made)), filling, is_rare=True))
             # Only the slot lasts from one iteration to the next: a task does not hand back what nothing after it reads.
             low.known["filled", made] = low.add(loops.Assign([(loops.Data(made), loops.Contents(made))]))
+
+    def fill(self, x: Stored, to: Stored) -> Stored:
+        def copy() -> None:
+            self.low.add_candidate(layout.Candidate(layout.without_repeats(x), layout.storing([to], [x]), Reader()))
+
+        self.once(to.buffer, copy)
         return to

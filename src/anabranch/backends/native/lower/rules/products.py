@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.backends.native import loops
-from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, routines
+from anabranch.backends.native.loops import Block, Expr, Size, Var, affine, expressions, routines
 from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.invariant_copies import is_filled
@@ -19,7 +19,8 @@ from anabranch.ir import DType, Node
 from anabranch.ir.sizes import hint
 
 _SMALL_WORK = 1 << 19  # Products of no more multiplications than this get code of their own.
-_SMALL_MATRIX = 1 << 17
+_SMALL_MATRIX, _CACHED_MATRIX = 1 << 17, 1 << 20
+_PACKED_ROWS = 4  # As in matmul_paths.h.
 _SHALLOW, _NARROW, _VERY_FEW_ROWS, _FEW_ROWS = 4, 8, 8, 32
 _DEEP = 256  # Sums this long pay for adding up their lanes.
 _MANY_ROWS = 16  # They pay for a copy of the other operand.
@@ -138,18 +139,34 @@ def _cached(
     return loops.Pointer(made)
 
 
+def _is_within_budget(low: Lowering, key: Any, size: int) -> bool:
+    """A few rows read a large matrix almost as fast as it lies, so only so many of those are stored twice."""
+    sizes = low.facts.setdefault("packed bytes", {})
+    if sum((sizes | {key: size}).values()) <= _PACKED_FOR_FEW_ROWS:
+        sizes[key] = size
+    return key in sizes
+
+
 def _packed(low: Lowering, m: Size, b: Stored) -> loops.Operand:
-    """A few rows read a large constant almost as fast as it lies, so only so many of those are stored twice."""
-    if b.buffer.constant is None or not b.is_fixed:
-        return None
-    count, rows = affine.guess(affine.product(b.shape)), m if isinstance(m, int) else 0
-    if count > _SMALL_MATRIX and rows <= _FEW_ROWS:
-        is_new = _cache_key(b, "packed") not in low.program.caches
-        spent = low.facts.get("packed bytes", 0) + is_new * count * b.dtype.itemsize
-        if rows <= _VERY_FEW_ROWS or spent > _PACKED_FOR_FEW_ROWS:
+    """A copy in the order in which the runtime reads it, of a constant or of what a loop does not change."""
+    count, arguments = affine.guess(affine.product(b.shape)), [b.pointer, *b.shape, *b.strides]
+    size, routine = count * b.dtype.itemsize, routines.pack(b.dtype)
+    if b.buffer.constant is not None and b.is_fixed:
+        rows = m if isinstance(m, int) else 0
+        is_needless = count > _SMALL_MATRIX and rows <= _FEW_ROWS
+        if is_needless and (rows <= _VERY_FEW_ROWS or not _is_within_budget(low, _cache_key(b, "packed"), size)):
             return None
-        low.facts["packed bytes"] = spent
-    return _cached(low, b, "packed", routines.pack(b.dtype), [b.pointer, *b.shape, *b.strides])
+        return _cached(low, b, "packed", routine, [None, *arguments])
+    outside, key = low.invariants.around_loop(b.buffer), ("packed", b.buffer, b.shape, b.strides, b.offset)
+    pays = (affine.expected(m) or 0) >= (_PACKED_ROWS if count <= _CACHED_MATRIX else _VERY_FEW_ROWS)
+    if not (outside and pays and low.invariants.is_steady(b)) or _is_narrow(low, b):
+        return None
+    if not _is_within_budget(low, key, size):
+        return None
+    made = low.invariants.reserved(key, outside, b.dtype)
+    made.size = expressions.saturating_product([b.shape[0], b.shape[1] * b.dtype.itemsize + 256])
+    low.invariants.once(made, lambda: low.add(loops.Call(routine, [loops.Pointer(made), *arguments], is_threaded=True)))
+    return loops.Pointer(made)
 
 
 def _takes_turns(low: Lowering, m: Size, b: Stored) -> int:

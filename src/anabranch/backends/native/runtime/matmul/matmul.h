@@ -49,9 +49,10 @@ int ab_narrow_matmul(const ab_product *product, const ab_decoding *decoding);
 enum { AB_DECLINED = 1 };
 int ab_matmul_pairs(const ab_product *product);
 
-/* A copy of b[k, n] in the order in which products read it, to be released with `free`. NULL if memory runs out. */
-void *ab_pack_f32(const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
-void *ab_pack_f64(const double *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
+/* A copy of b[k, n] in the order in which products read it. `to` has room for rows that are 256 bytes longer. If it is
+ * NULL, the copy is to be released with `free`, and is NULL if memory runs out. */
+void *ab_pack_f32(float *to, const float *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
+void *ab_pack_f64(double *to, const double *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column);
 
 #define AB_SUFFIX f32
 #include "matmul_small.h"

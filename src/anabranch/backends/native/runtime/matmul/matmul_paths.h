@@ -15,7 +15,7 @@
 
 enum { MOST_DOT_ROWS = 32, MOST_SWEEP_ROWS = 6, SWEEP_STEP = 8, SWEEP_COLUMNS = 4096, CACHED_BYTES = 256 << 10 };
 enum { FETCH_AHEAD = 1024 / sizeof(real), BLOCK_ELEMENTS = (AB_VECTOR_BYTES * 7 << 10) / sizeof(real) };
-enum { BLOCK_DEPTH = AB_PANEL_DEPTH / 2, LEAST_BLOCK_COLUMNS = 256 };
+enum { BLOCK_DEPTH = AB_PANEL_DEPTH / 2, LEAST_BLOCK_COLUMNS = 256, LEAST_PACKED_ROWS = 4 };
 
 typedef struct {
     ab_product p;
@@ -241,6 +241,7 @@ int AB_TYPED(ab_matmul)(const ab_product *product) {
     if (!matrices || !p->m || !p->n) return 0;
     ab_chunk_body *path = run_panel;
     whole.columns = PANEL;
+    if (p->m < LEAST_PACKED_ROWS && (p->b_row == 1 || is_large(p))) whole.p.packed = NULL;
     if (!p->packed && p->a_column == 1 && p->b_row == 1 && p->k >= AB_WIDTH &&
         (p->m <= ab_least(MOST_DOT_ROWS, p->k / 8) || p->n < AB_WIDTH)) {
         path = run_dots;
@@ -260,9 +261,16 @@ int AB_TYPED(ab_matmul)(const ab_product *product) {
     return -whole.out_of_memory;
 }
 
-void *AB_TYPED(ab_pack)(const real *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column) {
-    real *packed = aligned_alloc(64, (ab_parts(n, PANEL) * PANEL * k * sizeof(real) / 64 + 1) * 64);
-    for (int64_t j = 0; packed && j < n; j += PANEL)
-        pack_panel(packed + j * k, b + j * b_column, k, ab_least(PANEL, n - j), b_row, b_column);
-    return packed;
+static void run_packing(void *context, int64_t panel) {
+    const ab_product *p = context;
+    int64_t j = panel * PANEL;
+    pack_panel((real *)p->c + j * p->k, (const real *)p->b + j * p->b_column, p->k, ab_least(PANEL, p->n - j), p->b_row,
+               p->b_column);
+}
+
+void *AB_TYPED(ab_pack)(real *to, const real *b, int64_t k, int64_t n, int64_t b_row, int64_t b_column) {
+    if (!to) to = aligned_alloc(64, (ab_parts(n, PANEL) * PANEL * k * sizeof(real) / 64 + 1) * 64);
+    ab_product p = {.n = n, .k = k, .b = b, .b_row = b_row, .b_column = b_column, .c = to};
+    if (to) ab_parallel(run_packing, &p, ab_parts(n, PANEL), n * k / 4);
+    return to;
 }
