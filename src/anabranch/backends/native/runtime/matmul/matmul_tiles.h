@@ -36,29 +36,22 @@ static __attribute__((noinline)) void activate_rows(real *c, int64_t c_row, int6
 #undef CASE
 }
 
+AB_INLINE int has_work(const ab_epilogue *e) {
+    return e->scale || e->row_bias || e->column_bias || e->addend || e->activation;
+}
+
 /* Apply the epilogue to some rows of c, from row `first` on. */
 static __attribute__((noinline)) void finish(const ab_epilogue *epilogue, real *c, int64_t c_row, int64_t first,
                                              int64_t rows, int64_t columns) {
     const real *scale = epilogue->scale, *row_bias = epilogue->row_bias;
     const real *column_bias = epilogue->column_bias, *addend = epilogue->addend;
     int activation = epilogue->activation;
-    if (!scale && !row_bias && !column_bias && !addend && !activation) return;
+    if (!has_work(epilogue)) return;
     int64_t whole = columns / AB_WIDTH * AB_WIDTH;
     vec least = splat(activation == AB_RELU ? 0 : -__builtin_inf());
-    vec biases[AB_TILE_VECTORS];
-    AB_UNROLL for (int j = 0; j < AB_TILE_VECTORS; j++)
-        biases[j] = column_bias && columns == PANEL ? load(column_bias + j * AB_WIDTH) : splat(0);
     for (int64_t i = first; i < first + rows; i++) {
         vec factor = splat(scale ? scale[i] : 1), offset = splat(row_bias ? row_bias[i] : 0);
         real *row = c + i * c_row;
-        if (columns == PANEL) { /* Nearly all of a product comes this way. */
-            AB_UNROLL for (int j = 0; j < AB_TILE_VECTORS; j++) {
-                vec x = multiply_add(load(row + j * AB_WIDTH), factor, offset) + biases[j];
-                if (addend) x += load(addend + i * c_row + j * AB_WIDTH);
-                store(row + j * AB_WIDTH, AB_TYPED(ab_larger)(least, x));
-            }
-            continue;
-        }
         for (int64_t j = 0; j < whole; j += AB_WIDTH) {
             vec x = multiply_add(load(row + j), factor, offset);
             if (column_bias) x += load(column_bias + j);
@@ -82,8 +75,20 @@ void AB_TYPED(ab_finish)(const ab_epilogue *epilogue, real *c, int64_t c_row, in
     finish(epilogue, c, c_row, 0, rows, columns);
 }
 
+/* An epilogue that a tile applies in its registers. A step is 0 where all rows have the same number. */
+typedef struct {
+    vec column_bias[AB_TILE_VECTORS], least;
+    const real *scale, *row_bias;
+    int64_t scale_step, bias_step;
+} affine;
+
+static __attribute__((noinline)) void store_edge(real *c, int64_t c_row, const vec *sums, int rows, int count) {
+    for (int i = 0; i < rows; i++) store_part(c + i * c_row, sums[i], count);
+}
+
 /* Sums of multiples of the rows of b, for rows of c from `first` on. Each step fetches `lines` lines from `next`. */
-AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, const real *next, int lines) {
+AB_INLINE void tile(int rows, int vectors, const ab_panel *p, const affine *then, int64_t first, const real *next,
+                    int lines) {
     const real *a = (const real *)p->a + first * p->a_row, *b = p->b;
     real *c = (real *)p->c + first * p->c_row;
     int64_t a_row = p->a_row, a_column = p->a_column, b_row = p->b_row, c_row = p->c_row, next_row = p->next_row;
@@ -123,14 +128,33 @@ AB_INLINE void tile(int rows, int vectors, const ab_panel *p, int64_t first, con
         AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++)
             sums[i][j] += load_part(c + i * c_row + j * AB_WIDTH, j + 1 < vectors ? AB_WIDTH : last, 0);
     }
-    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j < vectors; j++)
-        store_part(c + i * c_row + j * AB_WIDTH, sums[i][j], j + 1 < vectors ? AB_WIDTH : last);
+    if (then) {
+        AB_UNROLL for (int i = 0; i < rows; i++) {
+            vec factor = splat(then->scale[(first + i) * then->scale_step]);
+            vec offset = splat(then->row_bias[(first + i) * then->bias_step]);
+            AB_UNROLL for (int j = 0; j < vectors; j++) {
+                vec x = multiply_add(sums[i][j], factor, offset) + then->column_bias[j];
+                sums[i][j] = AB_TYPED(ab_larger)(then->least, x);
+            }
+        }
+    }
+    AB_UNROLL for (int i = 0; i < rows; i++) AB_UNROLL for (int j = 0; j + 1 < vectors; j++)
+        store(c + i * c_row + j * AB_WIDTH, sums[i][j]);
+    c += (vectors - 1) * AB_WIDTH;
+    if (last == AB_WIDTH) {
+        AB_UNROLL for (int i = 0; i < rows; i++) store(c + i * c_row, sums[i][vectors - 1]);
+    } else {
+        vec edge[AB_TILE_ROWS];
+        AB_UNROLL for (int i = 0; i < rows; i++) edge[i] = sums[i][vectors - 1];
+        store_edge(c, c_row, edge, rows, last);
+    }
 }
 
-typedef void tile_function(const ab_panel *p, int64_t first, const real *next, int lines);
+typedef void tile_function(const ab_panel *p, const affine *then, int64_t first, const real *next, int lines);
 #define TILE(rows, vectors)                                                                                          \
-    static void tile_##rows##_##vectors(const ab_panel *p, int64_t first, const real *next, int lines) {             \
-        tile(rows, vectors, p, first, next, lines);                                                                  \
+    static void tile_##rows##_##vectors(const ab_panel *p, const affine *then, int64_t first, const real *next,      \
+                                        int lines) {                                                                 \
+        tile(rows, vectors, p, then, first, next, lines);                                                            \
     }
 /* By the number of rows. A whole panel has every height; one at the edge has few, to be compiled sooner. */
 #define TILES(n) TILE(1, n) TILE(2, n) TILE(6, n)
@@ -146,7 +170,20 @@ static tile_function *const tiles[][AB_TILE_ROWS + 1] = {EDGE(1), WHOLE(2)};
 
 __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
     tile_function *const *by_rows = tiles[(p->width - 1) / AB_WIDTH];
-    const real *addend = p->epilogue ? p->epilogue->addend : NULL;
+    static const real zero = 0, one = 1;
+    const ab_epilogue *after = p->epilogue && has_work(p->epilogue) ? p->epilogue : NULL;
+    const real *addend = after ? after->addend : NULL;
+    int is_fused = after && !addend && (after->activation <= AB_RELU || p->width % AB_WIDTH == 0);
+    affine then;
+    if (is_fused) {
+        then.least = splat(after->activation == AB_RELU ? 0 : -__builtin_inf());
+        then.scale = after->scale ? after->scale : &one, then.scale_step = !!after->scale;
+        then.row_bias = after->row_bias ? after->row_bias : &zero, then.bias_step = !!after->row_bias;
+        for (int j = 0; j < p->width; j += AB_WIDTH) {
+            const real *bias = after->column_bias;
+            then.column_bias[j / AB_WIDTH] = bias ? load_part(bias + j, ab_least(AB_WIDTH, p->width - j), 0) : splat(0);
+        }
+    }
     /* The first tiles share the fetching, so that memory is read while they compute. */
     int unfetched = p->next ? ab_parts(PANEL, LINE) : 0, each = p->m >= 18 ? 1 : p->m >= 7 ? 2 : unfetched;
     for (int64_t i = 0, rows; i < p->m; i += rows) {
@@ -164,8 +201,10 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
         const real *next = p->next ? p->next : p->b;
         if (p->next && p->next_column) next += i / AB_TILE_ROWS * p->next_column, lines = i < AB_TILE_ROWS * PANEL;
         else next += unfetched * LINE;
-        by_rows[rows](p, i, next, lines);
-        if (p->epilogue) finish(p->epilogue, p->c, p->c_row, i, rows, p->width);
+        by_rows[rows](p, is_fused ? &then : NULL, i, next, lines);
+        if (after && !is_fused) finish(after, p->c, p->c_row, i, rows, p->width);
+        else if (after && after->activation > AB_RELU)
+            activate_rows((real *)p->c + i * p->c_row, p->c_row, rows, p->width, after->activation);
     }
 }
 
