@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from anabranch.ir import Module, Node, Region, Value, ops
-from anabranch.ir.derivatives import keeps_flag
+from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
 from anabranch.passes.memory.layouts import Layouts
 
@@ -214,7 +214,7 @@ class Writes:
     def targets(self, node: Node) -> list[tuple[Value, bool]]:
         """What a node writes through, and whether the write is tracked."""
         if node.op is ops.write:
-            return [(node.operands[0], node.attrs["tracked"])]
+            return [(node.operands[0], node.attrs["tracked"] and is_differentiable(node.operands[0].type))]
         if node.op not in CALLS:
             return []
         pairs = zip(self.module.functions[node.attrs["callee"]].params, node.operands, strict=True)
