@@ -279,3 +279,17 @@ def test_an_image_of_one_channel_that_is_channels_last(before):
     convolve, x = nn.Conv2d(1, 4, 3), torch.randn(2, 1, 8, 8)
     same_strides(lambda x: convolve(before(x)), [x, x.to(memory_format=torch.channels_last), x])
     same_strides(lambda x: convolve(before(x.permute(0, 3, 1, 2).contiguous())), [torch.randn(2, 8, 8, 1)])
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_results_that_are_made_in_their_own_order(backend, grad):
+    def f(x):
+        y = x.flatten(2).transpose(1, 2).sigmoid()
+        return y, y[:, 1:], (x * 2).permute(3, 1, 0, 2), x.mT.clone(), y.sum()
+
+    same_strides(f, [*images(grad)[:2]] * 3, backend)
+    x = images()[0]
+    found = ab.jit(f, backend=backend)(x)
+    assert found[0]._base is None and found[3].data_ptr() != x.data_ptr()
+    assert ab.capture(f, x)(x.numpy())[2].strides == f(x)[2].numpy().strides

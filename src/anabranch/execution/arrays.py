@@ -11,7 +11,8 @@ from anabranch.errors import InputError
 from anabranch.ir import TensorType
 
 Tensor = np.ndarray
-clone, permuted, detached, records_gradients = np.ndarray.copy, np.ndarray.transpose, np.asarray, bool
+clone, detached, records_gradients = np.ndarray.copy, np.asarray, bool
+permuted = with_axes = np.ndarray.transpose
 
 
 def strides(x: np.ndarray) -> Sequence[int]:
@@ -51,8 +52,8 @@ def blank(like: np.ndarray, count: int) -> np.ndarray:
 
 
 def laid_out(x: np.ndarray, steps: Sequence[int]) -> np.ndarray:
-    """The array with these strides, in memory of its own."""
-    if not x.size:
+    """The array with these strides, in new memory unless it has them."""
+    if not x.size or (x.flags.writeable and x.strides == tuple(step * x.itemsize for step in steps)):
         return x
     room = 1 + sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True))
     made = view(np.empty(room, x.dtype), 0, x.shape, steps)

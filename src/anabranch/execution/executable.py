@@ -23,6 +23,7 @@ from anabranch.ir.limits import raised_limits
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
+from anabranch.passes.memory.result_orders import sort_axes, unsort_axes
 from anabranch.passes.memory.sharing import Sharing
 from anabranch.passes.memory.variants import Variant, variant_module
 
@@ -85,7 +86,7 @@ class Executable:
     @functools.cached_property
     def module(self) -> Module:
         """What the back end runs when no gradient is needed."""
-        return passes.for_backend(self.lowered.module)
+        return passes.for_backend(sort_axes(self.lowered.module, self.lowered.orders))
 
     @functools.cached_property
     def _sharing(self) -> Sharing:
@@ -139,6 +140,7 @@ class Executable:
             for place, number in pairs:
                 if results[place] is inputs[number]:
                     return self._finish(kind, results, inputs)
+            unsort_axes(results, self.lowered.orders, arrays.with_axes)
             for place, start, end in traced:
                 if results[start + 1] & MOVED:
                     results[place] = arrays.laid_out(results[place], tuple(results[start + 3 : end]))
@@ -214,6 +216,7 @@ class Executable:
                 results[place] = mapped(arrays.contiguous, results[place])
             separate(self._sharing, arrays, results, inputs)
         if aliases:
+            unsort_axes(results, self.lowered.orders, arrays.with_axes)
             self._origins.restore(arrays, results, aliases)
         del results[self._count :]
         return results

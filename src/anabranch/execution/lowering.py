@@ -17,6 +17,7 @@ from anabranch.passes.memory.loans import with_loans
 from anabranch.passes.memory.origins import Traced, trace_origins
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
+from anabranch.passes.memory.result_orders import Orders
 from anabranch.passes.memory.snapshots import thin_snapshots
 
 
@@ -37,6 +38,7 @@ class Lowered:
     ordered: tuple[int, ...]  # The inputs whose order of strides decides that of a result.
     needed: tuple[int, ...]  # The inputs that are read even when undefined, and then need a stand-in.
     origins: tuple[tuple[int, int], ...]  # (result, where its origin begins): see `passes.memory.origins`.
+    orders: Orders  # The results that are best made with their axes in another order.
     sees_history: bool  # Whether the program makes leaves, or depends on which tensors require grad.
 
 
@@ -68,7 +70,7 @@ def lower(module: Module, identical: Sequence[tuple[int, int]] = ()) -> Lowered:
     The pairs of `identical` inputs were one tensor at capture. An export has only their elements to go by.
     """
     module = _Merger(separate_entries(module), identical).run() if identical else module
-    return _finish(module, Traced(module, {}, set(), set()), passes.purify(module))
+    return _finish(module, Traced(module, {}, set(), set(), {}), passes.purify(module))
 
 
 @raised_limits()
@@ -126,5 +128,6 @@ def _finish(source: Module, traced: Traced, pure: Purified, distinct: bool = Fal
         ordered=tuple(sorted(traced.ordered)),
         needed=tuple(sorted(needed)),
         origins=tuple(traced.starts.items()),
+        orders=traced.orders,
         sees_history=asks or has_leaves,
     )

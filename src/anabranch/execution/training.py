@@ -46,5 +46,6 @@ class Training:
 
         is_plain = not any(node.op in (ops.write, ops.batch_call) for node in self.source.walk())
         if is_plain and not self._plain.sees_history and not Flow(self._plain.module, wanted).has_several_results:
-            return differentiable(self._plain.module, wanted, compile)
-        return differentiable(self._distinct, wanted, compile, overwritten=overwritten(self._distinct, wanted))
+            return differentiable(self._plain.module, wanted, compile, orders=self._plain.orders)
+        found = overwritten(self._distinct, wanted)
+        return differentiable(self._distinct, wanted, compile, overwritten=found, orders=self._plain.orders)

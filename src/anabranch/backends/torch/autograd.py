@@ -19,12 +19,13 @@ from anabranch import autodiff, passes
 from anabranch.autodiff.history import History
 from anabranch.autodiff.opaque import collecting_sparse, decode, encode, owning, paired
 from anabranch.backends.host import Commit, Runner
-from anabranch.backends.torch import aliases, other_tools
+from anabranch.backends.torch import aliases, other_tools, tensors
 from anabranch.backends.torch.aliases import Arguments
 from anabranch.backends.torch.tape import Output, Slot, Tap
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Module, ops
 from anabranch.ir.interface.nested import all_leaves, map_all
+from anabranch.passes.memory.result_orders import Orders, sort_axes, unsort_axes
 from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
@@ -50,20 +51,21 @@ def differentiable(
     *,
     relates: bool = True,
     overwritten: Mapping[int, Location | None] | None = None,
+    orders: Orders | None = None,
 ) -> Differentiable:
     """A runner whose results carry gradients to the `wanted` inputs.
 
     `relates` is that of `autodiff.trace_history`, and `overwritten` what the function of that name has found.
     """
     if autodiff.Flow(module, wanted).values:
-        return _Recorded(module, wanted, compile, relates, overwritten or {})
+        return _Recorded(module, wanted, compile, relates, overwritten or {}, orders or {})
     return _Unrecorded(compile(module))
 
 
 class Differentiable(abc.ABC):
     @abc.abstractmethod
     def start(self, arguments: Sequence[Any], commit: Commit | None) -> tuple[list[Any], Record]:
-        """Row-major results that share memory with nothing and have no history yet, and what gives them one."""
+        """Dense results that share memory with nothing and have no history yet, and what gives them one."""
 
     def __call__(self, inputs: Sequence[Any], commit: Commit | None = None) -> Sequence[Any]:
         computed, record = self.start(inputs, commit)
@@ -172,14 +174,15 @@ class _Recorded(Differentiable):
         compile: Compile,
         relates: bool,
         overwritten: Mapping[int, Location | None],
+        orders: Orders,
     ) -> None:
         self.compile, self.results = compile, len(module.main.results)
-        self.overwritten = overwritten
+        self.overwritten, self.orders = overwritten, orders
         self.traced = traced = autodiff.trace_history(module, wanted, relates)
         self.module = passes.optimise(traced.module)
         self.wanted = wanted[: len(module.main.params)]
         self.parts = parts = autodiff.split(self.module, self.wanted, len(traced.probes))
-        forward: Any = compile(parts.forward)
+        forward: Any = compile(sort_axes(parts.forward, orders))
         self.first_residual = parts.results + parts.logs
         residuals = parts.forward.main.results[self.first_residual :]
         self.is_tensor = [value.is_tensor for value in residuals]
@@ -227,6 +230,7 @@ class _Recorded(Differentiable):
         # The caller may change a result in place without harm to a residual.
         results = list(found[: self.results])
         results = _apart_from(results, given) if self.is_native else map_all(_fresh, results)
+        unsort_axes(results, self.orders, tensors.with_axes)
         return results, found, _Run(self, given, found, results, graphs)
 
     def record(

@@ -31,6 +31,11 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     return view
 
 
+def with_axes(x: Tensor, order: Sequence[int]) -> Tensor:
+    """To autograd this is no view."""
+    return x.permute(order).detach()
+
+
 def viewed(function: Callable[[Tensor], Tensor], result: Tensor) -> Tensor:
     view = function(result)
     aliases.stands_for(view, result)

@@ -22,13 +22,14 @@ from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory import orders
 from anabranch.passes.memory.aliases import MARKS, Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
-from anabranch.passes.memory.flow import CALLS, refers, tensor_in, transfers
+from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
 from anabranch.passes.memory.gradients import guard_draw
 from anabranch.passes.memory.heap import map_lists
 from anabranch.passes.memory.layouts import Layout
 from anabranch.passes.memory.refusals import COMPLEX_VIEWS, is_parted, refuse_parted_results
 from anabranch.passes.memory.restrided import Restrided
 from anabranch.passes.memory.strided import Strided, equal, pick
+from anabranch.passes.simplify import PASS_THROUGH
 
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.
 UNSHARED = -1
@@ -340,6 +341,14 @@ class Traced(NamedTuple):
     starts: dict[int, int]  # For each result that has an origin, the first of its further results.
     row_major: set[int]  # The inputs whose strides decide between a view and a copy.
     ordered: set[int]  # Those whose order of strides decides that of a result, or of a random draw.
+    orders: dict[int, tuple[int, ...]]  # Of the axes of the new, dense results that are known not to be row-major.
+
+
+def _known_order(aliases: Aliases, x: Value) -> tuple[int, ...] | None:
+    """Only a result that an operation of the function itself makes is certain to be defined."""
+    layout = aliases.layouts.get(x)
+    is_made = x.is_tensor and x.node is not None and not x.node.regions and x.node.op not in LIST_OPS | PASS_THROUGH
+    return layout.order if is_made and layout and layout.dense and not layout.in_order else None
 
 
 def trace_origins(module: Module) -> Traced:
@@ -389,6 +398,8 @@ def trace_origins(module: Module) -> Traced:
     observed = _observed(aliases)
     ordered |= _guard_draws(aliases, observed)
     if not observed and not places:
-        return Traced(module, {}, row_major, ordered)
+        return Traced(module, {}, row_major, ordered, {})
     tracer = _Tracer(module, aliases, places, observed)
-    return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered)
+    new = (place for place in strided.intersection(roots) if aliases.class_of(roots[place]) not in given)
+    known = {place: order for place in new if (order := _known_order(aliases, main.results[place]))}
+    return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered, known)
