@@ -75,7 +75,7 @@ def is_negated(x: np.ndarray) -> bool:
     return False
 
 
-def check_writable(x: np.ndarray, tracked: bool) -> None:
+def check_writable(x: np.ndarray) -> None:
     if not x.flags.writeable:
         raise InputError("the program writes to an array that is read-only")
 

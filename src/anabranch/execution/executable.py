@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch import passes
-from anabranch.backends.host import Commit, Redirected, Runner
+from anabranch.backends.host import Commit, Runner
 from anabranch.execution import arrays as numpy_arrays
 from anabranch.execution import choice
 from anabranch.execution.lowering import lower_for_call
@@ -23,8 +23,8 @@ from anabranch.ir.limits import raised_limits
 from anabranch.ir.types import dims
 from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.origins import MOVED, UNSHARED, without_parted_results
-from anabranch.passes.memory.result_orders import sort_axes, unsort_axes
 from anabranch.passes.memory.sharing import Sharing
+from anabranch.passes.memory.strides.result_orders import sort_axes, unsort_axes
 from anabranch.passes.memory.variants import Variant, variant_module
 
 # It takes the inputs and perhaps a `commit`, and checks their types itself. It may give None, having done nothing.
@@ -160,7 +160,7 @@ class Executable:
             arrays_module(kind).other_tools.refuse("a graph")
         elif self.lowered.written:
             for array in leaves([inputs[place] for place in self.lowered.written]):
-                numpy_arrays.check_writable(array, False)
+                numpy_arrays.check_writable(array)
         results: Any = self._fast_paths[kind](inputs, commit) if kind in self._fast_paths else None
         if results is None:
             results = self._call_in_general(kind, inputs, commit)
@@ -180,7 +180,8 @@ class Executable:
         skipped = self._number_lists  # They may be long.
         tensors = [None if place in skipped else x for place, x in enumerate(inputs)] if skipped else inputs
         if self._is_differentiable and (wanted := arrays.needs_gradient(tensors) or self._for_leaves(kind, inputs)):
-            return self._call_differentiable(arrays, inputs, given, early, wanted)
+            runner = self._runners.get(wanted) or self.runner("torch", wanted)
+            return self._training.call(runner, self._origins, inputs, given, early, is_variant=not self._irregular)
         runner = self._runners.get(kind) or self.runner(kind)
         return self._finish(kind, list(runner(given, early)), inputs)
 
@@ -221,35 +222,6 @@ class Executable:
         del results[self._count :]
         return results
 
-    def _call_differentiable(
-        self, arrays: Any, inputs: Sequence[Any], given: Sequence[Any], early: Commit | None, wanted: tuple[bool, ...]
-    ) -> list[Any]:
-        lowered, runner = self._training.lowered, self._runners.get(wanted) or self.runner("torch", wanted)
-        targets, copies, entangled = list(given), list(given), list[Any]()
-        if lowered.written or not self._irregular:
-            places = lowered.written, lowered.tracked
-            entangled = arrays.aliases.entangled(targets, *([given[place] for place in each] for each in places))
-        if ids := set(map(id, entangled)):
-            copies = mapped(lambda x: arrays.aliases.apart(x, x.detach()) if id(x) in ids else x, copies)
-        for place in lowered.certain:
-            arrays.check_writable(inputs[place], place in lowered.tracked)
-        for place in lowered.written:
-            target = functools.partial(arrays.write_target, tracked=place in lowered.tracked)
-            copy = functools.partial(arrays.for_graph, is_read=place in self._training.read_and_written)
-            targets[place], copies[place] = mapped(target, given[place]), mapped(copy, given[place])
-        versions = [mapped(arrays.version, targets[place]) for place in lowered.finals]
-        computed, record = runner.start(copies, Redirected(early or len, targets) if lowered.written else early)  # type: ignore[attr-defined, arg-type]
-        results, written = list(computed), list[Any]()
-        aliases = self._origins.take(results, inputs) if self._origins.traced else []
-        for final, (place, before) in enumerate(zip(lowered.finals, versions, strict=True), -len(versions)):
-            results[final] = _if_written(arrays, given[place], targets[place], before, written)
-        call = arrays.aliases.Arguments(list(given), written, entangled)
-        self._origins.restore(arrays, results, aliases, lambda: record(results, call))
-        if aliases or written:
-            arrays.aliases.renew([*leaves(results), *entangled])
-        del results[self._count :]
-        return results
-
     def _commit(self, arrays: Any, inputs: Sequence[Any], commit: Commit, stores: dict[int, Any]) -> None:
         results = [stores.get(place) for place in range(len(self.lowered.module.main.results))]
         aliases = self._origins.take(results, inputs)
@@ -284,14 +256,3 @@ class Executable:
         results = self._variants[variant](adapted, commit and forward)
         self.chosen = self._variants[variant].chosen
         return renamed(list(results))
-
-
-def _if_written(arrays: Any, old: Any, target: Any, version: Any, written: list[Any]) -> Any:
-    """The input, with None for each tensor that the run has not written. The others join `written`."""
-    if type(old) is list:
-        return [_if_written(arrays, *each, written) for each in zip(old, target, version, strict=True)]
-    if old is None or arrays.version(target) == version:
-        return None
-    arrays.check_writable(old, True)
-    written.append(old)
-    return old

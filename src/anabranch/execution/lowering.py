@@ -17,8 +17,8 @@ from anabranch.passes.memory.loans import with_loans
 from anabranch.passes.memory.origins import Traced, trace_origins
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
-from anabranch.passes.memory.result_orders import Orders
 from anabranch.passes.memory.snapshots import thin_snapshots
+from anabranch.passes.memory.strides.result_orders import Orders
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
-"""The forms of a program for calls under PyTorch's autograd."""
+"""Calls under PyTorch's autograd, and the forms of a program that they need."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from anabranch.backends.host import Runner
+from anabranch.backends.host import Commit, Redirected, Runner
 from anabranch.execution.lowering import Lowered, lower_for_call
+from anabranch.execution.results import Origins
 from anabranch.ir import Module, ops
+from anabranch.ir.interface.nested import leaves
 
 
 class Training:
@@ -49,3 +52,37 @@ class Training:
             return differentiable(self._plain.module, wanted, compile, orders=self._plain.orders)
         found = overwritten(self._distinct, wanted)
         return differentiable(self._distinct, wanted, compile, overwritten=found, orders=self._plain.orders)
+
+    def call(
+        self,
+        runner: Any,
+        origins: Origins,
+        inputs: Sequence[Any],
+        given: Sequence[Any],
+        early: Commit | None,
+        is_variant: bool,
+    ) -> list[Any]:
+        """`given` has stand-ins for the undefined `inputs`. Results get their memory first, and then their history."""
+        lowered, (tensors, arguments, histories) = self.lowered, _torch_modules()
+        call = arguments.Arguments(given)
+        for place in lowered.certain:
+            arguments.check_writable(inputs[place], place in lowered.tracked)
+        if lowered.written or is_variant:
+            call.prepare(lowered.written, lowered.tracked, self.read_and_written)
+        commit = Redirected(early or len, call.targets) if lowered.written else early  # type: ignore[arg-type]
+        computed, record = runner.start(call.inputs, commit)
+        results = list(computed)
+        aliases = origins.take(results, inputs) if origins.traced else []
+        results[len(results) - len(lowered.finals) :] = map(call.final, lowered.finals)
+        origins.restore(tensors, results, aliases, lambda: record(results, call))
+        if aliases or call.written:
+            histories.renew([*leaves(results), *call.entangled])
+        return results[: lowered.results]
+
+
+@functools.cache
+def _torch_modules() -> tuple[Any, ...]:
+    """They import PyTorch, which a program that runs on arrays must not need."""
+    from anabranch.backends.torch import arguments, histories, tensors
+
+    return tensors, arguments, histories

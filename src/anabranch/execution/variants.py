@@ -11,7 +11,7 @@ from anabranch.execution.lowering import Lowered
 from anabranch.ir import Module
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.flow import refers, tensor_in
-from anabranch.passes.memory.strided import Strided, channels_last
+from anabranch.passes.memory.strides.strided import Strided, channels_last
 from anabranch.passes.memory.variants import Passed, Variant
 
 

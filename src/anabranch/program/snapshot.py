@@ -18,7 +18,7 @@ from anabranch.ir.interface.arrays import to_array
 from anabranch.ir.interface.nested import leaves, map_typed
 from anabranch.ir.interface.signature import Carry, Signature
 from anabranch.passes.freeze import freeze_inputs
-from anabranch.passes.memory.strided import Strided, channels_last
+from anabranch.passes.memory.strides.strided import Strided, channels_last
 
 
 def _storage(tensor: Any) -> tuple[Any, int]:

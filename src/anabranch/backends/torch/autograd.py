@@ -20,12 +20,13 @@ from anabranch.autodiff.history import History
 from anabranch.autodiff.opaque import collecting_sparse, decode, encode, owning, paired
 from anabranch.backends.host import Commit, Runner
 from anabranch.backends.torch import aliases, other_tools, tensors
-from anabranch.backends.torch.aliases import Arguments
+from anabranch.backends.torch.arguments import Arguments
+from anabranch.backends.torch.histories import drop_histories, give_history
 from anabranch.backends.torch.tape import Output, Slot, Tap
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Module, ops
 from anabranch.ir.interface.nested import all_leaves, map_all
-from anabranch.passes.memory.result_orders import Orders, sort_axes, unsort_axes
+from anabranch.passes.memory.strides.result_orders import Orders, sort_axes, unsort_axes
 from anabranch.torchlib import private
 
 Compile = Callable[[Module], Runner]
@@ -81,7 +82,7 @@ class _Unrecorded(Differentiable):
 
     def start(self, arguments: Sequence[Any], commit: Commit | None) -> tuple[list[Any], Record]:
         results = map_all(_fresh, list(self.runner(arguments, commit)))
-        return results, lambda results, call: aliases.drop_histories(call.written)
+        return results, lambda results, call: drop_histories(call.written)
 
 
 def _fresh(value: Any) -> Any:
@@ -248,7 +249,7 @@ class _Recorded(Differentiable):
                     continue
                 if history.passed is not None and not any(shown is x for x in call.written):
                     if not shown.requires_grad:  # Its gradient needs no backward program.
-                        aliases.give_history(shown, edges.passed_on(*history.passed))
+                        give_history(shown, edges.passed_on(*history.passed))
                 elif is_exact and history.site is not None and history.number in by_number:
                     repeats.append((slot, by_number[history.number]))
                 elif (inputs := self.edges_of(row, history, edges)) or history.has_leaf:

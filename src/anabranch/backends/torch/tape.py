@@ -165,7 +165,7 @@ class _Sources:
     view: weakref.ref[Tensor] | None = None
 
     def shown(self, key: int | Tap) -> Tensor:
-        view = self.view and self.view()
+        view = None if self.view is None else self.view()
         return self.tensors[key] if view is None else view
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anabranch.backends.torch import aliases, other_tools  # noqa: F401
-from anabranch.backends.torch.aliases import root
+from anabranch.backends.torch import aliases, arguments, other_tools  # noqa: F401
+from anabranch.backends.torch.histories import root
 from anabranch.errors import InputError
 from anabranch.ir import TensorType
 from anabranch.ir.interface.arrays import to_array
@@ -18,6 +18,7 @@ from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
 detached, records_gradients, version = Tensor.detach, torch.is_grad_enabled, private.version
+without_repeats = arguments.without_repeats
 
 
 def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndarray:
@@ -25,15 +26,15 @@ def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndar
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    view = x.permute(order)
+    view = x.permute(tuple(order))
     if torch.is_grad_enabled() and private.base_of(x) is not None:
-        aliases.stand_in(view, [x])
+        arguments.stand_in(view, [x])
     return view
 
 
 def with_axes(x: Tensor, order: Sequence[int]) -> Tensor:
     """To autograd this is no view."""
-    return x.permute(order).detach()
+    return x.permute(tuple(order)).detach()
 
 
 def viewed(function: Callable[[Tensor], Tensor], result: Tensor) -> Tensor:
@@ -109,43 +110,11 @@ def is_negated(x: Tensor) -> bool:
     return x.is_neg() or x.is_conj()
 
 
-def _is_leaf(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled() and (x.is_leaf or root(x).is_leaf)
-
-
-def check_writable(x: Tensor, tracked: bool) -> None:
-    if tracked and _is_leaf(x):
-        raise RuntimeError(
-            "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
-        )
-
-
 def note_writes(written: list[Tensor]) -> None:
     """For tensors whose memory was changed without PyTorch."""
     torch.autograd.graph.increment_version(written)
     if any(map(Tensor.is_inference, written)) and not torch.is_inference_mode_enabled():
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-
-
-def write_target(x: Tensor, tracked: bool) -> Tensor:
-    """Where the writes of a differentiable run go. One that eager would refuse must not reach the tensor."""
-    return clone(x) if tracked and _is_leaf(x) else x.detach()
-
-
-def without_repeats(x: Tensor) -> Tensor:
-    """A leaf has a gradient for each element. So a copy stands for it, which has gaps where it has repeats."""
-    if not (x.is_leaf and _is_leaf(x) and aliases.repeats(x)):
-        return x
-    steps, span = list(x.stride()), 1
-    for axis in sorted(range(x.ndim), key=lambda axis: (not steps[axis], steps[axis], -axis)):
-        steps[axis] = steps[axis] if steps[axis] >= span else span + 1
-        span = steps[axis] * x.shape[axis]
-    return x.new_empty_strided(x.shape, steps).copy_(x)
-
-
-def for_graph(x: Tensor, is_read: bool) -> Tensor:
-    """What a differentiable run gets for an input that it writes. The backward pass may need what that held."""
-    return x.clone() if is_read else aliases.apart(x, x.data)
 
 
 def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
@@ -162,5 +131,5 @@ def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
         raise InputError("arguments that overlap, while one is written, must share their gradient history")
     flat = view(anchor, (low - anchor.data_ptr()) // anchor.itemsize, [(high - low) // anchor.itemsize], [1])
     if torch.is_grad_enabled():
-        aliases.pool(flat, members)
+        arguments.pool(flat, members)
     return flat

@@ -63,7 +63,7 @@ def clone(c: Checks, x: TensorType) -> Type:
 
 @primitive()
 def arranged(c: Checks, x: TensorType, *models: TensorType, rule: str, depths: tuple[int, ...] = ()) -> Type:
-    """A copy whose order of strides follows from that of the models, by a rule of `passes.memory.layouts`.
+    """A copy whose order of strides follows from that of the models, by a rule of `passes.memory.strides.layouts`.
 
     Given a depth for each axis, the deeper ones lie further inside, and the rule orders only those of equal depth.
     """

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from anabranch.ir import Module, Node, Region, Value, ops
 from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, transfers
-from anabranch.passes.memory.layouts import Layouts
+from anabranch.passes.memory.strides.layouts import Layouts
 
 MARKS = (ops.detach, ops.watch)
 

@@ -8,8 +8,8 @@ from typing import Any
 from anabranch.ir import Node, Value, ops, structure
 from anabranch.passes.memory.aliases import MARKS, Aliases
 from anabranch.passes.memory.heap import BAD_VIEW, Reference
-from anabranch.passes.memory.layouts import only_splits
-from anabranch.passes.memory.strided import Strided, equal
+from anabranch.passes.memory.strides.layouts import only_splits
+from anabranch.passes.memory.strides.strided import Strided, equal
 
 Locate = Callable[[Value], Strided]  # Where a tensor of the source lies in its storage.
 

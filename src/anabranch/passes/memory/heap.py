@@ -10,7 +10,7 @@ from anabranch.ir import BOOL, INT, ListType, ScalarType, TensorType, Type, Valu
 from anabranch.ir.types import loosen
 from anabranch.passes.memory.aliases import MARKS, Heap
 from anabranch.passes.memory.flow import tensor_in
-from anabranch.passes.memory.strided import Strided, equal, pick
+from anabranch.passes.memory.strides.strided import Strided, equal, pick
 from anabranch.passes.memory.views import Step, expanded, flatten
 
 BAD_VIEW = "view size is not compatible with input tensor's size and stride. Use .reshape(...) instead."

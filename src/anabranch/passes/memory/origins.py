@@ -19,16 +19,16 @@ from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, 
 from anabranch.ir.derivatives import is_leaf_mark, keeps_flag
 from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
-from anabranch.passes.memory import orders
 from anabranch.passes.memory.aliases import MARKS, Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
-from anabranch.passes.memory.gradients import guard_draw
 from anabranch.passes.memory.heap import map_lists
-from anabranch.passes.memory.layouts import Layout
 from anabranch.passes.memory.refusals import COMPLEX_VIEWS, is_parted, refuse_parted_results
-from anabranch.passes.memory.restrided import Restrided
-from anabranch.passes.memory.strided import Strided, equal, pick
+from anabranch.passes.memory.strides import orders
+from anabranch.passes.memory.strides.gradients import guard_draw
+from anabranch.passes.memory.strides.layouts import Layout
+from anabranch.passes.memory.strides.restrided import Restrided
+from anabranch.passes.memory.strides.strided import Strided, equal, pick
 from anabranch.passes.simplify import PASS_THROUGH
 
 # An origin of 0 or more is `input + item * len(inputs)`. One below UNSHARED names an allocation.

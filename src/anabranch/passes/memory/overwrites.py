@@ -24,7 +24,7 @@ from anabranch.passes.memory.flow import CALLS, LIST_OPS
 from anabranch.passes.memory.heap import map_lists
 from anabranch.passes.memory.purify import Purifier
 from anabranch.passes.memory.scatters import Scatter, find_scatters
-from anabranch.passes.memory.strided import Strided, from_the_start
+from anabranch.passes.memory.strides.strided import Strided, from_the_start
 from anabranch.passes.memory.views import expanded, flatten
 
 _COMPUTES_NOTHING = {*LIST_OPS, ops.size, ops.list_len, ops.opaque}

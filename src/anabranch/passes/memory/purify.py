@@ -34,7 +34,7 @@ from anabranch.passes.memory.heap import (
 )
 from anabranch.passes.memory.histories import discards_history, given_views, views_of_given_views
 from anabranch.passes.memory.refusals import guard_layouts, refusal, refuse_parted_writes
-from anabranch.passes.memory.strided import Strided
+from anabranch.passes.memory.strides.strided import Strided
 from anabranch.passes.memory.views import Step, expanded, put
 from anabranch.passes.phis import remove_trivial_phis
 from anabranch.passes.simplify import PASS_THROUGH

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anabranch.ir import Op, Value, ops
-from anabranch.passes.memory.strided import Strided, from_the_start
+from anabranch.passes.memory.strides.strided import Strided, from_the_start
 
 _GATHERS = (ops.gather_view, ops.as_strided)
 

@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.ir import Module, Node, Region, Value, ops, sizes
 from anabranch.ir.types import fits_both_formats
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
-from anabranch.passes.memory.strided import channels_last
+from anabranch.passes.memory.strides.strided import channels_last
 
 # The rules by which a new tensor follows its models. Without one it is row-major.
 #   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.ir import Node, Value, ops, structure
-from anabranch.passes.memory.strided import Strided, channels_last, equal, pick
+from anabranch.passes.memory.strides.strided import Strided, channels_last, equal, pick
 
 
 def _either(condition: Any, then: Strided, otherwise: Strided) -> Strided:
