@@ -224,3 +224,13 @@ def test_two_nested_views_from_a_heap_are_refused_under_autograd():
     torch.testing.assert_close(jit(f)(torch.ones(2)), f(torch.ones(2)))
     with pytest.raises(ab.CaptureError, match="a view and a view of that"):
         jit(f)(leaf() * 1)
+
+
+def test_complex_views_that_nothing_was_computed_from_show_their_gradients():
+    def script(jit):
+        real, imaginary, size = jit(lambda x: ((z := torch.complex(x, x)).real, z.imag, z.abs()))(leaf())
+        real.retain_grad()
+        (real * imaginary + size).sum().backward()
+        return real.grad
+
+    same(script)

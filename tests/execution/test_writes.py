@@ -280,3 +280,37 @@ def test_a_write_to_one_of_several_overlapping_windows(backend, is_argument):
         return x * 1
 
     assert ab.jit(f, backend=backend)(torch.arange(5.0)).equal(f(torch.arange(5.0)))
+
+
+WINDOW_WRITES = [
+    lambda w: w.index_put_((torch.tensor([0]), torch.tensor([1])), torch.tensor(9.0)),
+    lambda w: w.masked_fill_(w.sum(1, keepdim=True) > 3, 0),
+    lambda w: w.add_(1),
+    lambda w: w.clamp_(max=2),
+]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("write", WINDOW_WRITES)
+def test_a_write_to_windows_is_refused_if_they_overlap(backend, write):
+    def f(x, step: int):
+        y = x.clone()
+        write(y.unfold(0, 2, step))
+        return y
+
+    compiled, x = ab.jit(f, backend=backend), torch.arange(6.0)
+    assert compiled(x, 2).equal(f(x, 2))
+    with pytest.raises(ab.CaptureError, match="whose elements overlap"):
+        compiled(x, 1)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_views_that_repeat_places_can_be_filled(backend):
+    def f(x):
+        y, z = x.clone(), x.clone()
+        y[1:].unfold(0, 2, 1).fill_(7)
+        z[:2].expand(3, 2).zero_()
+        x[3:].expand(2, 2).fill_(1)
+        return x, y, z
+
+    torch.testing.assert_close(ab.jit(f, backend=backend)(torch.arange(5.0)), f(torch.arange(5.0)))

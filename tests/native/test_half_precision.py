@@ -220,3 +220,15 @@ def test_fused_transformer_layers_under_autocast(norm_first):
 def test_roots_of_float16_are_powers(backend):
     x, roots = torch.tensor([-torch.inf, -0.0, 0.0, -1.0, 4.0]).half(), lambda x: (x**0.5, x**-0.5)
     torch.testing.assert_close(ab.jit(roots, backend=backend)(x), roots(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradient_of_a_row_that_is_selected_often_keeps_growing(backend, dtype):
+    def f(rows):
+        often = rows.index_select(0, torch.zeros(4096, dtype=torch.int64))
+        return often.sum() + rows.repeat_interleave(torch.tensor([0, 4096]), 0).sum()
+
+    rows = torch.zeros(2, 2, dtype=dtype, requires_grad=True)
+    found, wanted = (torch.autograd.grad(run(rows), rows) for run in (ab.jit(f, backend=backend), f))
+    torch.testing.assert_close(found, wanted)

@@ -164,9 +164,11 @@ class Executable:
         results: Any = self._fast_paths[kind](inputs, commit) if kind in self._fast_paths else None
         if results is None:
             results = self._call_in_general(kind, inputs, commit)
-        for place, view in self._views:
+        for place, view, is_read in self._views:
             result, tensors = results[place], arrays_module("torch")
-            results[place] = (tensors.viewed if kind == "torch" else tensors.on_array)(view, result)
+            results[place] = view(result) if kind == "torch" else tensors.on_array(view, result)
+            if is_read and kind == "torch":
+                tensors.stands_for(results[place], result)
         return results
 
     def _call_in_general(self, kind: str, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:

@@ -179,6 +179,14 @@ def take(x: Value, axis: int, index: Value, error: str = "IndexError") -> Value:
     return permute(picked, [*range(rank, rank + axis), *range(rank), *range(rank + axis, picked.rank)])
 
 
+def select_all(x: Value, axis: int, index: Value, error: str = "IndexError") -> Value:
+    """`take`, as `index_select` does it: in half precision, the gradients of a slice are summed before they round."""
+    result = take(x, axis, index, error)
+    if not (x.dtype.is_half and x.rank > 1 and MODE.get().takes_gradients):
+        return result
+    return ops.keep_history(result, ops.cast(take(ops.cast(x, dtype=DType.float32), axis, index, error), dtype=x.dtype))
+
+
 def grid(index: Value, axis: int) -> list[Value]:
     """The full coordinates that `gather` and `scatter` mean by an index along one axis."""
     return [index if other == axis else positions(index, other) for other in range(index.rank)]

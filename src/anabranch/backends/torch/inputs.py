@@ -59,6 +59,7 @@ def _store(x: Tensor, combine: str, value: Tensor, start: int | Tensor | None = 
     if start is None:
         x.copy_(value if value.dim() == x.dim() else value.reshape(x.shape))
     elif isinstance(start, int) and min(strides, default=0) >= 0:
+        value = value[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else value  # It is a fill.
         x.as_strided(value.shape, strides, x.storage_offset() + (start if value.numel() else 0)).copy_(value)
     else:
         _scatter(x.view(-1), combine, value, torch.as_tensor(start, device=x.device), strides)

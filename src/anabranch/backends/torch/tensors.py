@@ -18,7 +18,7 @@ from anabranch.torchlib import private
 
 strides, address, is_contiguous, contiguous = Tensor.stride, Tensor.data_ptr, Tensor.is_contiguous, Tensor.contiguous
 detached, records_gradients, version = Tensor.detach, torch.is_grad_enabled, private.version
-without_repeats = arguments.without_repeats
+without_repeats, stands_for = arguments.without_repeats, aliases.stands_for
 
 
 def on_array(function: Callable[[Tensor], Tensor], array: np.ndarray) -> np.ndarray:
@@ -35,12 +35,6 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 def with_axes(x: Tensor, order: Sequence[int]) -> Tensor:
     """To autograd this is no view."""
     return x.permute(tuple(order)).detach()
-
-
-def viewed(function: Callable[[Tensor], Tensor], result: Tensor) -> Tensor:
-    view = function(result)
-    aliases.stands_for(view, result)
-    return view
 
 
 def clone(x: Tensor) -> Tensor:

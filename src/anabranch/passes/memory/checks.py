@@ -1,13 +1,15 @@
-"""The errors that eager raises because of how tensors lie in memory, as checks in the pure graph."""
+"""The errors that eager raises because of how tensors lie in memory, and the like refusals, as checks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from anabranch.errors import CaptureError
 from anabranch.ir import Node, Value, ops, structure
 from anabranch.passes.memory.aliases import MARKS, Aliases
 from anabranch.passes.memory.heap import BAD_VIEW, Reference
+from anabranch.passes.memory.refusals import refusal
 from anabranch.passes.memory.strides.layouts import only_splits
 from anabranch.passes.memory.strides.strided import Strided, equal
 
@@ -58,3 +60,25 @@ def check_overlaps(aliases: Aliases, locate: Locate, references: Mapping[Value, 
         if together is not False:
             clash = together & locate(target).partly_overlaps(locate(source))
             structure.require(ops.apply("not", clash), RuntimeError, _BAD_OVERLAP)
+
+
+def is_a_fill(write: Node) -> bool:
+    """Whether all places get one number, so that it does no harm if some are the same place."""
+    value = write.operands[1]
+    while same := value.made_by(ops.arranged, ops.expand):
+        value = same.operands[0]
+    return value.made_by(ops.full) is not None
+
+
+def _may_have_windows(aliases: Aliases, target: Value) -> bool:
+    views = (node for node in aliases.order if node.op in (ops.gather_view, ops.as_strided))
+    return any(aliases.class_of(view.result) is aliases.class_of(target) for view in views)
+
+
+def check_windows(aliases: Aliases, locate: Locate, write: Node) -> None:
+    """The graph writes a whole view, in which each window would undo what went to the same places in the others."""
+    target = write.operands[0]
+    if target.rank > 1 and not is_a_fill(write) and _may_have_windows(aliases, target):
+        cause = "this writes to a view whose elements overlap, as those of `unfold` may"
+        message = str(refusal(write, cause, "write to one window at a time, or use `index_add_` or `F.fold`"))
+        structure.require(ops.apply("not", locate(target).may_overlap_itself()), CaptureError, message)

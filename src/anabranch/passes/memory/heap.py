@@ -108,7 +108,6 @@ class Reference:
     def write(self, storages: Value, value: Value, tracked: bool) -> Value:
         """The list after the write."""
         value = expanded(value, self.view.shape)
-        self.require_no_repeats()
         if self.whole:
             old, new = ops.list_get(storages, self.handle), flatten(value)
         else:

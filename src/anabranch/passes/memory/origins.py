@@ -317,10 +317,17 @@ class _Tracer(Bundler):
         self.traces[node.result] = trace
 
 
-def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Callable[[Any], Any]]]]:
+class PartedResult(NamedTuple):
+    place: int
+    view: Callable[[Any], Any]
+    is_read: bool  # Whether the module computes on the view itself.
+
+
+def without_parted_results(module: Module) -> tuple[Module, list[PartedResult]]:
     """A result that only PyTorch can make a view of gives way to its base. The caller is to make the view, in order."""
     stored = {node.attrs["result"] for node in module.walk() if node.op is ops.store}
-    results, views = list(module.main.results), list[tuple[int, Callable[[Any], Any]]]()
+    results, views = list(module.main.results), list[PartedResult]()
+    read = {x for node in module.walk() if node.op is not ops.size for x in node.inputs()}
     for place in range(len(results)) if not any(node.attrs.get("callee") == "main" for node in module.walk()) else ():
         while place not in stored and is_parted(node := results[place].node):
             made = node.operands[0].made_by(ops.opaque, *COMPLEX_VIEWS)  # type: ignore[union-attr]
@@ -330,8 +337,8 @@ def without_parted_results(module: Module) -> tuple[Module, list[tuple[int, Call
             view = COMPLEX_VIEWS[made.op][1] if is_complex else getattr(made.attrs["function"], "view", None)
             if view is None:  # It is a function of NumPy.
                 break
+            views.insert(0, PartedResult(place, view, results[place] in read))
             results[place] = made.operands[0]
-            views.insert(0, (place, view))
     main = Region(module.main.params, module.main.nodes, results)
     return Module({**module.functions, "main": main}) if views else module, views
 

@@ -206,13 +206,15 @@ class Overwriter(Purifier):
             place=[expanded(whole.position(numbers), numbers.shape) if whole.shape else numbers + whole.offset]
         )
 
+    def writes_all_of_its_target(self, write: Node) -> bool:
+        target, is_patch = write.operands[0], write in self.patches or write.attrs.get("masked", False)
+        return not (is_patch and self.reaches_input(target)) or self.is_shadowed(target)
+
     def write(self, node: Node) -> None:
         target = node.operands[0]
         if self.probing or not self.reaches_input(target):
             return super().write(node)
         heap, reference = self.writes.heap(target), self.references.get(target)
-        if reference:
-            reference.require_no_repeats()
         if node.attrs.get("masked"):
             patch = _chosen(self.strided(target), self.defined(node.operands[-1]), self.defined(node.operands[1]))
         else:

@@ -19,7 +19,7 @@ from anabranch.passes.dead import remove_dead_code
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
-from anabranch.passes.memory.checks import check_overlaps, check_view
+from anabranch.passes.memory.checks import check_overlaps, check_view, check_windows, is_a_fill
 from anabranch.passes.memory.commits import renew_commits
 from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
@@ -244,6 +244,10 @@ class Purifier(Bundler):
             return self.view(node, first)
         if op is ops.write:
             check_overlaps(self.aliases, self.strided, self.references, node)
+            if self.writes_all_of_its_target(node):
+                check_windows(self.aliases, self.strided, node)
+            if first in self.references and not is_a_fill(node):
+                self.references[first].require_no_repeats()
             return self.write(node)
         if first is not None and op is ops.has_order:
             return self.bind(node.results, [self.has_order(first, node.attrs["order"])])
@@ -301,6 +305,9 @@ class Purifier(Bundler):
             message = str(refusal(node, cause, "compute a new tensor, or detach what is written"))
             structure.require(ops.apply("not", gains_history), CaptureError, message)
         self.assign(target, value, tracked)
+
+    def writes_all_of_its_target(self, write: Node) -> bool:
+        return True
 
     def is_read_again(self, write: Node) -> bool:
         """False if the write goes through a detached alias that was made for it, as in `x.data.add_(y)`."""

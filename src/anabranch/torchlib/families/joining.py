@@ -159,7 +159,7 @@ def repeat_interleave(x: Value, repeats: Any = None, dim: Any = None, *, output_
         x, axis = (b.flat(x), 0) if dim is None else (x, axis_of(dim, x.rank))
         if is_tensor(repeats) and repeats.rank:
             only(repeats.rank == 1)
-            result = b.take(x, axis, _repeated_positions(b.expand(repeats, [x.size(axis)])))
+            result = b.select_all(x, axis, _repeated_positions(b.expand(repeats, [x.size(axis)])))
         else:
             count = integer(repeats)
             wide = b.expand(b.unsqueeze(x, axis + 1), b.replaced(x.shape, axis, x.size(axis), count))

@@ -78,7 +78,9 @@ define("take")(lambda x, index: b.lookup(b.flat(x), _index(index, False), wrap=T
 def index_select(x: Value, dim: Any, index: Value) -> Value:
     require(index.rank <= 1, "index_select(): Index is supposed to be a vector", kind=IndexError)
     axis = axis_of(dim, x.rank)
-    result = b.take(b.with_axis(x), axis, b.with_axis(_index(index)), "IndexError" if axis == 0 else "RuntimeError")
+    result = b.select_all(
+        b.with_axis(x), axis, b.with_axis(_index(index)), "IndexError" if axis == 0 else "RuntimeError"
+    )
     return result if x.rank else b.reshape(result, [])
 
 

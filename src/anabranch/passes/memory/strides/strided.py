@@ -105,6 +105,16 @@ class Strided:
             result = result | ((size > 1) & equal(stride, 0))
         return result & (ops.product(self.shape) > 0)
 
+    def may_overlap_itself(self) -> Any:
+        """False if each axis steps over all that those with smaller strides reach."""
+        axes = list(enumerate(zip(self.shape, self.strides, strict=True)))
+        result: Any = False
+        for axis, (size, stride) in axes:
+            inner = ((step <= stride if at > axis else step < stride, n, step) for at, (n, step) in axes if at != axis)
+            reach = sum(pick(is_inner, (n - 1) * step, 0) for is_inner, n, step in inner)
+            result = result | ((size > 1) & (stride > 0) & (stride <= reach))
+        return result & (ops.product(self.shape) > 0)
+
     def partly_overlaps(self, other: Strided) -> Any:
         """What eager tests before a write: both are without gaps or repeats, they meet, and they are not the same."""
         counts = [ops.product(view.shape) for view in (self, other)]
