@@ -187,6 +187,22 @@ def test_only_a_channels_last_tensor_is_copied_to_the_contiguous_format():
     same_strides(raised, images())
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1)])
+@pytest.mark.parametrize("wanted", [torch.contiguous_format, torch.channels_last])
+def test_to_copies_where_eager_guesses_another_format(shape, wanted):
+    def raised(x):
+        whole, part = x.to(memory_format=wanted), x[..., ::2].to(memory_format=wanted)
+        whole += 1
+        part *= 2
+        return whole + 0, part + 0
+
+    compiled = ab.jit(raised)
+    for given in (torch.contiguous_format, torch.channels_last):
+        x = torch.randn(shape)
+        ours, theirs = x.clone(memory_format=given), x.clone(memory_format=given)
+        torch.testing.assert_close((compiled(ours), ours), (raised(theirs), theirs))
+
+
 def test_spectra():
     def spectra(x):
         return torch.fft.fft(x, dim=1), torch.fft.rfft2(x), torch.fft.ihfftn(x, dim=(0, 2)), torch.fft.irfft(x, 12, 2)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torchlib.compare import Options, Status, compare
 
+import anabranch as ab
+
 INF, NAN = math.inf, math.nan
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.5, 3.0, -3.0, 6.0, 90.0, -90.0, 1e-30, INF, -INF, NAN])
 BOUNDARIES = torch.tensor([0.0, 1.0, -1.0, 0.5, -0.5, 3.0, -3.0, 6.0, 20.0, 200.0, -200.0])
@@ -260,3 +262,20 @@ def test_run_time_numbers(source, tmp_path):
 """)
 def test_seeded_draws_are_eagers(source, tmp_path):
     agrees(program("x", source, tmp_path), X)
+
+
+@pytest.mark.parametrize("first", [INF, 1e-30, 1e30, 0.0])
+def test_the_gradient_of_a_product_that_leaves_the_range(first):
+    x = torch.tensor([[first, first, 3.0], [2.0, 4.0, 0.5]], requires_grad=True)
+    for product in (lambda x: x.prod(), lambda x: x.prod(1)):
+        got, want = (torch.autograd.grad(f(x).sum(), x) for f in (ab.jit(product), product))
+        torch.testing.assert_close(got, want, atol=0, rtol=1e-6, equal_nan=True)
+
+
+def test_divisors_and_multiples_of_the_lowest_integer():
+    numbers = torch.tensor([-128, -6, 0, 1, 6, 96, 127], dtype=torch.int8)
+    agrees(lambda x, y: (x.gcd(y), x.lcm(y)), *torch.broadcast_tensors(numbers[:, None], numbers))
+
+
+def test_erfinv_keeps_the_sign_of_zero():
+    assert ab.jit(lambda x: x.erfinv())(torch.tensor([-0.0, 0.0]).double()).signbit().tolist() == [True, False]

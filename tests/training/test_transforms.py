@@ -151,6 +151,22 @@ def test_forward_mode_is_refused_where_it_takes_another_slope_at_a_kink(inner):
         ab.jit(lambda x: torch.func.jacfwd(inner)(x))(torch.zeros(2))
 
 
+@pytest.mark.parametrize(
+    "inner", [lambda y: torch.prelu(y, torch.full((1,), 0.25)), lambda y: y.clamp(min=torch.zeros(2))]
+)
+def test_forward_mode_is_right_or_refused_at_a_kink_and_right_beside_it(inner):
+    def slopes(x):
+        return func.jacfwd(inner)(x)
+
+    compiled, beside, at = ab.jit(slopes), torch.tensor([-1.0, 2.0]), torch.tensor([0.0, 2.0])
+    torch.testing.assert_close(compiled(beside), slopes(beside))
+    if torch.equal(slopes(at), func.jacrev(inner)(at)):
+        torch.testing.assert_close(compiled(at), slopes(at))
+    else:
+        with pytest.raises(ab.CaptureError, match="forward and reverse mode differ"):
+            compiled(at)
+
+
 reverse = Reversed.apply
 
 

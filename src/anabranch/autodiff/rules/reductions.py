@@ -26,18 +26,30 @@ def _flip(x: Value, axis: int) -> Value:
     return ops.flip(x, axes=(axis,))
 
 
+def _has_zero(x: Value) -> Value:
+    return ops.item(ops.reduce(x.eq(0), fn="any", axes=tuple(range(x.rank))))
+
+
+def _product(g: Value, y: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    """As in eager, it divides unless there is a zero. That shows where the product overflows or underflows."""
+
+    def with_zeros() -> list[Value]:
+        total, rest = g, x
+        for axis in axes:
+            total = total * _product_before(rest, axis) * _flip(_product_before(_flip(rest, axis), axis), axis)
+            rest = fold(rest, axis, fn="prod")
+        return [total]
+
+    return structure.branch(_has_zero(x), with_zeros, lambda: [g * (y / x)])[0]
+
+
 @tensor_rule(ops.reduce)
 def _reduce(d: Gradients, g: Value, y: Value, x: Value, *, fn: str, axes: tuple[int, ...]) -> None:
     g = keep_axes(g, axes)
     if fn == "sum":
         d.give(x, lambda: ops.expand(g, *(x.size(axis) if axis in axes else g.size(axis) for axis in range(x.rank))))
     elif fn == "prod":
-        # The product of the other elements, without a division: it holds with zeros, in every order of derivative.
-        rest = conjugate(x)
-        for axis in axes:
-            g = g * _product_before(rest, axis) * _flip(_product_before(_flip(rest, axis), axis), axis)
-            rest = fold(rest, axis, fn="prod")
-        d.give(x, lambda: g)
+        d.give(x, lambda: _product(g, conjugate(keep_axes(y, axes)), conjugate(x), axes))
     else:
         peak = keep_axes(y, axes)
         ties = ops.cast(x.eq(peak) | (x.ne(x) & peak.ne(peak)), dtype=x.dtype)
@@ -70,8 +82,7 @@ def _running_product(g: Value, y: Value, x: Value, axis: int) -> Value:
 
         return [structure.count_up(x.size(axis) - 1, [g], step)[0] * _product_before(x, axis)]
 
-    has_zero = ops.item(ops.reduce(x.eq(0), fn="any", axes=tuple(range(x.rank))))
-    return structure.branch(has_zero, with_zeros, lambda: [_sum_after(g * y, axis) / x])[0]
+    return structure.branch(_has_zero(x), with_zeros, lambda: [_sum_after(g * y, axis) / x])[0]
 
 
 @tensor_rule(ops.scan)

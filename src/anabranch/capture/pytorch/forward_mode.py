@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from anabranch import torchlib
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.errors import CaptureError
 from anabranch.ir import Value, ops
 from anabranch.ir.derivatives import is_differentiable
-from anabranch.torchlib import storage
-from anabranch.torchlib.arguments import values_in
+from anabranch.torchlib import conventions, storage
+from anabranch.torchlib.arguments import require_all, values_in
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -48,14 +51,18 @@ def _may_have_tangent(m: Machine, values: Iterable[Value]) -> bool:
     return False
 
 
+def _cause(what: str) -> str:
+    return f"`jvp`, `jacfwd` or `hessian` goes through {what}, for which forward and reverse mode differ"
+
+
 def refuse_for(m: Machine, operands: Iterable[Value], what: str) -> None:
     if m.forward_variables and _may_have_tangent(m, operands):
-        cause = f"`jvp`, `jacfwd` or `hessian` goes through {what}, for which forward and reverse mode differ"
-        raise Refusal(cause, "use `vjp` or `jacrev`, or take the derivative outside the compiled code")
+        raise Refusal(_cause(what), "use `vjp` or `jacrev`, or take the derivative outside the compiled code")
 
 
 def check_call(m: Machine, name: str, arguments: Any, result: Any, mode: torchlib.Mode) -> None:
     operands = list(values_in(arguments))
+    tensors = [x for x in operands if x.is_tensor]
     if name.startswith("detach") or not (result is None or any(is_differentiable(y.type) for y in values_in(result))):
         return
     if not mode.grad:
@@ -64,8 +71,18 @@ def check_call(m: Machine, name: str, arguments: Any, result: Any, mode: torchli
         refuse_for(m, operands, "an embedding with `padding_idx` or `scale_grad_by_freq`")
     elif _DIFFER_AT_KINKS.fullmatch(name) or (name.startswith("scatter_reduce") and _picks(arguments)):
         refuse_for(m, operands, f"`{name}`")
-    elif name.rstrip("_") in ("clamp", "clip") and sum(x.is_tensor for x in operands) > 2:
+    elif name.rstrip("_") in ("clamp", "clip") and len(tensors) > 2:
         refuse_for(m, operands[1:], "both bounds of a `clamp`")
+    elif name.rstrip("_") in ("clamp", "clip") and len(tensors) == 2 and conventions.clamp_passes_at_bounds():
+        _refuse_ties(m, tensors, tensors[1], "a `clamp` at its bound")
+    elif name == "prelu":
+        _refuse_ties(m, tensors[:1], 0, "`prelu` at 0")
+
+
+def _refuse_ties(m: Machine, operands: list[Value], kink: Any, what: str) -> None:
+    """Only a call in which the first operand is at the kink."""
+    if _may_have_tangent(m, operands):
+        require_all(torchlib.call(torch.ne, (operands[0], kink), {}, torchlib.Mode()), _cause(what), CaptureError)
 
 
 def _picks(arguments: Any) -> bool:

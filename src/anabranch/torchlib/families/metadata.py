@@ -202,15 +202,28 @@ def _row_type(x: Value) -> Any:
     return found
 
 
-def formatted(x: Value, memory_format: Any) -> Value:
-    """`x`, or a copy if it is not laid out in that format."""
-    if memory_format in (None, torch.preserve_format):
-        return x
+def _in_format(x: Value, memory_format: Any, row_major: Callable[[Value], Value]) -> Value:
     if memory_format is torch.contiguous_format:
-        return ops.contiguous(x)
+        return row_major(x)
     rank = {torch.channels_last: 4, torch.channels_last_3d: 5}[memory_format]
     require(x.rank == rank, f"required rank {rank} tensor to use {memory_format} format")
-    return b.move(ops.contiguous(b.move(x, 1, rank - 1)), rank - 1, 1)
+    return b.move(row_major(b.move(x, 1, rank - 1)), rank - 1, 1)
+
+
+def formatted(x: Value, memory_format: Any) -> Value:
+    """`x`, or a copy if it is not laid out in that format."""
+    return x if memory_format in (None, torch.preserve_format) else _in_format(x, memory_format, ops.contiguous)
+
+
+def _copied(x: Value, memory_format: Any) -> Value:
+    return _in_format(x, memory_format, lambda moved: ops.arranged(moved, rule="like"))
+
+
+def _suggests(x: Value, memory_format: Any) -> Value:
+    """Eager's guess of the format, which allows gaps. It shows in a follower of `x` that has no axis of size 1."""
+    follower = ops.arranged(ops.full(0, *[2] * x.rank, dtype=x.dtype, device=x.device), x, rule="channels")
+    order = range(x.rank) if memory_format is torch.contiguous_format else (0, *range(2, x.rank), 1)
+    return ops.has_order(follower, order=tuple(order))
 
 
 @define("Tensor.contiguous", view=True)
@@ -249,11 +262,14 @@ def to(
             device = each
     target = x.dtype if dtype is None else to_dtype(dtype)
     result, copy = as_tensor(x, target, x.device if device is None else to_device(device)), copy or any(flags[1:])
-    if result is x and not copy and memory_format is torch.contiguous_format:
-        # Eager takes any tensor that is not channels-last to have this format already.
-        has_it = x.rank not in (4, 5) or ops.has_order(ops.arranged(x, x, rule="channels"), order=tuple(range(x.rank)))
-        return b.either(has_it, lambda: x, lambda: ops.arranged(x, rule="like"))
-    return ops.clone(formatted(result, memory_format)) if copy else formatted(result, memory_format)
+    if memory_format in (None, torch.preserve_format):
+        return ops.clone(result) if copy else result
+    if copy or result is not x:
+        return _copied(result, memory_format)
+    if x.rank not in (4, 5):
+        return x if memory_format is torch.contiguous_format else _copied(x, memory_format)
+    has_it = _suggests(x, memory_format)
+    return b.either(has_it, lambda: x, lambda: _copied(x, memory_format))
 
 
 for _name, _dtype in {

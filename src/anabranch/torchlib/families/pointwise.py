@@ -389,18 +389,26 @@ def addcdiv(x: Value, tensor1: Value, tensor2: Value, *, value: Any = 1) -> Valu
 
 
 def _gcd(x: Value, y: Value) -> Value:
+    """In eager's steps, which show for the lowest integer, whose `abs` is negative."""
     only(x.dtype.is_integer)
 
     def step(x: Value, y: Value) -> list[Value]:
-        done = y.eq(0)
-        x, y = where(done, x, y), where(done, 0, x % where(done, 1, y))
-        return [ops.item(b.fold(y.ne(0), "any")), x, y]
+        done = x.eq(0)
+        x, y = ops.fmod(where(done, 0, y), where(done, 1, x)), where(done, y, x)
+        return [ops.item(b.fold(x.ne(0), "any")), x, y]
 
-    return structure.repeat(True, [abs(each) for each in b.broadcast(x, y)], step)[0]
+    return structure.repeat(True, [abs(each) for each in b.broadcast(x, y)], step)[1]
+
+
+def _lcm(x: Value, y: Value) -> Value:
+    """Eager multiplies narrow integers in 32 bits, which shows in the sign of a result that overflows."""
+    wide = DType.int64 if x.dtype is DType.int64 else DType.int32
+    first, second, divisor = (ops.cast(each, dtype=wide) for each in (x, y, _gcd(x, y)))
+    return ops.cast(abs(first // where(divisor.eq(0), 1, divisor) * second), dtype=x.dtype)
 
 
 define("gcd")(_exact(_gcd))
-define("lcm")(_exact(lambda x, y: abs(x // b.maximum(_gcd(x, y), 1) * y)))
+define("lcm")(_exact(_lcm))
 
 
 def _operator(emit: Formula, reflected: bool, x: Value, other: Any) -> Any:

@@ -82,6 +82,15 @@ def _unexpanded(x: Value) -> Value:
     return x
 
 
+def _takes_steps(x: Value) -> bool:
+    """The last step of such a slice may reach past the next stride, and eager then takes it for row-major."""
+    while node := x.made_by(ops.slice_):
+        if any(step.type.value != 1 for step in node.operands[3::3]):
+            return True
+        x = node.operands[0]
+    return False
+
+
 def _voted(rank: int, votes: Sequence[Sequence[int]]) -> list[int]:
     """Each vote orders some axes, outermost first. This is the insertion sort of PyTorch's `TensorIterator`."""
     inward = list(reversed(range(rank)))
@@ -150,6 +159,8 @@ class Layouts(dict[Value, Layout]):
 
     def visit(self, node: Node, passed: list[tuple[Value, Value]]) -> bool:
         changed = False
+        if node.op is ops.if_ and (side := self.side_taken(node)):
+            passed = [(target, source) for target, source in passed if source in side.results]
         for target, source in passed:
             changed |= source in self and self.meet(target, self[source])
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
@@ -164,6 +175,15 @@ class Layouts(dict[Value, Layout]):
             elif node.operands[0] in self:
                 changed |= self.meet(result, self.viewed(node, self[node.operands[0]]))
         return changed
+
+    def side_taken(self, branch: Node) -> Region | None:
+        """Where the branch tests an order that is known. The inputs that it rests on are among `drawn`."""
+        test = branch.operands[0].made_by(ops.has_order)
+        layout = self.get(test.operands[0]) if test else None
+        if not (test and layout and layout.order and layout.dense):
+            return None
+        is_clear = all(sizes.less(1, size) for size in self.shape(test.operands[0]))
+        return branch.regions[layout.order != test.attrs["order"]] if is_clear else None
 
     def meet(self, value: Value, new: Layout) -> bool:
         old = self.get(value)
@@ -232,7 +252,8 @@ class Layouts(dict[Value, Layout]):
 
     def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> Sequence[int] | None:
         last = channels_last(rank)
-        unknown = [x for x in models if self[x].order is None]
+        unknown = [x for x in models if self[x].order is None or (self[x].order == last and _takes_steps(x))]
+        models = [x for x in models if x not in unknown]
         # An axis of size 1 counts too, where `unsqueeze` put it outside the batch or inside the channels.
         orders = [(x, order) for x in models if (order := self[x].order) is not None and not self[x].is_both]
         votes = [self.vote(x, rank) if order[0] == 0 and order[-1] == 1 else [] for x, order in orders]

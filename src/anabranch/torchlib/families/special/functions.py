@@ -143,7 +143,7 @@ def _erfinv(y: Value) -> Value:
     x = _erfc_inverse(where(tail > 0, tail, 1))
     # Near zero the tail has lost digits, which a step on `erf` itself brings back.
     x = where(size < 0.5, x - (ops.erf(x) - size) * ops.exp(x * x) * (_ROOT_PI / 2), x)
-    return _steep_at_ends(_at_ends(tail, y < 0, x), tail > 0, y)
+    return _steep_at_ends(where(y.eq(0), y * (_ROOT_PI / 2), _at_ends(tail, y < 0, x)), tail > 0, y)
 
 
 # Chebyshev fits of erfinv(y) / y for float32, in w = -log(1 - y y): up to 5 in w - 2.5, and beyond in sqrt(w) - 3.
