@@ -1,11 +1,15 @@
 """Dicts, sets and lists whose keys or lengths come from the data."""
 
 import collections
+import copy
 import itertools
+import math
 
 import pytest
 import torch
 from support import agree
+
+import anabranch as ab
 
 
 def counts_pairs(x):
@@ -118,3 +122,34 @@ def test_tensors_are_summed_under_a_few_known_keys():
         return sums[0]
 
     agree(by_parity)
+
+
+def test_columns_of_unlike_types():
+    def batched(x):
+        kept, at = [], 0
+        while at < len(x) and x[at, 0] < 5:
+            kept.append((x[at], at, x[at].sum()))
+            at += 1
+        rows, places, sums = zip(*kept, strict=True)
+        return torch.stack(rows), torch.tensor(places), torch.tensor(sums)
+
+    compiled = ab.jit(batched)
+    for start in (0.0, 3.0):
+        x = torch.arange(8.0).view(4, 2) + start
+        torch.testing.assert_close(compiled(x), batched(x))
+
+
+def test_the_best_checkpoint_is_loaded_after_a_loop():
+    def fitted(layer, x):
+        best, kept = math.inf, None
+        for _ in range(3):
+            layer.bias.data -= 1
+            if (loss := layer(x).abs().sum().item()) < best:
+                best, kept = loss, copy.deepcopy(layer.state_dict())
+        layer.load_state_dict(kept)
+        return best
+
+    ours, x = torch.nn.Linear(2, 2), torch.randn(3, 2)
+    theirs = copy.deepcopy(ours)
+    assert ab.jit(fitted)(ours, x) == pytest.approx(fitted(theirs, x), rel=1e-5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

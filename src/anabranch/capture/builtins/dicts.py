@@ -257,8 +257,14 @@ def _length(m: Machine, owner: Any) -> Any:
     return len(keys(m, owner))
 
 
+def _view(m: Machine, owner: Any, kind: str) -> View:
+    if not issubclass(cls := class_of(owner := m.concrete(owner)), dict):
+        m.throw(TypeError, f"descriptor '{kind}' for 'dict' objects doesn't apply to a '{cls.__name__}' object")
+    return View(owner, label=kind)
+
+
 for _kind in ("keys", "values", "items"):
-    builtin(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: View(owner, label=kind))
+    builtin(*methods(_kind, *BOTH))(lambda m, owner, kind=_kind: _view(m, owner, kind))
 builtin(DictView.__len__)(lambda m, view: _length(m, m.concrete(view.parts[0])))
 
 

@@ -156,7 +156,8 @@ def _statement(m: Machine, loop: Loop) -> None:
     if statements.holds_resumption(m, node.orelse):
         return statements.block(m, node.orelse)
     m.locate(node.lineno)
-    loop.memory = m.memory.setdefault((node, id(m.location), frame.code.is_internal and m.own_call), loop.memory)
+    key = node, id(m.location), frame.code.is_internal and m.own_call, m.unrolled_at
+    loop.memory = m.memory.setdefault(key, loop.memory)
     outer, frame.loop_live = frame.loop_live, frame.code.live_in[node] | frame.code.live_out[node]
 
     def ended(status: Status) -> Status:
@@ -235,7 +236,7 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
             m.note("graph")
             return _graph_loop(m, loop, condition)
         _go_on_if(m, condition, loop.cursor)
-        _peeled(m, loop, unrolls and forced)
+        _peeled(m, loop, count, unrolls and forced)
         count, busy = count + 1, busy + (m.work > work)
         if unrolls and forced:
             if busy > MAX_UNROLLED or count > MAX_COMPUTED:
@@ -263,13 +264,16 @@ def _picture_of_trial(m: Machine, loop: Loop, start: Checkpoint) -> AbstractStat
     return {} if describer.kept else {"outcome": outcome, **picture}
 
 
-def _peeled(m: Machine, loop: Loop, unrolled: bool) -> None:
-    counts = not unrolled and loop.memory.peel is not None
+def _peeled(m: Machine, loop: Loop, count: int, unrolled: bool) -> None:
+    counts, outer = not unrolled and loop.memory.peel is not None, m.unrolled_at
     m.peeling += counts
+    if unrolled and (loop.iterations or MAX_UNROLLED) <= FEW_ITERATIONS:
+        m.unrolled_at += (count,)  # A loop inside may carry other types each time, as over the columns of a table.
     try:
         _iteration(m, loop)
     finally:
         m.peeling -= counts
+        m.unrolled_at = outer
 
 
 def _is_cheap(m: Machine, loop: Loop, start: Checkpoint, count: int, busy: int, nodes: int) -> bool:

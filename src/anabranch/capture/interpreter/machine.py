@@ -71,6 +71,7 @@ class Machine(Paths):
         self.horizon = 0  # Objects born up to here were made outside every region.
         self.work = 0  # How many nodes other than constants were emitted.
         self.rolled = False  # Whether a loop with a known count became a graph loop.
+        self.unrolled_at: tuple[int, ...] = ()  # The iteration of each short unrolled loop that is open.
         self.peeling = 0  # How many peeled iterations are open.
         self.calls_python = False
         self.wants_constants = False  # Whether known sizes and numbers might have avoided a refusal.

@@ -15,7 +15,6 @@ from anabranch.capture.training.records import Variable
 from anabranch.ir import Node, Region, Value, as_value, ops
 from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.ir.interface.signature import RequiresGrad
-from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -28,11 +27,18 @@ def _hands_on(node: Node) -> bool:
     return bool(node.regions) or node.op in _CALLS or node.op.name.startswith("list_")
 
 
+def _base(x: Value) -> Value:
+    """The tensor whose history a write to `x` changes. A detached one has its own."""
+    while x.node and x.node.op.view and (x.node.op is not ops.detach or keeps_flag(x.node)):
+        x = x.node.operands[0]
+    return x
+
+
 def _tracked_writes(m: Machine) -> Iterator[Value]:
-    """The storages that writes so far may have given a history."""
+    """The bases that writes so far may have given a history."""
     regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
     writes = (node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"])
-    return (storage.root(node.operands[0]) for node in writes if is_differentiable(node.operands[0].type))
+    return (_base(node.operands[0]) for node in writes if is_differentiable(node.operands[0].type))
 
 
 def known_requires_grad(m: Machine, x: Value) -> bool | None:
@@ -68,7 +74,7 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
         m.taken_for_untracked.add(x)
     if not tracks or not seen:
         return False
-    roots = {storage.root(value) for value, _ in seen}
+    roots = {_base(value) for value, _ in seen}
 
     def is_picked(root: Value) -> bool:
         return root not in m.outside.by_value if root.node is None else _hands_on(root.node)
