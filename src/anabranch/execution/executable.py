@@ -111,7 +111,9 @@ class Executable:
         else:
             runner, self.chosen = choice.compile_module(self.module, self.backend, arrays)
             self._native[key] = self.chosen == "native"
-            if hasattr(runner, "fast_path") and not (arrays == "torch" and self._training.makes_leaves):
+            needs_python = arrays == "torch" and self._training.makes_leaves
+            needs_python |= bool(self._irregular and self._irregular.sized)
+            if hasattr(runner, "fast_path") and not needs_python:
                 self._fast_paths[arrays] = self._make_fast_path(runner, arrays)
         self._runners[key] = runner
         return runner

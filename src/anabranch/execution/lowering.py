@@ -36,6 +36,7 @@ class Lowered:
     certain: tuple[int, ...]  # The written inputs that every run writes, unless it fails first.
     row_major: tuple[int, ...]  # The inputs whose strides decide between a view and a copy.
     ordered: tuple[int, ...]  # The inputs whose order of strides decides that of a result.
+    ones_matter: bool  # Whether an input's size of 1 may decide such an order.
     needed: tuple[int, ...]  # The inputs that are read even when undefined, and then need a stand-in.
     origins: tuple[tuple[int, int], ...]  # (result, where its origin begins): see `passes.memory.origins`.
     orders: Orders  # The results that are best made with their axes in another order.
@@ -70,7 +71,7 @@ def lower(module: Module, identical: Sequence[tuple[int, int]] = ()) -> Lowered:
     The pairs of `identical` inputs were one tensor at capture. An export has only their elements to go by.
     """
     module = _Merger(separate_entries(module), identical).run() if identical else module
-    return _finish(module, Traced(module, {}, set(), set(), {}), passes.purify(module))
+    return _finish(module, Traced(module, {}, set(), set(), False, {}), passes.purify(module))
 
 
 @raised_limits()
@@ -126,6 +127,7 @@ def _finish(source: Module, traced: Traced, pure: Purified, distinct: bool = Fal
         certain=pure.certain,
         row_major=tuple(sorted(traced.row_major.union(pure.row_major))),
         ordered=tuple(sorted(traced.ordered)),
+        ones_matter=traced.ones_matter,
         needed=tuple(sorted(needed)),
         origins=tuple(traced.starts.items()),
         orders=traced.orders,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from anabranch.errors import InputError
 from anabranch.execution.lowering import Lowered
-from anabranch.ir import Module
+from anabranch.ir import Module, Value
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.flow import refers, tensor_in
 from anabranch.passes.memory.strides.strided import Strided, channels_last
@@ -44,22 +44,29 @@ def _are_apart(arrays: Any, values: list[Any]) -> bool:
     return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
 
-def _is_channels_last(arrays: Any, x: Any) -> bool:
-    """The comparison only saves time."""
+def _has_inner_channels(arrays: Any, x: Any) -> bool:
     steps = arrays.strides(x)
-    return x.ndim in (4, 5) and steps[1] < steps[2] * x.shape[2] and Strided(0, x.shape, steps).is_channels_last()
+    return x.ndim in (4, 5) and steps[1] < steps[2] * x.shape[2]
 
 
 def _order(arrays: Any, x: Any) -> tuple[int, ...]:
-    """An axis that repeats keeps its place. So does one of size 1, but in a permuted image."""
-    if _is_channels_last(arrays, x):
+    """An axis that repeats keeps its place. So does one of size 1, but in an image or a permuted tensor."""
+    if _has_inner_channels(arrays, x) and Strided(0, x.shape, arrays.strides(x)).is_channels_last():
         return channels_last(x.ndim)
     strides = [abs(stride) for stride in arrays.strides(x)]
     real = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and strides[axis]]
-    if x.ndim > 3 and x.shape[0] == 1 and any(strides[a] < strides[b] for a, b in itertools.pairwise(real)):
-        real.insert(0, 0)
-    moved = iter(sorted(real, key=lambda axis: -strides[axis]))
+    if x.ndim > 3 or any(strides[a] < strides[b] for a, b in itertools.pairwise(real)):
+        real = [axis for axis in range(x.ndim) if strides[axis]]
+    moved = iter(sorted(real, key=lambda axis: (-strides[axis], -x.shape[axis])))
     return tuple(next(moved) if axis in real else axis for axis in range(x.ndim))
+
+
+def _has_open_sizes(x: Value) -> bool:
+    return x.is_tensor and not all(isinstance(size, int) for size in x.type.shape)
+
+
+def _ones(x: Any) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(getattr(x, "shape", ())) if size == 1)
 
 
 class Variants:
@@ -67,7 +74,9 @@ class Variants:
         self.source, self.written, self.ordered = source, set(lowered.written), lowered.ordered
         self.inputs = [place for place, param in enumerate(source.main.params) if refers(param)]
         self.dense = {*lowered.written, *lowered.row_major}
-        self.watched = sorted({*self.dense, *lowered.ordered})
+        # A call in which one of these has an axis of size 1 gets a variant that knows it.
+        self.sized = [p for p, x in enumerate(source.main.params) if lowered.ones_matter and _has_open_sizes(x)]
+        self.watched = sorted({*self.dense, *lowered.ordered, *self.sized})
         self.images = [place for place in lowered.ordered if self._rank(place) in (4, 5)]
 
     def _rank(self, place: int) -> int:
@@ -79,10 +88,12 @@ class Variants:
         suspects = () if is_dense else self.watched
         strided = [place for place in suspects if not all(map(arrays.is_contiguous, leaves(inputs[place])))]
         for place in self.images:
-            if place not in strided and any(_is_channels_last(arrays, x) for x in leaves(inputs[place])):
+            if place not in strided and any(_has_inner_channels(arrays, x) for x in leaves(inputs[place])):
                 strided.append(place)
         may_overlap = self.written and not _are_apart(arrays, [inputs[place] for place in self.inputs])
         shared = self._overlapping(arrays, inputs, set()) if may_overlap else set()
+        has_ones = [place for place in self.sized if _ones(inputs[place])]
+        strided += [place for place in has_ones if place not in strided]
         if not strided and not shared:
             return None
         orders = {place: _order(arrays, next(leaves(inputs[place]))) for place in {*strided, *shared}}
@@ -92,16 +103,16 @@ class Variants:
         gapped = {p for p in self.dense.intersection(strided) if not all(map(arrays.is_contiguous, leaves(changed[p])))}
         if not gapped.isdisjoint(self.written):
             shared = self._overlapping(arrays, inputs, gapped & self.written)
-        if not shared and not gapped and all(list(order) == sorted(order) for order in orders.values()):
+        if not (shared or gapped or has_ones) and all(list(order) == sorted(order) for order in orders.values()):
             return None
         read = gapped - shared - self.written
         inputs = [mapped(arrays.without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
         numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared)
         variant = []
-        for place in sorted({*orders, *shared, *self.ordered}):
-            x = inputs[place]
-            ones = tuple(axis for axis, size in enumerate(getattr(x, "shape", ())) if size == 1)
-            variant.append(Passed(place, orders.get(place, tuple(range(self._rank(place)))), ones, numbers.get(place)))
+        for place in sorted({*orders, *shared, *self.ordered, *self.sized}):
+            order, ones = orders.get(place, tuple(range(self._rank(place)))), _ones(inputs[place])
+            has_new_axis = place in orders and 0 in ones and not order[0] and not arrays.strides(inputs[place])[0]
+            variant.append(Passed(place, order, ones, has_new_axis, numbers.get(place)))
         return tuple(variant), [*changed, *pools]
 
     def _overlapping(self, arrays: Any, inputs: Sequence[Any], found: set[int]) -> set[int]:

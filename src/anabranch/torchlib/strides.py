@@ -81,6 +81,8 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         return in_order(x, [last.attrs["dims"].index(axis) for axis in range(x.rank)])
     if name in ("cat", "concat", "concatenate") and len(models) == 1:
         return ops.arranged(x, *models[: x.rank in (4, 5)], rule="channels")
+    if name == "stack" and x.made_by(ops.unsqueeze) in made:  # Of one tensor.
+        return ops.arranged(x, *[x] * (x.rank in (4, 5)), rule="channels")
     if _ROW_MAJOR.fullmatch(name):
         return ops.arranged(x, rule="like")
     if _LIKE_THE_FIRST.fullmatch(name):
@@ -100,4 +102,5 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
     is_direct = len(computing) == 1 and computing[0].op.elementwise
     if is_direct and [each for each in computing[0].operands if each.rank > 1] == models:
         return None
-    return ops.arranged(x, *models, rule="like") if is_pointwise(name) else None
+    is_broadcast = any(each.is_tensor and each.rank != x.rank for each in operands)
+    return ops.arranged(x, *models, rule="like" if is_broadcast else "alike") if is_pointwise(name) else None

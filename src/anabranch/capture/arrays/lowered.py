@@ -154,6 +154,8 @@ def item(m: Machine, owner: Any, key: Any) -> Any:
     if not _is_operand(owner) or (found := key_of(m, key)) is None:
         return None
     picked = calls.call(m, torch.Tensor.__getitem__, (held.tensor(m, owner), found[0]))
+    if found[1] and found[0] and found[0][0] is None:  # NumPy gives this axis a stride of 0, and so does `expand`.
+        picked = m.each(picked, lambda x: ops.expand(ops.select(x, 0, axis=0), *x.shape))
     is_element = not any(part is ... for part in found[0])
     return m.each(picked, lambda x: held.scalar(ops.clone(x)) if is_element and not x.rank else held.array(x))
 

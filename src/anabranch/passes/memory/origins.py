@@ -256,7 +256,9 @@ class _Tracer(Bundler):
     def lay_out(self, old: Value) -> None:
         """An allocation that is not row-major counts as a view of one that is."""
         layouts = self.aliases.layouts
-        if not (old.is_tensor and self.is_traced(old) and old in layouts) or layouts[old].in_order:
+        if not (old.is_tensor and self.is_traced(old) and old in layouts):
+            return
+        if layouts[old].in_order and not layouts[old].is_both:
             return
         shape, origin, order = self.new[old].shape, self.traces[old][0], layouts[old].order
         models = layouts.rules[old][1] if order is None else []
@@ -273,11 +275,12 @@ class _Tracer(Bundler):
         if (made := old.made_by(ops.arranged)) and made.attrs.get("depths"):
             return orders.nested(self.strided(models[0]), made.attrs["depths"], shape)
         if (
-            rule in ("like", "filled")
+            rule in ("like", "alike", "filled")
             and self.aliases.layouts[models[0]].dense
             and models[0].type.shape == old.type.shape
         ):
-            return Strided(0, shape, self.strided(models[0]).strides)
+            same = Strided(0, shape, self.strided(models[0]).strides)  # That is much less code than a vote.
+            return orders.in_a_format([same], same) if rule == "alike" and old.rank == 4 else same
         is_trained = rule == "attention" and len(models) > 3 and ops.requires_grad(self.new[models[3]])
         return orders.following(rule, list(map(self.strided, models)), shape, is_trained)
 
@@ -348,6 +351,7 @@ class Traced(NamedTuple):
     starts: dict[int, int]  # For each result that has an origin, the first of its further results.
     row_major: set[int]  # The inputs whose strides decide between a view and a copy.
     ordered: set[int]  # Those whose order of strides decides that of a result, or of a random draw.
+    ones_matter: bool  # Whether an input's size of 1 may decide such an order.
     orders: dict[int, tuple[int, ...]]  # Of the axes of the new, dense results that are known not to be row-major.
 
 
@@ -384,7 +388,7 @@ def trace_origins(module: Module) -> Traced:
     held += [(node.attrs["result"], node.operands[0]) for node in aliases.order if node.op is ops.store]
     refuse_parted_results(aliases, (value for _, value in held))
     held = [(place, value) for place, value in held if value in layouts]
-    strided = {place for place, value in held if not layouts[value].row_major}
+    strided = {place for place, value in held if not layouts[value].row_major or layouts[value].is_both}
     ordered = layouts.drawn.union(
         *(layouts[value].inputs for _, value in held if aliases.root(value) not in main.params)
     )
@@ -405,8 +409,8 @@ def trace_origins(module: Module) -> Traced:
     observed = _observed(aliases)
     ordered |= _guard_draws(aliases, observed)
     if not observed and not places:
-        return Traced(module, {}, row_major, ordered, {})
+        return Traced(module, {}, row_major, ordered, layouts.ones_matter, {})
     tracer = _Tracer(module, aliases, places, observed)
     new = (place for place in strided.intersection(roots) if aliases.class_of(roots[place]) not in given)
     known = {place: order for place in new if (order := _known_order(aliases, main.results[place]))}
-    return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered, known)
+    return Traced(tracer.rewrite(), tracer.slots, row_major | tracer.row_major, ordered, layouts.ones_matter, known)

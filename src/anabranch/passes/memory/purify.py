@@ -266,8 +266,12 @@ class Purifier(Bundler):
             self.allocated(old, new)
 
     def computed(self, node: Node, operands: list[Value]) -> Sequence[Any]:
-        if node.op is ops.random and node.attrs["kind"] == "normal" and self.fill_order(node.result):
-            return [ops.random(*operands, **node.attrs | {"kind": "serial_normal"})]  # As eager does, if not row-major.
+        if node.op is ops.random and node.attrs["kind"] == "normal" and (order := self.fill_order(node.result)):
+            is_row_major = Strided.dense(operands[2:], order).is_row_major()  # Its sizes may be 1.
+            serial = node.attrs | {"kind": "serial_normal"}
+            return structure.branch(
+                is_row_major, lambda: self.node(node, operands), lambda: [ops.random(*operands, **serial)]
+            )
         if node.op not in (ops.clone, ops.arranged):
             return self.node(node, operands)
         x = operands[0]

@@ -24,7 +24,8 @@ class Passed(NamedTuple):
 
     place: int
     order: tuple[int, ...]  # Of its axes, from the largest stride.
-    ones: tuple[int, ...]  # Its axes of size 1, which have no say in the order of a result.
+    ones: tuple[int, ...]  # Its axes of size 1.
+    has_new_axis: bool  # Whether the first of them has a stride of 0, as after NumPy's `a[None]`.
     pool: int | None
 
 
@@ -48,6 +49,7 @@ def _rebuilt(passed: Passed, type_: Any, given: Value, pools: Sequence[Value]) -
     assert tensor is not None
 
     def unsorted(x: Value) -> Value:
+        x = ops.expand(ops.select(x, 0, axis=0), *x.shape) if passed.has_new_axis else x
         return ops.permute(x, dims=tuple(map(order.index, range(len(order)))))
 
     def view(ints: Value) -> Value:
@@ -69,7 +71,7 @@ def variant_module(module: Module, variant: Variant) -> Module:
     module = separate_entries(module)
     main, rewriter = module.main, Rewriter(module)
     types, pools = [param.type for param in main.params], {}
-    for place, order, ones, pool in variant:
+    for place, order, ones, _, pool in variant:
         tensor = tensor_in(types[place])
         assert tensor is not None
         sorted_type = tensor.with_shape(1 if axis in ones else tensor.shape[axis] for axis in order)

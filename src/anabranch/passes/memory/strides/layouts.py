@@ -1,19 +1,24 @@
-"""How eager PyTorch lays each tensor out in memory, which results keep, and which decides whether `reshape` copies."""
+"""How eager PyTorch lays each tensor out in memory, which results keep, and which decides whether `reshape` copies.
+
+The rules are those of `orders`, which are tried on *samples*: tensors whose sizes are 2 unless known to be 1.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from anabranch.ir import Module, Node, Region, Value, ops, sizes
-from anabranch.ir.types import fits_both_formats
+from anabranch.ir import OPS, Module, Node, Region, Value, ops, sizes
 from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
-from anabranch.passes.memory.strides.strided import channels_last
+from anabranch.passes.memory.strides import orders
+from anabranch.passes.memory.strides.strided import Strided, channels_last
 
 # The rules by which a new tensor follows its models. Without one it is row-major.
-#   "like"      The order of the models' axes, as for an elementwise result or `empty_like`. The first has the most say.
-#   "filled"    The same for a random draw, whose elements are those of the memory, in order.
+#   "like"      The order of the models' axes, as for `clone` or arithmetic that broadcasts. The first has the most say.
+#   "alike"     The same, unless all models are dense in one of the two formats. Other elementwise results have this.
+#   "filled"    As "like", for a random draw, whose elements are those of the memory, in order.
 #   "unless gaps"  Like the model if that has no gaps or repeats, as a leaf's `.grad` is.
 #   "attention" Like the first of three models if each has a last stride of 1, and no fourth requires grad.
 #   "channels"  Channels-last if any model is, and else row-major.
@@ -21,15 +26,20 @@ from anabranch.passes.memory.strides.strided import channels_last
 #   "joined"    Channels-last if all models are.
 #   "parted"    Like the tensor that it copies. In eager it is a view of its models, as `refusals` explains.
 #   "kernel"    Whatever an opaque call gives for operands with eager's strides.
-_LIKE_THE_FIRST = {ops.clone, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
+_LIKE_THE_FIRST = {ops.clone, ops.cast, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
+# For these eager makes a tensor of a Python number, which is then broadcast.
+_WRAP_NUMBERS = {OPS[name] for name in "add sub mul div floordiv mod fmod lt le eq ne and or xor where".split()}
+
+Ints = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Layout:
-    order: tuple[int, ...] | None  # The axes from the largest stride to the smallest, or None if only a run can tell.
+    order: Ints | None  # The axes from the largest stride to the smallest, or None if only a run can tell.
     dense: bool = True  # Certainly without gaps or repeats.
     inputs: frozenset[int] = frozenset()  # All this holds if these inputs are row-major.
     is_both: bool = False  # Channels-last by its strides, and row-major too, as with one channel or one pixel.
+    strides: Ints | None = None  # Of its sample, unless the order tells them. Those of axes of size 1 count.
 
     @property
     def in_order(self) -> bool:
@@ -39,16 +49,43 @@ class Layout:
     def row_major(self) -> bool:
         return self.dense and self.in_order
 
+    @property
+    def is_usual(self) -> bool:
+        return self.in_order and not self.is_both and self.strides is None
 
-def _layout(shape: Sequence[Any], order: Iterable[int] | None, dense: bool, inputs: frozenset[int]) -> Layout:
-    """An axis of size 1 has no place in the order, unless it makes a convolution take the tensor for channels-last."""
-    axes = None if order is None else tuple(order)
-    real = [axis for axis in (range(len(shape)) if axes is None else axes) if shape[axis] != 1]
-    if len(real) <= 1 or (axes is not None and real == sorted(real)):
-        if len(shape) in (4, 5) and axes == channels_last(len(shape)) and any(size != 1 for size in shape[1:]):
-            return Layout(axes, dense, inputs, is_both=True)
-        axes = tuple(range(len(shape)))
-    return Layout(axes, dense, inputs)
+
+@functools.lru_cache(4096)
+def _described(shape: Ints, strides: Ints) -> tuple[Ints, bool, Ints | None]:
+    """The order, `is_both` and the strides of a sample's layout. An axis that repeats keeps its row-major place."""
+    axes = range(len(shape))
+    moved = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: (-strides[axis], -shape[axis])))
+    order, is_both = tuple(next(moved) if strides[axis] else axis for axis in axes), False
+    if (real := [axis for axis in order if shape[axis] != 1]) == sorted(real):
+        is_both = len(shape) in (4, 5) and Strided(0, shape, strides).is_channels_last()
+        order = channels_last(len(shape)) if is_both else tuple(axes)
+    return order, is_both, None if strides == tuple(Strided.dense(shape, order).strides) else strides
+
+
+def _layout(shape: Ints, strides: Sequence[int] | None, dense: bool, inputs: frozenset[int]) -> Layout:
+    """That of a sample, whose strides may be unknown."""
+    if strides is None:
+        return Layout(None if shape.count(2) > 1 else tuple(range(len(shape))), dense, inputs)
+    order, is_both, own = _described(shape, tuple(strides))
+    return Layout(order, dense, inputs, is_both, own)
+
+
+@functools.lru_cache(4096)
+def _following(rule: str, models: tuple[tuple[Ints, Ints], ...], shape: Ints, depths: Ints) -> Sequence[int]:
+    samples = [Strided(0, *model) for model in models]
+    return (orders.nested(samples[0], depths, shape) if depths else orders.following(rule, samples, shape)).strides
+
+
+def _shape(value: Value) -> tuple[Any, ...]:
+    return tensor.shape if (tensor := tensor_in(value.type)) else ()
+
+
+def _sample_shape(value: Value) -> Ints:
+    return tuple(1 if size == 1 else 2 for size in _shape(value))
 
 
 def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
@@ -61,19 +98,16 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
         return "like", [node.operands[2 * node.attrs["outputs"] + node.results.index(result)]]
     if node.op is ops.custom_gradient:
         return "like", [node.operands[node.results.index(result)]]
-    if node.op.elementwise or node.op in _LIKE_THE_FIRST:
-        return "like", node.operands if node.op.elementwise else node.operands[:1]
+    if node.op in _LIKE_THE_FIRST:
+        return "like", node.operands[:1]
+    if node.op.elementwise:
+        models = [x for x in node.operands if x.rank or node.op in _WRAP_NUMBERS]
+        return "alike" if all(_sample_shape(x) == _sample_shape(result) for x in models) else "like", models
     if node.op is ops.conv and node.result.rank == 3:  # Eager makes the input of this one row-major.
         return "channels", node.operands[1:2]
     if node.op in (ops.conv, ops.max_pool, ops.concat, ops.list_cat) and node.result.rank in (4, 5):
         return ("channels", node.operands[:2]) if node.op in (ops.conv, ops.max_pool) else ("joined", node.operands)
     return "like", []
-
-
-def _single_channels(module: Module) -> set[Any]:
-    """The sizes that a convolution requires to be 1, on every path."""
-    convolutions = (node for node in module.main.nodes if node.op is ops.conv and node.attrs["groups"] == 1)
-    return {node.operands[0].type.shape[1] for node in convolutions if node.operands[1].type.shape[1] == 1}
 
 
 def _unexpanded(x: Value) -> Value:
@@ -89,21 +123,6 @@ def _takes_steps(x: Value) -> bool:
             return True
         x = node.operands[0]
     return False
-
-
-def _voted(rank: int, votes: Sequence[Sequence[int]]) -> list[int]:
-    """Each vote orders some axes, outermost first. This is the insertion sort of PyTorch's `TensorIterator`."""
-    inward = list(reversed(range(rank)))
-    for start in range(1, rank):
-        moving = start
-        for other in reversed(range(start)):
-            a, b = inward[other], inward[moving]
-            vote = next((vote for vote in votes if a in vote and b in vote), None)
-            if vote is not None and vote.index(a) > vote.index(b):
-                break
-            if vote is not None:
-                inward[other], inward[moving], moving = b, a, other
-    return inward[::-1]
 
 
 def only_splits(old: Sequence[Any], new: Sequence[Any]) -> bool:
@@ -132,7 +151,7 @@ class Layouts(dict[Value, Layout]):
     def __init__(self, module: Module) -> None:
         self.rules: dict[Value, tuple[str, list[Value]]] = {}  # How each new tensor follows which models.
         self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw, or the choice of a kernel.
-        self.ones = _single_channels(module)
+        self.picks_formats = self.permutes_images = False
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
@@ -144,25 +163,24 @@ class Layouts(dict[Value, Layout]):
         while any([self.visit(*step) for step in steps]) and repeats:  # noqa: C419
             pass
 
-    def shape(self, value: Value) -> tuple[Any, ...]:
-        shape = tensor.shape if (tensor := tensor_in(value.type)) else ()
-        return tuple(1 if size in self.ones else size for size in shape) if self.ones else shape
+    @property
+    def ones_matter(self) -> bool:
+        """Whether a size that turns out to be 1 may change the format of a result."""
+        return self.picks_formats and self.permutes_images
 
-    def keeps_strides(self, node: Node) -> bool:
-        """Whether a tensor that is both row-major and channels-last stays so. Other kernels make it row-major."""
-        if node.op is ops.arranged and node.attrs == {"rule": "like"} and node.operands == node.operands[:1] * 2:
-            return fits_both_formats(self.shape(node.result))  # It is a clone.
-        if node.op not in (ops.clone, ops.cast, ops.flip, ops.add, ops.sub, ops.mul, ops.div):
-            return False
-        shape, shapes = self.shape(node.result), [*map(self.shape, node.operands)]
-        return fits_both_formats(shape) and shapes.count(shape) == 1 and (node.op is not ops.div or shapes[0] == shape)
+    def sample(self, x: Value) -> tuple[Ints, Ints]:
+        """The shape and the strides, for a tensor whose order is known."""
+        shape, layout = _sample_shape(x), self[x]
+        return shape, layout.strides or tuple(Strided.dense(shape, layout.order).strides)
 
     def visit(self, node: Node, passed: list[tuple[Value, Value]]) -> bool:
         changed = False
         if node.op is ops.if_ and (side := self.side_taken(node)):
             passed = [(target, source) for target, source in passed if source in side.results]
         for target, source in passed:
-            changed |= source in self and self.meet(target, self[source])
+            if source in self:
+                is_alike = self[source].strides is None or _sample_shape(source) == _sample_shape(target)
+                changed |= self.meet(target, self[source] if is_alike else replace(self[source], strides=None))
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
         if node.op is ops.has_order or (node.op is ops.opaque and node.attrs["effect"]):
@@ -182,122 +200,111 @@ class Layouts(dict[Value, Layout]):
         layout = self.get(test.operands[0]) if test else None
         if not (test and layout and layout.order and layout.dense):
             return None
-        is_clear = all(sizes.less(1, size) for size in self.shape(test.operands[0]))
+        is_clear = all(sizes.less(1, size) for size in _shape(test.operands[0]))
         return branch.regions[layout.order != test.attrs["order"]] if is_clear else None
 
     def meet(self, value: Value, new: Layout) -> bool:
         old = self.get(value)
         if old is not None:
             order = old.order if old.order == new.order else None
-            new = Layout(order, old.dense and new.dense, old.inputs | new.inputs, old.is_both and new.is_both)
+            strides = old.strides if order and old.strides == new.strides else None
+            new = Layout(order, old.dense and new.dense, old.inputs | new.inputs, old.is_both and new.is_both, strides)
         self[value] = new
         return new != old
 
     def allocated(self, node: Node, result: Value) -> Layout:
-        shape, (rule, models) = self.shape(result), _models(node, result)
-        models = [x for x in models if x in self]
+        shape, (rule, models) = _sample_shape(result), _models(node, result)
+        tried = models = [x for x in models if x in self]
         if rule == "unless gaps":
-            rule, models = "like", [x for x in models if self[x].dense]
-        order: Sequence[int] | None
-        kept = [x for x in models if self.shape(x) == shape] if self.keeps_strides(node) else []
+            rule, tried = "like", [x for x in models if self[x].dense]
         if rule == "kernel" or node.op is ops.gradient:
-            order, models = None, models if len(shape) > 1 else []
+            is_known, models = False, models if len(shape) > 1 else []
         elif rule == "attention":
-            order = self.of_attention(models)
-        elif kept and self[kept[0]].is_both:
-            order, models = self[kept[0]].order, kept
-        elif rule in ("channels", "clear channels", "joined"):
-            models = [x for x in models if len(self.shape(x)) == len(shape)]
-            models = [x for x in models if not (rule == "clear channels" and self[x].is_both and self[x].dense)]
-            order = self.by_channels(models, len(shape), rule == "joined")
+            is_known, tried = self.of_attention(models)
+        elif rule in orders.FORMATS:
+            models = [x for x in models if len(_shape(x)) == len(shape)]
+            is_known, tried = self.by_format(rule, models)
         else:
-            models = self.voters(models, shape)
-            order = self.by_votes(models, shape)
-            if order and node.op is ops.arranged and (depths := node.attrs.get("depths")):
-                order = sorted(order, key=depths.__getitem__)
+            models = self.voters(tried, result)
+            is_known, tried = self.have_a_clear_vote(models, result), [x for x in tried if self[x].order is not None]
         self.rules[result] = rule, models
-        inputs = frozenset().union(*(self[x].inputs for x in (*models, *kept)))
+        inputs = frozenset().union(*(self[x].inputs for x in models))
         self.drawn |= inputs if rule == "filled" else set()
-        return _layout(shape, order, True, inputs)
+        depths = node.attrs.get("depths", ()) if node.op is ops.arranged else ()
+        if is_known and not depths and all(self[x].is_usual for x in tried):
+            return Layout(tuple(range(len(shape))), True, inputs)
+        is_copy = rule in ("like", "filled") and len(tried) == 1 and not depths
+        if is_known and is_copy and self[tried[0]].dense and _shape(tried[0]) == _shape(result):
+            return replace(self[tried[0]], inputs=inputs | self[tried[0]].inputs)
+        samples = tuple(map(self.sample, tried)) if is_known else ()
+        rule = "like" if rule == "attention" else rule
+        return _layout(shape, _following(rule, samples, shape, depths) if is_known else None, True, inputs)
 
-    def vote(self, x: Value, rank: int) -> list[int]:
-        """Its axes that are not broadcast, as those of a result of this rank, from the outermost."""
-        shape = self.shape(x)
-        return [axis + rank - len(shape) for axis in self[x].order or range(len(shape)) if shape[axis] not in (0, 1)]
-
-    def voters(self, models: list[Value], shape: Sequence[Any]) -> list[Value]:
+    def voters(self, models: list[Value], result: Value) -> list[Value]:
         """The models that may have a say in the order, which ends with one that is not broadcast."""
         found = []
         for x in map(_unexpanded, models):
-            if x in self and len(self.vote(x, len(shape))) > 1:
+            if x in self and _sample_shape(x).count(2) > 1:
                 found.append(x)
-                if tuple(self.shape(x)) == tuple(shape):
+                if _shape(x) == _shape(result):
                     break
         return found
 
-    def by_votes(self, models: list[Value], shape: Sequence[Any]) -> Sequence[int] | None:
-        rank, votes = len(shape), [self.vote(x, len(shape)) for x in models]
-        if any(self[x].order is None for x in models):
-            return None
-        # An axis that turns out to be broadcast loses its place in the vote.
-        pairs = (pair for x in models[:1] for pair in zip(self.shape(x)[::-1], shape[::-1], strict=False))
+    def have_a_clear_vote(self, voters: list[Value], result: Value) -> bool:
+        """An axis that turns out to be broadcast loses its place in the vote."""
+        pairs = (pair for x in voters[:1] for pair in zip(_shape(x)[::-1], _shape(result)[::-1], strict=False))
         may_yield = any(own not in (1, wanted) and not sizes.less(1, own) for own, wanted in pairs)
-        return None if may_yield and any(vote != sorted(vote) for vote in votes) else _voted(rank, votes)
+        return all(self[x].in_order if may_yield else self[x].order is not None for x in voters)
 
-    def of_attention(self, models: list[Value]) -> Sequence[int] | None:
+    def of_attention(self, models: list[Value]) -> tuple[bool, list[Value]]:
+        """Whether the order is known, and the model that it is like, if any."""
         operands = [self[x] for x in models[:3]]
-        if not operands or operands[0].in_order or any(x.order and x.order[-1] != 3 for x in operands):
-            return range(4)
-        return operands[0].order if len(models) == 3 and all(x.order and x.dense for x in operands) else None
+        innermost = (self.sample(x)[1][-1] for x in models[:3] if self[x].order)
+        if not operands or operands[0].in_order or any(step != 1 for step in innermost):
+            return True, []
+        return len(models) == 3 and all(x.order and x.dense for x in operands), models[:1]
 
-    def by_channels(self, models: list[Value], rank: int, needs_all: bool) -> Sequence[int] | None:
-        last = channels_last(rank)
-        unknown = [x for x in models if self[x].order is None or (self[x].order == last and _takes_steps(x))]
-        models = [x for x in models if x not in unknown]
-        # An axis of size 1 counts too, where `unsqueeze` put it outside the batch or inside the channels.
-        orders = [(x, order) for x in models if (order := self[x].order) is not None and not self[x].is_both]
-        votes = [self.vote(x, rank) if order[0] == 0 and order[-1] == 1 else [] for x, order in orders]
-        are_last = [vote != sorted(vote) and vote == [axis for axis in last if axis in vote] for vote in votes]
-        are_last += [True for x in models if self[x].is_both]
-        if unknown and (all(are_last) if needs_all else not any(are_last)):
-            return None
-        return last if are_last and (all if needs_all else any)(are_last) else range(rank)
+    def by_format(self, rule: str, models: list[Value]) -> tuple[bool, list[Value]]:
+        """Whether the format is known, and the models that decide it."""
+        known = [x for x in models if self[x].order is not None and (self[x].is_usual or not _takes_steps(x))]
+        self.picks_formats = True
+        self.permutes_images |= not all(self[x].is_usual for x in models)
+        if len(known) == len(models):
+            return True, known
+        votes = (orders.votes_for_channels_last(rule, Strided(0, *self.sample(x))) for x in known)
+        return (rule != "joined") in votes, known
 
     def viewed(self, node: Node, source: Layout) -> Layout:
-        old, shape, order, dense = self.shape(node.operands[0]), self.shape(node.result), source.order, source.dense
-        identity = tuple(range(len(shape)))
-        outermost = next((axis for axis in order or () if old[axis] != 1), None)
-        axis = node.attrs.get("axis", 0)
+        x, dense, attrs = node.operands[0], source.dense, node.attrs
+        old, shape, sampled = _shape(x), _shape(node.result), _sample_shape(node.result)
+        outermost = next((axis for axis in source.order or () if old[axis] != 1), None)
+        strides = None if source.order is None else list(self.sample(x)[1])
+        row_major = Strided.dense(sampled).strides
         if node.op in (ops.detach, ops.watch):
             return source
         if node.op is ops.contiguous:
-            if source.is_both and dense:
-                return source
-            return Layout(identity, True, source.inputs if len(shape) in (4, 5) else frozenset())
+            is_image = len(shape) in (4, 5)
+            self.permutes_images |= is_image and not source.is_usual
+            inputs = source.inputs if is_image else frozenset()
+            return replace(source, inputs=inputs) if source.row_major else _layout(sampled, row_major, True, inputs)
         if node.op in (ops.gather_view, ops.as_strided):
-            order, dense = identity, False
-        elif node.op in (ops.reshape, ops.view):
-            order = identity if source.in_order else None
+            return _layout(sampled, row_major, False, source.inputs)
+        if node.op in (ops.reshape, ops.view):
             dense = dense and (source.in_order or node.op is ops.view)
-        elif node.op is ops.slice_:
+            return _layout(sampled, row_major if source.in_order else None, dense, source.inputs)
+        if node.op is ops.slice_:
             steps = [step.type.value for step in node.operands[3::3]]
-            cuts = {axis for axis in node.attrs["axes"] if shape[axis] != old[axis]}
+            cuts = {axis for axis in attrs["axes"] if shape[axis] != old[axis]}
             dense = dense and cuts <= {outermost} and all(step == 1 for step in steps)
-        elif order is None:
+        elif strides is None:
             dense = dense and node.op in (ops.permute, ops.unsqueeze)
-        elif node.op is ops.permute:
-            order = tuple(map(node.attrs["dims"].index, order))
-        elif node.op is ops.unsqueeze:
-            others = [other + (other >= axis) for other in order]
-            at = others.index(axis + 1) if axis + 1 in others else len(others)
-            order = (*others[:at], axis, *others[at:])
         elif node.op is ops.select:
-            order = tuple(other - (other > axis) for other in order if other != axis)
-            dense = dense and (axis == outermost or old[axis] == 1)
+            del strides[attrs["axis"]]
+            dense = dense and (attrs["axis"] == outermost or old[attrs["axis"]] == 1)
         else:
-            added = len(shape) - len(old)
-            order, dense = (*range(added), *(other + added for other in order)), dense and shape == (1,) * added + old
-        return _layout(shape, order, dense, source.inputs)
+            strides = list(Strided(0, _sample_shape(x), strides).viewed(node.op, (), attrs, sampled).strides)
+            dense = dense and (node.op is not ops.expand or shape == (1,) * (len(shape) - len(old)) + old)
+        return _layout(sampled, strides, dense, source.inputs)
 
     def aliases(self, node: Node) -> bool | None:
         """Whether a node with the `view` trait shares its operand's storage. None if only a run can tell."""

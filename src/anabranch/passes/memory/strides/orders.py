@@ -1,4 +1,4 @@
-"""The rules of `layouts` as code of the graph, for the tensors whose order only a run can tell."""
+"""The rules that `layouts` names. On ints they give strides, and on values they emit the code that computes them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 from anabranch.ir import Node, Value, ops, structure
 from anabranch.passes.memory.strides.strided import Strided, channels_last, equal, pick
 
+FORMATS = ("channels", "clear channels", "joined")  # The rules that pick row-major or channels-last.
+
 
 def _either(condition: Any, then: Strided, otherwise: Strided) -> Strided:
     return Strided(
@@ -18,20 +20,24 @@ def _either(condition: Any, then: Strided, otherwise: Strided) -> Strided:
 
 
 def _comparison(first: Sequence[Any], second: Sequence[Any]) -> Any:
-    """Given two axes' strides in each model: the difference in the first model that has both axes."""
+    """Given two axes' sizes, and then their strides in each model: positive if the first is to lie further out."""
     result: Any = 0
-    for a, b in zip(first[::-1], second[::-1], strict=True):
-        result = pick((a > 0) & (b > 0), a - b, result)
+    is_longer = first[0] > second[0]
+    for a, b in zip(first[:0:-1], second[:0:-1], strict=True):
+        result = pick((a > 0) & (b > 0), pick(equal(a, b), pick(is_longer, 1, result), a - b), result)
     return result
+
+
+def _vote(x: Strided, shape: Sequence[Any]) -> list[Any]:
+    """The strides of `x`, with zeros where it is broadcast."""
+    added = len(shape) - len(x.shape)
+    axes = zip(x.shape, shape[added:], x.strides, strict=True)
+    return [0] * added + [pick((own > 1) | equal(size, 1), step, 0) for own, size, step in axes]
 
 
 def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
     """The insertion sort of PyTorch's `TensorIterator`, unrolled. A row has an axis, its size and its strides."""
-    rank = len(shape)
-    votes = [
-        [0] * (rank - len(x.shape)) + [pick(size > 1, step, 0) for size, step in zip(x.shape, x.strides, strict=True)]
-        for x in models
-    ]
+    rank, votes = len(shape), [_vote(x, shape) for x in models]
     inward = [[axis, shape[axis], *(vote[axis] for vote in votes)] for axis in reversed(range(rank))]
 
     def put(place: int, condition: Any, row: Sequence[Any]) -> None:
@@ -40,7 +46,7 @@ def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
     for start in range(1, rank):
         moving, place, goes_on = inward[start], start, True
         for other in reversed(range(start)):
-            comparison = _comparison(inward[other][2:], moving[2:])
+            comparison = _comparison(inward[other][1:], moving[1:])
             swaps = goes_on & (comparison > 0)
             for later in range(other + 1, start + 1):
                 put(later, swaps & equal(place, later), inward[other])
@@ -53,18 +59,32 @@ def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
     return Strided(0, shape, strides)
 
 
+def votes_for_channels_last(rule: str, x: Strided) -> Any:
+    if rule == "clear channels":
+        return (x.is_channels_last() | x.has_order(channels_last(len(x.shape)))) & ops.apply("not", x.is_row_major())
+    return x.is_channels_last()
+
+
+def in_a_format(models: Sequence[Strided], otherwise: Strided) -> Strided:
+    """Where all models are dense in one format, eager gives the axes of size 1 that format's usual strides."""
+    shape = otherwise.shape
+    for order in [channels_last(4), range(4)] if len(shape) == 4 else [range(len(shape))]:
+        fits = functools.reduce(operator.and_, [x.has_order(order) for x in models])
+        otherwise = _either(fits, Strided.dense(shape, order), otherwise)
+    return otherwise
+
+
 def following(rule: str, models: Sequence[Strided], shape: Sequence[Any], is_trained: Any = False) -> Strided:
     """How a new tensor lies. `is_trained` says whether the mask of an attention requires grad."""
-    if rule in ("channels", "clear channels", "joined"):
-        votes = [x.is_channels_last() for x in models]
-        if rule == "clear channels":
-            votes = [vote & ops.apply("not", x.is_row_major()) for vote, x in zip(votes, models, strict=True)]
+    if rule in FORMATS:
+        votes = [votes_for_channels_last(rule, x) for x in models]
         is_last = functools.reduce(operator.and_ if rule == "joined" else operator.or_, votes)
         return _either(is_last, Strided.dense(shape, channels_last(len(shape))), Strided.dense(shape))
     if rule == "attention":
         is_fused = functools.reduce(operator.and_, [equal(x.strides[-1], 1) for x in models[:3]])
         return _either(is_fused & ops.apply("not", is_trained), models[0].dense_like(shape), Strided.dense(shape))
-    return _voted(models, shape)
+    made = _voted(models, shape)
+    return in_a_format(models, made) if rule == "alike" and all(len(x.shape) == len(shape) for x in models) else made
 
 
 def nested(model: Strided, depths: Sequence[int], shape: Sequence[Any]) -> Strided:
