@@ -1,4 +1,4 @@
-"""Powers, remainders and logarithms on vectors."""
+"""Powers, remainders, logarithms and lgamma on vectors."""
 
 import pytest
 import torch
@@ -49,3 +49,10 @@ def test_erfinv_keeps_its_digits_up_to_the_ends(backend):
     y = torch.cat([near, -near, torch.tensor([1.5, torch.nan])])
     found = ab.jit(lambda y: y.erfinv(), backend=backend)(y)
     torch.testing.assert_close(found, y.double().erfinv().float(), rtol=5e-7, atol=0, equal_nan=True)
+
+
+def test_lgamma_is_within_two_units_in_the_last_place():
+    x = torch.cat([operands().flatten(), *(root + torch.arange(-500, 500) * 2.0**-23 for root in (1, 2))])
+    found, exact = ab.jit(lambda x: x.lgamma(), backend="native")(x), x.double().lgamma().float()
+    torch.testing.assert_close(found[x > 0], exact[x > 0], rtol=2**-22, atol=0)
+    torch.testing.assert_close(found, x.lgamma(), equal_nan=True)

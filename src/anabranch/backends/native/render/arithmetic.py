@@ -22,7 +22,7 @@ _VECTOR_FUNCTIONS = {
 }
 _ON_FLOAT32_VECTORS = {
     **{name: f"ab_{name}" for name in ("atan", "asin", "acos", "erfc")},
-    **{name: f"v_{name}" for name in ("pow", "fmod", "mod", "floordiv")},
+    **{name: f"v_{name}" for name in ("pow", "fmod", "mod", "floordiv", "lgamma")},
 }
 
 

@@ -245,9 +245,15 @@ AB_INLINE v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
         if (lane < n) low[lane] = p[at.low[lane]];                                                                   \
         if (lane + V_HALF < n) high[lane] = p[at.high[lane]];                                                        \
     }
-static __attribute__((unused, noinline)) v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
+static __attribute__((unused, noinline)) v_f32 v_gather_apart(const f32 *p, v_i64 at, int n) {
     V_HALVES(f32)
     return V_JOIN(f32, low, high);
+}
+/* The places are often neighbours, as inside an image that is padded or rolled. */
+AB_INLINE v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
+    v_i64 steps = v_steps(1);
+    half_i64 off = ((at.low - steps.low) ^ at.low[0]) | ((at.high - steps.high) ^ at.low[0]);
+    return n == V_LANES && !ab_mask_bits_f64(off != 0) ? v_load_f32(p + at.low[0], n) : v_gather_apart(p, at, n);
 }
 static __attribute__((unused, noinline)) v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
     V_HALVES(f64)

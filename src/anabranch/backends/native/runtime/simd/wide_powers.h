@@ -1,4 +1,4 @@
-/* Powers and remainders of float32, computed in float64. So whatever has an exact result gets it, as 10 ** 2 does.
+/* Powers, remainders and lgamma of float32, computed in float64. So whatever has an exact result gets it, as 10 ** 2 does.
  * Only wide.h includes this. */
 
 /* Horner's rule on pairs of terms, in both halves at once: one long chain of steps would leave the processor idle. */
@@ -74,4 +74,23 @@ AB_INLINE v_f32 v_floordiv_f32(v_f32 a, v_f32 b) {
     whole = v_where_f32((rest != 0) & ((b < 0) ^ (rest < 0)), whole - 1, whole);
     v_f32 low = v_floor_f32(whole), near = v_where_f32(whole - low > 0.5f, low + 1, low);
     return v_where_f32(b == 0, a / b, v_where_f32(whole == 0, ab_copysign_f32(v_splat_f32(0), a / b), near));
+}
+
+/* Stirling's series at x + 8, less the logarithm of the eight factors between. */
+AB_INLINE half_f64 v_stirling(half_f64 x) {
+    static const f64 series[] = {-691 / 360360., 1 / 1188., -1 / 1680., 1 / 1260., -1 / 360., 1 / 12.};
+    half_f64 z = x + 8, step = 1 / z, ends = x * (x + 7), factors = ends * (ends + 6) * ((ends + 10) * (ends + 12));
+    half_f64 tail = ab_fma_f64(ab_horner_f64(step * step, series, 6), step, 0.9189385332046727 - z);
+    return ab_fma_f64(z - 0.5, ab_log_f64(z), tail) - ab_log_f64(factors);
+}
+
+static __attribute__((unused, noinline)) v_f32 v_lgamma_f32(v_f32 x) {
+    v_f64 wide = v_f64_f32(x);
+    v_f32 result = v_f32_f64((v_f64){v_stirling(wide.low), v_stirling(wide.high)});
+    result = v_where_f32((x == 1) | (x == 2), v_splat_f32(0), result);
+    for (unsigned others = ab_mask_bits_f32(~((x > 0) & (x < 1e30f))); others; others &= others - 1) {
+        int lane = __builtin_ctz(others);
+        result[lane] = __builtin_lgammaf(x[lane]);
+    }
+    return result;
 }
