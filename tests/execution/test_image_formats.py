@@ -103,3 +103,11 @@ def test_a_write_after_contiguous_reaches_what_it_reaches_in_eager(batched, back
 @pytest.mark.parametrize("backend", ["torch", "native"])
 def test_noise_like_a_transposed_batch_of_one(backend):
     agrees(lambda x: torch.randn_like(x.transpose(0, 1)), [(torch.ones(n, 6, 8),) for n in (2, 1, 2)], backend)
+
+
+@pytest.mark.parametrize("equation", ["bihw,oi->bohw", "oi,bihw->bohw", "bihw,oi->bhwo"])
+def test_dropout_after_an_einsum_of_a_batch_of_one(equation):
+    def mixed(x, weight):
+        return F.dropout(torch.einsum(equation, *((x, weight) if equation[0] == "b" else (weight, x))))
+
+    agrees(mixed, [(planes(count, 3), torch.rand(2, 3)) for count in (2, 1)])

@@ -224,17 +224,24 @@ def einsum(equation: str, *operands: Any) -> Value:
         return ops.gather_view(tensors[0], _arranged(*_only((views.places_of(tensors[0]), used), set(output)), output))
     x = _arranged(*_only(result, set(output)), output)
     if len(labelled) == 2 and not set(labelled[0][1]).intersection(labelled[1][1]) <= set(output):
-        return strides.in_order(x, _order_of_product(labelled[0][1], labelled[1][1], output))
+        return _as_product(x, labelled[0][1], labelled[1][1], output)
     return x if storage.root(x) is storage.root(tensors[0]) else storage.copy(x)
 
 
-def _order_of_product(left: Any, right: Any, output: Any) -> list[int]:
-    """Eager's `einsum` permutes a batched product. It swaps the factors if that puts their axes in order."""
+def _as_product(x: Value, left: Any, right: Any, output: Any) -> Value:
+    """Eager's `einsum` permutes a batched product. It swaps the factors if that puts their longer axes in order."""
     batch, rows, columns = (
         [axis for axis, label in enumerate(output) if (label in left, label in right) == sides]
         for sides in ((True, True), (True, False), (False, True))
     )
-    return [*batch, *columns, *rows] if rows and columns and columns[-1] < rows[0] else [*batch, *rows, *columns]
+    swaps: Any = bool(rows and columns) and columns[-1] < rows[-1]
+    for axis in rows if swaps else ():
+        swaps &= axis > columns[-1] or same(x.size(axis), 1)
+    return b.either(
+        swaps,
+        lambda: strides.in_order(x, [*batch, *columns, *rows]),
+        lambda: strides.in_order(x, [*batch, *rows, *columns]),
+    )
 
 
 @define("torch.tensordot")
