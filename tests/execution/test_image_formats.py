@@ -111,3 +111,34 @@ def test_dropout_after_an_einsum_of_a_batch_of_one(equation):
         return F.dropout(torch.einsum(equation, *((x, weight) if equation[0] == "b" else (weight, x))))
 
     agrees(mixed, [(planes(count, 3), torch.rand(2, 3)) for count in (2, 1)])
+
+
+def with_residual(x):
+    return x.flatten(2).transpose(1, 2).contiguous().transpose(1, 2).reshape(x.shape) + x
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        with_residual,
+        lambda x: torch.from_numpy(x[0].permute(1, 2, 0).contiguous().numpy()[None].copy()).permute(0, 3, 1, 2),
+        lambda x: torch.from_numpy(x[0].permute(1, 2, 0).contiguous().numpy()[None].astype("f4")).permute(0, 3, 1, 2),
+        lambda x: torch.from_numpy(x[:, 0].contiguous().numpy()[..., None]).permute(0, 3, 1, 2),
+        lambda x: x[0].permute(1, 2, 0).contiguous().expand(len(x), -1, -1, -1).contiguous().permute(0, 3, 1, 2),
+        lambda x: x[..., 0].transpose(1, 2).contiguous().transpose(1, 2).reshape(len(x), -1, HEIGHT, 1),
+    ],
+)
+def test_other_ways_to_an_image(prepare):
+    def features(x, weight):
+        x = prepare(x)
+        return F.dropout(F.conv2d(x, weight[:, : x.size(1)].contiguous(), padding=1))
+
+    agrees(features, [(planes(count, 3), torch.rand(4, 3, 3, 3)) for count in (2, 1)])
+
+
+def test_the_parts_of_a_spectrum_lie_like_it():
+    def dropped(x):
+        spectrum = torch.stft(x, 16, 4, window=torch.ones(16), return_complex=True)
+        return F.dropout(torch.view_as_real(spectrum)), F.dropout(spectrum.real), torch.rand_like(spectrum.angle())
+
+    agrees(dropped, [(torch.randn(2, 64),)])

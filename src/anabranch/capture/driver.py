@@ -215,7 +215,7 @@ def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan:
 
 
 def _attempts(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> Captured:
-    refusals, failures = list[Refusal](), list[Failure]()
+    refusals, failures, plan.shared_data = list[Refusal](), list[Failure](), ""
     for _ in range(MAX_ATTEMPTS):
         with Machine(plan) as m:
             assert isinstance(m, Machine)
@@ -227,10 +227,19 @@ def _attempts(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Pl
                 refusals.append(refusal)
                 if not _relax(m, plan):
                     first = [*failures, *refusals][0]
-                    raise first.error(not plan.portable) from first.__cause__
+                    raise _with_note(first.error(not plan.portable), plan) from first.__cause__
     raise CaptureError(
         "the structure of the program's state keeps growing\nhint: keep what grows in a list of tensors or numbers"
     )
+
+
+def _with_note(error: CaptureError, plan: Plan) -> CaptureError:
+    if plan.shared_data:
+        error.add_note(
+            f"`{plan.shared_data}.data` is assigned, and that tensor is not row-major or shares its memory with "
+            "another, such as an item of a `state_dict()`. Write to it with `copy_`, or `clone` the other."
+        )
+    return error
 
 
 def _attempt(m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Captured | None:
@@ -251,7 +260,9 @@ def _attempt(m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any
 def _relax(m: Machine, plan: Plan) -> bool:
     """After a refusal, make more of the program known at capture time. False if nothing is left to try."""
     lists = [found for found in m.outside.inputs if found.value.is_list and found.source.argument]
-    if lists and not plan.static_lists:
+    if m.sets_data and not plan.overwrites_data:
+        plan.overwrites_data = True
+    elif lists and not plan.static_lists:
         plan.static_lists = True
         plan.pins += [(None, f"len({found.source.label})", "the program needs the length") for found in lists]
     elif m.grows_tuples and not plan.open_tuples:

@@ -48,6 +48,11 @@ def of_rank(x: torch.Tensor, rank: int) -> Any:
     return x if x.dim() == rank else None
 
 
+def is_plain_data(x: torch.Tensor) -> bool:
+    """Whether only a run can tell if this requires grad. A run in which it does cannot copy it, and fails here."""
+    raise RuntimeError("`is_plain_data` has a meaning only under capture")
+
+
 def is_whole(x: torch.Tensor) -> bool:
     """Whether `x` is row-major, and not known to be a part of a larger tensor."""
     raise RuntimeError("`is_whole` has a meaning only under capture")

@@ -29,6 +29,7 @@ class Builder:
         # Open regions, outermost first, each with the numbers and sizes that it has already computed.
         self.scopes: list[tuple[Region, dict[Hashable, Value]]] = []
         self.untracked: set[Value] = set()  # Tensors that are certain to have no gradient history at this point.
+        self.stand_ins: dict[Value, Value] = {}  # The aliases that operations read under `no_grad`, with their tensors.
         self.under_autocast: set[Node] = set()  # Conversions that autocast made, and opaque calls that may make some.
 
     def __enter__(self) -> Builder:

@@ -56,6 +56,7 @@ def _emit_without_grad(function: Any, definition: Definition | None, args: Any, 
             alias = ops.detach(x, keeps_flag=True)
         elif (alias := builder.recall(("detach", x))) is None:
             alias = builder.remember(("detach", x), ops.detach(x))
+            builder.stand_ins[alias] = x
         originals[alias] = x
         return alias
 

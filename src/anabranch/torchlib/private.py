@@ -244,6 +244,16 @@ def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+_STORAGE_USERS = find("torch._C:_storage_Use_Count", otherwise=lambda storage: None)
+
+
+def is_only_user_of_memory(x: torch.Tensor) -> bool:
+    """Whether no other tensor, array or process can see it. The storage's Python object counts as a second user."""
+    storage = x.untyped_storage()
+    is_private = storage.resizable() and not (x.is_cpu and storage.is_shared())
+    return is_private and _STORAGE_USERS(getattr(storage, "_cdata", 0)) == 2
+
+
 def is_setting(function: Any) -> bool:
     """Whether a built-in function only reports how PyTorch is configured."""
     name = getattr(function, "__name__", "")

@@ -83,7 +83,7 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         return ops.arranged(x, *models[: x.rank in (4, 5)], rule="channels")
     if name == "stack" and x.made_by(ops.unsqueeze) in made:  # Of one tensor.
         return ops.arranged(x, *[x] * (x.rank in (4, 5)), rule="channels")
-    if _ROW_MAJOR.fullmatch(name):
+    if _ROW_MAJOR.fullmatch(name) or (name == "angle" and operands[0].dtype.is_complex):
         return ops.arranged(x, rule="like")
     if _LIKE_THE_FIRST.fullmatch(name):
         return ops.arranged(x, *(model for model in models[:1] if model is operands[0]), rule="like")

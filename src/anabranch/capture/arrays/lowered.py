@@ -111,7 +111,7 @@ def conversion(m: Machine, name: str, args: Sequence[Any], trial: foreign.Call) 
     return (
         None
         if source.dtype.is_float and dtype is DType.int64
-        else _like(trial.result, ops.clone(_cast(m, source, dtype)))
+        else _like(trial.result, ops.arranged(_cast(m, source, dtype), source, rule="unless row-major"))
     )
 
 
@@ -150,12 +150,22 @@ def key_of(m: Machine, key: Any) -> tuple[tuple[Any, ...], bool] | None:
     return parts, not has_arrays
 
 
+def _with_new_axes(x: Value, key: tuple[Any, ...]) -> Value:
+    """The same view, with NumPy's stride of 0 on each axis that a None of the key has made."""
+    made = [part for part in key if part is None or part is ... or type(part) is slice]
+    for place in (place for place, part in enumerate(made) if part is None):
+        axis = x.rank - len(made) + place if any(part is ... for part in made[:place]) else place
+        rest = ops.select(x, 0, axis=axis)
+        x = ops.permute(ops.expand(rest, 1, *rest.shape), dims=(*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
+    return x
+
+
 def item(m: Machine, owner: Any, key: Any) -> Any:
     if not _is_operand(owner) or (found := key_of(m, key)) is None:
         return None
     picked = calls.call(m, torch.Tensor.__getitem__, (held.tensor(m, owner), found[0]))
-    if found[1] and found[0] and found[0][0] is None:  # NumPy gives this axis a stride of 0, and so does `expand`.
-        picked = m.each(picked, lambda x: ops.expand(ops.select(x, 0, axis=0), *x.shape))
+    if found[1] and any(part is None for part in found[0]):
+        picked = m.each(picked, lambda x: _with_new_axes(x, found[0]))
     is_element = not any(part is ... for part in found[0])
     return m.each(picked, lambda x: held.scalar(ops.clone(x)) if is_element and not x.rank else held.array(x))
 

@@ -351,6 +351,8 @@ def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def _copy_of_tensor(x: torch.Tensor) -> torch.Tensor:
+    if intrinsics.is_plain_data(x):
+        return x.detach().clone()
     made = leaf_like(x, x.detach().clone())
     if x.requires_grad and not isinstance(x, torch.nn.Parameter):
         if not x.is_leaf:

@@ -170,7 +170,7 @@ def _count_distinct(values: Iterable[Any]) -> int:
 class Identities:
     def __init__(self, m: Machine) -> None:
         self.m = m
-        self.renamed: dict[Value, Value] = {}  # The tensors that `requires_grad_` gave new values for.
+        self.renamed: dict[Value, Value] = {}  # The first value of a tensor that has had new ones since.
         self.retired: list[Any] = []  # Where tensors became others in place: see `reshaping`.
         self._answers: dict[tuple[Value, Value], bool] = {}  # What `is` gave for two inputs.
         self._keys: dict[int, Input] = {}  # The inputs that have been hashed, by the id of the example.
@@ -179,9 +179,17 @@ class Identities:
     def _input(self, value: Any) -> Input | None:
         return self.m.outside.by_value.get(value) if is_tensor(value) else None
 
+    def first_name(self, value: Value) -> Value:
+        """The value that a tensor had before `requires_grad_`, `.data =` and their like, on whichever path."""
+        if self.renamed and value not in self.renamed and (branch := value.made_by(ops.if_)):
+            sides = {self.first_name(side.results[branch.results.index(value)]) for side in branch.regions}
+            if len(sides) == 1 and self._input(only := sides.pop()):
+                return only
+        return self.renamed.get(value, value)
+
     def identical(self, a: Value, b: Value) -> bool:
         """`a is b`, for two values."""
-        a, b = self.renamed.get(a, a), self.renamed.get(b, b)
+        a, b = self.first_name(a), self.first_name(b)
         first, second = self._input(a), self._input(b)
         if a is b:
             return True
@@ -195,15 +203,15 @@ class Identities:
 
     def identical_at_run_time(self, a: Value, b: Value) -> Any:
         """The same as a bool of the graph, where a branch or a loop that has ended picked one of the two."""
-        a, b = self.renamed.get(a, a), self.renamed.get(b, b)
+        a, b = self.first_name(a), self.first_name(b)
         for picked, other in ((a, b), (b, a)):
             if other in _picked_from(picked):
                 return _Tracker(self, other).flag(picked)
         return self.identical(a, b)
 
     def as_given(self, value: Value) -> Value:
-        """The argument itself, if this is what `requires_grad_` made of one."""
-        return self.renamed[value] if self._input(self.renamed.get(value)) else value
+        """The input itself, if this is a later value of one."""
+        return first if is_tensor(value) and self._input(first := self.first_name(value)) else value
 
     def certainly_same(self, a: Any, b: Any) -> bool:
         return a is b or bool(self._input(a) and self._input(b) and self.identical(a, b))
@@ -231,7 +239,7 @@ class Identities:
         return passes_on(value.node) if value.node else self._input(value) is None
 
     def address(self, tensor: Value) -> Address:
-        tensor = self.canonical(self.renamed.get(tensor, tensor))
+        tensor = self.canonical(self.first_name(tensor))
         given = self._input(tensor)
         made = Address(id(given.example if given and isinstance(given.example, torch.Tensor) else tensor))
         made.identities, made.tensor = self, tensor

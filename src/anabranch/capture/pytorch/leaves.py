@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,11 +34,18 @@ def _base(x: Value) -> Value:
     return x
 
 
-def _tracked_writes(m: Machine) -> Iterator[Value]:
-    """The bases that writes so far may have given a history."""
+def _tracked_writes(m: Machine) -> list[Node]:
+    """The writes so far that may have given a history."""
     regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
     writes = (node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"])
-    return (_base(node.operands[0]) for node in writes if is_differentiable(node.operands[0].type))
+    return [node for node in writes if is_differentiable(node.operands[0].type) and not _is_constant(node.operands[1])]
+
+
+def _is_constant(x: Value) -> bool:
+    """Whether it is made of numbers alone, as by `zero_` or `uniform_`."""
+    while node := x.made_by(ops.arranged, ops.expand, ops.cast):
+        x = node.operands[0]
+    return x.made_by(ops.full, ops.random) is not None
 
 
 def known_requires_grad(m: Machine, x: Value) -> bool | None:
@@ -79,7 +86,8 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
     def is_picked(root: Value) -> bool:
         return root not in m.outside.by_value if root.node is None else _hands_on(root.node)
 
-    if any(root in roots or is_picked(root) or any(map(is_picked, roots)) for root in _tracked_writes(m)):
+    written = (_base(node.operands[0]) for node in _tracked_writes(m))
+    if any(root in roots or is_picked(root) or any(map(is_picked, roots)) for root in written):
         return None
     # What the open loop or function has yet to write reaches its next run.
     here = set(m.region.nodes)
@@ -196,7 +204,7 @@ def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, 
 @builtin(torch.Tensor.requires_grad_)
 def set_requires_grad(m: Machine, x: Value, requires_grad: Any = True) -> Value:
     """The graph has a new value for the new variable, so the names that the current function has for it follow."""
-    flag, given = m.decide(requires_grad), m.identities.renamed.get(x, x)
+    flag, given = m.decide(requires_grad), m.identities.first_name(x)
     if x in m.outside.by_value and not m.outside.by_value[x].source.argument:
         return _set_on_weight(m, x, flag)
     if x.node is not None and x.node.op is ops.list_get and x.node.operands[0] in m.outside.by_value:

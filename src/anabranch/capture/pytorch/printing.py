@@ -139,7 +139,7 @@ def _number(m: Machine, marks: Marks) -> int:
 
 def _marks_of(m: Machine, x: Value) -> Marks:
     """Of a tensor that no branch or loop hands on, on the paths where it has a history."""
-    call, given = m.producers.get(x), m.identities.renamed.get(x, x)
+    call, given = m.producers.get(x), m.identities.first_name(x)
     if call and call.records and _is_tracked(m, x) and private.library_name(call.function) is None:
         return "", _replayed(m, call)
     if unrecorded.is_view(m, x) or (x in m.variables and not any(_given_marks(m, given) or ())):

@@ -20,9 +20,10 @@ from anabranch.capture.plan import site_of
 from anabranch.capture.pytorch import autograd, leaves
 from anabranch.capture.pytorch.identity import Flows, passes_on
 from anabranch.capture.world.outside import Input
+from anabranch.guards import Predicate
 from anabranch.ir import Module, Node, Region, Value, ops
 from anabranch.ir.derivatives import saved
-from anabranch.torchlib import storage
+from anabranch.torchlib import private, storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -79,7 +80,7 @@ def become(m: Machine, old: Value, new: Value, data: Value, with_views: bool = F
             if (changed := _replaced(value, old, new)) is not value:
                 is_write = owner is not None and (m.heap.is_fresh(owner) or not given)
                 m.heap.write(owner, key, changed) if is_write else m.heap.put((identity, key), changed)
-    m.identities.renamed[new] = m.identities.renamed.get(old, old)
+    m.identities.renamed[new] = m.identities.first_name(old)
     m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), with_views))
     return new
 
@@ -100,17 +101,54 @@ def _is_own(x: Value) -> bool:
     return node is not None and not passes_on(node) and node.attrs.get("rule") != "parted"
 
 
-def _overwrite_leaf(m: Machine, x: Value, data: Value) -> bool:
-    """Write to a leaf of this call instead, so that a loop need not carry it. Neither memory may have another name."""
-    variable = m.training.variables.get(x)
-    if variable is None or not variable.tensor.made_by(ops.watch) or site_of(m.location) in m.plan.missed_resizes:
-        return False
-    if not (_is_own(x) and _is_own(data)) or storage.root(x) is storage.root(data):
-        return False
+def _require_shape(m: Machine, x: Value, data: Value) -> None:
+    for have, want in zip(data.shape, x.shape, strict=True):
+        m.require(ops.apply("eq", have, want), "`data` gives a weight or a leaf another shape", _REMEDY)
+
+
+def _overwrite(m: Machine, x: Value, data: Value, names: tuple[Value, ...]) -> None:
+    """Write the data into `x`, so that no branch or loop hands it on. Only `names` may still reach either memory."""
     m.resizes.add(site_of(m.location))
     ops.write(ops.detach(x), data, tracked=False)
-    for old, names in ((x, (variable.tensor, *variable.tensor.node.operands)), (data, ())):  # type: ignore[union-attr]
-        m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), True, names))
+    for old, allowed in ((x, names), (data, ())):
+        m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), True, allowed))
+
+
+def _may_overwrite(m: Machine, x: Value, data: Value) -> bool:
+    is_apart = _is_own(data) and storage.root(x) is not storage.root(data)
+    return is_apart and site_of(m.location) not in m.plan.missed_resizes
+
+
+def _overwrite_leaf(m: Machine, x: Value, data: Value) -> bool:
+    """For a leaf of this call."""
+    variable = m.training.variables.get(x)
+    if variable is None or not (variable.tensor.made_by(ops.watch) and _is_own(x) and _may_overwrite(m, x, data)):
+        return False
+    _overwrite(m, x, data, (variable.tensor, *variable.tensor.node.operands))  # type: ignore[union-attr]
+    return True
+
+
+def _is_alone(x: torch.Tensor) -> bool:
+    return x.is_contiguous() and private.is_only_user_of_memory(x)
+
+
+def _overwrite_input(m: Machine, x: Value, data: Value) -> bool:
+    """For a tensor from outside, once the other way has been refused. That nothing shares its memory is guarded."""
+    _, source, example = m.outside.by_value[x]
+    is_alike = (data.dtype, data.device, data.rank) == (x.dtype, x.device, x.rank)
+    if not (isinstance(example, torch.Tensor) and is_alike and _may_overwrite(m, x, data)) or x in m.outside.optional:
+        return False
+    m.sets_data = True
+    if not m.plan.overwrites_data:
+        return False
+    is_alone = _is_alone(example)
+    m.outside.guard(source.step(source.path.apply(_is_alone)), Predicate.IS, is_alone, "has other users of its memory")
+    if not is_alone:
+        m.plan.shared_data = source.label
+        return False
+    _require_shape(m, x, data)
+    m.require(ops.has_order(data, order=tuple(range(x.rank))), "`data` gives a weight other strides", _REMEDY)
+    _overwrite(m, x, data, (x,))
     return True
 
 
@@ -131,6 +169,8 @@ def set_data(m: Machine, x: Value, data: Any) -> None:
     if (node := data.made_by(ops.detach)) and node.operands[0] is x:
         return
     data = ops.detach(data)
+    if x in m.outside.by_value and not m.plan.portable and _overwrite_input(m, x, data):
+        return
     if not _has_history(m, x):
         _spoil_readers(m, x)
         become(m, x, data, data)
@@ -138,8 +178,7 @@ def set_data(m: Machine, x: Value, data: Any) -> None:
     wrong = Refusal("`data` is set on a tensor whose gradient would then be wrong", "set it before the tensor is used")
     if (data.dtype, data.device, data.rank) != (x.dtype, x.device, x.rank):
         raise wrong
-    for have, want in zip(data.shape, x.shape, strict=True):
-        m.require(ops.apply("eq", have, want), "`data` gives a tensor that requires grad another shape", _REMEDY)
+    _require_shape(m, x, data)
     if _overwrite_leaf(m, x, data):
         return
     if autograd.records(m) and _is_recorded(m, x):
@@ -230,13 +269,15 @@ def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
         return False  # That part of the capture was taken back.
     flows, old = Flows(module, retired.with_views), retired.mark.operands[0]
     origins = {x for x in flows.origins(old) if x.is_tensor or x in m.outside.by_value}
-    if any(x is not old and x in m.outside.by_value for x in Flows(module).origins(old)):
+    first = m.identities.as_given(old)
+    if any(_outside_tensor(m, x) and m.identities.as_given(x) is not first for x in Flows(module).origins(old)):
         return True
     if name != "main" and not origins <= _made_in(module.functions[name].nodes):
         return True
     return any(
         not x.is_scalar and not origins.isdisjoint(flows.origins(x))
-        for x in set(_later_reads(path)).difference(retired.names)
+        for x in set(_later_reads(path))
+        if m.stand_ins.get(x, x) not in retired.names
     )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import class_of, is_tensor
@@ -48,7 +49,7 @@ def resolved(m: Machine, x: Value) -> Value:
     """The tensor that `x` is on every path, under its first name."""
     if x.made_by(ops.if_, ops.loop) and len(found := origins(x)) == 1 and m.is_visible(only := found.pop()):
         x = only
-    given = m.identities.renamed.get(x, x)
+    given = m.identities.first_name(x)
     return given if given in m.outside.by_value else x
 
 
@@ -113,6 +114,22 @@ def is_leaf(m: Machine, x: Value) -> Any:
     if answer is not False and (x.node is None or passes_on(x.node)):
         raise Refusal(PICKED)
     return ops.apply("not", answer)
+
+
+@builtin(intrinsics.is_plain_data)
+def _is_plain_data(m: Machine, x: Any) -> bool:
+    x = resolved(m, m.concrete(x))
+    if (
+        x in m.outside.by_value
+        or x in m.training.variables
+        or not isinstance(flag := leaves.requires_grad(m, x), Value)
+    ):
+        return False
+    if x.node is None or passes_on(x.node):
+        m.require(ops.apply("not", flag), PICKED, "`detach()` it before it is copied")
+    else:
+        m.emit(lambda: structure.require(ops.apply("not", flag), RuntimeError, "only leaves support deepcopy"))
+    return True
 
 
 def is_parameter(m: Machine, x: Value) -> bool:

@@ -280,7 +280,8 @@ class _Tracer(Bundler):
             and models[0].type.shape == old.type.shape
         ):
             same = Strided(0, shape, self.strided(models[0]).strides)  # That is much less code than a vote.
-            return orders.in_a_format([same], same) if rule == "alike" and old.rank == 4 else same
+            images = [self.strided(x) for x in models if x.rank == 4]
+            return orders.in_a_format(images, same) if rule == "alike" and old.rank == 4 else same
         is_trained = rule == "attention" and len(models) > 3 and ops.requires_grad(self.new[models[3]])
         return orders.following(rule, list(map(self.strided, models)), shape, is_trained)
 

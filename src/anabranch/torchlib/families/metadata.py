@@ -210,11 +210,6 @@ def _in_format(x: Value, memory_format: Any, row_major: Callable[[Value], Value]
     return b.move(row_major(b.move(x, 1, rank - 1)), rank - 1, 1)
 
 
-def formatted(x: Value, memory_format: Any) -> Value:
-    """`x`, or a copy if it is not laid out in that format."""
-    return x if memory_format in (None, torch.preserve_format) else _in_format(x, memory_format, ops.contiguous)
-
-
 def _copied(x: Value, memory_format: Any) -> Value:
     return _in_format(x, memory_format, lambda moved: ops.arranged(moved, rule="like"))
 
@@ -228,13 +223,14 @@ def _suggests(x: Value, memory_format: Any) -> Value:
 
 @define("Tensor.contiguous", view=True)
 def contiguous(x: Value, memory_format: Any = torch.contiguous_format) -> Value:
-    result = formatted(x, memory_format)
+    only(memory_format not in (None, torch.preserve_format))
+    result = _in_format(x, memory_format, ops.contiguous)
     return ops.contiguous(x) if fits_both_formats(x.type.shape) else result
 
 
 @define("clone", view=True)
 def clone(x: Value, *, memory_format: Any = None) -> Value:
-    return ops.clone(formatted(x, memory_format))
+    return ops.clone(x) if memory_format in (None, torch.preserve_format) else _copied(x, memory_format)
 
 
 @define("detach", view=True)

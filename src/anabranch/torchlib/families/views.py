@@ -164,8 +164,8 @@ def expand(x: Value, *sizes: Any, size: Any = None, implicit: bool = False) -> V
     require(len(shape) >= x.rank, "expand: the number of sizes must be greater or equal to the number of dimensions")
     for axis in range(-x.rank, 0):
         shape[axis] = b.where(same(shape[axis], -1), x.size(axis), shape[axis])
-    while x.rank < len(shape) and surely(same(shape[-x.rank - 1], 1)):
-        x = b.unsqueeze(x, 0)  # Such an axis does not get a stride of 0.
+    while x.rank < len(shape) and not all(surely(differ(size, 1)) for size in shape[: len(shape) - x.rank]):
+        x = b.unsqueeze(x, 0)  # A new axis of size 1 does not get a stride of 0.
     return ops.expand(x, *shape)
 
 

@@ -20,12 +20,15 @@ from anabranch.passes.memory.strides.strided import Strided, channels_last
 #   "alike"     The same, unless all models are dense in one of the two formats. Other elementwise results have this.
 #   "filled"    As "like", for a random draw, whose elements are those of the memory, in order.
 #   "unless gaps"  Like the model if that has no gaps or repeats, as a leaf's `.grad` is.
+#   "unless row-major"  Like the model, but with the usual strides if that is row-major, as a copy by NumPy is.
 #   "attention" Like the first of three models if each has a last stride of 1, and no fourth requires grad.
 #   "channels"  Channels-last if any model is, and else row-major.
 #   "clear channels"  The same, but a model that is also row-major counts as that.
 #   "joined"    Channels-last if all models are.
+#   "pairs"     Like a model that has one last axis more or less, for the two parts of complex numbers.
 #   "parted"    Like the tensor that it copies. In eager it is a view of its models, as `refusals` explains.
 #   "kernel"    Whatever an opaque call gives for operands with eager's strides.
+_COMPLEX_VIEWS = {ops.real, ops.imag, ops.conj, ops.to_pairs, ops.from_pairs}
 _LIKE_THE_FIRST = {ops.clone, ops.cast, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
 # For these eager makes a tensor of a Python number, which is then broadcast.
 _WRAP_NUMBERS = {OPS[name] for name in "add sub mul div floordiv mod fmod lt le eq ne and or xor where".split()}
@@ -98,6 +101,8 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
         return "like", [node.operands[2 * node.attrs["outputs"] + node.results.index(result)]]
     if node.op is ops.custom_gradient:
         return "like", [node.operands[node.results.index(result)]]
+    if node.op in _COMPLEX_VIEWS:
+        return "pairs", node.operands
     if node.op in _LIKE_THE_FIRST:
         return "like", node.operands[:1]
     if node.op.elementwise:
@@ -217,16 +222,22 @@ class Layouts(dict[Value, Layout]):
         tried = models = [x for x in models if x in self]
         if rule == "unless gaps":
             rule, tried = "like", [x for x in models if self[x].dense]
+        if rule == "unless row-major":
+            rule, tried = "like", [x for x in models if not self[x].in_order]
         if rule == "kernel" or node.op is ops.gradient:
             is_known, models = False, models if len(shape) > 1 else []
         elif rule == "attention":
             is_known, tried = self.of_attention(models)
+        elif rule == "pairs":
+            is_known = all(self[x].order is not None for x in models)
         elif rule in orders.FORMATS:
             models = [x for x in models if len(_shape(x)) == len(shape)]
             is_known, tried = self.by_format(rule, models)
         else:
             models = self.voters(tried, result)
             is_known, tried = self.have_a_clear_vote(models, result), [x for x in tried if self[x].order is not None]
+            if not is_known and rule == "alike" and len(shape) == 4:  # Each has a say in the format.
+                models += [x for x in node.operands if x in self and x not in models and len(_shape(x)) == 4]
         self.rules[result] = rule, models
         inputs = frozenset().union(*(self[x].inputs for x in models))
         self.drawn |= inputs if rule == "filled" else set()
@@ -291,7 +302,8 @@ class Layouts(dict[Value, Layout]):
             return _layout(sampled, row_major, False, source.inputs)
         if node.op in (ops.reshape, ops.view):
             dense = dense and (source.in_order or node.op is ops.view)
-            return _layout(sampled, row_major if source.in_order else None, dense, source.inputs)
+            is_known = source.in_order and (sampled[-1:] != (1,) or not strides or strides[-1] == 1)
+            return _layout(sampled, row_major if is_known else None, dense, source.inputs)
         if node.op is ops.slice_:
             steps = [step.type.value for step in node.operands[3::3]]
             cuts = {axis for axis in attrs["axes"] if shape[axis] != old[axis]}

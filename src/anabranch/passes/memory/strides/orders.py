@@ -83,6 +83,8 @@ def following(rule: str, models: Sequence[Strided], shape: Sequence[Any], is_tra
     if rule == "attention":
         is_fused = functools.reduce(operator.and_, [equal(x.strides[-1], 1) for x in models[:3]])
         return _either(is_fused & ops.apply("not", is_trained), models[0].dense_like(shape), Strided.dense(shape))
+    if rule == "pairs":
+        models = [Strided(0, [*x.shape, 1][: len(shape)], [*x.strides, 0][: len(shape)]) for x in models]
     made = _voted(models, shape)
     return in_a_format(models, made) if rule == "alike" and all(len(x.shape) == len(shape) for x in models) else made
 

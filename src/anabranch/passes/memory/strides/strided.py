@@ -29,9 +29,9 @@ def _inner_counts(shape: Sequence[Any]) -> list[Any]:
     return [ops.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _for_ones(shape: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
-    """An axis of size 1 has no second element to tell its stride. Eager's spans the next axis."""
-    found, span = list(strides), 1
+def _for_ones(shape: Sequence[Any], strides: Sequence[Any], span: Any = 1) -> list[Any]:
+    """An axis of size 1 has no second element to tell its stride. Eager's spans the next axis, if there is one."""
+    found = list(strides)
     for axis in reversed(range(len(shape))):
         found[axis] = pick(equal(shape[axis], 1), span, found[axis])
         span = found[axis] * shape[axis]
@@ -157,7 +157,7 @@ class Strided:
             pairs = zip(self.shape, shape[added:], strides, strict=True)
             strides = [*[0] * added, *(pick(equal(old, new), stride, 0) for old, new, stride in pairs)]
         elif op in (ops.reshape, ops.view):
-            strides = _for_ones(shape, [self.position(inner) - offset for inner in _inner_counts(shape)])
+            strides = _for_ones(shape, [self.position(inner) - offset for inner in _inner_counts(shape)], *strides[-1:])
         elif op is ops.as_strided:
             offset, strides = (
                 offset + operands[0] * strides[0],
