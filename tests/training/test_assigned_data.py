@@ -116,7 +116,29 @@ def saved_for_the_gradient(layer, x, count):
     return x.grad
 
 
-@pytest.mark.parametrize("function", [kept_before, kept_each_time, shared_with_the_source, saved_for_the_gradient])
+def restored(layer, x, count):
+    old = layer.bias.data
+    for _ in range(count):
+        layer.bias.data = layer.bias.data * 2
+    layer.bias.data = old
+    return layer.bias + 0
+
+
+def source_of_a_gradient(layer, x, count):
+    a, total = x[:2].clone().requires_grad_(), 0
+    for _ in range(count):
+        grown = a.exp()
+        total = total + grown.sum()
+        layer.bias.data = grown
+        layer.bias.data.mul_(2)
+    total.backward()
+    return a.grad
+
+
+@pytest.mark.parametrize(
+    "function",
+    [kept_before, kept_each_time, shared_with_the_source, saved_for_the_gradient, restored, source_of_a_gradient],
+)
 def test_what_could_tell_a_write_from_an_assignment_is_refused(function):
     with pytest.raises(ab.CaptureError):
         ab.jit(function)(nn.Linear(3, 2), torch.ones(3), 20)
@@ -145,3 +167,64 @@ def test_a_perturbation_that_is_drawn_in_place_and_then_assigned():
         return delta.grad
 
     agree(lambda jit: jit(attack)(torch.rand(5)))
+
+
+def test_zeros_that_have_gained_a_history_pass_it_on():
+    def flags(w):
+        total, target = torch.zeros(3), torch.zeros(3)
+        total += w
+        target.copy_(total)
+        return target.requires_grad, torch.zeros(3).uniform_().requires_grad
+
+    assert ab.jit(flags)(torch.ones(3, requires_grad=True)) == (True, False)
+
+
+def test_gradients_that_are_zeroed_in_place_in_some_iterations():
+    def script(jit):
+        layer, optimiser = set_up()
+
+        def accumulates(inputs):
+            for step, x in enumerate(inputs):
+                if not (loss := layer(x).square().sum()).isfinite():
+                    continue
+                loss.backward()
+                if step % 2:
+                    optimiser.step()
+                    optimiser.zero_grad(set_to_none=False)
+
+        jit(accumulates)(torch.stack(batches(5)))
+        return layer.weight.detach(), layer.weight.grad
+
+    agree(script)
+
+
+def restored_leaf(layer, x, count):
+    w = torch.ones(2, requires_grad=True)
+    old = w.data
+    w.data = w.data * 2
+    w.data = old
+    return w + 0
+
+
+def found_by_key(layer, x, count):
+    backup = {p: p.data.clone() for p in layer.parameters()}
+    for p in layer.parameters():
+        p.data = p.data * 2
+    return [backup[p] - p if p in backup else None for p in layer.parameters()]
+
+
+def leaf_no_more(layer, x, count):
+    x[:2] += layer.bias
+    return x.is_leaf
+
+
+def copied_with_its_views(layer, x, count):
+    state = layer.state_dict()
+    copies = copy.deepcopy([state["weight"], layer.weight.detach(), state["weight"][:, 1]])
+    copies[0].zero_()
+    return copies
+
+
+@pytest.mark.parametrize("function", [restored_leaf, found_by_key, leaf_no_more, copied_with_its_views])
+def test_what_tells_tensors_and_memory_apart(function):
+    agree(lambda jit: jit(function)(nn.Linear(3, 2), torch.ones(3), 20))

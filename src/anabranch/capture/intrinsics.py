@@ -53,6 +53,16 @@ def is_plain_data(x: torch.Tensor) -> bool:
     raise RuntimeError("`is_plain_data` has a meaning only under capture")
 
 
+def root_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view or an alias of, or itself."""
+    raise RuntimeError("`root_of` has a meaning only under capture")
+
+
+def viewed_like(root: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The view of `root` that `x` is of its own."""
+    raise RuntimeError("`viewed_like` has a meaning only under capture")
+
+
 def is_whole(x: torch.Tensor) -> bool:
     """Whether `x` is row-major, and not known to be a part of a larger tensor."""
     raise RuntimeError("`is_whole` has a meaning only under capture")

@@ -100,7 +100,8 @@ def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
             return _NO_KEY
     key = hashable(m, key)
     if type(owner) is not Attributes and identity.tensors_in(key):
-        m.identities.look_up(key, possible_keys(m, owner) if m.heap.is_fresh(owner) else ())
+        among = list(possible_keys(m, owner)) if m.heap.is_fresh(owner) else []
+        m.identities.look_up(key := m.identities.as_entered(key, among), among)
     return key
 
 

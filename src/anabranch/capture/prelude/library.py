@@ -350,10 +350,20 @@ def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return data.requires_grad_() if x.requires_grad else data
 
 
-def _copy_of_tensor(x: torch.Tensor) -> torch.Tensor:
-    if intrinsics.is_plain_data(x):
+def _copy_of_data(x: torch.Tensor, memo: Any) -> torch.Tensor:
+    """Views of one tensor become views of one copy. A parameter is copied by itself."""
+    if isinstance(x, torch.nn.Parameter):
         return x.detach().clone()
-    made = leaf_like(x, x.detach().clone())
+    root = intrinsics.root_of(x)
+    if (id(root),) not in memo:
+        memo[id(root),] = root.detach().clone()
+    return intrinsics.viewed_like(memo[id(root),], x).detach()
+
+
+def _copy_of_tensor(x: torch.Tensor, memo: Any) -> torch.Tensor:
+    if intrinsics.is_plain_data(x):
+        return _copy_of_data(x, memo)
+    made = leaf_like(x, _copy_of_data(x, memo))
     if x.requires_grad and not isinstance(x, torch.nn.Parameter):
         if not x.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
@@ -375,7 +385,7 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
-        made: Any = _copy_of_tensor(value)
+        made: Any = _copy_of_tensor(value, memo)
     elif hasattr(type(value), "__deepcopy__"):
         made = value.__deepcopy__(memo)
     elif type(value) is list:

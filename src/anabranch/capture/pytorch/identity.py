@@ -183,8 +183,8 @@ class Identities:
         """The value that a tensor had before `requires_grad_`, `.data =` and their like, on whichever path."""
         if self.renamed and value not in self.renamed and (branch := value.made_by(ops.if_)):
             sides = {self.first_name(side.results[branch.results.index(value)]) for side in branch.regions}
-            if len(sides) == 1 and self._input(only := sides.pop()):
-                return only
+            if len(sides) == 1:
+                return sides.pop()
         return self.renamed.get(value, value)
 
     def identical(self, a: Value, b: Value) -> bool:
@@ -225,6 +225,16 @@ class Identities:
         first = self._keys.setdefault(id(given.example), given)
         self.identical(given.value, first.value)
         return first.value
+
+    def as_entered(self, key: Any, among: Iterable[Any]) -> Any:
+        """The key that is among these, if its tensors had other values when that was entered."""
+
+        def named(part: Any) -> Any:
+            if type(part) is tuple:
+                return tuple(map(named, part))
+            return self.first_name(part) if is_tensor(part) else part
+
+        return {named(other): other for other in among}.get(named(key), key) if self.renamed else key
 
     def look_up(self, key: Any, among: Iterable[Any]) -> None:
         """Hears that a key is looked for among others. `deepcopy` may take one tensor for two without harm."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from anabranch.capture.training.records import Variable
 from anabranch.ir import Node, Region, Value, as_value, ops
 from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.ir.interface.signature import RequiresGrad
+from anabranch.torchlib import storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -37,15 +39,28 @@ def _base(x: Value) -> Value:
 def _tracked_writes(m: Machine) -> list[Node]:
     """The writes so far that may have given a history."""
     regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
-    writes = (node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"])
-    return [node for node in writes if is_differentiable(node.operands[0].type) and not _is_constant(node.operands[1])]
+    writes = [node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"]]
+    changed = {storage.root(node.operands[0]) for node in writes}
+    return [node for node in writes if is_differentiable(node.operands[0].type) and not _writes_numbers(node, changed)]
 
 
-def _is_constant(x: Value) -> bool:
-    """Whether it is made of numbers alone, as by `zero_` or `uniform_`."""
-    while node := x.made_by(ops.arranged, ops.expand, ops.cast):
+def _writes_numbers(write: Node, changed: set[Value]) -> bool:
+    """Whether its own line has just made the value of numbers alone, as `zero_` and `uniform_` do."""
+    x = write.operands[1]
+    while x not in changed and (node := x.made_by(ops.arranged, ops.expand, ops.cast)):
         x = node.operands[0]
-    return x.made_by(ops.full, ops.random) is not None
+    made = x.made_by(ops.full, ops.random)
+    return made is not None and made.location == write.location and x not in changed
+
+
+def may_have_gained_history(m: Machine, x: Value) -> bool:
+    """Through a write in place."""
+    bases = [_base(node.operands[0]) for node in _tracked_writes(m)] if m.plan.tracks_gradients else []
+    return any(base is x or _is_picked(m, base) for base in bases)
+
+
+def _is_picked(m: Machine, root: Value) -> bool:
+    return root not in m.outside.by_value if root.node is None else _hands_on(root.node)
 
 
 def known_requires_grad(m: Machine, x: Value) -> bool | None:
@@ -82,10 +97,7 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
     if not tracks or not seen:
         return False
     roots = {_base(value) for value, _ in seen}
-
-    def is_picked(root: Value) -> bool:
-        return root not in m.outside.by_value if root.node is None else _hands_on(root.node)
-
+    is_picked = functools.partial(_is_picked, m)
     written = (_base(node.operands[0]) for node in _tracked_writes(m))
     if any(root in roots or is_picked(root) or any(map(is_picked, roots)) for root in written):
         return None

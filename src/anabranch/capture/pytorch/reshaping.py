@@ -114,8 +114,16 @@ def _overwrite(m: Machine, x: Value, data: Value, names: tuple[Value, ...]) -> N
         m.identities.retired.append(Retired(m.append(ops.detach, [old], {}, [old.type]), True, allowed))
 
 
+def _may_be_kept(m: Machine, root: Value) -> bool:
+    """Whether a backward pass or Python may still read this memory."""
+    nodes = (node for region, _ in m.scopes for node in region.walk() if node not in m.training.freed)
+    readers = (node for node in nodes if not node.op.view and root in map(storage.root, node.operands))
+    return any(node.op is ops.opaque or any(_has_history(m, y) for y in node.results) for node in readers)
+
+
 def _may_overwrite(m: Machine, x: Value, data: Value) -> bool:
-    is_apart = _is_own(data) and storage.root(x) is not storage.root(data)
+    root = storage.root(data)
+    is_apart = _is_own(data) and storage.root(x) is not root and not _may_be_kept(m, root)
     return is_apart and site_of(m.location) not in m.plan.missed_resizes
 
 
@@ -167,6 +175,7 @@ def set_data(m: Machine, x: Value, data: Any) -> None:
     if not is_tensor(data := m.concrete(data)):
         m.throw(TypeError, "Variable data has to be a tensor")
     if (node := data.made_by(ops.detach)) and node.operands[0] is x:
+        ops.detach(data)  # It counts as a read, in case `x` has been overwritten since.
         return
     data = ops.detach(data)
     if x in m.outside.by_value and not m.plan.portable and _overwrite_input(m, x, data):
@@ -217,6 +226,19 @@ def _keeps_shape(m: Machine, is_same: Any) -> bool:
         return False
     m.require(is_same, _MISSED, _REMEDY)
     return True
+
+
+@builtin(intrinsics.root_of)
+def _root_of(m: Machine, x: Any) -> Value:
+    return storage.root(m.concrete(x))
+
+
+@builtin(intrinsics.viewed_like)
+def _viewed_like(m: Machine, root: Any, x: Any) -> Value:
+    if (node := m.concrete(x).node) is None or not node.op.view:
+        return m.concrete(root)
+    base = _viewed_like(m, root, node.operands[0])
+    return base if node.op in (ops.detach, ops.watch) else node.op(base, *node.operands[1:], **node.attrs)
 
 
 @builtin(intrinsics.is_whole)

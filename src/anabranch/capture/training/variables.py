@@ -104,7 +104,11 @@ def is_leaf(m: Machine, x: Value) -> Any:
     x = resolved(m, x)
     given, variable = m.outside.by_value.get(x), m.training.variables.get(x)
     if given is not None and isinstance(given.example, torch.Tensor):
-        return m.outside.ask(x, "is_leaf", "has another `is_leaf`")
+        was_leaf = m.outside.ask(x, "is_leaf", "has another `is_leaf`")
+        is_open = was_leaf and x not in m.boundary.requires_grad and leaves.may_have_gained_history(m, x)
+        if is_open and not m.outside.ask(x, "requires_grad", "has another `requires_grad`"):
+            return ops.apply("not", ops.requires_grad(x))
+        return was_leaf
     if variable is not None and variable.tensor.made_by(ops.watch) and m.is_visible(variable.tensor):
         data = variable.tensor.node.operands[0]  # type: ignore[union-attr]
         return bool(data.made_by(ops.detach, ops.full)) or sources.is_leaf(m, sources.tape_so_far(m), variable.tensor)

@@ -8,6 +8,7 @@ a *class*, and a class with such a conflict lives in a `Heap`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,6 +65,11 @@ class Aliases:
         while (above := self.parent.get(value, value)) is not value:
             self.parent[value] = value = self.parent.get(above, above)
         return value
+
+    @functools.cached_property
+    def written(self) -> set[Value]:
+        """The classes of all targets of writes."""
+        return {self.class_of(node.operands[0]) for node in self.order if node.op is ops.write}
 
     def is_uncertain(self, node: Node) -> bool:
         return node.op.view and self.layouts.aliases(node) is None

@@ -62,12 +62,14 @@ def check_overlaps(aliases: Aliases, locate: Locate, references: Mapping[Value, 
             structure.require(ops.apply("not", clash), RuntimeError, _BAD_OVERLAP)
 
 
-def is_a_fill(write: Node) -> bool:
+def is_a_fill(aliases: Aliases, write: Node) -> bool:
     """Whether all places get one number, so that it does no harm if some are the same place."""
     value = write.operands[1]
-    while same := value.made_by(ops.arranged, ops.expand):
+    while aliases.class_of(value) not in aliases.written:
+        if not (same := value.made_by(ops.arranged, ops.expand)):
+            return value.made_by(ops.full) is not None
         value = same.operands[0]
-    return value.made_by(ops.full) is not None
+    return False
 
 
 def _may_have_windows(aliases: Aliases, target: Value) -> bool:
@@ -78,7 +80,7 @@ def _may_have_windows(aliases: Aliases, target: Value) -> bool:
 def check_windows(aliases: Aliases, locate: Locate, write: Node) -> None:
     """The graph writes a whole view, in which each window would undo what went to the same places in the others."""
     target = write.operands[0]
-    if target.rank > 1 and not is_a_fill(write) and _may_have_windows(aliases, target):
+    if target.rank > 1 and not is_a_fill(aliases, write) and _may_have_windows(aliases, target):
         cause = "this writes to a view whose elements overlap, as those of `unfold` may"
         message = str(refusal(write, cause, "write to one window at a time, or use `index_add_` or `F.fold`"))
         structure.require(ops.apply("not", locate(target).may_overlap_itself()), CaptureError, message)

@@ -246,7 +246,7 @@ class Purifier(Bundler):
             check_overlaps(self.aliases, self.strided, self.references, node)
             if self.writes_all_of_its_target(node):
                 check_windows(self.aliases, self.strided, node)
-            if first in self.references and not is_a_fill(node):
+            if first in self.references and not is_a_fill(self.aliases, node):
                 self.references[first].require_no_repeats()
             return self.write(node)
         if first is not None and op is ops.has_order:
@@ -301,7 +301,8 @@ class Purifier(Bundler):
             value = ops.keep_history(value, value + ops.floor(self.defined(target)))
         value = self.copied(value)
         cut = target in self.references and ops.known(self.references[target].cut)
-        if tracked and value.dtype.is_float and cut is not False and self.is_read_again(node):
+        may_bring_history = tracked and value.dtype.is_float and not is_a_fill(self.aliases, node)
+        if may_bring_history and cut is not False and self.is_read_again(node):
             gains_history = cut & (self.has_gradients or ops.requires_grad(value))
             cause = (
                 "a tensor that requires grad is written to a detached one, whose memory a branch, loop or list picks"
