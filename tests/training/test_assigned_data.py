@@ -228,3 +228,11 @@ def copied_with_its_views(layer, x, count):
 @pytest.mark.parametrize("function", [restored_leaf, found_by_key, leaf_no_more, copied_with_its_views])
 def test_what_tells_tensors_and_memory_apart(function):
     agree(lambda jit: jit(function)(nn.Linear(3, 2), torch.ones(3), 20))
+
+
+def test_a_deep_copy_of_tensors_that_a_branch_has_picked():
+    def copied(x, y):
+        low, high = (x, y) if x.sum() < y.sum() else (y, x)
+        return copy.deepcopy({"low": low, "high": high})
+
+    agree(lambda jit: jit(copied)(torch.randn(3), torch.randn(3)))

@@ -171,6 +171,7 @@ class Identities:
     def __init__(self, m: Machine) -> None:
         self.m = m
         self.renamed: dict[Value, Value] = {}  # The first value of a tensor that has had new ones since.
+        self._joined: dict[Value, Value] = {}  # The same for results of branches, once it has been asked for.
         self.retired: list[Any] = []  # Where tensors became others in place: see `reshaping`.
         self._answers: dict[tuple[Value, Value], bool] = {}  # What `is` gave for two inputs.
         self._keys: dict[int, Input] = {}  # The inputs that have been hashed, by the id of the example.
@@ -181,11 +182,12 @@ class Identities:
 
     def first_name(self, value: Value) -> Value:
         """The value that a tensor had before `requires_grad_`, `.data =` and their like, on whichever path."""
-        if self.renamed and value not in self.renamed and (branch := value.made_by(ops.if_)):
+        if not self.renamed or value in self.renamed or not (branch := value.made_by(ops.if_)):
+            return self.renamed.get(value, value)
+        if value not in self._joined:
             sides = {self.first_name(side.results[branch.results.index(value)]) for side in branch.regions}
-            if len(sides) == 1:
-                return sides.pop()
-        return self.renamed.get(value, value)
+            self._joined[value] = sides.pop() if len(sides) == 1 else value
+        return self._joined[value]
 
     def identical(self, a: Value, b: Value) -> bool:
         """`a is b`, for two values."""
@@ -238,7 +240,8 @@ class Identities:
 
     def look_up(self, key: Any, among: Iterable[Any]) -> None:
         """Hears that a key is looked for among others. `deepcopy` may take one tensor for two without harm."""
-        if not (wanted := tensors_in(key)) or (type(key) is Address and self.m.frame.code.is_internal):
+        is_address = type(key[0] if type(key) is tuple and len(key) == 1 else key) is Address
+        if not (wanted := tensors_in(key)) or (is_address and self.m.frame.code.is_internal):
             return
         for other in (tensor for each in among for tensor in tensors_in(each)):
             for tensor in wanted:

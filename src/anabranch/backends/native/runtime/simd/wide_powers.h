@@ -1,5 +1,5 @@
-/* Powers, remainders and lgamma of float32, computed in float64. So whatever has an exact result gets it, as 10 ** 2 does.
- * Only wide.h includes this. */
+/* Powers, remainders and lgamma of float32, computed in float64. So whatever has an exact result gets it, as
+ * 10 ** 2 does. Only wide.h includes this. */
 
 /* Horner's rule on pairs of terms, in both halves at once: one long chain of steps would leave the processor idle. */
 AB_INLINE void v_polynomials(half_f64 *x, const f64 *coefficients, int count) {
