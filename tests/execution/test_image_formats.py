@@ -56,6 +56,8 @@ STEPS = [
     lambda x: (x > 0).float(),
     lambda x: torch.where(x > 0, x, 0.0),
     lambda x: x.contiguous(),
+    lambda x: x[:, torch.arange(x.size(1))],
+    lambda x: x.expand(2, -1, -1, -1) if len(x) == 1 else x,
     lambda x: torch.cat([x, x]),
     lambda x: F.pad(x, (1, 1, 1, 1)),
     lambda x: F.max_pool2d(x, 1),
@@ -142,3 +144,10 @@ def test_the_parts_of_a_spectrum_lie_like_it():
         return F.dropout(torch.view_as_real(spectrum)), F.dropout(spectrum.real), torch.rand_like(spectrum.angle())
 
     agrees(dropped, [(torch.randn(2, 64),)])
+
+
+def test_a_batch_of_one_needs_no_code_of_its_own(monkeypatch):
+    compiled, weight = ab.jit(lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w), backend="torch"), torch.rand(4, 3, 3, 3)
+    compiled(photos(2, 3), weight)
+    monkeypatch.setattr("anabranch.execution.executable.variant_module", None)
+    assert compiled(photos(1, 3), weight).stride() == (24, 1, 12, 4)

@@ -74,7 +74,7 @@ class Variants:
         self.source, self.written, self.ordered = source, set(lowered.written), lowered.ordered
         self.inputs = [place for place, param in enumerate(source.main.params) if refers(param)]
         self.dense = {*lowered.written, *lowered.row_major}
-        # A call in which one of these has an axis of size 1 gets a variant that knows it.
+        # A call in which one of these has an axis of size 1, other than its first, gets a variant that knows it.
         self.sized = [p for p, x in enumerate(source.main.params) if lowered.ones_matter and _has_open_sizes(x)]
         self.watched = sorted({*self.dense, *lowered.ordered, *self.sized})
         self.images = [place for place in lowered.ordered if self._rank(place) in (4, 5)]
@@ -92,7 +92,7 @@ class Variants:
                 strided.append(place)
         may_overlap = self.written and not _are_apart(arrays, [inputs[place] for place in self.inputs])
         shared = self._overlapping(arrays, inputs, set()) if may_overlap else set()
-        has_ones = [place for place in self.sized if _ones(inputs[place])]
+        has_ones = [place for place in self.sized if any(_ones(inputs[place]))]
         strided += [place for place in has_ones if place not in strided]
         if not strided and not shared:
             return None

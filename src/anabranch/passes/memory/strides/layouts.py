@@ -121,6 +121,11 @@ def _unexpanded(x: Value) -> Value:
     return x
 
 
+def _may_broadcast(own: Sequence[Any], wanted: Sequence[Any]) -> bool:
+    """Whether a size that is not known to be 1 may turn out to be, and be stretched."""
+    return any(a not in (0, 1, b) and not sizes.less(1, a) for a, b in zip(own[::-1], wanted[::-1], strict=False))
+
+
 def _takes_steps(x: Value) -> bool:
     """The last step of such a slice may reach past the next stride, and eager then takes it for row-major."""
     while node := x.made_by(ops.slice_):
@@ -156,7 +161,8 @@ class Layouts(dict[Value, Layout]):
     def __init__(self, module: Module) -> None:
         self.rules: dict[Value, tuple[str, list[Value]]] = {}  # How each new tensor follows which models.
         self.drawn: set[int] = set()  # The inputs whose order decides that of a random draw, or the choice of a kernel.
-        self.picks_formats = self.permutes_images = False
+        self.ones_matter = False  # Whether a size that turns out to be 1 may change the format of a result.
+        self.doubtful: set[Value] = set()  # Row-major images that such a size may have left with other strides.
         called = {node.attrs["callee"] for node in module.walk() if node.op in CALLS}
         for name, function in module.functions.items():
             for place, param in enumerate(function.params):
@@ -168,20 +174,19 @@ class Layouts(dict[Value, Layout]):
         while any([self.visit(*step) for step in steps]) and repeats:  # noqa: C419
             pass
 
-    @property
-    def ones_matter(self) -> bool:
-        """Whether a size that turns out to be 1 may change the format of a result."""
-        return self.picks_formats and self.permutes_images
-
     def sample(self, x: Value) -> tuple[Ints, Ints]:
-        """The shape and the strides, for a tensor whose order is known."""
+        """The shape and the strides, for a tensor whose order is known. An empty axis has no say in an order."""
         shape, layout = _sample_shape(x), self[x]
-        return shape, layout.strides or tuple(Strided.dense(shape, layout.order).strides)
+        strides = layout.strides or Strided.dense(shape, layout.order).strides
+        return shape, tuple(0 if size == 0 else stride for size, stride in zip(_shape(x), strides, strict=True))
 
     def visit(self, node: Node, passed: list[tuple[Value, Value]]) -> bool:
         changed = False
         if node.op is ops.if_ and (side := self.side_taken(node)):
             passed = [(target, source) for target, source in passed if source in side.results]
+        if self.doubtful and node.op not in (ops.reshape, ops.view):
+            edges = [*passed, *((y, x) for y in node.results for x in node.operands)]
+            self.doubtful.update(y for y, x in edges if x in self.doubtful and len(_shape(y)) in (4, 5))
         for target, source in passed:
             if source in self:
                 is_alike = self[source].strides is None or _sample_shape(source) == _sample_shape(target)
@@ -263,8 +268,7 @@ class Layouts(dict[Value, Layout]):
 
     def have_a_clear_vote(self, voters: list[Value], result: Value) -> bool:
         """An axis that turns out to be broadcast loses its place in the vote."""
-        pairs = (pair for x in voters[:1] for pair in zip(_shape(x)[::-1], _shape(result)[::-1], strict=False))
-        may_yield = any(own not in (1, wanted) and not sizes.less(1, own) for own, wanted in pairs)
+        may_yield = any(_may_broadcast(_shape(x), _shape(result)) for x in voters[:1])
         return all(self[x].in_order if may_yield else self[x].order is not None for x in voters)
 
     def of_attention(self, models: list[Value]) -> tuple[bool, list[Value]]:
@@ -278,8 +282,7 @@ class Layouts(dict[Value, Layout]):
     def by_format(self, rule: str, models: list[Value]) -> tuple[bool, list[Value]]:
         """Whether the format is known, and the models that decide it."""
         known = [x for x in models if self[x].order is not None and (self[x].is_usual or not _takes_steps(x))]
-        self.picks_formats = True
-        self.permutes_images |= not all(self[x].is_usual for x in models)
+        self.ones_matter |= any(x in self.doubtful or not self[x].is_usual for x in models)
         if len(known) == len(models):
             return True, known
         votes = (orders.votes_for_channels_last(rule, Strided(0, *self.sample(x))) for x in known)
@@ -295,7 +298,7 @@ class Layouts(dict[Value, Layout]):
             return source
         if node.op is ops.contiguous:
             is_image = len(shape) in (4, 5)
-            self.permutes_images |= is_image and not source.is_usual
+            self.doubtful.update([] if source.is_usual else node.results)
             inputs = source.inputs if is_image else frozenset()
             return replace(source, inputs=inputs) if source.row_major else _layout(sampled, row_major, True, inputs)
         if node.op in (ops.gather_view, ops.as_strided):
@@ -304,6 +307,8 @@ class Layouts(dict[Value, Layout]):
             dense = dense and (source.in_order or node.op is ops.view)
             is_known = source.in_order and (sampled[-1:] != (1,) or not strides or strides[-1] == 1)
             return _layout(sampled, row_major if is_known else None, dense, source.inputs)
+        if node.op is ops.expand and not source.in_order and _may_broadcast(old, shape):
+            return _layout(sampled, None, False, source.inputs)
         if node.op is ops.slice_:
             steps = [step.type.value for step in node.operands[3::3]]
             cuts = {axis for axis in attrs["axes"] if shape[axis] != old[axis]}

@@ -32,7 +32,7 @@ def _vote(x: Strided, shape: Sequence[Any]) -> list[Any]:
     """The strides of `x`, with zeros where it is broadcast."""
     added = len(shape) - len(x.shape)
     axes = zip(x.shape, shape[added:], x.strides, strict=True)
-    return [0] * added + [pick((own > 1) | equal(size, 1), step, 0) for own, size, step in axes]
+    return [0] * added + [pick((own > 1) | equal(own, size), step, 0) for own, size, step in axes]
 
 
 def _voted(models: Sequence[Strided], shape: Sequence[Any]) -> Strided:
