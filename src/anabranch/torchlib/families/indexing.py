@@ -130,7 +130,8 @@ def _pick(x: Value, indices: Indices) -> Value:
     # The other axes keep their order. An empty axis has no say in it.
     ((axis, index),) = indices.items()
     model = b.unsqueeze(ops.slice_(x, 0, 0, 1, axes=(axis,)), *[axis] * (index.rank - 1))
-    return ops.arranged(b.permute(picked, last), model, rule="like")
+    places = b.unsqueeze(index, *range(axis), *range(axis + index.rank, model.rank))
+    return ops.arranged(b.permute(picked, last), model, places, rule="like")
 
 
 def _without_leading_ones(value: Value, rank: int) -> Value:

@@ -254,6 +254,8 @@ class Layouts(dict[Value, Layout]):
             return replace(self[tried[0]], inputs=inputs | self[tried[0]].inputs)
         samples = tuple(map(self.sample, tried)) if is_known else ()
         rule = "like" if rule == "attention" else rule
+        if not all(self[x].dense for x in tried):  # A sample does not show the gaps, which rule out the special cases.
+            rule = {"alike": "like", "clear channels": "channels"}.get(rule, rule)
         return _layout(shape, _following(rule, samples, shape, depths) if is_known else None, True, inputs)
 
     def voters(self, models: list[Value], result: Value) -> list[Value]:
