@@ -279,3 +279,16 @@ def test_divisors_and_multiples_of_the_lowest_integer():
 
 def test_erfinv_keeps_the_sign_of_zero():
     assert ab.jit(lambda x: x.erfinv())(torch.tensor([-0.0, 0.0]).double()).signbit().tolist() == [True, False]
+
+
+def test_three_derivatives_of_erfinv():
+    def derivatives(function):
+        y = torch.tensor([-0.9999, -0.6, 0.0, 1e-3, 0.3, 0.97], requires_grad=True)
+        found = [function(y)]
+        for _ in range(3):
+            found += torch.autograd.grad(found[-1].sum(), y, create_graph=True)
+        ends = torch.tensor([-1.0, 1.0, 2.0, NAN], requires_grad=True)
+        return found, torch.autograd.grad(function(ends).sum(), ends)
+
+    got, want = derivatives(ab.jit(lambda y: y.erfinv())), derivatives(torch.erfinv)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-6, equal_nan=True)

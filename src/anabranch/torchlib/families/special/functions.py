@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import fixed, is_tensor, real, require
@@ -157,6 +159,19 @@ _ERFINV_FAR = (
 )
 
 
+def _erfinv_around(x: Value, y: Value) -> Value:
+    """Taylor's series at `y`, where the function is `x`, for its first eight derivatives."""
+    step = (y - ops.detach(y)) * ops.exp(x * x) * (_ROOT_PI / 2)
+    total, power, factor = x, step, np.polynomial.Polynomial([1])
+    for order in range(1, 9):
+        total, power = (
+            total + polynomial(x, np.asarray(factor.coef, float).tolist()) * power,
+            power * step / (order + 1),
+        )
+        factor = factor.deriv() + factor * np.polynomial.Polynomial([0, 2 * order])
+    return total
+
+
 @define("erfinv special.erfinv")
 @floating
 def erfinv(y: Value) -> Value:
@@ -165,7 +180,8 @@ def erfinv(y: Value) -> Value:
     w = -ops.log((1 - y) * (1 + y))
     ratio = where(w < 5, polynomial(w - 2.5, _ERFINV_NEAR), polynomial(ops.sqrt(w) - 3, _ERFINV_FAR))
     x = ops.detach(where(w.eq(math.inf), w, ratio) * y)
-    return _with_gradient_of(x, cast(_erfinv(cast(y, DType.float64)), y.dtype))
+    inside = abs(y) < 1
+    return _with_gradient_of(x, _steep_at_ends(_erfinv_around(where(inside, x, 0), where(inside, y, 0)), inside, y))
 
 
 def _ndtri(p: Value) -> Value:
