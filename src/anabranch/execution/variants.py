@@ -11,7 +11,7 @@ from anabranch.execution.lowering import Lowered
 from anabranch.ir import Module, Value
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.flow import refers, tensor_in
-from anabranch.passes.memory.strides.strided import Strided, channels_last
+from anabranch.passes.memory.strides.strided import Strided, channels_last, sorted_axes
 from anabranch.passes.memory.variants import Passed, Variant
 
 
@@ -57,8 +57,7 @@ def _order(arrays: Any, x: Any) -> tuple[int, ...]:
     real = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and strides[axis]]
     if x.ndim > 3 or any(strides[a] < strides[b] for a, b in itertools.pairwise(real)):
         real = [axis for axis in range(x.ndim) if strides[axis]]
-    moved = iter(sorted(real, key=lambda axis: (-strides[axis], -x.shape[axis])))
-    return tuple(next(moved) if axis in real else axis for axis in range(x.ndim))
+    return sorted_axes(x.shape, strides, real)
 
 
 def _has_open_sizes(x: Value) -> bool:
@@ -92,7 +91,7 @@ class Variants:
                 strided.append(place)
         may_overlap = self.written and not _are_apart(arrays, [inputs[place] for place in self.inputs])
         shared = self._overlapping(arrays, inputs, set()) if may_overlap else set()
-        has_ones = [place for place in self.sized if any(_ones(inputs[place]))]
+        has_ones = [place for place in self.sized if any(axis > 0 for axis in _ones(inputs[place]))]
         strided += [place for place in has_ones if place not in strided]
         if not strided and not shared:
             return None

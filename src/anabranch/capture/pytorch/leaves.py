@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -36,12 +35,13 @@ def _base(x: Value) -> Value:
     return x
 
 
-def _tracked_writes(m: Machine) -> list[Node]:
-    """The writes so far that may have given a history."""
+def _written_bases(m: Machine) -> list[Value]:
+    """The tensors that writes so far may have given a history."""
     regions = dict.fromkeys([*m.module.functions.values(), *(region for region, _ in m.scopes)])
     writes = [node for region in regions for node in region.walk() if node.op is ops.write and node.attrs["tracked"]]
     changed = {storage.root(node.operands[0]) for node in writes}
-    return [node for node in writes if is_differentiable(node.operands[0].type) and not _writes_numbers(node, changed)]
+    targets = (node.operands[0] for node in writes if not _writes_numbers(node, changed))
+    return [_base(x) for x in targets if is_differentiable(x.type)]
 
 
 def _writes_numbers(write: Node, changed: set[Value]) -> bool:
@@ -55,8 +55,7 @@ def _writes_numbers(write: Node, changed: set[Value]) -> bool:
 
 def may_have_gained_history(m: Machine, x: Value) -> bool:
     """Through a write in place."""
-    bases = [_base(node.operands[0]) for node in _tracked_writes(m)] if m.plan.tracks_gradients else []
-    return any(base is x or _is_picked(m, base) for base in bases)
+    return m.plan.tracks_gradients and any(base is x or _is_picked(m, base) for base in _written_bases(m))
 
 
 def _is_picked(m: Machine, root: Value) -> bool:
@@ -97,9 +96,8 @@ def known_requires_grad(m: Machine, x: Value) -> bool | None:
     if not tracks or not seen:
         return False
     roots = {_base(value) for value, _ in seen}
-    is_picked = functools.partial(_is_picked, m)
-    written = (_base(node.operands[0]) for node in _tracked_writes(m))
-    if any(root in roots or is_picked(root) or any(map(is_picked, roots)) for root in written):
+    has_picked = any(_is_picked(m, root) for root in roots)
+    if any(has_picked or base in roots or _is_picked(m, base) for base in _written_bases(m)):
         return None
     # What the open loop or function has yet to write reaches its next run.
     here = set(m.region.nodes)

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from anabranch.ir import ListType, Module, Node, TensorType, Type, Value, ops
+from anabranch.ir import ListType, Module, Node, Op, TensorType, Type, Value, ops
+from anabranch.ir.interface.arrays import as_complex, as_pairs
 
 CALLS = {ops.call, ops.checkpoint}
 LIST_OPS = {ops.list_new, ops.list_append, ops.list_set, ops.list_insert, ops.list_delete, ops.list_slice}
 LIST_OPS |= {ops.list_concat, ops.list_get}
+# For each: its name in PyTorch, and how the caller makes the view of a tensor or an array.
+COMPLEX_VIEWS: dict[Op, tuple[str, Callable[[Any], Any]]] = {
+    ops.real: ("torch.real", lambda z: z.real),
+    ops.imag: ("torch.imag", lambda z: z.imag),
+    ops.conj: ("torch.conj", lambda z: z.conj()),
+    ops.to_pairs: ("torch.view_as_real", as_pairs),
+    ops.from_pairs: ("torch.view_as_complex", as_complex),
+}
 
 
 def tensor_in(type_: Type) -> TensorType | None:

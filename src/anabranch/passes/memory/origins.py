@@ -21,9 +21,9 @@ from anabranch.ir.types import loosen
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
-from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
+from anabranch.passes.memory.flow import CALLS, COMPLEX_VIEWS, LIST_OPS, refers, tensor_in, transfers
 from anabranch.passes.memory.heap import map_lists
-from anabranch.passes.memory.refusals import COMPLEX_VIEWS, is_parted, refuse_parted_results
+from anabranch.passes.memory.refusals import is_parted, refuse_parted_results
 from anabranch.passes.memory.strides import orders
 from anabranch.passes.memory.strides.gradients import guard_draw
 from anabranch.passes.memory.strides.layouts import Layout

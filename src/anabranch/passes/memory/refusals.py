@@ -6,23 +6,13 @@ A *parted* tensor is a view in eager and a copy in the graph: `z.real`, or `x.vi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Node, Op, Value, ops
+from anabranch.ir import Node, Value, ops
 from anabranch.ir.explaining import explain
-from anabranch.ir.interface.arrays import as_complex, as_pairs
 from anabranch.passes.memory.aliases import Aliases, Writes
-
-# For each: its name in PyTorch, and how the caller makes the view of a tensor or an array.
-COMPLEX_VIEWS: dict[Op, tuple[str, Callable[[Any], Any]]] = {
-    ops.real: ("torch.real", lambda z: z.real),
-    ops.imag: ("torch.imag", lambda z: z.imag),
-    ops.conj: ("torch.conj", lambda z: z.conj()),
-    ops.to_pairs: ("torch.view_as_real", as_pairs),
-    ops.from_pairs: ("torch.view_as_complex", as_complex),
-}
+from anabranch.passes.memory.flow import COMPLEX_VIEWS
 
 
 def refusal(node: Node, cause: str, remedy: str) -> CaptureError:

@@ -11,7 +11,7 @@ import torch
 from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, Value, ops
 from anabranch.ir.types import fits_both_formats
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import private, storage
+from anabranch.torchlib import private, storage, strides
 from anabranch.torchlib.arguments import (
     Number,
     axis_of,
@@ -202,35 +202,37 @@ def _row_type(x: Value) -> Any:
     return found
 
 
-def _in_format(x: Value, memory_format: Any, row_major: Callable[[Value], Value]) -> Value:
+def _order_of(x: Value, memory_format: Any) -> tuple[int, ...]:
+    """Its axes in that format, from the outermost."""
     if memory_format is torch.contiguous_format:
-        return row_major(x)
+        return tuple(range(x.rank))
     rank = {torch.channels_last: 4, torch.channels_last_3d: 5}[memory_format]
     require(x.rank == rank, f"required rank {rank} tensor to use {memory_format} format")
-    return b.move(row_major(b.move(x, 1, rank - 1)), rank - 1, 1)
+    return (0, *range(2, rank), 1)
 
 
-def _copied(x: Value, memory_format: Any) -> Value:
-    return _in_format(x, memory_format, lambda moved: ops.arranged(moved, rule="like"))
-
-
-def _suggests(x: Value, memory_format: Any) -> Value:
+def _suggests(x: Value, order: tuple[int, ...]) -> Any:
     """Eager's guess of the format, which allows gaps. It shows in a follower of `x` that has no axis of size 1."""
+    if x.rank not in (4, 5):
+        return True
     follower = ops.arranged(ops.full(0, *[2] * x.rank, dtype=x.dtype, device=x.device), x, rule="channels")
-    order = range(x.rank) if memory_format is torch.contiguous_format else (0, *range(2, x.rank), 1)
-    return ops.has_order(follower, order=tuple(order))
+    return ops.has_order(follower, order=order)
 
 
 @define("Tensor.contiguous", view=True)
 def contiguous(x: Value, memory_format: Any = torch.contiguous_format) -> Value:
     only(memory_format not in (None, torch.preserve_format))
-    result = _in_format(x, memory_format, ops.contiguous)
-    return ops.contiguous(x) if fits_both_formats(x.type.shape) else result
+    order = _order_of(x, memory_format)
+    if memory_format is torch.contiguous_format or fits_both_formats(x.type.shape):
+        return ops.contiguous(x)
+    return b.move(ops.contiguous(b.permute(x, order)), x.rank - 1, 1)
 
 
 @define("clone", view=True)
 def clone(x: Value, *, memory_format: Any = None) -> Value:
-    return ops.clone(x) if memory_format in (None, torch.preserve_format) else _copied(x, memory_format)
+    if memory_format in (None, torch.preserve_format):
+        return ops.clone(x)
+    return strides.in_order(x, _order_of(x, memory_format))
 
 
 @define("detach", view=True)
@@ -260,12 +262,9 @@ def to(
     result, copy = as_tensor(x, target, x.device if device is None else to_device(device)), copy or any(flags[1:])
     if memory_format in (None, torch.preserve_format):
         return ops.clone(result) if copy else result
-    if copy or result is not x:
-        return _copied(result, memory_format)
-    if x.rank not in (4, 5):
-        return x if memory_format is torch.contiguous_format else _copied(x, memory_format)
-    has_it = _suggests(x, memory_format)
-    return b.either(has_it, lambda: x, lambda: _copied(x, memory_format))
+    order = _order_of(x, memory_format)
+    stays = result is x and not copy and _suggests(x, order)
+    return b.either(stays, lambda: x, lambda: strides.in_order(result, order))
 
 
 for _name, _dtype in {

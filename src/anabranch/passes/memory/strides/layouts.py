@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anabranch.ir import OPS, Module, Node, Region, Value, ops, sizes
-from anabranch.passes.memory.flow import CALLS, LIST_OPS, refers, tensor_in, transfers
+from anabranch.passes.memory.flow import CALLS, COMPLEX_VIEWS, LIST_OPS, refers, tensor_in, transfers
 from anabranch.passes.memory.strides import orders
-from anabranch.passes.memory.strides.strided import Strided, channels_last
+from anabranch.passes.memory.strides.strided import Strided, channels_last, sorted_axes
 
 # The rules by which a new tensor follows its models. Without one it is row-major.
 #   "like"      The order of the models' axes, as for `clone` or arithmetic that broadcasts. The first has the most say.
@@ -28,7 +28,6 @@ from anabranch.passes.memory.strides.strided import Strided, channels_last
 #   "pairs"     Like a model that has one last axis more or less, for the two parts of complex numbers.
 #   "parted"    Like the tensor that it copies. In eager it is a view of its models, as `refusals` explains.
 #   "kernel"    Whatever an opaque call gives for operands with eager's strides.
-_COMPLEX_VIEWS = {ops.real, ops.imag, ops.conj, ops.to_pairs, ops.from_pairs}
 _LIKE_THE_FIRST = {ops.clone, ops.cast, ops.flip, ops.to_device, ops.update, ops.index_put, ops.bernoulli}
 # For these eager makes a tensor of a Python number, which is then broadcast.
 _WRAP_NUMBERS = {OPS[name] for name in "add sub mul div floordiv mod fmod lt le eq ne and or xor where".split()}
@@ -61,8 +60,7 @@ class Layout:
 def _described(shape: Ints, strides: Ints) -> tuple[Ints, bool, Ints | None]:
     """The order, `is_both` and the strides of a sample's layout. An axis that repeats keeps its row-major place."""
     axes = range(len(shape))
-    moved = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: (-strides[axis], -shape[axis])))
-    order, is_both = tuple(next(moved) if strides[axis] else axis for axis in axes), False
+    order, is_both = sorted_axes(shape, strides, [axis for axis in axes if strides[axis]]), False
     if (real := [axis for axis in order if shape[axis] != 1]) == sorted(real):
         is_both = len(shape) in (4, 5) and Strided(0, shape, strides).is_channels_last()
         order = channels_last(len(shape)) if is_both else tuple(axes)
@@ -101,7 +99,7 @@ def _models(node: Node, result: Value) -> tuple[str, list[Value]]:
         return "like", [node.operands[2 * node.attrs["outputs"] + node.results.index(result)]]
     if node.op is ops.custom_gradient:
         return "like", [node.operands[node.results.index(result)]]
-    if node.op in _COMPLEX_VIEWS:
+    if node.op in COMPLEX_VIEWS:
         return "pairs", node.operands
     if node.op in _LIKE_THE_FIRST:
         return "like", node.operands[:1]

@@ -25,6 +25,12 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def sorted_axes(shape: Sequence[int], strides: Sequence[int], moving: Sequence[int]) -> tuple[int, ...]:
+    """All axes, of which the `moving` ones go from the largest stride to the smallest. The others keep their places."""
+    moved = iter(sorted(moving, key=lambda axis: (-strides[axis], -shape[axis])))
+    return tuple(next(moved) if axis in moving else axis for axis in range(len(shape)))
+
+
 def _inner_counts(shape: Sequence[Any]) -> list[Any]:
     return [ops.product(shape[axis + 1 :]) for axis in range(len(shape))]
 

@@ -164,10 +164,8 @@ def _erfinv_around(x: Value, y: Value) -> Value:
     step = (y - ops.detach(y)) * ops.exp(x * x) * (_ROOT_PI / 2)
     total, power, factor = x, step, np.polynomial.Polynomial([1])
     for order in range(1, 9):
-        total, power = (
-            total + polynomial(x, np.asarray(factor.coef, float).tolist()) * power,
-            power * step / (order + 1),
-        )
+        total = total + polynomial(x, np.asarray(factor.coef, float).tolist()) * power
+        power = power * step / (order + 1)
         factor = factor.deriv() + factor * np.polynomial.Polynomial([0, 2 * order])
     return total
 
