@@ -203,6 +203,12 @@ def test_to_copies_where_eager_guesses_another_format(shape, wanted):
         torch.testing.assert_close((compiled(ours), ours), (raised(theirs), theirs))
 
 
+def test_contiguous_in_the_preserved_format_is_the_tensor_itself():
+    x = torch.ones(2, 3)
+    assert ab.jit(lambda x: x.contiguous(memory_format=torch.preserve_format).add_(1))(x) is x
+    assert x.eq(2).all()
+
+
 def test_spectra():
     def spectra(x):
         return torch.fft.fft(x, dim=1), torch.fft.rfft2(x), torch.fft.ihfftn(x, dim=(0, 2)), torch.fft.irfft(x, 12, 2)

@@ -221,7 +221,8 @@ def _suggests(x: Value, order: tuple[int, ...]) -> Any:
 
 @define("Tensor.contiguous", view=True)
 def contiguous(x: Value, memory_format: Any = torch.contiguous_format) -> Value:
-    only(memory_format not in (None, torch.preserve_format))
+    if memory_format in (None, torch.preserve_format):
+        return x
     order = _order_of(x, memory_format)
     if memory_format is torch.contiguous_format or fits_both_formats(x.type.shape):
         return ops.contiguous(x)
