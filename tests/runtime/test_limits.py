@@ -1,7 +1,7 @@
 """The threads and the memory that a process may take."""
 
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -57,12 +57,23 @@ def test_quotas_of_control_groups(files, expected, tmp_path):
     assert processors.quota(lay_out(files, tmp_path)) == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_large_result_goes_back_to_the_system_when_it_is_dropped():
-    def resident_megabytes():
-        return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) >> 10
+DROPS_A_RESULT = """
+from pathlib import Path
+import torch
+import anabranch as ab
 
-    result = ab.jit(lambda x: x[:, None] + x, backend="native")(torch.ones(9000))
-    before = resident_megabytes()
-    del result
-    assert before - resident_megabytes() > 280
+def resident_megabytes():
+    return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) >> 10
+
+result = ab.jit(lambda x: x[:, None] + x, backend="native")(torch.ones(9000))
+before = resident_megabytes()
+del result
+print(before - resident_megabytes())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_large_result_goes_back_to_the_system_when_it_is_dropped(tmp_path):
+    """In a new process, since `malloc` would reuse and keep any large hole that earlier tests have left."""
+    (script := tmp_path / "drops.py").write_text(DROPS_A_RESULT)
+    assert int(subprocess.check_output([sys.executable, script])) > 280
