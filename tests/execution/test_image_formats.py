@@ -151,3 +151,32 @@ def test_a_batch_of_one_needs_no_code_of_its_own(monkeypatch):
     compiled(photos(2, 3), weight)
     monkeypatch.setattr("anabranch.execution.executable.variant_module", None)
     assert compiled(photos(1, 3), weight).stride() == (24, 1, 12, 4)
+
+
+VOLUMES = {
+    "plain": lambda: torch.nn.Conv3d(2, 4, 3, padding=1),
+    "pointwise": lambda: torch.nn.Conv3d(2, 4, 1),
+    "strided": lambda: torch.nn.Conv3d(2, 4, 1, stride=2),
+    "grouped": lambda: torch.nn.Conv3d(2, 4, 3, groups=2),
+    "wide": lambda: torch.nn.Conv3d(2, 4, (1, 4, 4)),
+    "transposed": lambda: torch.nn.ConvTranspose3d(2, 4, 2, stride=2),
+    "double": lambda: torch.nn.Conv3d(2, 4, 3).double(),
+    "bfloat16": lambda: torch.nn.Conv3d(2, 4, 3).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("kind", VOLUMES)
+def test_a_volume_stays_channels_last_only_with_the_kernel_that_keeps_it(kind):
+    layer = VOLUMES[kind]()
+
+    def encode(video):
+        return F.dropout(layer(video.movedim(-1, -4)), 0.5)
+
+    compiled = ab.jit(encode, backend="torch")
+    for shape in [(1, 4, 5, 6), (2, 4, 5, 6), (16, 4, 5, 6), (1, 110, 100, 5), (4, 5, 6)]:
+        video, results = torch.randn(*shape, 2, dtype=layer.weight.dtype), []
+        for function in (encode, compiled):
+            torch.manual_seed(0)
+            results.append(function(video))
+        assert results[1].stride()[-4:] == results[0].stride()[-4:], shape
+        torch.testing.assert_close(*results, atol=0.05, rtol=0.05)

@@ -237,6 +237,7 @@ def writes_to_what_python_has(x):
 
 
 def writes_to_what_python_took(x):
+    x = x * 2
     for _ in range(len(x)):
         x.add_(1)
         keep(x)
@@ -258,6 +259,30 @@ def test_writes_to_tensors_that_python_shares_are_refused(backend):
             ab.jit(function, backend=backend)(X.clone())
     with torch.no_grad():
         assert ab.jit(writes_that_python_cannot_see, backend=backend)(X).tolist() == [24, 0, 16]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_python_gets_the_very_arguments_and_weights(backend):
+    layer, seen = torch.nn.Linear(3, 1), []
+    optimiser = torch.optim.SGD(layer.parameters(), 0.1)
+
+    @ab.eager
+    def inspect(weight, data, x):
+        seen.append((weight is layer.weight, weight.grad.tolist(), data, x))
+
+    @ab.jit(backend=backend)
+    def step(x):
+        optimiser.zero_grad()
+        layer(x).backward()
+        inspect(layer.weight, layer.weight.data, x)
+        optimiser.step()
+        x.add_(1)
+
+    for _ in range(3):
+        step(x := X.clone())
+        is_weight, gradient, data, argument = seen[-1]
+        assert is_weight and gradient == [X.tolist()] and argument is x
+        assert data.tolist() == layer.weight.tolist() and not data.requires_grad
 
 
 class Tagged(tuple):

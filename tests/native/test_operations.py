@@ -7,6 +7,7 @@ import pytest
 import torch
 from native.graphs import agree, assert_same, build, outcome
 
+import anabranch as ab
 from anabranch.backends import native
 from anabranch.backends import torch as reference
 from anabranch.backends.native.loops import COMPUTE_TYPES
@@ -304,3 +305,15 @@ def test_a_composite_without_a_rule_is_decomposed(monkeypatch):
     for name in ("silu", "softmax"):
         monkeypatch.delitem(RULES, name)
     agree(lambda x: [ops.softmax(ops.silu(x), axis=1, log=False)], [torch.randn(3, 5)], specialised=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_mask_does_not_hide_a_key_that_is_nan(dtype):
+    def attend(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.arange(5)[None] < 3)
+
+    q, k, v = torch.randn(3, 1, 2, 5, 4, dtype=dtype)
+    k[0, 0, 4, 1] = torch.nan
+    found = ab.jit(attend, backend="native")(q, k, v)
+    assert found[0, 0].isnan().all()
+    torch.testing.assert_close(found, attend(q, k, v), equal_nan=True)

@@ -16,7 +16,7 @@ from anabranch.backends import bars
 from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
-from anabranch.capture.builtins.python_calls import OBSERVER
+from anabranch.capture.builtins.python_calls import CALL, Call
 from anabranch.execution import Executable
 from anabranch.execution.entry import Entry
 from anabranch.guards import Checker, native, python
@@ -81,7 +81,7 @@ class JitEntry(Entry):
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        token = OBSERVER.set(lambda: self._observe(args, kwargs)) if self.calls_python else None
+        token = CALL.set(Call(inputs, lambda: self._observe(args, kwargs))) if self.calls_python else None
         execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
             if self._late_reads:
@@ -89,7 +89,7 @@ class JitEntry(Entry):
             return self.run(execute, inputs, objects, {})
         finally:
             if token:
-                OBSERVER.reset(token)
+                CALL.reset(token)
 
     def _execute_with_bars(self, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         with bars.closing():

@@ -77,3 +77,10 @@ def attention_fuses_one_shared_head() -> bool:
     queries = _tensor(1).expand(1, 2, 2, 2).contiguous().transpose(1, 2)
     with torch.autocast("cpu", enabled=False):
         return not torch.nn.functional.scaled_dot_product_attention(queries, keys, keys).is_contiguous()
+
+
+def conv3d_keeps_its_format(dtype: torch.dtype, batch: int, kernel: int) -> bool:
+    """Whether a small channels-last volume gives such a result. It depends on the processor and on the threads."""
+    volumes = torch.ones(batch, 3, 3, 3, 2, dtype=dtype, device="cpu").movedim(-1, 1)
+    with torch.autocast("cpu", enabled=False):
+        return not torch.conv3d(volumes, volumes.new_ones(2, 2, kernel, kernel, kernel)).is_contiguous()

@@ -87,6 +87,8 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         return ops.arranged(x, rule="like")
     if _LIKE_THE_FIRST.fullmatch(name):
         return ops.arranged(x, *(model for model in models[:1] if model is operands[0]), rule="like")
+    if name in ("conv3d", "conv_transpose3d") and x.device == "cpu":
+        return settled(x)  # The definition follows eager's choice of a kernel.
     if found := _KEEPS_CHANNELS_LAST.fullmatch(name):
         spatial = found["pooled"] or found["transposed"]
         is_batch = x.rank == int(spatial) + 2 if spatial else x.rank in (4, 5)

@@ -38,8 +38,15 @@ from anabranch.torchlib.fallback import changed_elements
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-# Set during a compiled call: gives a summary of all that the graph has read from outside.
-OBSERVER: ContextVar[Callable[[], Any] | None] = ContextVar("observer", default=None)
+
+class Call(NamedTuple):
+    """A call under `jit` that is under way."""
+
+    inputs: Sequence[Any]
+    observe: Callable[[], Any]  # Gives a summary of all that the graph has read from outside.
+
+
+CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 class ResultUnknown(BaseException):
@@ -129,11 +136,33 @@ def example_of(m: Machine, leaf: Value) -> Any:
     )
 
 
+class _Input(NamedTuple):
+    position: int
+    is_detached: bool
+
+
+def _as_input(m: Machine, x: Value) -> _Input | None:
+    detach = x.made_by(ops.detach)
+    given = m.outside.by_value.get(detach.operands[0] if detach else x) if x.is_tensor else None
+    return given and _Input([each.value for each in m.outside.inputs].index(given.value), detach is not None)
+
+
+def _callers_tensors(operands: Sequence[Any], inputs: dict[int, _Input]) -> dict[int, torch.Tensor]:
+    """Python gets the very tensor for an input, unless the graph has newer contents for it."""
+    found, under_way = {}, CALL.get()
+    for place, (position, is_detached) in inputs.items() if under_way else ():
+        x, real = operands[place], under_way.inputs[position]  # type: ignore[union-attr]
+        if x.data_ptr() == real.data_ptr() or torch.equal(x, real):
+            found[place] = real.detach() if is_detached else real
+    return found
+
+
 def _runner(
     marked: Marked,
     call: p.Pattern,
     shape: abstract.AbstractValue,
     written: list[int],
+    inputs: dict[int, _Input],
     weights: list[torch.Tensor] | None,
     trains: bool,
     awaited: tuple[type[BaseException], ...],
@@ -141,13 +170,15 @@ def _runner(
     """The last operands stand for the `weights`, which are None where no gradient passes through the call.
 
     It `trains` them unless it is part of a `Program`, whose own weights get no gradient either. A handler
-    around the call waits for the `awaited` errors.
+    around the call waits for the `awaited` errors. The `inputs` are the operands that the caller has too, by place.
     """
     leaves = packing.leaf_types(shape, True)
     match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
 
     def run(*operands: Any, loans: Loans | None, is_differentiated: bool = False) -> list[Any]:
-        found, storages = call_on_copies(operands, bool(loans and loans.written))
+        given = operands[: len(operands) - len(weights or ())]
+        free = {place: each for place, each in inputs.items() if not (is_differentiated and given[place].requires_grad)}
+        found, storages = call_python(given, _callers_tensors(given, free), bool(loans and loans.written))
         found = found if is_differentiated else mapped(torch.detach, found)
         if loans and loans.written:
             _require_unshared(marked, loans, storages, any(x.requires_grad for x in values_in(found, torch.Tensor)))
@@ -155,14 +186,14 @@ def _runner(
             _require_known(marked, weights)
         return found
 
-    def call_on_copies(operands: Sequence[Any], is_watched: bool) -> tuple[list[Any], list[_Storage]]:
-        row = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands[: len(operands) - len(weights or ())]]
+    def call_python(given: Sequence[Any], real: dict[int, Any], is_watched: bool) -> tuple[list[Any], list[_Storage]]:
+        row = [real.get(at) if at in real else x.clone() if torch.is_tensor(x) else x for at, x in enumerate(given)]
         originals = [row[place].detach().clone() for place in written]
         args, kwargs = p.build(call, row)
         lengths = [
             (x, len(x)) for x in (*args, *kwargs.values()) if type(x) in (list, dict, set) and id(x) not in outer
         ]
-        observer = OBSERVER.get()
+        observer = (under_way := CALL.get()) and under_way.observe
         before, wrote_before = observer and observer(), marked.writes
         try:
             with torch.set_grad_enabled(weights is not None):
@@ -190,8 +221,9 @@ def _runner(
             ) from None
         contents = [row[place] for place in written]
         lent = [(place, x) for place, x in enumerate(row) if isinstance(x, torch.Tensor)]
-        lent += [(place, x) for place, value in enumerate(found, len(operands)) for x in values_in(value, torch.Tensor)]
-        storages = [_Storage.of(*each) for each in lent if is_watched and each[1].numel()]
+        results = enumerate(found, len(given) + len(weights or ()))
+        lent += [(place, x) for place, value in results for x in values_in(value, torch.Tensor)]
+        storages = [_Storage.of(place, x, place in real) for place, x in lent if is_watched and x.numel()]
         return [*mapped(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
@@ -204,19 +236,22 @@ class _Storage(NamedTuple):
     place: int
     address: int
     reference: weakref.ref[torch.UntypedStorage]
+    is_real: bool  # It is the caller's, so later writes show in it.
 
     @classmethod
-    def of(cls, place: int, x: torch.Tensor) -> _Storage:
-        return cls(place, x.untyped_storage().data_ptr(), weakref.ref(x.untyped_storage()))
+    def of(cls, place: int, x: torch.Tensor, is_real: bool) -> _Storage:
+        return cls(place, x.untyped_storage().data_ptr(), weakref.ref(x.untyped_storage()), is_real)
 
 
 def _require_unshared(marked: Marked, loans: Loans, storages: list[_Storage], has_history: bool) -> None:
     """A tensor that the graph goes on to write has no other name. A result's history may keep any of them alive."""
-    for place, address, reference in (each for each in storages if each.place in loans.written):
-        if not has_history and reference() is not None:
+    for place, address, reference, is_real in (each for each in storages if each.place in loans.written):
+        may_be_kept = not (has_history or is_real)
+        if may_be_kept and reference() is not None:
             gc.collect()
-        has_twin = any(x.address == address and x.place != place and x.place in loans.needed for x in storages)
-        if has_twin or (not has_history and reference() is not None):
+        others = (x for x in storages if x.place != place and not (is_real and x.is_real))
+        has_twin = any(x.address == address and x.place in loans.needed for x in others)
+        if has_twin or (may_be_kept and reference() is not None):
             how = "returned under a second name" if has_twin else "keeps"
             cause = f"this writes to a tensor that `{marked.name}` {how}"
             raise CaptureError(explain(cause, "clone it, there or before the write", loans.written[place]))
@@ -264,8 +299,10 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     weights = marked.living_weights() if trains else []
     operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
     operands += [tensors.outside_tensor(m, x) for x in weights]
+    inputs = {place: each for place, x in enumerate(leaves) if (each := _as_input(m, x))}
+    inputs = {} if written or m.plan.portable else inputs
     with failures.out_of_reach(m) as awaited:
-        run = _runner(marked, call, shape, written, weights if records else None, trains, awaited)
+        run = _runner(marked, call, shape, written, inputs, weights if records else None, trains, awaited)
         function = PythonCall(run, dict(enumerate(weights, len(leaves))))
         found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True

@@ -198,11 +198,12 @@ def attention(
 
 
 def _weights(q: Value, k: Value, scale: Value, *mask: Value, causal: bool) -> Value:
-    scores, masks = matmul(q, _swap_last(k)) * scale, list(mask)
+    scores = matmul(q, _swap_last(k)) * scale
+    for other in mask:  # Eager adds either kind, so a NaN that is masked stays one.
+        scores = apply("where", other, scores, scores - math.inf) if other.dtype is DType.bool else scores + other
     if causal:
-        masks.append(iota(k.size(-2), device=q.device) <= unsqueeze(iota(q.size(-2), device=q.device), axis=1))
-    for other in masks:
-        scores = apply("where", other, scores, -math.inf) if other.dtype is DType.bool else scores + other
+        seen = iota(k.size(-2), device=q.device) <= unsqueeze(iota(q.size(-2), device=q.device), axis=1)
+        scores = apply("where", seen, scores, -math.inf)
     axis = scores.rank - 1
     if not mask:
         return softmax(scores, axis=axis, log=False)

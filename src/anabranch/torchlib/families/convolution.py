@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.errors import CaptureError
 from anabranch.ir import Value, ops
 from anabranch.torchlib import blocks as b
+from anabranch.torchlib import conventions
 from anabranch.torchlib.arguments import Number, fixed, floats, integers, map_leaves, per_axis, require, same
 from anabranch.torchlib.context import only
+from anabranch.torchlib.convert import to_torch_dtype
 from anabranch.torchlib.registry import define
 
 Ints = tuple[int, ...]
+_LARGE_INPUT = 20480  # PyTorch's threshold, for the product of the first four sizes.
 
 
 def batched(x: Value, space: int, emit: Callable[[Value], Any]) -> Any:
@@ -70,7 +74,30 @@ def _conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilatio
         ]
         x = b.pad(x, dict(enumerate(extra, 2)))
     _require_windows(x, weight, margins, dilation)
-    return ops.conv(x, weight, *biases, stride=stride, padding=margins, dilation=dilation, groups=groups)
+    result = ops.conv(x, weight, *biases, stride=stride, padding=margins, dilation=dilation, groups=groups)
+    return _in_format(result, x, weight, (*stride, *dilation), groups)
+
+
+def _goes_to_onednn(x: Value, weight: Value, steps: Ints, groups: int) -> Any:
+    """PyTorch's choice for a convolution on the CPU. `steps` are the strides and the dilations."""
+    probe = functools.partial(conventions.conv3d_keeps_its_format, to_torch_dtype(x.dtype))
+    if probe(batch=1, kernel=2) or not probe(batch=2, kernel=2):  # The dtype alone decides.
+        return probe(batch=1, kernel=2)
+    batch, (height, width) = x.size(0), weight.shape[-2:]
+    is_worth_threads = (batch >= 16) | (height > 1) | (width > 1) | (max(steps) > 1 or probe(batch=2, kernel=1))
+    is_large = (batch > 1) | ((height > 3) & (width > 3)) | (ops.product(x.shape[:4]) > _LARGE_INPUT) | (groups > 1)
+    return is_worth_threads & is_large
+
+
+def _in_format(result: Value, x: Value, weight: Value, steps: Ints, groups: int, may_use_onednn: bool = True) -> Value:
+    """Of the CPU's kernels for volumes, only oneDNN's keeps them channels-last."""
+    if x.rank != 5 or x.device != "cpu" or not x.dtype.is_float:
+        return result
+    return b.either(
+        may_use_onednn and _goes_to_onednn(x, weight, steps, groups),
+        lambda: ops.arranged(result, x, weight, rule="channels"),
+        lambda: ops.arranged(result, rule="like"),
+    )
 
 
 def _conv_transpose(
@@ -91,7 +118,7 @@ def _conv_transpose(
     ]
     _require_positive(shape)
     # Output padding of a whole stride or more has room for further windows, which add nothing.
-    x = b.pad(
+    padded = b.pad(
         x,
         {
             axis: (0, more // step)
@@ -99,11 +126,13 @@ def _conv_transpose(
             if more >= step
         },
     )
-    result = ops.conv_transpose(x, weight, *shape, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    result = ops.conv_transpose(
+        padded, weight, *shape, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
     for each in biases:
         require(same(each.size(0), groups * outputs), "the bias does not match the weight")
         result = result + b.along(each, 1, x.rank)
-    return result
+    return _in_format(result, x, weight, (*stride, *dilation), groups, may_use_onednn=padded is x)
 
 
 def _require_positive(shape: Sequence[Number]) -> None:

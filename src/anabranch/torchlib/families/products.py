@@ -365,7 +365,7 @@ def scaled_dot_product_attention(
         scores = ops.matmul(q, b.swap(k)) * factor
         visible = (b.positions(scores, q.rank - 1) <= b.positions(scores, q.rank - 2)) | ops.apply("not", is_causal)
         for mask in [*masks, visible]:
-            scores = where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask
+            scores = where(mask, scores, scores - math.inf) if mask.dtype is DType.bool else scores + mask
         blind = b.fold(scores.eq(-math.inf), "all", [q.rank - 1], True)
         weights = where(blind, 0, ops.softmax(where(blind, 0, scores), axis=q.rank - 1, log=False))
         return ops.matmul(random.dropout(weights, dropout_p, True), v)

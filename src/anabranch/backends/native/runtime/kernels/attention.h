@@ -21,7 +21,7 @@ static ab_vec_f32 apply_mask(const ab_attention *a, int64_t at, ab_vec_f32 score
     uint32_t bits = 0;
     for (int i = 0; i < count; i++) bits |= (uint32_t)(((const uint8_t *)a->mask.data)[at + i * step] != 0) << i;
     ab_mask_f32 kept = (((ab_mask_f32){0} + (int32_t)bits) >> ab_lane_numbers_f32() & 1) != 0;
-    return ab_select_f32(kept, scores, ab_splat_f32(-__builtin_inff()));
+    return scores + ab_select_f32(kept, ab_splat_f32(0), ab_splat_f32(-__builtin_inff())); /* A NaN stays one. */
 }
 
 /* Scale and mask a vector of scores where it lies. Lanes past `count` become the lowest. */
