@@ -320,3 +320,55 @@ def test_state_that_a_graph_cannot_hold_is_refused_with_its_line():
 
     with pytest.raises(ab.CaptureError, match=r"test_optimisers.py:\d+"):
         ab.jit(step, backend="torch")(torch.ones(3))
+
+
+def test_a_scheduler_is_made_inside_for_an_outside_optimiser():
+    def script(jit):
+        model = network()
+        optimiser = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        @jit
+        def fit(x, epochs):
+            schedule = optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
+            for _ in range(epochs - 1):
+                optimiser.zero_grad()
+                model(x).square().mean().backward()
+                optimiser.step()
+                schedule.step()
+            return schedule.get_last_lr()
+
+        rates = []
+        for epochs in (3, 5, 4):
+            rates.append(fit(torch.randn(4, 3), epochs))
+            optimiser.step()
+        return rates, optimiser.param_groups[0]["initial_lr"], standing(model)
+
+    agree(script)
+
+
+def test_optimisers_that_begin_late_in_a_loop_need_no_pool():
+    def script(jit):
+        actor, critic = network(), network()
+        adams = optim.Adam(actor.parameters()), optim.Adam(critic.parameters())
+
+        def descend(optimiser, loss):
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+
+        @jit
+        def fit(observations):
+            seen = updates = 0
+            for x in observations:
+                seen += 1
+                if seen < 3:
+                    continue
+                descend(adams[1], critic(x).square().sum())
+                updates += 1
+                if updates % 2 == 0:
+                    descend(adams[0], torch.distributions.Normal(actor(x), 1).rsample().square().sum())
+
+        fit(torch.randn(7, 3))
+        return standing(actor), standing(critic)
+
+    agree(script)

@@ -22,6 +22,7 @@ from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,
+    hooks,
     inference,
     leaves,
     modules,
@@ -110,6 +111,7 @@ class _Attempt:
             value = None if outcome is DEAD else m.resume(outcome)
             if outcome is not DEAD:
                 ambient.end(m, start)
+                hooks.require_removed(m, "the call ends")
             for slot, (owner, _) in list(m.plan.state.items()):
                 m.heap.peek(owner, slot[1])
                 self.outputs.results += m.boundary.leaves(slot) or []

@@ -107,6 +107,11 @@ def require(condition: bool, cause: str) -> None:
         raise RuntimeError(cause)
 
 
+def new_hook_key() -> Any:
+    """A key that no table of hooks has."""
+    raise RuntimeError("`new_hook_key` has a meaning only under capture")
+
+
 def refuse(cause: str) -> Any:
     """Stop the capture."""
     raise RuntimeError(cause)

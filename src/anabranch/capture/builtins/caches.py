@@ -171,7 +171,7 @@ def _is_discarded(m: Machine) -> bool:
 
 def _is_cached(table: dict[Any, Any], key: Any) -> bool:
     """When a call begins. Midway the answer is always no, so that filling the cache counts as no change of an input."""
-    return python_calls.OBSERVER.get() is None and key in table
+    return python_calls.CALL.get() is None and key in table
 
 
 def _fill_unless_cached(m: Machine, function: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> None:

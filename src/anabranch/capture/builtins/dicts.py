@@ -31,7 +31,7 @@ from anabranch.capture.interpreter.values import (
     options_of,
     without,
 )
-from anabranch.capture.pytorch import identity
+from anabranch.capture.pytorch import hooks, identity
 from anabranch.guards import Predicate
 from anabranch.ir import Value, ops
 
@@ -135,6 +135,8 @@ def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
             )
     elif not m.heap.is_fresh(target):
         m.key_order.setdefault(id(target), {})[key] = None
+        if type(key) is hooks.HookKey:
+            return hooks.set_entry(m, target, key, value)
         if identity.tensors_in(name):
             raise Refusal("a tensor that the program computed becomes a key of an outside dict", "use another key")
         was_deleted = m.heap.fields.get(id(target), {}).get(name) is MISSING

@@ -21,7 +21,7 @@ from anabranch.capture.builtins.registry import builtin, inspects
 from anabranch.capture.flow import abstract, failures, packing
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import ITEMS, ORDER, Order, class_of
-from anabranch.capture.pytorch import autograd, functions, tensors  # noqa: F401
+from anabranch.capture.pytorch import autograd, functions, hooks, tensors  # noqa: F401
 from anabranch.capture.pytorch.weights import PythonCall, hidden_leaves
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
@@ -149,9 +149,11 @@ def _as_input(m: Machine, x: Value) -> _Input | None:
 
 def _callers_tensors(operands: Sequence[Any], inputs: dict[int, _Input]) -> dict[int, torch.Tensor]:
     """Python gets the very tensor for an input, unless the graph has newer contents for it."""
-    found, under_way = {}, CALL.get()
-    for place, (position, is_detached) in inputs.items() if under_way else ():
-        x, real = operands[place], under_way.inputs[position]  # type: ignore[union-attr]
+    found: dict[int, torch.Tensor] = {}
+    if (under_way := CALL.get()) is None:
+        return found
+    for place, (position, is_detached) in inputs.items():
+        x, real = operands[place], under_way.inputs[position]
         if x.data_ptr() == real.data_ptr() or torch.equal(x, real):
             found[place] = real.detach() if is_detached else real
     return found
@@ -187,7 +189,7 @@ def _runner(
         return found
 
     def call_python(given: Sequence[Any], real: dict[int, Any], is_watched: bool) -> tuple[list[Any], list[_Storage]]:
-        row = [real.get(at) if at in real else x.clone() if torch.is_tensor(x) else x for at, x in enumerate(given)]
+        row = [real[at] if at in real else x.clone() if torch.is_tensor(x) else x for at, x in enumerate(given)]
         originals = [row[place].detach().clone() for place in written]
         args, kwargs = p.build(call, row)
         lengths = [
@@ -276,6 +278,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
         return p.Const(value)
 
     call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh, others=others)
+    hooks.require_removed(m, f"`{marked.name}` is called")
     discarded = m.activations[-1].discarded
     records = autograd.records(m)
     if records and not (marked.has_recorded or discarded or m.plan.portable):

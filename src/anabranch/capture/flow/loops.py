@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from anabranch.capture.flow import abstract, dropping, exceptions, iteration, packing, pinning
 from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
@@ -392,6 +394,18 @@ def _writes_known_item(node: Node) -> bool:
     return items is not None and len(items.operands) > FEW_ITERATIONS
 
 
+def _grows_a_tuple(m: Machine, carried: AbstractState) -> bool:
+    """Whether the loop carries a tuple of several lengths, which another attempt can hold as one of any length."""
+
+    def count_lengths(shape: abstract.AbstractValue) -> int:
+        return sum(
+            isinstance(x, abstract.Parts) and x.kind in (tuple, torch.Size) for x in abstract.alternatives(shape)
+        )
+
+    parts = (part for shape in carried.values() for part in abstract.walk(shape))
+    return m.grows_tuples and not m.plan.open_tuples and any(count_lengths(part) > 2 for part in parts)
+
+
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
@@ -469,7 +483,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             m.restore(inside if settled else start)
             if settled:
                 break
-            if passes >= (MAX_TUPLE_PASSES if m.grows_tuples and not m.plan.open_tuples else MAX_PASSES):
+            if passes >= MAX_PASSES or (passes >= MAX_TUPLE_PASSES and _grows_a_tuple(m, carried)):
                 raise Refusal(
                     "the structure of a value keeps growing in this loop",
                     "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",

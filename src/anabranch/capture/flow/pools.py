@@ -8,7 +8,9 @@ then a *handle*, whose only field is its row. Many handles may have one row, and
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -131,13 +133,13 @@ class Pools:
             raise Restart
 
     def notice_growth(self, before: AbstractState, after: AbstractState) -> None:
-        """A fixed point is not in sight. Objects of which there are ever more may be the links of a chain."""
-        origin = self.m.heap.origin
-        old, new = ([made for shape in state.values() for made in _objects(shape)] for state in (before, after))
+        """A fixed point is not in sight. Objects of which a value holds ever more may be the links of a chain."""
         if max(map(_generator_depth, after.values())) > MAX_GENERATOR_DEPTH:
             raise Refusal("a generator calls itself to a depth that is known only at run time", "collect in a list")
-        more = Counter(map(origin, new)) - Counter(map(origin, old))
-        growing = [made for made in new if origin(made) in more and origin(made) is not None]
+        origin = self.m.heap.origin
+        old, new = _census(before, origin), _census(after, origin)
+        more = {name for key in old.keys() & new.keys() for name in new[key] - old[key] if name and old[key][name]}
+        growing = [made for shape in after.values() for made in _objects(shape) if origin(made) in more]
         self.request([made for made in growing if not isinstance(made, CONTAINERS)] or growing)
 
     def _is_due(self, value: Any) -> bool:
@@ -196,6 +198,27 @@ def _is_field(key: Any) -> bool:
 def _objects(shape: AbstractValue) -> list[Any]:
     found = (getattr(part, "model", getattr(part, "value", None)) for part in abstract.walk(shape))
     return [made for made in found if made is not None]
+
+
+def _census(state: AbstractState, origin: Callable[[Any], Hashable]) -> dict[Any, Counter[Hashable]]:
+    """How many objects of each origin each value may hold at once. Shared objects are counted together."""
+
+    def count(shape: AbstractValue) -> Counter[Hashable]:
+        match shape:
+            case abstract.Same(value):
+                return Counter([origin(value)])
+            case abstract.Parts(_, parts, model):
+                return sum(map(count, parts), Counter([origin(model)]))
+            case abstract.OneOf(options):
+                return functools.reduce(operator.or_, map(count, options))
+            case abstract.Many(item):
+                return count(item)
+        return Counter()
+
+    found: dict[Any, Counter[Hashable]] = defaultdict(Counter)
+    for key, shape in state.items():
+        found[abstract.Shared if isinstance(key, abstract.Shared) else key] += count(shape)
+    return found
 
 
 def _generator_depth(shape: AbstractValue, outer: tuple[Any, ...] = ()) -> int:

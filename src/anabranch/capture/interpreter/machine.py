@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from anabranch.capture.flow import failures, pinning, pools
 from anabranch.capture.flow.paths import Checkpoint, Paths
-from anabranch.capture.interpreter.heap import Heap
+from anabranch.capture.interpreter.heap import Heap, Slot
 from anabranch.capture.interpreter.signals import (
     EAGER_REMEDY,
     Exhausted,
@@ -62,6 +62,7 @@ class Machine(Paths):
         self.cursors: list[Any] = []  # Of the loops that are open.
         self.memory: dict[Hashable, Any] = {}  # What is known of each loop and function, by place and call path.
         self.key_order: dict[int, dict[Any, None]] = {}  # Keys written to dicts whose order is not tracked by path.
+        self.hooks: dict[Slot, Location | None] = {}  # The entries that the call makes in outside tables of hooks.
         self.identities = Identities(self)
         self.inference: dict[
             Node, bool

@@ -149,6 +149,11 @@ class WatchedStep:
         return type(self.optimiser).step(self.optimiser, *args, **kwargs)
 
 
+def watch_steps(optimiser: Any) -> None:
+    if not hasattr(optimiser.step, private.IS_WATCHED_STEP):
+        optimiser.step = WatchedStep(optimiser)
+
+
 @replaces(*private.CAPTURE_CHECKS)
 def _check_nothing(optimiser: Any) -> None:
     """These concern CUDA graphs."""

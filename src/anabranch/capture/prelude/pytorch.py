@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import replaces
@@ -49,6 +50,15 @@ def _forward_with_hooks(module: Any, args: Any, kwargs: Any, pending: list[int])
         if changed is not None:
             result = changed
     return result
+
+
+@replaces(RemovableHandle.__init__)
+def _new_handle(handle: Any, hooks_dict: Any, *, extra_dict: Any = None) -> None:
+    """Without the weak references, and without the counter that all handles share."""
+    extras = extra_dict if isinstance(extra_dict, list) else [] if extra_dict is None else [extra_dict]
+    handle.id = intrinsics.new_hook_key()
+    handle.hooks_dict_ref = lambda: hooks_dict
+    handle.extra_dict_ref = tuple([lambda table=table: table for table in extras])
 
 
 @replaces(nn.Module.__setattr__)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def _has_hooks(m: Machine, module: nn.Module) -> bool:
     outside, shared = m.outside, [private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES]
-    if any(shared):
+    if any(table or id(table) in m.key_order for table in shared):
         return True
     for table in shared:
         outside.guard(outside.constant(table, "the global hooks of modules"), Predicate.EMPTY)

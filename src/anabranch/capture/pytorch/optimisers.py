@@ -51,8 +51,8 @@ def _wrap_step(m: Machine, optimiser: Any) -> Any:
 
 @builtin(_START_SCHEDULER)
 def _start_scheduler(m: Machine, scheduler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if m.heap.is_fresh(optimiser := m.concrete(optimizer)) and isinstance(optimiser, torch.optim.Optimizer):
-        m.heap.write(optimiser, "step", calls.call(m, prelude.WatchedStep, (optimiser,)))
+    if isinstance(optimiser := m.concrete(optimizer), torch.optim.Optimizer):
+        calls.call(m, prelude.watch_steps, (optimiser,))
     return DECLINED
 
 
