@@ -1,6 +1,6 @@
 """Hooks that a call registers on outside modules and optimisers, and removes again.
 
-Their entries are in the heap alone. They are no state, since a function that the program defines cannot leave the graph.
+Their entries are in the heap alone. They are no state, since a function that the call defines cannot leave the graph.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ def set_entry(m: Machine, table: Any, key: HookKey, value: Any) -> None:
 def require_removed(m: Machine, when: str) -> None:
     """Only the graph knows of these hooks, so none may be left when Python takes over."""
     here = m.location
-    for slot, m.location in m.hooks.items():
+    for slot, location in m.hooks.items():
+        m.location = location
         for condition, value in options_of(m.refine(m.heap.get(slot))):
             if value is not MISSING:
                 cause = f"a hook that is registered here is still in place when {when}"
