@@ -225,16 +225,33 @@ define("fft.ifftshift")(_shift(-1))
 
 
 def _source_places(mode: str, size: Number, before: Number, after: Number, device: str) -> Value:
-    require(size + before + after > 0, "the input is too small for this padding")
     places = ops.iota(size + before + after, device=device) - before
     if mode == "replicate":
         return b.minimum(b.maximum(places, 0), size - 1)
     if mode == "reflect":
-        require((before < size) & (after < size), "Padding size should be less than the corresponding input dimension")
         return size - 1 - abs(size - 1 - abs(places))
-    require((before <= size) & (after <= size), "Padding value causes wrapping around more than once.")
     start = b.maximum(-before, 0)
     return (places - start) % b.maximum(size - start - b.maximum(-after, 0), 1) + start
+
+
+def _extended(x: Value, axis: int, mode: str, before: Number, after: Number) -> Value:
+    """`x` padded along one axis with its own elements. Slices are quicker than a gather, but they cannot also crop."""
+    size = x.size(axis)
+    require(size + before + after > 0, "the input is too small for this padding")
+    if mode == "reflect":
+        require((before < size) & (after < size), "Padding size should be less than the corresponding input dimension")
+    if mode == "circular":
+        require((before <= size) & (after <= size), "Padding value causes wrapping around more than once.")
+    if not surely((before >= 0) & (after >= 0)):
+        return b.take(x, axis, _source_places(mode, size, before, after, x.device), "RuntimeError")
+    if mode == "reflect":
+        ends = [ops.flip(b.narrow(x, axis, *end), axes=(axis,)) for end in ((1, before), (size - 1 - after, after))]
+    elif mode == "circular":
+        ends = [b.narrow(x, axis, size - before, before), b.narrow(x, axis, 0, after)]
+    else:
+        edges = (b.narrow(x, axis, 0, 1), before), (b.narrow(x, axis, size - 1, 1), after)
+        ends = [b.expand(edge, b.replaced(x.shape, axis, count)) for edge, count in edges]
+    return ops.concat(ends[0], x, ends[1], axis=axis)
 
 
 @define("F.pad nn.pad")
@@ -251,7 +268,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
         only((value is None or surely(same(value, 0))) and (x.dtype is not DType.bool or mode == "circular"))
         require(mode == "circular" or x.size(-1 - len(by_axis)) > 0, "only the batch dimension may be empty")
         for axis, (before, after) in by_axis.items():
-            x = b.take(x, axis, _source_places(mode, x.size(axis), before, after, x.device), "RuntimeError")
+            x = _extended(x, axis, mode, before, after)
         return strides.settled(ops.arranged(x, *(images if mode != "circular" else ()), rule="channels"))
     for axis, (before, after) in by_axis.items():
         cut, kept = b.maximum(-before, 0), x.size(axis) + b.minimum(before, 0) + b.minimum(after, 0)

@@ -119,6 +119,18 @@ def kernel_axes(count: int) -> list[Var]:
     return [expressions.axis(f"i{place}") for place in range(count)]
 
 
+def as_affine(x: Tensor) -> tuple[Size, list[Size]] | None:
+    """The first element and the step along each axis, of integers that follow from their place alone, as `arange`'s."""
+    if x.dtype is not DType.int64 or not all(isinstance(part, Lazy) and part.cost <= CHEAP for part in parts(x)):
+        return None
+    axes = kernel_axes(len(x.shape))
+    element = expressions.as_size(Reader()(x, [axis.size for axis in axes]))
+    if expressions.indirect(element):
+        return None
+    first, steps = affine.linear(element, expressions.is_inner)
+    return first, [steps.get(axis, 0) for axis in axes]
+
+
 def filled(value: Expr, shape: Sequence[Size] = ()) -> Lazy:
     return Lazy(value.dtype, tuple(shape), lambda read, index: value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -39,7 +40,8 @@ def _elementwise(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
         low.require(expressions.any_of(apply("not", zero), apply("eq", count, 0)), RuntimeError, "ZeroDivisionError")
     by_bits = name in ("floordiv", "mod") and type(constant) is int and constant.bit_count() == 1
     fast = name in expressions.FAST or by_bits or (name == "pow" and constant in (2, 3))
-    return low.combined(dtype, functools.partial(apply, name), operands, 1 if fast else tensors.SLOW_OPERATION)
+    made = low.combined(dtype, functools.partial(apply, name), operands, 1 if fast else tensors.SLOW_OPERATION)
+    return dataclasses.replace(made, own_cost=0) if tensors.as_affine(made) else made  # An address absorbs it.
 
 
 @rule("relu")

@@ -177,6 +177,23 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
     return made
 
 
+def _extremes(low: Lowering, index: Tensor) -> tuple[Size, Size]:
+    """The least and the greatest of some indices, if there are any."""
+    if 0 in index.shape:
+        return 0, -1
+    if affine.product(index.shape) == 1:
+        return (only := expressions.as_size(low.single(index))), only
+    if (form := tensors.as_affine(index)) is None:
+        if ("bounds", index) not in low.known:
+            low.known["bounds", index] = tuple(map(expressions.as_size, low.fold(index, "min", "max")))
+        return low.known["bounds", index]
+    first, steps = form
+    falls = [min(step, 0) if isinstance(step, int) else low.integer(apply("minimum", step, 0)) for step in steps]
+    rises = [max(step, 0) if isinstance(step, int) else low.integer(apply("maximum", step, 0)) for step in steps]
+    lasts = [size - 1 for size in index.shape]
+    return first + affine.dot(falls, lasts), first + affine.dot(rises, lasts)
+
+
 def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[Tensor]) -> tuple[Index, list[Tensor]]:
     """The shape that indices broadcast to, and the indices, all in range and none negative."""
     kind, wrap = INDEX_ERRORS[node.attrs["error"]], node.attrs["wrap"]
@@ -188,21 +205,20 @@ def _checked_indices(low: Lowering, node: Node, shape: Index, indices: Sequence[
         if not is_single and masked_updates.is_in_range(value, node.operands[0].type.shape[axis]):
             checked.append(index)
             continue
-        if is_single:
-            bounds = [low.single(index)] * 2
-        elif ("bounds", index) in low.known:
-            bounds = low.known["bounds", index]
-        else:
-            bounds = low.known["bounds", index] = low.fold(index, "min", "max") if 0 not in index.shape else []
-        lowest, highest = map(expressions.as_size, bounds) if bounds else (0, -1)
+        (lowest, highest), floor = _extremes(low, index), -length if wrap else 0
         may_be_empty = not isinstance(affine.product(common), int) or 0 in common
         nothing = [apply("eq", expressions.saturating_product(common), 0)] * may_be_empty
-        above, below = apply("le", -length if wrap else 0, lowest), apply("lt", highest, length)
-        low.require(expressions.any_of(above, *nothing), kind, OUT_OF_BOUNDS, lowest, axis, length)
-        low.require(expressions.any_of(below, *nothing), kind, OUT_OF_BOUNDS, highest, axis, length)
+        is_affine = not is_single and tensors.as_affine(index) is not None  # Then the extremes may pass 64 bits.
+        for end, margin, test in (
+            (lowest, lowest - floor, apply("le", floor, lowest)),
+            (highest, length - 1 - highest, apply("lt", highest, length)),
+        ):
+            if not low.ranges.is_natural(margin):
+                fits = expressions.natural(margin) if is_affine else test
+                low.require(expressions.any_of(fits, *nothing), kind, OUT_OF_BOUNDS, end, axis, length)
         if is_single:
             index = tensors.filled(expressions.from_size(low.wrapped(lowest, length) if wrap else lowest), index.shape)
-        elif wrap:
+        elif wrap and not low.ranges.is_natural(lowest):
             index = tensors.mapped(DType.int64, lambda i, n=limit: _from_the_end(i, n), [index])
         checked.append(index)
     return common, checked
@@ -227,6 +243,8 @@ def _index(low: Lowering, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     if affine.product(common) == 1:
         return tensors.view(x, shape, lambda at: pick(Reader(), at))
     x = low.at_most(x, tensors.CHEAP)
+    if all(map(tensors.as_affine, checked)):
+        return tensors.view(x, shape, lambda at: pick(Reader(), at))
     return Lazy(x.dtype, shape, lambda read, at: read(x, pick(read, at)), [x, *checked], 1)
 
 
