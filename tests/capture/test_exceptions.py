@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import agree
@@ -91,3 +92,62 @@ def test_a_long_constant_is_no_overflow_of_the_program():
 
     with pytest.raises(ab.CaptureError, match="more than 64 bits"):
         agree(scale, lambda: [(1,)])(-1)
+
+
+def inverts(matrix):
+    try:
+        return np.linalg.inv(matrix.numpy()).tolist()
+    except np.linalg.LinAlgError:
+        return "singular"
+
+
+def inverts_under_two_handlers(matrix):
+    try:
+        return torch.from_numpy(np.linalg.inv(matrix.numpy()))
+    except (ValueError, RuntimeError):
+        return matrix
+
+
+def inverts_a_tensor(matrix):
+    try:
+        return torch.linalg.tensorinv(matrix, 1)
+    except torch.linalg.LinAlgError:
+        return matrix
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("program", [inverts, inverts_under_two_handlers, inverts_a_tensor])
+def test_a_handler_sees_the_errors_of_an_opaque_call(program, backend):
+    agree(program, lambda: [(torch.eye(2) * 4,), (torch.ones(2, 2),), (torch.eye(3),)], backend)
+
+
+def test_a_handler_sees_a_view_that_the_strides_do_not_allow():
+    convolution, lstm = torch.nn.Conv2d(3, 4, 3), torch.nn.LSTM(3, 4, batch_first=True)
+
+    def program(x):
+        images, sequences = x[:, :3].repeat(2, 5, 1, 1).permute(0, 3, 1, 2), x[:, :3].repeat(2, 1, 1)
+        fits = []
+        for y in (
+            x,
+            x * 2,
+            x.t() == x[None, :, 0],
+            x[:, ::2],
+            x.t().contiguous(),
+            convolution(images),
+            lstm(sequences)[0],
+        ):
+            try:
+                y.view(-1)
+                fits.append(True)
+            except RuntimeError:
+                fits.append(False)
+        return fits
+
+    compiled = ab.jit(program, backend="torch")
+    for x in (torch.randn(4, 5), torch.randn(5, 4).t()):
+        assert compiled(x) == program(x)
+
+
+def test_a_view_fails_on_what_is_computed_from_a_transpose():
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        ab.jit(lambda x: (x.t() * 2).view(-1), backend="torch")(torch.zeros(4, 3))

@@ -1,5 +1,7 @@
 """Stock optimisers inside captured code."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -310,16 +312,37 @@ def test_a_step_that_torch_compile_has_wrapped(monkeypatch):
 
 
 def test_state_that_a_graph_cannot_hold_is_refused_with_its_line():
-    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
-    optimiser = optim.SGD(model.parameters(), 0.1)
+    optimiser = optim.SGD(nn.Linear(3, 1).parameters(), 0.1, momentum=0.9)
 
     def step(x):
-        scaler.scale(model(x).sum()).backward()
-        scaler.step(optimiser)
-        scaler.update()
+        optimiser.on_step = functools.partial(print, x)
 
     with pytest.raises(ab.CaptureError, match=r"test_optimisers.py:\d+"):
         ab.jit(step, backend="torch")(torch.ones(3))
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_gradient_scaler_skips_and_grows(backend):
+    def script(jit):
+        model, scaler = network(), torch.amp.GradScaler("cpu", growth_interval=2)
+        optimiser = optim.Adam(model.parameters(), 0.1)
+
+        @jit
+        def step(x, weight):
+            optimiser.zero_grad()
+            scaler.scale(model(x).square().mean() * weight).backward()
+            scaler.unscale_(optimiser)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimiser)
+            scaler.update()
+
+        seen = []
+        for weight in (1.0, 1.0, float("inf"), 1.0, 1e38, 1.0, 1.0):
+            step(torch.randn(4, 3), weight)
+            seen.append((scaler.state_dict(), [p.detach().clone() for p in model.parameters()]))
+        return seen
+
+    agree(script, backend, captures=4)
 
 
 def test_a_scheduler_is_made_inside_for_an_outside_optimiser():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from c_export.exported import assert_same, build, outputs, run
-from scripts import agree
+from scripts import agree, network, standing
 
 import anabranch as ab
 
@@ -60,3 +60,26 @@ def test_updates_in_place_read_what_was_there_before():
         return [update(*given) for _ in range(2)], given
 
     agree(script, "native")
+
+
+def test_a_state_dict_that_is_kept_without_a_copy_follows_the_weights():
+    def script(jit):
+        model = network()
+        optimiser = torch.optim.SGD(model.parameters(), 0.3)
+
+        @jit
+        def fit(batches):
+            best, lowest = model.state_dict(), 1e9
+            for x in batches:
+                optimiser.zero_grad()
+                loss = model(x).square().mean()
+                loss.backward()
+                optimiser.step()
+                if loss < lowest:
+                    best, lowest = model.state_dict(), loss.item()
+            model.load_state_dict(best)
+            return lowest
+
+        return [fit(torch.randn(count, 4, 3)) for count in (3, 5)], standing(model)
+
+    agree(script)

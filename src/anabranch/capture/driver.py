@@ -267,8 +267,8 @@ def _relax(m: Machine, plan: Plan) -> bool:
     elif lists and not plan.static_lists:
         plan.static_lists = True
         plan.pins += [(None, f"len({found.source.label})", "the program needs the length") for found in lists]
-    elif m.grows_tuples and not plan.open_tuples:
-        plan.open_tuples = True
+    elif m.growing_tuples - plan.open_tuples:
+        plan.open_tuples |= m.growing_tuples
     elif m.rolled and not plan.unroll:
         plan.unroll = True
     elif m.grows_strings and not plan.spells_strings:

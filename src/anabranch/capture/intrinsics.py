@@ -73,6 +73,11 @@ def certainly_same(a: Any, b: Any) -> bool:
     return a is b
 
 
+def has_class(value: Any, classes: tuple[type, ...]) -> bool:
+    """Whether it is of one of these very classes. Under capture, that opens no branch."""
+    return type(value) in classes
+
+
 def address(value: Any) -> int:
     """`id(value)`, for an object that is kept as a key."""
     return id(value)

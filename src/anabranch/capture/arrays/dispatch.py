@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import types
@@ -257,9 +258,9 @@ def _is_array_shape(shape: abstract.AbstractValue) -> bool:
 
 def _holds_arrays(m: Machine, value: Any) -> bool:
     value = m.concrete(value)
-    if type(value) is list and type(found := lists.contents(m, value)) is Rows:
+    if isinstance(value, lists.BOTH) and type(found := lists.contents(m, value)) is Rows:
         return any(map(_is_array_shape, abstract.walk(found.item)))
-    items = lists.static_items(m, value) if type(value) is list else value if type(value) is tuple else ()
+    items = lists.static_items(m, value) if isinstance(value, lists.BOTH) else value if isinstance(value, tuple) else ()
     return type(value) is Array or any(_holds_arrays(m, item) for item in items)
 
 
@@ -270,7 +271,8 @@ def tensor_from(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str
         return MISSING
     data = m.concrete(args[place])
     if type(data) is not Array:
-        flag = kwargs.get("requires_grad", False)
+        flag, args = kwargs.get("requires_grad", False), list(args)
+        args[place] = calls.call(m, list, (data,)) if isinstance(data, collections.deque) else data
         made = foreign.Call(m, function, args, {k: v for k, v in kwargs.items() if k != "requires_grad"}).emit()
         return m.each(made, lambda x: leaves.new_leaf(m, x)) if flag else made
     own = ops.detach(held.tensor(m, data))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 _GUESSES = ((3, 1), (2, 0), (4, 2), (1, 1), (8, 8))  # For sizes, and for ints, that only a run can tell.
 
 
-def _example(m: Machine, type_: Type, size: int, integer: int) -> Any:
+def _example(examples: Mapping[Any, int], type_: Type, size: int, integer: int) -> Any:
     def known(dim: Any, guess: int) -> Any:
         symbols = sizes.symbols(dim) if dim is not None else ()
-        return guess if dim is None else sizes.substitute(dim, {x: m.outside.examples.get(x, guess) for x in symbols})
+        return guess if dim is None else sizes.substitute(dim, {x: examples.get(x, guess) for x in symbols})
 
     if isinstance(type_, ListType):
-        return [_example(m, type_.item, size, integer) for _ in range(size)]
+        return [_example(examples, type_.item, size, integer) for _ in range(size)]
     if not isinstance(type_, TensorType):
         return {int: known(type_.value, integer), float: 0.5, bool: True}[type_.kind]
     shape = [known(dim, size) for dim in type_.shape]
@@ -101,8 +101,9 @@ class Call:
 
     def _try(self) -> None:
         errors = []
-        for guess in _GUESSES:
-            self.row = [_example(self.m, operand.type, *guess) for operand in self.operands]
+        # A size of the example may have to equal one that only a run knows.
+        for examples, guess in itertools.product((self.m.outside.examples, {}), _GUESSES):
+            self.row = [_example(examples, operand.type, *guess) for operand in self.operands]
             self.given = p.build(self.pattern, self.row)
             before = [array.tobytes() for array in _arrays_in(self.row)]
             try:

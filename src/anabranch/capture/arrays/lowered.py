@@ -176,6 +176,8 @@ def set_item(m: Machine, target: Value, key: Any, value: Any) -> bool:
         return False
     source = held.tensor(m, value)
     is_safe = source.dtype is target.dtype or (target.dtype.is_float and not source.dtype.is_complex)
+    if type(value) is int and target.dtype.is_integer:
+        is_safe = np.iinfo(target.dtype.numpy).min <= value <= np.iinfo(target.dtype.numpy).max
     if not is_safe or (source.rank and not found[1]):
         return False
     if not found[1]:

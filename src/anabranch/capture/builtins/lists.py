@@ -8,6 +8,7 @@ object goes into a pool, and the row holds its position there.
 from __future__ import annotations
 
 import collections
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -39,10 +40,10 @@ from anabranch.capture.interpreter.values import (
     Stamp,
     choose,
     class_of,
-    is_tensor,
     options_of,
     put_together,
 )
+from anabranch.capture.plan import site_of
 from anabranch.ir import Value, ops, structure, types
 
 if TYPE_CHECKING:
@@ -91,11 +92,18 @@ def contents(m: Machine, owner: Any) -> Items | Rows:
     return contents(m, row)
 
 
-def resolved(m: Machine, owner: Any) -> Any:
-    """The contents, which may be a choice."""
+def _is_window(m: Machine, value: Any) -> bool:
+    found = m.heap.get((id(value), ITEMS)) if m.heap.is_fresh(value) else None
+    return any(type(option) is Member for _, option in options_of(m.refine(found)))
+
+
+def resolved(m: Machine, owner: Any, conditions: Sequence[Any] = ()) -> Any:
+    """The contents, which may be a choice. The list exists only in runs in which all the conditions hold."""
     found = m.refine(_own(m, owner))
-    has_member = any(type(option) is Member for _, option in options_of(found))
-    return m.operation(lambda: contents(m, owner)) if has_member else found
+    if not any(type(option) is Member for _, option in options_of(found)):
+        return found
+    exists = functools.reduce(functools.partial(ops.apply, "and"), conditions, True)
+    return m.fork(exists, lambda: m.operation(lambda: contents(m, owner)), lambda: DEAD)
 
 
 def _holds_lists(rows: Any) -> bool:
@@ -135,7 +143,7 @@ class _Copier(Describer):
 
     def contents(self, owner: Any) -> dict[Any, Any]:
         found = {key: value for key, value in super().contents(owner).items() if key not in _MARKS}
-        return found | {ITEMS: resolved(self.m, owner)} if ITEMS in found else found
+        return found | {ITEMS: resolved(self.m, owner, self.conditions)} if ITEMS in found else found
 
 
 def _freeze(m: Machine, copied: Iterable[Any]) -> None:
@@ -387,7 +395,9 @@ def _set(m: Machine, owner: Any, key: Any, value: Any) -> Any:
 def append(m: Machine, owner: Any, value: Any) -> None:
     owner = m.boundary.appended_to(owner)
     found = contents(m, owner)
-    if isinstance(found, Items):
+    # A join would make rows of the windows themselves, and not of their contents.
+    needs_rows = len(m.scopes) > 1 and any(_is_window(m, option) for _, option in options_of(m.refine(value)))
+    if isinstance(found, Items) and not needs_rows:
         return store(m, owner, Items(*found.parts, value))
     value = _one_object(m, value)
     store(m, owner, _put(m, found, value, ops.list_append), moves=False)
@@ -543,10 +553,10 @@ def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
         return NotImplemented
     if OpenTuple in (type(owner), type(other)):
         return _joined(m, owner, other)
-    if m.loops and type(owner) is tuple and are_alike([*owner, *other]) and is_tensor([*owner, *other][0]):
-        m.grows_tuples = True
-        if m.plan.open_tuples:
+    if type(owner) is tuple and are_alike([*owner, *other]):
+        if m.loops and site_of(m.location) in m.plan.open_tuples:
             return _open(m, _rows(m, Items(*owner, *other)))
+        loops.note_tuple(m, len(owner) + len(other))
     return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
 
 

@@ -34,12 +34,14 @@ from anabranch.capture.interpreter.values import (
     ITEMS,
     MISSING,
     Attributes,
+    Choice,
     Closure,
     Entity,
     Method,
     Record,
     Status,
     Super,
+    Unknown,
     View,
     class_of,
     is_tensor,
@@ -76,8 +78,16 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
     return isinstance(value, classes)
 
 
-builtin(isinstance)(lambda m, value, classes: _is_instance(m, m.concrete(value), m.concrete(classes)))
+@builtin(isinstance)
+def _isinstance(m: Machine, value: Any, classes: Any) -> Any:
+    classes = m.concrete(classes)
+    if any(type(option) in (Choice, Unknown) for _, option in options_of(m.refine(value))):
+        value = m.concrete(value)
+    return m.satisfies(value, lambda option: _is_instance(m, option, classes))
+
+
 builtin(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
+builtin(intrinsics.has_class)(lambda m, value, classes: m.satisfies(value, lambda x: class_of(x) in classes))
 builtin(intrinsics.certainly_same)(lambda m, a, b: m.identities.certainly_same(m.refine(a), m.refine(b)))
 builtin(intrinsics.require)(lambda m, condition, cause: m.require(operators.truth(m, condition), cause))
 builtin(typing.cast)(lambda m, hint, value: value)

@@ -18,10 +18,12 @@ from anabranch.capture.interpreter.heap import Heap, Slot
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     DEAD,
+    ITEMS,
     MISSING,
     Choice,
     Entity,
     Items,
+    OpenTuple,
     Order,
     Rows,
     Stamp,
@@ -253,6 +255,7 @@ class Describer:
         self.opened: list[Any] = []
         self.pools: dict[Any, None] = {}  # Of the handles that were counted.
         self.root: Hashable = None
+        self.conditions: list[Any] = []  # Of the alternatives around the value at hand.
 
     def contents(self, owner: Any) -> dict[Any, Any]:
         return {key: value for key, value in self.heap.fields[id(owner)].items() if value is not MISSING}
@@ -272,6 +275,8 @@ class Describer:
                 pending += split[1]
             elif row := self.heap.row(value):
                 self.pools[row[0]] = None
+            elif type(value) is OpenTuple:
+                pending += self.contents(value).values()
             elif self.opens(value):
                 self.references[id(value)] += 1
                 if self.references[id(value)] == 1:
@@ -297,8 +302,8 @@ class Describer:
         if value is DEAD:
             return None
         if isinstance(value, Choice):
-            conditions, options = zip(*value.options, strict=True)
-            return OneOf(tuple(self(option, depth + 1) for option in options), conditions)
+            conditions = tuple(when for when, _ in value.options)
+            return OneOf(tuple(self._option(*option, depth + 1) for option in value.options), conditions)
         if isinstance(value, Rows):
             return Many(value.item, value.columns)
         if split := take_apart(value):
@@ -307,9 +312,18 @@ class Describer:
             return Leaf(value.type, value)
         if row := self.heap.row(value):
             return Parts((HANDLE, row[0]), (self(row[1], depth + 1),))
+        if type(value) is OpenTuple:  # Like any tuple, it is only its items.
+            return Parts((OpenTuple, None, (ITEMS,)), (self(self.contents(value)[ITEMS], depth + 1),), value, (ITEMS,))
         if not self.opens(value) or id(value) in self.kept:
             return Same(value)
         return self.names.get(id(value)) or self._object(value, depth)
+
+    def _option(self, condition: Any, value: Any, depth: int) -> AbstractValue:
+        self.conditions.append(condition)
+        try:
+            return self(value, depth)
+        finally:
+            self.conditions.pop()
 
     def _object(self, value: Any, depth: int) -> AbstractValue:
         self.opened.append(value)

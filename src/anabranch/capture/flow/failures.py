@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from anabranch.capture.flow import packing
 from anabranch.capture.flow.paths import Checkpoint, labels, leave
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import DEAD, MISSING, Marker, Status, Unknown, class_of, options_of
@@ -174,19 +176,30 @@ def _kinds(node: Node) -> tuple[Kind, ...]:
     return _KINDS.get(node.op, (RuntimeError,))
 
 
+def _may_fail(nodes: Sequence[Node]) -> list[Node]:
+    """Whether a `view` fits the strides is checked only after capture, when those are known."""
+    return [node for outer in nodes for node in outer.walk() if node.fallible or node.op is ops.view]
+
+
+def _library_errors(m: Machine) -> list[Kind]:
+    """The classes of PyTorch's and NumPy's own that a handler names, such as `LinAlgError`."""
+    named = (kind for handler in m.handlers for kind in getattr(handler, "kinds", ()))
+    return [kind for kind in named if kind.__module__.partition(".")[0] in ("torch", "numpy")]
+
+
 def intercepted(m: Machine, nodes: Sequence[Node]) -> list[Kind]:
     """The ways in which these nodes can fail that the program would notice."""
-    inner = [node for outer in nodes for node in outer.walk() if node.fallible]
-    kinds = [kind for kind in dict.fromkeys(kind for node in inner for kind in _kinds(node)) if is_intercepted(m, kind)]
-    for node in inner:
-        if node.op is not ops.opaque:
-            continue
-        own = [k for handler in m.handlers for k in getattr(handler, "kinds", ()) if k.__module__.startswith("torch")]
-        if own or (node.attrs["effect"] and is_intercepted(m, Exception)):
-            raise Refusal(
-                f"`{node.attrs['name']}` runs outside the graph, which cannot handle its errors", "move the `try`"
-            )
-    return kinds
+    inner = _may_fail(nodes)
+    kinds = [kind for node in inner for kind in _kinds(node)]
+    for node in (node for node in inner if node.op is ops.opaque):
+        kinds += _library_errors(m)
+        if node.attrs["effect"] and (_library_errors(m) or is_intercepted(m, Exception)):
+            raise _out_of_reach(node)
+    return [kind for kind in dict.fromkeys(kinds) if is_intercepted(m, kind)]
+
+
+def _out_of_reach(node: Node) -> Refusal:
+    return Refusal(f"`{node.attrs['name']}` runs outside the graph, which cannot handle its errors", "move the `try`")
 
 
 def _would_last(node: Node) -> bool:
@@ -200,16 +213,27 @@ def _always_fails(region: Region) -> bool:
     return any(node.op is ops.check and ops.known(node.operands[0]) is False for node in region.nodes)
 
 
+def _with_stand_ins(function: Callable[..., Any], stand_ins: dict[Kind, Kind], *operands: Any) -> Any:
+    try:
+        return function(*operands)
+    except tuple(stand_ins) as error:
+        raise next(other for kind, other in stand_ins.items() if isinstance(error, kind)) from error
+
+
 def _tell_apart(nodes: Sequence[Node], kinds: Sequence[Kind]) -> dict[Kind, Kind]:
-    """A probe knows few classes. Make the checks of another, such as `LinAlgError`, raise one that is spare."""
-    inner = [node for outer in nodes for node in outer.walk() if node.fallible]
+    """A probe knows few classes. Make what raises another, such as `LinAlgError`, raise one that is spare."""
+    inner = _may_fail(nodes)
     used = {kind for node in inner for kind in _kinds(node)}
     spare = (kind for kind in ops.PROBED_ERRORS[:-1] if not any(issubclass(other, kind) for other in used))
-    unknown = (kind for kind in kinds if kind not in ops.PROBED_ERRORS)
+    unknown = [kind for kind in kinds if kind not in ops.PROBED_ERRORS]
     stand_ins: dict[Kind, Kind] = dict(zip(unknown, spare, strict=False))
     for node in inner:
         if node.op is ops.check and (kind := stand_ins.get(node.attrs["error"].cls.real)):
             node.operands, node.attrs = node.operands[:1], {"error": error_pattern(kind, ())[0]}
+        elif node.op is ops.opaque and unknown:
+            if len(stand_ins) < len(unknown):
+                raise _out_of_reach(node)
+            node.attrs = node.attrs | {"function": partial(_with_stand_ins, node.attrs["function"], stand_ins)}
     return stand_ins
 
 
@@ -221,15 +245,17 @@ def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[
     stand_ins = _tell_apart(nodes[:stop], kinds)
     code = structure.attempt(Region([], nodes[:stop], []))
 
-    def check(rest: list[Kind]) -> Any:
-        if not rest:
-            return function()
-        number = next(
-            i for i, base in enumerate(ops.PROBED_ERRORS, 1) if issubclass(stand_ins.get(rest[0], rest[0]), base)
-        )
-        return m.fork(code.eq(number), lambda: raise_new(m, _failure(m, rest[0])), lambda: check(rest[1:]))
+    def has_failed_with(kind: Kind) -> Any:
+        bases = enumerate(ops.PROBED_ERRORS, 1)
+        return code.eq(next(number for number, base in bases if issubclass(stand_ins.get(kind, kind), base)))
 
-    return check(kinds)
+    def fail(kind: Kind, *others: Kind) -> Any:
+        is_this = has_failed_with(kind) if others else True
+        return m.fork(is_this, lambda: raise_new(m, _failure(m, kind)), lambda: fail(*others))
+
+    # What `function` gives need not be a value that a join can hold, so it comes after the branch.
+    m.fork(packing.any_of([*map(has_failed_with, kinds)]), lambda: fail(*kinds), lambda: None)
+    return function()
 
 
 def recover(m: Machine, function: Callable[[], Any], kind: Kind, handle: Callable[[Any], Any]) -> Any:

@@ -13,8 +13,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from anabranch.capture.flow import abstract, dropping, exceptions, iteration, packing, pinning
 from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
@@ -22,6 +20,7 @@ from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
 from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Choice, Cursor, Frame, Status, without
+from anabranch.capture.plan import site_of
 from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
 
@@ -32,7 +31,7 @@ FEW_ITERATIONS, SHORT_NODES = 8, 96  # A loop within both of these is unrolled.
 MAX_UNROLLED = 1024  # Iterations that emit nodes.
 MAX_COMPUTED = 20_000  # Iterations that emit none.
 MAX_PEELED_DEPTH = 2
-MAX_TUPLE_PASSES = 5  # A tuple that still grows then is better held as one of run-time length.
+MAX_TUPLE_GROWTH = 2  # In how many passes a tuple may get longer.
 USUAL_PASSES, MAX_PASSES = 3, 24
 
 
@@ -59,6 +58,7 @@ class Loop:
     memory: Memory = field(default_factory=Memory)
     can_unroll: bool = False
     iterations: int | None = None
+    passes: int = 0  # Of its fixed point, so far.
     trial: AbstractState = field(default_factory=dict)  # What the iterations that were taken back left behind.
     params: list[Value] = field(default_factory=list)
     initial: list[Value] = field(default_factory=list)  # What the parameters start as.
@@ -340,7 +340,8 @@ def _remembered(m: Machine, loop: Loop) -> AbstractState:
         return {}
     describer = m.describer(Moment(0, 0))
     describer.count([m.frame, loop.cursor])
-    owners = {m.heap.sites[identity]: identity for identity in describer.references}
+    # Of two that one line has made, as in `rows = [f(row) for row in rows]`, the loop changes the newer.
+    owners = {m.heap.sites[made]: made for made in sorted(describer.references, key=m.heap.born.__getitem__)}
     found: AbstractState = {}
     for (site, key), shape in loop.memory.carried.items():
         if type(site) is int or site in owners:
@@ -394,16 +395,21 @@ def _writes_known_item(node: Node) -> bool:
     return items is not None and len(items.operands) > FEW_ITERATIONS
 
 
-def _grows_a_tuple(m: Machine, carried: AbstractState) -> bool:
-    """Whether the loop carries a tuple of several lengths, which another attempt can hold as one of any length."""
+def _keeps_growing() -> Refusal:
+    return Refusal(
+        "the structure of a value keeps growing in this loop",
+        "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",
+    )
 
-    def count_lengths(shape: abstract.AbstractValue) -> int:
-        return sum(
-            isinstance(x, abstract.Parts) and x.kind in (tuple, torch.Size) for x in abstract.alternatives(shape)
-        )
 
-    parts = (part for shape in carried.values() for part in abstract.walk(shape))
-    return m.grows_tuples and not m.plan.open_tuples and any(count_lengths(part) > 2 for part in parts)
+def note_tuple(m: Machine, length: int) -> None:
+    """Hears of a sum of tuples. If each pass makes it longer, another attempt gives it a run-time length."""
+    longest, passes = m.longest_tuples.get(id(m.location), {}), tuple(loop.passes for loop in m.loops)
+    if length > max(longest.values(), default=0):
+        m.longest_tuples[id(m.location)] = longest = longest | {passes: length}
+        if m.loops and len(longest) > MAX_TUPLE_GROWTH:
+            m.growing_tuples.add(site_of(m.location))
+            raise _keeps_growing()
 
 
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
@@ -437,7 +443,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     m.loops.append(loop)
     try:
         for passes in itertools.count():
-            m.location = location
+            m.location, loop.passes = location, passes
             first = initial()
             carried, guess = widened(first, guess), {}
             layout = _layout(m, carried)
@@ -483,11 +489,8 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
             m.restore(inside if settled else start)
             if settled:
                 break
-            if passes >= MAX_PASSES or (passes >= MAX_TUPLE_PASSES and _grows_a_tuple(m, carried)):
-                raise Refusal(
-                    "the structure of a value keeps growing in this loop",
-                    "keep what grows in a list: a tuple, a dict or a chain of objects has a fixed structure in a graph",
-                )
+            if passes >= MAX_PASSES:
+                raise _keeps_growing()
     finally:
         m.loops.pop()
     loop.can_unroll = False

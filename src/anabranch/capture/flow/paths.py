@@ -70,6 +70,7 @@ class Paths(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.facts: dict[Value, bool] = {}  # In the order in which they were learnt.
+        self.excluded: dict[Value, list[Any]] = {}  # The conditions that are false if this one is true.
         self.open_branches: list[OpenBranch] = []
 
     def unhandled(self, outcome: Any) -> Any:
@@ -105,6 +106,18 @@ class Paths(Builder):
             if name in ("not", "and" if truth else "or"):
                 for operand in condition.node.operands:
                     self.assume(operand, truth != (name == "not"))
+            for other in self.excluded.get(condition, ()) if truth else ():
+                self.assume(other, False)
+
+    def satisfies(self, value: Any, test: Callable[[Any], bool]) -> Any:
+        """Whether the alternative that a value has passes a test. A branch on that learns which are left."""
+        passing, failing = list[Any](), list[Any]()
+        for when, option in options_of(self.refine(value)):
+            (passing if test(option) else failing).append(when)
+        found = packing.any_of(passing) if failing else True
+        if isinstance(found, Value) and len(passing) > 1:
+            self.excluded[found] = failing
+        return found
 
     def refine(self, value: Any) -> Any:
         """`value` without the alternatives that this path excludes."""

@@ -201,7 +201,7 @@ def _objects(shape: AbstractValue) -> list[Any]:
 
 
 def _census(state: AbstractState, origin: Callable[[Any], Hashable]) -> dict[Any, Counter[Hashable]]:
-    """How many objects of each origin each value may hold at once. Shared objects are counted together."""
+    """How many objects of each origin each value may hold at once, or names. Shared ones are counted together."""
 
     def count(shape: AbstractValue) -> Counter[Hashable]:
         match shape:
@@ -210,7 +210,8 @@ def _census(state: AbstractState, origin: Callable[[Any], Hashable]) -> dict[Any
             case abstract.Parts(_, parts, model):
                 return sum(map(count, parts), Counter([origin(model)]))
             case abstract.OneOf(options):
-                return functools.reduce(operator.or_, map(count, options))
+                named = [option for option in options if isinstance(option, abstract.Same)]
+                return functools.reduce(operator.or_, map(count, options), sum(map(count, named), Counter()))
             case abstract.Many(item):
                 return count(item)
         return Counter()

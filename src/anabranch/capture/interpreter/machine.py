@@ -32,8 +32,8 @@ _TAKE_FROZEN = (ops.detach, ops.size, ops.store, ops.gradient, ops.loop)  # They
 # After one of these, an older tensor may have a history.
 _MAY_GIVE_HISTORY = {ops.write, ops.watch, ops.call, ops.checkpoint, ops.custom_gradient, ops.opaque}
 
-# The work of a capture, over all its attempts. A deep model has many weights, and so it gets more.
-MAX_REGIONS, REGIONS_PER_INPUT = 16_000, 100
+# The work of one attempt. A deep model has many weights, and so it gets more. All attempts together get a multiple.
+MAX_REGIONS, REGIONS_PER_INPUT, FULL_ATTEMPTS = 16_000, 100, 3
 _SIMPLIFY = f"nest fewer generators, loops and recursive calls, or {EAGER_REMEDY}"
 
 
@@ -83,7 +83,9 @@ class Machine(Paths):
         self.taken_for_untracked: set[Value] = set()  # Said not to require grad, since the call is under `no_grad`.
         self.forward_variables: list[Value] = []  # Those of the forward-mode transforms that are open.
         self.reentrant = 0  # How many reentrant checkpoints are open.
-        self.grows_tuples = self.grows_strings = False
+        self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
+        self.growing_tuples: set[Site] = set()
+        self.grows_strings = False
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.training = Records()
@@ -94,6 +96,7 @@ class Machine(Paths):
         self.calling: Any = None  # The call expression that was evaluated last.
         self.own_call: Any = None  # The same, in the user's code.
         self.temporaries: set[int] = set()  # Iterators that were made as arguments of the call under way.
+        self._earlier_regions = plan.regions
         self._places: dict[Hashable, Location] = {}
         self._operation: tuple[Checkpoint, list[bool]] | None = None
 
@@ -125,7 +128,8 @@ class Machine(Paths):
             self.horizon = self.heap.births
         self.plan.regions += 1
         self.untracked.clear()  # The region may run again, after a later write.
-        if self.plan.regions > MAX_REGIONS + REGIONS_PER_INPUT * len(self.outside.inputs):
+        most = MAX_REGIONS + REGIONS_PER_INPUT * len(self.outside.inputs)
+        if self.plan.regions > min(self._earlier_regions + most, FULL_ATTEMPTS * most):
             raise Exhausted(f"capture has followed more than {MAX_REGIONS:,} run-time branches and loops", _SIMPLIFY)
         super().enter(region)
 

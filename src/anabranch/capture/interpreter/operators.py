@@ -14,6 +14,7 @@ import torch
 
 from anabranch.capture import intrinsics, prelude
 from anabranch.capture.arrays import dispatch as arrays
+from anabranch.capture.arrays import held
 from anabranch.capture.builtins import numbers, strings, text
 from anabranch.capture.flow import copies
 from anabranch.capture.interpreter import attributes, calls, constants, mixed
@@ -134,6 +135,10 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
     name = BINARY[op]
 
     def apply(left: Any, right: Any) -> Any:
+        if name == "mul" and class_of(right) is str and (is_tensor(left) or held.is_scalar(left)):
+            left, right = right, left
+        if name == "mul" and class_of(left) is str and (is_tensor(right) or held.is_scalar(right)):
+            return _both(m, left, m.operation(lambda: numbers.index(m, right)), apply)
         if arrays.meet(m, left, right, in_place):
             return m.operation(lambda: arrays.operate(m, name, left, right, in_place, apply))
         if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):

@@ -67,13 +67,15 @@ def _hash(key: Any, is_exact: bool) -> int:
     if isinstance(key, (int, float)):
         hashed = (abs(key) % _MODULUS if isinstance(key, int) else _of_float(abs(key))) * (1 - 2 * (key < 0))
         return hashed - (hashed == -1)
+    if key is None:
+        return hash(None)
     if type(key).__hash__ is None:
         raise TypeError(f"unhashable type: '{type(key).__name__}'")
     if isinstance(key, tuple) and type(key).__hash__ is tuple.__hash__:
         return _of_tuple(key, is_exact)
     if isinstance(key, str) and not is_exact:
         return quick_hash(key)
-    if key is not None and type(key).__hash__ is object.__hash__:
+    if type(key).__hash__ is object.__hash__:
         return address(key) >> 4
     if isinstance(key, torch.Tensor):
         refuse("a tensor is hashed among values that are known only at run time")

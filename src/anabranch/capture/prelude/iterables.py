@@ -37,6 +37,8 @@ def collect(iterator: Any) -> list[Any]:
 
 def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
+    if intrinsics.has_class(a, (int, str, tuple)):  # These equal themselves, and `is` would cost a branch.
+        return bool(a == b)
     if isinstance(a, (torch.Tensor, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)
@@ -454,13 +456,16 @@ def transposed(rows: Any, strict: bool = False) -> Any:
     """`zip(*rows)`, for a list of run-time length."""
     if not rows:
         return iter(())
-    if not isinstance(rows[0], (tuple, list, torch.Tensor)):
+    first = rows[0]
+    if first is None:  # A slot of a buffer that has yet to be filled.
+        raise TypeError("'NoneType' object is not iterable")
+    if not isinstance(first, (tuple, list, torch.Tensor)):
         intrinsics.refuse("`zip(*rows)` on a list of run-time length needs rows that are tuples, lists or tensors")
-    width = len(rows[0])
+    width = len(first)
     for row in rows:
         if len(row) != width:
             if strict:
                 raise ValueError("zip() arguments have different lengths")
             width = min(width, len(row))
-    places = [place for place, _ in enumerate(rows[0]) if place < width]
+    places = [place for place, _ in enumerate(first) if place < width]
     return iter([tuple([row[place] for row in rows]) for place in places])

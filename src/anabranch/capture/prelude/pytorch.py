@@ -154,6 +154,17 @@ def _converted(tensors: Any, dtype: torch.dtype, rank: int) -> list[torch.Tensor
     return [y.to(dtype) for x in tensors if (y := intrinsics.of_rank(x, rank)) is not None]
 
 
+def from_mixed_numbers(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor` or its like, whose last argument is a list of ints and floats."""
+    *others, numbers = args
+    ints = [number for number in numbers if isinstance(number, int)]
+    if ints and len(ints) == len(numbers):
+        return function(*others, ints, **kwargs)
+    for number in ints:
+        intrinsics.require(abs(number) <= 2**53, "a list of floats holds an int that is no exact float")
+    return function(*others, [float(number) for number in numbers], **kwargs)
+
+
 def join_unlike(join: Any, dtypes: Any, ranks: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`stack` or `cat`, on one path for each dtype and rank that the result may have."""
     if not tensors:

@@ -37,7 +37,7 @@ from anabranch.capture.interpreter.values import (
 )
 from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
 from anabranch.capture.training import kept_operands, variables
-from anabranch.ir import BOOL, ListType, TensorType, Value, ops
+from anabranch.ir import BOOL, FLOAT, INT, ListType, TensorType, Value, ops
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -86,7 +86,7 @@ def _raise(m: Machine, value: Any, kind: type = OpenTuple) -> Any:
             return ops.known(value)
         return m.heap.new(kind, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
     if type(value) is list:
-        return lists.new(m, [_raise(m, item) for item in value])
+        return lists.new(m, [_raise(m, item, kind) for item in value])
     return put_together(class_of(value), [_raise(m, item) for item in value]) if isinstance(value, tuple) else value
 
 
@@ -115,6 +115,13 @@ def _unlike_tensors(m: Machine, value: Any) -> tuple[tuple[torch.dtype, ...], tu
     return tuple(dict.fromkeys(dtypes)), tuple(sorted({kind.rank for kind in kinds}))
 
 
+def _mixes_numbers(m: Machine, value: Any) -> bool:
+    """Whether this is a list of run-time length that may hold both ints and floats, and nothing else."""
+    found = lists.contents(m, value) if isinstance(value := m.concrete(value), lists.BOTH) else None
+    options = abstract.alternatives(found.item) if type(found) is Rows else ()
+    return {abstract.kind(option) for option in options} == {INT, FLOAT}
+
+
 def _item_shape(type_: Any) -> abstract.AbstractValue:
     if not isinstance(type_, ListType):
         return abstract.Leaf(type_)
@@ -139,6 +146,8 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
             return calls.call(m, prelude.pytorch.join_unlike, (function, *kinds, *args), kwargs)
         if _TAKES_DATA.fullmatch(name) and (made := arrays.tensor_from(m, function, args, kwargs)) is not MISSING:
             return made
+        if _TAKES_DATA.fullmatch(name) and args and _mixes_numbers(m, args[-1]):
+            return calls.call(m, prelude.pytorch.from_mixed_numbers, (function, *args), kwargs)
         if name not in ("__getitem__", "__setitem__") and any(
             type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
         ):

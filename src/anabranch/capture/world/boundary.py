@@ -105,6 +105,9 @@ class Boundary:
         self.changed_held: set[int] = set()  # The ids of the stand-ins for held objects that the program changes.
         self.requires_grad: dict[Value, bool] = {}  # The arguments whose flag it sets, with the flag for the run.
         self.sometimes_leaves: list[Value] = []  # Those of them that require grad on some paths only.
+        if m.plan.has_stale_state:  # It has slots of objects that the program no longer reaches.
+            m.plan.state = {slot: state for slot, state in m.plan.state.items() if slot in m.plan.taken_by_value}
+            m.plan.has_stale_state = False
         count = 0
         for slot, (owner, shape) in m.plan.state.items():
             is_read = slot not in self.unread and type(owner) is not Appended
@@ -304,6 +307,8 @@ class Boundary:
         owner, value = m.heap.objects[slot[0]], m.heap.get(slot)
         described = patterns.Snapshot(m, m.heap.is_fresh)(value)
         old = m.plan.state[slot][1] if slot in m.plan.state else self._first_shape(self.first[slot])
+        if slot not in m.plan.state and self._is_replaced_by_its_like(slot, _general(described)):
+            old = None
         shape = _general(Unifier(1)(old, _general(described)))
         if state is None or _signature(shape) != _signature(state.shape):
             patterns.of_shape(shape, itertools.count())  # What cannot leave the graph is refused at this line.
@@ -318,9 +323,26 @@ class Boundary:
             row += packing.defined([self._assigned(slot)], [BOOL])
         return row if state.order is None else row + packing.defined([self._order(slot)], [INT])
 
+    def _is_replaced_by_its_like(self, slot: Slot, new: AbstractValue) -> bool:
+        """Then the graph takes the slot's object by value. One that knew the very object would serve a single call."""
+        plan, first = self.m.plan, self.first[slot]
+        if type(first) is not type(getattr(new, "model", None)) or first is None or slot in plan.known_by_name:
+            return False
+        if _reader(patterns.of_shape(new, itertools.count()), packing.leaf_types(new, True))(first) is None:
+            return False
+        plan.has_stale_state |= slot not in plan.taken_by_value
+        plan.taken_by_value[slot] = first
+        return True
+
     def guard_identities(self) -> None:
         """The graph was made on the understanding that what it changes has no other names than those it knows."""
-        outside, states = self.m.outside, list(self.state.values())
+        outside, plan, states = self.m.outside, self.m.plan, list(self.state.values())
+        if named_twice := [slot for slot, first in plan.taken_by_value.items() if id(first) in outside.sources]:
+            for slot in named_twice:
+                del plan.taken_by_value[slot]
+                plan.state.pop(slot, None)
+            plan.known_by_name.update(named_twice)
+            raise Restart
         for state in states:
             outside.source(state.target)
             for other, _, _ in list(outside.sources.values()):

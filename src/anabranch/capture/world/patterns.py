@@ -23,12 +23,14 @@ from anabranch.capture.interpreter.values import (
     Array,
     Entity,
     Items,
+    Member,
     Method,
     OpenTuple,
     Order,
     Range,
     Text,
     Unknown,
+    class_of,
 )
 from anabranch.capture.pytorch.identity import Address
 from anabranch.ir import Value, ops
@@ -47,13 +49,14 @@ class Snapshot(Describer):
         self.spreads = False  # Whether a dict with run-time keys is described, by lists.
         self.numbers = False  # Whether the serial numbers of objects are described.
         self.identities: Mapping[int, int] = {}  # Of the objects that must stay one, by id.
+        self.reads_windows = True  # Whether an inner list is described by its row, and not by the list around it.
         self.open_pools: list[pools.Pool] = []
 
     def __call__(self, value: Any, depth: int = 0) -> AbstractValue:
         from anabranch.capture.builtins import lists
 
         if type(value := self.refine(value)) is OpenTuple and self.spreads:
-            items = self.m.heap.new(list, {ITEMS: lists.resolved(self.m, value)})
+            items = self.m.heap.new(list, {ITEMS: lists.resolved(self.m, value, self.conditions)})
             return abstract.Parts(OpenTuple, (self(items, depth),))
         if type(value) is OpenTuple:  # The results of a `Program` have a fixed structure, so its length is pinned.
             value = self.m.operation(functools.partial(lists.static_items, self.m, value))
@@ -120,7 +123,9 @@ class Snapshot(Describer):
             found |= {(key,): m.heap.read(owner, (key,)) for key in keys}
             found[ORDER] = m.heap.read(owner, ORDER) if m.heap.is_fresh(owner) else Order(tuple(keys))
         elif isinstance(owner, CONTAINERS):
-            found[ITEMS] = lists.resolved(m, owner)
+            found[ITEMS] = (
+                lists.resolved(m, owner, self.conditions) if self.reads_windows else m.heap.read(owner, ITEMS)
+            )
         for cls, name in ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory")):
             if self.spreads and isinstance(owner, cls):
                 found[name] = m.heap.read(owner, name)
@@ -137,6 +142,7 @@ def count_references(m: Machine, values: list[Any], opens: Callable[[Any], bool]
     """How often these values reach each object that `opens` picks, by id. A graph list may hold one many times."""
     snapshot = Snapshot(m, opens)
     snapshot.spreads = True
+    snapshot.reads_windows = False
     snapshot.count(list(values))
     pools.reached(snapshot)
     return snapshot.references + collections.Counter(list(snapshot.kept))
@@ -236,6 +242,8 @@ def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
         return p.Object(p.ClassRef.of(kind[1]), tuple(parts))
     if kind[0] in (Items, Range):
         return p.sequence(list if kind[0] is Items else range, parts)
+    if kind[0] is Member:
+        raise Refusal("a list of run-time length leaves the graph, and holds rows of another", "copy them with `list`")
     raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")
 
 
@@ -258,8 +266,9 @@ def _object(model: Any, fields: dict[Any, p.Pattern], spreads: bool) -> p.Patter
         raise _has_run_time_keys()
     if cls is list:
         return fields[ITEMS]
-    has_setting = isinstance(model, collections.defaultdict) or "maxlen" in fields
-    if isinstance(model, (functools.partial, Entity)) or (has_setting and not spreads):
+    if cls is OpenTuple and spreads:
+        return p.Object(p.OPEN_TUPLE, (fields[ITEMS],))
+    if isinstance(model, (functools.partial, Entity)):
         raise Refusal(f"a `{cls.__name__}` that the program made cannot leave the graph", "use a plain list or dict")
     given = fields.pop("args", None) if isinstance(model, BaseException) else fields.get(ITEMS)
     names = [key for key in fields if type(key) is str and key not in (*CHAIN, "__traceback__")]
@@ -268,10 +277,12 @@ def _object(model: Any, fields: dict[Any, p.Pattern], spreads: bool) -> p.Patter
 
     def with_items(items: Any) -> p.Pattern:
         is_open_set = isinstance(model, set) and isinstance(items, p.Repeated)
-        if spreads and (is_open_set or isinstance(model, collections.deque)):
+        if (spreads and is_open_set) or (isinstance(model, collections.deque) and "maxlen" in fields):
             return p.Object(p.ClassRef.of(cls), (items,), attributes)
         if isinstance(items, p.Repeated):
-            raise Refusal(f"a `{cls.__name__}` of run-time length cannot leave the graph", "turn it into a list")
+            raise Refusal(
+                f"a `{class_of(model).__name__}` of run-time length cannot leave the graph", "turn it into a list"
+            )
         return p.Object(p.ClassRef.of(cls), items.items if items else (), attributes)
 
     def with_entries(order: Any) -> p.Pattern:

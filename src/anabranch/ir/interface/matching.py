@@ -11,7 +11,7 @@ import operator
 import reprlib
 import sys
 from collections.abc import Callable, Sequence
-from types import MemberDescriptorType, MethodType, SimpleNamespace
+from types import GetSetDescriptorType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -205,7 +205,7 @@ def _is_instance(value: Any, ref: ClassRef) -> bool:
 def _attribute(value: Any, name: str) -> Any:
     """An instance attribute, read without running any code of the class."""
     slot = getattr(type(value), name, None)
-    if isinstance(slot, MemberDescriptorType):
+    if isinstance(slot, (MemberDescriptorType, GetSetDescriptorType)):
         try:
             return slot.__get__(value)
         except AttributeError:
@@ -344,11 +344,12 @@ class _Compiler:
         contents = self.entries(pattern.items) if issubclass(base, dict) else self.items(pattern.items)
         attributes = [(name, self.compile(value)) for name, value in pattern.attributes]
         names = {name for name, _ in attributes}
+        has_one_list = base is collections.deque and "maxlen" in names
 
         def match(value: Any, row: Any) -> None:
             if not _is_instance(value, ref):
                 raise Mismatch(f"is {describe(value)}, not of type {ref.name}")
-            contents(_items(value, base), row)
+            contents([_items(value, base)] if has_one_list else _items(value, base), row)
             for name, attribute in attributes:
                 try:
                     attribute(_attribute(value, name), row)

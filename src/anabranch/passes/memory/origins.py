@@ -22,11 +22,11 @@ from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.aliases import MARKS, Aliases, closure
 from anabranch.passes.memory.bundles import Bundler, lifted
 from anabranch.passes.memory.flow import CALLS, COMPLEX_VIEWS, LIST_OPS, refers, tensor_in, transfers
-from anabranch.passes.memory.heap import map_lists
+from anabranch.passes.memory.heap import BAD_VIEW, map_lists
 from anabranch.passes.memory.refusals import is_parted, refuse_parted_results
 from anabranch.passes.memory.strides import orders
 from anabranch.passes.memory.strides.gradients import guard_draw
-from anabranch.passes.memory.strides.layouts import Layout
+from anabranch.passes.memory.strides.layouts import Layout, only_splits
 from anabranch.passes.memory.strides.restrided import Restrided
 from anabranch.passes.memory.strides.strided import Strided, equal, pick
 from anabranch.passes.simplify import PASS_THROUGH
@@ -77,9 +77,17 @@ def _keeps_flag_if_view(node: Node) -> bool:
     return node.op in (ops.reshape, ops.contiguous) and keeps_flag(node.operands[0].node)
 
 
+def _probed_views(aliases: Aliases) -> list[Node]:
+    """The program would notice if one of these did not fit the strides, so there a guess will not do."""
+    inside = (node for probe in aliases.order if probe.op is ops.probe for node in probe.walk())
+    views = (node for node in inside if node.op is ops.view and node.operands[0] in aliases.layouts)
+    return [node for node in views if not only_splits(node.operands[0].type.shape, node.result.type.shape)]
+
+
 def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
     """The nodes whose values depend on strides that purification does not know, with the tensors that have those."""
-    layouts, found = aliases.layouts, {}
+    layouts = aliases.layouts
+    found = {node: node.operands[:1] for node in _probed_views(aliases) if not layouts[node.operands[0]].row_major}
     for node in aliases.order:
         if node.op is ops.has_order and not _is_plain(layouts.get(node.operands[0])):
             found[node] = node.operands[:1]
@@ -227,6 +235,11 @@ class _Tracer(Bundler):
             return [ops.arranged(*operands, rule="like")]
         if node.op is ops.has_order and node in self.observed:
             return [self.strided(node.operands[0]).has_order(node.attrs["order"])]
+        if node.op is ops.view and node in self.observed:
+            source, (made,) = node.operands[0], self.node(node, operands)
+            is_known = equal(self.traces[source][1] & UNKNOWN_STRIDES, 0)
+            structure.require(pick(is_known, self.strided(source).can_view(made.shape), True), RuntimeError, BAD_VIEW)
+            return [made]
         if node in self.observed and _keeps_flag_if_view(node):
             before, (made,) = self.strided(node.operands[0]), self.node(node, operands)
             fits = before.can_view(made.shape) if node.op is ops.reshape else before.is_row_major()
@@ -407,6 +420,7 @@ def trace_origins(module: Module) -> Traced:
     tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
     row_major.update(*map(layouts.assumes, filter(_keeps_flag_if_view, aliases.order)))
+    row_major.update(*(layouts[node.operands[0]].inputs for node in _probed_views(aliases)))
     observed = _observed(aliases)
     ordered |= _guard_draws(aliases, observed)
     if not observed and not places:

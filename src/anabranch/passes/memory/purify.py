@@ -21,6 +21,7 @@ from anabranch.passes.memory.aliases import MARKS, Aliases, Heap, Writes
 from anabranch.passes.memory.bundles import Bundler
 from anabranch.passes.memory.checks import check_overlaps, check_view, check_windows, is_a_fill
 from anabranch.passes.memory.commits import renew_commits
+from anabranch.passes.memory.detached import merge_detached_aliases
 from anabranch.passes.memory.flow import CALLS
 from anabranch.passes.memory.heap import (
     Reference,
@@ -341,7 +342,7 @@ class Purifier(Bundler):
             return self.state[view.chain[-1].history]
         if self.writes.heap(old) or (view and view.chain and self.state[view.root] is not view.contents):
             cause = "a gradient is taken with respect to a tensor that is written through an alias"
-            raise refusal(node, cause, "differentiate with respect to a `.clone()` of it")
+            raise refusal(node, cause, "`clone()` the alias where it is kept, as in `w.detach().clone()`")
         return self.read(old)
 
     def view(self, node: Node, source: Value) -> None:
@@ -394,10 +395,11 @@ class Purifier(Bundler):
         return Strided.dense(self.read(old).shape, layout.order if layout else None).has_order(order)
 
     def strided(self, old: Value) -> Strided:
-        """Where a view lies in its storage. One outside a heap takes that to be row-major."""
+        """Where a view lies in its storage. Outside a heap, one whose order is unknown counts as row-major."""
         if reference := self.references.get(old):
             return Strided.dense(reference.view.shape) if reference.whole else reference.view
-        view = Strided.dense(self.read(self.aliases.root(old)).shape)
+        root = self.aliases.root(old)
+        view = Strided.dense(self.read(root).shape, self.layouts[root].order if root in self.layouts else None)
         for each in reversed(list(self.aliases.chain(old))):
             operands = [self.read(operand) for operand in each.operands[1:]]
             view = view.viewed(each.op, operands, each.attrs, self.new[each.result].shape)
@@ -436,17 +438,24 @@ class Purifier(Bundler):
             self.commit(self.slots[param], value)
 
 
+def _without_needless_picks(module: Module) -> Aliases:
+    """In place. A reference that only seems to be picked at run time, or to be needed later, would cost a heap."""
+    while remove_trivial_phis(module):
+        pass
+    remove_dead_code(module, stores=False)
+    return Aliases(module)
+
+
 def purify(module: Module, make: Callable[[Module, Aliases], Purifier] = Purifier) -> Purified:
     """The pure form of a module as capture made it, which stays as it is."""
     module = separate_entries(module)
     used = {node.op for node in module.walk()}
     if ops.write in used and not used.isdisjoint((ops.if_, ops.loop, ops.store)):
         module = renew_commits(module) if ops.store in used else Rewriter(module).run()
-        # A reference that only seems to be picked at run time, or to be needed later, would cost a heap.
-        while remove_trivial_phis(module):
-            pass
-        remove_dead_code(module, stores=False)
-    aliases = Aliases(module)
+        aliases = _without_needless_picks(module)
+        aliases = _without_needless_picks(module) if merge_detached_aliases(aliases) else aliases
+    else:
+        aliases = Aliases(module)
     refuse_parted_writes(aliases)
     purifier = make(module, aliases)
     pure, inputs = purifier.rewrite(), purifier.writes.inputs

@@ -1,0 +1,71 @@
+"""State that each call uses, and then replaces by a new object like the first."""
+
+import collections
+import copy
+import types
+
+import pytest
+import torch
+
+import anabranch as ab
+
+
+def fills_a_dict(state, x):
+    state.kept["sum"] = x.sum().item()
+    total, state.kept = sum(state.kept.values()), {}
+    return total
+
+
+def fills_a_default_dict(state, x):
+    state.kept["sums"].append(x.sum().item())
+    full, state.kept = state.kept, collections.defaultdict(list)
+    return full
+
+
+def reads_a_list(state, x):
+    count, state.kept = len(state.kept), []
+    return count
+
+
+def reads_an_object(state, x):
+    count, state.kept = state.kept.count, types.SimpleNamespace(count=0)
+    return count
+
+
+FIRST = {
+    fills_a_dict: {},
+    fills_a_default_dict: collections.defaultdict(list),
+    reads_a_list: [],
+    reads_an_object: types.SimpleNamespace(count=0),
+}
+
+
+def play(program, state, wrap):
+    function, seen = wrap(lambda x: program(state, x)), []
+    for step in range(4):
+        before = state.kept
+        result = function(torch.ones(2) * step)
+        seen.append(copy.deepcopy((result, result is before, before, vars(state))))
+    return function, seen
+
+
+def jit(function):
+    return ab.jit(function, backend="torch")
+
+
+@pytest.mark.parametrize("program", FIRST)
+def test_one_capture_serves_all_calls(program):
+    (_, want), (compiled, got) = (
+        play(program, types.SimpleNamespace(kept=copy.copy(FIRST[program])), wrap) for wrap in (lambda f: f, jit)
+    )
+    assert got == want and compiled.captures == 1
+
+
+def test_the_first_object_may_have_another_name():
+    def program(state, x):
+        return fills_a_dict(state, x), len(state.other)
+
+    def made():
+        return types.SimpleNamespace(**dict.fromkeys(["kept", "other"], {}))
+
+    assert play(program, made(), jit)[1] == play(program, made(), lambda f: f)[1]
