@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import anabranch as ab
 from anabranch.backends import native
@@ -67,3 +68,17 @@ def test_unfold_makes_no_table_of_places():
     program = ab.capture(lambda x: x.unfold(1, 8, 2).sum(-1), torch.randn(6, 40))
     body = native.generate(for_backend(program.module)).program.functions[loops.MAIN]
     assert [str(buffer.dtype) for each in loops.walk(body) for buffer in each.allocates] == ["float32"]
+
+
+@pytest.mark.parametrize("width", [3, 8, 37])
+def test_flips_and_small_pools_are_strided_reads(width):
+    def program(x):
+        pools = [(2, 2, 1), (3, 2, 1), ((1, 3), (1, 3), 1), (2, (1, 4), (2, 1))]
+        pooled = [F.max_pool2d(x.relu(), kernel, stride, dilation=gap) for kernel, stride, gap in pools]
+        return x.flip(3), x + x.flip(2, 3), F.max_pool1d(x[0], 3, 2, 1), *pooled
+
+    x = torch.randn(2, 3, 5, width)
+    x[1, 1, 1, 1] = torch.nan
+    compiled = ab.jit(program, backend="native")
+    torch.testing.assert_close(compiled(x), program(x), equal_nan=True)
+    torch.testing.assert_close(compiled(x[..., :3]), program(x[..., :3]), equal_nan=True)

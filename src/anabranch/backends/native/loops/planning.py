@@ -15,7 +15,7 @@ from anabranch.ir import DType
 
 _GATHER, _TRANSPOSE, _REPEATS = 30, 80, 4
 _COLUMNS = range(3, 65)  # Rows this long may be transposed, a vector's worth at a time, so that each lies in one lane.
-_CLOSE = (2, 3, 4)  # Floats this far apart are picked out of whole vectors.
+_CLOSE = (-1, 2, 3, 4)  # Floats this far apart are picked out of whole vectors.
 _JAMMED_NODES = 128  # In all iterations together.
 
 
@@ -107,7 +107,7 @@ class Plan:
         step = coefficient(address, vector)
         gathers = any(vector in place.free for place in expressions.indirect(address))
         if not gathers and is_close(step, dtype):
-            return 3 * affine.guess(step)
+            return 3 * abs(affine.guess(step))
         return 2 if not gathers and (step == 1 or is_flag(step)) else _GATHER
 
     def _weight(self, node: Expr, vector: Var | None) -> int:

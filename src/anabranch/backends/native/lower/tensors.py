@@ -119,9 +119,14 @@ def kernel_axes(count: int) -> list[Var]:
     return [expressions.axis(f"i{place}") for place in range(count)]
 
 
+def _is_read(x: Tensor) -> bool:
+    """Whether its elements come from memory, now or once that exists."""
+    return isinstance(x, Stored) or (x.cost > 0 and not x.sources)
+
+
 def as_affine(x: Tensor) -> tuple[Size, list[Size]] | None:
     """The first element and the step along each axis, of integers that follow from their place alone, as `arange`'s."""
-    if x.dtype is not DType.int64 or not all(isinstance(part, Lazy) and part.cost <= CHEAP for part in parts(x)):
+    if x.dtype is not DType.int64 or x.cost > CHEAP or any(_is_read(part) for part in parts(x)):
         return None
     axes = kernel_axes(len(x.shape))
     element = expressions.as_size(Reader()(x, [axis.size for axis in axes]))

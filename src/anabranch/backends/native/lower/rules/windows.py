@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,10 @@ from anabranch.backends.native.lower import tensors
 from anabranch.backends.native.lower.context import Lowering, rule
 from anabranch.backends.native.lower.rules.movement import reshape
 from anabranch.backends.native.lower.rules.products import activation_after, library_call
-from anabranch.backends.native.lower.tensors import Stored, Tensor
+from anabranch.backends.native.lower.tensors import Index, Stored, Tensor
 from anabranch.ir import Node, Value, ops
+
+_FEW_TAPS = 9
 
 _FEW_PIXELS, _WINOGRAD_PIXELS, _FEW_CHANNELS, _MANY_CHANNELS, _MANY_TAPS = 64, 192, 4, 16, 16
 _MOST_PADDING = 3  # How many times its work the indirect transpose may spend on the zeros around its operand.
@@ -182,12 +185,30 @@ def _epilogue(
     return fields | {name: x.pointer for name, x in zip(terms, dense, strict=True)}
 
 
+def _few_taps(low: Lowering, node: Node, x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
+    """A view for each place of a small window without padding. Their maximum fuses with the operations around it."""
+    kernel, stride, dilation = (node.attrs[name] for name in ("kernel", "stride", "dilation"))
+    if math.prod(kernel) > _FEW_TAPS or any(node.attrs["padding"]) or not loops.is_close(stride[-1], x.dtype):
+        return []
+    x = x if kernel == stride else low.at_most(x, tensors.CHEAP)
+
+    def tap(offsets: Sequence[int], at: Index) -> list[Size]:
+        axes = zip(at[2:], stride, offsets, dilation, strict=True)
+        return [*at[:2], *(place * step + offset * gap for place, step, offset, gap in axes)]
+
+    places = itertools.product(*map(range, kernel))
+    return [tensors.view(x, (*x.shape[:2], *counts), functools.partial(tap, offsets)) for offsets in places]
+
+
 @rule("max_pool", "max_pool_gradient")
 def _max_pool(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
     *gradient, x = operands
     counts, windows = _windows(low, node, x.shape[2:], node.attrs["kernel"])
     for g in gradient:
         _require_shape(low, g, (*x.shape[:2], *counts))
+    if not gradient and (taps := _few_taps(low, node, x, counts)):
+        larger = functools.partial(apply, "maximum")
+        return tensors.mapped(x.dtype, lambda *values: functools.reduce(larger, values), taps, len(taps))
     sources = [low.dense(each).pointer for each in operands]
     made = low.empty(x.dtype, x.shape if gradient else (*x.shape[:2], *counts))
     arguments = loops.Record("windows", windows), affine.product(x.shape[:2]), *sources, made.pointer

@@ -25,7 +25,8 @@ static void pool_plane(void *context, int64_t plane) {
         p->out_of_memory = 1;
         return;
     }
-    for (int64_t j = 0; j < padded; j++) line[j] = lowest;
+    for (int64_t j = 0; j < w.padding[1]; j++) line[j] = lowest;
+    for (int64_t j = w.padding[1] + w.input[1]; j < padded; j++) line[j] = lowest;
     for (int64_t row = 0; row < w.output[0]; row++, y += w.output[1]) {
         for (int64_t j = 0; j < w.input[1]; j += LANES) {
             int count = w.input[1] - j < LANES ? w.input[1] - j : LANES;

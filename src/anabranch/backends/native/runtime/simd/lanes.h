@@ -184,6 +184,9 @@ AB_INLINE AB_VEC AB_TYPED(ab_sqrt)(AB_VEC x) {
 AB_INLINE AB_VEC AB_TYPED(ab_evens)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 0); }
 AB_INLINE AB_VEC AB_TYPED(ab_odds)(AB_VEC a, AB_VEC b) { return AB_SHUFFLE(a, b, AB_EVERY_SECOND, 1); }
 
+#define AB_MIRRORED(i, n) (AB_WIDTH - 1 - i)
+AB_INLINE AB_VEC AB_TYPED(ab_reversed)(AB_VEC x) { return AB_SHUFFLE(x, x, AB_MIRRORED, 0); }
+
 /* Every second, third or fourth of `step` vectors' lanes, from the first on. */
 #define AB_THIRDS(i, n) (3 * i < 2 * AB_WIDTH ? (n ? i : 3 * i) : (3 * i - AB_WIDTH) * n)
 AB_INLINE AB_VEC AB_TYPED(ab_every)(int step, const AB_VEC *x) {

@@ -282,8 +282,9 @@ V_STRIDED(f32, f32, ) V_STRIDED(i32, i32, ) V_STRIDED(f64, f64, ) V_STRIDED(i64,
 #include "wide_integers.h"
 #include "wide_powers.h"
 
-/* The same for floats and a constant step of 2 to 4, by way of whole vectors. No element in between is written. */
+/* The same for floats and a constant step of -1, or 2 to 4, by way of whole vectors. No element in between is written. */
 AB_INLINE v_f32 v_load_close(const f32 *p, int step, int n) {
+    if (step < 0) return n == V_LANES ? ab_reversed_f32(ab_load_f32(p + 1 - V_LANES)) : v_strided_f32(p, step, n);
     v_f32 parts[4];
     AB_UNROLL for (int i = 0; i < step; i++) {
         int left = (n - 1) * step + 1 - i * V_LANES;
@@ -293,6 +294,10 @@ AB_INLINE v_f32 v_load_close(const f32 *p, int step, int n) {
 }
 
 AB_INLINE void v_store_close(f32 *p, int step, v_f32 x, int n) {
+    if (step < 0) {
+        n == V_LANES ? ab_store_f32(p + 1 - V_LANES, ab_reversed_f32(x)) : v_spread_f32(p, step, x, n);
+        return;
+    }
 #if V_LANES == 16 && !defined(__clang__)
     AB_UNROLL for (int i = 0; i < step; i++) {
         uint64_t places = step == 2 ? 0x55555555 : step == 3 ? 0x249249249249 : 0x1111111111111111;
