@@ -234,24 +234,43 @@ def _source_places(mode: str, size: Number, before: Number, after: Number, devic
     return (places - start) % b.maximum(size - start - b.maximum(-after, 0), 1) + start
 
 
-def _extended(x: Value, axis: int, mode: str, before: Number, after: Number) -> Value:
-    """`x` padded along one axis with its own elements. Slices are quicker than a gather, but they cannot also crop."""
-    size = x.size(axis)
+def _require_room(mode: str, size: Number, before: Number, after: Number) -> None:
     require(size + before + after > 0, "the input is too small for this padding")
+    if mode == "replicate":
+        require(size > 0, "only the batch dimension may be empty")
     if mode == "reflect":
         require((before < size) & (after < size), "Padding size should be less than the corresponding input dimension")
     if mode == "circular":
         require((before <= size) & (after <= size), "Padding value causes wrapping around more than once.")
-    if not surely((before >= 0) & (after >= 0)):
-        return b.take(x, axis, _source_places(mode, size, before, after, x.device), "RuntimeError")
+
+
+def _with_borders(padded: Value, axis: int, mode: str, before: Number, after: Number) -> Value:
+    """Fill the two borders of an axis from what lies between them."""
+    end = padded.size(axis) - after
     if mode == "reflect":
-        ends = [ops.flip(b.narrow(x, axis, *end), axes=(axis,)) for end in ((1, before), (size - 1 - after, after))]
+        parts = ((before + 1, before), (end - 1 - after, after))
+        borders = [ops.flip(b.narrow(padded, axis, *part), axes=(axis,)) for part in parts]
     elif mode == "circular":
-        ends = [b.narrow(x, axis, size - before, before), b.narrow(x, axis, 0, after)]
+        borders = [b.narrow(padded, axis, end - before, before), b.narrow(padded, axis, before, after)]
     else:
-        edges = (b.narrow(x, axis, 0, 1), before), (b.narrow(x, axis, size - 1, 1), after)
-        ends = [b.expand(edge, b.replaced(x.shape, axis, count)) for edge, count in edges]
-    return ops.concat(ends[0], x, ends[1], axis=axis)
+        borders = [b.narrow(padded, axis, edge, 1) for edge in (before, end - 1)]
+    for border, start, count in zip(borders, (0, end), (before, after), strict=True):
+        padded = ops.update(padded, border, start, count, 1, axes=(axis,), combine="set")
+    return padded
+
+
+def _extended(x: Value, by_axis: dict[int, tuple[Number, Number]], mode: str) -> Value:
+    """`x` padded with its own elements. Slices are quicker than a gather, but they cannot also crop."""
+    for axis, widths in by_axis.items():
+        _require_room(mode, x.size(axis), *widths)
+    crops = not all(surely(width >= 0) for widths in by_axis.values() for width in widths)
+    x = x if crops else b.pad(x, by_axis)
+    for axis, widths in by_axis.items():
+        if crops:
+            x = b.take(x, axis, _source_places(mode, x.size(axis), *widths, x.device), "RuntimeError")
+        else:
+            x = _with_borders(x, axis, mode, *widths)
+    return x
 
 
 @define("F.pad nn.pad")
@@ -267,8 +286,7 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
         only(mode in ("reflect", "replicate", "circular") and 0 < len(by_axis) <= 3 and x.rank - len(by_axis) in (1, 2))
         only((value is None or surely(same(value, 0))) and (x.dtype is not DType.bool or mode == "circular"))
         require(mode == "circular" or x.size(-1 - len(by_axis)) > 0, "only the batch dimension may be empty")
-        for axis, (before, after) in by_axis.items():
-            x = _extended(x, axis, mode, before, after)
+        x = _extended(x, by_axis, mode)
         return strides.settled(ops.arranged(x, *(images if mode != "circular" else ()), rule="channels"))
     for axis, (before, after) in by_axis.items():
         cut, kept = b.maximum(-before, 0), x.size(axis) + b.minimum(before, 0) + b.minimum(after, 0)
