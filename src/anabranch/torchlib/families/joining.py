@@ -235,7 +235,7 @@ def _source_places(mode: str, size: Number, before: Number, after: Number, devic
 
 
 def _require_room(mode: str, size: Number, before: Number, after: Number) -> None:
-    require(size + before + after > 0, "the input is too small for this padding")
+    require(size + before + after >= (0 if mode == "circular" else 1), "the input is too small for this padding")
     if mode == "replicate":
         require(size > 0, "only the batch dimension may be empty")
     if mode == "reflect":
