@@ -111,10 +111,16 @@ def note_writes(written: list[Tensor]) -> None:
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
 
 
+def _holds(x: Tensor, low: int, high: int) -> bool:
+    storage = x.untyped_storage()
+    return storage.data_ptr() <= low and high <= storage.data_ptr() + storage.nbytes()
+
+
 def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
     """The memory between two addresses, which these tensors cover, as a flat tensor with their history."""
+    members = sorted(members, key=lambda x: not _holds(x, low, high))  # Views of a NumPy array have their own storages.
     anchor = root(members[0])
-    if len({x.untyped_storage().data_ptr() for x in members}) > 1:
+    if not _holds(anchor, low, high):
         raise InputError("arguments that overlap, while one is written, must be views of one tensor")
     if len({(x.is_neg(), x.is_conj()) for x in members}) > 1:
         raise InputError("a tensor overlaps a negative or conjugate view of it, and one of the two is written")

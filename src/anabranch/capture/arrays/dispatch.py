@@ -70,6 +70,8 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     view = None
     if name in lowered.REARRANGEMENTS:
         view = lowered.rearrangement(m, name, args, kwargs)
+    elif name in lowered.SPLITS:
+        view = lowered.split(m, name, args, kwargs)
     elif name in ("__getitem__", "getitem"):
         view = lowered.item(m, *args)
     return _first(m, view, lambda: _computed(m, function, name, args, kwargs))
@@ -86,7 +88,7 @@ def _concrete(m: Machine, value: Any) -> Any:
 
 def _computed(m: Machine, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trial = foreign.Call(m, function, args, kwargs)
-    trial.require_no_gradients(args)
+    trial.require_no_gradients()
     if (isinstance(function, np.ufunc) or name.strip("_") in _UFUNC_NAMES) and not kwargs:
         found = lowered.ufunc(m, _UFUNC_NAMES.get(name.strip("_"), name), args, trial)
     elif name in _CONVERSIONS and kwargs.keys() <= {"dtype", "copy"}:
@@ -167,6 +169,7 @@ def meet(m: Machine, left: Any, right: Any, in_place: bool = False) -> bool:
             and (held.is_numpy(b) or is_number(b) or is_tensor(b) or isinstance(b, (tuple, list, complex)))
         )
         or (held.is_numpy(a) and type(b) is Value and b.is_scalar)
+        or (type(a) is np.ndarray and isinstance(b, (tuple, list)))
         for a, b in ((left, right), (right, left))
     )
 
@@ -180,9 +183,8 @@ def operate(m: Machine, name: str, left: Any, right: Any, in_place: bool, again:
     wants_number = any(is_tensor(x) or (name == "mul" and isinstance(x, (tuple, list))) for x in (left, right))
     if wants_number and any(map(held.is_scalar, (left, right))):
         return again(held.number(m, left), held.number(m, right))
-    if in_place and isinstance(left, list):
-        return calls.call(m, getattr(list, f"__i{name}__"), (left, right))
-    return call(m, function, (left, right), {})
+    found = constants.compute(m, function, (left, right), {})
+    return call(m, function, (left, right), {}) if found is MISSING else found
 
 
 def _update(m: Machine, name: str, target: Any, operand: Any) -> Any:
@@ -235,6 +237,13 @@ builtin(np.empty)(lambda m, *args, **kwargs: calls.call(m, np.zeros, args, kwarg
 builtin(np.empty_like)(lambda m, *args, **kwargs: calls.call(m, np.zeros_like, args, kwargs))
 for _method in (np.ufunc.reduce, np.ufunc.accumulate, np.ufunc.outer):
     builtin(_method)(lambda m, *args, _method=_method, **kwargs: constants.compute(m, _method, args, kwargs, True))
+
+
+@builtin(prelude.swap_error_settings)
+def _swap_error_settings(m: Machine, settings: Any) -> Any:
+    old = m.heap.read(m.ambient, "NumPy error")
+    m.heap.write(m.ambient, "NumPy error", settings)
+    return old
 
 
 @builtin(torch.Tensor.numpy)

@@ -5,6 +5,7 @@ A trial on small arrays gives the class, dtype and rank of the result by NumPy's
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 import warnings
@@ -19,13 +20,14 @@ from anabranch.capture.arrays import held
 from anabranch.capture.builtins import dicts
 from anabranch.capture.flow import abstract, packing, pinning
 from anabranch.capture.interpreter import constants
-from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import ITEMS, Array, Order, class_of, is_tensor
+from anabranch.capture.interpreter.signals import Exit, Refusal
+from anabranch.capture.interpreter.values import DEAD, ITEMS, Array, Order, class_of
 from anabranch.capture.plan import NumPy
 from anabranch.capture.pytorch import autograd, leaves
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError
-from anabranch.ir import ListType, TensorType, Type, Value, ops, sizes, types
+from anabranch.ir import ListType, TensorType, Type, Value, ops, sizes, structure, types
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.explaining import EAGER_REMEDY, explain
 from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
@@ -85,6 +87,16 @@ def _own(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
+def _any_requires_grad(m: Machine, x: Value) -> Any:
+    if not x.is_list:
+        return x.is_tensor and leaves.requires_grad(m, x)
+
+    def look(position: Value, found: Value) -> list[Any]:
+        return [found | _any_requires_grad(m, ops.list_get(x, position))]
+
+    return structure.count_up(ops.list_len(x), [False], look)[0]
+
+
 class Call:
     """A call with its trial. Make it inside an operation."""
 
@@ -116,7 +128,13 @@ class Call:
             return
         if all(isinstance(error, TypeError) for error in errors):  # No size or value has a say in those.
             self.m.throw(TypeError, str(errors[0]))
-        raise Refusal(f"the result of `{self.name}` is not known, since a trial failed: {errors[0]}")
+        cause = f"the result of `{self.name}` is not known, since a trial failed: {errors[0]}"
+        if len(self.m.scopes) == 1 or self.m.plan.portable or len(set(map(str, errors))) > 1:
+            raise Refusal(cause)
+        # It seems to fail whatever the sizes, but a run may never take this path.
+        self._opaque(lambda result: [], ())
+        self.m.require(False, cause)
+        raise Exit(DEAD)
 
     def _quietly(self, given: Any) -> Any:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -144,34 +162,44 @@ class Call:
                     pinning.pin_inputs(m, operand, "NumPy computes with it")
             held.prefer(m, NumPy.CONSTANTS)
 
-    def require_no_gradients(self, values: Sequence[Any]) -> None:
-        for x in filter(is_tensor, values) if autograd.records(self.m) else ():
+    def require_no_gradients(self) -> None:
+        in_arrays = [x for x in p.walk(self.pattern) if isinstance(x, p.Object) and x.cls.base in ndarrays.BASES]
+        plain = {at for array in in_arrays for at in p.leaves(array)}
+        given = [x for at, x in enumerate(self.operands) if at not in plain and is_differentiable(x.type)]
+        for x in given if autograd.records(self.m) else ():
             cause = f"`{self.name}` is given a tensor that requires grad"
-            self.m.require(ops.apply("not", leaves.requires_grad(self.m, x)), cause, "call `detach()` first")
+            self.m.require(ops.apply("not", _any_requires_grad(self.m, x)), cause, "call `detach()` first")
+
+    def _opaque(self, flatten: Callable[[Any], list[Any]], results: Sequence[Type]) -> Sequence[Value]:
+        m, function, pattern = self.m, self.function, self.pattern
+        settings = dict(m.concrete(m.heap.read(m.ambient, "NumPy error")))
+
+        def run(*operands: Any) -> list[Any]:
+            args, kwargs = p.build(pattern, operands)
+            with np.errstate(**settings) if settings else contextlib.nullcontext():
+                return flatten(function(*args, **kwargs))
+
+        operands = [ops.detach(x) if x.is_tensor else x for x in self.operands]
+        return m.emit(lambda: ops.opaque(*operands, name=self.name, function=run, results=tuple(results), effect=False))
 
     def emit(self) -> Any:
-        m, function, pattern = self.m, self.function, self.pattern
         self._prefer_constants()
         shape = self._shape()
         results = packing.leaf_types(shape, True)
         match = matching.matcher(patterns.of_shape(shape, itertools.count()), results, numpy=False)
         cause = f"the dtype, rank or number of the results of `{self.name}` depends on the data"
-        message = explain(cause, EAGER_REMEDY, m.location)
+        message = explain(cause, EAGER_REMEDY, self.m.location)
 
-        def run(*operands: Any) -> list[Any]:
-            args, kwargs = p.build(pattern, operands)
+        def flatten(result: Any) -> list[Any]:
             found: list[Any] = [None] * len(results)
             try:
-                match(_shareable(function(*args, **kwargs)), found)
+                match(_shareable(result), found)
             except matching.Mismatch:
                 raise CaptureError(message) from None
             return _own(found)
 
-        operands = [ops.detach(x) if x.is_tensor else x for x in self.operands]
-        found = m.emit(
-            lambda: ops.opaque(*operands, name=self.name, function=run, results=tuple(results), effect=False)
-        )
-        return packing.realise(m.heap, packing.fill(shape, iter(self._with_sharing(found)), True))
+        found = self._with_sharing(self._opaque(flatten, results))
+        return packing.realise(self.m.heap, packing.fill(shape, iter(found), True))
 
     def _with_sharing(self, found: Sequence[Value]) -> list[Value]:
         """The graph has a copy of what NumPy gave as a view, so a write to either is refused."""
@@ -183,7 +211,17 @@ class Call:
         if not is_shared(self.given):
             return list(found)
         bases = [operand for operand, example in zip(self.operands, self.row, strict=True) if is_shared(example)]
-        return [ops.arranged(x, *bases, rule="parted") if x.is_tensor else x for x in found]
+        return [_parted(x, bases) for x in found]
+
+
+def _parted(x: Value, bases: Sequence[Value]) -> Value:
+    if not x.is_list:
+        return ops.arranged(x, *bases, rule="parted") if x.is_tensor else x
+
+    def add(position: Value, items: Value) -> list[Value]:
+        return [ops.list_append(items, _parted(ops.list_get(x, position), bases))]
+
+    return structure.count_up(ops.list_len(x), [ops.list_new(item=x.type.item)], add)[0]
 
 
 def _shareable(result: Any) -> Any:

@@ -39,6 +39,7 @@ _REDUCTIONS = {
     **{name: (prelude.extreme, getattr(torch, name)) for name in ("amax", "amin", "argmax", "argmin")},
     **{"max": (prelude.extreme, torch.amax), "min": (prelude.extreme, torch.amin)},
 }
+SPLITS = ("split", "array_split", "hsplit", "vsplit")
 REARRANGEMENTS = {
     name: getattr(prelude, name) for name in "reshape ravel flatten copy transpose swapaxes expand_dims squeeze".split()
 }
@@ -121,6 +122,13 @@ def rearrangement(m: Machine, name: str, args: Sequence[Any], kwargs: dict[str, 
     if any(type(arg) is str for arg in args):  # An order.
         return None
     return _on_tensors(m, REARRANGEMENTS[name], args, kwargs, np.empty(0))
+
+
+def split(m: Machine, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The parts are views."""
+    if not args or type(args[0]) is not Array or held.is_scalar(args[0]):
+        return None
+    return calls.call(m, getattr(prelude, name), args, kwargs)
 
 
 def _index(m: Machine, part: Any) -> Any:

@@ -8,6 +8,9 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from anabranch.capture.arrays import held
 from anabranch.capture.builtins import lists, numbers, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
 from anabranch.capture.flow import copies, iteration, mutation, pinning
@@ -75,6 +78,8 @@ def _has_own_hash(key: Any) -> bool:
 
 def has_many_values(m: Machine, key: Any) -> bool:
     key = m.concrete(key)
+    if held.is_scalar(key):
+        return True
     if isinstance(key, tuple):
         return any(has_many_values(m, part) for part in key)
     if m.heap.is_fresh(key) and not isinstance(key, (*CONTAINERS, type, Entity)):
@@ -92,9 +97,11 @@ def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
     if type(key) is Text and not adding:
         names = [other for other in keys(m, owner) if isinstance(other, str)]
         return next((x for x in names if m.decide(operators.compare(m, ast.Eq, key, x))), _NO_KEY)
-    if type(key) is Value and key.is_scalar:
+    if held.is_scalar(key) or (type(key) is Value and key.is_scalar):
+        number = held.number(m, key)
         for other in keys(m, owner):
-            if is_number(other) and m.decide(numbers.compare("eq", key, other)):
+            plain = other.item() if isinstance(other, np.generic) else other
+            if is_number(plain) and m.decide(numbers.compare("eq", number, plain)):
                 return other
         if not adding:
             return _NO_KEY

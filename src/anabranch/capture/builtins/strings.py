@@ -22,8 +22,6 @@ from anabranch.ir.interface import patterns as p
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-_CHARACTER = p.Formatted(p.Leaf(0), "", "c")
-_SPELT = p.Formatted(p.Repeated(_CHARACTER), "j")
 _INT_SPEC = re.compile(r"(#?)(0?)([1-9]\d*|)([dbox]?)")
 _BASES = {"": 10, "d": 10, "b": 2, "o": 8, "x": 16}
 
@@ -84,15 +82,15 @@ def code_points(m: Machine, value: Any) -> Any:
 def _string_of(m: Machine, codes: Any) -> Text:
     found = lists.contents(m, m.concrete(codes))
     if isinstance(found, Rows):
-        return Text(found.columns[0], label=_SPELT)
-    return Text(ops.list_new(*map(as_value, found.parts), item=INT), label=_SPELT)
+        return Text(found.columns[0], label=p.SPELT)
+    return Text(ops.list_new(*map(as_value, found.parts), item=INT), label=p.SPELT)
 
 
 @builtin(intrinsics.character)
 def _character(m: Machine, code: Any) -> Any:
     code = ops.known(m.concrete(code))
     m.spelt += [code] * isinstance(code, Value)
-    return Text(code, label=_CHARACTER) if isinstance(code, Value) else chr(code)
+    return Text(code, label=p.CHARACTER) if isinstance(code, Value) else chr(code)
 
 
 def _in_base(spec: str) -> Any:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import string
 import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+
+from anabranch import torchlib
 from anabranch.capture import prelude
 from anabranch.capture.builtins import lists, strings
 from anabranch.capture.builtins.registry import DECLINED, builtin, pure
@@ -47,6 +52,18 @@ def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any
     return None
 
 
+def _sample(value: Any, conversion: str) -> Any:
+    """A real object that takes the same formats as this value, or MISSING."""
+    cls = class_of(value)
+    if conversion or cls in (str, int, float, bool):
+        return "" if conversion else cls()
+    if is_tensor(value):
+        return torch.zeros([1] * value.rank, dtype=torchlib.to_torch_dtype(value.dtype), device="cpu")
+    if type(value) is Array and is_tensor(own := value.parts[0]):
+        return np.zeros([1] * own.rank, own.dtype.numpy)[()]
+    return cls() if cls in (list, tuple, dict, set) else MISSING
+
+
 def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> Any:
     """`f"{value!conversion:spec}"`."""
     value = m.refine(value)
@@ -62,6 +79,8 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     if own := _own_method(m, value, conversion, spec):
         made = calls.call(m, own[0], own[1:])
         return made if len(own) == 3 else formatted(m, made, "", spec)
+    if spec and (sample := _sample(value, conversion)) is not MISSING:
+        constants.compute(m, functools.partial(format, sample), (spec,), {})  # A wrong format fails here, as in eager.
     pattern, leaves = patterns.of_value(m, value, hidden=CHAIN)
     arrays = {
         at

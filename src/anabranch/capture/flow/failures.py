@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from anabranch.capture.flow import packing
@@ -173,6 +172,8 @@ def _kinds(node: Node) -> tuple[Kind, ...]:
     if node.op is ops.check:
         kind = node.attrs["error"].cls.real
         return () if issubclass(kind, Error) else (kind,)  # No handler of the program's may see a refusal.
+    if node.op is ops.opaque and (name := node.attrs["name"]).startswith("numpy."):
+        return (*ops.PROBED_ERRORS[:-1], *[AssertionError] * name.startswith("numpy.assert"))
     return _KINDS.get(node.op, (RuntimeError,))
 
 
@@ -213,27 +214,39 @@ def _always_fails(region: Region) -> bool:
     return any(node.op is ops.check and ops.known(node.operands[0]) is False for node in region.nodes)
 
 
-def _with_stand_ins(function: Callable[..., Any], stand_ins: dict[Kind, Kind], *operands: Any) -> Any:
-    try:
-        return function(*operands)
-    except tuple(stand_ins) as error:
-        raise next(other for kind, other in stand_ins.items() if isinstance(error, kind)) from error
+def _reporting(node: Node, codes: dict[Kind, Kind], is_last: bool) -> Callable[..., Any]:
+    """The function of an opaque node in a probe. For each class of error it raises the one that stands for it."""
+    function, count = node.attrs["function"], len(node.results)
+
+    def run(*operands: Any) -> Any:
+        try:
+            return function(*operands)
+        except Exception as error:
+            if kind := next((kind for kind in type(error).__mro__ if kind in codes), None):
+                raise codes[kind] from error
+            if not is_last:
+                raise
+            return [None] * count  # No handler waits for this error. The call after the probe raises it again.
+
+    return run
 
 
 def _tell_apart(nodes: Sequence[Node], kinds: Sequence[Kind]) -> dict[Kind, Kind]:
     """A probe knows few classes. Make what raises another, such as `LinAlgError`, raise one that is spare."""
     inner = _may_fail(nodes)
-    used = {kind for node in inner for kind in _kinds(node)}
-    spare = (kind for kind in ops.PROBED_ERRORS[:-1] if not any(issubclass(other, kind) for other in used))
+    is_one_call = len(inner) == 1 and inner[0] is nodes[-1] and inner[0].op is ops.opaque
+    used = set(kinds) if is_one_call else {kind for node in inner for kind in _kinds(node)}
+    spare = [kind for kind in ops.PROBED_ERRORS[:-1] if not any(issubclass(other, kind) for other in used)]
     unknown = [kind for kind in kinds if kind not in ops.PROBED_ERRORS]
-    stand_ins: dict[Kind, Kind] = dict(zip(unknown, spare, strict=False))
+    stand_ins: dict[Kind, Kind] = dict(zip(unknown, [*spare, *[Exception] * is_one_call], strict=False))
     for node in inner:
         if node.op is ops.check and (kind := stand_ins.get(node.attrs["error"].cls.real)):
             node.operands, node.attrs = node.operands[:1], {"error": error_pattern(kind, ())[0]}
         elif node.op is ops.opaque and unknown:
             if len(stand_ins) < len(unknown):
                 raise _out_of_reach(node)
-            node.attrs = node.attrs | {"function": partial(_with_stand_ins, node.attrs["function"], stand_ins)}
+            codes = {kind: stand_ins.get(kind, kind) for kind in kinds}
+            node.attrs = node.attrs | {"function": _reporting(node, codes, is_one_call)}
     return stand_ins
 
 

@@ -102,7 +102,7 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
         return value
     if isinstance(instance, (tuple, slice, type)):
         return found.__get__(instance, cls)
-    if kind in _SLOTS and not is_stand_in(instance):
+    if kind in _SLOTS and (not is_stand_in(instance) or cls is torch.Generator):
         value = m.heap.read(instance, found.__name__)
         return _blank_slot(found, instance) if value is MISSING and m.heap.is_fresh(instance) else value
     raise Refusal(f"the attribute `{getattr(found, '__name__', found)}` of a `{cls.__name__}` is not Python code")

@@ -65,6 +65,7 @@ _PURE_MODULES = (
 _IMPURE = re.compile(
     r"random|load$|save|dump$|file|fromregex|fromtxt|loadtxt|memmap|^set|^put|^place|copyto|fill|resize|^sort$|partition$"
     r"|^empty|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|^register|^cast$|^at$"
+    r"|^errstate$"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import decimal
 import operator
 import types
@@ -70,6 +71,11 @@ def _needs_number(left: Any, right: Any) -> bool:
     """Whether a run-time number meets a constant that computes with numbers in code that is not Python."""
     pairs = (left, right), (right, left)
     return any(is_number(a) and isinstance(b, (complex, decimal.Decimal, bytes)) for a, b in pairs)
+
+
+def _is_arithmetic(value: Any) -> bool:
+    """Whether it may compute with a list. A tensor will not, and `__rmul__` of a sequence only repeats it."""
+    return not is_tensor(value) and not issubclass(class_of(value), (list, tuple, str, collections.deque))
 
 
 def _pinned(m: Machine, name: str, left: Any, right: Any) -> Any:
@@ -151,7 +157,13 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
             return _pinned(m, name, left, right)
         if text.is_operation(name, left, right):
             return m.operation(lambda: text.binary(m, name, left, right))
-        attempts = [(left, f"__i{name}__", right)] * in_place + _attempts(m, left, right, name, f"r{name}")
+        attempts = _attempts(m, left, right, name, f"r{name}")
+        if in_place and class_of(left) in (list, collections.deque) and _is_arithmetic(right):
+            if type(right) is np.ndarray:
+                return _pinned(m, name, left, right)
+            attempts = [attempts[1], (left, f"__i{name}__", right)]  # Python extends only if no arithmetic applies.
+        elif in_place:
+            attempts.insert(0, (left, f"__i{name}__", right))
         return _first_answer(m, attempts, lambda: _unsupported(m, name, left, right))
 
     found = MISSING if in_place else mixed.combine(m, name, left, right, apply)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from anabranch.capture import intrinsics
@@ -39,7 +40,7 @@ def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
     if intrinsics.has_class(a, (int, str, tuple)):  # These equal themselves, and `is` would cost a branch.
         return bool(a == b)
-    if isinstance(a, (torch.Tensor, float, list, dict)):
+    if isinstance(a, (torch.Tensor, np.generic, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)
 

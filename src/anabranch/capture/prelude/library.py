@@ -11,6 +11,7 @@ import heapq
 import itertools
 import math
 import operator
+import statistics
 import sys
 import types
 from typing import Any
@@ -109,6 +110,26 @@ def _factorial(n: Any) -> int:
 def _isqrt(n: Any) -> int:
     root = int(math.sqrt(n))
     return root - 1 if root * root > n else root
+
+
+@replaces(statistics.mean)
+def _mean(data: Any) -> Any:
+    values = list(data)
+    if not values:
+        raise statistics.StatisticsError("mean requires at least one data point")
+    total = sum(values)
+    if not isinstance(total, (int, float)):
+        intrinsics.refuse("`statistics.mean` is given run-time values that are no Python numbers")
+    return total // len(values) if isinstance(total, int) and total % len(values) == 0 else total / len(values)
+
+
+@replaces(statistics.median)
+def _median(data: Any) -> Any:
+    values = sorted(data)
+    if not values:
+        raise statistics.StatisticsError("no median for empty data")
+    middle = len(values) // 2
+    return values[middle] if len(values) % 2 else (values[middle - 1] + values[middle]) / 2
 
 
 @replaces(math.radians)

@@ -74,6 +74,62 @@ class Flat:
         return self.base.flatten() == other
 
 
+def _is_count(sections: Any) -> bool:
+    return np.isscalar(sections)
+
+
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """This and the other splits take the array itself."""
+    length = ary.shape[axis]
+    if _is_count(indices_or_sections):
+        count = int(indices_or_sections)
+        if count <= 0:
+            raise ValueError("number sections must be larger than 0.")
+        cuts = [place * (length // count) + min(place, length % count) for place in range(1, count)]
+    else:
+        cuts = [int(cut) for cut in indices_or_sections]
+    before = (slice(None),) * (axis % ary.ndim)
+    return [ary[(*before, slice(start, end))] for start, end in zip([0, *cuts], [*cuts, length], strict=True)]
+
+
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    if _is_count(indices_or_sections) and ary.shape[axis] % int(indices_or_sections):
+        raise ValueError("array split does not result in an equal division")
+    return array_split(ary, indices_or_sections, axis)
+
+
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return split(ary, indices_or_sections, int(ary.ndim > 1)) if ary.ndim else None
+
+
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return split(ary, indices_or_sections) if ary.ndim > 1 else None
+
+
+def swap_error_settings(settings: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Set the arguments of the `errstate` blocks that are open, as pairs, and give what they were."""
+    raise RuntimeError("`swap_error_settings` has a meaning only under capture")
+
+
+class ErrorState:
+    """What the graph computes itself warns of nothing, so this matters only to the calls that NumPy makes."""
+
+    def __init__(self, **settings: Any) -> None:
+        if not all([value in ("ignore", "warn", None) for value in settings.values()]):  # noqa: C419
+            intrinsics.refuse("`np.errstate` asks for more than a warning")
+        self.settings = tuple([pair for pair in settings.items() if pair[1] is not None])
+
+    def __enter__(self) -> None:
+        self.outer = swap_error_settings(())
+        swap_error_settings(self.settings if "all" in dict(self.settings) else self.outer + self.settings)
+
+    def __exit__(self, *error: Any) -> None:
+        swap_error_settings(self.outer)
+
+
+replaces(np.errstate)(lambda **settings: ErrorState(**settings))
+
+
 def _is_int(key: Any) -> bool:
     return type(key) is int or isinstance(key, np.integer)
 

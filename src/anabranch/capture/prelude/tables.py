@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from anabranch.capture.intrinsics import address, code_points, require, sift
 from anabranch.capture.prelude.iterables import NOTHING, equal
 
@@ -15,6 +17,8 @@ _PRIME = 2**31 - 1
 
 def quick_hash(key: Any) -> int:
     """Equal for equal keys, and small enough that no step needs more than 64 bits."""
+    if isinstance(key, (np.integer, np.floating, np.bool_)):
+        key = key.item()
     if isinstance(key, int):
         return key % _PRIME
     if isinstance(key, float):

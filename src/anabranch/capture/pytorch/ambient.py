@@ -48,7 +48,7 @@ def begin(m: Machine) -> None:
     modes = {"grad": guarded(torch.is_grad_enabled, "the grad mode"), "autocast": autocast, "device": str(device)}
     m.heap.fields[id(m.ambient)] = (
         modes
-        | {"inference": None, "outer devices": (), "weight cache": None}
+        | {"inference": None, "outer devices": (), "weight cache": None, "NumPy error": ()}
         | {"dtype": guarded(torch.get_default_dtype, "the default dtype")}
     )
     m.plan.tracks_gradients |= modes["grad"]

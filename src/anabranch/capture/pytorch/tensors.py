@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ from anabranch.capture.interpreter.values import (
     put_together,
 )
 from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
+from anabranch.capture.pytorch.random_generators import RandomGenerator, draw
 from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, FLOAT, INT, ListType, TensorType, Value, ops
 
@@ -74,7 +76,7 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
         return [_lower(m, item, whole_lists) for item in lists.static_items(m, value)]
     if type(value) is dict:
         return {key: _lower(m, item, False) for key, item in dicts.entries(m, value).items()}
-    if isinstance(value, (Record, Entity)):
+    if isinstance(value, (Record, Entity)) and type(value) is not RandomGenerator:
         raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
 
@@ -156,7 +158,8 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         given = [_lower(m, arg, whole) for arg in args]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
-        result = _through_torchlib(m, name, lambda: torchlib.call(function, given, named, mode))
+        call = functools.partial(draw, m) if type(named.get("generator")) is RandomGenerator else torchlib.call
+        result = _through_torchlib(m, name, lambda: call(function, given, named, mode))
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
             return leaves.new_leaf(m, result)

@@ -25,7 +25,7 @@ from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, Choice, Items, options_of
 from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site, site_of
-from anabranch.capture.world import patterns
+from anabranch.capture.world import patterns, texts
 from anabranch.capture.world.outside import Source, is_gradient
 from anabranch.capture.world.state import Held, State
 from anabranch.guards import Path, Predicate
@@ -277,7 +277,8 @@ class Boundary:
         elif state:
             state.inputs = inputs
         with m.inside(self.prologue, closed=True), m.heap.before_the_call():
-            return packing.realise(m.heap, packing.fill(shape, iter(inputs), True))
+            described = packing.fill(shape, iter(inputs), True)
+            return packing.realise(m.heap, described if m.plan.portable else texts.as_read(described))
 
     def changed(self, owner: Any, key: Any) -> None:
         m = self.m
@@ -310,6 +311,8 @@ class Boundary:
         if slot not in m.plan.state and self._is_replaced_by_its_like(slot, _general(described)):
             old = None
         shape = _general(Unifier(1)(old, _general(described)))
+        if not (m.plan.portable or slot in self.unread or type(owner) is Appended):
+            shape = texts.readable(shape)
         if state is None or _signature(shape) != _signature(state.shape):
             patterns.of_shape(shape, itertools.count())  # What cannot leave the graph is refused at this line.
             m.plan.state[slot], self.widened = (owner, shape), True

@@ -21,7 +21,7 @@ from anabranch.ir.constants import is_stand_in_for
 from anabranch.ir.interface import ndarrays, patterns
 from anabranch.ir.interface.arrays import as_bits
 from anabranch.ir.interface.nested import all_leaves
-from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Leaf, Object, Pattern, Repeated
+from anabranch.ir.interface.patterns import MISSING, Choice, ClassRef, Const, Formatted, Leaf, Object, Pattern, Repeated
 from anabranch.ir.types import ListType, ScalarType, TensorType, Type, dims
 
 Matcher: TypeAlias = Callable[[Any, Any], None]  # Takes the value and the row to fill.
@@ -227,6 +227,10 @@ def _items(value: Any, base: Any) -> Sequence[Any]:
     return () if base is object else list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
 
 
+def _never(value: Any, row: Any) -> None:
+    raise Mismatch("cannot be taken apart into the values that it was formatted from")
+
+
 class _Compiler:
     def __init__(self, types: Any, numpy: bool) -> None:
         self.types, self.numpy = types, numpy
@@ -248,7 +252,19 @@ class _Compiler:
                 return self.method(items)
             case Object():
                 return self.object(pattern)
-        raise TypeError(f"no value can be matched against {pattern}")
+            case Formatted(Repeated(Formatted(Leaf(index), "", "c")), "j", ""):
+                return self.code_points(index)
+        return _never
+
+    def code_points(self, index: int) -> Matcher:
+        self.filled.add(index)
+
+        def match(value: Any, row: Any) -> None:
+            if type(value) is not str:
+                raise Mismatch(f"is {describe(value)}, not a string")
+            row[index] = list(map(ord, value))
+
+        return match
 
     def leaf(self, index: int) -> Matcher:
         check = type_check(self.types[index], self.numpy)

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from anabranch.ir.graph import Value
 from anabranch.ir.interface import ndarrays
 
@@ -125,6 +127,8 @@ class Fetched:
 # The class of a pair in a pattern: a serial number and an object. Pairs with one number stand for one object.
 NUMBERED = ClassRef("Numbered", "tuple", ("_serial", "_object"))
 OPEN_TUPLE = ClassRef("OpenTuple", "tuple", ("_items",))  # Its one item is a list, and it stands for a tuple of those.
+CHARACTER = Formatted(Leaf(0), "", "c")
+SPELT = Formatted(Repeated(CHARACTER), "j")  # A string whose one leaf is the list of its code points.
 BOUND_METHOD = ClassRef("method", "tuple", ("__func__", "__self__"))
 
 
@@ -198,6 +202,8 @@ def build(pattern: Pattern, row: Any, made: dict[Any, Any] | None = None) -> Any
             if key not in made:
                 made[key] = build(value, row, made)
             return made[key]
+        case Object(cls, (Leaf(index),)) if cls.base == "ndarray":  # One tensor stands for one array.
+            return made.setdefault((np.ndarray, id(row[index])), assemble(cls, [row[index]], {}))
         case Object(cls, (items,)) if cls == OPEN_TUPLE:
             return tuple(build(items, row, made))
         case Object(cls, items) if cls == BOUND_METHOD:

@@ -205,6 +205,9 @@ define("torch.blackman_window")(
 )
 
 
+_RAGGED = "expected sequences of equal length"
+
+
 def _dtype_of_data(data: Any) -> DType | None:
     """The dtype that `torch.tensor` infers; None where there is no element."""
     if isinstance(data, Value):
@@ -227,18 +230,29 @@ def _assemble(data: Any, dtype: DType, device: str) -> Value:
         require(same(b.numel(data), 1), "only one element tensors can be converted to Python scalars", kind=ValueError)
         return as_tensor(b.reshape(ops.detach(data), []), dtype, device)
     if not is_sequence(data):
-        return ops.full(checked(data, dtype), dtype=dtype, device=device)
+        return ops.full(checked(data, dtype) if dtype.is_integer else number(data), dtype=dtype, device=device)
     if not isinstance(data, Value):
         rows = [_assemble(row, dtype, device) for row in data]
         for row in rows[1:]:
-            require(same_shape(row.shape, rows[0].shape), "expected sequences of equal length", kind=ValueError)
+            require(same_shape(row.shape, rows[0].shape), _RAGGED, kind=ValueError)
         return b.stack(rows, 0)
     if isinstance(data.type.item, ScalarType):
+        if dtype.is_integer and (data.type.item.kind is float or dtype is not DType.int64):
+            data = b.build_list(length_of(data), lambda place: checked(ops.list_get(data, place), dtype))
+            if isinstance(data, tuple):
+                return _assemble(data, dtype, device)
         return cast(ops.list_tensor(data, dtype=ops.REAL_OF.get(dtype, dtype), device=device), dtype)
     length = length_of(data)
 
     def stacked() -> Value:
-        return ops.list_stack(b.build_list(length, lambda place: _assemble(ops.list_get(data, place), dtype, device)))
+        rows = b.build_list(length, lambda place: _assemble(ops.list_get(data, place), dtype, device))
+
+        def alike(place: Any) -> Value:
+            row, first = ops.list_get(rows, place), ops.list_get(rows, 0)
+            require(same_shape(row.shape, first.shape), _RAGGED, kind=ValueError)
+            return row
+
+        return ops.list_stack(b.build_list(length, alike) if isinstance(data.type.item, ListType) else rows)
 
     if isinstance(data.type.item, TensorType):
         return b.either(length > 0, stacked, lambda: ops.full(0, 0, dtype=dtype, device=device))
