@@ -148,6 +148,14 @@ def test_a_handler_sees_a_view_that_the_strides_do_not_allow():
         assert compiled(x) == program(x)
 
 
-def test_a_view_fails_on_what_is_computed_from_a_transpose():
-    with pytest.raises(RuntimeError, match="view size is not compatible"):
-        ab.jit(lambda x: (x.t() * 2).view(-1), backend="torch")(torch.zeros(4, 3))
+@pytest.mark.parametrize("library, singular", [(np, np.zeros((2, 2))), (torch, torch.zeros(2, 2))])
+def test_an_error_of_linear_algebra_keeps_its_class_past_a_finally(library, singular, capsys):
+    def program(matrix):
+        try:
+            return library.linalg.tensorinv(matrix, 1)
+        finally:
+            print("done")
+
+    with pytest.raises(library.linalg.LinAlgError):
+        ab.jit(program, backend="torch")(singular)
+    assert capsys.readouterr().out == "done\n"

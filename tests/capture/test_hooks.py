@@ -99,3 +99,12 @@ def test_a_hook_that_python_would_see_is_refused(program, model):
     with pytest.raises(ab.CaptureError, match=r"(?s)(still in place|keeps growing).*test_hooks.py"):
         ab.jit(program, backend="torch")(model, x)
     assert torch.equal(model(x), before)
+
+
+def test_a_hook_that_goes_before_the_others_is_refused(model):
+    def program(x):
+        with model[0].register_forward_hook(double), model[0].register_forward_hook(double, prepend=True):
+            return model(x)
+
+    with pytest.raises(ab.CaptureError, match="before others"):
+        ab.jit(program, backend="torch")(torch.ones(1, 3))

@@ -174,3 +174,47 @@ class Replay:
 
 def test_a_buffer_whose_slots_begin_as_none():
     agree(Replay(), matrices, captures=None)
+
+
+def merges_intervals(x):
+    merged = []
+    for interval in sorted(x.tolist()):
+        if merged and interval[0] <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], interval[1])
+        else:
+            merged.append(interval)
+    return merged
+
+
+def changes_a_row_that_it_has_kept(x):
+    rows, kept = x.tolist(), []
+    if x[0, 0] > 2:
+        kept.append(rows[0])
+    rows[0].append(3)
+    return kept
+
+
+def indexes_by_the_last_tokens(x):
+    table, context, total = torch.arange(81).view(9, 9), (), 0
+    for token in x[:, 0].tolist():
+        context = (*context, token)[-2:]
+        if len(context) == 2:
+            total = total + table[context]
+    return total
+
+
+@pytest.mark.parametrize("program", [merges_intervals, changes_a_row_that_it_has_kept, indexes_by_the_last_tokens])
+def test_rows_and_tuples_of_integers(program):
+    rows = [[[1, 3], [7, 8], [2, 5]], [[4, 6], [0, 1], [5, 8], [1, 2]]]
+    agree(program, lambda: [(torch.tensor(each),) for each in rows], captures=None)
+
+
+def test_a_tuple_of_run_time_length_does_not_index_as_a_list_would():
+    def program(x, count):
+        index = ()
+        for axis in range(count.item()):
+            index += (axis,)
+        return x[index]
+
+    with pytest.raises(ab.CaptureError):
+        ab.jit(program, backend="torch")(torch.eye(3), torch.tensor(2))

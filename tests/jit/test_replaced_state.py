@@ -69,3 +69,27 @@ def test_the_first_object_may_have_another_name():
         return types.SimpleNamespace(**dict.fromkeys(["kept", "other"], {}))
 
     assert play(program, made(), jit)[1] == play(program, made(), lambda f: f)[1]
+
+
+def test_an_object_inside_it_may_have_another_name():
+    def program(state, x):
+        state.kept["log"].append(1)
+        state.kept = {"log": []}
+        return len(state.other)
+
+    def made():
+        log = []
+        return types.SimpleNamespace(kept={"log": log}, other=log)
+
+    assert play(program, made(), jit)[1] == play(program, made(), lambda f: f)[1]
+
+
+def test_the_caller_may_give_it_another_name_later():
+    def program(x):
+        is_same, state.kept = state.kept is state.other, {"sum": x.sum()}
+        return is_same
+
+    state, compiled = types.SimpleNamespace(kept={"sum": torch.zeros(())}, other={}), jit(program)
+    assert not compiled(torch.ones(2)) and not compiled(torch.ones(2))
+    state.other = state.kept
+    assert compiled(torch.ones(2))

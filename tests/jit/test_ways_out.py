@@ -318,3 +318,26 @@ def test_a_handler_around_a_python_call_is_refused_only_when_it_is_needed(handle
     with pytest.raises(ab.CaptureError, match="raised ValueError") as caught:
         compiled(torch.ones(1))
     assert str(caught.value.__cause__) == "positive"
+
+
+def test_a_write_through_data_in_an_eager_function_is_not_lost():
+    double = ab.eager(lambda x: x.data.mul_(2))
+
+    def program(x):
+        before = x + 1
+        double(x)
+        return before, x + 1
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(program, backend="torch")(torch.ones(2))
+
+
+def test_an_eager_function_never_sees_a_shape_that_is_out_of_date():
+    show = ab.eager(lambda x: print(x))
+
+    def program(x):
+        show(x.t_())
+        x.t_()
+
+    with pytest.raises(ab.CaptureError, match="another shape or storage"):
+        ab.jit(program, backend="torch")(torch.ones(3, 3).tril())

@@ -83,3 +83,21 @@ def test_a_state_dict_that_is_kept_without_a_copy_follows_the_weights():
         return [fit(torch.randn(count, 4, 3)) for count in (3, 5)], standing(model)
 
     agree(script)
+
+
+def test_one_detached_alias_does_not_pass_its_flag_to_another():
+    weight = torch.ones(2, requires_grad=True)
+
+    def program(x):
+        first, second = weight.detach(), weight.detach()
+        for row in x:
+            with torch.no_grad():
+                weight.sub_(row)
+            if row[0] > 0:
+                first = weight.detach()
+            else:
+                second = weight.detach()
+        return torch.autograd.grad((first.requires_grad_() * second).sum(), first)
+
+    with pytest.raises(ab.CaptureError, match="a branch, loop or list picks"):
+        ab.jit(program, backend="torch")(torch.randn(3, 2))

@@ -267,12 +267,14 @@ def _relax(m: Machine, plan: Plan) -> bool:
     elif lists and not plan.static_lists:
         plan.static_lists = True
         plan.pins += [(None, f"len({found.source.label})", "the program needs the length") for found in lists]
-    elif m.growing_tuples - plan.open_tuples:
+    elif plan.allows_open_tuples and m.growing_tuples - plan.open_tuples:
         plan.open_tuples |= m.growing_tuples
     elif m.rolled and not plan.unroll:
         plan.unroll = True
     elif m.grows_strings and not plan.spells_strings:
         plan.spells_strings = True
+    elif plan.open_tuples:
+        plan.open_tuples, plan.allows_open_tuples = set(), False
     elif plan.pooled:
         plan.pooled, plan.allows_pools = {}, False
     elif plan.tables:

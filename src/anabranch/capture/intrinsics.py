@@ -73,6 +73,11 @@ def certainly_same(a: Any, b: Any) -> bool:
     return a is b
 
 
+def may_be_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether only a run could tell if `a is b`."""
+    return False
+
+
 def has_class(value: Any, classes: tuple[type, ...]) -> bool:
     """Whether it is of one of these very classes. Under capture, that opens no branch."""
     return type(value) in classes

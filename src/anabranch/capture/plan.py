@@ -59,9 +59,9 @@ class Plan:
     state: dict[Slot, tuple[Any, AbstractValue]] = field(
         default_factory=dict
     )  # Written outside slots, with their owners.
-    # The slots whose object a call replaces by its like, each with the example's, and those where that has two names.
-    taken_by_value: dict[Slot, Any] = field(default_factory=dict)
-    known_by_name: set[Slot] = field(default_factory=set)
+    # The slots whose object a call replaces by its like, each with all objects in the example's.
+    taken_by_value: dict[Slot, list[Any]] = field(default_factory=dict)
+    known_by_name: set[Slot] = field(default_factory=set)  # Those where one of the objects has another name.
     has_stale_state: bool = False
     # What the program does to outside slots without reading them, and the lines at which that has proved untrue.
     unread: dict[Slot, Site] = field(default_factory=dict)
@@ -73,6 +73,7 @@ class Plan:
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.
     open_tuples: set[Site] = field(default_factory=set)  # Where adding tuples gives one of run-time length.
+    allows_open_tuples: bool = True
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True

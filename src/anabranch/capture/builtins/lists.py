@@ -92,11 +92,6 @@ def contents(m: Machine, owner: Any) -> Items | Rows:
     return contents(m, row)
 
 
-def _is_window(m: Machine, value: Any) -> bool:
-    found = m.heap.get((id(value), ITEMS)) if m.heap.is_fresh(value) else None
-    return any(type(option) is Member for _, option in options_of(m.refine(found)))
-
-
 def resolved(m: Machine, owner: Any, conditions: Sequence[Any] = ()) -> Any:
     """The contents, which may be a choice. The list exists only in runs in which all the conditions hold."""
     found = m.refine(_own(m, owner))
@@ -339,7 +334,6 @@ def get(m: Machine, owner: Any, key: Any) -> Any:
     if isinstance(found, Items):
         return pick(m, found.parts, position, "list")
     value = _entry(m, found, position)
-    m.assume(ops.apply("ne", _count(m, found), 0), True)
     for _, inner in options_of(value):
         if m.heap.is_newer(inner, before) and (window := _window(m, inner, owner, position)):
             m.heap.fields[id(inner)] = {**_serial_of(m, inner), ITEMS: window}
@@ -396,9 +390,7 @@ def _set(m: Machine, owner: Any, key: Any, value: Any) -> Any:
 def append(m: Machine, owner: Any, value: Any) -> None:
     owner = m.boundary.appended_to(owner)
     found = contents(m, owner)
-    # A join would make rows of the windows themselves, and not of their contents.
-    needs_rows = len(m.scopes) > 1 and any(_is_window(m, option) for _, option in options_of(m.refine(value)))
-    if isinstance(found, Items) and not needs_rows:
+    if isinstance(found, Items):
         return store(m, owner, Items(*found.parts, value))
     value = _one_object(m, value)
     store(m, owner, _put(m, found, value, ops.list_append), moves=False)

@@ -88,6 +88,7 @@ def _isinstance(m: Machine, value: Any, classes: Any) -> Any:
 
 builtin(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
 builtin(intrinsics.has_class)(lambda m, value, classes: m.satisfies(value, lambda x: class_of(x) in classes))
+builtin(intrinsics.may_be_same)(lambda m, a, b: m.identities.may_be_same(m.concrete(a), m.concrete(b)))
 builtin(intrinsics.certainly_same)(lambda m, a, b: m.identities.certainly_same(m.refine(a), m.refine(b)))
 builtin(intrinsics.require)(lambda m, condition, cause: m.require(operators.truth(m, condition), cause))
 builtin(typing.cast)(lambda m, hint, value: value)

@@ -71,6 +71,11 @@ def shape_of(value: Any) -> abstract.AbstractValue:
     return abstract.Same(value)
 
 
+def _is_plain(x: torch.Tensor) -> bool:
+    is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized or x.is_meta or x.is_neg())
+    return is_dense and type(x) in (torch.Tensor, torch.nn.Parameter) and not private.active_tool()
+
+
 class Marked:
     """A function, and what its calls have shown of it."""
 
@@ -85,6 +90,8 @@ class Marked:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         given = list(values_in((args, kwargs), torch.Tensor))
         versions = list(map(private.version, given))
+        # A write through `.data` or NumPy leaves the version alone.
+        before = [(x, x.detach().clone()) for x in given if not self.writes and _is_plain(x)]
         result = self.function(*args, **kwargs)
         shape = (
             abstract.Unifier(0)(self.result, shape_of(result))
@@ -92,6 +99,7 @@ class Marked:
             else self.result
         )
         writes = self.writes or versions != list(map(private.version, given))
+        writes = writes or any(x.shape != old.shape or changed_elements(old, x).any() for x, old in before)
         self.revision += abstract.outline(shape) != abstract.outline(self.result) or writes != self.writes
         self.result, self.writes = shape, writes
         self.has_recorded |= torch.is_grad_enabled()

@@ -19,7 +19,18 @@ from anabranch.capture.builtins import lists, strings
 from anabranch.capture.builtins.registry import DECLINED, builtin, pure
 from anabranch.capture.flow import iteration
 from anabranch.capture.interpreter import attributes, calls, constants, operators
-from anabranch.capture.interpreter.values import CHAIN, MISSING, Array, Choice, Closure, Rows, Text, class_of, is_tensor
+from anabranch.capture.interpreter.values import (
+    CHAIN,
+    MISSING,
+    Array,
+    Choice,
+    Closure,
+    OpenTuple,
+    Rows,
+    Text,
+    class_of,
+    is_tensor,
+)
 from anabranch.capture.pytorch import printing
 from anabranch.capture.world import patterns
 from anabranch.ir import Value, ops
@@ -115,6 +126,7 @@ def is_never_empty(value: Text) -> bool:
 
 def percent(m: Machine, template: str, values: Any) -> Any:
     """`template % values`."""
+    values = lists.static_items(m, values) if type(values) is OpenTuple else values
     found = constants.compute(m, str.__mod__, (template, values), {})
     if found is not MISSING:
         return found

@@ -49,6 +49,8 @@ def _number(m: Machine, classes: set[type]) -> None:
 
 def identical(m: Machine, left: Any, right: Any) -> Any:
     """`left is right`, for two objects of the interpreter."""
+    if type(left) is type(right):
+        m.boundary.compares_held |= any(m.heap.born.get(id(value)) == 0 for value in (left, right))
     are_alike = type(left) is type(right) and m.heap.is_fresh(left) and m.heap.is_fresh(right)
     if are_alike and (one := m.heap.row(left)) and (other := m.heap.row(right)):
         return one[0] is other[0] and ops.apply("eq", one[1], other[1])

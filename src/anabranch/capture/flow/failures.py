@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+import numpy as np
+import torch
+
 from anabranch.capture.flow import packing
 from anabranch.capture.flow.paths import Checkpoint, labels, leave
 from anabranch.capture.interpreter.signals import Refusal
@@ -168,12 +171,19 @@ def _failure(m: Machine, kind: Kind) -> Any:
     return m.heap.new(kind, {"args": (Unknown("the message of an error that PyTorch raises at run time is not kept"),)})
 
 
+def _kinds_of_call(name: str) -> tuple[Kind, ...]:
+    if not name.startswith("numpy."):
+        return (*_KINDS[ops.opaque], *[torch.linalg.LinAlgError] * ("linalg" in name))
+    own = [np.linalg.LinAlgError] * hasattr(np.linalg, name := name.removeprefix("numpy."))
+    return (*ops.PROBED_ERRORS[:-1], *own, *[AssertionError] * name.startswith("assert"))
+
+
 def _kinds(node: Node) -> tuple[Kind, ...]:
     if node.op is ops.check:
         kind = node.attrs["error"].cls.real
         return () if issubclass(kind, Error) else (kind,)  # No handler of the program's may see a refusal.
-    if node.op is ops.opaque and (name := node.attrs["name"]).startswith("numpy."):
-        return (*ops.PROBED_ERRORS[:-1], *[AssertionError] * name.startswith("numpy.assert"))
+    if node.op is ops.opaque:
+        return _kinds_of_call(node.attrs["name"])
     return _KINDS.get(node.op, (RuntimeError,))
 
 

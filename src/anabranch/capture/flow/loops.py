@@ -31,7 +31,7 @@ FEW_ITERATIONS, SHORT_NODES = 8, 96  # A loop within both of these is unrolled.
 MAX_UNROLLED = 1024  # Iterations that emit nodes.
 MAX_COMPUTED = 20_000  # Iterations that emit none.
 MAX_PEELED_DEPTH = 2
-MAX_TUPLE_GROWTH = 2  # In how many passes a tuple may get longer.
+USUAL_GROWTH, MAX_GROWTH = 2, 6  # In how many passes a tuple may get longer: at first, and if it cannot be open.
 USUAL_PASSES, MAX_PASSES = 3, 24
 
 
@@ -407,7 +407,7 @@ def note_tuple(m: Machine, length: int) -> None:
     longest, passes = m.longest_tuples.get(id(m.location), {}), tuple(loop.passes for loop in m.loops)
     if length > max(longest.values(), default=0):
         m.longest_tuples[id(m.location)] = longest = longest | {passes: length}
-        if m.loops and len(longest) > MAX_TUPLE_GROWTH:
+        if m.loops and len(longest) > (USUAL_GROWTH if m.plan.allows_open_tuples else MAX_GROWTH):
             m.growing_tuples.add(site_of(m.location))
             raise _keeps_growing()
 

@@ -21,10 +21,12 @@ from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
 from anabranch.capture.interpreter.values import (
     COPIED,
     DEAD,
+    ITEMS,
     Choice,
     Closure,
     Entity,
     Frame,
+    Rows,
     is_number,
     is_tensor,
     take_apart,
@@ -76,8 +78,16 @@ def _skeleton(m: Machine, value: Any, born: Moment, varying: set[type]) -> Hasha
     return None if type(value) in varying and m.heap.is_fresh(value) else abstract.identity(value)
 
 
+def _item_size(m: Machine, value: Any) -> int:
+    """How many parts an item has, for a list of run-time length. Otherwise 0."""
+    rows = m.refine(m.heap.get((id(value), ITEMS))) if m.heap.is_fresh(value) else None
+    return sum(isinstance(part, abstract.Parts) for part in abstract.walk(rows.item)) + 1 if type(rows) is Rows else 0
+
+
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
+    if any(0 < _item_size(m, new) < _item_size(m, old) for old, new in zip(first, second, strict=False)):
+        return False  # It follows the structure of the items, as collating a batch does, and so it ends.
     varying: set[type] = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
     skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
     return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)

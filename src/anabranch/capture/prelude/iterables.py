@@ -40,6 +40,8 @@ def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
     if intrinsics.has_class(a, (int, str, tuple)):  # These equal themselves, and `is` would cost a branch.
         return bool(a == b)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and intrinsics.may_be_same(a, b):
+        intrinsics.require(a.numel() == 1, "whether two tensors of a container are one is known only at run time")
     if isinstance(a, (torch.Tensor, np.generic, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)

@@ -154,6 +154,11 @@ def _converted(tensors: Any, dtype: torch.dtype, rank: int) -> list[torch.Tensor
     return [y.to(dtype) for x in tensors if (y := intrinsics.of_rank(x, rank)) is not None]
 
 
+def row_by_row(x: torch.Tensor) -> list[Any]:
+    """`tolist`, with a list of its own for each row."""
+    return [row.tolist() for row in x]
+
+
 def from_mixed_numbers(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor` or its like, whose last argument is a list of ints and floats."""
     *others, numbers = args

@@ -147,6 +147,7 @@ for _function in (
 
 # Facts about the machine and the build.
 inspects(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available)
+inspects(torch.accelerator.is_available, torch.accelerator.current_accelerator)
 inspects(torch.promote_types, torch.can_cast, torch.amp.is_autocast_available)
 inspects(torch.cuda.is_current_stream_capturing, torch.xpu.is_current_stream_capturing)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture import intrinsics
 from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import MISSING, options_of
 from anabranch.ir import ops
 
@@ -24,7 +25,8 @@ builtin(intrinsics.new_hook_key)(lambda m: HookKey())
 
 
 def set_entry(m: Machine, table: Any, key: HookKey, value: Any) -> None:
-    m.heap.peek(table, (key,))
+    if m.heap.peek(table, (key,)) is MISSING and (id(table), (key,)) in m.hooks and value is not MISSING:
+        raise Refusal("a hook is put before others", "register the hooks in their order")
     m.hooks.setdefault((id(table), (key,)), m.location)
     m.heap.put((id(table), (key,)), value)
 

@@ -218,6 +218,9 @@ class Identities:
     def certainly_same(self, a: Any, b: Any) -> bool:
         return a is b or bool(self._input(a) and self._input(b) and self.identical(a, b))
 
+    def may_be_same(self, a: Value, b: Value) -> bool:
+        return a is not b and (self._may_be_another(a) or self._may_be_another(b))
+
     def canonical(self, key: Any) -> Any:
         """The key with one value for each tensor, so that Python's own hashing gives eager's answers."""
         if type(key) is tuple:

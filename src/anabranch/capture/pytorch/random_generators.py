@@ -18,7 +18,7 @@ from anabranch.ir import DType, TensorType, Value, ops
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-# The graph holds the bits in which a state differs from this one. So zeros, as a trial run has them, are a valid state.
+# The graph holds the bits in which a state differs from this one. The zeros or ones of a trial run stand for this one.
 _NEW_STATE = torch.Generator().get_state()
 
 
@@ -45,8 +45,9 @@ def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     if type(generator := m.concrete(generator)) is not RandomGenerator:
         return DECLINED
     seed, results = numbers.index(m, seed), (TensorType(DType.uint8, (len(_NEW_STATE),), "cpu"),)
-    function, operands = (_seeded_state, [seed]) if type(seed) is Value else (functools.partial(_seeded_state, seed), [])
-    (state,) = m.emit(lambda: ops.opaque(*operands, name="manual_seed", function=function, results=results, effect=False))
+    operands = [seed] if type(seed) is Value else []
+    run = _seeded_state if operands else functools.partial(_seeded_state, seed)
+    (state,) = m.emit(lambda: ops.opaque(*operands, name="manual_seed", function=run, results=results, effect=False))
     m.heap.write(generator, "state", state)
     return generator
 
@@ -56,11 +57,11 @@ def draw(m: Machine, function: Callable[..., Any], args: Any, kwargs: dict[str, 
 
     @functools.wraps(function, assigned=("__name__",), updated=())
     def from_state(state: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        generator = torch.Generator().set_state(state ^ _NEW_STATE)
+        generator = torch.Generator().set_state(_NEW_STATE if state.all() else state ^ _NEW_STATE)
         return function(*args, **kwargs, generator=generator), generator.get_state() ^ _NEW_STATE
 
     named = dict(kwargs)
     owner = named.pop("generator")
     result, state = torchlib.call(from_state, [m.heap.read(owner, "state"), *args], named, mode)
-    m.heap.write(owner, "state", state)
+    m.heap.write(owner, "state", m.emit(lambda: ops.reshape(state, len(_NEW_STATE))))
     return result

@@ -47,7 +47,9 @@ if TYPE_CHECKING:
 # These take a list of run-time length as it is. For the others its length must be known.
 _JOINS = {"stack", "cat", "concat", "concatenate"}
 _TAKES_LISTS = {*_JOINS, "vstack", "hstack", "dstack", "column_stack", "row_stack", "pad_sequence"}
-_TAKES_LISTS |= {"__getitem__", "__setitem__", "split", "split_with_sizes"}
+_SUBSCRIPTS = ("__getitem__", "__setitem__")
+_TAKES_LISTS |= {*_SUBSCRIPTS, "split", "split_with_sizes"}
+_TOLIST = "tolist"  # The label of the lists that PyTorch makes, by which they can get a pool.
 _TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w*Tensor")
 
 
@@ -81,14 +83,19 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
 
 
+def _with_known_key(m: Machine, x: Any, key: Any, *rest: Any) -> tuple[Any, ...]:
+    """A tuple has an index for each axis, so unlike a list it needs a known length."""
+    return x, lists.static_items(m, key) if type(key := m.concrete(key)) is OpenTuple else key, *rest
+
+
 def _raise(m: Machine, value: Any, kind: type = OpenTuple) -> Any:
     """A result of torchlib as the interpreter holds it."""
     if type(value) is Value:
         if not value.is_list:
             return ops.known(value)
-        return m.heap.new(kind, {ITEMS: Rows(_item_shape(value.type.item), (value,))})
+        return m.heap.new(kind, {ITEMS: Rows(_item_shape(m, value.type.item), (value,))}, _TOLIST)
     if type(value) is list:
-        return lists.new(m, [_raise(m, item, kind) for item in value])
+        return lists.new(m, [_raise(m, item, kind) for item in value], _TOLIST)
     return put_together(class_of(value), [_raise(m, item) for item in value]) if isinstance(value, tuple) else value
 
 
@@ -124,10 +131,14 @@ def _mixes_numbers(m: Machine, value: Any) -> bool:
     return {abstract.kind(option) for option in options} == {INT, FLOAT}
 
 
-def _item_shape(type_: Any) -> abstract.AbstractValue:
+def _model_row(m: Machine) -> Any:
+    return lists.new(m, (), _TOLIST)
+
+
+def _item_shape(m: Machine, type_: Any) -> abstract.AbstractValue:
     if not isinstance(type_, ListType):
         return abstract.Leaf(type_)
-    return abstract.Parts((list, None, (ITEMS,)), (abstract.Many(_item_shape(type_.item)),), [], (ITEMS,))
+    return abstract.Parts((list, None, (ITEMS,)), (abstract.Many(_item_shape(m, type_.item)),), _model_row(m), (ITEMS,))
 
 
 def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
@@ -144,25 +155,27 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
     name = getattr(function, "__name__", "")
 
     def prepare() -> Any:
+        if name == "tolist" and m.heap.origin(_model_row(m)) in m.plan.pooled and m.concrete(args[0]).rank > 1:
+            return calls.call(m, prelude.pytorch.row_by_row, args)
         if name in _JOINS and args and (kinds := _unlike_tensors(m, args[0])):
             return calls.call(m, prelude.pytorch.join_unlike, (function, *kinds, *args), kwargs)
         if _TAKES_DATA.fullmatch(name) and (made := arrays.tensor_from(m, function, args, kwargs)) is not MISSING:
             return made
         if _TAKES_DATA.fullmatch(name) and args and _mixes_numbers(m, args[-1]):
             return calls.call(m, prelude.pytorch.from_mixed_numbers, (function, *args), kwargs)
-        if name not in ("__getitem__", "__setitem__") and any(
+        if name not in _SUBSCRIPTS and any(
             type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
         ):
             return arrays.call(m, function, args, kwargs)
         whole = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name))
-        given = [_lower(m, arg, whole) for arg in args]
+        given = [_lower(m, arg, whole) for arg in (_with_known_key(m, *args) if name in _SUBSCRIPTS else args)]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
         call = functools.partial(draw, m) if type(named.get("generator")) is RandomGenerator else torchlib.call
         result = _through_torchlib(m, name, lambda: call(function, given, named, mode))
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
-            return leaves.new_leaf(m, result)
+            return m.each(result, lambda x: leaves.new_leaf(m, x))
         if mode.autocast:
             m.under_autocast.update(node for node in region.nodes[start:] if node.op is ops.opaque)
         if m.forward_variables:

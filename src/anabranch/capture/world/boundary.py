@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Container, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
@@ -23,8 +24,8 @@ from anabranch.capture.flow import abstract, packing
 from anabranch.capture.flow.abstract import AbstractValue, Unifier
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Restart
-from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, Choice, Items, options_of
-from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Site, site_of
+from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, ORDER, Choice, Items, options_of
+from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Plan, Site, site_of
 from anabranch.capture.world import patterns, texts
 from anabranch.capture.world.outside import Source, is_gradient
 from anabranch.capture.world.state import Held, State
@@ -44,9 +45,41 @@ def _is_itself_or_unlike(wanted: Any, value: Any) -> bool:
     return value is wanted or not matching.same(value, wanted)
 
 
-def _are_distinct(classes: Container[type], exempt: Container[int], values: Iterable[Any]) -> bool:
-    found = [id(value) for value in values if type(value) in classes and id(value) not in exempt]
+def _is_object(shape: AbstractValue | None) -> TypeGuard[abstract.Parts]:
+    return getattr(shape, "model", None) is not None
+
+
+def _are_distinct(shapes: Sequence[AbstractValue], exempt: Container[int], values: Sequence[Any]) -> bool:
+    """The first values have these shapes, and the objects inside them count too."""
+    by_value = (pair for pair in zip(values, shapes, strict=False) if id(pair[0]) not in exempt)
+    inside = (x for pair in by_value for x in _objects_in(*pair))
+    found = [id(value) for value in (*inside, *values[len(shapes) :]) if id(value) not in exempt]
     return len(found) == len(set(found))
+
+
+def _objects_in(value: Any, shape: AbstractValue) -> list[Any]:
+    """The mutable objects of a real value that has this shape, as far as the shape holds them by value."""
+    if isinstance(shape, abstract.OneOf):
+        return max((_objects_in(value, option) for option in shape.options), key=len)
+    if isinstance(shape, abstract.Many) and type(value) is list and any(map(_is_object, abstract.walk(shape))):
+        return [x for item in value for x in _objects_in(item, shape.item)]
+    if isinstance(shape, abstract.Parts) and shape.model is None and isinstance(value, (tuple, list)):
+        return [x for pair in zip(value, shape.parts, strict=False) for x in _objects_in(*pair)]
+    if _is_object(shape) and type(value) is type(shape.model):
+        fields = ((key, part) for key, part in zip(shape.keys, shape.parts, strict=True) if key is not ORDER)
+        return [value, *(x for key, part in fields for x in _objects_in(read_slot(value, key), part))]
+    return []
+
+
+def _forget_replaced_objects(plan: Plan) -> None:
+    """The state so far has their slots, and names them. The program no longer reaches them, but copies of them."""
+    kept = {}
+    for slot, (first, *_) in plan.taken_by_value.items():
+        if slot in plan.state:
+            owner, shape = plan.state[slot]
+            others = (option for option in abstract.alternatives(shape) if getattr(option, "value", None) is not first)
+            kept[slot] = owner, Unifier(1)(*others)
+    plan.state, plan.has_stale_state = kept, False
 
 
 def _general(shape: AbstractValue) -> AbstractValue:
@@ -103,11 +136,11 @@ class Boundary:
         self.state: dict[Slot, State] = {}
         self.unread: Container[Slot] = m.plan.unread
         self.changed_held: set[int] = set()  # The ids of the stand-ins for held objects that the program changes.
+        self.compares_held = False  # Whether it asks if one of them is another object.
         self.requires_grad: dict[Value, bool] = {}  # The arguments whose flag it sets, with the flag for the run.
         self.sometimes_leaves: list[Value] = []  # Those of them that require grad on some paths only.
-        if m.plan.has_stale_state:  # It has slots of objects that the program no longer reaches.
-            m.plan.state = {slot: state for slot, state in m.plan.state.items() if slot in m.plan.taken_by_value}
-            m.plan.has_stale_state = False
+        if m.plan.has_stale_state:
+            _forget_replaced_objects(m.plan)
         count = 0
         for slot, (owner, shape) in m.plan.state.items():
             is_read = slot not in self.unread and type(owner) is not Appended
@@ -333,14 +366,19 @@ class Boundary:
             return False
         if _reader(patterns.of_shape(new, itertools.count()), packing.leaf_types(new, True))(first) is None:
             return False
+        inside = _objects_in(first, new)
+        if len(set(map(id, inside))) < len(inside):
+            return False
         plan.has_stale_state |= slot not in plan.taken_by_value
-        plan.taken_by_value[slot] = first
+        plan.taken_by_value[slot] = inside
         return True
 
     def guard_identities(self) -> None:
         """The graph was made on the understanding that what it changes has no other names than those it knows."""
         outside, plan, states = self.m.outside, self.m.plan, list(self.state.values())
-        if named_twice := [slot for slot, first in plan.taken_by_value.items() if id(first) in outside.sources]:
+        taken = Counter(id(x) for inside in plan.taken_by_value.values() for x in inside)
+        known = outside.sources.keys() | {key for key, count in taken.items() if count > 1}
+        if named_twice := [slot for slot, inside in plan.taken_by_value.items() if known & set(map(id, inside))]:
             for slot in named_twice:
                 del plan.taken_by_value[slot]
                 plan.state.pop(slot, None)
@@ -358,12 +396,13 @@ class Boundary:
                 source = outside.slot_source(state.owner, state.key)
                 test = source.path.apply(functools.partial(_is_itself_or_unlike, option.value))
                 outside.guard(source.step(test), Predicate.IS, True, "is another object")
-        classes = {type(option.model) for _, option in options if getattr(option, "model", None) is not None}
-        if classes and (self.changed_held or any(type(state.target) in classes for state in states)):
-            held = [outside.slot_source(s.owner, s.key) for s in states if s.kept is not None and s.inputs is not None]
+        holders = [state for state in states if state.kept is not None and state.inputs is not None]
+        classes = {type(part.model) for s in holders for part in abstract.walk(s.shape) if _is_object(part)}
+        if classes and (self.changed_held or self.compares_held or any(type(s.target) in classes for s in states)):
+            held = [outside.slot_source(state.owner, state.key) for state in holders]
             others = [source for other, source, _ in outside.sources.values() if type(other) in classes]
             paths = Path.tuple_of([source.path for source in held + others])
-            test = paths.apply(functools.partial(_are_distinct, classes, named))
+            test = paths.apply(functools.partial(_are_distinct, [state.shape for state in holders], named))
             outside.guard(held[0].step(test), Predicate.IS, True, "or other state has a second name")
 
     def _first_shape(self, first: Any) -> AbstractValue:

@@ -33,7 +33,7 @@ from anabranch.capture.interpreter.values import (
     class_of,
 )
 from anabranch.capture.pytorch.identity import Address
-from anabranch.ir import Value, ops
+from anabranch.ir import Region, Value, ops
 from anabranch.ir.interface import patterns as p
 
 if TYPE_CHECKING:
@@ -70,7 +70,9 @@ class Snapshot(Describer):
         return dataclasses.replace(found, kind=(*found.kind, identity)) if identity else found
 
     def _is_reference(self, shape: AbstractValue) -> bool:
-        return self.opens(shape.value) if isinstance(shape, abstract.Same) else bool(abstract.pool_of(shape))
+        if isinstance(shape, abstract.Same):
+            return self.opens(shape.value)
+        return bool(abstract.pool_of(shape)) or _is_window(shape)
 
     def _by_value(self, shape: Any, when: Any, depth: int) -> AbstractValue:
         """With their present contents for handles, and for the older objects that graph lists name by identity.
@@ -83,6 +85,8 @@ class Snapshot(Describer):
             return self._by_value(self(shape.value, depth + 1), when, depth + 1)
         if pool := abstract.pool_of(shape):
             return self._pooled(pool, shape.parts[0].value, when, depth + 1)
+        if _is_window(shape):
+            return self._by_value(self._row(shape, when, depth + 1), when, depth + 1)
         if isinstance(shape, abstract.Parts):
             return dataclasses.replace(shape, parts=tuple(self._by_value(x, when, depth + 1) for x in shape.parts))
         if isinstance(shape, abstract.OneOf):
@@ -94,6 +98,20 @@ class Snapshot(Describer):
         if when is None:
             return abstract.Many(item)
         return abstract.Many(item, tuple(packing.converted(shape, item, lambda x: self._by_value(x, True, depth + 1))))
+
+    def _row(self, window: AbstractValue, when: Any, depth: int) -> AbstractValue:
+        """The contents of the row that a window shows. For the structure alone, a made-up one is read and dropped."""
+        from anabranch.capture.builtins import lists
+
+        m, start = self.m, self.m.checkpoint()
+        if when is None:
+            m.enter(Region())
+            window = packing.fill(window, (ops.undefined(type=type_) for type_ in packing.leaf_types(window)))
+        inner = m.heap.new(list, {ITEMS: packing.realise(m.heap, window)})
+        found = self(lists.resolved(m, inner, [] if when is None else [when]), depth)
+        if when is None:
+            m.restore(start)
+        return found
 
     def _pooled(self, pool: pools.Pool, row: Any, when: Any, depth: int) -> AbstractValue:
         if pool in self.open_pools:
@@ -132,6 +150,10 @@ class Snapshot(Describer):
         if self.numbers and m.heap.is_fresh(owner):
             found[SERIAL] = m.heap.get((id(owner), SERIAL))
         return {key: value for key, value in found.items() if value is not p.MISSING and key not in self.hidden}
+
+
+def _is_window(shape: AbstractValue) -> bool:
+    return isinstance(shape, abstract.Parts) and shape.kind == (Member, None)
 
 
 def _has_run_time_keys() -> Refusal:
@@ -242,8 +264,6 @@ def _group(kind: Any, parts: list[p.Pattern]) -> p.Pattern:
         return p.Object(p.ClassRef.of(kind[1]), tuple(parts))
     if kind[0] in (Items, Range):
         return p.sequence(list if kind[0] is Items else range, parts)
-    if kind[0] is Member:
-        raise Refusal("a list of run-time length leaves the graph, and holds rows of another", "copy them with `list`")
     raise Refusal(f"a `{kind[0].stands_for.__name__}` object cannot leave the graph", "turn it into a list or a tuple")
 
 

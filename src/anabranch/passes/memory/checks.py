@@ -16,7 +16,7 @@ from anabranch.passes.memory.strides.strided import Strided, equal
 Locate = Callable[[Value], Strided]  # Where a tensor of the source lies in its storage.
 
 # Eager's layout of what these make is certain enough to refuse a `view` by.
-_PLAIN = {ops.arranged, ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
+_PLAIN = {ops.clone, ops.matmul, ops.linear, ops.constant, ops.iota, ops.random}
 _BAD_OVERLAP = (
     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory "
     "location. Please clone() the tensor before performing the operation."
@@ -35,8 +35,7 @@ def check_view(aliases: Aliases, locate: Locate, node: Node, shape: Callable[[],
     holder = item.operands[0] if (item := root.made_by(ops.list_get)) else root
     is_input = holder in aliases.module.main.params
     is_plain = is_input if holder.node is None else holder.node.op in _PLAIN or holder.node.op.elementwise
-    is_known = layouts[root].dense and layouts[root].order is not None and root.rank < 4  # Images are less certain.
-    is_checked = is_plain and (layouts[root].row_major or is_known) and not layouts[source].row_major
+    is_checked = is_plain and layouts[root].row_major and not layouts[source].row_major
     if is_checked:
         structure.require(locate(source).can_view(shape()), RuntimeError, BAD_VIEW)
     return layouts[root].inputs if is_checked or is_input else frozenset()

@@ -25,12 +25,14 @@ def _detached_from(x: Value) -> Value | None:
 
 
 def merge_detached_aliases(aliases: Aliases) -> bool:
-    """In place. True if there were any. An alias that a write may give a history has to stay one of its own."""
+    """In place. True if there were any. An alias that may get a history, or become a leaf, stays one of its own."""
     main, sources = aliases.module.main, defaultdict(list)
     tracked = (node.operands[0] for node in aliases.order if node.op is ops.write and node.attrs["tracked"])
     classes = aliases.written - set(map(aliases.class_of, tracked))
     picks = {x for node in main.walk() if node.op in (ops.if_, ops.loop) for x in node.results if x.is_tensor}
     picks |= {x for node in main.walk() if node.op is ops.loop for x in node.regions[0].params if x.is_tensor}
+    leaves = (node.operands[0] for node in aliases.order if node.op is ops.watch)
+    classes -= {aliases.class_of(x) for x in leaves if aliases.root(x) in picks}
     for target, source in aliases.edges:
         if target in picks and aliases.class_of(target) in classes:
             sources[target].append(source)
