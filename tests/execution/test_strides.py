@@ -315,3 +315,13 @@ def test_results_that_are_made_in_their_own_order(backend, grad):
     found = ab.jit(f, backend=backend)(x)
     assert found[0]._base is None and found[3].data_ptr() != x.data_ptr()
     assert ab.capture(f, x)(x.numpy())[2].strides == f(x)[2].numpy().strides
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_powers_of_a_number_and_lookups_by_a_transposed_index(backend):
+    def f(x):
+        index, table = (x * 8).long(), torch.arange(81.0).view(9, 9)
+        lookups = table[0][index], table[index], table[:, index], table[index, 8 - index], table[index[0], index]
+        return 2**x, torch.float_power(2, x), torch.nn.functional.rrelu(x), *lookups
+
+    same_strides(f, [torch.rand(3, 4).t(), torch.rand(4, 3)], backend)

@@ -18,7 +18,7 @@ from anabranch.torchlib import blocks as b
 _ROW_MAJOR = re.compile(
     r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|(instance|rms)_norm|max_pool1d"
     r"|(adaptive_)?avg_pool3d|adaptive_max_pool3d|fractional_max_pool\w+|max_unpool3d|cross_entropy_loss"
-    r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy|one_hot|log_?sigmoid|diag_embed"
+    r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy|one_hot|log_?sigmoid|diag_embed|rrelu"
 )
 _LIKE_THE_FIRST = re.compile(r"(arg|m)?sort|addr|(diagonal|select|slice)_scatter|index_(put|fill)")
 _KEEPS_CHANNELS_LAST = re.compile(

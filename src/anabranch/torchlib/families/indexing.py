@@ -125,7 +125,10 @@ def _pick(x: Value, indices: Indices) -> Value:
     indices = _positions(x, indices)
     first, last = _layout(x, indices)
     picked = b.lookup(b.permute(x, first), *(indices[axis] for axis in sorted(indices)), wrap=True)
-    if len(indices) > 1 or x.rank < 3:
+    has_order = any(index.rank > 1 for index in indices.values())
+    if has_order and len(indices) == x.rank:
+        return ops.arranged(picked, *(indices[axis] for axis in sorted(indices)), rule="like")
+    if len(indices) > 1 or (x.rank < 3 and not has_order):
         return picked if last == sorted(last) else storage.copy(b.permute(picked, last))
     # The other axes keep their order. An empty axis has no say in it.
     ((axis, index),) = indices.items()

@@ -138,10 +138,15 @@ def power(x: Any, exponent: Any) -> Value:
                 return compute(ops.pow_, x, exponent)  # Eager takes no root here, which shows at -inf and -0.
             in_steps = dtype is DType.bfloat16 and exponent in (3, -2)  # Eager rounds after each of them.
             return POWERS[exponent](x) if in_steps else compute(POWERS[exponent], x, dtype=dtype)
-    return compute(ops.pow_, x, exponent)
+    return _power(x, exponent)
 
 
-define("float_power")(lambda x, exponent: compute(ops.pow_, x, exponent, dtype=DType.float64))
+def _power(x: Any, exponent: Any, dtype: DType | None = None) -> Value:
+    result = compute(ops.pow_, x, exponent, dtype=dtype)
+    return result if is_tensor(x) or result.rank < 2 else ops.arranged(result, rule="like")
+
+
+define("float_power")(lambda x, exponent: _power(x, exponent, DType.float64))
 define("square")(lambda x: power(x, 2))
 
 
