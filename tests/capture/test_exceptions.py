@@ -159,3 +159,18 @@ def test_an_error_of_linear_algebra_keeps_its_class_past_a_finally(library, sing
     with pytest.raises(library.linalg.LinAlgError):
         ab.jit(program, backend="torch")(singular)
     assert capsys.readouterr().out == "done\n"
+
+
+def test_a_draw_from_an_outside_generator_does_not_skip_its_handler_unnoticed():
+    generator = torch.Generator()
+
+    def program(weights):
+        try:
+            return torch.multinomial(weights, 1, generator=generator)
+        except RuntimeError:
+            return None
+
+    compiled = ab.jit(program, backend="torch")
+    assert compiled(torch.tensor([0.0, 1.0])) == 1
+    with pytest.raises(ab.CaptureError, match="no handler can see it"):
+        compiled(torch.zeros(2))

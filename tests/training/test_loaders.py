@@ -1,5 +1,7 @@
 """A `DataLoader` that the compiled code iterates, and the generators that shuffle it."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -27,7 +29,7 @@ def examples():
 LOADERS = {
     "shuffled": lambda: data.DataLoader(examples(), 4, shuffle=True),
     "whole batches": lambda: data.DataLoader(data.Subset(examples(), range(9)), 4, drop_last=True),
-    "draws for each item": lambda: data.DataLoader(Noisy(), 4, sampler=data.SubsetRandomSampler(range(7))),
+    "draws for each item": lambda: data.DataLoader(Noisy(), 4, sampler=data.WeightedRandomSampler(torch.rand(11), 7)),
     "its own generator": lambda: data.DataLoader(examples(), 4, True, generator=torch.Generator().manual_seed(1)),
 }
 
@@ -83,3 +85,43 @@ def test_a_generator_that_the_call_makes():
     for seed in (2, 3, 5):
         torch.testing.assert_close(compiled(torch.ones(seed), seed), program(torch.ones(seed), seed))
     assert compiled.captures == 1 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_draws_by_position_and_into_a_transpose():
+    def program(x):
+        generator = torch.Generator().manual_seed(0)
+        try:
+            return torch.poisson(x, generator), torch.empty_like(x.t()).normal_(generator=generator)
+        except RuntimeError:
+            return None
+
+    torch.testing.assert_close(ab.jit(program, backend="torch")(torch.ones(5, 7)), program(torch.ones(5, 7)))
+
+
+def test_a_seed_must_be_an_int():
+    with pytest.raises(RuntimeError, match="expected a long"):
+        ab.jit(lambda seed: torch.rand(1, generator=torch.Generator().manual_seed(seed)))(torch.tensor(1))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        itertools.cycle,
+        itertools.accumulate,
+        itertools.pairwise,
+        lambda loader: itertools.chain.from_iterable(loader),
+        lambda loader: itertools.takewhile(lambda batch: True, loader),
+        lambda loader: itertools.dropwhile(lambda batch: False, loader),
+        lambda loader: itertools.zip_longest(loader, loader),
+    ],
+)
+def test_itertools_starts_a_loader_when_python_does(wrap):
+    def program(loader):
+        batches = wrap(loader)
+        return torch.rand(1), next(batches), torch.rand(1)
+
+    loader, outcomes = data.DataLoader(torch.arange(6.0), 2, shuffle=True), []
+    for function in (ab.jit(program, backend="torch"), program):
+        torch.manual_seed(0)
+        outcomes.append(function(loader))
+    torch.testing.assert_close(*outcomes)

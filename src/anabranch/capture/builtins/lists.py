@@ -334,6 +334,7 @@ def get(m: Machine, owner: Any, key: Any) -> Any:
     if isinstance(found, Items):
         return pick(m, found.parts, position, "list")
     value = _entry(m, found, position)
+    m.assume(ops.apply("ne", _count(m, found), 0), True)  # Code for an empty list would meet types that no run has.
     for _, inner in options_of(value):
         if m.heap.is_newer(inner, before) and (window := _window(m, inner, owner, position)):
             m.heap.fields[id(inner)] = {**_serial_of(m, inner), ITEMS: window}

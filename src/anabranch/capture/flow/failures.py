@@ -19,7 +19,7 @@ from anabranch.capture.flow.paths import Checkpoint, labels, leave
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import DEAD, MISSING, Marker, Status, Unknown, class_of, options_of
 from anabranch.capture.world import patterns
-from anabranch.errors import Error
+from anabranch.errors import CaptureError, Error
 from anabranch.ir import Location, Node, Region, ops, structure
 from anabranch.ir.interface.patterns import error_pattern
 
@@ -241,6 +241,19 @@ def _reporting(node: Node, codes: dict[Kind, Kind], is_last: bool) -> Callable[.
     return run
 
 
+def _unhandled(node: Node, awaited: tuple[Kind, ...]) -> Callable[..., Any]:
+    """The function of an opaque node that has an effect, and so cannot be tried first."""
+    function, cause = node.attrs["function"], f"`{node.attrs['name']}` failed where no handler can see it"
+
+    def run(*operands: Any) -> Any:
+        try:
+            return function(*operands)
+        except awaited as error:
+            raise CaptureError(f"{cause}\nhint: move the `try` into a function marked with `ab.eager`") from error
+
+    return run
+
+
 def _tell_apart(nodes: Sequence[Node], kinds: Sequence[Kind]) -> dict[Kind, Kind]:
     """A probe knows few classes. Make what raises another, such as `LinAlgError`, raise one that is spare."""
     inner = _may_fail(nodes)
@@ -278,7 +291,12 @@ def probe(m: Machine, start: Checkpoint, kinds: list[Kind], function: Callable[[
 
     # What `function` gives need not be a value that a join can hold, so it comes after the branch.
     m.fork(packing.any_of([*map(has_failed_with, kinds)]), lambda: fail(*kinds), lambda: None)
-    return function()
+    region, first = m.region, len(m.region.nodes)
+    result = function()
+    for node in _may_fail(region.nodes[first:]):
+        if node.op is ops.opaque and node.attrs["effect"]:
+            node.attrs = node.attrs | {"function": _unhandled(node, tuple(kinds))}
+    return result
 
 
 def recover(m: Machine, function: Callable[[], Any], kind: Kind, handle: Callable[[Any], Any]) -> Any:

@@ -7,7 +7,8 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from anabranch.capture.builtins.registry import methods, replaces
 from anabranch.capture.interpreter.values import DictView
 
 NOTHING = object()
+_CONTAINERS = (list, tuple, range, str, dict, set, deque, torch.Tensor, np.ndarray, torch.nn.ModuleList)
 
 
 def first_items(iterator: Any, count: int) -> list[Any]:
@@ -243,9 +245,14 @@ def _repeat(item: Any, times: Any = None) -> Iterator[Any]:
         yield item
 
 
+def _is_at_hand(values: Any) -> bool:
+    """Whether taking all the items at once runs none of the program's code."""
+    return type(values) in _CONTAINERS or isinstance(values, MappingView)
+
+
 @replaces(itertools.cycle)
 def _cycle(values: Any) -> Iterator[Any]:
-    return _cycle_lazily(values) if isinstance(values, Iterator) else _round_and_round(list(values))
+    return _round_and_round(list(values)) if _is_at_hand(values) else _cycle_lazily(iter(values))
 
 
 def _cycle_lazily(values: Any) -> Iterator[Any]:
@@ -284,8 +291,11 @@ def _window(items: Any, start: int, stop: int | None, step: int) -> Iterator[Any
 
 
 @replaces(itertools.accumulate)
-def _accumulate(values: Any, func: Any = operator.add, *, initial: Any = None) -> Iterator[Any]:
-    items = iter(values)
+def _accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    return _totals(iter(iterable), operator.add if func is None else func, initial)
+
+
+def _totals(items: Any, func: Any, initial: Any) -> Iterator[Any]:
     total = next(items, NOTHING) if initial is None else initial
     if total is not NOTHING:
         yield total
@@ -314,9 +324,7 @@ def _replay(items: Any, seen: list[Any]) -> Iterator[Any]:
         position += 1
 
 
-@replaces(itertools.pairwise)
-def _pairwise(values: Any) -> Iterator[Any]:
-    items = iter(values)
+def _pairwise(items: Any) -> Iterator[Any]:
     previous = next(items, NOTHING)
     if previous is not NOTHING:
         for item in items:
@@ -338,7 +346,6 @@ def _batches(items: Any, n: int, strict: bool) -> Iterator[Any]:
         yield tuple(batch)
 
 
-@replaces(itertools.takewhile)
 def _takewhile(test: Any, items: Any) -> Iterator[Any]:
     for item in items:
         if not test(item):
@@ -381,7 +388,7 @@ replaces(itertools.groupby)(lambda iterable, key=None: _Groups(iterable, key))
 
 @replaces(itertools.zip_longest)
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
-    if any(isinstance(items, Iterator) for items in iterables):
+    if not all(_is_at_hand(items) for items in iterables):
         return _zip_longest_lazily(tuple([iter(items) for items in iterables]), fillvalue)
     lists = [list(items) for items in iterables]
     count = max([0] + [len(items) for items in lists])
@@ -446,13 +453,18 @@ def _filterfalse(test: Any, items: Any) -> Iterator[Any]:
     return (item for item in items if not (item if test is None else test(item)))
 
 
-@replaces(itertools.dropwhile)
 def _dropwhile(test: Any, items: Any) -> Iterator[Any]:
     dropping = True
     for item in items:
         dropping = dropping and bool(test(item))
         if not dropping:
             yield item
+
+
+# These call `iter` when they are made, and not with the first item.
+replaces(itertools.pairwise)(lambda values: _pairwise(iter(values)))
+replaces(itertools.takewhile)(lambda test, values: _takewhile(test, iter(values)))
+replaces(itertools.dropwhile)(lambda test, values: _dropwhile(test, iter(values)))
 
 
 def transposed(rows: Any, strict: bool = False) -> Any:

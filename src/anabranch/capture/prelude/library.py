@@ -28,7 +28,7 @@ from anabranch.ir.floats import halves
 CLASS_METHODS = {
     vars(dict)["fromkeys"]: containers.from_keys,
     vars(collections.OrderedDict)["fromkeys"]: containers.from_keys,
-    vars(itertools.chain)["from_iterable"]: lambda cls, values: iterables.flattened(values),
+    vars(itertools.chain)["from_iterable"]: lambda cls, values: iterables.flattened(iter(values)),
 }
 
 

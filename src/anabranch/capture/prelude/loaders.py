@@ -16,8 +16,8 @@ from anabranch.capture.builtins.registry import replaces
 from anabranch.capture.prelude.optimisers import as_written
 from anabranch.torchlib import private
 
-# These draw all that they draw from a generator of the program's before they give the first index.
-_DRAWS_FIRST = (data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+# With their first index, these have read and drawn all that they will.
+_DRAWS_FIRST = (data.SequentialSampler, data.WeightedRandomSampler)
 
 
 def _has_plain_order(loader: Any) -> bool:

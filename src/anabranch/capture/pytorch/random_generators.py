@@ -12,7 +12,7 @@ from anabranch import torchlib
 from anabranch.capture.builtins import numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import Entity
+from anabranch.capture.interpreter.values import Entity, class_of
 from anabranch.ir import DType, TensorType, Value, ops
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ def _seeded_state(seed: int) -> list[torch.Tensor]:
 def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     if type(generator := m.concrete(generator)) is not RandomGenerator:
         return DECLINED
+    if (kind := class_of(m.concrete(seed))) is not int:
+        m.throw(RuntimeError, f"manual_seed expected a long, but got {kind.__name__}")
     seed, results = numbers.index(m, seed), (TensorType(DType.uint8, (len(_NEW_STATE),), "cpu"),)
     operands = [seed] if type(seed) is Value else []
     run = _seeded_state if operands else functools.partial(_seeded_state, seed)
@@ -52,16 +54,13 @@ def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     return generator
 
 
-def draw(m: Machine, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], mode: torchlib.Mode) -> Any:
-    """`torchlib.call`, where the keyword "generator" is a `RandomGenerator`."""
+def draw(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], mode: torchlib.Mode) -> tuple[Any, Value]:
+    """`torchlib.call`, where the first argument is the state of a generator. Gives the result and the next state."""
 
     @functools.wraps(function, assigned=("__name__",), updated=())
     def from_state(state: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         generator = torch.Generator().set_state(_NEW_STATE if state.all() else state ^ _NEW_STATE)
         return function(*args, **kwargs, generator=generator), generator.get_state() ^ _NEW_STATE
 
-    named = dict(kwargs)
-    owner = named.pop("generator")
-    result, state = torchlib.call(from_state, [m.heap.read(owner, "state"), *args], named, mode)
-    m.heap.write(owner, "state", m.emit(lambda: ops.reshape(state, len(_NEW_STATE))))
-    return result
+    result, state = torchlib.call(from_state, args, kwargs, mode)
+    return result, ops.reshape(state, len(_NEW_STATE))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import enum
-import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -151,6 +150,17 @@ def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
     return _raise(m, m.emit(run), list if name == "tolist" else OpenTuple)
 
 
+def _call(m: Machine, function: Any, args: list[Any], kwargs: dict[str, Any], mode: torchlib.Mode) -> Any:
+    name, owner = getattr(function, "__name__", ""), kwargs.get("generator", args[-1] if args else None)
+    if type(owner) is not RandomGenerator:
+        return _through_torchlib(m, name, lambda: torchlib.call(function, args, kwargs, mode))
+    given = [m.heap.read(owner, "state"), *(arg for arg in args if arg is not owner)]
+    named = {key: arg for key, arg in kwargs.items() if arg is not owner}
+    result, state = _through_torchlib(m, name, lambda: draw(function, given, named, mode))
+    m.heap.write(owner, "state", state)
+    return result
+
+
 def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
 
@@ -171,8 +181,7 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
         given = [_lower(m, arg, whole) for arg in (_with_known_key(m, *args) if name in _SUBSCRIPTS else args)]
         named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
         tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
-        call = functools.partial(draw, m) if type(named.get("generator")) is RandomGenerator else torchlib.call
-        result = _through_torchlib(m, name, lambda: call(function, given, named, mode))
+        result = _call(m, function, given, named, mode)
         printing.note_producer(m, result, function, given, named, mode)
         if tracked:
             return m.each(result, lambda x: leaves.new_leaf(m, x))
