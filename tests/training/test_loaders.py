@@ -125,3 +125,11 @@ def test_itertools_starts_a_loader_when_python_does(wrap):
         torch.manual_seed(0)
         outcomes.append(function(loader))
     torch.testing.assert_close(*outcomes)
+
+
+def test_a_shuffled_list_of_dicts():
+    loader, outcomes = data.DataLoader([{"x": torch.randn(2), "label": n} for n in range(5)], 2, shuffle=True), []
+    for function in (ab.jit(lambda: list(loader), backend="torch"), lambda: list(loader)):
+        torch.manual_seed(0)
+        outcomes.append(function())
+    torch.testing.assert_close(*outcomes)

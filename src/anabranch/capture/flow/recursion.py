@@ -78,10 +78,14 @@ def _skeleton(m: Machine, value: Any, born: Moment, varying: set[type]) -> Hasha
     return None if type(value) in varying and m.heap.is_fresh(value) else abstract.identity(value)
 
 
+def _is_compound(shape: abstract.AbstractValue) -> bool:
+    return isinstance(shape.value, (dict, list)) if type(shape) is abstract.Same else type(shape) is abstract.Parts
+
+
 def _item_size(m: Machine, value: Any) -> int:
-    """How many parts an item has, for a list of run-time length. Otherwise 0."""
+    """One more than the containers in an item, for a list of run-time length. Otherwise 0."""
     rows = m.refine(m.heap.get((id(value), ITEMS))) if m.heap.is_fresh(value) else None
-    return sum(isinstance(part, abstract.Parts) for part in abstract.walk(rows.item)) + 1 if type(rows) is Rows else 0
+    return 1 + sum(map(_is_compound, abstract.walk(rows.item))) if type(rows) is Rows else 0
 
 
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
