@@ -319,9 +319,11 @@ def check(m: Machine) -> None:
 def _require_no_late_views(m: Machine) -> None:
     """A tensor gets its new data before Python is called, so no view of the old data can be made at the end."""
     changed = {id(state.owner) for state in m.boundary.state.values() if state.key == "data"}
-    flows = Flows(m.module, True) if changed else None
-    for result in (x for x in m.module.main.results if flows and not x.is_scalar and x not in m.outside.by_value):
-        for given in filter(None, map(m.outside.by_value.get, flows.origins(result))):  # type: ignore[union-attr]
+    if not changed:
+        return
+    flows, inputs = Flows(m.module, True), m.outside.by_value
+    for result in (x for x in m.module.main.results if not x.is_scalar and x not in inputs):
+        for given in filter(None, map(inputs.get, flows.origins(result))):
             if id(given.example) in changed:
                 cause = f"`{given.source.label}` gets another shape or storage, in a call that also calls Python"
                 raise Refusal(cause, _REMEDY)
