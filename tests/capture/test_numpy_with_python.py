@@ -200,3 +200,14 @@ def test_a_string_that_one_call_formats_the_next_can_read(program):
     for x in torch.randn(7, 3):
         assert compiled(x) == program(theirs, x) and ours == theirs
     assert compiled.captures == 1
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_the_mean_of_floats_is_rounded_once(backend):
+    compiled = ab.jit(lambda x: statistics.mean(x.tolist()), backend=backend)
+    draws = np.random.default_rng(0)
+    rows = [(draws.normal(size=size) * 10.0 ** draws.integers(-9, 9, size)).tolist() for size in range(2, 40)]
+    for row in [[1e30, 1.0, -1e30], [0.1] * 10, [0.1] * 3, [float("inf"), 1.0], *rows]:
+        assert compiled(torch.tensor(row, dtype=torch.float64)) == statistics.mean(row)
+    with pytest.raises(ab.CaptureError, match="range of a float"):
+        compiled(torch.tensor([1e308, 1e308], dtype=torch.float64))

@@ -112,15 +112,39 @@ def _isqrt(n: Any) -> int:
     return root - 1 if root * root > n else root
 
 
+def _exact_total(values: list[float]) -> float:
+    """The sum, which is rounded only at the end. Until then it is kept as parts that share no bits."""
+    parts: list[float] = []
+    for value in values:
+        errors = []
+        for part in parts:
+            total = value + part
+            share = total - value
+            if error := (value - (total - share)) + (part - share):
+                errors.append(error)
+            value = total
+        intrinsics.require(math.isfinite(value), "the sum in `statistics.mean` passes the range of a float")
+        errors.append(value)
+        parts = errors
+    return sum(parts, 0.0)
+
+
 @replaces(statistics.mean)
 def _mean(data: Any) -> Any:
+    """Python computes it in fractions, so a first quotient of floats is corrected by its exact remainder."""
     values = list(data)
     if not values:
         raise statistics.StatisticsError("mean requires at least one data point")
-    total = sum(values)
-    if not isinstance(total, (int, float)):
+    total, count = sum(values), len(values)
+    if isinstance(total, int):
+        return total // count if total % count == 0 else total / count
+    if not isinstance(total, float):
         intrinsics.refuse("`statistics.mean` is given run-time values that are no Python numbers")
-    return total // len(values) if isinstance(total, int) and total % len(values) == 0 else total / len(values)
+    if unbounded := [value for value in values if not math.isfinite(value)]:
+        return sum(unbounded, 0.0)
+    floats = [float(value) for value in values]
+    first = _exact_total(floats) / count
+    return first + _exact_total(floats + [-first] * count) / count
 
 
 @replaces(statistics.median)
