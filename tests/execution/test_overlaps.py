@@ -1,5 +1,6 @@
 """Views and writes that eager refuses are refused, and a heap does not grow with the trips of a loop."""
 
+import numpy as np
 import pytest
 import torch
 from support import agree
@@ -52,6 +53,66 @@ def test_a_source_that_overlaps_its_target(write):
         except RuntimeError as error:
             found.append(str(error).startswith("unsupported operation") or error)
     assert found[0] == found[1]
+
+
+def shifted(x, target, source, adds):
+    if adds:
+        x[target] += x[source]
+    else:
+        x[target] = x[source]
+    return x
+
+
+S = np.s_
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "adds", "reads_what_it_wrote"),
+    [
+        (S[:, 1:], S[:, :-1], False, True),
+        (S[1:, :3], S[:-1, 1:4], True, True),
+        (S[:, :], S[:, :1], True, True),
+        (S[:, ::2], S[:, :3], False, True),
+        (S[::2, :2], S[:1, 1:3], False, True),
+        (S[:, :-1], S[:, 1:], False, False),
+        (S[:, 3:], S[:, :3], True, False),
+        (S[:, 1::2], S[:, ::2], True, False),
+        (S[:, :], S[:, -1:], True, False),
+        (S[:, :], S[:, :1], False, False),
+        (S[:, :3], S[:, ::2], False, False),
+        (S[:4, 0], S[0, :4], False, False),
+    ],
+)
+def test_a_source_with_gaps_is_refused_where_eager_reads_its_own_writes(target, source, adds, reads_what_it_wrote):
+    def f(x):
+        return shifted(x, target, source, adds)
+
+    if reads_what_it_wrote:
+        with pytest.raises(ab.CaptureError, match=r"(?s)still has to read.*clone"):
+            ab.jit(f, backend="torch")(torch.randn(5, 6))
+    else:
+        agree(f, lambda: [(torch.randn(5, 6),)])
+
+
+def test_native_code_refuses_only_the_sizes_that_overlap():
+    def f(x, n: int):
+        x[:, 2 : 2 + n] += x[:, :n]
+        return x
+
+    compiled = agree(f, lambda: [(torch.randn(3, 6), n) for n in (2, 1, 0)], "native", captures=None)
+    with pytest.raises(ab.CaptureError, match="still has to read"):
+        compiled(torch.randn(3, 6), 3)
+
+
+def test_arrays_read_their_source_first():
+    def f(a):
+        a[:, 1:] = a[:, :-1]
+        a[:, 1:] += a[:, :-1]
+        a -= a[:, :1]
+        return a
+
+    a = np.arange(12.0).reshape(3, 4) ** 2
+    assert ab.jit(f, backend="torch")(a.copy()).tolist() == f(a).tolist()
 
 
 def test_a_view_of_an_argument_needs_fit_strides():

@@ -47,19 +47,40 @@ def _are_rows(aliases: Aliases, a: Value, b: Value) -> bool:
     return first == second and all(op is ops.select for op, _ in first)
 
 
+def _is_elementwise(value: Value) -> bool:
+    while same := value.made_by(ops.arranged, ops.cast, ops.clone):
+        value = same.operands[0]
+    return value.node is not None and value.node.op.elementwise
+
+
 def check_overlaps(aliases: Aliases, locate: Locate, references: Mapping[Value, Reference], write: Node) -> None:
-    """Refuse a write whose target shares some of its places with a source, where neither has gaps."""
-    target, _, *sources = write.operands
+    """Refuse a write whose target shares some of its places with a source.
+
+    Where neither has gaps, that is eager's error. Elsewhere eager reads what it has just written, in an order that
+    depends on its kernel.
+    """
+    target, value, *sources = write.operands
     root, layout = aliases.root(target), aliases.layouts.get(aliases.root(target))
-    for source in sources:
+    for source in sources[: -1 if write.attrs.get("masked") else None]:
         if target in references and source in references and references[target].heap is references[source].heap:
             together = equal(references[target].handle, references[source].handle)
+        elif root is aliases.root(source) and not _are_rows(aliases, target, source):
+            together = True
         else:
-            is_known = root is aliases.root(source) and layout is not None and layout.row_major
-            together = is_known and not _are_rows(aliases, target, source)
-        if together is not False:
-            clash = together & locate(target).partly_overlaps(locate(source))
+            continue
+        written, read = locate(target), locate(source)
+        if together is not True or (layout is not None and layout.row_major):
+            clash = together & written.partly_overlaps(read)
             structure.require(ops.apply("not", clash), RuntimeError, _BAD_OVERLAP)
+        is_copy = aliases.root(value) is aliases.root(source)
+        if 0 < target.rank >= source.rank and (is_copy or _is_elementwise(value)):
+            own = aliases.layouts.get(target)
+            order = (own and own.order) or range(target.rank)
+            read = read.viewed(ops.expand, (), {}, written.shape)
+            clash = together & written.overwrites_unread(read, order, is_copy, target.device)
+            cause = "this writes to elements that it still has to read, and eager's result then depends on its kernel"
+            message = str(refusal(write, cause, "call `.clone()` on the right-hand side"))
+            structure.require(ops.apply("not", clash), CaptureError, message)
 
 
 def is_a_fill(aliases: Aliases, write: Node) -> bool:

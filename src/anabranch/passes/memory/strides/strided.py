@@ -133,6 +133,38 @@ class Strided:
             same = same & (equal(mine, theirs) | equal(size, 1))
         return result & ops.apply("not", same)
 
+    def overwrites_unread(self, source: Strided, order: Sequence[int], is_copy: bool, device: str) -> Any:
+        """Whether a kernel that fills this view in the order of its memory changes elements of `source` that it has
+        yet to read. Both have one shape, and `order` lists the axes from the outermost."""
+        axes = [(self.shape[axis], self.strides[axis], source.strides[axis]) for axis in order]
+        is_alike: Any = True
+        for size, stride, step in axes:
+            is_alike = is_alike & (equal(step, stride) | equal(step, 0) | equal(size, 1))
+
+        def by_offsets() -> list[Any]:
+            mine, theirs = self.offset, source.offset
+            meets: Any = True
+            is_level: Any = True  # The element can be the same along the axes so far.
+            lags: Any = False
+            for size, stride, step in axes:
+                stride, repeats = pick(size > 1, ops.apply("maximum", stride, 1), 2**62), equal(step, 0)
+                lead, mine, theirs = mine // stride - theirs // stride, mine % stride, theirs % stride
+                meets = meets & (lead > -size) & (lead < pick(repeats, 1, size))
+                lags = lags | (is_level & (lead > pick(repeats, 1 - size, 0)))
+                is_level = is_level & (repeats | equal(lead, 0))
+            # An element that is copied onto itself stays as it is.
+            return [meets & equal(mine, theirs) & lags & ops.apply("not", is_level & is_copy)]
+
+        def by_elements() -> list[Any]:
+            read = source.places(device)
+            rest, lags = read - self.offset, read < self.places(device)
+            for size, stride, _ in axes:
+                stride = pick(size > 1, ops.apply("maximum", stride, 1), 2**62)
+                rest, lags = rest % stride, lags & (rest >= 0) & (rest // stride < size)
+            return [ops.item(ops.reduce(lags & equal(rest, 0), fn="any", axes=tuple(range(len(axes)))))]
+
+        return structure.branch(is_alike, by_offsets, by_elements)[0] & (ops.product(self.shape) > 0)
+
     def can_view(self, shape: Sequence[Any]) -> Any:
         """Whether strides exist for `shape`: wherever the steps in memory break off, a new axis must begin."""
         result: Any = True
