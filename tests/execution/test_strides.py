@@ -325,3 +325,29 @@ def test_powers_of_a_number_and_lookups_by_a_transposed_index(backend):
         return 2**x, torch.float_power(2, x), torch.nn.functional.rrelu(x), *lookups
 
     same_strides(f, [torch.rand(3, 4).t(), torch.rand(4, 3)], backend)
+
+
+def test_lookups_along_some_axes_and_the_inverse_of_a_tensor():
+    def f(x):
+        index, first = (x[0, 0].abs() % 2).long().T, torch.tensor([1, 0])
+        square = torch.eye(6).view(2, 3, 3, 2) + x[0, 0, :2, :3, None, None] / 9
+        return x[index, index], x[:, index, index[0]], x[first, :, first], torch.linalg.tensorinv(square)
+
+    same_strides(f, images()[:3])
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_tensors_of_one_list_that_lie_in_different_orders(backend):
+    def f(items):
+        for x in items:
+            x.add_(torch.randn_like(x))
+        return items[1] + items[0], *(items[k] * 2 for k in range(3))
+
+    compiled = ab.jit(f, backend=backend)
+    for turned in ((1,), (0, 2)):
+        found = []
+        for run in (f, compiled):
+            torch.manual_seed(0)
+            found.append(run([torch.rand(4, 3).T if k in turned else torch.rand(3, 4) for k in range(3)]))
+        torch.testing.assert_close(*found)
+        assert layouts(found[0]) == layouts(found[1])

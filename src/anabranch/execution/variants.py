@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.errors import InputError
@@ -60,6 +60,16 @@ def _order(arrays: Any, x: Any) -> tuple[int, ...]:
     return sorted_axes(x.shape, strides, real)
 
 
+def _mixed_orders(arrays: Any, tensors: Any) -> list[tuple[int, ...]]:
+    """The orders in a list, if that of its first tensor does not describe them all."""
+    found = [(x, _order(arrays, x)) for x in leaves(tensors)]
+
+    def fits(x: Any, own: Sequence[int]) -> bool:
+        return [axis for axis in own if x.shape[axis] > 1] == [axis for axis in found[0][1] if x.shape[axis] > 1]
+
+    return [] if all(itertools.starmap(fits, found)) else list(dict.fromkeys(order for _, order in found))
+
+
 def _has_open_sizes(x: Value) -> bool:
     return x.is_tensor and not all(isinstance(size, int) for size in x.type.shape)
 
@@ -100,18 +110,22 @@ class Variants:
         for place in strided:
             changed[place] = mapped(lambda x, order=orders[place]: arrays.permuted(x, order), inputs[place])  # type: ignore[misc]
         gapped = {p for p in self.dense.intersection(strided) if not all(map(arrays.is_contiguous, leaves(changed[p])))}
+        lists = (place for place in strided if place in self.ordered and type(inputs[place]) is list)
+        mixed = {place: found for place in lists if (found := _mixed_orders(arrays, inputs[place]))}
+        gapped.update(mixed)
         if not gapped.isdisjoint(self.written):
             shared = self._overlapping(arrays, inputs, gapped & self.written)
         if not (shared or gapped or has_ones) and all(list(order) == sorted(order) for order in orders.values()):
             return None
-        read = gapped - shared - self.written
+        read = gapped.difference(shared, self.written, mixed)
         inputs = [mapped(arrays.without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
-        numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared)
+        numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared, mixed)
         variant = []
         for place in sorted({*orders, *shared, *self.ordered, *self.sized}):
             order, ones = orders.get(place, tuple(range(self._rank(place)))), _ones(inputs[place])
             has_new_axis = place in orders and 0 in ones and not order[0] and not arrays.strides(inputs[place])[0]
-            variant.append(Passed(place, order, ones, has_new_axis, numbers.get(place)))
+            others = tuple(mixed.get(place, ())[1:])
+            variant.append(Passed(place, order, ones, has_new_axis, numbers.get(place), others))
         return tuple(variant), [*changed, *pools]
 
     def _overlapping(self, arrays: Any, inputs: Sequence[Any], found: set[int]) -> set[int]:
@@ -123,7 +137,13 @@ class Variants:
         return found
 
     def _pool(
-        self, arrays: Any, inputs: Sequence[Any], changed: list[Any], shared: set[int], apart: set[int]
+        self,
+        arrays: Any,
+        inputs: Sequence[Any],
+        changed: list[Any],
+        shared: set[int],
+        apart: set[int],
+        mixed: Mapping[int, list[tuple[int, ...]]],
     ) -> tuple[dict[int, int], list[list[Any]]]:
         """Put ints in the places of these inputs. Gives the number of each one's pool, and the pools."""
         types: dict[int, Any] = {place: tensor_in(self.source.main.params[place].type) for place in shared | apart}
@@ -138,6 +158,7 @@ class Variants:
             for *_, place, x in group:
                 offset = (arrays.address(x) - low) // x.itemsize if high > low else 0
                 ints[place, id(x)] = [len(pools[key]), offset, *x.shape, *arrays.strides(x)]
+                ints[place, id(x)] += [mixed[place].index(_order(arrays, x))] if place in mixed else []
             members = [member.tensor for member in group]
             pools[key].append(arrays.shared_base(members, low, high) if high > low else arrays.blank(members[0], 0))
 

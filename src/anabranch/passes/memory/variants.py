@@ -2,7 +2,8 @@
 
 An input whose axes lie in another order is passed with its axes sorted, and the variant permutes them back. One that
 overlaps a written input, or whose gaps matter, becomes a view of a flat tensor in a *pool*: a further input, which is a
-list. In the input's own place go ints: its number in the pool, its offset, its sizes and its strides.
+list. In the input's own place go ints: its number in the pool, its offset, its sizes and its strides. The tensors
+of a list go there too if their orders differ, and then the last int says which order each has.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class Passed(NamedTuple):
     ones: tuple[int, ...]  # Its axes of size 1.
     has_new_axis: bool  # Whether the first of them has a stride of 0, as after NumPy's `a[None]`.
     pool: int | None
+    other_orders: tuple[tuple[int, ...], ...]  # Of later tensors of a list.
 
 
 Variant = tuple[Passed, ...]
@@ -48,15 +50,22 @@ def _rebuilt(passed: Passed, type_: Any, given: Value, pools: Sequence[Value]) -
     tensor, order = tensor_in(type_), passed.order
     assert tensor is not None
 
-    def unsorted(x: Value) -> Value:
+    def unsorted(x: Value, order: Sequence[int] = order) -> Value:
         x = ops.expand(ops.select(x, 0, axis=0), *x.shape) if passed.has_new_axis else x
         return ops.permute(x, dims=tuple(map(order.index, range(len(order)))))
 
     def view(ints: Value) -> Value:
         number, offset, *rest = (ops.list_get(ints, at) for at in range(2 + 2 * len(order)))
         shape = [known if isinstance(known, int) else size for known, size in zip(tensor.shape, rest, strict=False)]
-        axes = [*(shape[axis] for axis in order), *(rest[len(order) + axis] for axis in order)]
-        return unsorted(ops.as_strided(ops.list_get(pools[passed.pool or 0], number), offset, *axes))
+
+        def in_one_of(own: Sequence[int], *later: Sequence[int]) -> list[Value]:
+            if later:
+                is_own = ops.list_get(ints, -1).eq(len(passed.other_orders) - len(later))
+                return structure.branch(is_own, lambda: in_one_of(own), lambda: in_one_of(*later))
+            axes = [*(shape[axis] for axis in own), *(rest[len(own) + axis] for axis in own)]
+            return [unsorted(ops.as_strided(ops.list_get(pools[passed.pool or 0], number), offset, *axes), own)]
+
+        return in_one_of(order, *passed.other_orders)[0]
 
     def item(ints: Value) -> Value:
         return structure.branch(ops.list_len(ints) > 0, lambda: [view(ints)], lambda: [None])[0]
@@ -71,7 +80,7 @@ def variant_module(module: Module, variant: Variant) -> Module:
     module = separate_entries(module)
     main, rewriter = module.main, Rewriter(module)
     types, pools = [param.type for param in main.params], {}
-    for place, order, ones, _, pool in variant:
+    for place, order, ones, _, pool, _ in variant:
         tensor = tensor_in(types[place])
         assert tensor is not None
         sorted_type = tensor.with_shape(1 if axis in ones else tensor.shape[axis] for axis in order)

@@ -9,7 +9,7 @@ import torch
 
 from anabranch.ir import DType, ScalarType, Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import storage
+from anabranch.torchlib import storage, strides
 from anabranch.torchlib.arguments import (
     integer,
     is_number,
@@ -125,16 +125,26 @@ def _pick(x: Value, indices: Indices) -> Value:
     indices = _positions(x, indices)
     first, last = _layout(x, indices)
     picked = b.lookup(b.permute(x, first), *(indices[axis] for axis in sorted(indices)), wrap=True)
-    has_order = any(index.rank > 1 for index in indices.values())
-    if has_order and len(indices) == x.rank:
-        return ops.arranged(picked, *(indices[axis] for axis in sorted(indices)), rule="like")
-    if len(indices) > 1 or (x.rank < 3 and not has_order):
+    if all(index.rank < 2 for index in indices.values()) and x.rank - len(indices) < 2:
         return picked if last == sorted(last) else storage.copy(b.permute(picked, last))
-    # The other axes keep their order. An empty axis has no say in it.
-    ((axis, index),) = indices.items()
-    model = b.unsqueeze(ops.slice_(x, 0, 0, 1, axes=(axis,)), *[axis] * (index.rank - 1))
-    places = b.unsqueeze(index, *range(axis), *range(axis + index.rank, model.rank))
-    return ops.arranged(b.permute(picked, last), model, places, rule="like")
+    return _laid_out(b.permute(picked, last), x, indices, last.index(0))
+
+
+def _laid_out(result: Value, x: Value, indices: Indices, start: int) -> Value:
+    """The axes of the indices, which begin at `start` in the result, keep their order in memory. So do the others."""
+    axes, rank = sorted(indices), max(index.rank for index in indices.values())
+    others = [axis for axis in range(x.rank) if axis not in indices]
+    spare = max(len(axes) - rank, 0) if others else 0  # Axes of size 1, so that the result has the rank of `x`.
+    result, end = b.unsqueeze(result, *[start] * spare), start + spare + rank
+    models = [b.unsqueeze(indices[axis], *range(end - indices[axis].rank), *range(end, result.rank)) for axis in axes]
+    if others:
+        empty = ops.slice_(x, *(0, 0, 1) * len(axes), axes=tuple(axes))  # An empty axis has no say.
+        empty = b.permute(empty, [*others[:start], *axes, *others[start:]])
+        models.insert(0, b.unsqueeze(empty, *[start] * (result.rank - x.rank)))
+    result = ops.arranged(result, *models, rule="like")
+    for _ in range(spare):
+        result = b.select(result, start, 0)
+    return strides.settled(result) if spare else result
 
 
 def _without_leading_ones(value: Value, rank: int) -> Value:

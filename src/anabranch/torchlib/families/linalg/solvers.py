@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.ir import DType, Value, ops
 from anabranch.ir.ops import linalg
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import conventions
+from anabranch.torchlib import conventions, strides
 from anabranch.torchlib.arguments import axes_of, fixed, real, require, require_all
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.linalg.factors import given_pivots
@@ -130,7 +130,8 @@ def tensorinv(x: Value, ind: Any = 2) -> Value:
     require((split := fixed(ind)) > 0, "Expected a strictly positive integer for 'ind'")
     only(split <= x.rank)
     first, second = x.shape[:split], x.shape[split:]
-    return ops.clone(b.reshape(inverse(b.reshape(x, [ops.product(first), ops.product(second)])), [*second, *first]))
+    result = b.reshape(inverse(b.reshape(x, [ops.product(first), ops.product(second)])), [*second, *first])
+    return strides.in_order(result, [*range(len(second), x.rank), *range(len(second))])
 
 
 @define("linalg.tensorsolve")
