@@ -36,6 +36,13 @@ def zip_longest_takes_turns(n):
     return list(itertools.zip_longest(items, items, fillvalue=-1))
 
 
+def lists_are_read_as_they_change(n):
+    items = [1, 2]
+    rounds, rows = itertools.cycle(items), itertools.zip_longest(items, [7], fillvalue=0)
+    items.append(n)
+    return [next(rounds) for _ in range(5)], list(rows)
+
+
 def islice_skips_to_its_start(n):
     items = iter(range(n))
     next(itertools.islice(items, 2, 1), None)
@@ -150,7 +157,7 @@ def keys_come_and_go(n):
         *(unpacking_takes_one_more, index_has_bounds, operators_change_in_place, set_operators_take_sets),
         *(members_are_hashable, values_are_no_set, deque_turns, deque_has_no_slices, heap_is_built),
         *(default_needs_an_iterable, name_of_an_exception_is_unbound, number_picks_the_class, keys_come_and_go),
-        *(extremes_and_groups, rows_are_copied_deeply),
+        *(extremes_and_groups, rows_are_copied_deeply, lists_are_read_as_they_change),
     ],
 )
 def test_agrees_with_python(program):
@@ -337,3 +344,18 @@ def test_helpers_of_operator_functools_and_itertools(function):
 def test_a_class_that_an_extension_makes_at_run_time_is_refused():
     with pytest.raises(ab.CaptureError, match="`Struct` are built by code that is not Python"):
         ab.jit(lambda n: struct.Struct("i").size + n, backend="torch")(1)
+
+
+def test_a_tensor_that_is_nan_is_not_sought_by_its_value():
+    compiled = ab.jit(lambda x, n: x in [x] * int(n), backend="torch")
+    assert compiled(torch.tensor(1.0), torch.tensor(2)) is True
+    with pytest.raises(ab.CaptureError, match="whether two tensors"):
+        compiled(torch.tensor(torch.nan), torch.tensor(2))
+
+
+def test_rows_after_an_empty_one_are_refused():
+    compiled = ab.jit(lambda x, n: torch.tensor([x[:n].tolist(), x.tolist()]), backend="torch")
+    with pytest.raises(ValueError, match="equal length"):
+        compiled(torch.ones(3), 1)
+    with pytest.raises(ab.CaptureError, match="first of these rows is empty"):
+        compiled(torch.ones(3), 0)

@@ -16,7 +16,7 @@ NAMES = {0: "a", 1: "b", 2: "c", 3: "d"}
 def writes_to_parts(a):
     first, second = np.split(a, 2)
     second -= first
-    for part in np.array_split(a, 3):
+    for part in np.array_split(a, np.array(3)):
         part += len(part)
     left, _ = np.hsplit(a.reshape(2, -1), [1])
     a *= 2

@@ -7,8 +7,7 @@ import itertools
 import math
 import operator
 import sys
-from collections import deque
-from collections.abc import Iterator, MappingView
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from anabranch.capture.builtins.registry import methods, replaces
 from anabranch.capture.interpreter.values import DictView
 
 NOTHING = object()
-_CONTAINERS = (list, tuple, range, str, dict, set, deque, torch.Tensor, np.ndarray, torch.nn.ModuleList)
 
 
 def first_items(iterator: Any, count: int) -> list[Any]:
@@ -43,7 +41,9 @@ def equal(a: Any, b: Any) -> bool:
     if intrinsics.has_class(a, (int, str, tuple)):  # These equal themselves, and `is` would cost a branch.
         return bool(a == b)
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and intrinsics.may_be_same(a, b):
-        intrinsics.require(a.numel() == 1, "whether two tensors of a container are one is known only at run time")
+        cause = "whether two tensors of a container are one is known only at run time"
+        intrinsics.require(a.numel() == 1, cause)
+        intrinsics.require(bool(a == a) or bool((b == b).all()), cause)
     if isinstance(a, (torch.Tensor, np.generic, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)
@@ -245,14 +245,9 @@ def _repeat(item: Any, times: Any = None) -> Iterator[Any]:
         yield item
 
 
-def _is_at_hand(values: Any) -> bool:
-    """Whether taking all the items at once runs none of the program's code."""
-    return type(values) in _CONTAINERS or isinstance(values, MappingView)
-
-
 @replaces(itertools.cycle)
 def _cycle(values: Any) -> Iterator[Any]:
-    return _round_and_round(list(values)) if _is_at_hand(values) else _cycle_lazily(iter(values))
+    return _cycle_lazily(iter(values))
 
 
 def _cycle_lazily(values: Any) -> Iterator[Any]:
@@ -388,11 +383,7 @@ replaces(itertools.groupby)(lambda iterable, key=None: _Groups(iterable, key))
 
 @replaces(itertools.zip_longest)
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Any:
-    if not all(_is_at_hand(items) for items in iterables):
-        return _zip_longest_lazily(tuple([iter(items) for items in iterables]), fillvalue)
-    lists = [list(items) for items in iterables]
-    count = max([0] + [len(items) for items in lists])
-    return iter([tuple([items[i] if i < len(items) else fillvalue for items in lists]) for i in range(count)])
+    return _zip_longest_lazily(tuple([iter(items) for items in iterables]), fillvalue)
 
 
 def _zip_longest_lazily(iterators: tuple[Any, ...], fill: Any) -> Iterator[Any]:

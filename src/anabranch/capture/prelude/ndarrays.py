@@ -75,7 +75,7 @@ class Flat:
 
 
 def _is_count(sections: Any) -> bool:
-    return np.isscalar(sections)
+    return np.isscalar(sections) or (isinstance(sections, np.ndarray) and not sections.ndim)
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:

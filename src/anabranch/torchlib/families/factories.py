@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from anabranch.errors import CaptureError
 from anabranch.ir import CertainFailure, DType, ListType, ScalarType, TensorType, Value, ops
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import storage
@@ -205,7 +206,11 @@ define("torch.blackman_window")(
 )
 
 
-_RAGGED = "expected sequences of equal length"
+def _require_alike(first: Value, row: Value) -> None:
+    is_alike = same_shape(row.shape, first.shape)
+    cause = "the first of these rows is empty and a later one is not, which eager drops without a word"
+    require(is_alike | (b.numel(first) > 0), cause, kind=CaptureError)
+    require(is_alike, "expected sequences of equal length", kind=ValueError)
 
 
 def _dtype_of_data(data: Any) -> DType | None:
@@ -234,7 +239,7 @@ def _assemble(data: Any, dtype: DType, device: str) -> Value:
     if not isinstance(data, Value):
         rows = [_assemble(row, dtype, device) for row in data]
         for row in rows[1:]:
-            require(same_shape(row.shape, rows[0].shape), _RAGGED, kind=ValueError)
+            _require_alike(rows[0], row)
         return b.stack(rows, 0)
     if isinstance(data.type.item, ScalarType):
         if dtype.is_integer and (data.type.item.kind is float or dtype is not DType.int64):
@@ -248,8 +253,7 @@ def _assemble(data: Any, dtype: DType, device: str) -> Value:
         rows = b.build_list(length, lambda place: _assemble(ops.list_get(data, place), dtype, device))
 
         def alike(place: Any) -> Value:
-            row, first = ops.list_get(rows, place), ops.list_get(rows, 0)
-            require(same_shape(row.shape, first.shape), _RAGGED, kind=ValueError)
+            _require_alike(ops.list_get(rows, 0), row := ops.list_get(rows, place))
             return row
 
         return ops.list_stack(b.build_list(length, alike) if isinstance(data.type.item, ListType) else rows)
