@@ -112,6 +112,12 @@ def _guard_draws(aliases: Aliases, observed: dict[Node, list[Value]]) -> set[int
     return inputs
 
 
+def _unwatched(x: Value) -> Value:
+    while mark := x.made_by(ops.watch):
+        x = mark.operands[0]
+    return x
+
+
 def _leaves_with_history(module: Module, aliases: Aliases) -> set[Value]:
     """The variables of a gradient that may be part of a result's history. Each counts as a storage of its own."""
     sources: dict[Value, list[Value]] = defaultdict(list)
@@ -121,7 +127,7 @@ def _leaves_with_history(module: Module, aliases: Aliases) -> set[Value]:
             sources[target].append(source)
     stored = (node.operands[0] for node in aliases.order if node.op is ops.store)
     given = closure([*module.main.results, *stored], sources)
-    return {x for x in given if x.made_by(ops.watch) and x.node.operands[0] not in module.main.params}  # type: ignore[union-attr]
+    return {x for x in given if x.made_by(ops.watch) and _unwatched(x) not in module.main.params}
 
 
 class _Tracer(Bundler):
