@@ -6,6 +6,8 @@ import transformers as tf
 from support import agree
 from torch import nn
 
+import anabranch as ab
+
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -116,3 +118,21 @@ def test_family(name):
     make, function, calls = FAMILIES[name]
     compiled = agree(Wrapper(make(), function), calls)
     assert not any(node.op.name == "opaque" for node in compiled._dispatcher.entries[0].executable.module.walk())
+
+
+def test_hidden_states_need_no_eager_call_before():
+    model, ids = llama().eval(), torch.tensor([[4, 5, 6]])
+    compiled = ab.jit(model, backend="torch")
+    with torch.no_grad():
+        found = [run(ids, output_hidden_states=True).hidden_states for run in (compiled, compiled, model)]
+    torch.testing.assert_close(found[:2], found[2:] * 2)
+    assert compiled.captures == 1
+
+
+def test_generating_with_a_static_cache():
+    model, ids = llama().eval(), torch.tensor([[4, 5, 6]])
+
+    def generate(ids):
+        return model.generate(ids, max_new_tokens=3, cache_implementation="static")
+
+    assert ab.jit(generate, backend="torch")(ids).tolist() == generate(ids).tolist()

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from anabranch import faults
-from anabranch.capture.builtins import objects, python_calls  # noqa: F401
+from anabranch.capture.arrays import held
+from anabranch.capture.builtins import copying, objects, python_calls  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine
@@ -115,6 +116,7 @@ class _Attempt:
             for slot, (owner, _) in list(m.plan.state.items()):
                 m.heap.peek(owner, slot[1])
                 self.outputs.results += m.boundary.leaves(slot) or []
+            m.boundary.note_restored()
             if m.boundary.widened:
                 return None
             if m.plan.portable:
@@ -169,6 +171,7 @@ class _Attempt:
         recursion.close_functions(m.module)
         m.identities.check()
         reshaping.check(m)
+        held.require_constants_unchanged(m)
         unrecorded.finish(m)
         read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)

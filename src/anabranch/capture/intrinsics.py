@@ -78,6 +78,11 @@ def may_be_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return False
 
 
+def answer_of(function: Any, *args: Any) -> Any:
+    """The result of a function from outside that has no effect. Under capture, the guards call it again."""
+    return function(*args)
+
+
 def has_class(value: Any, classes: tuple[type, ...]) -> bool:
     """Whether it is of one of these very classes. Under capture, that opens no branch."""
     return type(value) in classes

@@ -62,6 +62,7 @@ class Plan:
     # The slots whose object a call replaces by its like, each with all objects in the example's.
     taken_by_value: dict[Slot, list[Any]] = field(default_factory=dict)
     known_by_name: set[Slot] = field(default_factory=set)  # Those where one of the objects has another name.
+    restored: set[Slot] = field(default_factory=set)  # Those that hold an object of the call's only for a while.
     has_stale_state: bool = False
     # What the program does to outside slots without reading them, and the lines at which that has proved untrue.
     unread: dict[Slot, Site] = field(default_factory=dict)
@@ -69,6 +70,7 @@ class Plan:
     reading_sites: set[Site] = field(default_factory=set)
     memos: dict[Any, Any] = field(default_factory=dict)  # In a `Program`, these stand for entries of `lru_cache`s.
     unfilled: str = ""  # A cached function that the graph calls, since its cache lacks the entry.
+    locks_at: Site | None = None  # Where a library takes a lock, which it often does only to set something up once.
     on_trial: tuple[Any, ...] = ()  # The cached functions that are being captured only to see what they do.
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.

@@ -33,6 +33,7 @@ class Dispatcher:
         self.gave_up = False
         self.too_much_work: str | None = None  # Finding that out is slow, so it is done once.
         self.learning = 0  # Calls that ran as Python, to see what an `ab.eager` function returns.
+        self.set_up: set[Any] = set()  # The lines with a library's lock for which one call has run as Python.
         self.lock = forks.lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +125,9 @@ class Dispatcher:
         except CaptureError:
             if plan.unfilled:  # With the entry in the cache, the graph would need no call of Python.
                 raise ResultUnknown(plan.unfilled) from None
+            if plan.locks_at and plan.locks_at not in self.set_up:
+                self.set_up.add(plan.locks_at)
+                raise ResultUnknown("a function that takes a lock") from None
             raise
         try:
             return JitEntry(captured, self.backend, self.call, plan.tracks_gradients)

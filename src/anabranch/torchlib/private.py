@@ -381,3 +381,6 @@ _add_suffixes = find("torch._tensor_str:_add_suffixes", "printing a tensor that 
 def with_suffix(text: str, suffix: str) -> str:
     """A tensor's `repr` with one more entry, such as `grad_fn=...`, laid out as PyTorch would."""
     return _add_suffixes(text.removesuffix(")"), [suffix], len("tensor("), False)
+
+
+COMPILER_HINT = "_dynamo_"  # How the attributes begin with which `mark_static_address` and its kin mark a tensor.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import Array
 from anabranch.capture.plan import NumPy
+from anabranch.capture.pytorch.identity import Flows
 from anabranch.ir import DType, Value, ops
 from anabranch.ir.interface import ndarrays
+from anabranch.ir.interface.nested import leaves
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -65,6 +68,37 @@ def is_needed(m: Machine, value: Any) -> bool:
 def copy_of(value: Any) -> Array:
     made = ops.clone(torchlib.constant(torch.from_numpy(np.array(value, order="C"))))
     return array(made) if type(value) is np.ndarray else scalar(made)
+
+
+def of_constant(m: Machine, value: Any) -> Array:
+    """A view of an array that the graph does not hold, such as a field of records, can only be read."""
+    is_view = any(np.may_share_memory(value, other) for other in m.outside.constant_arrays)
+    return array(tensor(m, value)) if is_view else copy_of(value)
+
+
+def require_constants_unchanged(m: Machine) -> None:
+    """At the end: an array that counts as a constant may lie in the memory of an input."""
+    if not m.outside.constant_arrays:
+        return
+
+    def is_met(x: Any) -> bool:
+        if not isinstance(x, torch.Tensor) or not x.is_cpu or not x.numel():
+            return False
+        storage = x.untyped_storage()  # `x.numpy()` would forbid resizing it.
+        memory = np.asarray((ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr()))
+        return any(np.may_share_memory(memory, each) for each in m.outside.constant_arrays)
+
+    shared = [given for given in m.outside.inputs if any(map(is_met, leaves(given.example)))]
+    if not shared:
+        return
+    flows = Flows(m.module, through_views=True)
+    written = {x for node in m.module.walk() if node.op is ops.write for x in flows.origins(node.operands[0])}
+    for given in (given for given in shared if given.value in written):
+        prefer(m, NumPy.VALUES)
+        raise Refusal(
+            f"`{given.source.label}` is written, and the program reads a NumPy view of it that the graph does not hold",
+            "make that view inside the call",
+        )
 
 
 def prefer(m: Machine, way: NumPy) -> None:

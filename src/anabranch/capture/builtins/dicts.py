@@ -15,6 +15,7 @@ from anabranch.capture.builtins import lists, numbers, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
 from anabranch.capture.flow import copies, iteration, mutation, pinning
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
+from anabranch.capture.interpreter.heap import PROXIED
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTAINERS,
@@ -131,7 +132,7 @@ def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
 def store(m: Machine, owner: Any, key: Any, value: Any) -> None:
     """Set an entry or, to MISSING, delete it."""
     target, name = _slot(m, owner, key)
-    if mutation.is_watched(m, owner):
+    if (type(owner) is not Attributes or not isinstance(target, CONTAINERS)) and mutation.is_watched(m, owner):
         had = _has(m, m.heap.read(target, name))
         mutation.advance(m, owner, had if value is MISSING else ops.apply("not", had))
     if type(owner) is not Attributes and m.heap.is_fresh(owner):
@@ -312,6 +313,7 @@ def _dict(m: Machine, /, *args: Any, **named: Any) -> Any:
 
 @builtin(types.MappingProxyType)
 def _proxy(m: Machine, mapping: Any) -> Any:
+    m.heap.freeze(m.concrete(mapping), PROXIED)
     return types.MappingProxyType(constants.known(m, mapping, "the contents of a read-only mapping"))
 
 

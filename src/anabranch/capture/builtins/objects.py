@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import collections
-import copy
 import dataclasses
 import functools
 import importlib.metadata
@@ -21,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch.capture import intrinsics, prelude
-from anabranch.capture.builtins import dicts, lists, numbers, tables
+from anabranch.capture.builtins import numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods, pure
 from anabranch.capture.flow import copies, exceptions, generators, iteration
 from anabranch.capture.flow.paths import normal
@@ -31,9 +30,7 @@ from anabranch.capture.interpreter.values import (
     CONTENTS,
     COPIED,
     DONE,
-    ITEMS,
     MISSING,
-    Attributes,
     Choice,
     Closure,
     Entity,
@@ -42,8 +39,8 @@ from anabranch.capture.interpreter.values import (
     Status,
     Super,
     Unknown,
-    View,
     class_of,
+    is_stand_in,
     is_tensor,
     options_of,
 )
@@ -64,6 +61,10 @@ pure(hash, len, sorted)
 def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
     if isinstance(classes, tuple) or isinstance(classes, types.UnionType) or typing.get_origin(classes) is typing.Union:
         return any(_is_instance(m, value, cls) for cls in (classes if isinstance(classes, tuple) else classes.__args__))
+    try:
+        issubclass(int, classes)
+    except TypeError:  # Such as a protocol with data, which looks at the instance.
+        raise Refusal("the class of this `isinstance` cannot tell its subclasses", "use `hasattr`") from None
     if is_tensor(value):
         if type(classes) is type(torch.FloatTensor):
             return value.dtype.value == str(classes.dtype).removeprefix("torch.") and classes.is_cuda == (
@@ -81,6 +82,16 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
 @builtin(isinstance)
 def _isinstance(m: Machine, value: Any, classes: Any) -> Any:
     classes = m.concrete(classes)
+    if (test := attributes.of_metaclass(m, classes, "__instancecheck__")) is not MISSING:
+        return calls.call(m, prelude.library.is_instance_by, (test, value, classes))
+    listed = classes if isinstance(classes, tuple) else ()
+    if any(attributes.of_metaclass(m, cls, "__instancecheck__") is not MISSING for cls in listed):
+        return calls.call(m, prelude.library.is_instance_of_any, (value, classes))
+    try:
+        isinstance(None, classes)
+    except TypeError as error:  # As for a `TypedDict`, or for what is no class.
+        if not (isinstance(classes, tuple) or is_stand_in(classes) or m.heap.is_fresh(classes)):
+            m.throw(TypeError, *error.args)
     if any(type(option) in (Choice, Unknown) for _, option in options_of(m.refine(value))):
         value = m.concrete(value)
     return m.satisfies(value, lambda option: _is_instance(m, option, classes))
@@ -165,6 +176,8 @@ def _getattribute(m: Machine, owner: Any, name: str) -> Any:
 builtin(*methods("__setattr__", *_BUILT_IN), *methods("__delattr__", *_BUILT_IN))(attributes.generic_assign)
 builtin(*methods("__new__", *(cls for cls in _BUILT_IN if cls not in (tuple, range, slice, frozenset))))(calls.allocate)
 builtin(type.__dict__["__call__"])(calls.construct)
+builtin(type.__setattr__, type.__delattr__)(lambda m, cls, name, value=MISSING: m.heap.write(cls, name, value))
+builtin(type.__instancecheck__)(lambda m, cls, value: cls in tensors.python_class(m, m.concrete(value)).__mro__)
 builtin(object.__init__)(lambda m, owner, *args, **kwargs: None)
 builtin(object.__eq__)(lambda m, a, b: operators.identical(m, a, b) or NotImplemented)
 builtin(BaseException.with_traceback)(lambda m, error, traceback: error)
@@ -202,6 +215,23 @@ def _vars(m: Machine, owner: Any) -> Any:
 def _referent(m: Machine, reference: Any) -> Any:
     source = m.outside.source(reference)
     return m.outside.adopt(reference(), source.step(source.path.call(), "()"))
+
+
+@builtin(intrinsics.answer_of)
+def _answer_of(m: Machine, function: Any, *args: Any) -> Any:
+    given = [constants.known(m, arg, "this argument") for arg in args]
+    m.outside.identify(function)
+    return m.outside.adopt(function(*given), m.outside.call(function, *given, label=calls.name_of(function)))
+
+
+@builtin(sys.exception)
+def _exception(m: Machine) -> Any:
+    """The caller may be handling one."""
+    if m.handling:
+        return m.handling[-1]
+    if sys.exception() is not None:
+        raise Refusal("the program asks for the exception that its caller is handling", "pass what it needs of that")
+    return _answer_of(m, sys.exception)
 
 
 @builtin(globals)
@@ -312,6 +342,9 @@ def _reversed(m: Machine, sequence: Any) -> Any:
         return operators.special(m, sequence, "__reversed__")
     if iteration.is_iterator(sequence) or isinstance(sequence, set):
         m.throw(TypeError, f"'{class_of(sequence).__name__}' object is not reversible")
+    has_own_order = attributes.is_written_in_python(m, sequence, "__iter__")
+    if has_own_order and not isinstance(sequence, dict):
+        sequence = m.concrete(calls.call(m, prelude.iterables.by_position, (sequence,)))
     source, it = iteration.private_source(m, sequence)
     source = calls.call(m, list, (it,)) if source is None else source
     return iteration.over(m, iteration.Reversed(source, iteration.length(m, source)))
@@ -333,60 +366,3 @@ for _op, _name in operators.UNARY.items():
     builtin(getattr(operator, _name))(lambda m, a, op=_op: operators.unary(m, op, a))
 builtin(operator.getitem)(operators.get_item)
 builtin(operator.setitem)(operators.set_item)
-
-
-# Copies
-
-
-@builtin(copy.copy)
-def _copy(m: Machine, value: Any) -> Any:
-    value = m.concrete(value)
-    if is_tensor(value):
-        return calls.call(m, prelude.library.leaf_like, (value, ops.detach(value)))
-    if type(value) is Attributes:
-        return calls.call(m, dict, (value,))
-    if prelude.library.is_atomic(value) or isinstance(value, (Value, Record, Entity, tuple)):
-        return value
-    if attributes.lookup(m, type(value), "__copy__") is not MISSING and not isinstance(
-        value, tuple(BASES.values())[1:]
-    ):
-        return operators.special(m, value, "__copy__")
-    made = calls.allocate(m, type(value))
-    for name, part in dicts.entries(m, Attributes(value)).items():
-        dicts.store(m, Attributes(made), name, part)
-    if isinstance(value, dict) and any(tables.table_of(m, x) is not None for x in (value, made)):
-        calls.call(m, dict.update, (made, View(value, label="items")))
-    elif isinstance(value, dict):
-        for key, part in dicts.entries(m, value).items():
-            dicts.store(m, made, key, part)
-    elif isinstance(value, set):
-        calls.call(m, set.update, (made, value))
-    elif isinstance(value, (list, collections.deque)):
-        calls.call(
-            m,
-            list.extend,
-            (made, m.heap.new(list, {ITEMS: lists.contents(m, value)}) if type(value) is not list else value),
-        )
-    if isinstance(value, (collections.deque, collections.defaultdict)):
-        name = "default_factory" if isinstance(value, dict) else "maxlen"
-        m.heap.write(made, name, attributes.get(m, value, name))
-    return made
-
-
-builtin(*methods("copy", list, dict, collections.OrderedDict, collections.deque, collections.defaultdict))(_copy)
-
-
-@builtin(prelude.library.has_own_rows)
-def _has_own_rows(m: Machine, value: Any) -> bool:
-    value = m.concrete(value)
-    if type(value) is not list or not lists.is_open(m, value) or list in m.doubled:
-        return False
-    return type(getattr(getattr(lists.contents(m, value), "item", None), "model", None)) is list
-
-
-@builtin(prelude.library.is_atomic)
-def _is_atomic(m: Machine, value: Any) -> bool:
-    value = m.concrete(value)
-    if is_tensor(value) or type(value) is Attributes:
-        return False
-    return isinstance(value, (Value, Record, Closure)) or prelude.library.is_atomic(value)

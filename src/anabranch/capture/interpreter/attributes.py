@@ -52,6 +52,7 @@ _METHODS = (
     type(vars(torch.jit.ScriptFunction)["__call__"]),  # A method of a class that is written in C++.
 )
 _FOREIGN: Any = (threading.local, *weakref.ProxyTypes)  # Their attributes are not where they seem to be.
+_KNOWN_METACLASSES = ("abc", "enum", "typing", "typing_extensions", "torch")
 _NO_INSTANCE = MISSING
 
 
@@ -98,7 +99,7 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
         return calls.call(m, found.fget, (instance,))
     if kind is functools.cached_property:
         value = calls.call(m, found.func, (instance,))
-        dicts.store(m, Attributes(instance), found.attrname, value)
+        dicts.store(m, namespace(m, instance), found.attrname, value)
         return value
     if isinstance(instance, (tuple, slice, type)):
         return found.__get__(instance, cls)
@@ -115,6 +116,28 @@ def _blank_slot(slot: Any, instance: Any) -> Any:
         return MISSING
 
 
+def _is_built_in(method: Any, name: str) -> bool:
+    """A class may put another built-in method in its place, as in `__setattr__ = dict.__setitem__`."""
+    return type(method) is types.WrapperDescriptorType and method.__name__ == name
+
+
+def _is_own_namespace(m: Machine, owner: Any) -> bool:
+    """Whether the attributes of a dict are its entries, after `self.__dict__ = self`."""
+    if not isinstance(owner, dict) or m.heap.is_fresh(owner) or not type(owner).__dictoffset__:
+        return False
+    return m.outside.is_own_namespace(owner)
+
+
+def namespace(m: Machine, owner: Any) -> Any:
+    """`vars(owner)`."""
+    return owner if _is_own_namespace(m, owner) else Attributes(owner)
+
+
+def is_written_in_python(m: Machine, owner: Any, name: str) -> bool:
+    """Whether the class has such a method or property."""
+    return is_heap_type(type(owner)) and type(lookup(m, type(owner), name)) in (types.FunctionType, property)
+
+
 def _is_data_descriptor(found: Any) -> bool:
     return hasattr(type(found), "__set__")
 
@@ -123,17 +146,17 @@ def generic(m: Machine, owner: Any, name: str) -> Any:
     """`object.__getattribute__`, giving MISSING where that would raise at once."""
     cls = class_of(owner)
     if name in ("__class__", "__dict__"):
-        return cls if name == "__class__" else Attributes(owner) if cls.__dictoffset__ else MISSING
+        return cls if name == "__class__" else namespace(m, owner) if cls.__dictoffset__ else MISSING
     found = lookup(m, cls, name)
     if _is_data_descriptor(found) or not cls.__dictoffset__ or isinstance(owner, (Record, tuple)):
         return bind(m, found, owner, cls)
-    return variables.present(m, m.heap.read(owner, name), lambda: bind(m, found, owner, cls))
+    return variables.present(m, dicts.fetch(m, namespace(m, owner), name), lambda: bind(m, found, owner, cls))
 
 
 def _of_instance(m: Machine, owner: Any, name: str) -> Any:
     cls = class_of(owner)
     getter, fallback = lookup(m, cls, "__getattribute__"), lookup(m, cls, "__getattr__")
-    overridden = type(getter) is not types.WrapperDescriptorType
+    overridden = not _is_built_in(getter, "__getattribute__")
 
     def first() -> Any:
         return calls.call(m, getter, (owner, name)) if overridden else generic(m, owner, name)
@@ -147,12 +170,24 @@ def _of_instance(m: Machine, owner: Any, name: str) -> Any:
     return variables.present(m, found, lambda: calls.call(m, fallback, (owner, name)))
 
 
+def of_metaclass(m: Machine, cls: Any, name: str) -> Any:
+    """A special method that a program's own metaclass has, or MISSING. Capture knows those of Python and PyTorch."""
+    found = lookup(m, type(cls), name) if isinstance(cls, type) else MISSING
+    if type(found) is types.FunctionType and found.__module__.partition(".")[0] in _KNOWN_METACLASSES:
+        return MISSING
+    return found if isinstance(found, (types.FunctionType, Closure)) else MISSING
+
+
 def _of_class(m: Machine, cls: type, name: str) -> Any:
     meta = lookup(m, type(cls), name)
+    if name == "__dict__" and is_heap_type(cls):
+        return Attributes(cls)
     if type(meta) in _SLOTS or isinstance(cls, enum.EnumMeta):
         return getattr(cls, name, MISSING)
     if not _is_data_descriptor(meta) and (found := lookup(m, cls, name)) is not MISSING:
         return bind(m, found, _NO_INSTANCE, cls)
+    if meta is MISSING and (fallback := of_metaclass(m, cls, "__getattr__")) is not MISSING:
+        return calls.call(m, fallback, (cls, name))
     return bind(m, meta, cls, type(cls))
 
 
@@ -201,10 +236,12 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return calls.call(m, prelude.ndarrays.Flat, (owner,))
     if kind is Array:
         return m.operation(lambda: arrays.attribute(m, owner, name))
+    if isinstance(owner, (int, float, str)) and is_written_in_python(m, owner, name):
+        return bind(m, lookup(m, kind, name), owner, kind)
     if constants.is_frozen(owner) or (isinstance(owner, enum.Enum) and name in ("name", "value")):
         if kind is str and name in ("join", "format"):
             return Method(getattr(str, name), owner)
-        return constants.adopt(m, getattr(owner, name, MISSING))
+        return constants.attribute(m, owner, name)
     if isinstance(owner, types.ModuleType):
         return _of_module(m, owner, name)
     if isinstance(owner, type):
@@ -256,10 +293,11 @@ def assign(m: Machine, owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, types.ModuleType):
         m.outside.source(vars(owner), owner.__name__)
         return dicts.store(m, vars(owner), name, value)
-    if isinstance(owner, (Closure, type)):
+    method = "__delattr__" if value is MISSING else "__setattr__"
+    if isinstance(owner, (Closure, type)) and of_metaclass(m, owner, method) is MISSING:
         return m.heap.write(owner, name, value)
-    setter = lookup(m, class_of(owner), "__delattr__" if value is MISSING else "__setattr__")
-    if type(setter) is types.WrapperDescriptorType:
+    setter = lookup(m, class_of(owner), method)
+    if _is_built_in(setter, method):
         return generic_assign(m, owner, name, value)
     calls.call(m, setter, (owner, name) if value is MISSING else (owner, name, value))
 
@@ -267,14 +305,15 @@ def assign(m: Machine, owner: Any, name: str, value: Any) -> None:
 def generic_assign(m: Machine, owner: Any, name: str, value: Any = MISSING) -> None:
     cls = class_of(owner)
     found, given = lookup(m, cls, name), (owner,) if value is MISSING else (owner, value)
-    is_open_tuple = isinstance(owner, (tuple, Record)) and cls.__dictoffset__ and found is MISSING
-    if name in ("__class__", "__dict__") or isinstance(owner, _FOREIGN) or is_open_tuple:
+    is_by_value = isinstance(owner, (tuple, Record)) or constants.is_frozen(owner)
+    is_open = is_by_value and cls.__dictoffset__ and not _is_data_descriptor(found)
+    if name in ("__class__", "__dict__") or isinstance(owner, _FOREIGN) or is_open:
         raise Refusal(f"`{name}` of a `{cls.__name__}` is set")
     if isinstance(found, property):
         if (function := found.fdel if value is MISSING else found.fset) is None:
             m.throw(AttributeError, f"property '{name}' of '{cls.__name__}' object has no setter")
         calls.call(m, function, given)
-    elif isinstance(owner, (tuple, Value, Record)) or constants.is_frozen(owner):
+    elif is_by_value or isinstance(owner, Value):
         m.throw(AttributeError, f"cannot set the attribute '{name}' of a '{cls.__name__}' object")
     elif type(found) in _SLOTS:
         m.heap.write(owner, name, value)
@@ -284,5 +323,5 @@ def generic_assign(m: Machine, owner: Any, name: str, value: Any = MISSING) -> N
         absent(m, owner, name)
     else:
         if value is MISSING:
-            variables.present(m, m.heap.read(owner, name), lambda: absent(m, owner, name))
-        dicts.store(m, Attributes(owner), name, value)
+            variables.present(m, dicts.fetch(m, namespace(m, owner), name), lambda: absent(m, owner, name))
+        dicts.store(m, namespace(m, owner), name, value)

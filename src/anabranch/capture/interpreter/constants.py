@@ -11,7 +11,7 @@ import fractions
 import inspect
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +34,7 @@ from anabranch.capture.interpreter.values import (
     put_together,
     take_apart,
 )
+from anabranch.capture.plan import NumPy
 from anabranch.capture.pytorch import tensors
 from anabranch.ir import Value
 from anabranch.torchlib import private
@@ -56,6 +57,7 @@ _FROZEN = (
     *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
     *(np.generic, np.dtype, np.ndarray, np.finfo, np.iinfo, *private.NAMESPACES),
 )
+_HOLDERS = (enum.Enum, types.MappingProxyType, dataclasses.Field, inspect.Parameter)  # They may hold what can change.
 _PURE_MODULES = (
     *("math", "cmath", "fractions", "decimal", "statistics", "numpy"),
     *("re", "string", "textwrap", "keyword", "unicodedata", "json"),
@@ -119,6 +121,14 @@ def is_pure(function: Any) -> bool:
     return not _IMPURE.search(name) or (module.startswith("numpy") and name in ("sort", "partition", "argpartition"))
 
 
+def _changeable_in(value: Any, depth: int = 3) -> Iterator[Any]:
+    if type(value) in (list, set, dict, np.ndarray):
+        yield value
+    if depth and isinstance(value, (tuple, list, dict, ValuesView, ItemsView, Iterator)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _changeable_in(part, depth - 1)
+
+
 class _Converter:
     """Between interpreter values and the real objects that a pure function takes and gives.
 
@@ -128,6 +138,12 @@ class _Converter:
     def __init__(self, m: Machine, insist: bool, objects: bool) -> None:
         self.m, self.insist, self.objects = m, insist, objects
         self.originals: dict[int, tuple[Any, Any]] = {}
+        self.kept: dict[int, Any] = {}  # The objects in a result that were there before the call.
+
+    def find_kept(self, holders: Sequence[Any], again: Callable[[], Any]) -> None:
+        """What an enum, a field or their like only hands on is the same object the second time."""
+        if any(isinstance(x, _HOLDERS) or (type(x) is np.ndarray and x.dtype.hasobject) for x in holders):
+            self.kept = {id(x): x for x in _changeable_in(again())}
 
     def real(self, value: Any) -> Any:
         m = self.m
@@ -187,6 +203,8 @@ class _Converter:
             return value
         if id(value) in self.originals:
             return self.originals[id(value)][1]
+        if id(value) in self.kept and not m.heap.is_fresh(value):
+            return m.outside.adopt(value, m.outside.constant(value, cls.__name__))
         if isinstance(value, tuple):
             return put_together(class_of(value), map(self.adopt, value))
         if cls in (list, set):
@@ -194,7 +212,9 @@ class _Converter:
         if cls is dict:
             return dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
         if held.is_needed(m, value):
-            return held.copy_of(value)
+            return held.of_constant(m, value)
+        if isinstance(value, np.ndarray) and m.plan.numpy is NumPy.VALUES:
+            m.outside.constant_arrays.append(value)
         if isinstance(value, torch.Tensor):
             return tensors.outside_tensor(m, value)
         if isinstance(value, collections.abc.Iterator):
@@ -223,6 +243,13 @@ def adopt(m: Machine, value: Any) -> Any:
     return _Converter(m, False, False).adopt(value)
 
 
+def attribute(m: Machine, owner: Any, name: str) -> Any:
+    """Of a frozen value."""
+    converter = _Converter(m, False, False)
+    converter.find_kept([owner], lambda: getattr(owner, name, None))
+    return converter.adopt(getattr(owner, name, MISSING))
+
+
 def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], insist: bool = False) -> Any:
     """The result, or MISSING if an argument is not known and `insist` is false."""
     if insist and arrays.takes(m, function, args):
@@ -244,6 +271,8 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         result = function(*given, **named)
         if isinstance(result, collections.abc.Iterator):
             result = iter(tuple(result))
+        if type(result) not in _PLAIN:
+            converter.find_kept([*given[:1], getattr(function, "__self__", None)], lambda: function(*given, **named))
     except (MemoryError, RecursionError):
         raise Refusal("a value is too large to be computed at capture time") from None
     except Exception as error:

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 Slot = tuple[int, Any]  # The id of an object, and a key.
 SERIAL = Marker("serial")  # The key of an object's number. See `copies.py`.
+PROXIED = "a dict is changed, and a `MappingProxyType` shows it"
+_ONE_NAME = "read and change it under one name"
 _NEVER_POOLED = (Entity, OpenTuple, BaseException, type, property, functools.partial, torch.nn.Module)
 
 
@@ -92,6 +94,7 @@ class Heap:
         self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
+        self.frozen: dict[int, str] = {}  # The objects that must not change, each with the reason.
         self.sites: dict[int, Any] = {}  # Where each object was made: this matches objects across loop passes.
         self.last_serial = id(self.new(Cell, {SERIAL: 0})), SERIAL
 
@@ -201,12 +204,20 @@ class Heap:
             self.peek(owner, key)
         elif outside and self.read(owner, key) is value:
             return
+        if identity in self.frozen:
+            raise Refusal(self.frozen[identity], _ONE_NAME)
         if COPIED in self.fields[identity]:
             cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
             self.forbid((identity, COPIED), owner, cause, "make a new object instead of changing this one")
         self.put((identity, key), value)
         if outside or (self.watching and type(owner) is not Frame):
             self.surroundings.changed(owner, key)
+
+    def freeze(self, owner: Any, cause: str) -> None:
+        """Refuse all changes, since the program also reads the object in a way that would not show them."""
+        self.frozen[id(owner)] = cause
+        if any(slot[0] == id(owner) for slot in self.m.plan.state):
+            raise Refusal(cause, _ONE_NAME)
 
     def forbid(self, mark: Slot, copy: Any, cause: str, remedy: str) -> None:
         """If the slot is set, a copy will not do: refuse, unless a pool can help. It may be a run that refuses."""

@@ -162,9 +162,17 @@ class Machine(Paths):
             raise Refusal(cause, remedy)
         structure.require(condition, CaptureError, explain(cause, remedy, self.location))
 
+    @property
+    def refuses_late(self) -> bool:
+        """Whether only the run that needs an unknown value is refused.
+
+        The program's own exceptions may take the same path, and the user cannot change a library's handler.
+        """
+        return self.handles_own or (self.plan.defers and bool(self.handling) and is_in_library(self.location))
+
     def lacks(self, value: Unknown) -> NoReturn:
-        """The program uses a value that the graph does not have. Its own exceptions may still take this path."""
-        if not self.handles_own:
+        """The program uses a value that the graph does not have."""
+        if not self.refuses_late:
             raise Refusal(value.reason)
         self.require(False, value.reason)
         raise Exit(DEAD)

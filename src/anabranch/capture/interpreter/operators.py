@@ -67,6 +67,12 @@ def _is_plain(value: Any) -> bool:
     return constants.is_frozen(value) or isinstance(value, (int, str, float))
 
 
+def _number(m: Machine, value: Any, name: str) -> Any:
+    """An instance of a subclass computes as a plain number does, unless it has this operator itself."""
+    is_own = isinstance(value, (int, float)) and attributes.is_written_in_python(m, value, f"__{name}__")
+    return value if is_own else numbers.plain(value)
+
+
 def _needs_number(left: Any, right: Any) -> bool:
     """Whether a run-time number meets a constant that computes with numbers in code that is not Python."""
     pairs = (left, right), (right, left)
@@ -150,7 +156,7 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
             found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
             return strings.grown(m, found) if name == "add" and type(found) is str else found
-        left, right = numbers.plain(left), numbers.plain(right)
+        left, right = _number(m, left, name), _number(m, right, f"r{name}")
         if is_number(left) and is_number(right) and name != "matmul":
             return m.emit(lambda: numbers.binary(m, name, left, right))
         if _needs_number(left, right):
@@ -228,7 +234,7 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
             return _pinned(m, name, left, right)
         if _is_plain(left) and _is_plain(right):
             return constants.compute(m, getattr(operator, name), (left, right), {})
-        left, right = numbers.plain(left), numbers.plain(right)
+        left, right = _number(m, left, name), _number(m, right, reflected)
         if is_number(left) and is_number(right):
             return numbers.compare(name, left, right)
         if _needs_number(left, right):
@@ -279,7 +285,8 @@ def truth(m: Machine, value: Any) -> Any:
 def get_item(m: Machine, owner: Any, key: Any) -> Any:
     if type(owner) is Choice:
         return m.each(owner, lambda option: get_item(m, option, key))
-    if isinstance(owner, type) or (constants.is_frozen(owner) and hasattr(owner, "__getitem__")):
+    is_generic = isinstance(owner, type) and attributes.of_metaclass(m, owner, "__getitem__") is MISSING
+    if is_generic or (constants.is_frozen(owner) and hasattr(owner, "__getitem__")):
         return m.operation(lambda: numbers.constant_item(m, owner, key))
     return special(m, owner, "__getitem__", key)
 

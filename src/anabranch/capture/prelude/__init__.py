@@ -2,6 +2,7 @@
 
 from anabranch.capture.prelude import (
     containers,
+    copying,
     hashing,
     iterables,
     legacy,
@@ -17,6 +18,7 @@ from anabranch.capture.prelude import (
 
 __all__ = [
     "containers",
+    "copying",
     "hashing",
     "iterables",
     "legacy",

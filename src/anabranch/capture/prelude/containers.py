@@ -13,7 +13,7 @@ import torch
 
 from anabranch.capture.builtins.registry import methods, replaces
 from anabranch.capture.interpreter.values import DictView
-from anabranch.capture.prelude.iterables import NOTHING, contains, equal
+from anabranch.capture.prelude.iterables import NOTHING, contains, equal, stored
 
 Deque, Ordered = collections.deque, collections.OrderedDict
 
@@ -38,34 +38,35 @@ def _extended(items: Any, values: Any) -> Any:
 
 @replaces(list.__add__)
 def _concatenated(items: Any, other: Any) -> Any:
-    return [*items, *other] if isinstance(other, list) else NotImplemented
+    return [*stored(items), *stored(other)] if isinstance(other, list) else NotImplemented
 
 
 @replaces(list.__mul__, list.__rmul__)
 def _repeated(items: Any, count: Any) -> Any:
     result: list[Any] = []
     for _ in range(count):
-        result += items
+        result += stored(items)
     return result
 
 
 @replaces(list.__imul__)
 def _repeated_in_place(items: Any, count: Any) -> Any:
-    items[:] = items * count
+    list.__setitem__(items, slice(None), stored(items) * count)
     return items
 
 
 @replaces(list.__setitem__)
 def _set_slice(items: Any, key: slice, values: Any) -> None:
+    old = stored(items)
     if key.step is not None and key.step != 1:
-        places, given = list(range(len(items)))[key], list(values)
+        places, given = list(range(len(old)))[key], list(values)
         if len(given) != len(places):
             raise ValueError(f"attempt to assign sequence of size {len(given)} to extended slice of size {len(places)}")
         for place, value in zip(places, given, strict=False):
-            items[place] = value
+            list.__setitem__(items, place, value)
         return
-    head = [] if key.start is None else items[: key.start]
-    tail = [] if key.stop is None else items[max(len(head), len(items[: key.stop])) :]
+    head = [] if key.start is None else old[: key.start]
+    tail = [] if key.stop is None else old[max(len(head), len(old[: key.stop])) :]
     whole = [*head, *values, *tail]
     list.clear(items)
     list.extend(items, whole)
@@ -75,25 +76,26 @@ def _set_slice(items: Any, key: slice, values: Any) -> None:
 def _delete_slice(items: Any, key: slice) -> None:
     if key.step is None:
         return _set_slice(items, key, ())
-    places = list(range(len(items)))[key]
+    places = list(range(list.__len__(items)))[key]
     for place in places[::-1] if key.step > 0 else places:
         list.pop(items, place)
 
 
 @replaces(list.reverse)
 def _reverse(items: Any) -> None:
-    items[:] = items[::-1]
+    list.__setitem__(items, slice(None), stored(items)[::-1])
 
 
 @replaces(list.sort)
 def _sort(items: Any, *, key: Any = None, reverse: bool = False) -> None:
-    ordered = sorted(items, key=key, reverse=reverse)
+    ordered = sorted(stored(items), key=key, reverse=reverse)
     list.clear(items)
     list.extend(items, ordered)
 
 
 @replaces(*methods("index", list, tuple, Deque))
 def _index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    items = stored(items)
     if start < 0:
         start += len(items)
     if stop is not None and stop < 0:
@@ -108,7 +110,7 @@ def _index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> 
 
 @replaces(*methods("count", list, tuple, Deque))
 def _count(items: Any, wanted: Any) -> int:
-    return sum(equal(item, wanted) for item in items)
+    return sum(equal(item, wanted) for item in stored(items))
 
 
 @replaces(*methods("remove", list, Deque))
@@ -123,6 +125,7 @@ def _ordering(name: str, base: Any, *heirs: type) -> None:
     def compare(first: Any, second: Any) -> Any:
         if not isinstance(second, base):
             return NotImplemented
+        first, second = stored(first), stored(second)
         if name in ("eq", "ne") and len(first) != len(second):
             return name == "ne"
         for a, b in zip(first, second):  # noqa: B905
@@ -154,7 +157,7 @@ def _deque(items: Any, iterable: Any = (), maxlen: Any = None) -> None:
 @replaces(Deque.append)
 def _push(items: Any, value: Any) -> None:
     list.append(items, value)
-    if items.maxlen is not None and len(items) > items.maxlen:
+    if items.maxlen is not None and list.__len__(items) > items.maxlen:
         list.pop(items, 0)
 
 
@@ -167,7 +170,7 @@ def _push_all(items: Any, values: Any) -> None:
 @replaces(Deque.appendleft)
 def _push_left(items: Any, value: Any) -> None:
     list.insert(items, 0, value)
-    if items.maxlen is not None and len(items) > items.maxlen:
+    if items.maxlen is not None and list.__len__(items) > items.maxlen:
         list.pop(items)
 
 
@@ -184,14 +187,14 @@ def _push_all_left(items: Any, values: Any) -> None:
 
 @replaces(Deque.insert)
 def _insert(items: Any, position: int, value: Any) -> None:
-    if items.maxlen is not None and len(items) == items.maxlen:
+    if items.maxlen is not None and list.__len__(items) == items.maxlen:
         raise IndexError("deque already at its maximum size")
     list.insert(items, position, value)
 
 
 @replaces(Deque.rotate)
 def _rotate(items: Any, steps: int = 1) -> None:
-    for _ in range(steps % len(items) if items else 0):
+    for _ in range(steps % list.__len__(items) if list.__len__(items) else 0):
         list.insert(items, 0, list.pop(items))
 
 
@@ -216,18 +219,27 @@ def _update(table: Any, other: Any = (), /, **named: Any) -> None:
         store(table, key, value)
 
 
-@replaces(*methods("setdefault", dict, Ordered))
+@replaces(dict.setdefault)
 def _setdefault(table: Any, key: Any, default: Any = None) -> Any:
+    if not dict.__contains__(table, key):
+        dict.__setitem__(table, key, default)
+    return dict.__getitem__(table, key)
+
+
+@replaces(Ordered.setdefault)
+def _setdefault_in_order(table: Any, key: Any, default: Any = None) -> Any:
+    """Unlike a dict's, this uses the methods of a subclass."""
     if key not in table:
         table[key] = default
+        return default if type(table) is not Ordered else table[key]
     return table[key]
 
 
 @replaces(*methods("popitem", dict, Ordered))
 def _popitem(table: Any, last: bool = True) -> Any:
-    if not table:
+    if not dict.__len__(table):
         raise KeyError("dictionary is empty")
-    key = list(table)[-1 if last else 0]
+    key = list(dict.keys(table))[-1 if last else 0]
     return key, dict.pop(table, key)
 
 
@@ -239,20 +251,23 @@ def _clear(table: Any) -> None:
 
 @replaces(Ordered.move_to_end)
 def _move_to_end(table: Any, key: Any, last: bool = True) -> None:
-    if key not in table:
+    if not dict.__contains__(table, key):
         raise KeyError(key)
-    for moved in [key] if last else [other for other in table if other != key]:
+    for moved in [key] if last else [other for other in dict.keys(table) if other != key]:
         dict.__setitem__(table, moved, dict.pop(table, moved))
 
 
 @replaces(*methods("__or__", dict, Ordered))
 def _merged(table: Any, other: Any) -> Any:
-    return _merge(table.copy(), other) if isinstance(other, dict) else NotImplemented
+    if not isinstance(other, dict):
+        return NotImplemented
+    is_plain = not isinstance(table, Ordered) or type(table) is Ordered
+    return _merge((dict.copy(table) if is_plain else type(table)(table)), other)
 
 
 @replaces(*methods("__ior__", dict, Ordered))
 def _merge(table: Any, other: Any) -> Any:
-    table.update(other)
+    dict.update(table, other)
     return table
 
 
@@ -260,15 +275,20 @@ def _merge(table: Any, other: Any) -> Any:
 def _same_entries(table: Any, other: Any) -> Any:
     if not isinstance(other, dict):
         return NotImplemented
-    if len(table) != len(other) or (
-        isinstance(table, Ordered) and isinstance(other, Ordered) and list(table) != list(other)
-    ):
+    if dict.__len__(table) != dict.__len__(other):
         return False
-    return all(equal(value, other.get(key, NOTHING)) for key, value in table.items())
+    if isinstance(table, Ordered) and isinstance(other, Ordered) and list(dict.keys(table)) != list(dict.keys(other)):
+        return False
+    return all(equal(value, dict.get(other, key, NOTHING)) for key, value in dict.items(table))
 
 
 def from_keys(cls: Any, keys: Any, value: Any = None) -> Any:
-    return cls([(key, value) for key in keys])
+    if cls is dict or cls is Ordered:
+        return cls([(key, value) for key in keys])
+    made = cls()
+    for key in keys:
+        made[key] = value
+    return made
 
 
 @replaces(collections.defaultdict.__init__)

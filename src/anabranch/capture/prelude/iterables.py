@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,13 @@ def collect(iterator: Any) -> list[Any]:
     return items
 
 
+def stored(items: Any) -> Any:
+    """The items as the built-in methods see them, whatever a subclass overrides."""
+    if intrinsics.has_class(items, (list, tuple, deque)) or not isinstance(items, (list, tuple, deque)):
+        return items
+    return tuple(tuple.__iter__(items)) if isinstance(items, tuple) else list(list.__iter__(items))  # type: ignore[arg-type]
+
+
 def equal(a: Any, b: Any) -> bool:
     """How containers compare their items."""
     if intrinsics.has_class(a, (int, str, tuple)):  # These equal themselves, and `is` would cost a branch.
@@ -51,10 +59,15 @@ def equal(a: Any, b: Any) -> bool:
 
 @replaces(tuple.__contains__, list.__contains__, DictView.__contains__, range.__contains__)
 def contains(items: Any, wanted: Any) -> bool:
-    for item in items:
+    for item in stored(items):
         if equal(item, wanted):
             return True
     return False
+
+
+def by_position(sequence: Any) -> Any:
+    """The items that `reversed` finds, which does not use `__iter__`."""
+    return stored(sequence) if isinstance(sequence, (list, deque)) else [sequence[at] for at in range(len(sequence))]
 
 
 def by_index(sequence: Any) -> Iterator[Any]:

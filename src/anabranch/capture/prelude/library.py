@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import copy
-import enum
 import functools
 import heapq
 import itertools
@@ -16,11 +14,8 @@ import sys
 import types
 from typing import Any
 
-import torch
-
 from anabranch.capture import intrinsics
-from anabranch.capture.builtins.registry import methods, replaces
-from anabranch.capture.interpreter import constants
+from anabranch.capture.builtins.registry import methods, replaces, unwraps
 from anabranch.capture.prelude import containers, iterables
 from anabranch.ir.floats import halves
 
@@ -369,6 +364,25 @@ def _bind_partial(partial: Any, instance: Any, owner: Any = None) -> Any:
     return partial if instance is None or sys.version_info < (3, 14) else types.MethodType(partial, instance)
 
 
+@unwraps(functools.singledispatch(len))
+def _dispatching(dispatch: Any) -> Any:
+    return lambda first, /, *args, **named: intrinsics.answer_of(dispatch, first.__class__)(first, *args, **named)
+
+
+def is_instance_of_any(value: Any, classes: tuple[Any, ...]) -> bool:
+    return any(isinstance(value, cls) for cls in classes)
+
+
+def is_instance_by(test: Any, value: Any, cls: Any) -> bool:
+    return type(value) is cls or bool(test(cls, value))
+
+
+@replaces(sys.exc_info)
+def _exc_info() -> tuple[Any, Any, Any]:
+    error = sys.exception()
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
+
+
 @replaces(functools.update_wrapper)
 def _update_wrapper(wrapper: Any, wrapped: Any, assigned: Any = (), updated: Any = ()) -> Any:
     for name in ("__name__", "__qualname__", "__doc__"):
@@ -376,74 +390,3 @@ def _update_wrapper(wrapper: Any, wrapped: Any, assigned: Any = (), updated: Any
             setattr(wrapper, name, getattr(wrapped, name))
     wrapper.__wrapped__ = wrapped
     return wrapper
-
-
-def is_atomic(value: Any) -> bool:
-    """Whether copying gives the object itself."""
-    kinds = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, property)
-    return constants.is_frozen(value) or isinstance(value, kinds)
-
-
-def has_own_rows(value: Any) -> bool:
-    """Whether this is a list of run-time length whose items are lists that nothing else holds."""
-    return False
-
-
-def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    if isinstance(x, torch.nn.Parameter):
-        return torch.nn.Parameter(data, x.requires_grad)
-    return data.requires_grad_() if x.requires_grad else data
-
-
-def _copy_of_data(x: torch.Tensor, memo: Any) -> torch.Tensor:
-    """Views of one tensor become views of one copy. A parameter is copied by itself."""
-    if isinstance(x, torch.nn.Parameter):
-        return x.detach().clone()
-    root = intrinsics.root_of(x)
-    if (id(root),) not in memo:
-        memo[id(root),] = root.detach().clone()
-    return intrinsics.viewed_like(memo[id(root),], x).detach()
-
-
-def _copy_of_tensor(x: torch.Tensor, memo: Any) -> torch.Tensor:
-    if intrinsics.is_plain_data(x):
-        return _copy_of_data(x, memo)
-    made = leaf_like(x, _copy_of_data(x, memo))
-    if x.requires_grad and not isinstance(x, torch.nn.Parameter):
-        if not x.is_leaf:
-            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
-        made.grad = None if x.grad is None else x.grad.detach().clone()
-    return made
-
-
-@replaces(copy.deepcopy)
-def _deepcopy(value: Any, memo: Any = None) -> Any:
-    if is_atomic(value):
-        return value
-    if memo is None and has_own_rows(value):  # No row can be met twice, and there may be any number.
-        memo = {}
-        return [[_deepcopy(item, memo) for item in row] for row in value]
-    memo = {} if memo is None else memo
-    if isinstance(value, tuple):
-        parts = [_deepcopy(part, memo) for part in value]
-        return tuple(parts) if type(value) is tuple else tuple.__new__(type(value), parts)
-    if id(value) in memo:
-        return memo[id(value)]
-    if isinstance(value, torch.Tensor):
-        made: Any = _copy_of_tensor(value, memo)
-    elif hasattr(type(value), "__deepcopy__"):
-        made = value.__deepcopy__(memo)
-    elif type(value) is list:
-        made = [_deepcopy(item, memo) for item in value]
-    elif type(value) is collections.deque:
-        made = collections.deque([_deepcopy(item, memo) for item in value], value.maxlen)
-    elif isinstance(value, (list, collections.deque)):
-        intrinsics.refuse("a subclass of `list` or `deque` is copied deeply")
-    else:
-        made = memo[id(value)] = copy.copy(value)
-        for table in ([made] if isinstance(made, dict) else []) + ([vars(made)] if hasattr(made, "__dict__") else []):
-            for key, item in list(dict.items(table)):
-                if not is_atomic(item):
-                    dict.__setitem__(table, key, _deepcopy(item, memo))
-    memo[id(value)] = made
-    return made

@@ -213,3 +213,13 @@ def _sym_max(a: Any, b: Any) -> Any:
 @replaces(torch.sym_min)
 def _sym_min(a: Any, b: Any) -> Any:
     return min(float(a), float(b)) if isinstance(a, float) or isinstance(b, float) else min(a, b)
+
+
+class Reference:
+    """Acts as a `weakref.ref` whose object is alive."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __call__(self) -> Any:
+        return self.target

@@ -15,7 +15,9 @@ from anabranch.capture.builtins.registry import builtin, inspects
 from anabranch.capture.interpreter import constants, variables
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import CONTENTS, MISSING, Record
+from anabranch.capture.plan import site_of
 from anabranch.guards import Predicate
+from anabranch.ir.explaining import is_in_library
 from anabranch.torchlib import private
 
 if TYPE_CHECKING:
@@ -171,6 +173,7 @@ def _refuse(m: Machine, cause: str) -> None:
     *(getattr(type(make()), name) for make in (threading.Lock, threading.RLock) for name in ("__enter__", "acquire"))
 )
 def _lock(m: Machine, *args: Any, **kwargs: Any) -> None:
+    m.plan.locks_at = site_of(m.location) if is_in_library(m.location) else None
     raise Refusal("a lock is taken", "if this code only sets something up, call it once eagerly before it is compiled")
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from anabranch.capture import prelude
 from anabranch.capture.builtins import dicts, lists, numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.flow import iteration
-from anabranch.capture.interpreter import attributes, keywords, operators, variables
+from anabranch.capture.interpreter import attributes, calls, keywords, operators, variables
 from anabranch.capture.interpreter.values import MISSING, View
 from anabranch.guards import Predicate
 from anabranch.ir import Value
@@ -77,3 +79,10 @@ def _parameter(m: Machine, module: nn.Module, key: Any) -> Any:
         if isinstance(key, Value)
         else DECLINED
     )
+
+
+@builtin(weakref.ref)
+def _reference_to_weight(m: Machine, weight: Any) -> Any:
+    """A recurrent layer only asks whether these are still its weights, so it does no harm that they stay alive."""
+    is_recurrent = m.frame.globals.get("__name__") == nn.RNNBase.__module__
+    return calls.call(m, prelude.pytorch.Reference, (weight,)) if is_recurrent else DECLINED

@@ -39,6 +39,7 @@ from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, r
 from anabranch.capture.pytorch.random_generators import RandomGenerator, draw
 from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, FLOAT, INT, ListType, TensorType, Value, ops
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -255,7 +256,7 @@ def assign(m: Machine, x: Value, name: str, value: Any) -> None:
         m.operation(lambda: variables.assign_gradient(m, x, None if value is MISSING else value))
     elif name == "data":
         m.operation(lambda: reshaping.set_data(m, x, value))
-    else:
+    elif not name.startswith(private.COMPILER_HINT):
         raise Refusal(f"the attribute `{name}` of a tensor is set", "keep the value in a variable or a dict")
 
 

@@ -58,8 +58,9 @@ class _File:
         self.codes = list(_codes(code))
 
     def candidates(self, code: types.CodeType) -> list[tuple[types.CodeType, str]]:
-        """Those of its name. A decorator may rename its wrapper's code, so a nested one is found by its line too."""
-        line = code.co_firstlineno if code.co_flags & inspect.CO_NESTED else None
+        """Those of its name. Libraries rename code, as a decorator does its wrapper's. Such code is found by line."""
+        may_be_renamed = code.co_flags & inspect.CO_NESTED or not code.co_name.isidentifier()
+        line = code.co_firstlineno if may_be_renamed else None
         return [pair for pair in self.codes if pair[0].co_name == code.co_name or pair[0].co_firstlineno == line]
 
     def node_of(self, code: types.CodeType) -> Function | None:

@@ -22,9 +22,9 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.flow import abstract, packing
 from anabranch.capture.flow.abstract import AbstractValue, Unifier
-from anabranch.capture.interpreter.heap import Moment, Slot
+from anabranch.capture.interpreter.heap import PROXIED, Moment, Slot
 from anabranch.capture.interpreter.signals import Refusal, Restart
-from anabranch.capture.interpreter.values import DEAD, ITEMS, MISSING, ORDER, Choice, Items, options_of
+from anabranch.capture.interpreter.values import DEAD, ITEMS, KEYS, MISSING, ORDER, Choice, Items, options_of
 from anabranch.capture.plan import GRADIENT_CHANGED, Appended, Plan, Site, site_of
 from anabranch.capture.world import patterns, texts
 from anabranch.capture.world.outside import Source, is_gradient
@@ -33,7 +33,7 @@ from anabranch.guards import Path, Predicate
 from anabranch.ir import BOOL, INT, ListType, Region, ScalarType, Type, Value, ops, types
 from anabranch.ir.interface import matching
 from anabranch.ir.interface.patterns import Pattern
-from anabranch.ir.interface.slots import read_slot
+from anabranch.ir.interface.slots import builtin_slot, read_slot
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -134,6 +134,7 @@ class Boundary:
         self.widened = False
         self.first: dict[Slot, Any] = {}
         self.state: dict[Slot, State] = {}
+        self.names: dict[int, tuple[Any, bool]] = {}  # Each dict's first owner, and whether as its attributes.
         self.unread: Container[Slot] = m.plan.unread
         self.changed_held: set[int] = set()  # The ids of the stand-ins for held objects that the program changes.
         self.compares_held = False  # Whether it asks if one of them is another object.
@@ -238,6 +239,7 @@ class Boundary:
         if key is ITEMS and id(owner) in m.plan.appended:
             self._read_after_all(m.plan.appended[id(owner)].sites)
         state, source = self.state.get(slot), m.outside.source(owner)
+        self._note_name(owner, key)
         m.outside.buffers.update(map(id, _fixed_tensors(owner, key, source)))
         shape = state.shape if state and not source.argument and not self._keeps_its_form(owner, key) else None
         if is_gradient(owner, key) and shape is None and slot not in self.unread:
@@ -257,10 +259,26 @@ class Boundary:
         self.first[slot] = value
         return value
 
+    def _note_name(self, owner: Any, key: Any) -> None:
+        """A dict may be reached as itself and as the `__dict__` of objects. Each of these has slots of its own."""
+        has_dict = type(owner).__dictoffset__ and not isinstance(owner, (type, torch.Tensor))
+        if type(key) is str and has_dict and not builtin_slot(type(owner), key):
+            entries = object.__getattribute__(owner, "__dict__")
+        elif type(key) is tuple or key is KEYS:
+            entries = owner
+        else:
+            return
+        first, by_attribute = self.names.setdefault(id(entries), (owner, type(key) is str))
+        if first is not owner or by_attribute != (type(key) is str):
+            for each in (first, owner):
+                self.m.heap.freeze(each, "the `__dict__` of an object is changed, and it has a second name")
+
     def _keeps_its_form(self, owner: Any, key: Any) -> bool:
         """Whether the graph is to serve only calls that find this state as the example does, None or missing."""
         if is_gradient(owner, key):
             return self.m.plan.fixes_gradients
+        if (id(owner), key) in self.m.plan.restored:
+            return True
         return self.m.plan.fixes_optimiser_state and type(key) is tuple and isinstance(key[0], torch.Tensor)
 
     def _held(self, value: Any, path: tuple[Any, ...], condition: Any) -> Iterator[Held]:
@@ -326,6 +344,12 @@ class Boundary:
             for result, leaf in zip(self.state[slot].results, row, strict=True) if row is not None else ():
                 ops.store(leaf, result=result)
 
+    def note_restored(self) -> None:
+        """At the end of the call. What a slot holds only on the way, such as a wrapper, no later call starts with."""
+        for slot, (_, shape) in self.m.plan.state.items() if self.widened and not self.m.plan.portable else ():
+            if self.m.heap.get(slot) is self.first.get(slot, DEAD) and any(map(_is_object, abstract.walk(shape))):
+                self.m.plan.restored.add(slot)
+
     def _holders(self, made: Any) -> list[Slot]:
         """The state that holds an object that the program made."""
         found = []
@@ -376,6 +400,8 @@ class Boundary:
     def guard_identities(self) -> None:
         """The graph was made on the understanding that what it changes has no other names than those it knows."""
         outside, plan, states = self.m.outside, self.m.plan, list(self.state.values())
+        for mapping in outside.proxied:
+            self.m.heap.freeze(self.names.get(id(mapping), (mapping,))[0], PROXIED)
         taken = Counter(id(x) for inside in plan.taken_by_value.values() for x in inside)
         known = outside.sources.keys() | {key for key, count in taken.items() if count > 1}
         if named_twice := [slot for slot, inside in plan.taken_by_value.items() if known & set(map(id, inside))]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import gc
+import operator
 import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,6 +98,10 @@ def _own_namespace(owner: Any) -> Any:
     return object.__getattribute__(owner, "__dict__")
 
 
+def _has_entries(wanted: dict[Any, Any], found: Any) -> bool:
+    return list(found) == list(wanted) and all(map(operator.is_, found.values(), wanted.values()))
+
+
 def _classes(items: Any) -> list[type]:
     return list(map(type, items))
 
@@ -118,6 +123,8 @@ class Outside:
         self._tensors: dict[int, Input] = {}
         self._named_sizes: dict[str, Any] = {}
         self.meets_numpy = self.holds_arrays = False  # Whether the program has any NumPy value, and as an input.
+        self.proxied: list[Any] = []  # The mappings that the program sees through a `MappingProxyType`.
+        self.constant_arrays: list[np.ndarray] = []  # The arrays that it reads and the graph does not hold.
         self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
 
     def constant(self, value: Any, label: str) -> Source:
@@ -188,6 +195,12 @@ class Outside:
             return source.step(source.path.apply(_own_namespace))
         return source.step(source.path.namespace())
 
+    def is_own_namespace(self, owner: Any) -> bool:
+        source, answer = self.source(owner), _own_namespace(owner) is owner
+        test = Predicate.IS if answer else Predicate.IS_NOT
+        self.guard(self.namespace(owner), test, source.path, "has another `__dict__`")
+        return answer
+
     def load(self, owner: Any, key: Any) -> Any:
         value, source = read_slot(owner, key), self.slot_source(owner, key)
         if key is KEYS:
@@ -218,11 +231,17 @@ class Outside:
     def adopt(self, value: Any, source: Source) -> Any:
         """The interpreter's value for what `source` gives now, guarded so that it holds for later calls."""
         cls, label = type(value), source.label
+        if cls is types.BuiltinMethodType and isinstance(value.__self__, np.ndarray):
+            self.guard(source, Predicate.IS, value)
+            owner = self.adopt(value.__self__, source.attribute("__self__"))
+            return Method(getattr(np.ndarray, value.__name__), owner)
         if value is None or value is MISSING or cls is bool or isinstance(value, _BY_IDENTITY):
             self.guard(source, Predicate.IS, value)
             return value
         if isinstance(value, (torch.Tensor, Spec)):
             return self._tensor(value, source)
+        if cls is types.MappingProxyType or (isinstance(value, _BY_VALUE) and cls.__dictoffset__):
+            self._guard_entries(value, source)
         by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
         if not (by_contents or source.argument or cls in CONTAINERS) or (
             cls is types.FunctionType and not source.argument
@@ -251,6 +270,7 @@ class Outside:
         if isinstance(value, np.ndarray):
             contents = source.step(source.path.apply(_array_contents))
             self.guard(contents, Predicate.EQUALS, _array_contents(value), "has another value")
+            self.constant_arrays.append(value)
             return value
         if isinstance(value, tuple):
             return put_together(class_of(value), self._items(value, source))
@@ -259,6 +279,15 @@ class Outside:
             found = [self.adopt(getattr(value, part), source.step(source.path.attribute(part))) for part in parts]
             return slice(*found) if cls is slice else Method(*found)
         return self._object(value, source)
+
+    def _guard_entries(self, value: Any, source: Source) -> None:
+        """Python itself reads those of a read-only mapping, and the attributes of a number or a string."""
+        if type(value) is types.MappingProxyType:
+            self.proxied += gc.get_referents(value)
+        else:
+            value, source = vars(value), source.step(source.path.apply(vars))
+        test = source.path.apply(functools.partial(_has_entries, dict(value)))
+        self.guard(source.step(test), Predicate.IS, True, "has other contents")
 
     def _holds(self, value: Any, source: Source) -> bool:
         """Whether a NumPy value is an input. Once one array is, a constant one might be a second name for it."""

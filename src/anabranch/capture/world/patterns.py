@@ -190,7 +190,7 @@ def _require_known(m: Machine, described: Any, reached: Any) -> None:
     """Refuse the paths on which a described value holds one that the graph does not have."""
     if (unknown := _unknown_in(described)) is None:
         return
-    if not m.handles_own or isinstance(described, abstract.Many):
+    if not m.refuses_late or isinstance(described, abstract.Many):
         raise Refusal(unknown.reason)
     if isinstance(described, abstract.OneOf):
         for when, option in zip(described.conditions, described.options, strict=True):

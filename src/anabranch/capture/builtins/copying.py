@@ -1,0 +1,107 @@
+"""Shallow copies of objects whose classes have no say in how they are copied. `prelude.copying` does the rest."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from anabranch.capture.builtins import dicts, lists, tables
+from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods
+from anabranch.capture.interpreter import attributes, calls
+from anabranch.capture.interpreter.values import (
+    CONTAINERS,
+    ITEMS,
+    MISSING,
+    Attributes,
+    Closure,
+    Entity,
+    Record,
+    View,
+    class_of,
+    is_tensor,
+)
+from anabranch.capture.prelude import copying as prelude
+from anabranch.ir import Value
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_PROTOCOL = "__reduce_ex__ __reduce__ __getstate__ __setstate__ __getnewargs__ __getnewargs_ex__ __new__".split()
+_FILLING = "__init__ __iter__ __setitem__ items append".split()  # By these a container is read and built again.
+_AS_BY_DEFAULT = (torch.nn.Module.__getstate__, torch.nn.Module.__setstate__)
+_EXACT = (list, dict, collections.OrderedDict, collections.deque, collections.defaultdict)
+inspects(prelude.slot_names)
+
+
+@builtin(prelude.is_atomic)
+def _is_atomic(m: Machine, value: Any) -> bool:
+    value = m.concrete(value)
+    if is_tensor(value) or class_of(value) in (dict, np.ndarray, types.MethodType):
+        return False
+    return isinstance(value, (Value, Record, Closure)) or prelude.is_atomic(value)
+
+
+@builtin(prelude.is_plain)
+def _is_plain(m: Machine, value: Any) -> bool:
+    cls = class_of(m.concrete(value))
+    names = [*_PROTOCOL, *(_FILLING if issubclass(cls, CONTAINERS) else ())]
+    found = (attributes.lookup(m, cls, name) for name in names)
+    return all(x in _AS_BY_DEFAULT for x in found if isinstance(x, (types.FunctionType, Closure, staticmethod)))
+
+
+@builtin(prelude.has_own_rows)
+def _has_own_rows(m: Machine, value: Any) -> bool:
+    value = m.concrete(value)
+    if type(value) is not list or not lists.is_open(m, value) or list in m.doubled:
+        return False
+    return type(getattr(getattr(lists.contents(m, value), "item", None), "model", None)) is list
+
+
+def _with_contents(m: Machine, value: Any) -> Any:
+    """A new object of the same class, with the items but without the attributes."""
+    if type(value) is Attributes:
+        return calls.call(m, dict, (value,))
+    made = calls.allocate(m, type(value))
+    if isinstance(value, dict) and any(tables.table_of(m, x) is not None for x in (value, made)):
+        calls.call(m, dict.update, (made, View(value, label="items")))
+    elif isinstance(value, dict):
+        for key, part in dicts.entries(m, value).items():
+            dicts.store(m, made, key, part)
+    elif isinstance(value, set):
+        calls.call(m, set.update, (made, value))
+    elif isinstance(value, (list, collections.deque)):
+        items = value if type(value) is list else m.heap.new(list, {ITEMS: lists.contents(m, value)})
+        calls.call(m, list.extend, (made, items))
+    if isinstance(value, (collections.deque, collections.defaultdict)):
+        name = "default_factory" if isinstance(value, dict) else "maxlen"
+        m.heap.write(made, name, attributes.get(m, value, name))
+    return made
+
+
+@builtin(*methods("copy", *_EXACT), *methods("__copy__", *_EXACT))
+def _copy_method(m: Machine, value: Any) -> Any:
+    return _with_contents(m, value) if class_of(value := m.concrete(value)) in _EXACT else DECLINED
+
+
+@builtin(prelude.shallow)
+def _shallow(m: Machine, value: Any) -> Any:
+    made = _with_contents(m, value := m.concrete(value))
+    if type(value) is not Attributes:
+        slots = {name: m.heap.read(value, name) for name in prelude.slot_names(type(value))}
+        for name, part in (dicts.entries(m, Attributes(value)) | slots).items():
+            if part is not MISSING:
+                dicts.store(m, Attributes(made), name, part)
+    return made
+
+
+@builtin(copy.copy)
+def _copy(m: Machine, value: Any) -> Any:
+    value = m.concrete(value)
+    if _is_atomic(m, value) or isinstance(value, (Entity, tuple)) or class_of(value) is types.MethodType:
+        return value
+    return _shallow(m, value) if class_of(value) in _EXACT else DECLINED
