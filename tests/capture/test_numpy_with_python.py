@@ -211,3 +211,35 @@ def test_the_mean_of_floats_is_rounded_once(backend):
         assert compiled(torch.tensor(row, dtype=torch.float64)) == statistics.mean(row)
     with pytest.raises(ab.CaptureError, match="range of a float"):
         compiled(torch.tensor([1e308, 1e308], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "change", [lambda a: np.nan_to_num(a, copy=False), lambda a: np.clip(a, 0, 1, a), lambda a: a.cumsum(0, None, a)]
+)
+def test_a_call_that_writes_without_naming_out(change, backend):
+    def run(wrap):
+        kept, given = np.array([2.0, -1.0, np.nan]), np.array([3.0, 0.5, np.nan])
+
+        def f(a):
+            own = a * 2
+            for each in (own, kept):
+                change(each)
+            twice = a * 2
+            change(a)
+            return own, twice
+
+        return *wrap(f)(given), kept, given
+
+    np.testing.assert_array_equal(run(lambda f: ab.jit(f, backend=backend)), run(lambda f: f))
+
+
+def test_capture_does_not_write_to_a_record():
+    records = np.zeros(2, [("reward", "f4")])
+
+    def f(x):
+        records[0]["reward"] = 1.0
+
+    with pytest.raises(ab.CaptureError):
+        ab.jit(f, backend="torch")(torch.ones(1))
+    assert records[0]["reward"] == 0

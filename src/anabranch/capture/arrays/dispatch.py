@@ -89,6 +89,8 @@ def _concrete(m: Machine, value: Any) -> Any:
 def _computed(m: Machine, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trial = foreign.Call(m, function, args, kwargs)
     trial.require_no_gradients()
+    if trial.writes:
+        return write(m, function, args, kwargs, trial.written_place())
     if (isinstance(function, np.ufunc) or name.strip("_") in _UFUNC_NAMES) and not kwargs:
         found = lowered.ufunc(m, _UFUNC_NAMES.get(name.strip("_"), name), args, trial)
     elif name in _CONVERSIONS and kwargs.keys() <= {"dtype", "copy"}:

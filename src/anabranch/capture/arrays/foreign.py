@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ from anabranch.ir.interface import patterns as p
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
+_NOT_WRITABLE = re.compile("read-only|not acceptable|not writeable")
 _GUESSES = ((3, 1), (2, 0), (4, 2), (1, 1), (8, 8))  # For sizes, and for ints, that only a run can tell.
 
 
@@ -97,6 +99,29 @@ def _any_requires_grad(m: Machine, x: Value) -> Any:
     return structure.count_up(ops.list_len(x), [False], look)[0]
 
 
+def _read_only(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    view = value.view()
+    view.flags.writeable = False
+    return view
+
+
+def writes_to_an_array(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call would, as with a positional `out` or with `copy=False`. It is tried on read-only views."""
+    if isinstance(owner := getattr(function, "__self__", None), np.ndarray):
+        function = getattr(_read_only(owner), function.__name__)
+    elif isinstance(function, np.ufunc) or not any(isinstance(x, np.ndarray) for x in (*args, *kwargs.values())):
+        return False
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        try:
+            function(*map(_read_only, args), **{key: _read_only(value) for key, value in kwargs.items()})
+        except Exception as error:  # The call itself raises any other error again.
+            return isinstance(error, ValueError) and bool(_NOT_WRITABLE.search(str(error)))
+    return False
+
+
 class Call:
     """A call with its trial. Make it inside an operation."""
 
@@ -118,13 +143,14 @@ class Call:
             self.row = [_example(examples, operand.type, *guess) for operand in self.operands]
             self.given = p.build(self.pattern, self.row)
             before = [array.tobytes() for array in _arrays_in(self.row)]
+            self.writes = writes_to_an_array(self.function, *self.given)
             try:
                 self.result = self._quietly(self.given)
             except Exception as error:
                 errors.append(error)
                 continue
-            if before != [array.tobytes() for array in _arrays_in(self.row)]:
-                raise Refusal(f"`{self.name}` writes to an argument here", "use the result of a call that makes a copy")
+            if not self.writes and before != [array.tobytes() for array in _arrays_in(self.row)]:
+                raise self._unknown_write()
             return
         if all(isinstance(error, TypeError) for error in errors):  # No size or value has a say in those.
             self.m.throw(TypeError, str(errors[0]))
@@ -135,6 +161,16 @@ class Call:
         self._opaque(lambda result: [], ())
         self.m.require(False, cause)
         raise Exit(DEAD)
+
+    def written_place(self) -> int | str:
+        """The position or the keyword of the array that the call writes, which must be its result too."""
+        named = [*reversed([*enumerate(self.given[0])]), *self.given[1].items()]
+        for place in (place for place, value in named if value is self.result):
+            return place
+        raise self._unknown_write()
+
+    def _unknown_write(self) -> Refusal:
+        return Refusal(f"`{self.name}` writes to an argument here", "use the result of a call that makes a copy")
 
     def _quietly(self, given: Any) -> Any:
         with warnings.catch_warnings(), np.errstate(all="ignore"):

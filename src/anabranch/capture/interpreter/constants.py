@@ -19,7 +19,7 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture.arrays import dispatch as arrays
-from anabranch.capture.arrays import held
+from anabranch.capture.arrays import foreign, held
 from anabranch.capture.builtins import dicts, lists, registry, sets
 from anabranch.capture.flow import iteration
 from anabranch.capture.interpreter.signals import Refusal
@@ -111,7 +111,7 @@ def is_pure(function: Any) -> bool:
     else:
         home = function if isinstance(function, type) else getattr(function, "__objclass__", None)
     if home is not None and issubclass(home, _FROZEN) and not issubclass(home, private.NAMESPACES):
-        return not issubclass(home, np.ndarray) or not _IMPURE.search(name)
+        return not issubclass(home, (np.ndarray, np.void)) or not _IMPURE.search(name)
     if (
         module.partition(".")[0] not in _PURE_MODULES
         or ".random" in module
@@ -267,6 +267,8 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         ) from None
     if (place := arrays.output_place(function, given, named)) is not None:
         held.writable(m, named[place] if place == "out" else given[place])
+    if m.outside.meets_numpy and foreign.writes_to_an_array(function, given, named):
+        held.writable(m, None)
     try:
         result = function(*given, **named)
         if isinstance(result, collections.abc.Iterator):

@@ -106,7 +106,7 @@ def _classes(items: Any) -> list[type]:
     return list(map(type, items))
 
 
-def _array_contents(array: np.ndarray) -> Any:
+def _array_contents(array: np.ndarray | np.void) -> Any:
     return array.dtype, array.shape, array.tobytes()
 
 
@@ -263,14 +263,14 @@ class Outside:
             self.guard(source.step(source.path.apply(ndarrays.can_share)), Predicate.IS, True, "has another layout")
             tensor = ndarrays.to_tensor(value)
             return Array(self._tensor(tensor, source.step(source.path.apply(ndarrays.to_tensor))), label=cls)
-        if isinstance(value, _BY_VALUE):
+        if isinstance(value, _BY_VALUE) and cls is not np.void:  # That is a view of one record.
             plain = cls in (int, str) or (cls is float and value != 0 and value == value)
             self.guard(source, Predicate.EQUALS if plain else Predicate.SAME, value, "has another value")
             return value
-        if isinstance(value, np.ndarray):
+        if isinstance(value, (np.ndarray, np.void)):
             contents = source.step(source.path.apply(_array_contents))
             self.guard(contents, Predicate.EQUALS, _array_contents(value), "has another value")
-            self.constant_arrays.append(value)
+            self.constant_arrays.append(np.asarray(value))
             return value
         if isinstance(value, tuple):
             return put_together(class_of(value), self._items(value, source))
