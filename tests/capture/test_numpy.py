@@ -233,3 +233,28 @@ def test_saved_program(tmp_path):
 
     ab.capture(function, torch.ones(2, 3)).save(tmp_path / "program.abp")
     require_same(ab.load(tmp_path / "program.abp", backend="torch")(torch.ones(4, 3)), function(torch.ones(4, 3)))
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float16, np.int32, np.uint8])
+def test_a_constant_scalar_gives_its_dtype_to_a_tensor(kind):
+    two = kind(2)
+
+    def f():
+        return torch.tensor(two), torch.as_tensor([[two], [two]]), torch.tensor([two, 1.0]), torch.tensor(np.sqrt(two))
+
+    torch.testing.assert_close(ab.jit(f, backend="torch")(), f(), rtol=0, atol=0)
+
+
+def test_constant_ints_add_up_in_a_run_time_loop():
+    step = np.int32(2)
+
+    def f(count):
+        total = 0
+        for _ in range(count):
+            total += step
+        return total, np.array([step] * count)
+
+    compiled = ab.jit(f, backend="torch")
+    for count in (3, 5):
+        total, steps = compiled(count)
+        assert (total, type(total), steps.tolist(), steps.dtype) == (2 * count, np.int32, [2] * count, np.int32)

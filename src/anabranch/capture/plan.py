@@ -26,6 +26,11 @@ class NumPy(enum.Enum):
     CONSTANTS = "constants"  # Only what tensors give. The numbers that NumPy is given are pinned.
     MIXED = "mixed"  # Arguments, and what is computed from run-time values.
     VALUES = "values"  # Every array, so that any may be written or returned.
+    INTEGERS = "integers"  # NumPy's ints too, which are otherwise left as constants for axes and sizes.
+
+    @property
+    def holds_all_arrays(self) -> bool:
+        return self in (NumPy.VALUES, NumPy.INTEGERS)
 
 
 class Appended(list[Any]):

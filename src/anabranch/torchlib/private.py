@@ -67,6 +67,7 @@ FUNCTION_MODES = find("torch._C:_len_torch_function_stack", otherwise=lambda: 1)
 SAVED_TENSOR_HOOKS_ARE_ALLOWED = find("torch._C._autograd:_saved_tensors_hooks_is_enabled", otherwise=lambda: True)
 NEXT_NODE_NUMBER = find("torch._C._autograd:_get_sequence_nr", otherwise=lambda: None)
 MODULE_CALL = torch.nn.Module.__call__
+MODULE_CALL_BODY = find("torch.nn:Module._call_impl", "calling a module")  # What that calls.
 # A Python class method up to PyTorch 2.13, and a built-in one after it.
 _APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 FUNCTION_APPLY = getattr(_APPLY, "__func__", _APPLY)
@@ -264,9 +265,9 @@ def is_setting(function: Any) -> bool:
 
 
 def without_tracking(function: types.FunctionType) -> Any:
-    """`torch.compile` wraps `Module.__init__` and parts of the optimisers in bookkeeping that no program can see."""
-    if function.__module__ == "torch._dynamo.mutation_guard" and function.__name__ == "patched_init":
-        return inspect.getclosurevars(function).nonlocals["init"]
+    """`torch.compile` wraps some methods of modules and optimisers in bookkeeping that no program can see."""
+    if function.__module__ == "torch._dynamo.mutation_guard" and function.__name__.startswith("patched_"):
+        return inspect.getclosurevars(function).nonlocals[function.__name__.removeprefix("patched_")]
     while function.__globals__.get("__name__") == "torch._dynamo.eval_frame" and function.__code__.co_name == "_fn":
         inner = inspect.getclosurevars(function).nonlocals.get("fn")
         if type(inner) is not types.FunctionType or not hasattr(function, "_torchdynamo_disable"):

@@ -56,6 +56,10 @@ def _example(examples: Mapping[Any, int], type_: Type, size: int, integer: int) 
     return made.to(torchlib.to_torch_dtype(type_.dtype))
 
 
+def _below(tag: Any, count: int) -> Any:
+    return [_below(each, count) for each in tag] if type(tag) is list else tag % count
+
+
 def _shape(value: Any) -> abstract.AbstractValue:
     if isinstance(value, torch.Tensor):
         return abstract.Leaf(types.erase(torchlib.type_of(value)))
@@ -141,6 +145,8 @@ class Call:
         # A size of the example may have to equal one that only a run knows.
         for examples, guess in itertools.product((self.m.outside.examples, {}), _GUESSES):
             self.row = [_example(examples, operand.type, *guess) for operand in self.operands]
+            for choice in (x for x in p.walk(self.pattern) if isinstance(x, p.Choice)):
+                self.row[choice.tag] = _below(self.row[choice.tag], len(choice.options))
             self.given = p.build(self.pattern, self.row)
             before = [array.tobytes() for array in _arrays_in(self.row)]
             self.writes = writes_to_an_array(self.function, *self.given)

@@ -60,9 +60,10 @@ def number(m: Machine, value: Any) -> Any:
 
 
 def is_needed(m: Machine, value: Any) -> bool:
-    """Whether the plan wants the graph to hold this new constant. Ints are left for axes and sizes."""
+    """Whether the plan wants the graph to hold this new constant."""
     m.outside.meets_numpy |= isinstance(value, (np.ndarray, np.generic))
-    return m.plan.numpy is NumPy.VALUES and ndarrays.fits(value) and isinstance(value, (np.ndarray, np.floating))
+    kinds = np.ndarray, np.number if m.plan.numpy is NumPy.INTEGERS else np.floating
+    return m.plan.numpy.holds_all_arrays and ndarrays.fits(value) and isinstance(value, kinds)
 
 
 def copy_of(value: Any) -> Array:
@@ -111,7 +112,7 @@ def prefer(m: Machine, way: NumPy) -> None:
 def writable(m: Machine, target: Any) -> Value:
     """The tensor of an array that is written. Any constant might be another name for it, so there must be none."""
     prefer(m, NumPy.VALUES)
-    if type(target) is not Array or m.plan.numpy is not NumPy.VALUES:
+    if type(target) is not Array or not m.plan.numpy.holds_all_arrays:
         raise Refusal(
             "this NumPy array is written in place, and the graph does not hold it",
             "use a writable array of numbers without negative strides, or a tensor",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import copyreg
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -46,9 +47,19 @@ def _is_atomic(m: Machine, value: Any) -> bool:
     return isinstance(value, (Value, Record, Closure)) or prelude.is_atomic(value)
 
 
+@builtin(prelude.reducer)
+def _reducer(m: Machine, value: Any) -> Any:
+    if m.heap.is_fresh(cls := class_of(m.concrete(value))):
+        return None
+    found = m.heap.read(copyreg.dispatch_table, (cls,))
+    return None if found is MISSING else found
+
+
 @builtin(prelude.is_plain)
 def _is_plain(m: Machine, value: Any) -> bool:
     cls = class_of(m.concrete(value))
+    if _reducer(m, value) is not None:
+        return False
     names = [*_PROTOCOL, *(_FILLING if issubclass(cls, CONTAINERS) else ())]
     found = (attributes.lookup(m, cls, name) for name in names)
     return all(x in _AS_BY_DEFAULT for x in found if isinstance(x, (types.FunctionType, Closure, staticmethod)))

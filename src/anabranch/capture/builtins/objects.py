@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch.capture import intrinsics, prelude
-from anabranch.capture.builtins import numbers
+from anabranch.capture.builtins import numbers, reflection
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods, pure
 from anabranch.capture.flow import copies, exceptions, generators, iteration
 from anabranch.capture.flow.paths import normal
@@ -74,6 +74,7 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
         return issubclass(torch.Tensor, classes) or (
             issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes)
         )
+    reflection.guard_subclass(m, class_of(value), classes)
     if isinstance(value, (Value, Record, Entity, tuple)) or m.heap.is_fresh(value):
         return issubclass(tensors.python_class(m, value), classes)
     return isinstance(value, classes)

@@ -59,15 +59,14 @@ _NO_INSTANCE = MISSING
 def lookup(m: Machine, cls: type, name: str, after: type | None = None) -> Any:
     """A class's attribute, unbound. With `after`, the search starts behind that base, as for `super`."""
     order = cls.__mro__
-    special = name[:2] == "__"
+    if not m.heap.is_fresh(cls):
+        m.outside.guard_bases(cls)
     for base in order if after is None else order[order.index(after) + 1 :]:
         if not is_heap_type(base):
             if name in base.__dict__:
                 return base.__dict__[name]
-        elif not special or name in base.__dict__:
-            found = m.heap.read(base, name)
-            if found is not MISSING:
-                return found
+        elif (found := m.heap.read(base, name)) is not MISSING:
+            return found
     return MISSING
 
 
@@ -182,6 +181,8 @@ def _of_class(m: Machine, cls: type, name: str) -> Any:
     meta = lookup(m, type(cls), name)
     if name == "__dict__" and is_heap_type(cls):
         return Attributes(cls)
+    if name in ("__name__", "__qualname__", "__mro__", "__bases__") and is_heap_type(cls) and not m.heap.is_fresh(cls):
+        return m.outside.adopt(getattr(cls, name), m.outside.source(cls).attribute(name))
     if type(meta) in _SLOTS or isinstance(cls, enum.EnumMeta):
         return getattr(cls, name, MISSING)
     if not _is_data_descriptor(meta) and (found := lookup(m, cls, name)) is not MISSING:

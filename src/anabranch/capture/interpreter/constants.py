@@ -20,7 +20,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import foreign, held
-from anabranch.capture.builtins import dicts, lists, registry, sets
+from anabranch.capture.builtins import dicts, lists, reflection, registry, sets
 from anabranch.capture.flow import iteration
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
@@ -34,7 +34,6 @@ from anabranch.capture.interpreter.values import (
     put_together,
     take_apart,
 )
-from anabranch.capture.plan import NumPy
 from anabranch.capture.pytorch import tensors
 from anabranch.ir import Value
 from anabranch.torchlib import private
@@ -213,7 +212,7 @@ class _Converter:
             return dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
         if held.is_needed(m, value):
             return held.of_constant(m, value)
-        if isinstance(value, np.ndarray) and m.plan.numpy is NumPy.VALUES:
+        if isinstance(value, np.ndarray) and m.plan.numpy.holds_all_arrays:
             m.outside.constant_arrays.append(value)
         if isinstance(value, torch.Tensor):
             return tensors.outside_tensor(m, value)
@@ -279,4 +278,5 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         raise Refusal("a value is too large to be computed at capture time") from None
     except Exception as error:
         m.throw(type(error), *error.args)
+    reflection.guard_answer(m, function, given, result)
     return converter.adopt(result)

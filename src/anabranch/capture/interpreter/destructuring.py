@@ -115,7 +115,8 @@ def _class(m: Machine, pattern: ast.MatchClass, value: Any) -> Any:
         return False
     if pattern.patterns and cls in _MATCH_SELF:
         return _matches(m, pattern.patterns[0], value)
-    names = [*getattr(cls, "__match_args__", ())[: len(pattern.patterns)], *pattern.kwd_attrs]
+    positional = calls.call(m, getattr, (cls, "__match_args__", ())) if pattern.patterns else ()
+    names = [*positional[: len(pattern.patterns)], *pattern.kwd_attrs]
     found = [attributes.find(m, value, name) for name in names]
     present = [lambda part=part: m.each(part, lambda option: option is not MISSING) for part in found]
     parts = [*pattern.patterns, *pattern.kwd_patterns]

@@ -92,8 +92,10 @@ def _is_interpreted(m: Machine, function: Any) -> bool:
         return _is_interpreted(m, function.parts[0])
     if isinstance(function, nn.Module):
         return _is_interpreted(m, attributes.lookup(m, type(function), "__call__"))
-    if type(function) is not types.FunctionType or function is private.MODULE_CALL:
-        return type(function) is Closure or function is private.MODULE_CALL
+    if function is private.MODULE_CALL or function is private.MODULE_CALL_BODY:
+        return True
+    if type(function) is not types.FunctionType:
+        return type(function) is Closure
     tables = registry.PURE, registry.BUILTINS, registry.SUBSTITUTES
     is_special = constants.is_pure(function) or torchlib.is_operator(function) or torchlib.substitute(function)
     return not is_special and not any(id(function) in table for table in tables)

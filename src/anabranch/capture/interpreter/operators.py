@@ -89,9 +89,7 @@ def _pinned(m: Machine, name: str, left: Any, right: Any) -> Any:
 
 
 def _method(m: Machine, owner: Any, name: str) -> Any:
-    if is_tensor(owner):
-        return getattr(torch.Tensor, name, MISSING)
-    return attributes.lookup(m, class_of(owner), name)
+    return attributes.lookup(m, torch.Tensor if is_tensor(owner) else class_of(owner), name)
 
 
 def special(m: Machine, owner: Any, name: str, *args: Any) -> Any:

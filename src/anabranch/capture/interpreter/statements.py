@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from anabranch.capture.flow.paths import leave
 from anabranch.capture.interpreter import attributes, definitions, destructuring, expressions, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import MISSING
+from anabranch.guards import Predicate
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -112,6 +114,10 @@ def _import(m: Machine, name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         m.throw(type(error), *error.args)
+    finally:
+        loaded = m.outside.constant(sys.modules, "sys.modules")
+        entry = loaded.step(loaded.path.entry(name), f"[{name!r}]")
+        m.outside.guard(entry, Predicate.IS, sys.modules.get(name, MISSING))
 
 
 def _import_statement(m: Machine, node: ast.Import) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import copyreg
 import enum
 import functools
 import types
@@ -24,6 +25,11 @@ _ATOMS = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.
 def is_atomic(value: Any) -> bool:
     """Whether copying gives the object itself."""
     return (constants.is_frozen(value) and not isinstance(value, np.ndarray)) or isinstance(value, _ATOMS)
+
+
+def reducer(value: Any) -> Any:
+    """The function that `copyreg` has for its class, or None."""
+    return copyreg.dispatch_table.get(type(value))
 
 
 def is_plain(value: Any) -> bool:
@@ -125,7 +131,8 @@ def _rebuilt(value: Any, memo: Any) -> Any:
     def passed(part: Any) -> Any:
         return part if memo is None else _deepcopy(part, memo)
 
-    recipe = value.__reduce_ex__(4)
+    registered = reducer(value)
+    recipe = value.__reduce_ex__(4) if registered is None else registered(value)
     if isinstance(recipe, str):
         return value
     make, args, *rest = recipe

@@ -34,6 +34,11 @@ def is_new(made: Any) -> bool:
     return False
 
 
+def require_no_nan(gradient: Any) -> None:
+    if gradient.isnan().any():
+        raise RuntimeError("anomaly detection: the backward pass returned nan values")
+
+
 def run_gradient_hooks(hooks: tuple[Any, ...], gradient: torch.Tensor, keeps_history: bool) -> torch.Tensor:
     with torch.set_grad_enabled(keeps_history):
         for hook in hooks:

@@ -15,7 +15,7 @@ from anabranch.torchlib import private
 _HOOKS = private.MODULE_GLOBALS
 
 
-@replaces(private.MODULE_CALL)
+@replaces(private.MODULE_CALL_BODY)
 def _call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     tables = [getattr(module, name) or _HOOKS[f"_global{name}"] for name in private.HOOK_TABLES]
     if torch.is_grad_enabled() and (tables[2] or tables[3]):
@@ -67,17 +67,19 @@ def _set_attribute(module: Any, name: str, value: Any) -> None:
     if isinstance(value, nn.Parameter) or name in own.get("_parameters", ()):
         if value is not None and not isinstance(value, nn.Parameter):
             raise TypeError(f"cannot assign '{torch.typename(value)}' as parameter '{name}'")
-        table = own["_parameters"]
+        table, hooks = own["_parameters"], _HOOKS["_global_parameter_registration_hooks"]
     elif isinstance(value, nn.Module) or name in own.get("_modules", ()):
         if value is not None and not isinstance(value, nn.Module):
             raise TypeError(f"cannot assign '{type(value).__name__}' as child module '{name}'")
-        table = own["_modules"]
+        table, hooks = own["_modules"], _HOOKS["_global_module_registration_hooks"]
     elif name in own.get("_buffers", ()):
         if value is not None and not isinstance(value, torch.Tensor):
             raise TypeError(f"cannot assign '{type(value).__name__}' as buffer '{name}'")
-        table = own["_buffers"]
+        table, hooks = own["_buffers"], _HOOKS["_global_buffer_registration_hooks"]
     else:
         return object.__setattr__(module, name, value)
+    if hooks:
+        intrinsics.refuse("a global registration hook would see this attribute of a module being set")
     own.pop(name, None)
     table[name] = value
 

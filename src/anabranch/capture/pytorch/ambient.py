@@ -7,6 +7,7 @@ import functools
 import threading
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from anabranch import torchlib
@@ -57,6 +58,8 @@ def begin(m: Machine) -> None:
 
 
 def end(m: Machine, start: Any) -> None:
+    if m.outside.meets_numpy and not {"ignore", "warn"}.issuperset(m.outside.answer(np.geterr).values()):
+        raise Refusal("`np.seterr` asks for more than a warning, and a graph does not report NumPy's errors")
     for (owner, key), first in m.heap.changes(start).items():
         if owner == id(m.ambient) and type(key) is not tuple and m.refine(m.heap.get((owner, key))) != first:
             what = f"PyTorch's {key} mode" if isinstance(key, str) else f"the context variable {key.name}"

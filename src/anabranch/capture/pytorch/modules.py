@@ -40,6 +40,11 @@ def _has_hooks(m: Machine, module: nn.Module) -> bool:
 
 @builtin(private.MODULE_CALL)
 def _call(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return keywords.call(m, attributes.get(m, module, private.MODULE_CALL_BODY.__name__), args, kwargs)
+
+
+@builtin(private.MODULE_CALL_BODY)
+def _call_body(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _has_hooks(m, module):
         return DECLINED
     return keywords.call(m, attributes.get(m, module, "forward"), args, kwargs)

@@ -19,14 +19,14 @@ from anabranch.capture.arrays import held
 from anabranch.capture.builtins import dicts, lists, numbers, text
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import abstract, iteration
-from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter import attributes, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     ITEMS,
     MISSING,
     Array,
+    Closure,
     Entity,
-    Method,
     OpenTuple,
     Range,
     Record,
@@ -50,11 +50,12 @@ _TAKES_LISTS = {*_JOINS, "vstack", "hstack", "dstack", "column_stack", "row_stac
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
 _TAKES_LISTS |= {*_SUBSCRIPTS, "split", "split_with_sizes"}
 _TOLIST = "tolist"  # The label of the lists that PyTorch makes, by which they can get a pool.
+_INFERS_DTYPE = ("tensor", "as_tensor", "asarray")
 _TAKES_DATA = re.compile(r"tensor|as_tensor|asarray|from_numpy|new_tensor|new|\w*Tensor")
 
 
-def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
-    """An argument as torchlib takes it."""
+def _lower(m: Machine, value: Any, whole_lists: bool, is_data: bool = False) -> Any:
+    """An argument as torchlib takes it. A NumPy scalar becomes a plain number, except in data, whose dtype it sets."""
     if type(value) is Value and value.type == BOOL and m.known(value) is not None:
         return m.known(value)
     if type(value) is Value or value is None:
@@ -63,7 +64,7 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
     if type(value) is Array:
         return held.number(m, value) if held.is_scalar(value) else held.tensor(m, value)
     if isinstance(value, tuple):
-        parts = [_lower(m, part, whole_lists) for part in value]
+        parts = [_lower(m, part, whole_lists, is_data) for part in value]
         return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
     if type(value) is slice:
         return slice(*(_lower(m, part, False) for part in (value.start, value.stop, value.step)))
@@ -75,11 +76,13 @@ def _lower(m: Machine, value: Any, whole_lists: bool) -> Any:
         found = lists.contents(m, value)
         if whole_lists and type(found) is Rows and _is_plain(found.item):
             return found.columns[0]
-        return [_lower(m, item, whole_lists) for item in lists.static_items(m, value)]
+        return [_lower(m, item, whole_lists, is_data) for item in lists.static_items(m, value)]
     if type(value) is dict:
         return {key: _lower(m, item, False) for key, item in dicts.entries(m, value).items()}
     if isinstance(value, (Record, Entity)) and type(value) is not RandomGenerator:
         raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
+    if is_data and isinstance(value, np.generic):
+        return value
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
 
 
@@ -178,9 +181,9 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
             type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
         ):
             return arrays.call(m, function, args, kwargs)
-        whole = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name))
-        given = [_lower(m, arg, whole) for arg in (_with_known_key(m, *args) if name in _SUBSCRIPTS else args)]
-        named, mode = {key: _lower(m, arg, whole) for key, arg in kwargs.items()}, ambient.mode(m)
+        whole, is_data = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name)), name in _INFERS_DTYPE
+        given = [_lower(m, x, whole, is_data) for x in (_with_known_key(m, *args) if name in _SUBSCRIPTS else args)]
+        named, mode = {key: _lower(m, x, whole, is_data) for key, x in kwargs.items()}, ambient.mode(m)
         tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
         result = _call(m, function, given, named, mode)
         printing.note_producer(m, result, function, given, named, mode)
@@ -237,13 +240,15 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
         return m.operation(lambda: (variables.is_leaf if name == "is_leaf" else variables.gradient_function)(m, x))
     if name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
         raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad`, or do this outside")
-    found = getattr(torch.Tensor, name, MISSING)
-    if callable(found):
-        return Method(found, x)
-    if found is not MISSING:
+    given, found = m.outside.by_value.get(x), attributes.lookup(m, torch.Tensor, name)
+    given = given if given is not None and isinstance(given.example, torch.Tensor) else None
+    if found is not MISSING and (given is None or name not in vars(given.example)):
+        if callable(found) or isinstance(found, (Closure, classmethod)):
+            return attributes.bind(m, found, x, torch.Tensor)
+        if type(found) is property and not found.fget.__module__.startswith("torch."):
+            return calls.call(m, found.fget, (x,))
         return m.operation(lambda: _through_torchlib(m, name, lambda: torchlib.attribute(x, name, ambient.mode(m))))
-    given = m.outside.by_value.get(x)
-    if given is None or not isinstance(given.example, torch.Tensor):
+    if given is None:
         return MISSING
     source = given.source.attribute(name)
     return m.outside.adopt(getattr(given.example, name, MISSING), source._replace(argument=False))

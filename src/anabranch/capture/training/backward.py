@@ -6,6 +6,7 @@ That of `backward()` is for the leaves that the outputs lead back to, and the up
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -65,6 +66,13 @@ def _hooks(m: Machine, x: Value, table: str) -> tuple[Any, ...]:
     source = given.source.step(given.source.path.attribute(table), f".{table}")
     found = m.outside.adopt(getattr(given.example, table), source._replace(argument=False))
     return () if found is None else tuple(dicts.entries(m, found).values())
+
+
+def _detect_anomaly(m: Machine, gradients: Sequence[Value]) -> None:
+    """Eager tests the result of each step of the pass. The graph tests those of the whole pass."""
+    if not m.plan.portable and m.outside.answer(torch.is_anomaly_enabled):
+        for gradient in gradients if m.outside.answer(torch.is_anomaly_check_nan_enabled) else ():
+            calls.call(m, prelude.require_no_nan, (gradient,))
 
 
 def _like(gradient: Value, x: Value) -> Value:
@@ -139,6 +147,7 @@ def _backward(
     options = {"flags": True} if len(certain) < len(asked) else {}
     found = ops.gradient(*outputs, *seeds, *named, outputs=len(outputs), **options)
     m.training.backward[found[0].node] = Backward(not retains, set(asked), certain, visible, set(tape.bits))
+    _detect_anomaly(m, found[: len(asked)])
     flags = [x in certain or found[len(asked) + place] for place, x in enumerate(asked)]
     if not trace.must & REQUIRES_GRAD and len(asked) == len(reached):
         message = "element 0 of tensors does not require grad and does not have a grad_fn"
@@ -210,6 +219,7 @@ def _grad(
     used: list[Any] = [materialize_grads or _reaches(m, ys, x) for x in xs]
     _go_backward(m, ys, bool(create_graph or retain_graph))
     found = ops.gradient(*ys, *seeds, *xs, outputs=len(ys), **({"flags": True} if None in used else {}))
+    _detect_anomaly(m, found[: len(xs)])
     used = [found[len(xs) + place] if flag is None else flag for place, flag in enumerate(used)]
     for flag in () if allow_unused else used:
         message = "One of the differentiated Tensors appears to not have been used in the graph."

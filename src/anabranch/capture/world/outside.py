@@ -25,6 +25,7 @@ from anabranch.capture.interpreter.values import (
     Method,
     Order,
     class_of,
+    is_heap_type,
     put_together,
 )
 from anabranch.capture.plan import InputKey, NumPy, Plan
@@ -122,6 +123,8 @@ class Outside:
         self.examples: dict[Any, Any] = {}
         self._tensors: dict[int, Input] = {}
         self._named_sizes: dict[str, Any] = {}
+        self._answers: dict[tuple[int, ...], Any] = {}
+        self._classes: set[int] = set()
         self.meets_numpy = self.holds_arrays = False  # Whether the program has any NumPy value, and as an input.
         self.proxied: list[Any] = []  # The mappings that the program sees through a `MappingProxyType`.
         self.constant_arrays: list[np.ndarray] = []  # The arrays that it reads and the graph does not hold.
@@ -136,6 +139,22 @@ class Outside:
 
     def guard(self, source: Source, predicate: Predicate, expected: Any = None, problem: str = "changed") -> None:
         self.guards.add(source.path, predicate, expected, source.label, problem)
+
+    def answer(self, function: Any, *args: Any) -> Any:
+        """The result of a query without effects, such as `issubclass`, which the guards repeat at each call."""
+        key = tuple(map(id, (function, *args)))
+        if key not in self._answers:
+            names = [getattr(x, "__name__", type(x).__name__) for x in (function, *args)]
+            source = self.call(function, *args, label=f"{names[0]}({', '.join(names[1:])})")
+            self._answers[key] = function(*args)
+            self.guard(source, Predicate.EQUALS, self._answers[key])
+        return self._answers[key]
+
+    def guard_bases(self, cls: type) -> None:
+        if id(cls) not in self._classes and is_heap_type(cls):
+            self._classes.add(id(cls))
+            source = self.source(cls)
+            self.guard(source.step(source.path.attribute("__mro__")), Predicate.IS, cls.__mro__, "has other bases")
 
     def source(self, owner: Any, label: str | None = None) -> Source:
         if id(owner) not in self.sources:
@@ -204,8 +223,8 @@ class Outside:
     def load(self, owner: Any, key: Any) -> Any:
         value, source = read_slot(owner, key), self.slot_source(owner, key)
         if key is KEYS:
-            by_identity = any(isinstance(key, (torch.Tensor, tuple)) for key in value)
-            self.guard(source, Predicate.SAME if by_identity else Predicate.EQUALS, value, "has other keys")
+            are_names = all(type(key) is str for key in value)
+            self.guard(source, Predicate.EQUALS if are_names else Predicate.SAME, value, "has other keys")
             return Order(value)
         if key is ITEMS:
             return Items(*self._items(value, source))
@@ -247,7 +266,9 @@ class Outside:
             cls is types.FunctionType and not source.argument
         ):
             self.guard(source, Predicate.IS, value, "is another object")
-            self.source(value, label)
+            itself = self.source(value, label)
+            if is_heap_type(cls):  # Its `__class__` can be assigned.
+                self.guard_class(itself, cls)
             return value
         self.guard_class(source, cls)
         if cls is np.float64 and self._is_scheduled(source):
@@ -297,7 +318,7 @@ class Outside:
         varies = source.argument or source.label in self.plan.varying
         if isinstance(value, np.generic):
             return varies
-        is_held = varies or self.holds_arrays or way is NumPy.VALUES
+        is_held = varies or self.holds_arrays or way.holds_all_arrays
         self.holds_arrays |= is_held
         return is_held
 

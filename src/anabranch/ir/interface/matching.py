@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import math
+import numbers
 import operator
 import reprlib
 import sys
@@ -81,6 +82,8 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, dict):
         return same(list(a.items()), list(b.items()))
+    if isinstance(a, (range, frozenset, numbers.Number)) and not isinstance(a, int):
+        return repr(a) == repr(b) and (bool(a == b) or a != a)  # Such as 1 and 1.0 in a set, or NumPy's two zeros.
     try:
         return bool(a == b)
     except (RuntimeError, ValueError, TypeError):  # Objects that compare the tensors inside them.
