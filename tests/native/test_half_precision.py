@@ -232,3 +232,11 @@ def test_the_gradient_of_a_row_that_is_selected_often_keeps_growing(backend, dty
     rows = torch.zeros(2, 2, dtype=dtype, requires_grad=True)
     found, wanted = (torch.autograd.grad(run(rows), rows) for run in (ab.jit(f, backend=backend), f))
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_decoding_step_reads_a_large_weight():
+    weight = torch.randint(-3, 4, (1003, 290)).bfloat16()  # Small ints, so that every sum is exact.
+    compiled = ab.jit(lambda x: F.linear(x, weight), backend="native")
+    for rows in (1, 2, 3, 4):
+        x = torch.randint(-3, 4, (rows, 290)).bfloat16()
+        assert_identical(compiled(x), F.linear(x.float(), weight.float()).bfloat16())

@@ -56,6 +56,19 @@ def test_floats_at_every_shape_and_stride_on_any_number_of_threads(dtype, thread
         assert torch.equal(matmul(a, b, bias, addend, activation, packed), alone)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 263, 129), (1, 1001, 79), (2, 523, 288), (3, 131, 1051)])
+def test_few_rows_times_a_large_weight(dtype, m, n, k, threads):
+    torch.manual_seed(0)
+    padded, a, bias = torch.full((2, n, k + 3), torch.nan, dtype=dtype), torch.randn(2, m, k), torch.randn(n)
+    a, b, bias = a.to(dtype), padded[..., 3:].normal_().mT, bias.to(dtype)
+    threads(1)
+    alone = matmul(a, b, bias, None, 1)
+    assert_product(alone, a, b, bias, None, 1)
+    threads(3)
+    assert torch.equal(matmul(a, b, bias, None, 1), alone)
+
+
 @pytest.mark.parametrize("m", [1, 4, 40])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_nan_and_infinity_reach_only_their_own_results(m, transposed):

@@ -11,6 +11,7 @@
 #include "core.h"
 
 enum { CLASSES = 232, REUSE_SPAN = 4, HUGE_PAGE = 2 << 20 };
+enum { MOST_SLACK = 32 << 20 }; /* By which the blocks in use and the spare ones may together exceed the peak. */
 #define POOL_SPARE ((i64)256 << 20)
 #define TOO_LARGE ((i64)1 << 60)
 
@@ -92,7 +93,7 @@ static ab_block *from_pool(int size) {
         if ((block = shared.free[larger])) shared.free[larger] = block->next, shared.spare -= block->capacity;
     if (!block) {
         i64 used = shared.used + capacity_of(size), peak = used > shared.peak ? used : shared.peak;
-        shrink_pool(peak + peak / 2 + (1 << 20) - used);
+        shrink_pool(peak + (peak / 2 < MOST_SLACK ? peak / 2 : MOST_SLACK) + (1 << 20) - used);
         block = from_system(size, capacity_of(size));
     }
     if (block && (shared.used += block->capacity) > shared.peak) shared.peak = shared.used;

@@ -28,7 +28,7 @@ AB_INLINE v_f32 add_pair_products(v_f32 x, v_f32 y, v_f32 sums) {
 #define ab_pack_f32 ab_pack_of_pairs
 #include "matmul_paths.h"
 
-/* With fewer rows, reading b is all the cost; or a copy of b costs more than it saves. */
+/* With fewer rows, only a b from memory gains; or a copy of b costs more than it saves. */
 enum { LEAST_ROWS = 4, LEAST_ROWS_FOR_A_COPY = 24 };
 enum { LEAST_DEPTH = 32, LINES_IN_A_CHUNK = 32, MOST_BATCH_AXES = 8 };
 
@@ -105,7 +105,8 @@ static int lies_in_pairs(const ab_product *p) {
 
 int ab_matmul_pairs(const ab_product *p) {
     int copies_b = !lies_in_pairs(p);
-    if (p->m < (copies_b ? LEAST_ROWS_FOR_A_COPY : LEAST_ROWS) || p->k < LEAST_DEPTH) return AB_DECLINED;
+    int has_rows = p->m >= (copies_b ? LEAST_ROWS_FOR_A_COPY : LEAST_ROWS);
+    if (!(has_rows || (!copies_b && is_one_stream(p->m, p->n, p->k / 2))) || p->k < LEAST_DEPTH) return AB_DECLINED;
     int are_dense = (p->a_column == 1 || p->a_row == 1) && (p->b_row == 1 || p->b_column == 1);
     if (!are_dense || p->batch_rank > MOST_BATCH_AXES) return AB_DECLINED;
     ab_product q = *p;

@@ -90,6 +90,24 @@ static void run_dots(void *context, int64_t chunk) {
     finish(&at.epilogue, at.c, p->c_row, 0, at.m, at.n);
 }
 
+/* Processors with the widest vectors do better with one stream. Short columns pay for it only from further away. */
+static int is_one_stream(int64_t m, int64_t n, int64_t k) {
+    int64_t least = m > 1 ? 2 * CACHED_BYTES : k >= 8 * AB_WIDTH ? CACHED_BYTES / 2 : CACHED_BYTES;
+    return AB_VECTOR_BYTES == 64 && m <= STREAM_ROWS && k >= 4 * AB_WIDTH && n * k * (int64_t)sizeof(real) > least;
+}
+
+static void run_stream(void *context, int64_t chunk) {
+    const ab_product *p = &((plan *)context)->p;
+    block at = find_block(context, chunk);
+    for (int64_t j = 0; j < at.n; j += DOT_COLUMNS) {
+        int columns = ab_least(DOT_COLUMNS, at.n - j);
+        const real *b = at.b + j * p->b_column;
+        AB_UNROLL for (int rows = 1; rows <= STREAM_ROWS; rows++)
+            if (at.m == rows) stream_tile(rows, columns, p->k, at.a, p->a_row, b, p->b_column, at.c + j, p->c_row);
+    }
+    finish(&at.epilogue, at.c, p->c_row, 0, at.m, at.n);
+}
+
 static void run_panel(void *context, int64_t chunk) {
     plan *whole = context;
     const ab_product *p = &whole->p;
@@ -244,8 +262,9 @@ int AB_TYPED(ab_matmul)(const ab_product *product) {
     if (p->m < LEAST_PACKED_ROWS && (p->b_row == 1 || is_large(p))) whole.p.packed = NULL;
     if (!p->packed && p->a_column == 1 && p->b_row == 1 && p->k >= AB_WIDTH &&
         (p->m <= ab_least(MOST_DOT_ROWS, p->k / 8) || p->n < AB_WIDTH)) {
-        path = run_dots;
+        path = is_one_stream(p->m, p->n, p->k) ? run_stream : run_dots;
         int64_t elements = streams(p) && p->n * p->k >= 1 << 18 ? 65536 : p->m > 4 ? 8192 : 16384;
+        if (path == run_stream) elements = 8192; /* A thread's chunks follow one another, so the stream goes on. */
         whole.columns = ab_parts(elements, p->k * LINE) * LINE;
     } else if (!p->packed && p->b_column == 1 && p->m <= MOST_SWEEP_ROWS && p->n >= 2 * PANEL && is_large(p) &&
                matrices == 1) {

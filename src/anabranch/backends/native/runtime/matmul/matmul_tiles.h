@@ -236,6 +236,37 @@ AB_INLINE void dot_tile(int rows, int columns, int64_t k, const real *a, int64_t
         store_part(c + i * c_row, AB_TYPED(ab_sum_each)(sums[i], DOT_COLUMNS), columns);
 }
 
+enum { STREAM_ROWS = 3, STREAM_AHEAD = 4096 / sizeof(real) };
+
+/* The same products, with the columns read one after another and fetched a page ahead. */
+AB_INLINE void stream_tile(int rows, int columns, int64_t k, const real *a, int64_t a_row, const real *b,
+                           int64_t b_column, real *c, int64_t c_row) {
+    vec totals[STREAM_ROWS][DOT_COLUMNS];
+    for (int j = 0; j < DOT_COLUMNS; j++, b += b_column) {
+        vec sums[STREAM_ROWS][2] = {0};
+        int64_t at = j < columns ? 0 : k;
+        for (; at + 2 * AB_WIDTH <= k; at += 2 * AB_WIDTH) {
+            AB_UNROLL for (int half = 0; half < 2; half++) {
+                int64_t place = at + half * AB_WIDTH;
+                __builtin_prefetch(b + place + STREAM_AHEAD);
+                vec y = AB_TYPED(ab_in_register)(load(b + place));
+                AB_UNROLL for (int i = 0; i < rows; i++)
+                    sums[i][half] = AB_ADD_PRODUCTS(load(a + i * a_row + place), y, sums[i][half]);
+            }
+        }
+        for (; at < k; at += AB_WIDTH) {
+            int count = ab_least(AB_WIDTH, k - at);
+            __builtin_prefetch(b + at + STREAM_AHEAD);
+            vec y = load_part(b + at, count, 0);
+            AB_UNROLL for (int i = 0; i < rows; i++)
+                sums[i][0] = AB_ADD_PRODUCTS(load_part(a + i * a_row + at, count, 0), y, sums[i][0]);
+        }
+        AB_UNROLL for (int i = 0; i < rows; i++) totals[i][j] = sums[i][0] + sums[i][1];
+    }
+    AB_UNROLL for (int i = 0; i < rows; i++)
+        store_part(c + i * c_row, AB_TYPED(ab_sum_each)(totals[i], DOT_COLUMNS), columns);
+}
+
 /* Columns b[k, width] as dense rows `pitch` apart, with zeros up to a whole number of vectors. */
 static __attribute__((noinline)) void pack_rows(real *to, int64_t pitch, const real *b, int64_t k, int width,
                                                 int64_t b_row, int64_t b_column) {
