@@ -60,7 +60,7 @@ class Plan:
     portable: bool = False  # For a `Program`: no outside object is at hand when it runs.
     pinned: set[InputKey] = field(default_factory=set)
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)
-    varying: set[str] = field(default_factory=set)  # Outside numbers that keep changing, and so are inputs.
+    varying: set[str] = field(default_factory=set)  # Outside values that keep changing, and so are inputs.
     state: dict[Slot, tuple[Any, AbstractValue]] = field(
         default_factory=dict
     )  # Written outside slots, with their owners.

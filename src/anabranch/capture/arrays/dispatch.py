@@ -264,6 +264,8 @@ def _as_array(m: Machine, x: Any) -> Any:
 
 
 def _is_array_shape(shape: abstract.AbstractValue) -> bool:
+    if isinstance(shape, abstract.Same):
+        return isinstance(shape.value, np.generic)
     return isinstance(shape, abstract.Parts) and type(shape.kind) is tuple and shape.kind[0] is Array
 
 

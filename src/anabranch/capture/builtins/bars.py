@@ -19,7 +19,6 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Record, Unknown
 from anabranch.capture.world import patterns
 from anabranch.ir import ops
-from anabranch.ir.interface import patterns as p
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -161,15 +160,11 @@ def _forget(m: Machine, bar: Any) -> None:
 
 @builtin(send)
 def _send(m: Machine, handle: Any, action: str, /, *args: Any, **options: Any) -> None:
-    def outside_object(value: Any) -> p.Pattern:
-        m.outside.identify(value)
-        return p.Const(value)
-
     if hasattr(type(handle := m.concrete(handle)), "update"):
         _forget(m, handle)
     if not m.plan.portable:
         message = handle, action, args, calls.call(m, dict, (), options)
-        pattern, row = patterns.of_value(m, message, others=outside_object)
+        pattern, row = patterns.of_value(m, message)
         ops.emit(*row, channel="bar", message=pattern)
         m.report.shows_bars = True
         m.work += 1

@@ -113,6 +113,6 @@ def _shallow(m: Machine, value: Any) -> Any:
 @builtin(copy.copy)
 def _copy(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
-    if _is_atomic(m, value) or isinstance(value, (Entity, tuple)) or class_of(value) is types.MethodType:
+    if _is_atomic(m, value) or isinstance(value, (Entity, tuple, slice)) or class_of(value) is types.MethodType:
         return value
     return _shallow(m, value) if class_of(value) in _EXACT else DECLINED

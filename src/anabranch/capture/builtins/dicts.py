@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from anabranch.capture.arrays import held
 from anabranch.capture.builtins import lists, numbers, tables
@@ -33,6 +34,7 @@ from anabranch.capture.interpreter.values import (
     class_of,
     is_number,
     options_of,
+    put_together,
     without,
 )
 from anabranch.capture.pytorch import hooks, identity
@@ -57,7 +59,10 @@ def hashable(m: Machine, key: Any) -> Any:
     if type(key) is OpenTuple:
         key = lists.static_items(m, key)
     if isinstance(key, tuple):
-        return tuple(hashable(m, part) for part in key)
+        parts = [hashable(m, part) for part in key]
+        if class_of(key) is torch.Size:
+            return torch.Size(parts)
+        return put_together(type(key), parts) if hasattr(key, "_fields") else tuple(parts)
     if isinstance(key, Record):
         raise Refusal("the key of a dict or a set is made at run time", "use constant keys, or a list")
     if type(key) is Value:

@@ -209,7 +209,9 @@ for _class in vars(sys.modules["builtins"]).values():
 
 @builtin(vars)
 def _vars(m: Machine, owner: Any) -> Any:
-    return attributes.get(m, owner, "__dict__")
+    return variables.present(
+        m, attributes.find(m, owner, "__dict__"), lambda: m.throw(TypeError, "vars() argument must have __dict__")
+    )
 
 
 @builtin(weakref.ref.__call__)

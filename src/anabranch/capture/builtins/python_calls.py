@@ -281,11 +281,8 @@ def _require_known(marked: Marked, weights: list[torch.Tensor]) -> None:
 
 @builtin(Marked.call)
 def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
-    def others(value: Any) -> p.Pattern:
-        m.outside.identify(value)
-        return p.Const(value)
-
-    call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh, others=others)
+    m.outside.identify(marked)
+    call, leaves = patterns.of_value(m, (args, dicts.new(m, kwargs)), m.heap.is_fresh)
     hooks.require_removed(m, f"`{marked.name}` is called")
     discarded = m.activations[-1].discarded
     records = autograd.records(m)

@@ -13,7 +13,7 @@ from anabranch.capture import intrinsics, prelude
 from anabranch.capture.builtins import lists, numbers
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import abstract
-from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import ITEMS, Rows, Text, class_of
 from anabranch.ir import INT, Type, Value, as_value, ops, types
@@ -41,7 +41,9 @@ def is_spellable(pattern: p.Pattern, leaves: Sequence[Type]) -> bool:
 
 def _spell(m: Machine, pattern: Any, leaves: Sequence[Any]) -> Any:
     if not any(isinstance(leaves[index], Value) for index in p.leaves(pattern)):
-        return lists.new(m, map(ord, p.build(pattern, leaves)))
+        is_fixed = all(constants.is_frozen(x.value) for x in p.walk(pattern) if isinstance(x, p.Const))
+        spelt = p.build(pattern, leaves) if is_fixed else m.outside.answer(p.build, pattern, leaves)
+        return lists.new(m, map(ord, spelt))
     match pattern:
         case p.Text(parts):
             made = lists.new(m, ())

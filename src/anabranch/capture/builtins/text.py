@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import re
@@ -44,11 +45,19 @@ pure(repr, ascii, format, chr, ord, hex, bin, oct)
 _PERCENT = re.compile(r"%(?:\((\w+)\))?([-+0 #]*)(\d*)(\.\d+)?([sdirafFeEgGx%])")
 
 
+def _is_left_to_python(value: Any) -> bool:
+    """Whether Python can make the text of a library's object later, when the text is used."""
+    package = class_of(value).__module__
+    if isinstance(value, (torch.optim.Optimizer, collections.UserDict, collections.UserList, collections.ChainMap)):
+        return False
+    is_library = package.partition(".")[0] in ("builtins", "torch", "collections", "enum")
+    return is_library and not package.startswith("torch.distributions")
+
+
 def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any, ...] | None:
-    """The user's own method that makes this text, and its arguments."""
+    """The method that makes this text, if capture is to interpret it, and its arguments."""
     cls = class_of(value)
-    is_library = cls.__module__.partition(".")[0] in ("builtins", "torch", "collections", "enum")
-    if isinstance(value, (Value, type)) or (is_library and not cls.__module__.startswith("torch.distributions")):
+    if isinstance(value, (Value, type)) or _is_left_to_python(value):
         return None
     names = ["__format__", "__str__", "__repr__"][{"": 0, "s": 1}.get(conversion, 2) :]
     for name in names:
@@ -75,6 +84,16 @@ def _sample(value: Any, conversion: str) -> Any:
     return cls() if cls in (list, tuple, dict, set) else MISSING
 
 
+def _shows_its_contents(m: Machine, value: Any) -> bool:
+    """Whether the text must be made of what the object holds now. Any other object is asked when the text is used."""
+    if patterns.is_data(m, value):
+        return True
+    if isinstance(value, torch.nn.Module):
+        return any(map(m.boundary.is_changed, value.modules()))
+    is_record = dataclasses.is_dataclass(type(value)) or isinstance(value, (types.SimpleNamespace, BaseException))
+    return is_record and not type(value).__module__.startswith("anabranch.")
+
+
 def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> Any:
     """`f"{value!conversion:spec}"`."""
     value = m.refine(value)
@@ -92,7 +111,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return made if len(own) == 3 else formatted(m, made, "", spec)
     if spec and (sample := _sample(value, conversion)) is not MISSING:
         constants.compute(m, functools.partial(format, sample), (spec,), {})  # A wrong format fails here, as in eager.
-    pattern, leaves = patterns.of_value(m, value, hidden=CHAIN)
+    pattern, leaves = patterns.of_value(m, value, functools.partial(_shows_its_contents, m), hidden=CHAIN)
     arrays = {
         at
         for part in p.walk(pattern)
@@ -105,10 +124,8 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     ]
     pattern = patterns.substitute(pattern, printed)
     # The text shows a tensor as it is now, whatever is written to it before the text is used.
-    return Text(
-        *(ops.clone(leaf) if is_tensor(leaf) and (leaf is value or type(value) is Array) else leaf for leaf in leaves),
-        label=p.Formatted(pattern, conversion, spec),
-    )
+    leaves = [ops.clone(leaf) if is_tensor(leaf) else leaf for leaf in leaves]
+    return Text(*leaves, label=p.Formatted(pattern, conversion, spec))
 
 
 def joined(m: Machine, pieces: Sequence[Any]) -> Any:

@@ -7,6 +7,8 @@ import collections
 import enum
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from anabranch.capture import prelude
 from anabranch.capture.builtins import bars, dicts, lists, sets, tables
 from anabranch.capture.flow import abstract, failures, generators, mutation
@@ -133,7 +135,7 @@ def iterator(m: Machine, iterable: Any) -> Any:
         cls = class_of(value)
         if attributes.lookup(m, cls, "__iter__") is not MISSING:
             return operators.special(m, value, "__iter__")
-        if attributes.lookup(m, cls, "__getitem__") is MISSING:
+        if attributes.lookup(m, cls, "__getitem__") is MISSING or isinstance(value, np.generic):
             m.throw(TypeError, f"'{cls.__name__}' object is not iterable")
         return calls.call(m, prelude.iterables.by_index, (value,))
 

@@ -150,6 +150,8 @@ def construct(m: Machine, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         initialiser = attributes.lookup(m, cls, "__init__")
         if issubclass(class_of(made), cls) and initialiser is not object.__init__:
             call(m, initialiser, (made, *args), kwargs)
+        elif new is object.__new__ and (args or kwargs):
+            m.throw(TypeError, f"{cls.__name__}() takes no arguments")
         return made
 
     return m.each(made, initialise)

@@ -8,9 +8,11 @@ import dataclasses
 import decimal
 import enum
 import fractions
+import functools
 import inspect
 import re
 import types
+import weakref
 from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
@@ -118,6 +120,16 @@ def is_pure(function: Any) -> bool:
     ):
         return False
     return not _IMPURE.search(name) or (module.startswith("numpy") and name in ("sort", "partition", "argpartition"))
+
+
+def is_known_by_identity(function: Any) -> bool:
+    """Whether capture treats a call of this as a whole, and does not read the code and the attributes that make it."""
+    if not callable(function) or isinstance(function, (types.MethodType, functools.partial, weakref.ref)):
+        return False
+    if type(function) is not types.FunctionType and type(type(function).__call__) is not types.FunctionType:
+        return True
+    is_listed = any(id(function) in table for table in (registry.PURE, registry.BUILTINS, registry.SUBSTITUTES))
+    return is_listed or is_pure(function) or torchlib.is_operator(function) or bool(torchlib.substitute(function))
 
 
 def _changeable_in(value: Any, depth: int = 3) -> Iterator[Any]:

@@ -224,6 +224,8 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
     if isinstance(value, tuple):
         parts = [_deepcopy(part, memo) for part in value]
         return tuple(parts) if type(value) is tuple else tuple.__new__(type(value), parts)
+    if isinstance(value, slice):
+        return slice(*_deepcopy((value.start, value.stop, value.step), memo))
     if isinstance(value, types.MethodType):
         return types.MethodType(value.__func__, _deepcopy(value.__self__, memo))
     if id(value) in memo:

@@ -1,4 +1,4 @@
-"""A `torch.Generator` that the call makes. Its state is a tensor, which each draw takes and gives as an opaque call."""
+"""A `torch.Generator` that the call makes or is given. Its state is a tensor, which each draw takes and gives."""
 
 from __future__ import annotations
 
@@ -13,19 +13,38 @@ from anabranch.capture.builtins import numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Entity, class_of
+from anabranch.guards import Predicate
 from anabranch.ir import DType, TensorType, Value, ops
+from anabranch.ir.interface.slots import Accessor
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 # The graph holds the bits in which a state differs from this one. The zeros or ones of a trial run stand for this one.
 _NEW_STATE = torch.Generator().get_state()
+STATE = Accessor("state", lambda x: x.get_state() ^ _NEW_STATE, lambda x, state: x.set_state(state ^ _NEW_STATE))
 
 
 class RandomGenerator(Entity):
-    """It has the field "state"."""
+    """It has the field `STATE`."""
 
     stands_for = torch.Generator
+
+
+def has_state_in_graph(m: Machine, generator: Any) -> bool:
+    """One from outside is a constant of its draws, until an argument turns out to be another generator each time."""
+    if type(generator) is not torch.Generator:
+        return type(generator) is RandomGenerator
+    outside, source = m.outside, m.outside.source(generator)
+    others = [x for x, *_ in outside.sources.values() if type(x) is torch.Generator]
+    for other in (x for x in (*others, torch.default_generator) if x is not generator):
+        outside.tell_apart(generator, other)
+    varies = source.argument and source.label in m.plan.varying
+    if not varies or generator.device.type != "cpu" or generator is torch.default_generator:
+        outside.guard(source, Predicate.IS, generator, "has another value")
+        return False
+    outside.guard(source.attribute("device"), Predicate.EQUALS, generator.device)
+    return True
 
 
 @builtin(torch.Generator)
@@ -33,7 +52,7 @@ def _new(m: Machine, device: Any = "cpu") -> RandomGenerator:
     if torch.device(m.concrete(device)).type != "cpu":
         raise Refusal("a generator is made for another device than the CPU", "make it outside the call")
     state = ops.full(0, len(_NEW_STATE), dtype=DType.uint8, device="cpu")
-    return m.heap.new(RandomGenerator, {"state": state, "device": torch.device("cpu")})
+    return m.heap.new(RandomGenerator, {STATE: state, "device": torch.device("cpu")})
 
 
 def _seeded_state(seed: int) -> list[torch.Tensor]:
@@ -42,7 +61,7 @@ def _seeded_state(seed: int) -> list[torch.Tensor]:
 
 @builtin(torch.Generator.manual_seed)
 def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
-    if type(generator := m.concrete(generator)) is not RandomGenerator:
+    if not has_state_in_graph(m, generator := m.concrete(generator)):
         return DECLINED
     if (kind := class_of(m.concrete(seed))) is not int:
         m.throw(RuntimeError, f"manual_seed expected a long, but got {kind.__name__}")
@@ -50,7 +69,7 @@ def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     operands = [seed] if type(seed) is Value else []
     run = _seeded_state if operands else functools.partial(_seeded_state, seed)
     (state,) = m.emit(lambda: ops.opaque(*operands, name="manual_seed", function=run, results=results, effect=False))
-    m.heap.write(generator, "state", state)
+    m.heap.write(generator, STATE, state)
     return generator
 
 

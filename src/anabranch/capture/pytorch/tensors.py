@@ -36,7 +36,7 @@ from anabranch.capture.interpreter.values import (
     put_together,
 )
 from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
-from anabranch.capture.pytorch.random_generators import RandomGenerator, draw
+from anabranch.capture.pytorch.random_generators import STATE, RandomGenerator, draw, has_state_in_graph
 from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, FLOAT, INT, ListType, TensorType, Value, ops
 from anabranch.torchlib import private
@@ -81,6 +81,8 @@ def _lower(m: Machine, value: Any, whole_lists: bool, is_data: bool = False) -> 
         return {key: _lower(m, item, False) for key, item in dicts.entries(m, value).items()}
     if isinstance(value, (Record, Entity)) and type(value) is not RandomGenerator:
         raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
+    if type(value) is not torch.Generator:
+        m.outside.identify(value)
     if is_data and isinstance(value, np.generic):
         return value
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
@@ -156,12 +158,12 @@ def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
 
 def _call(m: Machine, function: Any, args: list[Any], kwargs: dict[str, Any], mode: torchlib.Mode) -> Any:
     name, owner = getattr(function, "__name__", ""), kwargs.get("generator", args[-1] if args else None)
-    if type(owner) is not RandomGenerator:
+    if not has_state_in_graph(m, owner):
         return _through_torchlib(m, name, lambda: torchlib.call(function, args, kwargs, mode))
-    given = [m.heap.read(owner, "state"), *(arg for arg in args if arg is not owner)]
+    given = [m.heap.read(owner, STATE), *(arg for arg in args if arg is not owner)]
     named = {key: arg for key, arg in kwargs.items() if arg is not owner}
     result, state = _through_torchlib(m, name, lambda: draw(function, given, named, mode))
-    m.heap.write(owner, "state", state)
+    m.heap.write(owner, STATE, state)
     return result
 
 
@@ -219,7 +221,7 @@ def python_class(m: Machine, value: Any) -> type:
         return torch.nn.Parameter
     if found is None or not isinstance(found.example, torch.Tensor):
         return class_of(value)
-    if found.source.argument and not m.plan.portable:
+    if value not in m.outside.optional and not m.plan.portable:
         m.outside.guard_class(found.source, type(found.example))
     return type(found.example)
 

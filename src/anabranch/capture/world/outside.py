@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import gc
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
+from anabranch.capture.interpreter import constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTENTS,
@@ -24,6 +26,7 @@ from anabranch.capture.interpreter.values import (
     Items,
     Method,
     Order,
+    View,
     class_of,
     is_heap_type,
     put_together,
@@ -39,6 +42,11 @@ MAX_GUARDED_ITEMS = 10_000
 _BY_VALUE = (int, float, str, bytes, complex, range, frozenset, torch.device, np.generic)
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _FUNCTION_SLOTS = ("__code__", "__defaults__", "__kwdefaults__", "__name__")
+_VIEWS = {
+    type(getattr(kind(), name)()): name
+    for kind in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
 _BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.dtype)
 
 
@@ -97,6 +105,10 @@ def _slot_reader(key: Any) -> Any:
 
 def _own_namespace(owner: Any) -> Any:
     return object.__getattribute__(owner, "__dict__")
+
+
+def _viewed(view: Any) -> Any:
+    return gc.get_referents(view)[0]
 
 
 def _has_entries(wanted: dict[Any, Any], found: Any) -> bool:
@@ -259,12 +271,18 @@ class Outside:
             return value
         if isinstance(value, (torch.Tensor, Spec)):
             return self._tensor(value, source)
+        if cls in _VIEWS:
+            self.guard_class(source, cls)
+            return View(self.adopt(_viewed(value), source.step(source.path.apply(_viewed))), label=_VIEWS[cls])
         if cls is types.MappingProxyType or (isinstance(value, _BY_VALUE) and cls.__dictoffset__):
+            self.guard_class(source, cls)
             self._guard_entries(value, source)
         by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
-        if not (by_contents or source.argument or cls in CONTAINERS) or (
-            cls is types.FunctionType and not source.argument
-        ):
+        if source.argument:
+            by_identity = constants.is_known_by_identity(value)
+        else:
+            by_identity = cls is types.FunctionType or not (by_contents or cls in CONTAINERS)
+        if by_identity:
             self.guard(source, Predicate.IS, value, "is another object")
             itself = self.source(value, label)
             if is_heap_type(cls):  # Its `__class__` can be assigned.
@@ -292,6 +310,11 @@ class Outside:
             contents = source.step(source.path.apply(_array_contents))
             self.guard(contents, Predicate.EQUALS, _array_contents(value), "has another value")
             self.constant_arrays.append(np.asarray(value))
+            return value
+        if cls is not types.MappingProxyType and constants.is_frozen(
+            value
+        ):  # Python itself will compute with this one.
+            self.guard(source, Predicate.SAME, value, "has another value")
             return value
         if isinstance(value, tuple):
             return put_together(class_of(value), self._items(value, source))

@@ -207,7 +207,7 @@ def of_value(
     value: Any,
     opens: Callable[[Any], bool] | None = None,
     errors: bool = False,
-    others: Callable[[Any], p.Pattern] = p.Const,
+    others: Callable[[Any], p.Pattern] | None = None,
     hidden: tuple[str, ...] = (),
     identities: Mapping[int, int] | None = None,
 ) -> tuple[p.Pattern, list[Value]]:
@@ -222,7 +222,11 @@ def of_value(
     leaves = packing.defined(packing.flatten(shape, described, True), packing.leaf_types(shape, True))
 
     def constant(value: Any) -> p.Pattern:
-        return p.Const("an operation failed at run time") if isinstance(value, Unknown) else others(value)
+        if isinstance(value, Unknown):
+            return p.Const("an operation failed at run time")
+        if others is None:
+            m.outside.identify(value)
+        return (others or p.Const)(value)
 
     return of_shape(shape, itertools.count(), constant, snapshot.spreads), leaves
 

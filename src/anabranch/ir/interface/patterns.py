@@ -27,11 +27,20 @@ class Leaf:
     index: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Const:
     """A value known at capture time. Only None, numbers, strings and their like can be saved."""
 
     value: Any
+
+    def __eq__(self, other: object) -> bool:
+        """Values that print differently, as 1 and 1.0 do, are not one constant. Nor are two changeable objects."""
+        if not isinstance(other, Const) or type(a := self.value) is not type(b := other.value):
+            return False
+        return a is b or (type(a).__hash__ not in (None, object.__hash__) and repr(a) == repr(b) and (a == b or a != a))
+
+    def __hash__(self) -> int:
+        return hash(self.value if type(self.value) in (str, int) else type(self.value))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,14 @@ from anabranch.ir.interface.patterns import MISSING, Pattern
 @dataclass(frozen=True, eq=False)
 class Marker:
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Accessor(Marker):
+    """The key of a slot that only two methods of its owner can reach."""
+
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any]
 
 
 # The keys of slots, besides an attribute's name and `(key,)` for an entry of a dict.
@@ -62,6 +70,8 @@ def read_slot(owner: Any, key: Any) -> Any:
         return dict.get(owner, key[0], MISSING)
     if key is ITEMS:
         return list(next(base for base in CONTAINERS if isinstance(owner, base)).__iter__(owner))
+    if type(key) is Accessor:
+        return key.read(owner)
     if key is KEYS:
         return tuple(dict_base(owner).keys(owner))
     if isinstance(owner, type):
@@ -80,6 +90,8 @@ def write_slot(owner: Any, key: Any, value: Any) -> None:
         base: Any = next(base for base in CONTAINERS if isinstance(owner, base))
         base.clear(owner)
         (base.update if base is set else base.extend)(owner, value)
+    elif type(key) is Accessor:
+        key.write(owner, value)
     elif value is MISSING and read_slot(owner, key) is MISSING:
         return
     elif type(key) is tuple:

@@ -270,6 +270,10 @@ def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None =
         # The dtype of a list depends on whether it has items, so this splits the program.
         if isinstance(data, Value) and data.is_list and dtype is not empty and not length_of(data) > 0:
             return ops.full(0, 0, dtype=empty, device=device)
+        if isinstance(data, Value) and data.is_list and dtype is not empty and isinstance(data.type.item, ListType):
+            made = _assemble(data, dtype or empty, device)
+            require(b.numel(made) > 0, "these rows are empty, which gives another dtype", kind=CaptureError)
+            return made
     return _assemble(data, dtype or empty or default_float(), device)
 
 

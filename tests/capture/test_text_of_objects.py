@@ -1,0 +1,101 @@
+"""Printing and formatting objects from outside: the text is of this call's object, as it is at that point."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import functools
+import pathlib
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import anabranch as ab
+
+
+@dataclasses.dataclass
+class Options:
+    size: object
+
+
+KINDS = {
+    "dataclass": Options,
+    "namespace": lambda n: types.SimpleNamespace(size=n),
+    "argparse": lambda n: argparse.Namespace(size=n),
+    "path": lambda n: pathlib.Path(str(n)),
+    "duration": datetime.timedelta,
+    "error": ValueError,
+    "layer": lambda n: nn.Linear(n, 1),
+    "wrapper": lambda n: collections.UserDict(size=n),
+}
+jit = functools.partial(ab.jit, backend="torch")
+
+
+def show(value):
+    print(value, [value])
+    return f"got {value}", "3" in str(value)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_call_shows_its_own_object(kind, capsys):
+    holder = types.SimpleNamespace()
+    as_argument, from_outside = jit(show), jit(lambda: show(holder.value))
+    for size in (1, 2, 3):
+        holder.value = KINDS[kind](size)
+        expected = show(holder.value), capsys.readouterr().out
+        assert (as_argument(holder.value), capsys.readouterr().out) == expected
+        assert (from_outside(), capsys.readouterr().out) == expected
+
+
+def test_a_text_does_not_show_later_changes():
+    def make():
+        options, table = Options([torch.ones(1)]), collections.UserDict(count=0)
+        model = nn.Sequential(nn.Dropout(0.5))
+        optimiser = torch.optim.SGD([torch.ones(1)], 0.5)
+
+        def f():
+            text = f"{options} {table} {model} {optimiser}"
+            options.size[0] += 1
+            table["count"] += 1
+            model[0].p /= 2
+            optimiser.param_groups[0]["lr"] /= 2
+            return text
+
+        return f
+
+    eager, compiled = make(), jit(make())
+    assert [compiled() for _ in range(3)] == [eager() for _ in range(3)]
+
+
+def test_a_branch_on_the_text_of_a_layer_follows_its_changes():
+    model = nn.Sequential(nn.Dropout(0.5))
+    compiled = jit(lambda: "0.5" in str(model))
+    assert compiled()
+    model[0].p = 0.1
+    assert not compiled()
+
+
+def test_equal_constants_keep_their_own_text():
+    compiled = jit(lambda x: f"{[x.item(), 1]}" if x > 0 else f"{[x.item(), True]}")
+    assert [compiled(torch.tensor(n)) for n in (1, 0)] == ["[1, 1]", "[0, True]"]
+
+
+def test_keys_keep_their_class():
+    point = collections.namedtuple("Point", "x y")(1, 2)
+    found = jit(lambda: {point: 0, torch.Size([3]): 1})()
+    assert list(map(type, found)) == [type(point), torch.Size]
+
+
+def test_a_guard_does_not_fail_on_a_value_of_another_class():
+    compiled = jit(lambda name: len(name))
+    assert [compiled(name) for name in (type("Name", (str,), {})("a"), np.str_("ab"), b"abc")] == [1, 2, 3]
+
+
+def test_empty_rows_do_not_pass_for_ints():
+    compiled = jit(lambda count: torch.tensor([[1] * count for _ in range(count + 2)]))
+    assert compiled(1).tolist() == [[1]] * 3
+    with pytest.raises(ab.CaptureError, match="rows are empty"):
+        compiled(0)

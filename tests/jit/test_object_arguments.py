@@ -1,0 +1,79 @@
+"""Arguments that are neither tensors nor plain data. Each call must use its own."""
+
+import collections
+import functools
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import anabranch as ab
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def draw_until_full(generator):
+    total = torch.zeros(1)
+    while total < 2:
+        total = total + torch.rand(1, generator=generator)
+    return total
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_a_new_generator_for_each_call(backend):
+    compiled = ab.jit(draw_until_full, backend=backend)
+    for seed in range(6):
+        ours, eagers = seeded(seed), seeded(seed)
+        torch.testing.assert_close(compiled(ours), draw_until_full(eagers))
+        assert torch.equal(ours.get_state(), eagers.get_state())
+    assert len(compiled.recaptures) == 1
+
+
+def test_a_generator_under_two_names_is_one_stream():
+    def f(a, b):
+        return torch.rand(1, generator=a), torch.rand(1, generator=b), torch.rand(1)
+
+    compiled = ab.jit(f, backend="torch")
+    for seed in range(6):
+        found = []
+        for function in (f, compiled):
+            default, own = torch.manual_seed(seed), seeded(seed + 10)
+            found.append(function(own, {4: own, 5: default}.get(seed, seeded(seed + 20))))
+        assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (lambda pattern: bool(pattern.match("ab")), [re.compile("a"), re.compile("b")]),
+        (lambda match: match.end(), [re.match("a*", "a"), re.match("a*", "aa")]),
+        (lambda limits: limits.eps, [torch.finfo(torch.float32), torch.finfo(torch.float16)]),
+        (lambda view: sum(view), [{"a": 1}.values(), {"a": 2, "b": 3}.values(), {4: 5}.keys()]),
+        (lambda view: list(view), [collections.OrderedDict(a=n).items() for n in (1, 2)]),
+    ],
+)
+def test_an_argument_that_python_computes_with(function, arguments):
+    compiled = ab.jit(function, backend="torch")
+    assert list(map(compiled, arguments)) == list(map(function, arguments))
+
+
+@pytest.mark.parametrize(
+    ("functions", "operands"),
+    [
+        ((np.sin, np.cos), [0.5]),
+        ((np.sum, np.mean), [np.arange(3.0)]),
+        ((torch.Tensor.sin, torch.Tensor.cos), [torch.ones(1)]),
+        ((F.max_pool1d, F.max_pool2d), [torch.rand(2, 4, 4), 2]),
+        ((int.__neg__, int.__abs__), [3]),
+        ((functools.cache(lambda n: n + 1), functools.cache(lambda n: n + 2)), [1]),
+        ((ab.eager(lambda x: x + 1), ab.eager(lambda x: x + 2)), [torch.ones(1)]),
+    ],
+)
+def test_a_function_that_is_not_interpreted(functions, operands):
+    compiled = ab.jit(lambda function, *operands: function(*operands), backend="torch")
+    for function in (functions[0], *functions):
+        torch.testing.assert_close(compiled(function, *operands), function(*operands))
