@@ -258,3 +258,29 @@ def test_constant_ints_add_up_in_a_run_time_loop():
     for count in (3, 5):
         total, steps = compiled(count)
         assert (total, type(total), steps.tolist(), steps.dtype) == (2 * count, np.int32, [2] * count, np.int32)
+
+
+COLUMNS, ONE = np.arange(12.0).reshape(4, 3).T, np.array(1)
+MEETINGS = {
+    "magnitudes": lambda x: torch.from_numpy(np.abs(np.fft.fft(x.numpy()))),
+    "largest complex": lambda x: torch.tensor(np.argmax(x.numpy() * 1j)),
+    "a bool is a float": lambda x: x.long() * (x.numpy().mean() > 0) + np.True_,
+    "constant by columns": lambda x: torch.tensor(COLUMNS),
+    "copy by columns": lambda x: torch.from_numpy(np.copy(x.numpy().T)),
+    "index without axes": lambda x: x[:, ONE].add_(1).sum() + x,
+    "list of bytes": lambda x: x[list(np.array([1, 0, 1], np.uint8))],
+    "floats as an index": lambda x: x[np.floor(x.numpy()[0].clip(0, 1))],
+    "list of arrays": lambda x: x[:, [np.array([0, 1]), (x.numpy()[0, :2] > 0) * 1]],
+}
+
+
+@pytest.mark.parametrize("name", MEETINGS)
+def test_where_numpy_meets_pytorch(name):
+    x = torch.linspace(-1, 2, 12).view(3, 4)
+    found, expected = ab.jit(MEETINGS[name], backend="torch")(x.clone()), MEETINGS[name](x.clone())
+    torch.testing.assert_close(found, expected, check_stride=True)
+
+
+def test_an_order_that_depends_on_memory_is_refused():
+    with pytest.raises(ab.CaptureError, match="lies in memory"):
+        ab.jit(lambda x: x.numpy().T.copy().ravel("K"), backend="torch")(torch.ones(2, 3))

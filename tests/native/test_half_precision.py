@@ -240,3 +240,16 @@ def test_a_decoding_step_reads_a_large_weight():
     for rows in (1, 2, 3, 4):
         x = torch.randint(-3, 4, (rows, 290)).bfloat16()
         assert_identical(compiled(x), F.linear(x.float(), weight.float()).bfloat16())
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_one_number_past_the_range_becomes_an_infinity(backend):
+    def mask(x):
+        masked = torch.where(x > 0, x, -1e9)
+        masked[0] = 1e9
+        return masked, torch.full((1,), -1e9, dtype=x.dtype)
+
+    x = torch.tensor([1.0, -1, 2]).half()
+    assert_identical(ab.jit(mask, backend=backend)(x), mask(x))
+    with pytest.raises(RuntimeError, match="overflow"):
+        ab.jit(lambda x: x.fill_(-1e9), backend=backend)(x)

@@ -82,8 +82,11 @@ def promoted(*operands: Any, dtype: DType | None = None) -> list[Value]:
     return [as_tensor(x, dtype, device) for x in operands]
 
 
-def checked(value: Any, dtype: DType) -> Any:
-    """A number to fill a tensor with. Unlike arithmetic, filling refuses one that the dtype cannot hold."""
+def checked(value: Any, dtype: DType, count: Any = 0) -> Any:
+    """A number to fill a tensor with. Unlike arithmetic, filling refuses one that the dtype cannot hold.
+
+    A `count` of one element is the exception: in half precision it gets an infinity.
+    """
     value, message = number(value), f"value cannot be converted to type {dtype} without overflow"
     kind = ops.kind_of(value)
     if dtype.is_integer and kind is not bool and (dtype is not DType.int64 or kind is float):
@@ -92,10 +95,11 @@ def checked(value: Any, dtype: DType) -> Any:
         require((value >= lowest) & (value <= limits.max), message)
     elif dtype.is_float and dtype is not DType.float64 and (kind is float or dtype is DType.float16):
         size = abs(ops.apply("float", value))
-        require(ops.apply("not", (size > torch.finfo(to_torch_dtype(dtype)).max) & (size < math.inf)), message)
+        fits = ops.apply("not", (size > torch.finfo(to_torch_dtype(dtype)).max) & (size < math.inf))
+        require(fits if dtype is DType.float32 or fits is True else fits | ops.apply("eq", count, 1), message)
     return value
 
 
-def as_filling(value: Any, dtype: DType, device: str) -> Value:
+def as_filling(value: Any, dtype: DType, device: str, count: Any = 0) -> Value:
     """What to fill a tensor with, as a tensor. A number must fit the dtype; a tensor is cast."""
-    return as_tensor(value if is_tensor(value) or dtype.is_complex else checked(value, dtype), dtype, device)
+    return as_tensor(value if is_tensor(value) or dtype.is_complex else checked(value, dtype, count), dtype, device)

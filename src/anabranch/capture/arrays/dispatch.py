@@ -67,6 +67,8 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
         return write(m, function, args, kwargs, place)
     if args and (found := _protocol(m, name, args, kwargs)) is not MISSING:
         return found
+    if function is np.copy and len(args) == 1 and not kwargs:  # Unlike the method, it keeps the order of the axes.
+        return call(m, np.array, args, kwargs)
     view = None
     if name in lowered.REARRANGEMENTS:
         view = lowered.rearrangement(m, name, args, kwargs)
@@ -184,7 +186,8 @@ def operate(m: Machine, name: str, left: Any, right: Any, in_place: bool, again:
         return _update(m, name, left, right)
     wants_number = any(is_tensor(x) or (name == "mul" and isinstance(x, (tuple, list))) for x in (left, right))
     if wants_number and any(map(held.is_scalar, (left, right))):
-        return again(held.number(m, left), held.number(m, right))
+        convert = held.as_scalar_argument if is_tensor(left) or is_tensor(right) else held.number
+        return again(convert(m, left), convert(m, right))
     found = constants.compute(m, function, (left, right), {})
     return call(m, function, (left, right), {}) if found is MISSING else found
 

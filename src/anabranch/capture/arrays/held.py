@@ -11,7 +11,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
-from anabranch.capture.interpreter.values import Array
+from anabranch.capture.interpreter.values import Array, class_of
 from anabranch.capture.plan import NumPy
 from anabranch.capture.pytorch.identity import Flows
 from anabranch.ir import DType, Value, ops
@@ -44,7 +44,7 @@ def tensor(m: Machine, value: Any) -> Value:
     if type(value) is Array:
         return m.concrete(value.parts[0])
     if isinstance(value, (np.ndarray, np.generic)):
-        made = torchlib.constant(torch.from_numpy(np.array(value, order="C")))
+        made = torchlib.constant(torch.from_numpy(np.array(value)))
         return made if isinstance(value, np.generic) else ops.arranged(made, rule="parted")
     return ops.full(value, dtype=torchlib.to_dtype(ops.kind_of(value)), device="cpu")
 
@@ -59,6 +59,13 @@ def number(m: Machine, value: Any) -> Any:
     return calls.call(m, torch.Tensor.item, (own,))
 
 
+def as_scalar_argument(m: Machine, value: Any) -> Any:
+    """The Python number that PyTorch takes a NumPy scalar for. That of a bool is a float."""
+    is_bool = class_of(value) is np.bool_
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biuf" else number(m, value)
+    return calls.call(m, float, (value,)) if is_bool else value
+
+
 def is_needed(m: Machine, value: Any) -> bool:
     """Whether the plan wants the graph to hold this new constant."""
     m.outside.meets_numpy |= isinstance(value, (np.ndarray, np.generic))
@@ -67,7 +74,7 @@ def is_needed(m: Machine, value: Any) -> bool:
 
 
 def copy_of(value: Any) -> Array:
-    made = ops.clone(torchlib.constant(torch.from_numpy(np.array(value, order="C"))))
+    made = ops.clone(torchlib.constant(torch.from_numpy(np.array(value))))
     return array(made) if type(value) is np.ndarray else scalar(made)
 
 

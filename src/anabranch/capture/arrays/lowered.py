@@ -13,6 +13,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.arrays import foreign, held
 from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Array, class_of, is_number, options_of
 from anabranch.capture.prelude import ndarrays as prelude
 from anabranch.ir import DType, Value, ops, sizes
@@ -82,7 +83,10 @@ def ufunc(m: Machine, name: str, args: Sequence[Any], trial: foreign.Call) -> An
     dtype = _dtype(np.result_type(*trial.given[0]) if is_test else trial.result.dtype)
     if dtype is None or name not in _UFUNCS[dtype]:
         return None
-    tensors = [_cast(m, held.tensor(m, arg), dtype) for arg in args]
+    tensors = [held.tensor(m, arg) for arg in args]
+    if any(x.dtype.is_complex for x in tensors):  # The absolute value, whose dtype is not its operand's.
+        return None
+    tensors = [_cast(m, x, dtype) for x in tensors]
     if len(tensors) == 2:
         calls.call(m, prelude.require_broadcast, tensors)
     return _like(trial.result, calls.call(m, getattr(torch, _RENAMED.get(name, name)), tensors))
@@ -95,6 +99,8 @@ def reduction(m: Machine, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     if name not in _REDUCTIONS or not args or type(args[0]) is not Array or not ndarrays.fits(trial.result):
         return None
     if (dtype := _dtype(trial.result.dtype)) is None or held.is_scalar(args[0]):
+        return None
+    if held.tensor(m, args[0]).dtype.is_complex:
         return None
     how, function = _REDUCTIONS[name]
     return _on_tensors(m, how, (function, torchlib.to_torch_dtype(dtype), *args), kwargs, trial.result)
@@ -119,7 +125,9 @@ def conversion(m: Machine, name: str, args: Sequence[Any], trial: foreign.Call) 
 def rearrangement(m: Machine, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or class_of(args[0]) is not np.ndarray or not _is_operand(args[0]):
         return None
-    if any(type(arg) is str for arg in args):  # An order.
+    if orders := [arg for arg in (*args, *kwargs.values()) if type(arg) is str]:
+        if orders[0].upper() in ("K", "A") and name != "copy":
+            raise Refusal(f"the order {orders[0]!r} depends on how an array lies in memory", "use 'C' or 'F'")
         return None
     return _on_tensors(m, REARRANGEMENTS[name], args, kwargs, np.empty(0))
 

@@ -97,7 +97,8 @@ def number_type(value: Any) -> Type | None:
 def identity(value: Any) -> Any:
     """Equal for values that the program cannot tell apart."""
     if isinstance(value, _BY_VALUE) and not isinstance(value, enum.Enum):
-        return type(value), value
+        is_range, keys = type(value) is range, value.keys if type(value) is Order else ()
+        return type(value), repr(value) if is_range else value, *map(type, keys)
     return (type(value), repr(value)) if isinstance(value, (float, complex)) else id(value)
 
 

@@ -154,6 +154,8 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
         if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
             found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
             return strings.grown(m, found) if name == "add" and type(found) is str else found
+        if is_tensor(left) or is_tensor(right):
+            left, right = held.as_scalar_argument(m, left), held.as_scalar_argument(m, right)
         left, right = _number(m, left, name), _number(m, right, f"r{name}")
         if is_number(left) and is_number(right) and name != "matmul":
             return m.emit(lambda: numbers.binary(m, name, left, right))

@@ -50,7 +50,7 @@ def _round(number: Any, ndigits: int) -> Any:
     scale = 10.0**ndigits
     scaled = number * scale
     if not isinstance(number, float) or not abs(scaled) < 2.0**52:
-        return number
+        return +number
     (a, b), (c, d) = halves(number), halves(scale)
     error, whole = a * c - scaled + a * d + b * c + b * d, float(round(scaled))
     if abs(scaled - whole) == 0.5 and error != 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import enum
 import re
@@ -27,6 +28,7 @@ from anabranch.capture.interpreter.values import (
     Array,
     Closure,
     Entity,
+    Items,
     OpenTuple,
     Range,
     Record,
@@ -38,7 +40,7 @@ from anabranch.capture.interpreter.values import (
 from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
 from anabranch.capture.pytorch.random_generators import STATE, RandomGenerator, draw, has_state_in_graph
 from anabranch.capture.training import kept_operands, variables
-from anabranch.ir import BOOL, FLOAT, INT, ListType, TensorType, Value, ops
+from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, TensorType, Value, ops
 from anabranch.torchlib import private
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def _lower(m: Machine, value: Any, whole_lists: bool, is_data: bool = False) -> 
         return value
     value = m.concrete(value)
     if type(value) is Array:
-        return held.number(m, value) if held.is_scalar(value) else held.tensor(m, value)
+        return held.as_scalar_argument(m, value) if held.is_scalar(value) else held.tensor(m, value)
     if isinstance(value, tuple):
         parts = [_lower(m, part, whole_lists, is_data) for part in value]
         return torchlib.Size(parts) if class_of(value) is torch.Size else tuple(parts)
@@ -83,14 +85,32 @@ def _lower(m: Machine, value: Any, whole_lists: bool, is_data: bool = False) -> 
         raise Refusal(f"a `{class_of(value).__name__}` that is made at run time is passed to PyTorch")
     if type(value) is not torch.Generator:
         m.outside.identify(value)
-    if is_data and isinstance(value, np.generic):
-        return value
+    if isinstance(value, (bytearray, memoryview, array.array)):
+        m.outside.answer(bytes, value)
+    if isinstance(value, np.generic):
+        return value if is_data else held.as_scalar_argument(m, value)
     return value if isinstance(value, (enum.Enum, np.ndarray)) and not isinstance(value, int) else numbers.plain(value)
+
+
+def _index(m: Machine, part: Any) -> Any:
+    """PyTorch takes NumPy values in a list for one array, and an array that is no mask for ints."""
+    part = m.concrete(part)
+    found = lists.contents(m, part) if type(part) is list else None
+    if type(found) is Items and any(held.is_numpy(m.refine(x)) and class_of(x) is not np.int64 for x in found.parts):
+        part = m.concrete(calls.call(m, np.array, (part,)))
+    if type(part) is Array and not held.is_scalar(part) and held.tensor(m, part).dtype not in (DType.bool, DType.uint8):
+        return calls.call(m, torch.Tensor.long, (held.tensor(m, part),))
+    return part
 
 
 def _with_known_key(m: Machine, x: Any, key: Any, *rest: Any) -> tuple[Any, ...]:
     """A tuple has an index for each axis, so unlike a list it needs a known length."""
-    return x, lists.static_items(m, key) if type(key := m.concrete(key)) is OpenTuple else key, *rest
+    key = lists.static_items(m, key) if type(key := m.concrete(key)) is OpenTuple else key
+    if type(key) is tuple:
+        return x, tuple(_index(m, part) for part in key), *rest
+    items = getattr(lists.contents(m, key), "parts", ()) if type(key) is list else ()
+    stands_for_tuple = any(class_of(m.refine(item)) is np.ndarray for item in items)
+    return x, key if stands_for_tuple else _index(m, key), *rest
 
 
 def _raise(m: Machine, value: Any, kind: type = OpenTuple) -> Any:

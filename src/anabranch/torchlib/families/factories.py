@@ -36,6 +36,7 @@ from anabranch.torchlib.convert import constant, default_float, to_device, to_dt
 from anabranch.torchlib.families.metadata import Size
 from anabranch.torchlib.promotion import as_tensor, cast, checked, dtype_of_number, promote_types
 from anabranch.torchlib.registry import define
+from anabranch.torchlib.strides import settled
 
 
 def _placement(
@@ -96,7 +97,9 @@ _constant_factories("empty", 0)
 
 def _full(size: Any, value: Any, place: dict[str, Any]) -> Value:
     only(is_sequence(size))
-    return ops.full(checked(value, place["dtype"]), *integers(size), **place)
+    shape = integers(size)
+    count = ops.product(shape) if place["dtype"] in (DType.float16, DType.bfloat16) else 0
+    return ops.full(checked(value, place["dtype"], count), *shape, **place)
 
 
 @define("torch.full")
@@ -270,7 +273,8 @@ def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None =
         # The dtype of a list depends on whether it has items, so this splits the program.
         if isinstance(data, Value) and data.is_list and dtype is not empty and not length_of(data) > 0:
             return ops.full(0, 0, dtype=empty, device=device)
-        if isinstance(data, Value) and data.is_list and dtype is not empty and isinstance(data.type.item, ListType):
+        is_flat = isinstance(data, Value) and data.is_list and not isinstance(data.type.item, ListType)
+        if dtype is not empty and not is_flat and any(x.is_list for x in values_in(data)):
             made = _assemble(data, dtype or empty, device)
             require(b.numel(made) > 0, "these rows are empty, which gives another dtype", kind=CaptureError)
             return made
@@ -281,6 +285,8 @@ def from_data(data: Any, dtype: DType | None, device: str, empty: DType | None =
 def tensor(data: Any, **options: Any) -> Value:
     if is_tensor(data):
         return ops.clone(as_tensor(ops.detach(data), **_placement(data.dtype, data.device, **options)))
+    if isinstance(data, np.ndarray) and data.ndim > 1 and not data.flags.c_contiguous:  # It keeps the order of axes.
+        return settled(tensor(constant(torch.from_numpy(np.array(data))), **options))
     place = _placement(default_float(), **options)
     try:
         return from_data(data, None if options.get("dtype") is None else place["dtype"], place["device"])

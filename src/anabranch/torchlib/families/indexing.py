@@ -41,7 +41,9 @@ def _entries(key: Any, device: str) -> list[Any]:
     entries = []
     for entry in key if isinstance(key, tuple) else (key,):
         if isinstance(entry, np.ndarray):
-            entry = constant(torch.as_tensor(entry.copy()))
+            is_mask = entry.dtype in (np.bool_, np.uint8)
+            entry = constant(torch.as_tensor(entry.astype(entry.dtype if is_mask else np.int64)))
+            entry = entry if is_mask or entry.rank else ops.item(entry)
         elif is_sequence(entry):
             entry = from_data(entry, None, device, empty=DType.int64)
             entry = cast(entry, DType.int64) if entry.dtype.is_float else entry
@@ -186,7 +188,7 @@ def setitem(x: Value, key: Any, value: Any) -> None:
     part, indices = _basic(x, key)
     if is_tensor(value) and indices and not surely(same(b.numel(value), 1)):
         require(value.dtype is x.dtype, "Index put requires the source and destination dtypes match")
-    value = as_filling(value, x.dtype, x.device)
+    value = as_filling(value, x.dtype, x.device, 1)
     if indices:
         is_itself = value is part and part.rank > 0
         require(not is_itself or same(b.numel(part), 0), "unsupported operation: the value is the written-to tensor")

@@ -325,7 +325,7 @@ def fill(x: Value, value: Any) -> Value:
     if is_tensor(value):
         require(value.rank == 0, f"fill_ only supports 0-dimension value tensor but got {value.rank} dimensions.")
         return b.expand(as_tensor(value, x.dtype, x.device), x.shape)
-    return b.filled(x, checked(value, x.dtype))
+    return b.filled(x, checked(value, x.dtype, b.numel(x)))
 
 
 define("zero")(lambda x: b.filled(x, 0))

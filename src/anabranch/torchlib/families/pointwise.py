@@ -308,7 +308,7 @@ def where_(condition: Value, x: Any = None, other: Any = None) -> Any:
         return tuple(b.true_places(b.with_axis(cast(condition, DType.bool))))
     require(condition.dtype in (DType.bool, DType.uint8), "where expected condition to be a boolean tensor")
     dtype, device = result_type(x, other), device_of(condition, x, other)
-    sides = (as_filling(side, dtype, device) for side in (x, other))
+    sides = (as_filling(side, dtype, device, 1) for side in (x, other))
     return ops.where(as_tensor(condition, DType.bool, device), *sides)
 
 

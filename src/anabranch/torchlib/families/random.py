@@ -182,7 +182,8 @@ def normal(
     only(not options)
     if not is_tensor(std):
         return draw(0.0, real(std), mean.shape, mean.dtype, mean.device) + ops.detach(mean)
-    floats(std, mean if is_tensor(mean) else None)
+    only(not is_tensor(mean) or mean.dtype is std.dtype)
+    floats(std)
     require_all(std >= 0, "normal expects all elements of std >= 0.0")
     noise = draw(0.0, 1.0, b.broadcast_shape(std.shape, mean.shape if is_tensor(mean) else ()), std.dtype, std.device)
     return noise * ops.detach(std) + (ops.detach(mean) if is_tensor(mean) else real(mean))
