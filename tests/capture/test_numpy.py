@@ -284,3 +284,14 @@ def test_where_numpy_meets_pytorch(name):
 def test_an_order_that_depends_on_memory_is_refused():
     with pytest.raises(ab.CaptureError, match="lies in memory"):
         ab.jit(lambda x: x.numpy().T.copy().ravel("K"), backend="torch")(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: np.arange(4)[::-1], lambda: np.zeros(2, np.uint16), lambda: np.ma.array([1, 2], mask=[0, 1])]
+)
+def test_each_call_gives_its_own_constant_array(make):
+    compiled = ab.jit(make, backend="torch")
+    for _ in range(3):
+        found = compiled()
+        np.testing.assert_array_equal(found, make(), strict=True)
+        found += 1

@@ -183,10 +183,7 @@ class _Attempt:
         m.boundary.guard_identities()
         ambient.guard_current_devices(m)
         inputs = Path.tuple_of([found.source.path for found in outside.inputs])
-        fetched = Path.tuple_of([outside.source(found).path for found in self.outputs.objects])
-        outside.guards.result = Path.tuple_of(
-            [inputs, fetched if self.outputs.objects else outside.guards.constant(())]
-        )
+        outside.guards.result = Path.tuple_of([inputs, self.outputs.fetched()])
         specs = [
             (place, found.example) for place, found in enumerate(outside.inputs) if isinstance(found.example, Spec)
         ]

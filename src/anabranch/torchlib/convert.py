@@ -55,7 +55,7 @@ def type_of(tensor: torch.Tensor) -> TensorType:
 def constant(tensor: torch.Tensor) -> Value:
     """A snapshot of the tensor, as a node whose axes lie in the same order."""
     type_ = type_of(tensor)
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
     if not tensor.is_contiguous() and tensor.permute(order).is_contiguous():
         return ops.permute(constant(tensor.permute(order)), dims=tuple(map(order.index, range(tensor.dim()))))
     return ops.constant(value=np.array(to_array(tensor), order="C"), dtype=type_.dtype, device=type_.device)

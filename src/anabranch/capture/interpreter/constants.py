@@ -24,6 +24,7 @@ from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import foreign, held
 from anabranch.capture.builtins import dicts, lists, reflection, registry, sets
 from anabranch.capture.flow import iteration
+from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     ITEMS,
@@ -68,7 +69,7 @@ _PURE_MODULES = (
 _IMPURE = re.compile(
     r"random|load$|save|dump$|file|fromregex|fromtxt|loadtxt|memmap|^set|^put|^place|copyto|fill|resize|^sort$|partition$"
     r"|^empty|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|^register|^cast$|^at$"
-    r"|^errstate$"
+    r"|^errstate$|^__init__$|^__setstate__$"
 )
 
 
@@ -146,8 +147,8 @@ class _Converter:
     `real` lets no stand-in through, so whatever such a function raises, it would raise in the eager program too.
     """
 
-    def __init__(self, m: Machine, insist: bool, objects: bool) -> None:
-        self.m, self.insist, self.objects = m, insist, objects
+    def __init__(self, m: Machine, insist: bool, objects: bool, function: Any = None) -> None:
+        self.m, self.insist, self.objects, self.function = m, insist, objects, function
         self.originals: dict[int, tuple[Any, Any]] = {}
         self.kept: dict[int, Any] = {}  # The objects in a result that were there before the call.
 
@@ -208,6 +209,14 @@ class _Converter:
             raise NotConstant
         return type(value)(map(self.real, items if self.insist else items.parts))
 
+    def _is_new(self, value: Any) -> bool:
+        """Whether eager would make this changeable object again at each call."""
+        outside = self.m.outside
+        if not isinstance(value, np.ndarray):
+            return type(value) is self.function and not (is_frozen(value) or isinstance(value, (type, enum.Enum)))
+        given = (x for x in outside.constant_arrays if id(x) not in outside.computed)
+        return not any(np.may_share_memory(value, x) for x in given)
+
     def adopt(self, value: Any) -> Any:
         m, cls = self.m, type(value)
         if cls in _PLAIN:
@@ -220,10 +229,13 @@ class _Converter:
             return put_together(class_of(value), map(self.adopt, value))
         if cls in (list, set):
             return (lists.new if cls is list else sets.new)(m, list(map(self.adopt, value)))
-        if cls is dict:
-            return dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
+        if cls in (dict, collections.OrderedDict):
+            made = dicts.new(m, {key: self.adopt(item) for key, item in value.items()})
+            return made if cls is dict else calls.call(m, cls, (made,))
         if held.is_needed(m, value):
             return held.of_constant(m, value)
+        if self._is_new(value):
+            m.outside.computed[id(value)] = value
         if isinstance(value, np.ndarray) and m.plan.numpy.holds_all_arrays:
             m.outside.constant_arrays.append(value)
         if isinstance(value, torch.Tensor):
@@ -266,7 +278,7 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if insist and arrays.takes(m, function, args):
         found = compute(m, function, args, kwargs)
         return arrays.call(m, function, args, kwargs) if found is MISSING else found
-    converter = _Converter(m, insist, id(function) in registry.INSPECTORS)
+    converter = _Converter(m, insist, id(function) in registry.INSPECTORS, function)
     try:
         given, named = [converter.real(arg) for arg in args], {key: converter.real(arg) for key, arg in kwargs.items()}
     except NotConstant:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import CONTAINERS
 from anabranch.capture.plan import NumPy
 from anabranch.capture.world import patterns
+from anabranch.guards import Path
 from anabranch.ir import Value
 from anabranch.ir.interface import ndarrays
 from anabranch.ir.interface import patterns as p
@@ -57,10 +59,22 @@ class Outputs:
     def outside_object(self, found: Any) -> p.Pattern:
         if type(found) is np.ndarray and ndarrays.can_share(found):  # Each call gives its own, which may be written.
             arrays.prefer(self.m, NumPy.VALUES)
-        if self.m.plan.portable or self.m.outside.is_fixed(found):
+        is_computed = id(found) in self.m.outside.computed
+        if self.m.plan.portable and is_computed and isinstance(found, np.ndarray):
+            found.setflags(write=False)  # All calls give this one.
+        if self.m.plan.portable or (self.m.outside.is_fixed(found) and not is_computed):
             return p.Const(found)
         self.objects.append(found)
         return p.Const(p.Fetched(len(self.objects) - 1))
+
+    def fetched(self) -> Path:
+        """How a call gets the `objects`. Of one that capture has made, each call gets a copy."""
+        outside = self.m.outside
+        paths = {
+            id(x): outside.call(copy.deepcopy, x, label="") if id(x) in outside.computed else outside.source(x)
+            for x in self.objects
+        }
+        return Path.tuple_of([paths[id(x)].path for x in self.objects]) if paths else outside.guards.constant(())
 
     def pattern(self, value: Any) -> p.Pattern:
         """A pattern over the results, to which it adds."""

@@ -140,6 +140,7 @@ class Outside:
         self.meets_numpy = self.holds_arrays = False  # Whether the program has any NumPy value, and as an input.
         self.proxied: list[Any] = []  # The mappings that the program sees through a `MappingProxyType`.
         self.constant_arrays: list[np.ndarray] = []  # The arrays that it reads and the graph does not hold.
+        self.computed: dict[int, Any] = {}  # Changeable objects that capture made as constants, by id.
         self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
 
     def constant(self, value: Any, label: str) -> Source:
