@@ -74,7 +74,7 @@ class Executable:
         )
         tensors = [place for place, result in enumerate(source.main.results) if refers(result)]
         self._row_major = [place for place in tensors if place not in dict(lowered.origins)]
-        self._origins = Origins(module, lowered.origins, len(module.main.results))
+        self._origins = Origins(lowered.origins, len(module.main.results))
         self._commits_early = any(node.op is ops.store for node in module.walk())
         self._irregular: Variants | None = Variants(source, lowered)
         self._training = Training(source, lowered)

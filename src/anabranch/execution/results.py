@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.errors import CaptureError
-from anabranch.ir import Module
-from anabranch.ir.interface.nested import leaves, mapped
+from anabranch.ir.interface.nested import all_leaves, leaves, mapped
 from anabranch.passes.memory.origins import DETACHED, MOVED, PERHAPS_A_COPY, UNRECORDED, UNSHARED, VIEWED
 from anabranch.passes.memory.sharing import Sharing
 
@@ -76,7 +76,7 @@ class _Found(NamedTuple):
     """One traced tensor among the results."""
 
     place: int
-    item: int | None  # Its position, if the result is a list.
+    path: tuple[int, ...]  # Its positions, if the result is a list or a list of lists.
     origin: int
     kind: int
     offset: int
@@ -85,11 +85,11 @@ class _Found(NamedTuple):
     base: Any  # The input that it lies in, or None.
 
     def get(self, results: list[Any]) -> Any:
-        return results[self.place] if self.item is None else results[self.place][self.item]
+        return functools.reduce(operator.getitem, self.path, results[self.place])
 
     def set(self, results: list[Any], value: Any) -> None:
-        holder, key = (results, self.place) if self.item is None else (results[self.place], self.item)
-        holder[key] = value
+        *outer, last = self.place, *self.path
+        functools.reduce(operator.getitem, outer, results)[last] = value
 
     def set_alias(self, arrays: Any, results: list[Any], alias: Any) -> None:
         self.set(results, arrays.detached(alias) if self.kind & (DETACHED | UNRECORDED) else alias)
@@ -98,34 +98,40 @@ class _Found(NamedTuple):
         return _view_of(arrays, base, self.computed.shape, self.offset, self.strides) if self.kind & MOVED else base
 
 
+def _traces(value: Any, trace: Sequence[Any], path: tuple[int, ...] = ()) -> Iterator[tuple[Any, Any, Sequence[Any]]]:
+    """Each tensor of a result, with its positions and its own part of the trace."""
+    if type(value) is not list:
+        yield path, value, trace
+        return
+    for position, (item, *own) in enumerate(zip(value, *trace, strict=False)):
+        yield from _traces(item, own, (*path, position))
+
+
 class Origins:
     """Rebuilds aliases and strides from the origins that a module reports: see `passes.memory.origins`."""
 
-    def __init__(self, module: Module, origins: Sequence[tuple[int, int]], end: int) -> None:
+    def __init__(self, origins: Sequence[tuple[int, int]], end: int) -> None:
         starts = [*(start for _, start in origins), end]
         self.traced = [(place, start, starts[k + 1]) for k, (place, start) in enumerate(origins)]
-        self.is_list = [result.is_list for result in module.main.results]
 
     def take(self, results: list[Any], inputs: Sequence[Any]) -> list[_Found]:
         """Take the views of inputs out of the results, so that nobody copies them. Gives the work left to `restore`."""
-        found = []
+        found, items = [], functools.cache(lambda number: all_leaves(inputs[number]))
         for place, start, end in self.traced:
             if results[place] is None or results[start] is None:
                 continue
-            entries: Any = [(None, results[place], results[start:end])]
-            if self.is_list[place]:
-                results[place] = list(results[place])
-                entries = zip(itertools.count(), results[place], zip(*results[start:end], strict=True), strict=False)
-            for item, computed, (origin, kind, offset, *strides) in entries:
+            results[place] = mapped(lambda x: x, results[place])  # New lists, which `set` may change.
+            for path, computed, (origin, kind, offset, *strides) in _traces(results[place], results[start:end]):
                 if computed is None:
                     continue
                 if origin == UNSHARED or (kind & MOVED and 0 in computed.shape):
                     origin, kind = UNSHARED, 0
                 position, number = divmod(origin, len(inputs)) if origin >= 0 else (0, None)
                 base = None if number is None else inputs[number]
-                base = base[position] if type(base) is list else base
+                if type(base) is list:
+                    base = items(number)[position]
                 origin = UNSHARED if base is None and origin >= 0 else origin
-                found.append(_Found(place, item, origin, kind, offset, strides, computed, base))
+                found.append(_Found(place, path, origin, kind, offset, strides, computed, base))
                 if base is not None:
                     found[-1].set(results, None)
         return found

@@ -44,10 +44,6 @@ def _width(value: Value) -> int:
     return 3 + tensor.rank if tensor else 0
 
 
-def _is_flat(value: Value) -> bool:
-    return value.is_tensor or (value.is_list and tensor_in(value.type) is value.type.item)
-
-
 def _fresh(value: Value, origin: Any, step: int) -> list[Any]:
     """The trace of whole storages that are named from `origin` on, and then the next name."""
     if value.is_tensor:
@@ -181,9 +177,7 @@ class _Tracer(Bundler):
         self.bind([old], [new])
         if not self.is_traced(old):
             return
-        if not _is_flat(old):
-            self.traces[old] = _fresh(self.new[old], UNSHARED, 0)[:-1]
-        elif origin is None:
+        if origin is None:
             key = self.aliases.class_of(old)
             *self.traces[old], self.state[key] = _fresh(self.new[old], self.state[key], -len(self.classes))
         else:
@@ -385,7 +379,7 @@ def _known_order(aliases: Aliases, x: Value) -> tuple[int, ...] | None:
 def trace_origins(module: Module) -> Traced:
     module = separate_entries(module)
     aliases, main = Aliases(module), module.main
-    roots = {place: aliases.root(result) for place, result in enumerate(main.results) if _is_flat(result)}
+    roots = {place: aliases.root(result) for place, result in enumerate(main.results) if tensor_in(result.type)}
     ends = Counter([*roots.values(), *main.params])
     classes = Counter(aliases.class_of(root) for root in ends.elements())
     # What a run commits before it fails need not be what any run ends with.
