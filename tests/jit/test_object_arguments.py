@@ -1,6 +1,7 @@
 """Arguments that are neither tensors nor plain data. Each call must use its own."""
 
 import collections
+import copy
 import functools
 import re
 
@@ -77,3 +78,30 @@ def test_a_function_that_is_not_interpreted(functions, operands):
     compiled = ab.jit(lambda function, *operands: function(*operands), backend="torch")
     for function in (functions[0], *functions):
         torch.testing.assert_close(compiled(function, *operands), function(*operands))
+
+
+def test_a_deep_copy_of_each_new_argument_shares_what_that_one_shares():
+    def f(batch):
+        made = copy.deepcopy(batch)
+        made["a"].append(2)
+        return made
+
+    compiled = ab.jit(f, backend="torch")
+    for _ in range(3):
+        assert compiled({"a": [1], "b": [1]}) == {"a": [1, 2], "b": [1]}
+    assert compiled.captures == 1
+    assert compiled(dict.fromkeys("ab", [1])) == {"a": [1, 2], "b": [1, 2]}
+
+
+def test_masked_arrays_that_differ_only_in_their_masks():
+    compiled = ab.jit(lambda a: a.count(), backend="torch")
+    masks = [[False, False], [True, False]]
+    assert [compiled(np.ma.array([1.0, 1.0], mask=mask, fill_value=1.0)) for mask in masks] == [2, 1]
+
+
+def test_an_array_as_the_example_of_a_program():
+    a = np.array([1.0, 3.0])
+    assert ab.capture(lambda a: a.std(), a)(a) == 1.0
+    assert ab.capture(lambda x: x.relu().std(), a)(a) == pytest.approx(2**0.5)
+    layer = torch.nn.Linear(2, 1).double()
+    assert ab.capture(layer, a)(a) == pytest.approx(layer(torch.from_numpy(a)).item())

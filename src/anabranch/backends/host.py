@@ -47,8 +47,8 @@ def deliver(channel: str, message: Any) -> None:
     elif channel == "bar":
         bars.carry_out(*message)
     elif channel == "log":
-        name, level, text, file, line = message
-        logger = logging.getLogger(name)
+        given, level, text, file, line = message
+        logger = logging.getLogger(given) if type(given) is str else given
         if logger.isEnabledFor(level):
             logger.handle(logger.makeRecord(logger.name, level, file, line, text, (), None))
     else:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.capture.builtins import text
 from anabranch.capture.builtins.registry import builtin, inspects
-from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter import authorship, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.world import patterns
 from anabranch.ir import ops
@@ -66,13 +66,16 @@ def _warn(m: Machine, message: Any, category: Any = None, stacklevel: int = 1, s
 def _log(m: Machine, logger: logging.Logger, level: Any, msg: Any, *args: Any, **options: Any) -> None:
     if options.keys() - {"stacklevel"}:
         raise Refusal(f"logging with `{min(options)}` is not supported")
+    if authorship.defines(logger, "_log"):
+        raise Refusal(f"`{type(logger).__name__}` has its own `_log`", "log from a function marked with `ab.eager`")
     m.outside.identify(logger)
     message = text.formatted(m, msg, "s")
     if args:
         message = text.binary(m, "mod", m.concrete(message), args)
     if message is NotImplemented:
         raise Refusal("the format of a log message is made at run time")
-    _emit(m, "log", (logger.name, level, message, *_place(m, options.get("stacklevel", 1))))
+    is_named = logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger
+    _emit(m, "log", (logger.name if is_named else logger, level, message, *_place(m, options.get("stacklevel", 1))))
 
 
 def _log_to_root(m: Machine, level: Any, /, *args: Any, **options: Any) -> None:

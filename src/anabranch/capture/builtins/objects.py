@@ -120,10 +120,12 @@ def _id(m: Machine, value: Any) -> Any:
         return row[0].number(row[1])
     if is_tensor(value):
         return m.identities.address(value)
-    if not m.frame.code.is_internal:  # `deepcopy` may take one object for two without harm.
+    if m.frame.code.is_internal:  # `deepcopy` only asks whether it has met the object, and may take one for two.
+        m.outside.distinct[id(value)] = value
+    else:
         copies.require_original(m, value)
         m.pools.request([value] if m.loops and m.is_transient(value) else [])  # It is another one in each trip.
-    m.outside.identify(value)
+        m.outside.identify(value)
     m.heap.objects.setdefault(id(value), value)  # So that no later object has the same number.
     return id(value)
 
@@ -136,6 +138,7 @@ def _address(m: Machine, value: Any) -> Any:
     if m.is_transient(value) and not m.heap.row(value):  # It may be another object in each trip of a loop.
         m.heap.put((id(value), COPIED), True)
     copies.require_original(m, value)
+    m.outside.identify(value)
     return _id(m, value)
 
 

@@ -5,10 +5,18 @@ from __future__ import annotations
 import abc
 import decimal
 import enum
+import functools
 import inspect
 import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anabranch.capture.builtins import registry
+from anabranch.capture.interpreter import authorship
+from anabranch.guards import Predicate
+from anabranch.ir.interface.slots import read_slot
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -32,8 +40,20 @@ def _decimal_settings() -> tuple[Any, ...]:
     return context.prec, context.rounding, context.Emin, context.Emax
 
 
-def guard_answer(m: Machine, function: Any, args: Sequence[Any], result: Any) -> None:
+def _calls_back(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether code of the program may have had a say, as in `"%s" % member` or `json.dumps(x, cls=Encoder)`."""
+    if id(function) in registry.INSPECTORS or isinstance(function, enum.EnumMeta):
+        return False
+    given = [part for arg in args for part in (arg if type(arg) in (tuple, list) else [arg])]
+    return any(map(authorship.has_special_methods, given)) or any(map(authorship.is_own, kwargs.values()))
+
+
+def guard_answer(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
     """After a pure function has been called on real objects."""
+    if type(result) in (str, int, float, bool) and result == result and _calls_back(function, args, kwargs):
+        m.outside.answer(functools.partial(function, **kwargs) if kwargs else function, *args)
+    if type(result) is str and any(isinstance(x, np.ndarray) for x in (*args, getattr(function, "__self__", None))):
+        m.outside.answer(np.get_printoptions)
     if type(result) is decimal.Decimal:
         m.outside.answer(_decimal_settings)
     elif not args or m.heap.is_fresh(first := args[0]):
@@ -48,3 +68,4 @@ def guard_answer(m: Machine, function: Any, args: Sequence[Any], result: Any) ->
         inner = first.__func__ if type(first) is types.MethodType else first
         for name in _SIGNATURE_SLOTS if type(inner) is types.FunctionType else ():
             m.heap.read(inner, name)
+            m.outside.guard(m.outside.slot_source(inner, name), Predicate.IS, read_slot(inner, name))

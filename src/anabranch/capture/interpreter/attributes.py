@@ -17,7 +17,7 @@ from anabranch.capture import prelude
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.builtins import dicts, messages, registry
 from anabranch.capture.flow import failures
-from anabranch.capture.interpreter import calls, constants, variables
+from anabranch.capture.interpreter import authorship, calls, constants, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     MISSING,
@@ -201,7 +201,7 @@ def _of_module(m: Machine, module: types.ModuleType, name: str) -> Any:
         return m.heap.read(scope, (name,))
     source = m.outside.constant(module, module.__name__).attribute(name)
     value = getattr(module, name, MISSING)
-    return value if isinstance(value, (type, types.ModuleType, dict)) else m.outside.adopt(value, source)
+    return value if name in ("__dict__", "__class__") else m.outside.adopt(value, source)
 
 
 def _of_closure(m: Machine, function: Closure, name: str) -> Any:
@@ -239,6 +239,9 @@ def _attribute(m: Machine, owner: Any, name: str) -> Any:
         return m.operation(lambda: arrays.attribute(m, owner, name))
     if isinstance(owner, (int, float, str)) and is_written_in_python(m, owner, name):
         return bind(m, lookup(m, kind, name), owner, kind)
+    if constants.is_frozen(owner) and authorship.defines(owner, name) and name not in getattr(owner, "__dict__", ()):
+        if type(found := lookup(m, kind, name)) not in _SLOTS:
+            return bind(m, found, owner, kind)
     if constants.is_frozen(owner) or (isinstance(owner, enum.Enum) and name in ("name", "value")):
         if kind is str and name in ("join", "format"):
             return Method(getattr(str, name), owner)

@@ -14,7 +14,7 @@ from anabranch import torchlib
 from anabranch.capture.builtins import bars, caches, numbers, registry, tables
 from anabranch.capture.flow import dropping, generators, recursion
 from anabranch.capture.flow.paths import normal
-from anabranch.capture.interpreter import attributes, constants, definitions, statements
+from anabranch.capture.interpreter import attributes, authorship, constants, definitions, statements
 from anabranch.capture.interpreter.heap import blank
 from anabranch.capture.interpreter.signals import ForeignCall, Refusal
 from anabranch.capture.interpreter.values import (
@@ -56,7 +56,7 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
         return call(m, other, args, kwargs)
     if cls is caches.CACHED:
         return m.operation(lambda: caches.call(m, function, args, kwargs))
-    if id(function) in registry.PURE or constants.is_pure(function):
+    if (id(function) in registry.PURE or constants.is_pure(function)) and not _may_call_back(function, args):
         found = constants.compute(m, function, args, kwargs)
         if found is not MISSING:
             return found
@@ -66,6 +66,11 @@ def call(m: Machine, function: Any, args: Sequence[Any] = (), kwargs: dict[str, 
             return found
         return m.each(found, lambda x: _call_unmodelled(m, function, args, kwargs) if x is registry.DECLINED else x)
     return _call_unmodelled(m, function, args, kwargs)
+
+
+def _may_call_back(function: Any, args: Sequence[Any]) -> bool:
+    """Then the model of the function goes first, and interprets the special method."""
+    return id(function) in registry.BUILTINS and bool(args) and authorship.has_special_methods(args[0])
 
 
 def _call_unmodelled(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

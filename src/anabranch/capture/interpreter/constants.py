@@ -24,7 +24,7 @@ from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import foreign, held
 from anabranch.capture.builtins import dicts, lists, reflection, registry, sets
 from anabranch.capture.flow import iteration
-from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter import authorship, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     ITEMS,
@@ -91,8 +91,12 @@ def is_frozen(value: Any) -> bool:
 
 def is_pure(function: Any) -> bool:
     cls = type(function)
-    if id(function) in registry.INSPECTORS or cls is enum.EnumMeta or cls is np.ufunc:
+    if id(function) in registry.INSPECTORS or cls is enum.EnumMeta:
         return True
+    if not isinstance(function, type) and authorship.is_own(function.__func__ if cls is types.MethodType else function):
+        return False
+    if cls is np.ufunc or cls is np.vectorize:
+        return cls is np.ufunc or id(function.pyfunc) in registry.PURE or is_pure(function.pyfunc)
     name = (
         getattr(function, "__name__", None)
         if cls is types.FunctionType or not cls.__dictoffset__ or cls is type
@@ -141,6 +145,12 @@ def _changeable_in(value: Any, depth: int = 3) -> Iterator[Any]:
             yield from _changeable_in(part, depth - 1)
 
 
+def _may_hold(value: Any) -> bool:
+    if isinstance(value, _HOLDERS) or (is_frozen(value) and authorship.is_own(type(value))):
+        return True
+    return type(value) is np.ndarray and value.dtype.hasobject
+
+
 class _Converter:
     """Between interpreter values and the real objects that a pure function takes and gives.
 
@@ -154,7 +164,7 @@ class _Converter:
 
     def find_kept(self, holders: Sequence[Any], again: Callable[[], Any]) -> None:
         """What an enum, a field or their like only hands on is the same object the second time."""
-        if any(isinstance(x, _HOLDERS) or (type(x) is np.ndarray and x.dtype.hasobject) for x in holders):
+        if any(map(_may_hold, holders)):
             self.kept = {id(x): x for x in _changeable_in(again())}
 
     def real(self, value: Any) -> Any:
@@ -302,5 +312,5 @@ def compute(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, An
         raise Refusal("a value is too large to be computed at capture time") from None
     except Exception as error:
         m.throw(type(error), *error.args)
-    reflection.guard_answer(m, function, given, result)
+    reflection.guard_answer(m, function, given, named, result)
     return converter.adopt(result)

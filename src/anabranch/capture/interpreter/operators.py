@@ -18,7 +18,7 @@ from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import held
 from anabranch.capture.builtins import numbers, strings, text
 from anabranch.capture.flow import copies
-from anabranch.capture.interpreter import attributes, calls, constants, mixed
+from anabranch.capture.interpreter import attributes, authorship, calls, constants, mixed
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     ITEMS,
@@ -30,6 +30,7 @@ from anabranch.capture.interpreter.values import (
     Text,
     Unknown,
     class_of,
+    is_heap_type,
     is_number,
     is_tensor,
 )
@@ -63,8 +64,11 @@ def _both(m: Machine, left: Any, right: Any, function: Callable[[Any, Any], Any]
     return function(left, right)
 
 
-def _is_plain(value: Any) -> bool:
-    return constants.is_frozen(value) or isinstance(value, (int, str, float))
+def _is_plain(value: Any, *operations: str) -> bool:
+    """Whether it is a constant with which Python can do these operations at once."""
+    if not (constants.is_frozen(value) or isinstance(value, (int, str, float))):
+        return False
+    return not (is_heap_type(type(value)) and any(authorship.defines(value, f"__{name}__") for name in operations))
 
 
 def _number(m: Machine, value: Any, name: str) -> Any:
@@ -151,7 +155,7 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
             return _both(m, left, m.operation(lambda: numbers.index(m, right)), apply)
         if arrays.meet(m, left, right, in_place):
             return m.operation(lambda: arrays.operate(m, name, left, right, in_place, apply))
-        if all(_is_plain(x) or isinstance(x, type) for x in (left, right)):
+        if all(_is_plain(x, own) or isinstance(x, type) for x, own in ((left, name), (right, f"r{name}"))):
             found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
             return strings.grown(m, found) if name == "add" and type(found) is str else found
         if is_tensor(left) or is_tensor(right):
@@ -181,7 +185,7 @@ def unary(m: Machine, op: type, operand: Any) -> Any:
     name = UNARY[op]
 
     def apply(operand: Any) -> Any:
-        if _is_plain(operand):
+        if _is_plain(operand, name):
             return constants.compute(m, getattr(operator, name), (operand,), {})
         return numbers.unary(name, operand) if is_number(operand) else special(m, operand, f"__{name}__")
 
@@ -232,7 +236,7 @@ def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
             return m.operation(lambda: arrays.operate(m, name, left, right, False, apply))
         if any(isinstance(x, np.dtype) for x in (left, right)):  # It equals classes such as `float`.
             return _pinned(m, name, left, right)
-        if _is_plain(left) and _is_plain(right):
+        if _is_plain(left, name) and _is_plain(right, reflected):
             return constants.compute(m, getattr(operator, name), (left, right), {})
         left, right = _number(m, left, name), _number(m, right, reflected)
         if is_number(left) and is_number(right):
@@ -273,7 +277,7 @@ def truth(m: Machine, value: Any) -> Any:
         return m.each(value, lambda option: truth(m, option))
     if kind is Value and value.is_scalar:
         return ops.known(value) if value.type.kind is bool else value.ne(0)
-    if _is_plain(value) or isinstance(value, tuple):
+    if _is_plain(value, "bool", "len") or isinstance(value, tuple):
         return constants.compute(m, bool, (value,), {}) if isinstance(value, np.ndarray) else bool(value)
     if kind is Text and text.is_never_empty(value):
         return True

@@ -5,7 +5,9 @@ Each public function takes tensors for the arrays. It gives a tensor, or None fo
 
 from __future__ import annotations
 
+import functools
 import math
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,6 +38,29 @@ def _ndindex(*given: Any) -> Iterator[tuple[int, ...]]:
 def _ndenumerate(arr: Any) -> Iterator[Any]:
     array = np.asarray(arr)
     return ((index, array[index]) for index in _ndindex(array.shape))
+
+
+@replaces(np.vectorize.__call__)
+def _vectorized(self: Any, *args: Any) -> Any:
+    """For a function of the program, which may read what changes and have effects."""
+    if self.signature is not None or self.excluded or self.cache:
+        intrinsics.refuse("`np.vectorize` has a `signature`, `excluded` or `cache`")
+    given = [np.asarray(arg) for arg in args]
+    first = None if self.otypes else self.pyfunc(*[array.flat[0] for array in given])
+    if isinstance(first, tuple) or len(self.otypes or "") > 1:
+        intrinsics.refuse("the function of `np.vectorize` has several results")
+    dtype = self.otypes[0] if self.otypes else np.asarray(first).dtype
+    shape = np.broadcast_shapes(*[array.shape for array in given])
+    columns = [np.broadcast_to(array, shape).ravel().tolist() for array in given]
+    return np.array([self.pyfunc(*row) for row in zip(*columns, strict=True)], dtype=dtype).reshape(shape)
+
+
+@replaces(np.vectorize)
+def _vectorize(
+    pyfunc: Any, otypes: Any = None, doc: Any = None, excluded: Any = None, cache: bool = False, signature: Any = None
+) -> Any:
+    made = types.SimpleNamespace(pyfunc=pyfunc, otypes=otypes, excluded=excluded, cache=cache, signature=signature)
+    return functools.partial(_vectorized, made)
 
 
 class Flat:

@@ -400,6 +400,7 @@ class Boundary:
     def guard_identities(self) -> None:
         """The graph was made on the understanding that what it changes has no other names than those it knows."""
         outside, plan, states = self.m.outside, self.m.plan, list(self.state.values())
+        outside.guard_distinct()
         for mapping in outside.proxied:
             self.m.heap.freeze(self.names.get(id(mapping), (mapping,))[0], PROXIED)
         taken = Counter(id(x) for inside in plan.taken_by_value.values() for x in inside)

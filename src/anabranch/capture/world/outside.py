@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
-from anabranch.capture.interpreter import constants
+from anabranch.capture.interpreter import authorship, constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTENTS,
@@ -115,12 +115,24 @@ def _has_entries(wanted: dict[Any, Any], found: Any) -> bool:
     return list(found) == list(wanted) and all(map(operator.is_, found.values(), wanted.values()))
 
 
+def _are_distinct(values: tuple[Any, ...]) -> bool:
+    return len(set(map(id, values))) == len(values)
+
+
 def _classes(items: Any) -> list[type]:
     return list(map(type, items))
 
 
 def _array_contents(array: np.ndarray | np.void) -> Any:
-    return array.dtype, array.shape, array.tobytes()
+    mask = np.ma.getmaskarray(array).tobytes() if isinstance(array, np.ma.MaskedArray) else None
+    return array.dtype, array.shape, np.asarray(array).tobytes(), mask
+
+
+def _has_attributes_beside_its_value(value: Any) -> bool:
+    if not type(value).__dictoffset__:
+        return False
+    is_by_value = isinstance(value, tuple) or constants.is_frozen(value)
+    return isinstance(value, _BY_VALUE) or (is_by_value and authorship.is_own(type(value)))
 
 
 class Outside:
@@ -141,6 +153,7 @@ class Outside:
         self.proxied: list[Any] = []  # The mappings that the program sees through a `MappingProxyType`.
         self.constant_arrays: list[np.ndarray] = []  # The arrays that it reads and the graph does not hold.
         self.computed: dict[int, Any] = {}  # Changeable objects that capture made as constants, by id.
+        self.distinct: dict[int, Any] = {}  # Objects that a later call may replace, but not two of them by one.
         self.buffers: set[int] = set()  # The ids of tensors that a module has registered, or that go with a parameter.
 
     def constant(self, value: Any, label: str) -> Source:
@@ -197,6 +210,13 @@ class Outside:
         if type(first) is type(second) and not (self.is_fixed(first) and self.is_fixed(second)):
             other = self.source(second)
             self.guard(self.source(first), Predicate.IS_NOT, other.path, f"is now the same object as {other.label}")
+
+    def guard_distinct(self) -> None:
+        known = [value for key, value in self.distinct.items() if key in self.sources]
+        if len(known) > 1 and not all(map(self.is_fixed, known)):
+            together = Path.tuple_of([self.source(value).path for value in known])
+            source = Source(together.apply(_are_distinct), self.source(known[0]).label)
+            self.guard(source, Predicate.IS, True, "or another object that is copied now has two names")
 
     def slot_source(self, owner: Any, key: Any) -> Source:
         source = self.source(owner)
@@ -275,7 +295,9 @@ class Outside:
         if cls in _VIEWS:
             self.guard_class(source, cls)
             return View(self.adopt(_viewed(value), source.step(source.path.apply(_viewed))), label=_VIEWS[cls])
-        if cls is types.MappingProxyType or (isinstance(value, _BY_VALUE) and cls.__dictoffset__):
+        if cls is types.MappingProxyType or _has_attributes_beside_its_value(value):
+            if isinstance(value, tuple) and vars(value):
+                raise Refusal(f"`{label}` is a tuple with attributes of its own", "pass them beside it")
             self.guard_class(source, cls)
             self._guard_entries(value, source)
         by_contents = isinstance(value, (tuple, slice, types.MethodType, types.FunctionType, np.ndarray, *_BY_VALUE))
