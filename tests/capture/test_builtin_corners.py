@@ -359,3 +359,17 @@ def test_rows_after_an_empty_one_are_refused():
         compiled(torch.ones(3), 1)
     with pytest.raises(ab.CaptureError, match="first of these rows is empty"):
         compiled(torch.ones(3), 0)
+
+
+def test_getters_from_outside():
+    rows = [0]
+    pick, shape = operator.itemgetter(rows), operator.attrgetter("shape", "T.shape")
+    compiled, x = ab.jit(lambda x: (pick(x).tolist(), shape(x)), backend="torch"), torch.rand(3, 2)
+    for row in (1, 2):
+        rows.append(row)
+        assert compiled(x) == (pick(x).tolist(), shape(x))
+
+
+def test_a_string_times_an_object_with_an_index():
+    twice = type("Twice", (), {"__index__": lambda self: 2})()
+    assert ab.jit(lambda: ("a" * twice, twice * "b"))() == ("aa", "bb")

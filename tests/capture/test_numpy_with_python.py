@@ -1,6 +1,7 @@
 """Where NumPy's values meet lists, dicts, handlers and state."""
 
 import copy
+import enum
 import statistics
 import types
 
@@ -243,3 +244,14 @@ def test_capture_does_not_write_to_a_record():
     with pytest.raises(ab.CaptureError):
         ab.jit(f, backend="torch")(torch.ones(1))
     assert records[0]["reward"] == 0
+
+
+@pytest.mark.parametrize("other", [enum.IntEnum("Level", "LOW HIGH").HIGH, type("Rate", (float,), {})(2), range(2)])
+def test_only_plain_numbers_take_the_dtype_of_the_array(other):
+    a = np.ones(2, np.float32)
+    np.testing.assert_array_equal(ab.jit(lambda a: a * other, backend="torch")(a), a * other, strict=True)
+
+
+def test_a_tensor_times_a_complex64_is_refused():
+    with pytest.raises(ab.CaptureError, match="complex64"):
+        ab.jit(lambda x: x * np.complex64(1j))(torch.ones(1))

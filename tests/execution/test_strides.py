@@ -351,3 +351,15 @@ def test_tensors_of_one_list_that_lie_in_different_orders(backend):
             found.append(run([torch.rand(4, 3).T if k in turned else torch.rand(3, 4) for k in range(3)]))
         torch.testing.assert_close(*found)
         assert layouts(found[0]) == layouts(found[1])
+
+
+@pytest.mark.parametrize(
+    "equation", ["ab,bc,cd->da", "ebd,a->dba", "ae,dbe->ed", "d,dae->ad", "cba,ce->ebc", "c,dab,cae->eb", "a,e,abc->ba"]
+)
+def test_einsum_with_axes_that_one_operand_sums_and_with_several_operands(equation):
+    terms = equation.partition("->")[0].split(",")
+    operands = [torch.rand([2 + "abcde".index(label) for label in term]) for term in terms]
+    with torch.backends.opt_einsum.flags(enabled=False):
+        expected = torch.einsum(equation, *operands)
+    found = ab.jit(lambda *operands: torch.einsum(equation, *operands), backend="torch")(*operands)
+    torch.testing.assert_close(found, expected, check_stride=True)

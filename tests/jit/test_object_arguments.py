@@ -105,3 +105,16 @@ def test_an_array_as_the_example_of_a_program():
     assert ab.capture(lambda x: x.relu().std(), a)(a) == pytest.approx(2**0.5)
     layer = torch.nn.Linear(2, 1).double()
     assert ab.capture(layer, a)(a) == pytest.approx(layer(torch.from_numpy(a)).item())
+
+
+def test_an_outside_generator_is_seeded_on_some_paths():
+    def f(generator, x):
+        if x.sum() > 0:
+            generator.manual_seed(3)
+        return torch.rand(2, generator=generator)
+
+    ours, eagers = seeded(0), seeded(0)
+    compiled = ab.jit(functools.partial(f, ours), backend="torch")
+    for x in torch.tensor([-1.0, 1.0, -1.0, 1.0]):
+        assert torch.equal(compiled(x), f(eagers, x))
+        assert torch.equal(ours.get_state(), eagers.get_state())

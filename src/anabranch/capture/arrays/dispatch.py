@@ -170,7 +170,7 @@ def meet(m: Machine, left: Any, right: Any, in_place: bool = False) -> bool:
     return any(
         (
             type(a) is Array
-            and (held.is_numpy(b) or is_number(b) or is_tensor(b) or isinstance(b, (tuple, list, complex)))
+            and (held.is_numpy(b) or is_number(b) or is_tensor(b) or isinstance(b, (tuple, list, complex, int, float)))
         )
         or (held.is_numpy(a) and type(b) is Value and b.is_scalar)
         or (type(a) is np.ndarray and isinstance(b, (tuple, list)))

@@ -225,7 +225,10 @@ def _referent(m: Machine, reference: Any) -> Any:
 
 @builtin(intrinsics.answer_of)
 def _answer_of(m: Machine, function: Any, *args: Any) -> Any:
-    given = [constants.known(m, arg, "this argument") for arg in args]
+    try:
+        given = [constants.real(m, arg, insist=True, objects=True) for arg in args]
+    except constants.NotConstant:
+        raise Refusal("this argument must be known at capture time", "use a constant here") from None
     m.outside.identify(function)
     return m.outside.adopt(function(*given), m.outside.call(function, *given, label=calls.name_of(function)))
 

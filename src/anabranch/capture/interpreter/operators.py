@@ -88,6 +88,13 @@ def _is_arithmetic(value: Any) -> bool:
     return not is_tensor(value) and not issubclass(class_of(value), (list, tuple, str, collections.deque))
 
 
+def _is_count(m: Machine, value: Any, product: str) -> bool:
+    """Whether a string that is multiplied by this takes its `__index__`."""
+    if is_tensor(value) or held.is_scalar(value):
+        return True
+    return _method(m, value, "__index__") is not MISSING and _method(m, value, product) is MISSING
+
+
 def _pinned(m: Machine, name: str, left: Any, right: Any) -> Any:
     return m.operation(lambda: constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {}, insist=True))
 
@@ -149,16 +156,20 @@ def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) 
     name = BINARY[op]
 
     def apply(left: Any, right: Any) -> Any:
-        if name == "mul" and class_of(right) is str and (is_tensor(left) or held.is_scalar(left)):
+        if name == "mul" and class_of(right) is str and _is_count(m, left, "__mul__"):
             left, right = right, left
-        if name == "mul" and class_of(left) is str and (is_tensor(right) or held.is_scalar(right)):
+        if name == "mul" and class_of(left) is str and _is_count(m, right, "__rmul__"):
             return _both(m, left, m.operation(lambda: numbers.index(m, right)), apply)
         if arrays.meet(m, left, right, in_place):
             return m.operation(lambda: arrays.operate(m, name, left, right, in_place, apply))
         if all(_is_plain(x, own) or isinstance(x, type) for x, own in ((left, name), (right, f"r{name}"))):
             found = constants.compute(m, getattr(operator, f"__{name}__"), (left, right), {})
             return strings.grown(m, found) if name == "add" and type(found) is str else found
+        if any(map(held.is_numpy, (left, right))) and range in map(class_of, (left, right)):
+            return _pinned(m, name, left, right)
         if is_tensor(left) or is_tensor(right):
+            if any(issubclass(class_of(x), np.complex64) for x in (left, right)):
+                raise Refusal("a tensor meets an `np.complex64`, of which PyTorch drops a part", "use `complex(x)`")
             left, right = held.as_scalar_argument(m, left), held.as_scalar_argument(m, right)
         left, right = _number(m, left, name), _number(m, right, f"r{name}")
         if is_number(left) and is_number(right) and name != "matmul":

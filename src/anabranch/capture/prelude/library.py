@@ -202,6 +202,16 @@ def _methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return lambda x: getattr(x, name)(*args, **kwargs)
 
 
+def arguments_of(getter: Any) -> tuple[Any, ...]:
+    return getter.__reduce__()[1]
+
+
+@replaces(operator.itemgetter.__call__, operator.attrgetter.__call__)
+def _call_getter(getter: Any, x: Any) -> Any:
+    """For one from outside the call."""
+    return type(getter)(*intrinsics.answer_of(arguments_of, getter))(x)
+
+
 class _Compared:
     def __init__(self, obj: Any, compare: Any) -> None:
         self.obj, self.compare = obj, compare

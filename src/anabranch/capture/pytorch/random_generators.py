@@ -11,7 +11,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.builtins import numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin
-from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import Entity, class_of
 from anabranch.guards import Predicate
 from anabranch.ir import DType, TensorType, Value, ops
@@ -31,16 +31,20 @@ class RandomGenerator(Entity):
     stands_for = torch.Generator
 
 
+def _can_be_held(generator: Any) -> bool:
+    is_own = type(generator) is torch.Generator and generator is not torch.default_generator
+    return is_own and generator.device.type == "cpu"
+
+
 def has_state_in_graph(m: Machine, generator: Any) -> bool:
-    """One from outside is a constant of its draws, until an argument turns out to be another generator each time."""
+    """One from outside is a constant of its draws, until it is seeded or turns out to be another one each time."""
     if type(generator) is not torch.Generator:
         return type(generator) is RandomGenerator
     outside, source = m.outside, m.outside.source(generator)
     others = [x for x, *_ in outside.sources.values() if type(x) is torch.Generator]
     for other in (x for x in (*others, torch.default_generator) if x is not generator):
         outside.tell_apart(generator, other)
-    varies = source.argument and source.label in m.plan.varying
-    if not varies or generator.device.type != "cpu" or generator is torch.default_generator:
+    if source.label not in m.plan.varying or not _can_be_held(generator):
         outside.guard(source, Predicate.IS, generator, "has another value")
         return False
     outside.guard(source.attribute("device"), Predicate.EQUALS, generator.device)
@@ -62,6 +66,9 @@ def _seeded_state(seed: int) -> list[torch.Tensor]:
 @builtin(torch.Generator.manual_seed)
 def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     if not has_state_in_graph(m, generator := m.concrete(generator)):
+        if _can_be_held(generator):
+            m.plan.varying.add(m.outside.source(generator).label)
+            raise Restart
         return DECLINED
     if (kind := class_of(m.concrete(seed))) is not int:
         m.throw(RuntimeError, f"manual_seed expected a long, but got {kind.__name__}")

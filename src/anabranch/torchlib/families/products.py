@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -213,28 +212,49 @@ def einsum(equation: str, *operands: Any) -> Value:
         target = "..." + "".join(sorted(label for label in used if isinstance(label, str) and used.count(label) == 1))
     output = _labels(target, max((label for label in used if isinstance(label, int)), default=0))
     require(len(set(output)) == len(output) and set(output) <= set(used), "einsum(): invalid output subscripts")
-    if len(labelled) > 1 and all(sum(label in labels for _, labels in labelled) == 1 for label in {*used} - {*output}):
-        return functools.reduce(operator.mul, [_aligned(*_only(each, set(output)), output) for each in labelled])
-    result = labelled[0]
-    for place in range(1, len(labelled)):
-        result = _contract(
-            result, labelled[place], {*output, *(each for _, later in labelled[place + 1 :] for each in later)}
-        )
-    if len(labelled) == 1 and len(set(used)) < len(used) and set(output) == set(used):  # A diagonal, which is a view.
-        return ops.gather_view(tensors[0], _arranged(*_only((views.places_of(tensors[0]), used), set(output)), output))
-    x = _arranged(*_only(result, set(output)), output)
-    if len(labelled) == 2 and not set(labelled[0][1]).intersection(labelled[1][1]) <= set(output):
-        return _as_product(x, labelled[0][1], labelled[1][1], output)
-    return x if storage.root(x) is storage.root(tensors[0]) else storage.copy(x)
+    result, order = labelled[0], [*output, *sorted({*used} - {*output}, key=str)]
+    for place in range(1, len(labelled) - 1):  # From left to right, as in eager without `opt_einsum`.
+        later = {*output, *(label for _, labels in labelled[place + 1 :] for label in labels)}
+        kept = [label for label in order if label in later and label in (*result[1], *labelled[place][1])]
+        result = _of_pair(result, labelled[place], kept, order), kept
+    return _of_pair(result, labelled[-1], output, order) if len(labelled) > 1 else _of_one(result, output)
 
 
-def _as_product(x: Value, left: Any, right: Any, output: Any) -> Value:
-    """Eager's `einsum` permutes a batched product. It swaps the factors if that puts their longer axes in order."""
+def _of_one(operand: Labelled, output: list[Hashable]) -> Value:
+    given, labels = operand
+    if len(set(labels)) < len(labels) and set(output) == set(labels):  # A diagonal, which is a view.
+        return ops.gather_view(given, _arranged(*_only((views.places_of(given), labels), set(output)), output))
+    x = _arranged(*_only(operand, set(output)), output)
+    return x if storage.root(x) is storage.root(given) else storage.copy(x)
+
+
+def _reduced(operand: Labelled, output: list[Hashable], order: list[Hashable]) -> Value:
+    """Eager puts the axes in order before it sums, which decides the strides of the sum."""
+    x, labels = _only(operand, set(operand[1]))
+    ordered = [label for label in order if label in labels]
+    return _aligned(*_only((_arranged(x, labels, ordered), ordered), set(output)), output)
+
+
+def _of_pair(left: Labelled, right: Labelled, output: list[Hashable], order: list[Hashable]) -> Value:
+    """`order` has all labels of the equation, with those of its result first."""
+    inner = set(left[1]).intersection(right[1]) - set(output)
+    if not inner:
+        return _reduced(left, output, order) * _reduced(right, output, order)
+    x = _arranged(*_only(_contract(left, right, set(output)), set(output)), output)
+    last = [label for label in order if label not in inner and not (label in left[1] and label in right[1])]
+    return _as_product(x, left[1], right[1], output, may_swap=bool(last) and last[-1] in output)
+
+
+def _as_product(x: Value, left: Any, right: Any, output: Any, may_swap: bool) -> Value:
+    """Eager's `einsum` permutes a batched product. It swaps the factors if that puts their longer axes in order.
+
+    It counts an axis that neither factor has, or has any longer, among the columns.
+    """
     batch, rows, columns = (
         [axis for axis, label in enumerate(output) if (label in left, label in right) == sides]
         for sides in ((True, True), (True, False), (False, True))
     )
-    swaps: Any = bool(rows and columns) and columns[-1] < rows[-1]
+    swaps: Any = may_swap and bool(rows and columns) and columns[-1] < rows[-1]
     for axis in rows if swaps else ():
         swaps &= axis > columns[-1] or same(x.size(axis), 1)
     return b.either(
