@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import datetime
 import functools
+import json
 import pathlib
 import types
 
@@ -99,3 +100,22 @@ def test_empty_rows_do_not_pass_for_ints():
     assert compiled(1).tolist() == [[1]] * 3
     with pytest.raises(ab.CaptureError, match="rows are empty"):
         compiled(0)
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_json_of_run_time_numbers(backend):
+    def f(x):
+        lines = []
+        for step in range(len(x)):
+            record = {"step": step, "loss": x[step].item(), "name": f"é{step}", "none": None}
+            if x[step] > 1:
+                record["large"] = True
+            lines.append(json.dumps(record, sort_keys=True, indent=1) + "\n")
+            record["step"] = -1
+        return lines, json.dumps(x.tolist())
+
+    compiled = ab.jit(f, backend=backend)
+    for x in (torch.tensor([0.1, 2.0]), torch.tensor([float("nan"), 3.0, float("inf")])):
+        assert compiled(x) == f(x)
+    with pytest.raises(ab.CaptureError, match="JSON lacks"):
+        ab.jit(lambda x: json.dumps({"loss": x}), backend=backend)(x)

@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import json
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -103,7 +104,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Formatted:
-    """`f"{value!conversion:spec}"`, where the conversion is "", "s", "r", "a", or "j" to join a list of strings."""
+    """`f"{value!conversion:spec}"`, where the conversion is "", "s", "r", "a", or "j" to join a list of strings.
+
+    "json" is `json.dumps` of a pair: the value and its options. It is never saved.
+    """
 
     value: Pattern
     conversion: str = ""
@@ -124,6 +128,7 @@ BASES: dict[str, type] = {
 }
 _ALL_BASES = BASES | ndarrays.BASES
 CONVERSIONS = {"": lambda value: value, "s": str, "r": repr, "a": ascii, "j": "".join}
+CONVERSIONS["json"] = lambda pair: json.dumps(pair[0], **dict(pair[1]))
 
 
 @dataclass(frozen=True)
