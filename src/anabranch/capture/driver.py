@@ -284,6 +284,8 @@ def _relax(m: Machine, plan: Plan) -> bool:
         pass
     elif m.wants_constants and not plan.portable and pinning.mark_all(m):
         plan.unroll = False
+    elif m.gets_strings and not plan.fixes_strings:
+        plan.fixes_strings = True
     else:
         return m.outside.meets_numpy and _relax_numpy(plan)
     return True

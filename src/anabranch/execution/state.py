@@ -47,6 +47,7 @@ class Writer:
         self.writes, self.objects = writes, objects
         self.known: dict[Any, Any] = {patterns.Fetched: objects, **known}
         self.written: dict[int, Any] = {}  # The last value written, by the position of the slot.
+        self.stored: dict[int, Any] = {}  # The results of all early commits.
         self.appended: dict[int, list[int]] = {}  # Where those items went.
         self.held: list[tuple[Any, Any]] = []  # Each with the real object.
         self.lists: dict[int, list[Any]] = {}  # What the run takes the lists that it reads to hold.
@@ -64,10 +65,16 @@ class Writer:
             return places
         return sorted(places, key=lambda place: 0 if (at := self.writes[place].order) is None else results[at])
 
-    def commit(self, stored: Mapping[int, Any]) -> None:
-        """An early commit: write the slots whose results are all among these."""
-        needs = enumerate(write.results for write in self.writes)
-        ready = (place for place, wanted in needs if wanted is not None and all(at in stored for at in wanted))
+    def _is_due(self, place: int, news: Mapping[int, Any]) -> bool:
+        """A write in place renews the result for one tensor alone, and the slot's others are as they were."""
+        if (wanted := self.writes[place].results) is None:
+            return False
+        return all(at in news for at in wanted) or (any(at in news for at in wanted) and self._has_early_copy(place))
+
+    def commit(self, news: Mapping[int, Any]) -> None:
+        """An early commit, of the results that have been stored since the last one."""
+        stored = self.stored = {**self.stored, **news}
+        ready = [place for place in range(len(self.writes)) if self._is_due(place, news)]
         for place in self._in_order(ready, stored):
             write, made = self.writes[place], dict(self.known)
             if write.kept is not None and stored[write.kept]:

@@ -235,7 +235,7 @@ class Call:
         def flatten(result: Any) -> list[Any]:
             found: list[Any] = [None] * len(results)
             try:
-                match(_shareable(result), found)
+                match(ndarrays.shareable(result), found)
             except matching.Mismatch:
                 raise CaptureError(message) from None
             return _own(found)
@@ -264,10 +264,3 @@ def _parted(x: Value, bases: Sequence[Value]) -> Value:
         return [ops.list_append(items, _parted(ops.list_get(x, position), bases))]
 
     return structure.count_up(ops.list_len(x), [ops.list_new(item=x.type.item)], add)[0]
-
-
-def _shareable(result: Any) -> Any:
-    if isinstance(result, (tuple, list)):
-        items = list(map(_shareable, result))
-        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
-    return result.copy() if type(result) is np.ndarray and not ndarrays.can_share(result) else result

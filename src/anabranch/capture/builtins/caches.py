@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anabranch.capture.builtins import python_calls, registry
-from anabranch.capture.flow import abstract
+from anabranch.capture.builtins.python_results import Result
 from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_tensor
@@ -52,7 +52,7 @@ def _entry(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 
 
 def _real(m: Machine, value: Any) -> Any:
-    value = m.concrete(value)
+    value = m.identities.as_given(m.concrete(value))
     given = m.outside.by_value.get(value) if is_tensor(value) else None
     if given is not None and isinstance(given.example, torch.Tensor) and not m.plan.portable:
         return m.identities.fix(value)
@@ -213,7 +213,7 @@ def _miss(m: Machine, function: Any, key: Any, args: tuple[Any, ...], kwargs: di
     if trial is None or not all(map(_is_plain, p.walk(trial.signature.result))):
         raise python_calls.ResultUnknown(name)
     example = p.build(trial.signature.result, [python_calls.example_of(m, x) for x in trial.module.main.results])
-    marked.result = abstract.Unifier(0)(marked.result, python_calls.shape_of(example))
+    marked.note(Result([example]))
     return calls.call(m, prelude.ask, (marked, *args), kwargs)
 
 

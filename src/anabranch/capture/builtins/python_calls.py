@@ -13,21 +13,22 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from anabranch import torchlib
 from anabranch.capture.builtins import dicts
+from anabranch.capture.builtins.python_results import Forms, Result
 from anabranch.capture.builtins.registry import builtin, inspects
 from anabranch.capture.flow import abstract, failures, packing
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import ITEMS, ORDER, Order, class_of
 from anabranch.capture.pytorch import autograd, functions, hooks, tensors  # noqa: F401
 from anabranch.capture.pytorch.weights import PythonCall, hidden_leaves
-from anabranch.capture.world import patterns
+from anabranch.capture.world import patterns, texts
 from anabranch.errors import CaptureError, Error
 from anabranch.ir import DType, Value, ops, sizes, types
 from anabranch.ir.explaining import explain
-from anabranch.ir.interface import matching
+from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
 from anabranch.ir.interface.nested import mapped
 from anabranch.ir.ops.effects import Loans
@@ -53,24 +54,6 @@ class ResultUnknown(BaseException):
     """The graph needs the type of a result, and the function has never been called."""
 
 
-def shape_of(value: Any) -> abstract.AbstractValue:
-    if isinstance(value, torch.Tensor):
-        return abstract.Leaf(types.erase(torchlib.type_of(value)))
-    if type_ := abstract.number_type(value):
-        return abstract.Leaf(type_)
-    if isinstance(value, tuple):
-        return abstract.Parts(class_of(value), tuple(map(shape_of, value)))
-    if type(value) is list:
-        contents = abstract.Many(abstract.Unifier().item(*map(shape_of, value)))
-        return abstract.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
-    if type(value) is dict:
-        keys = (ORDER, *((key,) for key in value))
-        return abstract.Parts(
-            (dict, None, keys), (abstract.Same(Order(tuple(value))), *map(shape_of, value.values())), {}, keys
-        )
-    return abstract.Same(value)
-
-
 def _is_plain(x: torch.Tensor) -> bool:
     is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized or x.is_meta or x.is_neg())
     return is_dense and type(x) in (torch.Tensor, torch.nn.Parameter) and not private.active_tool()
@@ -81,33 +64,36 @@ class Marked:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, getattr(function, "__qualname__", type(function).__name__)
-        self.result: abstract.AbstractValue = None
+        self.results, self.exact_results = Forms(any_string=True), Forms(any_string=False)
         self.writes = False  # To a tensor among its arguments.
         self.weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Other leaves that its results depend on, by id.
         self.has_recorded = False  # Whether it has run with gradients, as it must to show those.
         self.revision = 0
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.observed_call(args, kwargs).value
+
+    def observed_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Result:
         given = list(values_in((args, kwargs), torch.Tensor))
         versions = list(map(private.version, given))
         # A write through `.data` or NumPy leaves the version alone.
         before = [(x, x.detach().clone()) for x in given if not self.writes and _is_plain(x)]
-        result = self.function(*args, **kwargs)
-        shape = (
-            abstract.Unifier(0)(self.result, shape_of(result))
-            if len(abstract.alternatives(self.result)) < 16
-            else self.result
-        )
+        result = Result([self.function(*args, **kwargs)])
+        self.note(result)
         writes = self.writes or versions != list(map(private.version, given))
         writes = writes or any(x.shape != old.shape or changed_elements(old, x).any() for x, old in before)
-        self.revision += abstract.outline(shape) != abstract.outline(self.result) or writes != self.writes
-        self.result, self.writes = shape, writes
+        self.revision += writes != self.writes
+        self.writes = writes
         self.has_recorded |= torch.is_grad_enabled()
-        if leaves := hidden_leaves(values_in(result, torch.Tensor), given):
+        if leaves := hidden_leaves(values_in(result.leaves, torch.Tensor), given):
             self.weights = {
                 id(x): weakref.ref(x) for each in (*self.weights.values(), *leaves) if (x := each()) is not None
             }
         return result
+
+    def note(self, result: Result) -> None:
+        self.results.add(result)
+        self.exact_results.add(result)
 
     def living_weights(self) -> list[torch.Tensor]:
         """A leaf that a call made for itself goes with that call's result."""
@@ -207,7 +193,7 @@ def _runner(
         before, wrote_before = observer and observer(), marked.writes
         try:
             with torch.set_grad_enabled(weights is not None):
-                result = marked.call(*args, **kwargs)
+                result = marked.observed_call(args, kwargs)
         except Exception as error:
             if not isinstance(error, awaited):
                 raise
@@ -215,25 +201,29 @@ def _runner(
                 f"`{marked.name}` raised {type(error).__name__}, which the compiled code around it cannot handle\n"
                 "hint: move the `try` or `with` into the function that `ab.eager` marks"
             ) from error
-        if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
-            raise Error(
-                f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
-            )
         found: list[Any] = [None] * len(leaves)
+        shared = ndarrays.shareable(result.value)
         try:
             if marked.writes and not written and not wrote_before:
                 raise matching.Mismatch("is fine, but it wrote to an argument")
             if match:
-                match(result, found)
+                match(shared, found)
         except matching.Mismatch as mismatch:
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
+        if (observer and not matching.same(before, observer())) or any(len(x) != count for x, count in lengths):
+            raise Error(
+                f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
+            )
         contents = [row[place] for place in written]
         lent = [(place, x) for place, x in enumerate(row) if isinstance(x, torch.Tensor)]
         results = enumerate(found, len(given) + len(weights or ()))
         lent += [(place, x) for place, value in results for x in values_in(value, torch.Tensor)]
-        storages = [_Storage.of(place, x, place in real) for place, x in lent if is_watched and x.numel()]
+        pairs = zip(values_in(shared, np.ndarray), values_in(result.value, np.ndarray), strict=True)
+        arrays = [*((x, x) for x in values_in(result.leaves, np.ndarray)), *pairs] if is_watched else []
+        owners = {stand_in.ctypes.data: _owner_of(array) for stand_in, array in arrays}
+        storages = [_Storage.of(place, x, place in real, owners) for place, x in lent if is_watched and x.numel()]
         return [*mapped(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
 
     outer = {id(part.value) for part in p.walk(call) if isinstance(part, p.Const)}
@@ -245,12 +235,22 @@ class _Storage(NamedTuple):
 
     place: int
     address: int
-    reference: weakref.ref[torch.UntypedStorage]
+    reference: weakref.ref[Any]
     is_real: bool  # It is the caller's, so later writes show in it.
 
     @classmethod
-    def of(cls, place: int, x: torch.Tensor, is_real: bool) -> _Storage:
-        return cls(place, x.untyped_storage().data_ptr(), weakref.ref(x.untyped_storage()), is_real)
+    def of(cls, place: int, x: torch.Tensor, is_real: bool, owners: dict[int, Any]) -> _Storage:
+        """`owners` has what holds the memory of each NumPy array among the results, by the address of its tensor."""
+        owner = owners.get(x.data_ptr(), x)
+        if isinstance(owner, np.ndarray):
+            return cls(place, owner.ctypes.data, weakref.ref(owner), is_real)
+        return cls(place, owner.untyped_storage().data_ptr(), weakref.ref(owner.untyped_storage()), is_real)
+
+
+def _owner_of(array: np.ndarray) -> Any:
+    if isinstance(array.base, np.ndarray):
+        return _owner_of(array.base)
+    return array.base if isinstance(array.base, torch.Tensor) else array
 
 
 def _require_unshared(marked: Marked, loans: Loans, storages: list[_Storage], has_history: bool) -> None:
@@ -288,7 +288,8 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     records = autograd.records(m)
     if records and not (marked.has_recorded or discarded or m.plan.portable):
         raise ResultUnknown(marked.name)
-    if marked.result is None and not discarded:
+    seen = marked.exact_results if m.plan.fixes_strings else marked.results
+    if seen.shape is None and not discarded:
         if not m.plan.portable:
             raise ResultUnknown(marked.name)
         try:
@@ -297,9 +298,11 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
                 marked.call(*given, **named)
         except Exception as error:
             raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
-    shape = None if discarded else marked.result
+    shape = None if discarded else seen.shape
     if not discarded:
         m.heap.read(marked, "revision")
+        m.heap.read(seen, "revision")
+        m.gets_strings |= any(getattr(part, "kind", None) == texts.ANY_STRING.kind for part in abstract.walk(shape))
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
     contents: list[Any] = [types.loosen(leaves[place].type) for place in written]
     results = (*packing.leaf_types(shape, True), *contents, *(replace(each, dtype=DType.bool) for each in contents))
@@ -318,4 +321,6 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     m.work += 1
     for number, place in enumerate(written, len(found) - 2 * len(written)):
         ops.write(leaves[place], found[number], found[number + len(written)], tracked=records, masked=True)
-    return None if shape is None else packing.realise(m.heap, packing.fill(shape, iter(found), True))
+    if shape is None:
+        return None
+    return packing.realise(m.heap, packing.fill(shape, iter(found), True), copied=seen.is_kept)

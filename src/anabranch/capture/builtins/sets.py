@@ -182,5 +182,5 @@ def _contains(m: Machine, owner: Any, value: Any) -> Any:
     for member in members if not m.outside.is_fixed(value) else ():
         m.outside.identify(member)
     key, keys = dicts.hashable(m, value), {m.identities.canonical(member) for member in members}
-    m.identities.look_up(key, keys)
+    m.identities.look_up(key := m.identities.as_entered(key, keys), keys)
     return key in keys or (type(key) is Address and not m.heap.is_fresh(owner) and int(key) in keys)

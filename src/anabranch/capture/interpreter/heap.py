@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 Slot = tuple[int, Any]  # The id of an object, and a key.
 SERIAL = Marker("serial")  # The key of an object's number. See `copies.py`.
 PROXIED = "a dict is changed, and a `MappingProxyType` shows it"
+_HOLDERS = "a list of run-time length, a recursive call or an `ab.eager` function"
 _ONE_NAME = "read and change it under one name"
 _NEVER_POOLED = (Entity, OpenTuple, BaseException, type, property, functools.partial, torch.nn.Module)
 
@@ -207,7 +208,7 @@ class Heap:
         if identity in self.frozen:
             raise Refusal(self.frozen[identity], _ONE_NAME)
         if COPIED in self.fields[identity]:
-            cause = f"a `{type(owner).__name__}` changes while a list of run-time length, or a recursive call, holds it"
+            cause = f"a `{type(owner).__name__}` changes while {_HOLDERS} holds it"
             self.forbid((identity, COPIED), owner, cause, "make a new object instead of changing this one")
         self.put((identity, key), value)
         if outside or (self.watching and type(owner) is not Frame):

@@ -86,6 +86,7 @@ class Machine(Paths):
         self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
         self.growing_tuples: set[Site] = set()
         self.grows_strings = False
+        self.gets_strings = False  # From an `ab.eager` function.
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.training = Records()

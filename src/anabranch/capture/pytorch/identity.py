@@ -281,6 +281,8 @@ class Identities:
             return tuple(map(self.real_key, key)) if tensors_in(key) else key
         if not (found := tensors_in(key)) or isinstance(key, tuple):
             return key
+        if is_tensor(key):
+            key = found[0] = self.as_given(key)
         if self._may_be_another(found[0]):
             raise Refusal("which tensor this key of an outside dict is, is known only at run time", "use another key")
         return key if self._input(found[0]) is None else int(key) if type(key) is Address else self.fix(key)

@@ -44,7 +44,8 @@ def _rehearse(m: Machine, marked: python_calls.Marked, args: Any, kwargs: dict[s
             trial.call(*given, **named)
     except (RuntimeError, torch.jit.Error) as error:
         raise Refusal("the result of this TorchScript is not known, since it fails on tensors of ones") from error
-    marked.result, marked.writes, marked.has_recorded = trial.result, trial.writes, True
+    marked.results, marked.exact_results = trial.results, trial.exact_results
+    marked.writes, marked.has_recorded = trial.writes, True
     weights = () if module is None else module.parameters()
     marked.weights = {id(x): weakref.ref(x) for x in weights}
 
@@ -52,7 +53,7 @@ def _rehearse(m: Machine, marked: python_calls.Marked, args: Any, kwargs: dict[s
 def as_python(m: Machine, compiled: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call it when the graph runs, as a function marked with `ab.eager` is."""
     m.outside.identify(compiled)
-    if (marked := python_calls.marked_for(compiled)).result is None:
+    if (marked := python_calls.marked_for(compiled)).results.shape is None:
         _rehearse(m, marked, args, kwargs)
     return calls.call(m, python_calls.eager(compiled), args, kwargs)
 

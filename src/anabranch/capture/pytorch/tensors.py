@@ -236,12 +236,12 @@ def python_class(m: Machine, value: Any) -> type:
     """`type(value)`, which for a tensor may be `Parameter`."""
     if type(value) is OpenTuple:
         return tuple
-    found = m.outside.by_value.get(value) if type(value) is Value else None
+    found = m.outside.by_value.get(m.identities.as_given(value)) if type(value) is Value else None
     if is_tensor(value) and variables.is_parameter(m, value):
         return torch.nn.Parameter
     if found is None or not isinstance(found.example, torch.Tensor):
         return class_of(value)
-    if value not in m.outside.optional and not m.plan.portable:
+    if found.value not in m.outside.optional and not m.plan.portable:
         m.outside.guard_class(found.source, type(found.example))
     return type(found.example)
 
@@ -262,7 +262,7 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
         return m.operation(lambda: (variables.is_leaf if name == "is_leaf" else variables.gradient_function)(m, x))
     if name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
         raise Refusal(f"`Tensor.{name}` is not part of a graph", "use `torch.autograd.grad`, or do this outside")
-    given, found = m.outside.by_value.get(x), attributes.lookup(m, torch.Tensor, name)
+    given, found = m.outside.by_value.get(m.identities.as_given(x)), attributes.lookup(m, torch.Tensor, name)
     given = given if given is not None and isinstance(given.example, torch.Tensor) else None
     if found is not MISSING and (given is None or name not in vars(given.example)):
         if callable(found) or isinstance(found, (Closure, classmethod)):

@@ -11,7 +11,7 @@ from anabranch.capture.interpreter.values import Text
 from anabranch.ir import INT, ListType
 from anabranch.ir.interface.patterns import SPELT
 
-_ANY_STRING = abstract.Parts((Text, SPELT), (abstract.Leaf(ListType(INT)),))
+ANY_STRING = abstract.Parts((Text, SPELT), (abstract.Leaf(ListType(INT)),))
 
 
 def _is_formatted(shape: AbstractValue) -> bool:
@@ -30,7 +30,7 @@ def readable(shape: AbstractValue) -> AbstractValue:
     if not any(map(_is_formatted, abstract.walk(shape))):
         return shape
     options = abstract.alternatives(shape)
-    return Unifier(len(options))(*map(inside, options), _ANY_STRING if any(map(_is_formatted, options)) else None)
+    return Unifier(len(options))(*map(inside, options), ANY_STRING if any(map(_is_formatted, options)) else None)
 
 
 def as_read(value: AbstractValue) -> AbstractValue:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import Any
 
@@ -25,6 +26,18 @@ def can_share(value: Any) -> bool:
         return fits(value)
     has_strides = all(stride >= 0 and stride % value.itemsize == 0 for stride in value.strides)
     return has_strides and value.flags.writeable and value.flags.aligned
+
+
+def shareable(value: Any) -> Any:
+    """With copies of the arrays in it that a tensor cannot stand for."""
+    if type(value) is dict:
+        return {key: shareable(item) for key, item in value.items()}
+    if not isinstance(value, (tuple, list)):
+        return value.copy() if type(value) is np.ndarray and fits(value) and not can_share(value) else value
+    items = list(map(shareable, value))
+    if all(map(operator.is_, items, value)):
+        return value
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
 def to_tensor(value: Any) -> Any:
