@@ -373,3 +373,13 @@ def test_getters_from_outside():
 def test_a_string_times_an_object_with_an_index():
     twice = type("Twice", (), {"__index__": lambda self: 2})()
     assert ab.jit(lambda: ("a" * twice, twice * "b"))() == ("aa", "bb")
+
+
+def test_sorted_items_whose_values_cannot_be_compared():
+    def f(rows, labels):
+        groups = collections.defaultdict(list)
+        for row, label in zip(rows, labels, strict=True):
+            groups[label.item()].append(row)
+        return [(label, torch.stack(group).sum().item()) for label, group in sorted(groups.items())]
+
+    assert ab.jit(f, backend="torch")(torch.arange(3.0), torch.tensor([1, 0, 1])) == [(0, 1.0), (1, 2.0)]

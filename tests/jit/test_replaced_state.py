@@ -4,6 +4,7 @@ import collections
 import copy
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -93,3 +94,33 @@ def test_the_caller_may_give_it_another_name_later():
     assert not compiled(torch.ones(2)) and not compiled(torch.ones(2))
     state.other = state.kept
     assert compiled(torch.ones(2))
+
+
+def test_a_sorted_list_of_scores_and_names():
+    state = types.SimpleNamespace()
+
+    def f(score):
+        if not hasattr(state, "best"):
+            state.best, state.count = [], 0
+        state.count += 1
+        state.best.append((score, f"run{state.count}"))
+        state.best.sort()
+
+    compiled = ab.jit(f, backend="torch")
+    for score in (3.0, 1.0, 2.0):
+        compiled(score)
+    assert state.best == [(1.0, "run2"), (2.0, "run3"), (3.0, "run1")]
+
+
+def test_an_array_that_the_first_call_makes():
+    state = types.SimpleNamespace(total=None)
+
+    def f(a):
+        if state.total is None:
+            state.total = np.zeros(2)
+        state.total += a
+
+    compiled = ab.jit(f, backend="torch")
+    for _ in range(3):
+        compiled(np.arange(2.0))
+    assert state.total.tolist() == [0, 3]

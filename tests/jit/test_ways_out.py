@@ -328,7 +328,7 @@ def test_a_write_through_data_in_an_eager_function_is_not_lost():
         double(x)
         return before, x + 1
 
-    with pytest.raises(ab.Error, match="changed a value"):
+    with pytest.raises(ab.Error, match="wrote to an argument"):
         ab.jit(program, backend="torch")(torch.ones(2))
 
 

@@ -13,13 +13,14 @@ import torch
 
 from anabranch import faults
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import copying, json_text, objects, python_calls  # noqa: F401
+from anabranch.capture.builtins import copying, json_text, objects  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine
 from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, Restart, TooMuchWork
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
+from anabranch.capture.python import calls as python_calls  # noqa: F401
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,
@@ -263,7 +264,7 @@ def _attempt(m: Machine, target: Any, args: Sequence[Any], kwargs: dict[str, Any
 def _relax(m: Machine, plan: Plan) -> bool:
     """After a refusal, make more of the program known at capture time. False if nothing is left to try."""
     lists = [found for found in m.outside.inputs if found.value.is_list and found.source.argument]
-    if m.sets_data and not plan.overwrites_data:
+    if plan.sets_data and not plan.overwrites_data:
         plan.overwrites_data = True
     elif lists and not plan.static_lists:
         plan.static_lists = True

@@ -30,6 +30,9 @@ class Entry:
         """A call that has passed the guards, and that the fast path has not taken."""
         raise NotImplementedError
 
+    def new_writer(self, inputs: Sequence[Any], objects: Sequence[Any], known: Mapping[int, Any]) -> Writer:
+        return Writer(self.writes, inputs, objects, known)
+
     def run(
         self, execute: Callable[..., Any], inputs: Sequence[Any], objects: Sequence[Any], known: Mapping[int, Any]
     ) -> Any:
@@ -38,7 +41,7 @@ class Entry:
         for flag in flags:
             if not isinstance(inputs[flag.input], np.ndarray):
                 inputs[flag.input].requires_grad_(flag.during)
-        writer = Writer(self.writes, inputs, objects, known) if self.writes or known else None
+        writer = self.new_writer(inputs, objects, known) if self.writes or known else None
         results = execute(inputs, writer and writer.commit)
         for flag in flags:
             if flag.result is not None and not isinstance(inputs[flag.input], np.ndarray):

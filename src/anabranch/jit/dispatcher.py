@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
 from anabranch import backends, forks
 from anabranch.capture import Plan, capture_call
-from anabranch.capture.builtins.python_calls import ResultUnknown
 from anabranch.capture.interpreter.signals import TooMuchWork
 from anabranch.capture.plan import GRADIENT_CHANGED
+from anabranch.capture.python.marked import ResultUnknown
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import JitEntry
@@ -104,10 +105,9 @@ class Dispatcher:
             warnings.warn(f"`{name}` has been captured {WARN_AT} times; this time {reason}", stacklevel=4)
         return entry
 
-    def _plan(self, static_lists: bool = False) -> Plan:
+    def _plan(self) -> Plan:
         return Plan(
             varying=self.varying,
-            static_lists=static_lists,
             defers=not self.fallback,  # Only before the graph runs can Python take over.
             fixes_gradients=not self.gradients_vary,
             fixes_optimiser_state=self.captures < FIXED_CAPTURES,
@@ -132,12 +132,12 @@ class Dispatcher:
         try:
             return JitEntry(captured, self.backend, self.call, plan.tracks_gradients)
         except CaptureError:
-            # Writes through the tensors of a list argument are beyond a list of run-time length.
-            if not any(param.is_list for param in captured.module.main.params):
+            # Writes through the tensors of a list argument are beyond a list of run-time length, and so are those to a
+            # weight that has been given other memory.
+            has_lists = any(param.is_list for param in captured.module.main.params)
+            if not (has_lists or plan.sets_data):
                 raise
+            plan = dataclasses.replace(self._plan(), static_lists=has_lists, overwrites_data=plan.sets_data)
             return JitEntry(
-                capture_call(self.target, args, kwargs, self._plan(static_lists=True)),
-                self.backend,
-                self.call,
-                plan.tracks_gradients,
+                capture_call(self.target, args, kwargs, plan), self.backend, self.call, plan.tracks_gradients
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ from anabranch.backends import bars
 from anabranch.backends.host import Commit
 from anabranch.backends.native.build import link
 from anabranch.capture import Captured
-from anabranch.capture.builtins.python_calls import CALL, Call
+from anabranch.capture.python.running import CALL, Call
 from anabranch.execution import Executable
 from anabranch.execution.entry import Entry
+from anabranch.execution.state import Writer
 from anabranch.guards import Checker, native, python
+from anabranch.ir.interface import ndarrays
 from anabranch.jit import histories, inference, late_reads, nested, turns  # noqa: F401
 from anabranch.torchlib import private
 
@@ -28,7 +30,7 @@ _STALE = object()
 
 def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return id(value), private.version(value)
+        return id(ndarrays.original(value)), private.version(value)
     if isinstance(value, (list, tuple)):
         return [_summary(item) for item in value]
     return value if isinstance(value, (int, float)) else id(value)
@@ -81,7 +83,7 @@ class JitEntry(Entry):
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        token = CALL.set(Call(inputs, lambda: self._observe(args, kwargs))) if self.calls_python else None
+        token = CALL.set(Call(inputs, lambda: self._observe(args, kwargs), [])) if self.calls_python else None
         execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
             if self._late_reads:
@@ -90,6 +92,12 @@ class JitEntry(Entry):
         finally:
             if token:
                 CALL.reset(token)
+
+    def new_writer(self, inputs: Sequence[Any], objects: Sequence[Any], known: Mapping[int, Any]) -> Writer:
+        writer = Writer(self.writes, inputs, objects, known)
+        if self.calls_python and (under_way := CALL.get()):
+            under_way.writers.append(writer)
+        return writer
 
     def _execute_with_bars(self, inputs: Sequence[Any], commit: Commit | None) -> Sequence[Any]:
         with bars.closing():

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from anabranch.capture.builtins.python_calls import ResultUnknown
+from anabranch.capture.python.marked import ResultUnknown
 from anabranch.errors import BackendError, CaptureError
 from anabranch.ir import Module, ops
 from anabranch.jit.dispatcher import WARN_AT, Dispatcher

@@ -75,6 +75,8 @@ _SCRIPTED = find("torch.jit._state:_jit_caching_layer", otherwise={})
 FX_CALL = find("torch.fx.graph_module:_WrappedCall.__call__")
 COLLATE_SCALARS = find("torch.utils.data._utils.collate:collate_numpy_scalar_fn")
 INITIALISE_LAZY = find("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters")
+PARSE_CONVERSION = find("torch._C._nn:_parse_to")  # Gives the device and the dtype for `Module.to`.
+MODULE_CONVERSION = "_apply"  # The method through which `to`, `float` and their like reach each module.
 MODULE_GLOBALS: dict[str, Any] = vars(torch.nn.modules.module)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

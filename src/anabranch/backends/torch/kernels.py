@@ -34,7 +34,9 @@ def _holds(holder: Any, value: Any) -> bool:
         return True
     if isinstance(holder, Tensor):
         return isinstance(value, Tensor) and private.share_storage(holder, value)
-    if not holder or (isinstance(value, list) and isinstance(holder[0], Tensor | int | float)):
+    if not isinstance(holder, list) or not holder:
+        return False
+    if isinstance(value, list) and isinstance(holder[0], Tensor | int | float):
         return False
     return any(_holds(item, value) for item in holder)
 

@@ -103,7 +103,7 @@ def _any_requires_grad(m: Machine, x: Value) -> Any:
     return structure.count_up(ops.list_len(x), [False], look)[0]
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     view = value.view()
@@ -114,13 +114,13 @@ def _read_only(value: Any) -> Any:
 def writes_to_an_array(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the call would, as with a positional `out` or with `copy=False`. It is tried on read-only views."""
     if isinstance(owner := getattr(function, "__self__", None), np.ndarray):
-        function = getattr(_read_only(owner), function.__name__)
+        function = getattr(read_only(owner), function.__name__)
     elif isinstance(function, np.ufunc) or not any(isinstance(x, np.ndarray) for x in (*args, *kwargs.values())):
         return False
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
-            function(*map(_read_only, args), **{key: _read_only(value) for key, value in kwargs.items()})
+            function(*map(read_only, args), **{key: read_only(value) for key, value in kwargs.items()})
         except Exception as error:  # The call itself raises any other error again.
             return isinstance(error, ValueError) and bool(_NOT_WRITABLE.search(str(error)))
     return False

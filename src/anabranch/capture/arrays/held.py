@@ -112,7 +112,7 @@ def require_constants_unchanged(m: Machine) -> None:
 def prefer(m: Machine, way: NumPy) -> None:
     """Start again in this way, unless it has failed before."""
     if m.plan.numpy is NumPy.MIXED and way not in m.plan.failed_numpy:
-        m.plan.numpy = way
+        m.plan.numpy, m.plan.has_stale_state = way, True  # The state so far has constants for arrays.
         raise Restart
 
 

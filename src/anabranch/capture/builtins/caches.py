@@ -20,13 +20,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anabranch.capture.builtins import python_calls, registry
-from anabranch.capture.builtins.python_results import Result
+from anabranch.capture.builtins import registry
 from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_tensor
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
+from anabranch.capture.python.calls import example_of
+from anabranch.capture.python.marked import ResultUnknown, marked_for
+from anabranch.capture.python.results import Result
+from anabranch.capture.python.running import CALL
 from anabranch.capture.world.outside import Source
 from anabranch.errors import CaptureError, raised_by
 from anabranch.guards import Predicate
@@ -151,7 +154,7 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
         return _fill_unless_cached(m, function, m.outside.call(_is_cached, table, key, label=label), given, named)
     if not (is_first or (is_certain and m.plan.portable)):
         if is_certain and not is_hit:
-            raise python_calls.ResultUnknown(name)
+            raise ResultUnknown(name)
         entry, predicate = m.outside.guards.constant(table).entry(key), Predicate.IS_NOT if is_hit else Predicate.IS
         m.outside.guards.add(entry, predicate, MISSING, label, "has entered or left its cache", at_entry=True)
         if not is_hit:
@@ -171,14 +174,14 @@ def _is_discarded(m: Machine) -> bool:
 
 def _is_cached(table: dict[Any, Any], key: Any) -> bool:
     """When a call begins. Midway the answer is always no, so that filling the cache counts as no change of an input."""
-    return python_calls.CALL.get() is None and key in table
+    return CALL.get() is None and key in table
 
 
 def _fill_unless_cached(m: Machine, function: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> None:
     """A call for its effect, such as a warning that is given once. One graph serves before and after."""
     if len(m.module.functions) > 1:  # A gradient, for one, may not call Python.
         m.plan.unfilled = calls.name_of(function)
-    marked, is_cached = python_calls.marked_for(function), m.outside.add_input(BOOL, source, False)
+    marked, is_cached = marked_for(function), m.outside.add_input(BOOL, source, False)
     m.fork(is_cached, lambda: None, lambda: calls.call(m, prelude.fill, (marked, *args), kwargs))
 
 
@@ -189,7 +192,7 @@ def _trial(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capt
     try:
         plan = Plan(on_trial=(function,))
         return capture_call(functools.partial(function.__wrapped__, *args, **kwargs), (), {}, plan)
-    except (CaptureError, python_calls.ResultUnknown):
+    except (CaptureError, ResultUnknown):
         return None
 
 
@@ -206,13 +209,13 @@ def _miss(m: Machine, function: Any, key: Any, args: tuple[Any, ...], kwargs: di
         memo = m.plan.memos.setdefault((function, key), types.SimpleNamespace(is_filled=False, value=None))
         return calls.call(m, prelude.once, (memo, function.__wrapped__, *args), kwargs)
     m.plan.unfilled = name
-    marked = python_calls.marked_for(function)
+    marked = marked_for(function)
     if is_pure:
         value = calls.call(m, function.__wrapped__, args, kwargs)
         return m.each(calls.call(m, prelude.fill, (marked, *args), kwargs), lambda _: value)
     if trial is None or not all(map(_is_plain, p.walk(trial.signature.result))):
-        raise python_calls.ResultUnknown(name)
-    example = p.build(trial.signature.result, [python_calls.example_of(m, x) for x in trial.module.main.results])
+        raise ResultUnknown(name)
+    example = p.build(trial.signature.result, [example_of(m, x) for x in trial.module.main.results])
     marked.note(Result([example]))
     return calls.call(m, prelude.ask, (marked, *args), kwargs)
 

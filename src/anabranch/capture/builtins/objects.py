@@ -71,9 +71,12 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
                 value.device != "cpu"
             )
         classes = torch.Tensor if classes is torch.autograd.Variable else classes
-        return issubclass(torch.Tensor, classes) or (
-            issubclass(torch.nn.Parameter, classes) and issubclass(tensors.python_class(m, value), classes)
-        )
+        if issubclass(torch.Tensor, classes) or not issubclass(torch.nn.Parameter, classes):
+            return issubclass(torch.Tensor, classes)
+        is_parameter = issubclass(tensors.python_class(m, value), classes)
+        if not (is_parameter or m.frame.code.is_internal):  # `Module.__setattr__` asks it of every value.
+            m.identities.assume_plain(value, None)
+        return is_parameter
     reflection.guard_subclass(m, class_of(value), classes)
     if isinstance(value, (Value, Record, Entity, tuple)) or m.heap.is_fresh(value):
         return issubclass(tensors.python_class(m, value), classes)

@@ -23,7 +23,7 @@ def is_own(value: Any) -> bool:
         return not _is_library(value.__globals__.get("__name__"))
     if type(value) is np.ufunc:
         return value.__name__.endswith("(vectorized)")  # From `np.frompyfunc`.
-    return isinstance(value, type) and not _is_library(value.__module__)
+    return isinstance(value, type) and not (_is_library(value.__module__) or value.__module__.startswith("anabranch."))
 
 
 def defines(value: Any, name: str) -> bool:

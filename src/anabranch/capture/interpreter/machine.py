@@ -77,7 +77,6 @@ class Machine(Paths):
         self.calls_python = False
         self.wants_constants = False  # Whether known sizes and numbers might have avoided a refusal.
         self.cached: dict[int, Any] = {}  # What functions under `lru_cache` gave, by id.
-        self.sets_data = False  # Whether `Plan.overwrites_data` could matter.
         self.resizes: set[Site] = set()  # Where a `resize_` or `.data =` is a guess, which the whole graph may refute.
         self.weight_caches: dict[int, tuple[Region, int]] = {}  # Where each `autocast` block began.
         self.taken_for_untracked: set[Value] = set()  # Said not to require grad, since the call is under `no_grad`.

@@ -6,7 +6,6 @@ Which parameters have a gradient may depend on the path that ran. Each is then h
 from __future__ import annotations
 
 import collections
-import copy
 import types
 import warnings
 from collections.abc import Callable
@@ -16,12 +15,13 @@ import torch
 from torch import nn
 
 from anabranch.capture.builtins.registry import replaces, unwraps
+from anabranch.capture.prelude import copying
 from anabranch.torchlib import private
 
 
-def as_written(function: Callable[..., Any], *args: Any) -> Any:
+def as_written(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that has a model, without the model."""
-    return function(*args)
+    return function(*args, **kwargs)
 
 
 def is_settled(value: Any) -> bool:
@@ -132,7 +132,7 @@ def step_in_parts(step: Callable[..., Any], optimiser: Any, closure: Any = None)
 
 def _step_some(step: Callable[..., Any], optimiser: Any, chosen: list[tuple[dict[str, Any], list[Any]]]) -> None:
     """A new entry joins the state when it is complete, so that the graph need not hold its earlier forms."""
-    part, state = copy.copy(optimiser), optimiser.state
+    part, state = copying.shallow(optimiser), optimiser.state
     part.param_groups = [{**group, "params": parameters} for group, parameters in chosen]
     part.state = collections.defaultdict(dict)
     part.state.update([(p, state[p]) for _, parameters in chosen for p in parameters if p in state])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from anabranch.capture import intrinsics
-from anabranch.capture.builtins.registry import replaces
+from anabranch.capture.builtins.registry import pure, replaces
+from anabranch.capture.prelude import optimisers
 from anabranch.torchlib import private
 
 _HOOKS = private.MODULE_GLOBALS
@@ -82,6 +84,31 @@ def _set_attribute(module: Any, name: str, value: Any) -> None:
         intrinsics.refuse("a global registration hook would see this attribute of a module being set")
     own.pop(name, None)
     table[name] = value
+
+
+def _is_converted(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Whether its tensors already have the device and the dtype that they would get."""
+    usual = [getattr(cls, private.MODULE_CONVERSION) for cls in (nn.Module, nn.RNNBase)]
+    if any(getattr(type(each), private.MODULE_CONVERSION) not in usual for each in module.modules()):
+        return False
+    pairs = [(x, convert(x)) for x in (*module.parameters(), *module.buffers())]
+    has_dtype = [x.dtype == y.dtype or not (x.is_floating_point() or x.is_complex()) for x, y in pairs]
+    return all(has_dtype) and all(x.device == y.device for x, y in pairs)
+
+
+def _conversion(name: str) -> None:
+    original = getattr(nn.Module, name)
+
+    @replaces(original)
+    def convert(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if "memory_format" not in kwargs and _is_converted(module, lambda x: getattr(x, name)(*args, **kwargs)):
+            return module
+        return optimisers.as_written(original, module, *args, **kwargs)
+
+
+for _name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16"):
+    _conversion(_name)
+pure(private.PARSE_CONVERSION)
 
 
 @replaces(torch.manual_seed, torch.seed, torch.set_rng_state, torch.get_rng_state)

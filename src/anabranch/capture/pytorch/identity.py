@@ -7,6 +7,7 @@ whole it is checked that no branch, loop, list or call can make them one.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,8 @@ class Address(int):
         if type(other) is Address:
             self.identities.look_up(self, [other])
             return self.tensor is other.tensor
-        is_of_an_object = type(other) is int and other in self.identities.m.heap.objects
+        found = self.identities.m.heap.objects.get(other) if type(other) is int else None
+        is_of_an_object = found is not None and not isinstance(found, torch.Tensor)
         return isinstance(other, (int, float)) and not is_of_an_object and int(self) == other
 
     def __ne__(self, other: object) -> bool:
@@ -167,6 +169,16 @@ def _count_distinct(values: Iterable[Any]) -> int:
     return len(set(map(id, values)))
 
 
+@functools.cache
+def _is_special(attribute: str | None) -> Callable[[Any], bool]:
+    def test(x: Any) -> bool:
+        if type(x) is list:
+            return any(map(test, x))
+        return isinstance(x, torch.nn.Parameter) if attribute is None else attribute in getattr(x, "__dict__", ())
+
+    return test
+
+
 class Identities:
     def __init__(self, m: Machine) -> None:
         self.m = m
@@ -176,6 +188,7 @@ class Identities:
         self._answers: dict[tuple[Value, Value], bool] = {}  # What `is` gave for two inputs.
         self._keys: dict[int, Input] = {}  # The inputs that have been hashed, by the id of the example.
         self._assumed: list[tuple[Value, Value, Location | None]] = []  # Taken for two tensors.
+        self._plain: list[tuple[Value, str | None, Location | None]] = []
 
     def _input(self, value: Any) -> Input | None:
         return self.m.outside.by_value.get(value) if is_tensor(value) else None
@@ -254,6 +267,23 @@ class Identities:
     def _may_be_another(self, value: Value) -> bool:
         return passes_on(value.node) if value.node else self._input(value) is None
 
+    def assume_plain(self, x: Value, attribute: str | None) -> None:
+        """What is not known to be an input is taken to lack this attribute or, for None, to be no `Parameter`."""
+        if self._may_be_another(x := self.first_name(x)):
+            self._plain.append((x, attribute, self.m.location))
+
+    def _check_plain(self, flows: Flows) -> None:
+        outside = self.m.outside
+        for x, attribute, location in self._plain:
+            test = _is_special(attribute)
+            for given in filter(None, map(outside.by_value.get, flows.origins(x))):
+                if test(given.example):
+                    self.m.location = location
+                    what = "is a `Parameter`" if attribute is None else f"has the attribute `{attribute}`"
+                    raise Refusal(f"whether this tensor {what} is known only at run time", "ask before it is picked")
+                source = given.source.step(given.source.path.apply(test))
+                outside.guard(source, Predicate.IS, False, "has another type or other attributes")
+
     def address(self, tensor: Value) -> Address:
         tensor = self.canonical(self.first_name(tensor))
         given = self._input(tensor)
@@ -302,6 +332,8 @@ class Identities:
             paths = Path.tuple_of([given.source.path for given in self._keys.values()])
             source = Source(paths.apply(_count_distinct), next(iter(self._keys.values())).source.label)
             m.outside.guard(source, Predicate.EQUALS, len(self._keys), "or a tensor beside it is now tied to another")
+        if self._plain:
+            self._check_plain(Flows(m.module))
         flows = Flows(m.module) if self._assumed else None
         for a, b, location in list(self._assumed):
             assert flows is not None

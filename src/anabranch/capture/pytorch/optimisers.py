@@ -56,7 +56,7 @@ def _start_scheduler(m: Machine, scheduler: Any, optimizer: Any, *args: Any, **k
     return DECLINED
 
 
-builtin(prelude.as_written)(lambda m, function, *args: recursion.invoke(m, function, args, {}))
+builtin(prelude.as_written)(lambda m, function, /, *args, **kwargs: recursion.invoke(m, function, args, kwargs))
 builtin(prelude.is_settled)(lambda m, value: type(m.refine(value)) is not Choice)
 builtin(prelude.is_new)(lambda m, made: m.heap.is_fresh(made))
 builtin(types.FunctionType.__get__)(lambda m, f, instance, cls=None: f if instance is None else Method(f, instance))

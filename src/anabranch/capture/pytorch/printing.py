@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from anabranch import torchlib
-from anabranch.capture.builtins import python_calls
 from anabranch.capture.interpreter.values import is_tensor
+from anabranch.capture.python.calls import example_of
 from anabranch.capture.pytorch import leaves, unrecorded
 from anabranch.guards import Predicate
 from anabranch.ir import INT, Node, Value, as_value, ops
@@ -114,7 +114,7 @@ def _replayed(m: Machine, call: _Call) -> str:
 
     def example(value: Any) -> Any:
         if type(value) is Value:
-            made = python_calls.example_of(m, value)
+            made = example_of(m, value)
             return made.requires_grad_().clone() if value.is_tensor and _is_tracked(m, value) else made
         if type(value) is slice:
             return slice(*map(example, (value.start, value.stop, value.step)))

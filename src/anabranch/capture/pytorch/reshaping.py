@@ -146,7 +146,7 @@ def _overwrite_input(m: Machine, x: Value, data: Value) -> bool:
     is_alike = (data.dtype, data.device, data.rank) == (x.dtype, x.device, x.rank)
     if not (isinstance(example, torch.Tensor) and is_alike and _may_overwrite(m, x, data)) or x in m.outside.optional:
         return False
-    m.sets_data = True
+    m.plan.sets_data = True
     if not m.plan.overwrites_data:
         return False
     is_alone = _is_alone(example)

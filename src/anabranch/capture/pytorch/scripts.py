@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from anabranch.capture.builtins import python_calls
 from anabranch.capture.builtins.registry import builtin, replaces
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import class_of, is_number
+from anabranch.capture.python.calls import example_of
+from anabranch.capture.python.marked import Marked, ResultUnknown, eager, marked_for
 from anabranch.capture.world import patterns
 from anabranch.ir.explaining import FromOutside
 from anabranch.ir.interface.patterns import build
@@ -33,12 +34,12 @@ def _scripted(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _rehearse(m: Machine, marked: python_calls.Marked, args: Any, kwargs: dict[str, Any]) -> None:
+def _rehearse(m: Machine, marked: Marked, args: Any, kwargs: dict[str, Any]) -> None:
     """Learn the type of the result from a copy, whose buffers may change."""
     module = marked.function if isinstance(marked.function, nn.Module) else None
-    trial = python_calls.Marked(marked.function if module is None else copy.deepcopy(module))
+    trial = Marked(marked.function if module is None else copy.deepcopy(module))
     pattern, leaves = patterns.of_value(m, (args, calls.call(m, dict, (), kwargs)))
-    given, named = build(pattern, [python_calls.example_of(m, leaf) for leaf in leaves])
+    given, named = build(pattern, [example_of(m, leaf) for leaf in leaves])
     try:
         with torch.random.fork_rng(devices=[]):
             trial.call(*given, **named)
@@ -53,9 +54,9 @@ def _rehearse(m: Machine, marked: python_calls.Marked, args: Any, kwargs: dict[s
 def as_python(m: Machine, compiled: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call it when the graph runs, as a function marked with `ab.eager` is."""
     m.outside.identify(compiled)
-    if (marked := python_calls.marked_for(compiled)).results.shape is None:
+    if (marked := marked_for(compiled)).results.shape is None:
         _rehearse(m, marked, args, kwargs)
-    return calls.call(m, python_calls.eager(compiled), args, kwargs)
+    return calls.call(m, eager(compiled), args, kwargs)
 
 
 @builtin(vars(torch.jit.ScriptFunction)["__call__"])
@@ -131,4 +132,4 @@ def _initialise(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
     name = type(module).__name__
     if m.plan.portable:
         raise Refusal(f"a `{name}` has not made its parameters yet", FromOutside("call the model once beforehand"))
-    raise python_calls.ResultUnknown(name)
+    raise ResultUnknown(name)

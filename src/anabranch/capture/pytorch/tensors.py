@@ -271,6 +271,7 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
             return calls.call(m, found.fget, (x,))
         return m.operation(lambda: _through_torchlib(m, name, lambda: torchlib.attribute(x, name, ambient.mode(m))))
     if given is None:
+        m.identities.assume_plain(x, name)
         return MISSING
     source = given.source.attribute(name)
     return m.outside.adopt(getattr(given.example, name, MISSING), source._replace(argument=False))

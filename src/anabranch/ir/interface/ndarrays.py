@@ -54,8 +54,13 @@ def to_tensor(value: Any) -> Any:
     return tensor
 
 
+def original(tensor: Any) -> Any:
+    """The array or scalar that `to_tensor` made this of, or else the tensor itself."""
+    return getattr(tensor, _ORIGINAL, tensor)
+
+
 def from_tensor(tensor: Any, base: type) -> Any:
     """An array or a scalar. A program that runs without PyTorch gives an array for the tensor."""
-    array = getattr(tensor, _ORIGINAL, tensor)
+    array = original(tensor)
     array = np.asarray(array) if isinstance(array, (np.ndarray, np.generic)) else array.numpy(force=True)
     return array if base is np.ndarray else array[()]

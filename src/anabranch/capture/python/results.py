@@ -85,7 +85,8 @@ class Result:
         if type(value) is not dict:
             fields |= {name: inner(item) for name, item in vars(value).items()}
         keys = tuple(fields)
-        return abstract.Parts((type(value), None, keys), tuple(fields.values()), blank(type(value)), keys)
+        name: Any = type(value), None, keys
+        return abstract.Parts(name, tuple(fields.values()), blank(type(value)), keys)
 
 
 def _holders(value: Any) -> Iterator[tuple[Any, Any]]:

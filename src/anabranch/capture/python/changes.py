@@ -1,0 +1,71 @@
+"""Finds out whether an `ab.eager` function has changed an object of which the graph has its own version."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import zlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from anabranch.ir.interface import patterns as p
+from anabranch.torchlib import private
+
+ALWAYS_READ = 2**20  # Bytes of the smallest tensors. The others are read only in a thorough look.
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_ATOMS = (int, float, bool, str, type(None))
+
+
+def constants_in(pattern: p.Pattern) -> set[int]:
+    return {id(part.value) for part in p.walk(pattern) if isinstance(part, p.Const)}
+
+
+def _parts(value: Any) -> list[Any]:
+    found = [*vars(value), *vars(value).values()] if type(value).__dictoffset__ else []
+    slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+    found += [getattr(value, name, None) for name in slots if not name.startswith("__")]
+    if isinstance(value, dict):
+        return [*found, *dict.keys(value), *dict.values(value)]
+    return [*found, *value] if isinstance(value, _SEQUENCES) else found
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) is int and a == b)
+
+
+def _checksum(x: Any) -> int:
+    if isinstance(x, torch.Tensor):
+        copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())  # `numpy` would forbid resizing `x`.
+        x = copy.flatten().view(torch.uint8).numpy()
+    return zlib.crc32(np.ascontiguousarray(x).data if x.dtype == np.uint8 else x.tobytes())
+
+
+class Watch:
+    """The contents of some values now. Objects whose ids are `closed` are not the graph's own, and are not opened."""
+
+    def __init__(self, values: Iterable[Any], closed: Collection[int], *, tensors: bool, is_thorough: bool) -> None:
+        self.objects: dict[int, tuple[Any, list[Any]]] = {}
+        arrays, pending = [], list(values)
+        while pending:
+            value = pending.pop()
+            if isinstance(value, (torch.Tensor, np.ndarray)):
+                arrays += [value] if tensors and (torch.is_tensor(value) or id(value) not in closed) else []
+            elif not (type(value) in _ATOMS or id(value) in closed or id(value) in self.objects):
+                self.objects[id(value)] = value, _parts(value)
+                pending += self.objects[id(value)][1]
+        self.versions = [(x, private.version(x)) for x in arrays if isinstance(x, torch.Tensor)]
+        # A write through `.data` or NumPy leaves the version alone.
+        arrays = sorted((x for x in arrays if not getattr(x, "is_meta", False)), key=lambda x: x.nbytes)
+        totals = zip(arrays, itertools.accumulate(x.nbytes for x in arrays), strict=True)
+        self.checksums = [(x, _checksum(x)) for x, total in totals if is_thorough or total <= ALWAYS_READ]
+
+    def has_changed(self) -> bool:
+        for value, before in self.objects.values():
+            if len(now := _parts(value)) != len(before) or not all(map(_is_same, now, before)):
+                return True
+        if any(private.version(x) != version for x, version in self.versions):
+            return True
+        return any(_checksum(x) != checksum for x, checksum in self.checksums)

@@ -1,0 +1,180 @@
+"""What passes between a graph and the functions that `ab.eager` marks."""
+
+import copy
+import dataclasses
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import anabranch as ab
+
+pytestmark = pytest.mark.parametrize("backend", ["torch", "auto"])
+EXAMPLES = [torch.arange(3.0 + n) for n in range(4)]
+
+
+@dataclasses.dataclass
+class Summary:
+    total: torch.Tensor
+    count: int
+
+
+def test_arrays_and_their_scalars_are_results(backend):
+    order = ab.eager(lambda x: (np.argsort(x.numpy())[::-1], {"size": np.int64(len(x))}))
+
+    def f(x):
+        places, facts = order(x)
+        return x[places.copy()].tolist(), facts["size"] + 1
+
+    compiled = ab.jit(f, backend=backend)
+    assert list(map(compiled, EXAMPLES)) == list(map(f, EXAMPLES))
+    assert compiled.captures == 1
+
+
+def test_a_new_string_in_each_call(backend):
+    name = ab.eager(lambda n: f"wé{n}")
+
+    def f(x):
+        text = ""
+        for value in x:
+            if (word := name(int(value))) == "wé4":
+                break
+            text += word
+        return text
+
+    compiled = ab.jit(f, backend=backend)
+    assert list(map(compiled, EXAMPLES)) == list(map(f, EXAMPLES))
+    assert compiled.captures == 1
+
+
+def test_a_string_that_capture_must_know(backend):
+    name = ab.eager(lambda: "sum")
+    compiled = ab.jit(lambda x: getattr(torch, name())(x), backend=backend)
+    assert list(map(compiled, EXAMPLES)) == [x.sum() for x in EXAMPLES]
+
+
+def test_a_new_record_passes_on_the_gradient_of_a_weight(backend):
+    weight = torch.tensor(2.0, requires_grad=True)
+    summarise = ab.eager(lambda x: Summary((x * weight).sum(), len(x)))
+
+    def f(x):
+        found = summarise(x)
+        found.count += 1
+        return found.total * found.count
+
+    compiled = ab.jit(f, backend=backend)
+    for x in EXAMPLES:
+        assert torch.autograd.grad(compiled(x), weight)[0] == x.sum() * (len(x) + 1)
+    assert compiled.captures == 1
+
+
+@pytest.mark.parametrize("kept", [np.zeros(2), [0.0, 0.0], {0: 0.0}])
+def test_a_change_of_what_the_function_keeps_is_refused(backend, kept):
+    fetch = ab.eager(lambda: (kept,))
+    fetch()
+
+    def f():
+        fetch()[0][0] += 1
+
+    with pytest.raises(ab.CaptureError, match=r"keeps|holds it"):
+        ab.jit(f, backend=backend)()
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: [0, 1, 2], list.reverse),
+        (lambda: {"inner": {"a": 1}}, lambda given: given["inner"].update(a=2)),
+        (lambda: types.SimpleNamespace(stop=False), lambda given: setattr(given, "stop", True)),
+    ],
+)
+def test_a_change_of_an_argument_that_the_call_made_is_an_error(backend, make, change):
+    marked = ab.eager(change)
+
+    def f():
+        marked(made := make())
+        return made
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(f, backend=backend)()
+
+
+def test_an_array_is_shuffled_in_place(backend):
+    shuffle = ab.eager(lambda a: random.shuffle(a))
+
+    def f():
+        shuffle(order := np.arange(6))
+        return order.tolist()
+
+    compiled = ab.jit(f, backend=backend)
+    for seed in range(3):
+        random.seed(seed)
+        expected = f()
+        random.seed(seed)
+        assert compiled() == expected
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.data.div_(2)])
+def test_a_write_to_a_gradient_that_the_call_made_is_an_error(backend, write):
+    weight = nn.Parameter(torch.ones(1))
+    change = ab.eager(lambda: write(weight.grad))
+
+    def f():
+        weight.sum().backward()
+        change()
+        return weight.grad * 1
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(f, backend=backend)()
+
+
+def test_each_call_sees_the_state_that_the_graph_has_made_and_then_written(backend):
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    optimiser = torch.optim.Adam([weight])
+    save = ab.eager(lambda: seen.append(copy.deepcopy(optimiser.state[weight]["step"])))
+
+    def f():
+        for _ in range(3):
+            optimiser.zero_grad()
+            weight.sum().backward()
+            optimiser.step()
+            save()
+
+    ab.jit(f, backend=backend)()
+    assert seen == [1, 2, 3]
+
+
+def test_it_runs_in_the_modes_of_its_place(backend):
+    weight, seen = nn.Parameter(torch.ones(1)), []
+
+    @ab.eager
+    def look():
+        seen.append((torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled(), weight.requires_grad))
+
+    def f():
+        with torch.autocast("cpu"):
+            look()
+        with torch.inference_mode():
+            look()
+        weight.requires_grad_(False)
+        look()
+        weight.requires_grad_(True)
+
+    ab.jit(f, backend=backend)()
+    assert seen == [(True, False, True), (False, True, True), (False, False, False)]
+    assert weight.requires_grad
+
+
+def test_an_array_argument_is_no_change(backend):
+    seen = []
+    note = ab.eager(lambda a: seen.append(a.sum()))
+
+    def f(a):
+        note(a)
+        return a + 1
+
+    assert ab.jit(f, backend=backend)(np.ones(2)).tolist() == [2, 2]
+    assert seen == [2]

@@ -1,0 +1,67 @@
+"""A parameter stays the object that it is: as a key, with its attributes, and with its class."""
+
+import pytest
+import torch
+from torch import nn
+
+import anabranch as ab
+
+
+def tagged():
+    model = nn.Linear(2, 2)
+    nn.init.ones_(model.weight)
+    nn.init.ones_(model.bias)
+    model.weight.rate = 0.5
+    return model
+
+
+def test_after_its_data_is_set():
+    def make():
+        model, counts = tagged(), {}
+        masks, decayed = {model.weight: torch.eye(2)}, {model.bias}
+
+        def f():
+            for p in model.parameters():
+                p.data = p.data * 2
+                counts[id(p)] = counts.get(id(p), 0) + 1
+                if p in masks:
+                    p.data.mul_(masks[p])
+            facts = [(getattr(p, "rate", 1), p in decayed, isinstance(p, nn.Parameter)) for p in model.parameters()]
+            return facts, list(counts.values()), model.weight.tolist()
+
+        return f
+
+    compiled, eager = ab.jit(make(), backend="torch"), make()
+    assert [compiled() for _ in range(3)] == [eager() for _ in range(3)]
+
+
+def test_in_a_list_argument():
+    def f(tensors):
+        return [(getattr(x, "rate", 1), isinstance(x, nn.Parameter)) for x in tensors]
+
+    compiled = ab.jit(f, backend="torch")
+    for tensors in ([torch.ones(2, 2)] * 2, [tagged().weight, torch.ones(2, 2)]):
+        assert compiled(tensors) == f(tensors)
+
+
+@pytest.mark.parametrize("ask", [lambda x: hasattr(x, "rate"), lambda x: isinstance(x, nn.Parameter)])
+def test_picked_at_run_time(ask):
+    model = tagged()
+    with pytest.raises(ab.CaptureError, match="known only at run time"):
+        ab.jit(lambda x: ask(model.weight if x.sum() > 0 else x), backend="torch")(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("move", [lambda m, x: m.to(x.device), lambda m, x: m.to(x), lambda m, x: m.cpu().float()])
+def test_a_module_is_moved_to_where_it_is(move):
+    model, x = tagged(), torch.ones(2)
+    ab.jit(lambda x: move(model, x)(x).sum().backward(), backend="torch")(x)
+    assert model.weight.grad.tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_step_adds_nothing_to_the_defaults():
+    model = tagged()
+    optimiser = torch.optim.Adafactor(model.parameters())
+    before = dict(optimiser.defaults)
+    model(torch.ones(2)).sum().backward()
+    ab.jit(lambda: optimiser.step(), backend="torch")()
+    assert optimiser.defaults == before
