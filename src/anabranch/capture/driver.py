@@ -20,7 +20,7 @@ from anabranch.capture.interpreter.machine import Machine
 from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, Restart, TooMuchWork
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
-from anabranch.capture.python import calls as python_calls  # noqa: F401
+from anabranch.capture.python import calls as python_calls
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,
@@ -173,6 +173,9 @@ class _Attempt:
         m.identities.check()
         reshaping.check(m)
         held.require_constants_unchanged(m)
+        copying.require_inputs_apart(m)
+        if m.calls_python:
+            python_calls.finish(m)
         unrecorded.finish(m)
         read_late = late_reads.finish(m, self.outputs.objects)
         ending = training.finish(m, self.outputs)
@@ -285,8 +288,8 @@ def _relax(m: Machine, plan: Plan) -> bool:
         pass
     elif m.wants_constants and not plan.portable and pinning.mark_all(m):
         plan.unroll = False
-    elif m.gets_strings and not plan.fixes_strings:
-        plan.fixes_strings = True
+    elif m.may_fix_results and not plan.fixes_results:
+        plan.fixes_results = True
     else:
         return m.outside.meets_numpy and _relax_numpy(plan)
     return True

@@ -88,6 +88,10 @@ def has_class(value: Any, classes: tuple[type, ...]) -> bool:
     return type(value) in classes
 
 
+def is_items_view(value: Any) -> bool:
+    return isinstance(value, type({}.items()))
+
+
 def address(value: Any) -> int:
     """`id(value)`, for an object that is kept as a key."""
     return id(value)

@@ -81,7 +81,7 @@ class Plan:
     unroll: bool = False  # Every loop with a known count is unrolled.
     open_tuples: set[Site] = field(default_factory=set)  # Where adding tuples gives one of run-time length.
     allows_open_tuples: bool = True
-    fixes_strings: bool = False  # Those that `ab.eager` functions return are constants.
+    fixes_results: bool = False  # The strings and the lengths of lists that `ab.eager` functions return are constants.
     spells_strings: bool = False  # A string that is joined in a graph loop is a list of code points.
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True

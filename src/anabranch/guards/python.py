@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 from anabranch.guards.model import Checker, Guard, Guards, Path, Predicate, Step, count_uses
@@ -85,13 +86,31 @@ class _Writer:
         return _FAILURES[guard.predicate].format(x=x, expected=self.value(guard.expected))
 
 
-def checker(guards: Guards, *, midway: bool = False) -> Checker:
-    """With `midway` it is for a look during a run, and leaves out the guards that hold only at entry."""
-    checked = [guard for guard in guards.all() if not (midway and guard.at_entry)]
+def checker(guards: Guards) -> Checker:
+    checked = guards.all()
     writer = _Writer(guards, checked)
     for guard in checked:
         failure = writer.failure(guard)
         writer.lines.append(f"if {failure}: return {writer.name(guard)}")
     result = writer.value(guards.result)
     exec(compile("\n    ".join([*writer.lines, f"return {result}"]), "<guards>", "exec"), writer.globals)
+    return writer.globals["check"]
+
+
+def surveyor(guards: Guards) -> Callable[[Any, Any], list[Any]]:
+    """For a look during a run, when some guards no longer hold and some paths lead nowhere.
+
+    The function gives each guard that fails with the value that it finds, and then the graph's inputs.
+    """
+    checked = [guard for guard in guards.all() if not guard.at_entry]
+    writer = _Writer(guards, checked)
+    for guard in checked:
+        failure, value = writer.failure(guard), writer.value(guard.path)
+        writer.lines.append(f"if {failure}: found.append(({writer.name(guard)}, {value}))")
+    for path in guards.result.bases[0].bases:
+        value = writer.value(path)
+        writer.lines.append(f"found.append({value})")
+    head, *steps = writer.lines
+    lines = [line for step in steps for line in ("try:", f"    {step}", "except Exception:", "    found.append(None)")]
+    exec(compile("\n    ".join([head, "found = []", *lines, "return found"]), "<guards>", "exec"), writer.globals)
     return writer.globals["check"]

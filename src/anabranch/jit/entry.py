@@ -20,20 +20,10 @@ from anabranch.capture.python.running import CALL, Call
 from anabranch.execution import Executable
 from anabranch.execution.entry import Entry
 from anabranch.execution.state import Writer
-from anabranch.guards import Checker, native, python
-from anabranch.ir.interface import ndarrays
+from anabranch.guards import native, python
 from anabranch.jit import histories, inference, late_reads, nested, turns  # noqa: F401
-from anabranch.torchlib import private
 
 _STALE = object()
-
-
-def _summary(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return id(ndarrays.original(value)), private.version(value)
-    if isinstance(value, (list, tuple)):
-        return [_summary(item) for item in value]
-    return value if isinstance(value, (int, float)) else id(value)
 
 
 def _gives_history(executable: Executable) -> bool:
@@ -83,7 +73,9 @@ class JitEntry(Entry):
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        token = CALL.set(Call(inputs, lambda: self._observe(args, kwargs), [])) if self.calls_python else None
+        token = (
+            CALL.set(Call(inputs, functools.partial(self._survey, args, kwargs), [], {})) if self.calls_python else None
+        )
         execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
             if self._late_reads:
@@ -114,12 +106,8 @@ class JitEntry(Entry):
         return self.executable(inputs, commit)
 
     @functools.cached_property
-    def _look_midway(self) -> Checker:
-        return python.checker(self.guards, midway=True)
-
-    def _observe(self, args: Any, kwargs: Any) -> Any:
-        found = self._look_midway(args, kwargs)
-        return _summary(found[0] if type(found) is tuple else found)
+    def _survey(self) -> Callable[[Any, Any], list[Any]]:
+        return python.surveyor(self.guards)
 
     def _warm_up(self) -> None:
         """The fast path, and guards in C. The first call is slow anyway, so it prepares them."""

@@ -246,6 +246,7 @@ def _swap(table: dict[str, Any], name: str, value: Any) -> Any:
 def _swap_in_the_heap(m: Machine, table: Any, name: str, value: Any) -> Any:
     owner, key = (table.parts[0], name) if type(table) is Attributes else (table, (name,))
     old = m.heap.read(owner, key)
+    m.swapped.setdefault((id(owner), key), old)
     m.heap.put((id(owner), key), value)
     return old
 

@@ -93,12 +93,12 @@ def _own(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _any_requires_grad(m: Machine, x: Value) -> Any:
+def any_requires_grad(m: Machine, x: Value) -> Any:
     if not x.is_list:
         return x.is_tensor and leaves.requires_grad(m, x)
 
     def look(position: Value, found: Value) -> list[Any]:
-        return [found | _any_requires_grad(m, ops.list_get(x, position))]
+        return [found | any_requires_grad(m, ops.list_get(x, position))]
 
     return structure.count_up(ops.list_len(x), [False], look)[0]
 
@@ -210,7 +210,7 @@ class Call:
         given = [x for at, x in enumerate(self.operands) if at not in plain and is_differentiable(x.type)]
         for x in given if autograd.records(self.m) else ():
             cause = f"`{self.name}` is given a tensor that requires grad"
-            self.m.require(ops.apply("not", _any_requires_grad(self.m, x)), cause, "call `detach()` first")
+            self.m.require(ops.apply("not", any_requires_grad(self.m, x)), cause, "call `detach()` first")
 
     def _opaque(self, flatten: Callable[[Any], list[Any]], results: Sequence[Type]) -> Sequence[Value]:
         m, function, pattern = self.m, self.function, self.pattern

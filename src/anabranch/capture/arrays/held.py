@@ -13,7 +13,7 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
 from anabranch.capture.interpreter.values import Array, class_of
 from anabranch.capture.plan import NumPy
-from anabranch.capture.pytorch.identity import Flows
+from anabranch.capture.pytorch.identity import written_values
 from anabranch.ir import DType, Value, ops
 from anabranch.ir.interface import ndarrays
 from anabranch.ir.interface.nested import leaves
@@ -99,8 +99,7 @@ def require_constants_unchanged(m: Machine) -> None:
     shared = [given for given in m.outside.inputs if any(map(is_met, leaves(given.example)))]
     if not shared:
         return
-    flows = Flows(m.module, through_views=True)
-    written = {x for node in m.module.walk() if node.op is ops.write for x in flows.origins(node.operands[0])}
+    written = written_values(m.module)
     for given in (given for given in shared if given.value in written):
         prefer(m, NumPy.VALUES)
         raise Refusal(

@@ -134,7 +134,8 @@ def stand_in(m: Machine, function: Any) -> Callable[..., Any] | None:
             if base in function.__mro__
             else None
         )
-    if not str(getattr(function, "__module__", "")).startswith("tqdm."):
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # A wrapper copies `__module__`.
+    if not str(getattr(function, "__module__", "")).startswith("tqdm.") or home.startswith("anabranch."):
         return None
     name = function.__name__
     if name in _MESSAGES:

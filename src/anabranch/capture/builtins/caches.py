@@ -26,7 +26,7 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_tensor
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
-from anabranch.capture.python.calls import example_of
+from anabranch.capture.python.examples import example_of
 from anabranch.capture.python.marked import ResultUnknown, marked_for
 from anabranch.capture.python.results import Result
 from anabranch.capture.python.running import CALL

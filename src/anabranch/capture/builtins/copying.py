@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import copyreg
+import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import torch
 from anabranch.capture.builtins import dicts, lists, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods
 from anabranch.capture.interpreter import attributes, calls
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTAINERS,
     ITEMS,
@@ -27,6 +29,9 @@ from anabranch.capture.interpreter.values import (
     is_tensor,
 )
 from anabranch.capture.prelude import copying as prelude
+from anabranch.capture.pytorch.identity import written_values
+from anabranch.capture.world.outside import Source
+from anabranch.guards import Path, Predicate
 from anabranch.ir import Value
 
 if TYPE_CHECKING:
@@ -116,3 +121,33 @@ def _copy(m: Machine, value: Any) -> Any:
     if _is_atomic(m, value) or isinstance(value, (Entity, tuple, slice)) or class_of(value) is types.MethodType:
         return value
     return _shallow(m, value) if class_of(value) in _EXACT else DECLINED
+
+
+@builtin(prelude.copy_of_root)
+def _copy_of_root(m: Machine, root: Any) -> Value:
+    made = calls.method(m, calls.method(m, root := m.concrete(root), "detach"), "clone")
+    if root in m.outside.by_value:
+        m.copied_inputs.append((root, made))
+    return made
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+
+
+def _are_apart(tensors: tuple[Any, ...]) -> bool:
+    spans = sorted(_span(x) for x in tensors if isinstance(x, torch.Tensor) and x.numel() and not x.is_meta)
+    return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+
+
+def require_inputs_apart(m: Machine) -> None:
+    """Once the graph is whole. Eager's deep copies of views of one tensor share memory, and the graph's do not."""
+    inputs = {x: m.outside.by_value[x] for x, _ in m.copied_inputs}
+    if len(inputs) < 2 or written_values(m.module).isdisjoint(made for _, made in m.copied_inputs):
+        return
+    label = next(iter(inputs.values())).source.label
+    if not _are_apart(tuple(given.example for given in inputs.values())):
+        raise Refusal("tensors that share memory are copied deeply, and a copy is written", "`clone` them instead")
+    together = Path.tuple_of([given.source.path for given in inputs.values()])
+    m.outside.guard(Source(together.apply(_are_apart), label), Predicate.IS, True, "or a tensor beside it now overlaps")

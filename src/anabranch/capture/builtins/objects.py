@@ -39,6 +39,7 @@ from anabranch.capture.interpreter.values import (
     Status,
     Super,
     Unknown,
+    View,
     class_of,
     is_stand_in,
     is_tensor,
@@ -103,6 +104,7 @@ def _isinstance(m: Machine, value: Any, classes: Any) -> Any:
 
 builtin(callable)(lambda m, value: attributes.lookup(m, class_of(m.concrete(value)), "__call__") is not MISSING)
 builtin(intrinsics.has_class)(lambda m, value, classes: m.satisfies(value, lambda x: class_of(x) in classes))
+builtin(intrinsics.is_items_view)(lambda m, value: type(value := m.concrete(value)) is View and value.label == "items")
 builtin(intrinsics.may_be_same)(lambda m, a, b: m.identities.may_be_same(m.concrete(a), m.concrete(b)))
 builtin(intrinsics.certainly_same)(lambda m, a, b: m.identities.certainly_same(m.refine(a), m.refine(b)))
 builtin(intrinsics.require)(lambda m, condition, cause: m.require(operators.truth(m, condition), cause))

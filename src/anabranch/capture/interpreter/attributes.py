@@ -147,6 +147,8 @@ def generic(m: Machine, owner: Any, name: str) -> Any:
     if name in ("__class__", "__dict__"):
         return cls if name == "__class__" else namespace(m, owner) if cls.__dictoffset__ else MISSING
     found = lookup(m, cls, name)
+    if found is MISSING and (cls, name) in m.lost_attributes:
+        raise Refusal(f"the graph holds the items of a `{cls.__name__}` from an `ab.eager` function, but not `{name}`")
     if _is_data_descriptor(found) or not cls.__dictoffset__ or isinstance(owner, (Record, tuple)):
         return bind(m, found, owner, cls)
     return variables.present(m, dicts.fetch(m, namespace(m, owner), name), lambda: bind(m, found, owner, cls))

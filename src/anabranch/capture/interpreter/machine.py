@@ -85,7 +85,10 @@ class Machine(Paths):
         self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
         self.growing_tuples: set[Site] = set()
         self.grows_strings = False
-        self.gets_strings = False  # From an `ab.eager` function.
+        self.may_fix_results = False  # Whether `Plan.fixes_results` could matter.
+        self.lost_attributes: set[tuple[type, str]] = set()  # Of tuples that `ab.eager` functions return.
+        self.swapped: dict[tuple[int, Any], Any] = {}  # What the slots held that `functional_call` sets for a while.
+        self.copied_inputs: list[tuple[Value, Value]] = []  # Each with its copy by `deepcopy`.
         self.spelt: list[Value] = []  # Ints whose text the program may look into.
         self.variables: set[Value] = set()  # Tensors on which the program called `requires_grad_`.
         self.training = Records()

@@ -58,13 +58,17 @@ def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return data.requires_grad_() if x.requires_grad else data
 
 
+def copy_of_root(root: torch.Tensor) -> torch.Tensor:
+    return root.detach().clone()
+
+
 def _copy_of_data(x: torch.Tensor, memo: Any) -> torch.Tensor:
     """Views of one tensor become views of one copy. A parameter is copied by itself."""
     if isinstance(x, torch.nn.Parameter):
         return x.detach().clone()
     root = intrinsics.root_of(x)
     if (id(root),) not in memo:
-        memo[id(root),] = root.detach().clone()
+        memo[id(root),] = copy_of_root(root)
     return intrinsics.viewed_like(memo[id(root),], x).detach()
 
 

@@ -209,7 +209,7 @@ def _sorted(values: Any, /, *, key: Any = None, reverse: bool = False) -> list[A
     scores: list[Any] = []
     for item in list.__iter__(values) if type(values) is set and key is None else values:  # type: ignore[arg-type]
         score = item if key is None else key(item)
-        if key is None and type(values) is type({}.items()) and intrinsics.has_class(item[0], (int, str)):
+        if key is None and intrinsics.is_items_view(values) and intrinsics.has_class(item[0], (int, str)):
             score = item[:1]  # No other key equals it, so the value is never compared.
         if isinstance(score, float):
             intrinsics.require(score == score, "where sorting leaves a NaN is not known")

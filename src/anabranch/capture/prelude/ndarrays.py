@@ -46,7 +46,10 @@ def _vectorized(self: Any, *args: Any) -> Any:
     if self.signature is not None or self.excluded or self.cache:
         intrinsics.refuse("`np.vectorize` has a `signature`, `excluded` or `cache`")
     given = [np.asarray(arg) for arg in args]
-    first = None if self.otypes else self.pyfunc(*[array.flat[0] for array in given])
+    first = 0 if self.otypes else self.pyfunc(*[array.flat[0] for array in given])
+    if first is None:
+        intrinsics.require(False, "the function of `np.vectorize` returns None")
+        raise AssertionError
     if isinstance(first, tuple) or len(self.otypes or "") > 1:
         intrinsics.refuse("the function of `np.vectorize` has several results")
     dtype = self.otypes[0] if self.otypes else np.asarray(first).dtype

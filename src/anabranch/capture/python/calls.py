@@ -11,36 +11,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from anabranch import torchlib
 from anabranch.capture.arrays import foreign, held
 from anabranch.capture.builtins import dicts
-from anabranch.capture.builtins.registry import builtin
+from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.flow import abstract, failures, packing
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import Closure
 from anabranch.capture.plan import NumPy
-from anabranch.capture.python.marked import Marked, ResultUnknown
-from anabranch.capture.python.running import Input, Modes, runner
-from anabranch.capture.pytorch import autograd, functions, hooks, tensors  # noqa: F401
+from anabranch.capture.python import reach
+from anabranch.capture.python.examples import example_of
+from anabranch.capture.python.marked import Marked, ResultUnknown, eager
+from anabranch.capture.python.results import MAX_EXACT_FORMS, Forms
+from anabranch.capture.python.running import Input, Modes, Runner
+from anabranch.capture.pytorch import autograd, functions, hooks, reshaping, tensors  # noqa: F401
+from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.pytorch.weights import PythonCall
-from anabranch.capture.world import patterns, texts
-from anabranch.ir import DType, Value, ops, sizes, types
+from anabranch.capture.world import patterns
+from anabranch.capture.world.outside import is_gradient
+from anabranch.ir import BOOL, DType, Node, TensorType, Value, as_value, ops, structure, types
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.interface import patterns as p
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
-
-
-def example_of(m: Machine, leaf: Value) -> Any:
-    if leaf.is_list:
-        return []
-    if leaf.is_scalar:
-        return m.example(leaf) or leaf.type.kind(1)
-    shape = [sizes.substitute(dim, m.outside.examples) for dim in leaf.type.shape]
-    return torch.ones(
-        [dim if isinstance(dim, int) else 2 for dim in shape],
-        dtype=torchlib.to_torch_dtype(leaf.dtype),
-        device=leaf.device,
-    )
 
 
 def _as_input(m: Machine, x: Value) -> Input | None:
@@ -58,50 +51,119 @@ def _constant(m: Machine, value: Any) -> p.Pattern:
     return p.Const(value)
 
 
-@builtin(Marked.call)
-def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
-    m.outside.identify(marked)
-    modes = Modes.now(m)
-    given = (args, dicts.new(m, kwargs))
-    call, leaves = patterns.of_value(m, given, m.heap.is_fresh, others=functools.partial(_constant, m))
-    hooks.require_removed(m, f"`{marked.name}` is called")
-    discarded = m.activations[-1].discarded
-    records = autograd.records(m)
-    if records and not (marked.has_recorded or discarded or m.plan.portable):
+def _forms(m: Machine, marked: Marked, call: p.Pattern, leaves: list[Value], modes: Modes) -> Forms:
+    """Of the result, which the program uses."""
+    is_steady = marked.exact_results.revision <= MAX_EXACT_FORMS
+    seen = marked.exact_results if m.plan.fixes_results and is_steady else marked.results
+    if not m.plan.portable and (seen.shape is None or (autograd.records(m) and not marked.has_recorded)):
         raise ResultUnknown(marked.name)
-    seen = marked.exact_results if m.plan.fixes_strings else marked.results
-    if seen.shape is None and not discarded:
-        if not m.plan.portable:
-            raise ResultUnknown(marked.name)
+    if seen.shape is None:
         try:
-            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]), modes.entered(None):
                 examples, named = p.build(call, [example_of(m, leaf) for leaf in leaves])
                 marked.call(*examples, **named)
         except Exception as error:
             raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
-    shape = None if discarded else seen.shape
-    if not discarded:
-        m.heap.read(marked, "revision")
-        m.heap.read(seen, "revision")
-        m.gets_strings |= any(getattr(part, "kind", None) == texts.ANY_STRING.kind for part in abstract.walk(shape))
+    m.heap.read(marked, "revision")
+    m.heap.read(seen, "revision")
+    m.may_fix_results |= is_steady and abstract.outline(seen.shape) != abstract.outline(marked.exact_results.shape)
+    m.lost_attributes |= seen.lost
+    return seen
+
+
+def _histories(m: Machine, operands: dict[int, Value]) -> dict[tuple[str, int], Any]:
+    """For the tensors that Python gets copies of, a bool that says if they require grad, unless they never do."""
+    if not m.plan.tracks_gradients:
+        return {}
+    values = {("operand", place): x for place, x in operands.items()}
+    for slot, state in m.boundary.state.items() if not m.plan.portable else ():
+        is_untouched = slot not in m.boundary.first or m.heap.get(slot) is m.boundary.first[slot]
+        if not (is_untouched or is_gradient(state.owner, state.key)) and (row := m.boundary.leaves(slot)):
+            values |= {("state", place): x for place, x in zip(state.results, row, strict=True)}
+    flags = {key: foreign.any_requires_grad(m, x) for key, x in values.items() if is_differentiable(x.type)}
+    return {key: flag for key, flag in flags.items() if flag is not False}
+
+
+def _is_leaf_from_outside(m: Machine, x: Value) -> bool:
+    return x in m.outside.by_value and isinstance(m.outside.by_value[x].example, torch.nn.Parameter)
+
+
+@builtin(Marked.call)
+def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
+    m.outside.identify(marked)
+    modes, records = Modes.now(m), autograd.records(m)
+    given = (args, dicts.new(m, kwargs))
+    call, leaves = patterns.of_value(m, given, m.heap.is_fresh, others=functools.partial(_constant, m))
+    hooks.require_removed(m, f"`{marked.name}` is called")
+    seen = None if m.activations[-1].discarded else _forms(m, marked, call, leaves, modes)
+    shape = seen.shape if seen else None
     written = [place for place, leaf in enumerate(leaves) if leaf.is_tensor] if m.heap.read(marked, "writes") else []
     contents: list[Any] = [types.loosen(leaves[place].type) for place in written]
-    results = (*packing.leaf_types(shape, True), *contents, *(replace(each, dtype=DType.bool) for each in contents))
-    trains = records and bool(results) and not m.plan.portable
+    returned = packing.leaf_types(shape, True)
+    trains = records and bool(returned or written) and not m.plan.portable
+    flagged = [at for at, x in enumerate(returned) if trains and isinstance(x, TensorType) and is_differentiable(x)]
+    results = (*returned, *[BOOL] * len(flagged), *contents, *(replace(each, dtype=DType.bool) for each in contents))
     weights = marked.living_weights() if trains else []
-    operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
-    operands += [tensors.outside_tensor(m, x) for x in weights]
     inputs = {place: each for place, x in enumerate(leaves) if (each := _as_input(m, x))}
     inputs = {} if written or m.plan.portable else inputs
+    tracked = _histories(m, dict(enumerate(leaves)))
+    operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
+    operands += [*map(as_value, tracked.values()), *(tensors.outside_tensor(m, x) for x in weights)]
     with failures.out_of_reach(m) as awaited:
-        run = runner(marked, call, shape, written, inputs, weights if records else None, trains, awaited, modes)
-        function = PythonCall(run, dict(enumerate(weights, len(leaves))))
+        run = Runner(
+            marked,
+            call,
+            shape,
+            written,
+            inputs,
+            weights=weights if records else None,
+            trains=trains,
+            awaited=awaited,
+            modes=modes,
+            tracked=list(tracked),
+            flagged=flagged,
+            guards=m.outside.guards if m.plan.portable else None,
+        )
+        reach.require_no_swap_in_reach(m, run)
+        function = PythonCall(run, dict(enumerate(weights, len(leaves) + len(tracked))))
         found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
     m.boundary.python_is_called()
     m.work += 1
     for number, place in enumerate(written, len(found) - 2 * len(written)):
-        ops.write(leaves[place], found[number], found[number + len(written)], tracked=records, masked=True)
-    if shape is None:
+        is_tracked = records and not _is_leaf_from_outside(m, leaves[place])  # Only `no_grad` lets Python write that.
+        ops.write(leaves[place], found[number], found[number + len(written)], tracked=is_tracked, masked=True)
+    if seen is None:
         return None
-    return packing.realise(m.heap, packing.fill(shape, iter(found), True), copied=seen.is_kept)
+    row = list(found)
+    for place, has_history in zip(flagged, found[len(returned) :], strict=False):
+        row[place] = _detached_unless(has_history, row[place])
+    return packing.realise(m.heap, packing.fill(shape, iter(row), True), copied=seen.is_kept)
+
+
+def _detached_unless(has_history: Value, x: Value) -> Value:
+    return structure.branch(has_history, lambda: [x], lambda: [ops.detach(x)])[0]
+
+
+def finish(m: Machine) -> None:
+    """Once the graph is whole."""
+    called = ((node, node.attrs["function"]) for node in m.module.walk() if node.op is ops.opaque)
+    runners: dict[Node, Any] = {node: function.run for node, function in called if type(function) is PythonCall}
+    if m.plan.portable:
+        return reach.require_no_state_in_reach(m, runners)
+    makers = {x: runner for node, runner in runners.items() for x in node.results if not x.is_scalar}
+    flows = Flows(m.module, through_views=True)
+    for node, runner in runners.items() if makers else ():
+        path = next(filter(None, (reshaping.path_to(function, node) for function in m.module.functions.values())))
+        needed = {origin for x in set(reshaping.later_reads(path)) if not x.is_scalar for origin in flows.origins(x)}
+        runner.earlier = {makers[x] for x in needed & makers.keys()}
+        for earlier in runner.earlier:
+            earlier.is_needed_later = True
+
+
+@builtin(eager)
+def _mark(m: Machine, function: Any) -> Any:
+    if type(m.concrete(function)) is Closure:
+        cause = "`ab.eager` marks a function that the compiled code itself defines"
+        raise Refusal(cause, "define it outside, and pass it the variables that it needs")
+    return DECLINED

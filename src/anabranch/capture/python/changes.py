@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import itertools
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
+from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
+from anabranch.torchlib.arguments import values_in
 
 ALWAYS_READ = 2**20  # Bytes of the smallest tensors. The others are read only in a thorough look.
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
@@ -69,3 +71,26 @@ class Watch:
         if any(private.version(x) != version for x, version in self.versions):
             return True
         return any(_checksum(x) != checksum for x, checksum in self.checksums)
+
+
+class Survey:
+    """All that the graph has read from outside, as `guards.python.surveyor` finds it now."""
+
+    def __init__(self, look: Callable[[], list[Any]]) -> None:
+        self.look, self.found = look, look()
+        self.versions = [(x, private.version(x)) for x in values_in(self.found, torch.Tensor)]
+
+    def has_changed(self) -> bool:
+        is_written = any(private.version(x) != version for x, version in self.versions)
+        return is_written or not _is_alike(self.found, self.look())
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    """A path may make a new list, or a new tensor for an array, each time that it is followed."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, torch.Tensor):
+        return ndarrays.original(a) is ndarrays.original(b)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_is_alike, a, b))
+    return matching.same(a, b)

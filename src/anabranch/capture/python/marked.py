@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from anabranch.capture.builtins.registry import inspects
+from anabranch.capture.python.histories import is_dead_end
 from anabranch.capture.python.results import Forms, Result
 from anabranch.capture.pytorch.weights import hidden_leaves
 from anabranch.torchlib import private
@@ -39,7 +40,7 @@ class Marked:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, getattr(function, "__qualname__", type(function).__name__)
-        self.results, self.exact_results = Forms(any_string=True), Forms(any_string=False)
+        self.results, self.exact_results = Forms(is_exact=False), Forms(is_exact=True)
         self.writes = False  # To a tensor among its arguments.
         self.weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Other leaves that its results depend on, by id.
         self.has_recorded = False  # Whether it has run with gradients, as it must to show those.
@@ -64,10 +65,11 @@ class Marked:
         ):
             self.note_write()
         self.has_recorded |= torch.is_grad_enabled()
-        if leaves := hidden_leaves(values_in(result.leaves, torch.Tensor), given):
-            self.weights = {
-                id(x): weakref.ref(x) for each in (*self.weights.values(), *leaves) if (x := each()) is not None
-            }
+        leaves = hidden_leaves(values_in(result.leaves, torch.Tensor), given)
+        result.has_dead_end = any(is_dead_end(each()) for each in leaves)
+        if leaves:
+            known = (each for each in (*self.weights.values(), *leaves) if not is_dead_end(each()))
+            self.weights = {id(x): weakref.ref(x) for each in known if (x := each()) is not None}
         return result
 
     def note_write(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -13,19 +14,23 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture.flow import abstract
+from anabranch.capture.interpreter import constants
 from anabranch.capture.interpreter.heap import blank
-from anabranch.capture.interpreter.values import ITEMS, ORDER, Array, Order, class_of
+from anabranch.capture.interpreter.values import ITEMS, ORDER, Array, Order, Unknown, class_of
 from anabranch.capture.world import texts
 from anabranch.ir import types
 from anabranch.ir.interface import ndarrays
 
 MAX_FORMS = 16
+MAX_EXACT_FORMS = 4  # Results that keep changing are no constants.
+SHORT = 16
 
 
 def _is_record(value: Any) -> bool:
     cls = type(value)
-    has_fields = dataclasses.is_dataclass(cls) or issubclass(cls, (SimpleNamespace, dict))
-    is_plain = not (hasattr(cls, "__slots__") or hasattr(cls, "__del__") or issubclass(cls, torch.nn.Module))
+    has_fields = dataclasses.is_dataclass(cls) or issubclass(cls, (SimpleNamespace, dict, collections.UserDict))
+    has_slots = has_fields and any(vars(base).get("__slots__") for base in cls.__mro__)
+    is_plain = not (has_slots or hasattr(cls, "__del__") or issubclass(cls, torch.nn.Module))
     return has_fields and is_plain and bool(cls.__dictoffset__)
 
 
@@ -42,7 +47,10 @@ class Result:
     def __init__(self, box: list[Any]) -> None:
         self.is_kept = False  # Whether Python has another name for a list or a dict in it.
         self.records: set[int] = set()  # The ids of the records that nothing else refers to. Others are constants.
+        self.others: set[int] = set()  # The same for objects of other kinds, which a graph cannot hold.
+        self.lost: set[tuple[type, str]] = set()  # The attributes of tuples, which a graph cannot hold either.
         self.leaves: list[Any] = []
+        self.has_dead_end = False  # Whether its history leads to one: see `histories`.
         self._visit(box, 0, False)
         self.value = box[0]
 
@@ -53,17 +61,20 @@ class Result:
             self.records.add(id(value))
         elif type(value) in (list, dict):
             self.is_kept |= is_kept
-        elif not isinstance(value, tuple):
+        elif isinstance(value, tuple):
+            self.lost.update((type(value), name) for name in getattr(value, "__dict__", ()))
+        else:
+            self.others.update([] if is_kept or constants.is_frozen(value) else [id(value)])
             return self.leaves.append(value)
         for inner, keys in _holders(value):
             for each in keys:
                 self._visit(inner, each, is_kept)
 
-    def shape(self, any_string: bool) -> abstract.AbstractValue:
-        return self._shape(self.value, any_string)
+    def shape(self, is_exact: bool) -> abstract.AbstractValue:
+        return self._shape(self.value, is_exact)
 
-    def _shape(self, value: Any, any_string: bool) -> abstract.AbstractValue:
-        inner = functools.partial(self._shape, any_string=any_string)
+    def _shape(self, value: Any, is_exact: bool) -> abstract.AbstractValue:
+        inner = functools.partial(self._shape, is_exact=is_exact)
         if isinstance(value, torch.Tensor):
             return abstract.Leaf(types.erase(torchlib.type_of(value)))
         if ndarrays.fits(value):
@@ -74,10 +85,20 @@ class Result:
         if isinstance(value, tuple):
             return abstract.Parts(class_of(value), tuple(map(inner, value)))
         if type(value) is list:
-            contents = abstract.Many(abstract.Unifier().item(*map(inner, value)))
+            items, is_fixed = tuple(map(inner, value)), is_exact and len(value) <= SHORT
+            contents = (
+                abstract.Parts(abstract.ITEMS_KIND, items)
+                if is_fixed
+                else abstract.Many(abstract.Unifier().item(*items))
+            )
             return abstract.Parts((list, None, (ITEMS,)), (contents,), [], (ITEMS,))
+        if not is_exact and type(value) is str:
+            return texts.ANY_STRING
+        if not is_exact and id(value) in self.others:
+            cause = f"an `ab.eager` function returns a new `{type(value).__name__}`, which a graph cannot hold"
+            return abstract.Same(Unknown(cause))
         if type(value) is not dict and id(value) not in self.records:
-            return texts.ANY_STRING if any_string and type(value) is str else abstract.Same(value)
+            return abstract.Same(value)
         fields: dict[Any, abstract.AbstractValue] = {}
         if isinstance(value, dict):
             fields[ORDER] = abstract.Same(Order(tuple(value)))
@@ -100,15 +121,18 @@ def _holders(value: Any) -> Iterator[tuple[Any, Any]]:
 class Forms:
     """The form of all results so far. A graph that was made for it reads `revision`."""
 
-    def __init__(self, any_string: bool) -> None:
-        self.any_string = any_string  # Otherwise each string is a constant.
+    def __init__(self, is_exact: bool) -> None:
+        self.is_exact = is_exact  # Then strings, other objects and the lengths of short lists are constants.
         self.shape: abstract.AbstractValue = None
         self.is_kept = False  # A change of the graph's copy would then be lost.
+        self.lost: set[tuple[type, str]] = set()
         self.revision = 0
 
     def add(self, result: Result) -> None:
         before = abstract.outline(self.shape), self.is_kept
-        if len(abstract.alternatives(self.shape)) < MAX_FORMS and (self.any_string or self.revision < MAX_FORMS):
-            self.shape = abstract.Unifier(0)(self.shape, result.shape(self.any_string))
+        has_given_up = self.is_exact and self.revision > MAX_EXACT_FORMS
+        if len(abstract.alternatives(self.shape)) < MAX_FORMS and not has_given_up:
+            self.shape = abstract.Unifier(lengths=int(self.is_exact))(self.shape, result.shape(self.is_exact))
         self.is_kept |= result.is_kept
+        self.lost |= result.lost
         self.revision += before != (abstract.outline(self.shape), self.is_kept)

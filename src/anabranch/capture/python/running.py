@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,10 +17,15 @@ import torch
 
 from anabranch.capture import intrinsics
 from anabranch.capture.flow import abstract, packing
-from anabranch.capture.python.changes import Watch, constants_in
+from anabranch.capture.interpreter.values import Unknown
+from anabranch.capture.python import histories
+from anabranch.capture.python.changes import Survey, Watch, constants_in
 from anabranch.capture.python.marked import Marked, differs
+from anabranch.capture.python.results import Result
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
+from anabranch.guards import Guards, python
+from anabranch.ir import Type
 from anabranch.ir.explaining import explain
 from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
@@ -36,8 +43,9 @@ class Call(NamedTuple):
     """A call under `jit` that is under way."""
 
     inputs: Sequence[Any]
-    observe: Callable[[], Any]  # Gives a summary of all that the graph has read from outside.
+    survey: Callable[[], list[Any]]  # Gives all that the graph has read from outside, as it is now.
     writers: list[Any]  # The writer of its state, if it has one.
+    returned: dict[Runner, Watch]  # Over the latest result of a function, of which the graph still needs its copy.
 
     def watch(self, is_thorough: bool) -> Watch:
         """Over the inputs, and the copies of its own values that the graph has put into the state so far."""
@@ -98,87 +106,155 @@ class Modes(NamedTuple):
             yield
 
 
-def runner(
-    marked: Marked,
-    call: p.Pattern,
-    shape: abstract.AbstractValue,
-    written: list[int],
-    inputs: dict[int, Input],
-    weights: list[torch.Tensor] | None,
-    trains: bool,
-    awaited: tuple[type[BaseException], ...],
-    modes: Modes,
-) -> Callable[..., Any]:
-    """The last operands stand for the `weights`, which are None where no gradient passes through the call.
+@dataclass(eq=False)
+class Runner:
+    """The function of the opaque node.
 
-    It `trains` them unless it is part of a `Program`, whose own weights get no gradient either. A handler
-    around the call waits for the `awaited` errors. The `inputs` are the operands that the caller has too, by place.
+    Its operands are the leaves of the `call`, a bool for each place in `tracked`, and the `weights`. Its results are
+    the leaves of the `shape`, a bool for each of them in `flagged` that says if it has a history, and the new contents
+    of the `written` operands, with a mask for each.
     """
-    leaves = packing.leaf_types(shape, True)
-    match = shape and matching.matcher(patterns.of_shape(shape, itertools.count()), leaves, numpy=False)
 
-    def run(*operands: Any, loans: Loans | None, is_differentiated: bool = False) -> list[Any]:
-        given = operands[: len(operands) - len(weights or ())]
-        free = {place: each for place, each in inputs.items() if not (is_differentiated and given[place].requires_grad)}
-        found, storages = call_python(given, _callers_tensors(given, free), bool(loans and loans.written))
+    marked: Marked
+    call: p.Pattern
+    shape: abstract.AbstractValue
+    written: list[int]
+    inputs: dict[int, Input]  # The operands that the caller has too, by place.
+    weights: list[torch.Tensor] | None  # None where no gradient passes through the call.
+    trains: bool  # The weights get a gradient. In a `Program` they do not, like its own.
+    awaited: tuple[type[BaseException], ...]  # The errors for which a handler around the call waits.
+    modes: Modes
+    tracked: list[tuple[str, int]]  # Which "operand", or which result in the "state", may have a history.
+    flagged: list[int]
+    guards: Guards | None  # Those of a `Program`, which has no `Call`.
+    earlier: Collection[Runner] = ()  # The calls whose results the graph still reads after this one.
+    is_needed_later: bool = False  # Whether it is among those of any call.
+
+    @functools.cached_property
+    def _match(self) -> matching.Matcher:
+        pattern = patterns.of_shape(
+            self.shape, itertools.count(), lambda x: p.Const(p.ANY if type(x) is Unknown else x)
+        )
+        return matching.matcher(pattern, self._types, numpy=False)
+
+    @functools.cached_property
+    def _types(self) -> list[Type]:
+        return packing.leaf_types(self.shape, True)
+
+    @functools.cached_property
+    def _constants(self) -> set[int]:
+        return constants_in(self.call)
+
+    @functools.cached_property
+    def _survey(self) -> Callable[[], list[Any]]:
+        assert self.guards is not None
+        return functools.partial(python.surveyor(self.guards), None, None)
+
+    def __call__(self, *operands: Any, loans: Loans | None, is_differentiated: bool = False) -> list[Any]:
+        count = len(operands) - len(self.weights or ())
+        given, flags = operands[: count - len(self.tracked)], operands[count - len(self.tracked) : count]
+        found, storages, kept = self._run(given, flags, is_differentiated, loans)
         found = found if is_differentiated else mapped(torch.detach, found)
         if loans and loans.written:
-            _require_unshared(marked, loans, storages, any(x.requires_grad for x in values_in(found, torch.Tensor)))
-        if weights is not None and trains:
-            _require_known(marked, weights)
+            has_history = any(x.requires_grad for x in values_in(found, torch.Tensor))
+            _require_unshared(self.marked, loans, storages, has_history)
+        if self.weights is not None and self.trains:
+            _require_known(self.marked, self.weights)
+        if kept and (under_way := CALL.get()):
+            under_way.returned[self] = Watch((each() for each in kept), (), tensors=True, is_thorough=False)
         return found
 
-    def call_python(given: Sequence[Any], real: dict[int, Any], is_watched: bool) -> tuple[list[Any], list[_Storage]]:
-        row = [real[at] if at in real else x.clone() if torch.is_tensor(x) else x for at, x in enumerate(given)]
-        originals = [row[place].detach().clone() for place in written]
-        args, kwargs = p.build(call, row)
-        under_way, wrote_before = CALL.get(), marked.writes
-        before = under_way and under_way.observe()
-        marked.runs += 1
-        watches = [Watch((*args, *kwargs.values()), outer, tensors=False, is_thorough=False)]
-        watches += [under_way.watch(is_thorough=marked.runs <= 2)] if under_way else []
+    def _run(
+        self, given: Sequence[Any], flags: Sequence[bool], is_differentiated: bool, loans: Loans | None
+    ) -> tuple[list[Any], list[_Storage], list[weakref.ref[Any]]]:
+        free = {at: each for at, each in self.inputs.items() if not (is_differentiated and given[at].requires_grad)}
+        real, with_history = _callers_tensors(given, free), set(itertools.compress(self.tracked, flags))
+        row = [real[at] if at in real else _copy(x, ("operand", at) in with_history) for at, x in enumerate(given)]
+        _mark_state(place for kind, place in with_history if kind == "state")
+        originals = [row[place].detach().clone() for place in self.written]
+        result, shared, found = self._call(given, row)
+        returned = set(map(id, result.leaves)) if is_differentiated else ()
+        copies = values_in([x for at, x in enumerate(row) if at not in real], torch.Tensor)
+        histories.require_no_hooks(self.marked.name, (x for x in copies if id(x) not in returned))
+        if result.has_dead_end and self.trains and (is_differentiated or not self.weights):
+            histories.refuse()
+        storages = []
+        if loans and loans.written:
+            first = len(given) + len(flags) + len(self.weights or ())
+            storages = _storages([*enumerate(row), *enumerate(found, first)], real, result, shared)
+        has_history = [found[place] is None or found[place].requires_grad for place in self.flagged]
+        contents = [row[place] for place in self.written]
+        masks = map(changed_elements, originals, contents)
+        results = [*mapped(torch.clone, found), *has_history, *mapped(torch.clone, contents), *masks]
+        return results, storages, list(map(weakref.ref, _memories(result))) if self.is_needed_later else []
+
+    def _call(self, given: Sequence[Any], row: list[Any]) -> tuple[Result, Any, list[Any]]:
+        """The result, the same in the form that the graph takes, and its leaves."""
+        marked, under_way = self.marked, None if self.guards else CALL.get()
+        args, kwargs = p.build(self.call, row)
+        marked.runs, wrote_before = marked.runs + 1, marked.writes
+        watches: list[Any] = [Watch((*args, *kwargs.values()), self._constants, tensors=False, is_thorough=False)]
+        if under_way:
+            watches += [Survey(under_way.survey), under_way.watch(is_thorough=marked.runs <= 2)]
+            watches += [under_way.returned[each] for each in self.earlier if each in under_way.returned]
+        elif self.guards:
+            watches.append(Survey(self._survey))
         try:
-            with modes.entered(under_way), torch.set_grad_enabled(weights is not None):
+            with self.modes.entered(under_way), torch.set_grad_enabled(self.weights is not None):
                 result = marked.observed_call(args, kwargs)
-        except Exception as error:
-            if not isinstance(error, awaited):
-                raise
+        except self.awaited as error:
             raise CaptureError(
                 f"`{marked.name}` raised {type(error).__name__}, which the compiled code around it cannot handle\n"
                 "hint: move the `try` or `with` into the function that `ab.eager` marks"
             ) from error
-        direct = set(map(id, values_in((args, kwargs), torch.Tensor)))
-        if any(
-            differs(old, x) for old, x in zip(given, row, strict=True) if torch.is_tensor(x) and id(x) not in direct
-        ):
+        direct = set(map(id, values_in((args, kwargs), torch.Tensor)))  # `marked` has looked at these.
+        pairs = zip(given, row, strict=True)
+        if any(differs(old, x) for old, x in pairs if torch.is_tensor(x) and id(x) not in direct):
             marked.note_write()
-        found: list[Any] = [None] * len(leaves)
-        shared = ndarrays.shareable(result.value)
+        shared, found = ndarrays.shareable(result.value), [None] * len(self._types)
         try:
-            if marked.writes and not written and not wrote_before:
+            if marked.writes and not self.written and not wrote_before:
                 raise matching.Mismatch("is fine, but it wrote to an argument")
-            if match:
-                match(shared, found)
+            if self.shape:
+                self._match(shared, found)
         except matching.Mismatch as mismatch:
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
-        if (under_way and not matching.same(before, under_way.observe())) or any(x.has_changed() for x in watches):
+        if any(watch.has_changed() for watch in watches):
             raise Error(
                 f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
             )
-        contents = [row[place] for place in written]
-        lent = [(place, x) for place, x in enumerate(row) if isinstance(x, torch.Tensor)]
-        results = enumerate(found, len(given) + len(weights or ()))
-        lent += [(place, x) for place, value in results for x in values_in(value, torch.Tensor)]
-        pairs = zip(values_in(shared, np.ndarray), values_in(result.value, np.ndarray), strict=True)
-        arrays = [*((x, x) for x in values_in(result.leaves, np.ndarray)), *pairs] if is_watched else []
-        owners = {stand_in.ctypes.data: _owner_of(array) for stand_in, array in arrays}
-        storages = [_Storage.of(place, x, place in real, owners) for place, x in lent if is_watched and x.numel()]
-        return [*mapped(torch.clone, [*found, *contents]), *map(changed_elements, originals, contents)], storages
+        return result, shared, found
 
-    outer = constants_in(call)
-    return run
+
+def _copy(operand: Any, has_history: bool) -> Any:
+    if type(operand) is list and has_history:
+        return [_copy(item, has_history) for item in operand]
+    return histories.copy_for_python(operand, has_history) if torch.is_tensor(operand) else operand
+
+
+def _mark_state(places: Iterable[int]) -> None:
+    """The early commits of these results stand for tensors with a history."""
+    for writer in under_way.writers if (under_way := CALL.get()) else ():
+        for x in values_in([writer.stored.get(place) for place in places], torch.Tensor):
+            if not (x.requires_grad or x.is_inference()):
+                histories.make_dead_end(x)
+
+
+def _memories(result: Result) -> list[Any]:
+    """The arrays and tensors that own the memory of a result. One that outlives the result is the function's own."""
+    tensors = [x if (base := private.base_of(x)) is None else base for x in values_in(result.leaves, torch.Tensor)]
+    return [*map(_owner_of, values_in(result.leaves, np.ndarray)), *tensors]
+
+
+def _storages(values: list[tuple[int, Any]], real: Container[int], result: Result, shared: Any) -> list[_Storage]:
+    """For the operands and the results, given with their places."""
+    pairs = zip(values_in(shared, np.ndarray), values_in(result.value, np.ndarray), strict=True)
+    arrays = [*((x, x) for x in values_in(result.leaves, np.ndarray)), *pairs]
+    owners = {stand_in.ctypes.data: _owner_of(array) for stand_in, array in arrays}
+    tensors = [(place, x) for place, value in values for x in values_in(value, torch.Tensor) if x.numel()]
+    return [_Storage.of(place, x, place in real, owners) for place, x in tensors]
 
 
 class _Storage(NamedTuple):

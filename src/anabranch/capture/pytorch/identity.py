@@ -108,6 +108,12 @@ class Flows:
         return found
 
 
+def written_values(module: Module) -> set[Value]:
+    """The values whose memory a write in place may reach."""
+    flows = Flows(module, through_views=True)
+    return {x for node in module.walk() if node.op is ops.write for x in flows.origins(node.operands[0])}
+
+
 def _picked_from(value: Value) -> set[Value]:
     """The tensors that branches and loops may have handed on as this one."""
     found, pending = set[Value](), [value]

@@ -9,7 +9,7 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture.interpreter.values import is_tensor
-from anabranch.capture.python.calls import example_of
+from anabranch.capture.python.examples import example_of
 from anabranch.capture.pytorch import leaves, unrecorded
 from anabranch.guards import Predicate
 from anabranch.ir import INT, Node, Value, as_value, ops

@@ -257,10 +257,10 @@ def _is_contiguous(m: Machine, x: Any, memory_format: Any = torch.contiguous_for
     return x.rank == rank and ops.has_order(x, order=(0, *range(2, rank), 1))
 
 
-def _path(region: Region, mark: Node) -> list[tuple[Region, int]]:
+def path_to(region: Region, mark: Node) -> list[tuple[Region, int]]:
     """The regions around a node, innermost first, each with the position that leads to it."""
     for place, node in enumerate(region.nodes):
-        inner = next(filter(None, (_path(each, mark) for each in node.regions)), [])
+        inner = next(filter(None, (path_to(each, mark) for each in node.regions)), [])
         if inner or node is mark:
             return [*inner, (region, place)]
     return []
@@ -271,7 +271,7 @@ def _made_in(nodes: list[Node]) -> set[Value]:
     return {value for node in inner for value in (*node.results, *(x for each in node.regions for x in each.params))}
 
 
-def _later_reads(path: list[tuple[Region, int]]) -> Iterator[Value]:
+def later_reads(path: list[tuple[Region, int]]) -> Iterator[Value]:
     """The values from before a node that are read after it, in the same iteration of a loop or in the next."""
     newer: set[Value] = set()
     for region, place in path:
@@ -285,7 +285,7 @@ def _later_reads(path: list[tuple[Region, int]]) -> Iterator[Value]:
 
 
 def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
-    found = ((name, _path(function, retired.mark)) for name, function in module.functions.items())
+    found = ((name, path_to(function, retired.mark)) for name, function in module.functions.items())
     name, path = next(((name, path) for name, path in found if path), ("", []))
     if not path:
         return False  # That part of the capture was taken back.
@@ -298,7 +298,7 @@ def _is_missed(m: Machine, module: Module, retired: Retired) -> bool:
         return True
     return any(
         not x.is_scalar and not origins.isdisjoint(flows.origins(x))
-        for x in set(_later_reads(path))
+        for x in set(later_reads(path))
         if m.stand_ins.get(x, x) not in retired.names
     )
 

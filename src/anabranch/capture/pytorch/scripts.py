@@ -16,7 +16,7 @@ from anabranch.capture.builtins.registry import builtin, replaces
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import class_of, is_number
-from anabranch.capture.python.calls import example_of
+from anabranch.capture.python.examples import example_of
 from anabranch.capture.python.marked import Marked, ResultUnknown, eager, marked_for
 from anabranch.capture.world import patterns
 from anabranch.ir.explaining import FromOutside

@@ -285,7 +285,7 @@ class _Compiler:
 
     def const(self, wanted: Any) -> Matcher:
         def match(value: Any, row: Any) -> None:
-            if value is not wanted and not same(value, wanted) and not is_stand_in_for(wanted, value):
+            if wanted is not patterns.ANY and not same(value, wanted) and not is_stand_in_for(wanted, value):
                 shown = describe(wanted) if type(wanted) is not type(value) else reprlib.repr(wanted)
                 raise Mismatch(f"is {describe(value)}, not {shown} as at capture")
 

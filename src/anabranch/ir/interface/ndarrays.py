@@ -29,12 +29,14 @@ def can_share(value: Any) -> bool:
 
 
 def shareable(value: Any) -> Any:
-    """With copies of the arrays in it that a tensor cannot stand for."""
+    """With copies of the arrays in it that a tensor cannot stand for, and without the attributes of tuples."""
     if type(value) is dict:
         return {key: shareable(item) for key, item in value.items()}
     if not isinstance(value, (tuple, list)):
         return value.copy() if type(value) is np.ndarray and fits(value) and not can_share(value) else value
     items = list(map(shareable, value))
+    if isinstance(value, tuple) and type(value).__dictoffset__:
+        return tuple.__new__(type(value), items)
     if all(map(operator.is_, items, value)):
         return value
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -153,6 +153,7 @@ class Missing(enum.Enum):
 
 
 MISSING = Missing.MISSING
+ANY = object()  # In a `Const` that is only ever matched: any value will do.
 
 
 def sequence(cls: type, items: Sequence[Pattern]) -> Object:
