@@ -383,3 +383,11 @@ def test_sorted_items_whose_values_cannot_be_compared():
         return [(label, torch.stack(group).sum().item()) for label, group in sorted(groups.items())]
 
     assert ab.jit(f, backend="torch")(torch.arange(3.0), torch.tensor([1, 0, 1])) == [(0, 1.0), (1, 2.0)]
+
+
+def test_sorted_keys_and_values_are_compared_whole():
+    table = {"ab": (1, 2), "aa": (1, 1)}
+    assert ab.jit(lambda n: (sorted({**table, "b": (n, 0)}.values()), sorted(table.keys())), backend="torch")(0) == (
+        [(0, 0), (1, 1), (1, 2)],
+        ["aa", "ab"],
+    )

@@ -178,3 +178,134 @@ def test_an_array_argument_is_no_change(backend):
 
     assert ab.jit(f, backend=backend)(np.ones(2)).tolist() == [2, 2]
     assert seen == [2]
+
+
+def test_a_change_is_seen_after_the_call_has_made_a_gradient(backend):
+    weight = nn.Parameter(torch.zeros(1))
+    optimiser = torch.optim.SGD([weight], 1.0)
+    halve = ab.eager(lambda: optimiser.param_groups[0].update(lr=0.5))
+
+    def f():
+        for _ in range(2):
+            weight.sum().backward()
+            optimiser.step()
+            halve()
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(f, backend=backend)()
+
+
+def test_a_late_write_through_data_to_a_large_weight_that_the_graph_writes(backend):
+    weight = torch.ones(600, 600)
+    clamp = ab.eager(lambda step: step == 5 and weight.data.clamp_(max=0.1) is None)
+
+    def f(steps):
+        for step in range(steps):
+            weight.add_(1)
+            clamp(step)
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(f, backend=backend)(8)
+
+
+def test_a_buffer_that_is_returned_again_and_again(backend):
+    buffer = np.zeros(1)
+
+    @ab.eager
+    def step():
+        buffer[0] += 1
+        return buffer
+
+    step()
+    assert ab.jit(lambda n: sum([step()[0].item() for _ in range(n)]), backend=backend)(3) == 2 + 3 + 4
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(lambda: step() - step(), backend=backend)()
+
+
+def test_a_kept_dict_may_be_new_each_time_but_not_be_reused(backend):
+    rows = []
+    log = ab.eager(rows.append)
+
+    def f(n, reuses):
+        row = {"step": 0}
+        for step in range(n):
+            if reuses:
+                row["step"] = step
+                log(row)
+            else:
+                new = {}
+                new["step"] = step
+                if step % 2:
+                    log(new)
+
+    ab.jit(f, backend=backend)(4, False)
+    assert rows == [{"step": 1}, {"step": 3}]
+    with pytest.raises(ab.CaptureError, match="keeps a list, a dict"):
+        ab.jit(f, backend=backend)(4, True)
+
+
+def test_a_gradient_through_a_kept_argument_is_refused(backend):
+    weight, kept = nn.Parameter(torch.ones(1)), []
+    keep = ab.eager(lambda x: kept.append(x))
+
+    def f():
+        keep(weight * 3)
+
+    ab.jit(f, backend=backend)()
+    assert kept[0].requires_grad
+    assert kept[0].item() == 3
+    with pytest.raises(ab.CaptureError, match="would be lost"):
+        kept[0].backward()
+    with pytest.raises(ab.CaptureError, match="would be lost"):
+        torch.autograd.grad(kept[0], weight, allow_unused=True)
+
+
+def test_a_gradient_through_the_state_is_refused(backend):
+    weight, features = nn.Parameter(torch.ones(1)), {}
+    penalty = ab.eager(lambda: features["hidden"].square().sum())
+
+    def f():
+        features["hidden"] = weight * 3
+        return features["hidden"].sum() + penalty()
+
+    f()
+    with pytest.raises(ab.CaptureError, match="would be lost"):
+        ab.jit(f, backend=backend)()
+
+
+def test_a_hook_on_a_copy_is_refused(backend):
+    weight = nn.Parameter(torch.ones(1))
+    clip = ab.eager(lambda x: x.requires_grad and x.register_hook(torch.sign))
+
+    def f():
+        clip(hidden := weight * 2)
+        return hidden
+
+    with pytest.raises(ab.CaptureError, match="sets a hook"):
+        ab.jit(f, backend=backend)()
+
+
+def test_only_results_with_a_history_require_grad(backend):
+    weight = nn.Parameter(torch.ones(2))
+    both = ab.eager(lambda x: (x * weight, x.sum()))
+    compiled = ab.jit(lambda x: both(x), backend=backend)
+    for _ in range(2):
+        assert [y.requires_grad for y in compiled(torch.ones(2))] == [True, False]
+
+
+def test_a_batch_that_is_a_list_is_spread(backend):
+    fetch = ab.eager(lambda: [torch.ones(2, 2), torch.ones(2)])
+    compiled = ab.jit(lambda: torch.mv(*fetch()).tolist(), backend=backend)
+    assert [compiled() for _ in range(3)] == [[2, 2]] * 3
+
+
+def test_a_module_whose_tensors_are_replaced_is_out_of_reach(backend):
+    class Layer(nn.Linear):
+        @ab.eager
+        def forward(self, x):
+            return x @ self.weight.T
+
+    layer, x = Layer(2, 1), torch.ones(2)
+    layer(x)
+    with pytest.raises(ab.CaptureError, match="functional_call"):
+        ab.jit(lambda: torch.func.functional_call(layer, {"weight": layer.weight * 2}, x), backend=backend)()

@@ -118,3 +118,15 @@ def test_an_outside_generator_is_seeded_on_some_paths():
     for x in torch.tensor([-1.0, 1.0, -1.0, 1.0]):
         assert torch.equal(compiled(x), f(eagers, x))
         assert torch.equal(ours.get_state(), eagers.get_state())
+
+
+def test_a_write_to_a_deep_copy_of_views_is_refused():
+    def f(batch):
+        made = copy.deepcopy(batch)
+        made["all"] += 1
+        return made["row"].item()
+
+    compiled, x = ab.jit(f, backend="torch"), torch.zeros(2, 1)
+    assert compiled({"all": x, "row": x[0].clone()}) == 0
+    with pytest.raises(ab.CaptureError, match="share memory"):
+        compiled({"all": x, "row": x[0]})

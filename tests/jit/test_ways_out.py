@@ -6,6 +6,7 @@ import pathlib
 import random
 import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -341,3 +342,21 @@ def test_an_eager_function_never_sees_a_shape_that_is_out_of_date():
 
     with pytest.raises(ab.CaptureError, match="another shape or storage"):
         ab.jit(program, backend="torch")(torch.ones(3, 3).tril())
+
+
+def test_an_eager_function_cannot_read_or_change_the_state_of_a_program():
+    state = types.SimpleNamespace(count=0, stop=False)
+    look, stop = ab.eager(lambda: state.count), ab.eager(lambda: setattr(state, "stop", True))
+
+    def counts():
+        state.count += 1
+        return look()
+
+    def stops():
+        stop()
+        return state.stop
+
+    with pytest.raises(ab.CaptureError, match=r"can reach `state\.count`"):
+        ab.capture(counts)
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.capture(stops)()

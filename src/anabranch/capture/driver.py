@@ -289,7 +289,7 @@ def _relax(m: Machine, plan: Plan) -> bool:
     elif m.wants_constants and not plan.portable and pinning.mark_all(m):
         plan.unroll = False
     elif m.may_fix_results and not plan.fixes_results:
-        plan.fixes_results = True
+        plan.fixes_results, plan.unroll, plan.pinned, plan.pins = True, False, set(), []  # Those have not helped.
     else:
         return m.outside.meets_numpy and _relax_numpy(plan)
     return True

@@ -73,9 +73,10 @@ class JitEntry(Entry):
         return self._call(inputs, objects, args, kwargs)
 
     def _call(self, inputs: Sequence[Any], objects: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        token = (
-            CALL.set(Call(inputs, functools.partial(self._survey, args, kwargs), [], {})) if self.calls_python else None
-        )
+        token = None
+        if self.calls_python:
+            survey = functools.partial(self._survey, args, kwargs)
+            token = CALL.set(Call(inputs, set(self.executable.lowered.written), survey, [], {}))
         execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
             if self._late_reads:

@@ -40,7 +40,7 @@ RESIZED = (
     "this call changes the shape of a tensor in place, which a graph cannot do; use the result of the call instead"
 )
 _TRIAL_SIZES = (4, 2, 1, 3, 8)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ERRORS = (NotImplementedError, IndexError, ValueError, TypeError, RuntimeError)
 
 
@@ -105,7 +105,7 @@ def changed_elements(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Where the bits differ. Storing only those leaves alone what another thread writes meanwhile."""
     if old.is_complex():
         return changed_elements(*(torch.view_as_real(x.detach().resolve_conj()) for x in (old, new))).any(-1)
-    bits = _INTEGERS[old.itemsize]
+    bits = INTEGERS[old.itemsize]
     return old.detach().view(bits) != new.detach().view(bits)
 
 

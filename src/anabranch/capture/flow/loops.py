@@ -58,6 +58,7 @@ class Loop:
     memory: Memory = field(default_factory=Memory)
     can_unroll: bool = False
     iterations: int | None = None
+    start: Moment = field(default_factory=lambda: Moment(0, 0))
     passes: int = 0  # Of its fixed point, so far.
     trial: AbstractState = field(default_factory=dict)  # What the iterations that were taken back left behind.
     params: list[Value] = field(default_factory=list)
@@ -440,6 +441,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
         }
 
     last, had_params = guess, guess is not loop.trial or not guess
+    loop.start = m.heap.now()
     m.loops.append(loop)
     try:
         for passes in itertools.count():

@@ -13,17 +13,17 @@ _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "torch", "packaging",
 _MAKERS = ("__new__", "__init__", "__init_subclass__")
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
 def is_own(value: Any) -> bool:
     """Whether this is a function or a class of the program. `functools.wraps` copies `__module__`, but no globals."""
     if type(value) is types.FunctionType:
-        return not _is_library(value.__globals__.get("__name__"))
+        return not is_library(value.__globals__.get("__name__"))
     if type(value) is np.ufunc:
         return value.__name__.endswith("(vectorized)")  # From `np.frompyfunc`.
-    return isinstance(value, type) and not (_is_library(value.__module__) or value.__module__.startswith("anabranch."))
+    return isinstance(value, type) and not (is_library(value.__module__) or value.__module__.startswith("anabranch."))
 
 
 def defines(value: Any, name: str) -> bool:

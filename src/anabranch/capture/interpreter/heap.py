@@ -95,6 +95,7 @@ class Heap:
         self.watching = False  # Whether objects that the program made can be part of its state.
         self.journal: list[tuple[int, Any, Any]] = []
         self.reads: list[tuple[Any, Any, Any]] | None = None
+        self.lent: dict[int, list[Any]] = {}  # The calls of Python that an object has been passed to.
         self.frozen: dict[int, str] = {}  # The objects that must not change, each with the reason.
         self.sites: dict[int, Any] = {}  # Where each object was made: this matches objects across loop passes.
         self.last_serial = id(self.new(Cell, {SERIAL: 0})), SERIAL
@@ -205,6 +206,8 @@ class Heap:
             self.peek(owner, key)
         elif outside and self.read(owner, key) is value:
             return
+        for runner in self.lent.get(identity, ()):
+            runner.changes_arguments_later = True
         if identity in self.frozen:
             raise Refusal(self.frozen[identity], _ONE_NAME)
         if COPIED in self.fields[identity]:

@@ -88,12 +88,26 @@ def _is_leaf_from_outside(m: Machine, x: Value) -> bool:
     return x in m.outside.by_value and isinstance(m.outside.by_value[x].example, torch.nn.Parameter)
 
 
+def _watch_for_changes(m: Machine, runner: Runner, lent: set[int]) -> None:
+    """What a loop has changed before the call, it changes again after it."""
+    for identity in lent:
+        m.heap.lent.setdefault(identity, []).append(runner)
+    changed = (slot[0] for loop in m.loops for slot in m.heap.changes(loop.start))
+    runner.changes_arguments_later = not lent.isdisjoint(changed)
+
+
 @builtin(Marked.call)
 def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     m.outside.identify(marked)
     modes, records = Modes.now(m), autograd.records(m)
     given = (args, dicts.new(m, kwargs))
-    call, leaves = patterns.of_value(m, given, m.heap.is_fresh, others=functools.partial(_constant, m))
+    lent: set[int] = set()
+
+    def is_copied(value: Any) -> bool:
+        lent.update([id(value)] if m.heap.is_fresh(value) else [])
+        return m.heap.is_fresh(value)
+
+    call, leaves = patterns.of_value(m, given, is_copied, others=functools.partial(_constant, m))
     hooks.require_removed(m, f"`{marked.name}` is called")
     seen = None if m.activations[-1].discarded else _forms(m, marked, call, leaves, modes)
     shape = seen.shape if seen else None
@@ -125,6 +139,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
             guards=m.outside.guards if m.plan.portable else None,
         )
         reach.require_no_swap_in_reach(m, run)
+        _watch_for_changes(m, run, lent)
         function = PythonCall(run, dict(enumerate(weights, len(leaves) + len(tracked))))
         found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
@@ -151,6 +166,8 @@ def finish(m: Machine) -> None:
     runners: dict[Node, Any] = {node: function.run for node, function in called if type(function) is PythonCall}
     if m.plan.portable:
         return reach.require_no_state_in_reach(m, runners)
+    for runner in runners.values():
+        runner.reaches_tensors = reach.has_tensors_in_reach(m, runner)
     makers = {x: runner for node, runner in runners.items() for x in node.results if not x.is_scalar}
     flows = Flows(m.module, through_views=True)
     for node, runner in runners.items() if makers else ():

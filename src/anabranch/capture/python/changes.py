@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -15,9 +17,11 @@ from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import values_in
+from anabranch.torchlib.fallback import INTEGERS
 
-ALWAYS_READ = 2**20  # Bytes of the smallest tensors. The others are read only in a thorough look.
+SMALL = 2**14  # Bytes.
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_PLAIN = (tuple, frozenset, range)
 _ATOMS = (int, float, bool, str, type(None))
 
 
@@ -39,36 +43,48 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _checksum(x: Any) -> int:
-    if isinstance(x, torch.Tensor):
-        copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())  # `numpy` would forbid resizing `x`.
-        x = copy.flatten().view(torch.uint8).numpy()
-    return zlib.crc32(np.ascontiguousarray(x).data if x.dtype == np.uint8 else x.tobytes())
+    """That of a large tensor only sums its bits, which is as fast as memory can be read."""
+    if isinstance(x, np.ndarray):
+        return zlib.crc32(x.tobytes())
+    x = x.detach().resolve_conj().resolve_neg()
+    if x.nbytes > SMALL and not x.is_complex():
+        return int(x.view(INTEGERS[x.itemsize]).sum(dtype=INTEGERS[x.itemsize]))
+    x = x.cpu().contiguous()
+    return zlib.crc32(ctypes.string_at(x.data_ptr(), x.nbytes))  # `x.numpy()` would forbid resizing it.
 
 
 class Watch:
-    """The contents of some values now. Objects whose ids are `closed` are not the graph's own, and are not opened."""
+    """The contents of some values now. Objects whose ids are `closed` are not the graph's own, and are not opened.
 
-    def __init__(self, values: Iterable[Any], closed: Collection[int], *, tensors: bool, is_thorough: bool) -> None:
+    A write through `.data` or NumPy leaves a tensor's version alone, so the smallest tensors are read too, up to
+    `budget` bytes in all.
+    """
+
+    def __init__(self, values: Iterable[Any], closed: Collection[int], budget: float) -> None:
         self.objects: dict[int, tuple[Any, list[Any]]] = {}
         arrays, pending = [], list(values)
         while pending:
             value = pending.pop()
             if isinstance(value, (torch.Tensor, np.ndarray)):
-                arrays += [value] if tensors and (torch.is_tensor(value) or id(value) not in closed) else []
+                arrays += [value] if torch.is_tensor(value) or id(value) not in closed else []
             elif not (type(value) in _ATOMS or id(value) in closed or id(value) in self.objects):
                 self.objects[id(value)] = value, _parts(value)
                 pending += self.objects[id(value)][1]
         self.versions = [(x, private.version(x)) for x in arrays if isinstance(x, torch.Tensor)]
-        # A write through `.data` or NumPy leaves the version alone.
-        arrays = sorted((x for x in arrays if not getattr(x, "is_meta", False)), key=lambda x: x.nbytes)
+        arrays = sorted((x for x in arrays if budget and not getattr(x, "is_meta", False)), key=lambda x: x.nbytes)
         totals = zip(arrays, itertools.accumulate(x.nbytes for x in arrays), strict=True)
-        self.checksums = [(x, _checksum(x)) for x, total in totals if is_thorough or total <= ALWAYS_READ]
+        self.checksums = [(x, _checksum(x)) for x, total in totals if total <= budget]
+
+    def references(self) -> list[int]:
+        """How many names each changeable object has."""
+        return [sys.getrefcount(value) for value, _ in self.objects.values() if type(value) not in _PLAIN]
+
+    def has_changed_objects(self) -> bool:
+        pairs = ((_parts(value), before) for value, before in self.objects.values())
+        return any(len(now) != len(before) or not all(map(_is_same, now, before)) for now, before in pairs)
 
     def has_changed(self) -> bool:
-        for value, before in self.objects.values():
-            if len(now := _parts(value)) != len(before) or not all(map(_is_same, now, before)):
-                return True
-        if any(private.version(x) != version for x, version in self.versions):
+        if self.has_changed_objects() or any(private.version(x) != version for x, version in self.versions):
             return True
         return any(_checksum(x) != checksum for x, checksum in self.checksums)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -37,11 +37,27 @@ def is_dead_end(leaf: torch.Tensor | None) -> bool:
     return leaf is not None and _DEAD_ENDS.get(id(leaf)) is leaf
 
 
-def copy_for_python(x: torch.Tensor, has_history: bool) -> torch.Tensor:
+class _Barrier(torch.autograd.Function):
+    """A copy that seems to come from all the inputs, so that `torch.autograd.grad` by any of them meets it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        refuse()
+
+
+def copy_for_python(x: torch.Tensor, has_history: bool, inputs: Iterable[Any]) -> torch.Tensor:
+    """`x` itself requires grad only if the graph will take the gradient of the call by it."""
     if not (has_history or x.requires_grad) or x.is_inference():
         return x.clone()
     with torch.inference_mode(False), torch.enable_grad():
-        return make_dead_end(x if x.requires_grad else x.detach()).clone() if x.is_leaf else x.clone()
+        if x.requires_grad:
+            return (make_dead_end(x) if x.is_leaf else x).clone()
+        sources = (each for each in inputs if torch.is_tensor(each) and each.requires_grad)
+        return _Barrier.apply(make_dead_end(x.detach()), *sources)
 
 
 def require_no_hooks(name: str, copies: Iterable[torch.Tensor]) -> None:

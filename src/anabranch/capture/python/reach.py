@@ -7,6 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from anabranch.capture.interpreter import authorship
@@ -59,6 +60,14 @@ def _reachable(roots: Iterable[Any]) -> dict[Any, Any]:
 
 def _roots(runner: Runner) -> list[Any]:
     return [runner.marked.function, *(part.value for part in p.walk(runner.call) if isinstance(part, p.Const))]
+
+
+def has_tensors_in_reach(m: Machine, runner: Runner) -> bool:
+    """Any tensor or array may be a view of an input, and a module of the program may hold one."""
+    found = _reachable(_roots(runner))
+    has_state = any(slot in found or slot[0] in found for slot in m.plan.state)
+    has_module = any(type(x) is types.ModuleType and not authorship.is_library(x.__name__) for x in found.values())
+    return has_state or has_module or any(isinstance(x, (torch.Tensor, np.ndarray)) for x in found.values())
 
 
 def require_no_swap_in_reach(m: Machine, runner: Runner) -> None:

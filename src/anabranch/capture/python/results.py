@@ -127,12 +127,16 @@ class Forms:
         self.is_kept = False  # A change of the graph's copy would then be lost.
         self.lost: set[tuple[type, str]] = set()
         self.revision = 0
+        self._last: Any = None  # The outline of the last result, which the next one usually has too.
 
     def add(self, result: Result) -> None:
-        before = abstract.outline(self.shape), self.is_kept
-        has_given_up = self.is_exact and self.revision > MAX_EXACT_FORMS
-        if len(abstract.alternatives(self.shape)) < MAX_FORMS and not has_given_up:
-            self.shape = abstract.Unifier(lengths=int(self.is_exact))(self.shape, result.shape(self.is_exact))
+        self.revision += result.is_kept and not self.is_kept
         self.is_kept |= result.is_kept
         self.lost |= result.lost
-        self.revision += before != (abstract.outline(self.shape), self.is_kept)
+        if self.is_exact and self.revision > MAX_EXACT_FORMS:
+            return
+        shape = result.shape(self.is_exact)
+        if abstract.outline(shape) != self._last and len(abstract.alternatives(self.shape)) < MAX_FORMS:
+            before, self._last = abstract.outline(self.shape), abstract.outline(shape)
+            self.shape = abstract.Unifier(lengths=int(self.is_exact))(self.shape, shape)
+            self.revision += before != abstract.outline(self.shape)

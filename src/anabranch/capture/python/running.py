@@ -6,6 +6,8 @@ import contextlib
 import functools
 import gc
 import itertools
+import math
+import operator
 import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -39,23 +41,28 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 
+BUDGET = 2**20  # The bytes of tensors that the graph only reads, for which each call of Python pays with checksums.
+
+
 class Call(NamedTuple):
     """A call under `jit` that is under way."""
 
     inputs: Sequence[Any]
+    written: Collection[int]  # The places of those that the graph writes.
     survey: Callable[[], list[Any]]  # Gives all that the graph has read from outside, as it is now.
     writers: list[Any]  # The writer of its state, if it has one.
     returned: dict[Runner, Watch]  # Over the latest result of a function, of which the graph still needs its copy.
 
-    def watch(self, is_thorough: bool) -> Watch:
-        """Over the inputs, and the copies of its own values that the graph has put into the state so far."""
-        values, closed = [x for x in self.inputs if isinstance(x, torch.Tensor)], set[int]()
+    def watches(self, budgets: tuple[float, float]) -> list[Watch]:
+        """Over what the graph will write back, with the copies of its own values so far, and over its other inputs."""
+        values, closed = [self.inputs[place] for place in self.written], set[int]()
         for writer in self.writers:
             closed.update(map(id, writer.objects))
             for place, value in writer.written.items():
                 values.append(value)
                 closed |= constants_in(writer.writes[place].pattern)
-        return Watch(values, closed, tensors=True, is_thorough=is_thorough)
+        others = (x for place, x in enumerate(self.inputs) if torch.is_tensor(x) and place not in self.written)
+        return [Watch(values, closed, budgets[0]), Watch(others, (), budgets[1])]
 
 
 CALL: ContextVar[Call | None] = ContextVar("call", default=None)
@@ -128,6 +135,8 @@ class Runner:
     flagged: list[int]
     guards: Guards | None  # Those of a `Program`, which has no `Call`.
     earlier: Collection[Runner] = ()  # The calls whose results the graph still reads after this one.
+    changes_arguments_later: bool = False  # Whether the program goes on to change an object that it passes.
+    reaches_tensors: bool = True  # Whether the function had a way to the graph's tensors or state, at capture.
     is_needed_later: bool = False  # Whether it is among those of any call.
 
     @functools.cached_property
@@ -161,7 +170,7 @@ class Runner:
         if self.weights is not None and self.trains:
             _require_known(self.marked, self.weights)
         if kept and (under_way := CALL.get()):
-            under_way.returned[self] = Watch((each() for each in kept), (), tensors=True, is_thorough=False)
+            under_way.returned[self] = Watch((each() for each in kept), (), BUDGET)
         return found
 
     def _run(
@@ -188,17 +197,20 @@ class Runner:
         results = [*mapped(torch.clone, found), *has_history, *mapped(torch.clone, contents), *masks]
         return results, storages, list(map(weakref.ref, _memories(result))) if self.is_needed_later else []
 
+    def _watches(self, under_way: Call | None) -> list[Watch | Survey]:
+        if under_way is None:
+            return [Survey(self._survey)] if self.guards else []
+        budgets = (math.inf, math.inf if self.marked.runs <= 2 else BUDGET) if self.reaches_tensors else (0, 0)
+        returned = (under_way.returned[each] for each in self.earlier if each in under_way.returned)
+        return [Survey(under_way.survey), *under_way.watches(budgets), *returned]
+
     def _call(self, given: Sequence[Any], row: list[Any]) -> tuple[Result, Any, list[Any]]:
         """The result, the same in the form that the graph takes, and its leaves."""
         marked, under_way = self.marked, None if self.guards else CALL.get()
         args, kwargs = p.build(self.call, row)
         marked.runs, wrote_before = marked.runs + 1, marked.writes
-        watches: list[Any] = [Watch((*args, *kwargs.values()), self._constants, tensors=False, is_thorough=False)]
-        if under_way:
-            watches += [Survey(under_way.survey), under_way.watch(is_thorough=marked.runs <= 2)]
-            watches += [under_way.returned[each] for each in self.earlier if each in under_way.returned]
-        elif self.guards:
-            watches.append(Survey(self._survey))
+        arguments, watches = Watch((*args, *kwargs.values()), self._constants, 0), self._watches(under_way)
+        references = arguments.references()
         try:
             with self.modes.entered(under_way), torch.set_grad_enabled(self.weights is not None):
                 result = marked.observed_call(args, kwargs)
@@ -221,9 +233,14 @@ class Runner:
             raise Error(
                 f"`{marked.name}` acted unlike its earlier calls: its result {mismatch}. The next call allows for it"
             ) from None
-        if any(watch.has_changed() for watch in watches):
+        if arguments.has_changed_objects() or any(watch.has_changed() for watch in watches):
             raise Error(
                 f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
+            )
+        if self.changes_arguments_later and any(map(operator.gt, arguments.references(), references)):
+            raise CaptureError(
+                f"`{marked.name}` keeps a list, a dict or an object that the compiled code changes afterwards\n"
+                "hint: keep a copy of it"
             )
         return result, shared, found
 
@@ -231,7 +248,9 @@ class Runner:
 def _copy(operand: Any, has_history: bool) -> Any:
     if type(operand) is list and has_history:
         return [_copy(item, has_history) for item in operand]
-    return histories.copy_for_python(operand, has_history) if torch.is_tensor(operand) else operand
+    if not torch.is_tensor(operand):
+        return operand
+    return histories.copy_for_python(operand, has_history, under_way.inputs if (under_way := CALL.get()) else ())
 
 
 def _mark_state(places: Iterable[int]) -> None:
