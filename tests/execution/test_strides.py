@@ -363,3 +363,8 @@ def test_einsum_with_axes_that_one_operand_sums_and_with_several_operands(equati
         expected = torch.einsum(equation, *operands)
     found = ab.jit(lambda *operands: torch.einsum(equation, *operands), backend="torch")(*operands)
     torch.testing.assert_close(found, expected, check_stride=True)
+
+
+def test_einsum_widens_the_integers_that_it_sums():
+    x = torch.ones(2, 3, dtype=torch.int32)
+    torch.testing.assert_close(ab.jit(lambda x: torch.einsum("ij->i", x), backend="torch")(x), torch.einsum("ij->i", x))

@@ -192,3 +192,28 @@ def test_a_change_of_what_such_a_function_gave_reaches_its_cache():
 
     compiled = jit(function)
     assert [compiled(ONE)[0] for _ in range(3)] == [3, 4, 5]
+
+
+def test_a_key_that_is_formatted_from_a_size():
+    warned = []
+    draw, warn = functools.cache(lambda key: torch.rand(1)), functools.cache(lambda text: warned.append(text))
+
+    def f(x):
+        warn(f"size {len(x)}")
+        return draw(f"size {len(x)}").item()
+
+    compiled = ab.jit(f, backend="torch")
+    assert len({compiled(torch.ones(size)) for size in (2, 2, 3, 2, 3)}) == 2
+    assert warned == ["size 2", "size 3"]
+
+
+def test_the_cache_is_filled_in_the_grad_mode_of_the_place():
+    weight = torch.ones(1, requires_grad=True)
+    scaled = functools.cache(lambda factor: weight * factor)
+
+    def f():
+        with torch.no_grad():
+            scaled(2)
+        return scaled(2)
+
+    assert not ab.jit(f, backend="torch")().requires_grad

@@ -309,3 +309,58 @@ def test_a_module_whose_tensors_are_replaced_is_out_of_reach(backend):
     layer(x)
     with pytest.raises(ab.CaptureError, match="functional_call"):
         ab.jit(lambda: torch.func.functional_call(layer, {"weight": layer.weight * 2}, x), backend=backend)()
+
+
+def test_a_second_derivative_is_refused(backend):
+    weight, squash = nn.Parameter(torch.ones(1)), ab.eager(torch.tanh)
+    squash(weight)
+
+    def f():
+        hidden = weight * 1
+        (slope,) = torch.autograd.grad(squash(hidden).sum(), hidden, create_graph=True)
+        (slope + weight).sum().backward()
+
+    with pytest.raises(ab.CaptureError, match="only once"):
+        ab.jit(f, backend=backend)()
+
+
+def test_tensors_keep_their_identity_and_their_gradient(backend):
+    weight, seen = nn.Parameter(torch.ones(1)), []
+
+    @ab.eager
+    def combine(parameter, first, second, leaf):
+        seen.append((parameter is weight, first is second, leaf.grad.item()))
+        return parameter * first
+
+    def f(x):
+        leaf = x.clone().requires_grad_()
+        (leaf * 3).sum().backward()
+        hidden = weight * 2
+        return combine(weight, hidden, hidden, leaf).sum()
+
+    compiled = ab.jit(f, backend=backend)
+    assert [torch.autograd.grad(compiled(torch.ones(1)), weight)[0].item() for _ in range(3)] == [4] * 3
+    assert seen == [(True, True, 3)] * 3
+
+
+def test_a_gradient_by_one_argument_while_another_has_a_history(backend):
+    weight, product = nn.Parameter(torch.full((1,), 2.0)), ab.eager(lambda a, b: a * b)
+
+    def f(x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(product(x, weight * 3).sum(), x)[0].item()
+
+    compiled = ab.jit(f, backend=backend)
+    assert [compiled(torch.ones(1)) for _ in range(3)] == [6] * 3
+
+
+def test_rows_of_one_buffer_are_apart(backend):
+    buffer = torch.zeros(2)
+
+    @ab.eager
+    def push(row):
+        buffer[row] = row + 1
+        return buffer[row]
+
+    compiled = ab.jit(lambda: (push(0) + push(1)).item(), backend=backend)
+    assert [compiled() for _ in range(3)] == [3] * 3

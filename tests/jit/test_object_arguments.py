@@ -103,6 +103,7 @@ def test_an_array_as_the_example_of_a_program():
     a = np.array([1.0, 3.0])
     assert ab.capture(lambda a: a.std(), a)(a) == 1.0
     assert ab.capture(lambda x: x.relu().std(), a)(a) == pytest.approx(2**0.5)
+    assert ab.capture(lambda x: sum([F.softmax(item, 0) for item in x[None]]), a)(a).sum() == pytest.approx(1)
     layer = torch.nn.Linear(2, 1).double()
     assert ab.capture(layer, a)(a) == pytest.approx(layer(torch.from_numpy(a)).item())
 

@@ -360,3 +360,29 @@ def test_an_eager_function_cannot_read_or_change_the_state_of_a_program():
         ab.capture(counts)
     with pytest.raises(ab.Error, match="changed a value"):
         ab.capture(stops)()
+
+
+def test_an_eager_method_of_a_program_may_read_other_attributes_than_its_state():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count, self.factor = 0, 2
+
+        @ab.eager
+        def scale(self, x):
+            return x * self.factor
+
+        def forward(self, x):
+            self.count += 1
+            return self.scale(x) + self.count
+
+    program = ab.capture(Counter(), torch.ones(1))
+    assert [program(torch.ones(1)).item() for _ in range(2)] == [3, 4]
+
+
+def test_a_log_record_with_a_mapping_names_its_function(caplog):
+    def report(x):
+        logging.getLogger("mapping").warning("%(size)d", {"size": len(x)})
+
+    ab.jit(report, backend="torch")(X)
+    assert [(record.funcName, record.getMessage()) for record in caplog.records] == [("report", "3")]

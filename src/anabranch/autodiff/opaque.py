@@ -199,7 +199,7 @@ class Keeping:
 
 @dataclass(frozen=True, eq=False)
 class KeptPullback:
-    """Takes a ticket of `Keeping`, and then adjoints of the results."""
+    """Takes a ticket of `Keeping`, then adjoints of the results, and last the operands, which it ignores."""
 
     layout: Layout
 

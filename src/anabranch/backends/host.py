@@ -47,10 +47,10 @@ def deliver(channel: str, message: Any) -> None:
     elif channel == "bar":
         bars.carry_out(*message)
     elif channel == "log":
-        given, level, text, file, line = message
+        given, level, text, file, line, *function = message  # Files of format 1 do not name the function.
         logger = logging.getLogger(given) if type(given) is str else given
         if logger.isEnabledFor(level):
-            logger.handle(logger.makeRecord(logger.name, level, file, line, text, (), None))
+            logger.handle(logger.makeRecord(logger.name, level, file, line, text, (), None, *function))
     else:
         getattr(sys, channel).write(message)
 

@@ -68,7 +68,6 @@ class Captured:
     inference: inference.Results
     ending: Ending | None
     late_reads: tuple[LateRead, ...]
-    returns: bool  # Whether any path ends without an exception.
 
 
 def _parameters(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[inspect.Parameter]:
@@ -130,8 +129,9 @@ class _Attempt:
             result = self.outputs.pattern(value)
             flags = leaves.flags_of_arguments(m, self.outputs.results)
         partial = tuple(self.outputs.partial_updates(places))
-        signature = Signature(parameters, count, result, updates, self.outputs.carries(), partial, aliases, (), flags)
-        return self.finish(signature, returns=outcome is not DEAD)
+        return self.finish(
+            Signature(parameters, count, result, updates, self.outputs.carries(), partial, aliases, (), flags)
+        )
 
     def arguments(self) -> tuple[list[Any], tuple[Parameter, ...]]:
         m, outside = self.m, self.m.outside
@@ -163,7 +163,7 @@ class _Attempt:
             )
         return values, tuple(parameters)
 
-    def finish(self, signature: Signature, returns: bool) -> Captured:
+    def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
         printing.finish(m)
         weight_cache.finish(m)
@@ -203,7 +203,6 @@ class _Attempt:
             modes,
             ending,
             read_late,
-            returns,
         )
 
 

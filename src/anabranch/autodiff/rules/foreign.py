@@ -67,7 +67,8 @@ def _opaque(d: Gradients, node: Node, *given: Adjoint | None) -> None:
             keeper = opaque.Keeping(function, frozenset(inputs), name)
             node.attrs = node.attrs | {"function": keeper, "results": (*node.attrs["results"], INT)}
             node.results.append(d.extras[node])
-        found = ops.opaque(d.extras[node], *seeds, function=opaque.KeptPullback(layout), **attrs)
+        # It does not read the inputs, but depends on them: a second derivative by them must find it, to be refused.
+        found = ops.opaque(d.extras[node], *seeds, *inputs.values(), function=opaque.KeptPullback(layout), **attrs)
     values = iter(found)
     for x in inputs.values():
         d.add(x, adjoints.unflatten(values, x.type))

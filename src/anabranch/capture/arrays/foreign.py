@@ -158,8 +158,9 @@ class Call:
             if not self.writes and before != [array.tobytes() for array in _arrays_in(self.row)]:
                 raise self._unknown_write()
             return
-        if all(isinstance(error, TypeError) for error in errors):  # No size or value has a say in those.
-            self.m.throw(TypeError, str(errors[0]))
+        for kind in (TypeError, AttributeError):  # No size or value has a say in those.
+            if all(isinstance(error, kind) for error in errors):
+                self.m.throw(kind, str(errors[0]))
         cause = f"the result of `{self.name}` is not known, since a trial failed: {errors[0]}"
         if len(self.m.scopes) == 1 or self.m.plan.portable or len(set(map(str, errors))) > 1:
             raise Refusal(cause)

@@ -15,21 +15,22 @@ import gc
 import inspect
 import reprlib
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anabranch.capture import intrinsics
 from anabranch.capture.builtins import registry
 from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import COPIED, MISSING, is_number, is_tensor
+from anabranch.capture.interpreter.values import COPIED, MISSING, Text, is_number, is_tensor
 from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
 from anabranch.capture.python.examples import example_of
 from anabranch.capture.python.marked import ResultUnknown, marked_for
 from anabranch.capture.python.results import Result
-from anabranch.capture.python.running import CALL
+from anabranch.capture.python.running import CALL, Modes
 from anabranch.capture.world.outside import Source
 from anabranch.errors import CaptureError, raised_by
 from anabranch.guards import Predicate
@@ -133,7 +134,9 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     try:
         given = tuple(_real(m, arg) for arg in args)
         named = {name: _real(m, arg) for name, arg in kwargs.items()}
-    except constants.NotConstant:  # What the call has made is a key that the cache cannot have.
+    except constants.NotConstant:  # What the call has made is a key that the cache cannot have, unless it is text.
+        if any(type(x) is Text for x in _leaves(m, (*args, *kwargs.values()))):
+            return _call_with_text(m, function, args, kwargs)
         return calls.call(m, function.__wrapped__, args, kwargs)
     if function.cache_parameters()["maxsize"] == 0:
         return calls.call(m, function.__wrapped__, args, kwargs)
@@ -142,7 +145,7 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
         is_hit = key in table
     except TypeError as error:
         m.throw(TypeError, *error.args)
-    name, bound = calls.name_of(function), functools.partial(function, *given, **named)
+    name, bound = calls.name_of(function), _in_present_modes(m, functools.partial(function, *given, **named))
     label = f"{name}({', '.join(map(reprlib.repr, (*given, *named.values())))})"
     is_certain = len(m.scopes) == 1
     is_first = is_certain and not m.boundary.writes and not any(_shows_outside(node) for node in m.region.walk())
@@ -166,6 +169,30 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
         m.throw(type(error), *error.args)
     m.cached[id(result)] = result
     return m.outside.adopt(result, m.outside.call(bound, label=label))
+
+
+def _in_present_modes(m: Machine, call: Callable[[], Any]) -> Callable[[], Any]:
+    """The guards run in the modes of the caller."""
+    modes, grad = Modes.now(m)._replace(requires_grad={}), m.decide(m.heap.read(m.ambient, "grad"))
+    if (modes.autocast, modes.inference, grad) == (intrinsics.get_autocast(), None, torch.is_grad_enabled()):
+        return call
+
+    def in_modes() -> Any:
+        with modes.entered(None), torch.set_grad_enabled(grad):
+            return call()
+
+    return in_modes
+
+
+def _call_with_text(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Only a run can tell if the cache has the key, so Python is asked, unless the call gives the same either way."""
+    start = m.checkpoint()
+    outcome = None if _is_discarded(m) else m.run(lambda: calls.call(m, function.__wrapped__, args, kwargs))
+    nodes = (node for top in start.scopes[-1][0].nodes[start.nodes :] for node in top.walk())
+    if outcome is not None and not m.heap.changes(start.heap) and not any(map(_shows_outside, nodes)):
+        return m.resume(outcome)
+    m.restore(start)
+    return calls.call(m, prelude.fill if _is_discarded(m) else prelude.ask, (marked_for(function), *args), kwargs)
 
 
 def _is_discarded(m: Machine) -> bool:

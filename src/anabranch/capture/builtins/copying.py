@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import copyreg
-import itertools
+import functools
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -136,18 +136,27 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 
-def _are_apart(tensors: tuple[Any, ...]) -> bool:
-    spans = sorted(_span(x) for x in tensors if isinstance(x, torch.Tensor) and x.numel() and not x.is_meta)
-    return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+def _are_apart(written: list[int], tensors: tuple[Any, ...]) -> bool:
+    """Whether those at these places overlap no other."""
+    dense = {at: x for at, x in enumerate(tensors) if isinstance(x, torch.Tensor) and x.numel() and not x.is_meta}
+    spans = sorted((*_span(x), at in written) for at, x in dense.items())
+    end = written_end = 0
+    for start, stop, is_written in spans:
+        if start < (end if is_written else written_end):
+            return False
+        end, written_end = max(end, stop), max(written_end, stop if is_written else 0)
+    return True
 
 
 def require_inputs_apart(m: Machine) -> None:
     """Once the graph is whole. Eager's deep copies of views of one tensor share memory, and the graph's do not."""
     inputs = {x: m.outside.by_value[x] for x, _ in m.copied_inputs}
-    if len(inputs) < 2 or written_values(m.module).isdisjoint(made for _, made in m.copied_inputs):
+    written = written_values(m.module) if len(inputs) > 1 else set()
+    if not (sources := {x for x, made in m.copied_inputs if made in written}):
         return
-    label = next(iter(inputs.values())).source.label
-    if not _are_apart(tuple(given.example for given in inputs.values())):
+    test = functools.partial(_are_apart, [at for at, x in enumerate(inputs) if x in sources])
+    if not test(tuple(given.example for given in inputs.values())):
         raise Refusal("tensors that share memory are copied deeply, and a copy is written", "`clone` them instead")
     together = Path.tuple_of([given.source.path for given in inputs.values()])
-    m.outside.guard(Source(together.apply(_are_apart), label), Predicate.IS, True, "or a tensor beside it now overlaps")
+    label = next(iter(inputs.values())).source.label
+    m.outside.guard(Source(together.apply(test), label), Predicate.IS, True, "or a tensor beside it now overlaps")

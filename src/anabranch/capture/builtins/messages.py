@@ -10,6 +10,7 @@ from anabranch.capture.builtins import text
 from anabranch.capture.builtins.registry import builtin, inspects
 from anabranch.capture.interpreter import authorship, calls
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import class_of
 from anabranch.capture.world import patterns
 from anabranch.ir import ops
 
@@ -40,10 +41,10 @@ def _emit(m: Machine, channel: str, message: Any) -> None:
     m.work += 1
 
 
-def _place(m: Machine, level: int = 1) -> tuple[str, int]:
+def _place(m: Machine, level: int = 1) -> tuple[str, int, str]:
     stack = m.location.stack() if m.location else []
     place = stack[max(len(stack) - level, 0)] if stack else None
-    return (place.file, place.line) if place else ("<graph>", 0)
+    return (place.file, place.line, place.function.rpartition(".")[2]) if place else ("<graph>", 0, "")
 
 
 @builtin(print)
@@ -59,7 +60,7 @@ def _print(m: Machine, *values: Any, sep: Any = None, end: Any = None, file: Any
 def _warn(m: Machine, message: Any, category: Any = None, stacklevel: int = 1, source: Any = None) -> None:
     message = m.concrete(message)
     warning = message if isinstance(message, Warning) else calls.call(m, category or UserWarning, (message,))
-    _emit(m, "warn", (warning, *_place(m, stacklevel)))
+    _emit(m, "warn", (warning, *_place(m, stacklevel)[:2]))
 
 
 @builtin(logging.Logger.log)
@@ -71,7 +72,8 @@ def _log(m: Machine, logger: logging.Logger, level: Any, msg: Any, *args: Any, *
     m.outside.identify(logger)
     message = text.formatted(m, msg, "s")
     if args:
-        message = text.binary(m, "mod", m.concrete(message), args)
+        is_mapping = len(args) == 1 and issubclass(class_of(m.concrete(args[0])), dict)
+        message = text.binary(m, "mod", m.concrete(message), m.concrete(args[0]) if is_mapping else args)
     if message is NotImplemented:
         raise Refusal("the format of a log message is made at run time")
     is_named = logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger

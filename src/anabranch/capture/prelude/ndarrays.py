@@ -40,22 +40,40 @@ def _ndenumerate(arr: Any) -> Iterator[Any]:
     return ((index, array[index]) for index in _ndindex(array.shape))
 
 
+MAX_UNROLLED = 64
+
+
+def _elements(array: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Many numbers make a loop of the graph, also if they are constants."""
+    flat = np.broadcast_to(array, shape).ravel()
+    is_large = intrinsics.certainly_same(flat.size > MAX_UNROLLED, True) and flat.dtype.kind in "bif"
+    return (torch.tensor(flat) if is_large else flat).tolist()
+
+
+def _type_code(value: Any) -> str:
+    intrinsics.require(value is not None, "the function of `np.vectorize` returns None")
+    return np.asarray(0 if value is None else value).dtype.char
+
+
 @replaces(np.vectorize.__call__)
-def _vectorized(self: Any, *args: Any) -> Any:
+def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function of the program, which may read what changes and have effects."""
-    if self.signature is not None or self.excluded or self.cache:
-        intrinsics.refuse("`np.vectorize` has a `signature`, `excluded` or `cache`")
-    given = [np.asarray(arg) for arg in args]
-    first = 0 if self.otypes else self.pyfunc(*[array.flat[0] for array in given])
-    if first is None:
-        intrinsics.require(False, "the function of `np.vectorize` returns None")
-        raise AssertionError
-    if isinstance(first, tuple) or len(self.otypes or "") > 1:
-        intrinsics.refuse("the function of `np.vectorize` has several results")
-    dtype = self.otypes[0] if self.otypes else np.asarray(first).dtype
-    shape = np.broadcast_shapes(*[array.shape for array in given])
-    columns = [np.broadcast_to(array, shape).ravel().tolist() for array in given]
-    return np.array([self.pyfunc(*row) for row in zip(*columns, strict=True)], dtype=dtype).reshape(shape)
+    if self.signature is not None or self.cache:
+        intrinsics.refuse("`np.vectorize` has a `signature` or a `cache`")
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    arrays = {key: np.asarray(value) for key, value in given.items() if key not in (self.excluded or ())}
+
+    def call(row: Sequence[Any]) -> Any:
+        values = {**given, **dict(zip(arrays, row, strict=True))}
+        return self.pyfunc(*[values[place] for place in range(len(args))], **{name: values[name] for name in kwargs})
+
+    first = None if self.otypes else call([array.flat[0] for array in arrays.values()])
+    codes = self.otypes or [_type_code(part) for part in (first if isinstance(first, tuple) else (first,))]
+    shape = np.broadcast_shapes(*[array.shape for array in arrays.values()])
+    results = [call(row) for row in zip(*[_elements(array, shape) for array in arrays.values()], strict=True)]
+    if len(codes) == 1:
+        return np.array(results, dtype=codes[0]).reshape(shape)
+    return tuple([np.array([row[at] for row in results], dtype=code).reshape(shape) for at, code in enumerate(codes)])
 
 
 @replaces(np.vectorize)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from anabranch.capture.builtins import dicts
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.flow import abstract, failures, packing
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import Closure
+from anabranch.capture.interpreter.values import COPIED, Closure, options_of
 from anabranch.capture.plan import NumPy
 from anabranch.capture.python import reach
 from anabranch.capture.python.examples import example_of
@@ -26,6 +27,7 @@ from anabranch.capture.python.running import Input, Modes, Runner
 from anabranch.capture.pytorch import autograd, functions, hooks, reshaping, tensors  # noqa: F401
 from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.pytorch.weights import PythonCall
+from anabranch.capture.training import variables
 from anabranch.capture.world import patterns
 from anabranch.capture.world.outside import is_gradient
 from anabranch.ir import BOOL, DType, Node, TensorType, Value, as_value, ops, structure, types
@@ -60,7 +62,7 @@ def _forms(m: Machine, marked: Marked, call: p.Pattern, leaves: list[Value], mod
     if seen.shape is None:
         try:
             with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]), modes.entered(None):
-                examples, named = p.build(call, [example_of(m, leaf) for leaf in leaves])
+                examples, named, _ = p.build(call, [example_of(m, leaf) for leaf in leaves])
                 marked.call(*examples, **named)
         except Exception as error:
             raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
@@ -84,8 +86,17 @@ def _histories(m: Machine, operands: dict[int, Value]) -> dict[tuple[str, int], 
     return {key: flag for key, flag in flags.items() if flag is not False}
 
 
+def _by_age(m: Machine) -> Callable[[tuple[int, Value]], int]:
+    ages = {node: age for age, node in enumerate(node for region, _ in m.scopes for node in region.nodes)}
+    return lambda pair: ages.get(pair[1].node, -1) if pair[1].node else -1
+
+
 def _is_leaf_from_outside(m: Machine, x: Value) -> bool:
     return x in m.outside.by_value and isinstance(m.outside.by_value[x].example, torch.nn.Parameter)
+
+
+def _is_weight(m: Machine, x: Value) -> bool:
+    return _is_leaf_from_outside(m, x) and not m.outside.by_value[x].source.argument and not m.is_frozen(x)
 
 
 def _watch_for_changes(m: Machine, runner: Runner, lent: set[int]) -> None:
@@ -96,18 +107,33 @@ def _watch_for_changes(m: Machine, runner: Runner, lent: set[int]) -> None:
     runner.changes_arguments_later = not lent.isdisjoint(changed)
 
 
-@builtin(Marked.call)
-def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
-    m.outside.identify(marked)
-    modes, records = Modes.now(m), autograd.records(m)
-    given = (args, dicts.new(m, kwargs))
+def _arguments(m: Machine, args: Any, kwargs: dict[str, Any]) -> tuple[p.Pattern, list[Value], set[int]]:
+    """A pattern of the arguments, the keywords, and the new leaves with their `.grad`. Also the copied objects."""
     lent: set[int] = set()
 
     def is_copied(value: Any) -> bool:
         lent.update([id(value)] if m.heap.is_fresh(value) else [])
         return m.heap.is_fresh(value)
 
-    call, leaves = patterns.of_value(m, given, is_copied, others=functools.partial(_constant, m))
+    def describe(gradients: tuple[Any, ...]) -> tuple[p.Pattern, list[Value]]:
+        given = args, dicts.new(m, kwargs), gradients
+        return patterns.of_value(m, given, is_copied, others=functools.partial(_constant, m))
+
+    call, leaves = describe(())
+    made = [x for x in dict.fromkeys(leaves) if x in m.training.variables and x not in m.outside.by_value]
+    if gradients := tuple((x, variables.gradient(m, x)) for x in made if m.training.variables[x].has_gradient):
+        call, leaves = describe(gradients)
+    distinct = list(dict.fromkeys(x if x.is_tensor else at for at, x in enumerate(leaves)))
+    places = {each: place for place, each in enumerate(distinct)}
+    call = patterns.substitute(call, [p.Leaf(places[x if x.is_tensor else at]) for at, x in enumerate(leaves)])
+    return call, [each if isinstance(each, Value) else leaves[each] for each in distinct], lent
+
+
+@builtin(Marked.call)
+def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
+    m.outside.identify(marked)
+    modes, records = Modes.now(m), autograd.records(m)
+    call, leaves, lent = _arguments(m, args, kwargs)
     hooks.require_removed(m, f"`{marked.name}` is called")
     seen = None if m.activations[-1].discarded else _forms(m, marked, call, leaves, modes)
     shape = seen.shape if seen else None
@@ -120,7 +146,10 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     weights = marked.living_weights() if trains else []
     inputs = {place: each for place, x in enumerate(leaves) if (each := _as_input(m, x))}
     inputs = {} if written or m.plan.portable else inputs
-    tracked = _histories(m, dict(enumerate(leaves)))
+    own = {at: x for at, x in enumerate(leaves) if trains and not written and _is_weight(m, x)}
+    real = {at: m.identities.fix(x) for at, x in own.items()}
+    weights = [x for x in weights if all(x is not other for other in real.values())]
+    tracked = _histories(m, dict(sorted(enumerate(leaves), key=_by_age(m))))
     operands = [x if records or not x.is_tensor else ops.detach(x) for x in leaves]
     operands += [*map(as_value, tracked.values()), *(tensors.outside_tensor(m, x) for x in weights)]
     with failures.out_of_reach(m) as awaited:
@@ -130,6 +159,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
             shape,
             written,
             inputs,
+            parameters=list(real.values()),
             weights=weights if records else None,
             trains=trains,
             awaited=awaited,
@@ -140,7 +170,7 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
         )
         reach.require_no_swap_in_reach(m, run)
         _watch_for_changes(m, run, lent)
-        function = PythonCall(run, dict(enumerate(weights, len(leaves) + len(tracked))))
+        function = PythonCall(run, real | dict(enumerate(weights, len(leaves) + len(tracked))))
         found = m.emit(lambda: ops.opaque(*operands, name=marked.name, function=function, results=results, effect=True))
     m.calls_python = True
     m.boundary.python_is_called()
@@ -153,7 +183,17 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     row = list(found)
     for place, has_history in zip(flagged, found[len(returned) :], strict=False):
         row[place] = _detached_unless(has_history, row[place])
-    return packing.realise(m.heap, packing.fill(shape, iter(row), True), copied=seen.is_kept)
+    result = packing.realise(m.heap, packing.fill(shape, iter(row), True), copied=seen.is_kept)
+    for made in _outermost(result) if seen.is_kept and not seen.is_all_kept else ():
+        m.heap.fields.get(id(made), {}).pop(COPIED, None)
+    return result
+
+
+def _outermost(value: Any) -> list[Any]:
+    options = [option for _, option in options_of(value)]
+    return [
+        x for each in options for part in (map(_outermost, each) if isinstance(each, tuple) else [[each]]) for x in part
+    ]
 
 
 def _detached_unless(has_history: Value, x: Value) -> Value:

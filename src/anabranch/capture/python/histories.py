@@ -38,7 +38,7 @@ def is_dead_end(leaf: torch.Tensor | None) -> bool:
 
 
 class _Barrier(torch.autograd.Function):
-    """A copy that seems to come from all the inputs, so that `torch.autograd.grad` by any of them meets it."""
+    """A copy that seems to come from each possible source, so that `torch.autograd.grad` by any of them meets it."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import gc
 import types
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,20 @@ from anabranch.capture.interpreter import authorship
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.python.running import Runner
 from anabranch.capture.pytorch.identity import written_values
+from anabranch.capture.syntax import source
 from anabranch.ir import Node
 from anabranch.ir.interface import patterns as p
+from anabranch.torchlib import private
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
+
+
+class _Slot(NamedTuple):
+    """One global or attribute, without the others of its owner."""
+
+    key: tuple[int, Any]
+    contents: Any
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -31,35 +41,65 @@ def _next_to(value: Any) -> list[Any]:
     """Of the globals, only those that the program's own functions name."""
     if isinstance(value, types.FunctionType):
         names = list(_names(value.__code__)) if authorship.is_own(value) else []
-        slots = [_Global(value.__globals__, name) for name in names if name in value.__globals__]
+        scope = value.__globals__
+        slots = [_Slot((id(scope), (name,)), scope[name]) for name in names if name in scope]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *slots]
-    if isinstance(value, _Global):
-        return [value.scope[value.name]]
+    if isinstance(value, _Slot):
+        return [value.contents]
     if isinstance(value, type):
         return [*vars(value).values(), *value.__bases__] if authorship.is_own(value) else []
     return [] if isinstance(value, (types.ModuleType, types.FrameType, torch.Tensor)) else gc.get_referents(value)
 
 
-class _Global:
-    def __init__(self, scope: dict[str, Any], name: str) -> None:
-        self.scope, self.name = scope, name
-
-
 def _reachable(roots: Iterable[Any]) -> dict[Any, Any]:
-    """The objects by their ids, and the global variables by their slots."""
+    """The objects by their ids, and single slots by their keys."""
     found: dict[Any, Any] = {}
     pending = list(roots)
     while pending:
         value = pending.pop()
-        key = (id(value.scope), (value.name,)) if isinstance(value, _Global) else id(value)
+        key = value.key if isinstance(value, _Slot) else id(value)
         if key not in found:
             found[key] = value
             pending += _next_to(value)
     return found
 
 
+def _attributes_used(function: Any, place: int) -> list[str] | None:
+    """The names that a function reads from its parameter, or None if it may do anything else with it."""
+    if type(function) is not types.FunctionType or place >= function.__code__.co_argcount:
+        return None
+    try:
+        nodes = list(ast.walk(source.find(function.__code__, function.__globals__)[0]))
+    except Refusal:
+        return None
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    uses = [node for node in names if node.id in (function.__code__.co_varnames[place], "super", "locals", "vars")]
+    reads = [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
+    return reads if len(reads) == len(uses) else None
+
+
+def _parts_used(function: Any, place: int, given: Any) -> list[Any]:
+    """As much of an argument as the function can get at: its plain attributes, if it only names those."""
+    if (names := _attributes_used(function, place)) is None or not type(given).__dictoffset__:
+        return [given]
+    own = vars(given)
+    tables = [own, *(own[name] for name in private.MODULE_TABLES if isinstance(given, torch.nn.Module))]
+    if any(hasattr(type(given), name) or all(name not in table for table in tables) for name in names):
+        return [given]
+    entries = [_Slot((id(table), (name,)), table[name]) for name in names for table in tables if name in table]
+    return [*entries, *(_Slot((id(given), name), None) for name in names)]
+
+
 def _roots(runner: Runner) -> list[Any]:
-    return [runner.marked.function, *(part.value for part in p.walk(runner.call) if isinstance(part, p.Const))]
+    function: Any = runner.marked.function
+    given: list[p.Pattern] = list(p.children(p.children(runner.call)[0]))
+    if isinstance(function, types.MethodType):
+        given, function = [p.Const(function.__self__), *given], function.__func__
+    direct = [
+        part for at, x in enumerate(given) if isinstance(x, p.Const) for part in _parts_used(function, at, x.value)
+    ]
+    nested = [x for x in (*given, *p.children(runner.call)[1:]) if not isinstance(x, p.Const)]
+    return [function, *direct, *(part.value for x in nested for part in p.walk(x) if isinstance(part, p.Const))]
 
 
 def has_tensors_in_reach(m: Machine, runner: Runner) -> bool:
@@ -71,7 +111,7 @@ def has_tensors_in_reach(m: Machine, runner: Runner) -> bool:
 
 
 def require_no_swap_in_reach(m: Machine, runner: Runner) -> None:
-    swapped = {slot[0] for slot, old in m.swapped.items() if m.heap.get(slot) is not old}
+    swapped = {key for slot, old in m.swapped.items() if m.heap.get(slot) is not old for key in (slot, slot[0])}
     if swapped and not swapped.isdisjoint(_reachable(_roots(runner))):
         cause = f"`{runner.marked.name}` can reach a module whose tensors `functional_call` replaces"
         raise Refusal(cause, "pass it those tensors as arguments")

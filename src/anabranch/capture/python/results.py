@@ -46,6 +46,7 @@ class Result:
 
     def __init__(self, box: list[Any]) -> None:
         self.is_kept = False  # Whether Python has another name for a list or a dict in it.
+        self.is_all_kept = False  # The same for one that is inside no other.
         self.records: set[int] = set()  # The ids of the records that nothing else refers to. Others are constants.
         self.others: set[int] = set()  # The same for objects of other kinds, which a graph cannot hold.
         self.lost: set[tuple[type, str]] = set()  # The attributes of tuples, which a graph cannot hold either.
@@ -54,13 +55,14 @@ class Result:
         self._visit(box, 0, False)
         self.value = box[0]
 
-    def _visit(self, holder: Any, key: Any, is_kept: bool) -> None:
+    def _visit(self, holder: Any, key: Any, is_kept: bool, is_inner: bool = False) -> None:
         is_kept = is_kept or _references(holder, key) > _ALONE
         value = dict.__getitem__(holder, key) if isinstance(holder, dict) else holder[key]
         if _is_record(value) and not is_kept:
             self.records.add(id(value))
         elif type(value) in (list, dict):
             self.is_kept |= is_kept
+            self.is_all_kept |= is_kept and not is_inner
         elif isinstance(value, tuple):
             self.lost.update((type(value), name) for name in getattr(value, "__dict__", ()))
         else:
@@ -68,7 +70,7 @@ class Result:
             return self.leaves.append(value)
         for inner, keys in _holders(value):
             for each in keys:
-                self._visit(inner, each, is_kept)
+                self._visit(inner, each, is_kept, is_inner or not isinstance(value, tuple))
 
     def shape(self, is_exact: bool) -> abstract.AbstractValue:
         return self._shape(self.value, is_exact)
@@ -124,14 +126,15 @@ class Forms:
     def __init__(self, is_exact: bool) -> None:
         self.is_exact = is_exact  # Then strings, other objects and the lengths of short lists are constants.
         self.shape: abstract.AbstractValue = None
-        self.is_kept = False  # A change of the graph's copy would then be lost.
+        self.is_kept = self.is_all_kept = False  # A change of the graph's copy would then be lost.
         self.lost: set[tuple[type, str]] = set()
         self.revision = 0
         self._last: Any = None  # The outline of the last result, which the next one usually has too.
 
     def add(self, result: Result) -> None:
-        self.revision += result.is_kept and not self.is_kept
-        self.is_kept |= result.is_kept
+        kept = self.is_kept or result.is_kept, self.is_all_kept or result.is_all_kept
+        self.revision += kept != (self.is_kept, self.is_all_kept)
+        self.is_kept, self.is_all_kept = kept
         self.lost |= result.lost
         if self.is_exact and self.revision > MAX_EXACT_FORMS:
             return

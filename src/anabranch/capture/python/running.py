@@ -127,6 +127,7 @@ class Runner:
     shape: abstract.AbstractValue
     written: list[int]
     inputs: dict[int, Input]  # The operands that the caller has too, by place.
+    parameters: list[torch.Tensor]  # Those of them that are themselves also where a gradient is taken.
     weights: list[torch.Tensor] | None  # None where no gradient passes through the call.
     trains: bool  # The weights get a gradient. In a `Program` they do not, like its own.
     awaited: tuple[type[BaseException], ...]  # The errors for which a handler around the call waits.
@@ -168,17 +169,16 @@ class Runner:
             has_history = any(x.requires_grad for x in values_in(found, torch.Tensor))
             _require_unshared(self.marked, loans, storages, has_history)
         if self.weights is not None and self.trains:
-            _require_known(self.marked, self.weights)
+            _require_known(self.marked, [*self.weights, *self.parameters])
         if kept and (under_way := CALL.get()):
-            under_way.returned[self] = Watch((each() for each in kept), (), BUDGET)
+            under_way.returned[self] = Watch(kept, (), math.inf)
         return found
 
     def _run(
         self, given: Sequence[Any], flags: Sequence[bool], is_differentiated: bool, loans: Loans | None
-    ) -> tuple[list[Any], list[_Storage], list[weakref.ref[Any]]]:
-        free = {at: each for at, each in self.inputs.items() if not (is_differentiated and given[at].requires_grad)}
-        real, with_history = _callers_tensors(given, free), set(itertools.compress(self.tracked, flags))
-        row = [real[at] if at in real else _copy(x, ("operand", at) in with_history) for at, x in enumerate(given)]
+    ) -> tuple[list[Any], list[_Storage], list[torch.Tensor]]:
+        real, row = self._arguments(given, flags, is_differentiated)
+        with_history = set(itertools.compress(self.tracked, flags))
         _mark_state(place for kind, place in with_history if kind == "state")
         originals = [row[place].detach().clone() for place in self.written]
         result, shared, found = self._call(given, row)
@@ -187,15 +187,33 @@ class Runner:
         histories.require_no_hooks(self.marked.name, (x for x in copies if id(x) not in returned))
         if result.has_dead_end and self.trains and (is_differentiated or not self.weights):
             histories.refuse()
-        storages = []
+        storages, first = [], len(given) + len(flags) + len(self.weights or ())
         if loans and loans.written:
-            first = len(given) + len(flags) + len(self.weights or ())
             storages = _storages([*enumerate(row), *enumerate(found, first)], real, result, shared)
+        # Python may write to these in a later call. With `.data`, a write to another part of their memory is no change.
+        unwritten = [
+            x for at, x in enumerate(found, first) if self.is_needed_later and not (loans and at in loans.written)
+        ]
+        views = [x.data for x in values_in(unwritten, torch.Tensor)]
         has_history = [found[place] is None or found[place].requires_grad for place in self.flagged]
         contents = [row[place] for place in self.written]
         masks = map(changed_elements, originals, contents)
         results = [*mapped(torch.clone, found), *has_history, *mapped(torch.clone, contents), *masks]
-        return results, storages, list(map(weakref.ref, _memories(result))) if self.is_needed_later else []
+        return results, storages, views
+
+    def _arguments(
+        self, given: Sequence[Any], flags: Sequence[bool], is_differentiated: bool
+    ) -> tuple[dict[int, torch.Tensor], list[Any]]:
+        """The operands that Python gets as they are, by place, and what it gets for all."""
+        free = {at: each for at, each in self.inputs.items() if not (is_differentiated and given[at].requires_grad)}
+        real = _callers_tensors(given, free)
+        real |= {at: x for at, x in enumerate(given) if any(x is weight for weight in self.parameters)}
+        row, sources = real.copy(), list(under_way.inputs) if (under_way := CALL.get()) else []
+        for kind, at in itertools.compress(self.tracked, flags):  # A tensor may have been computed from those before.
+            if kind == "operand" and at not in row and not is_differentiated:
+                row[at] = _copy(given[at], True, sources)
+                sources.append(row[at])
+        return real, [row[at] if at in row else _copy(x, False, ()) for at, x in enumerate(given)]
 
     def _watches(self, under_way: Call | None) -> list[Watch | Survey]:
         if under_way is None:
@@ -207,7 +225,9 @@ class Runner:
     def _call(self, given: Sequence[Any], row: list[Any]) -> tuple[Result, Any, list[Any]]:
         """The result, the same in the form that the graph takes, and its leaves."""
         marked, under_way = self.marked, None if self.guards else CALL.get()
-        args, kwargs = p.build(self.call, row)
+        args, kwargs, gradients = p.build(self.call, row)
+        for leaf, gradient in gradients:
+            leaf.grad = gradient
         marked.runs, wrote_before = marked.runs + 1, marked.writes
         arguments, watches = Watch((*args, *kwargs.values()), self._constants, 0), self._watches(under_way)
         references = arguments.references()
@@ -237,7 +257,7 @@ class Runner:
             raise Error(
                 f"`{marked.name}` changed a value that the compiled code around it uses; return the new value instead"
             )
-        if self.changes_arguments_later and any(map(operator.gt, arguments.references(), references)):
+        if self.changes_arguments_later and _are_kept(arguments, references):
             raise CaptureError(
                 f"`{marked.name}` keeps a list, a dict or an object that the compiled code changes afterwards\n"
                 "hint: keep a copy of it"
@@ -245,12 +265,16 @@ class Runner:
         return result, shared, found
 
 
-def _copy(operand: Any, has_history: bool) -> Any:
+def _are_kept(arguments: Watch, before: list[int]) -> bool:
+    if any(map(operator.gt, arguments.references(), before)):
+        gc.collect()
+    return any(map(operator.gt, arguments.references(), before))
+
+
+def _copy(operand: Any, has_history: bool, sources: Sequence[Any]) -> Any:
     if type(operand) is list and has_history:
-        return [_copy(item, has_history) for item in operand]
-    if not torch.is_tensor(operand):
-        return operand
-    return histories.copy_for_python(operand, has_history, under_way.inputs if (under_way := CALL.get()) else ())
+        return [_copy(item, has_history, sources) for item in operand]
+    return histories.copy_for_python(operand, has_history, sources) if torch.is_tensor(operand) else operand
 
 
 def _mark_state(places: Iterable[int]) -> None:
@@ -259,12 +283,6 @@ def _mark_state(places: Iterable[int]) -> None:
         for x in values_in([writer.stored.get(place) for place in places], torch.Tensor):
             if not (x.requires_grad or x.is_inference()):
                 histories.make_dead_end(x)
-
-
-def _memories(result: Result) -> list[Any]:
-    """The arrays and tensors that own the memory of a result. One that outlives the result is the function's own."""
-    tensors = [x if (base := private.base_of(x)) is None else base for x in values_in(result.leaves, torch.Tensor)]
-    return [*map(_owner_of, values_in(result.leaves, np.ndarray)), *tensors]
 
 
 def _storages(values: list[tuple[int, Any]], real: Container[int], result: Result, shared: Any) -> list[_Storage]:

@@ -212,6 +212,9 @@ def einsum(equation: str, *operands: Any) -> Value:
         target = "..." + "".join(sorted(label for label in used if isinstance(label, str) and used.count(label) == 1))
     output = _labels(target, max((label for label in used if isinstance(label, int)), default=0))
     require(len(set(output)) == len(output) and set(output) <= set(used), "einsum(): invalid output subscripts")
+    sums_alone = any(sum(label in labels for _, labels in labelled) == 1 for label in {*used} - {*output})
+    dtype = tensors[0].dtype
+    only(not sums_alone or dtype.is_float or dtype.is_complex or dtype is DType.int64)  # Such a sum widens others.
     result, order = labelled[0], [*output, *sorted({*used} - {*output}, key=str)]
     for place in range(1, len(labelled) - 1):  # From left to right, as in eager without `opt_einsum`.
         later = {*output, *(label for _, labels in labelled[place + 1 :] for label in labels)}
