@@ -119,3 +119,9 @@ def test_json_of_run_time_numbers(backend):
         assert compiled(x) == f(x)
     with pytest.raises(ab.CaptureError, match="JSON lacks"):
         ab.jit(lambda x: json.dumps({"loss": x}), backend=backend)(x)
+
+
+def test_json_of_an_int_is_pinned_only_to_be_looked_into():
+    logs, measures = jit(lambda step: json.dumps({"step": step})), jit(lambda step: len(json.dumps([step])))
+    assert [(logs(step), measures(step)) for step in (1, 20)] == [('{"step": 1}', 3), ('{"step": 20}', 4)]
+    assert logs.captures == 1

@@ -44,7 +44,9 @@ def test_in_a_list_argument():
         assert compiled(tensors) == f(tensors)
 
 
-@pytest.mark.parametrize("ask", [lambda x: hasattr(x, "rate"), lambda x: isinstance(x, nn.Parameter)])
+@pytest.mark.parametrize(
+    "ask", [lambda x: hasattr(x, "rate"), lambda x: isinstance(x, nn.Parameter), lambda x: type(x)]
+)
 def test_picked_at_run_time(ask):
     model = tagged()
     with pytest.raises(ab.CaptureError, match="known only at run time"):

@@ -45,8 +45,9 @@ def _dumps(m: Machine, obj: Any, **options: Any) -> Any:
         return DECLINED
     known = {name: constants.known(m, option, f"`{name}` of `json.dumps`") for name, option in options.items()}
     pattern, leaves = patterns.of_value(m, obj)
-    if all(x.is_scalar and x.type.kind is int and x.type.value is not None for x in leaves):
-        return DECLINED  # Sizes are pinned, so that the text can be looked into, as a key can.
+    if not leaves:
+        return DECLINED
+    m.spelt += [x for x in leaves if x.is_scalar]  # If the program looks into the text, these are pinned.
     if not _is_json(pattern, leaves):
         raise Refusal(
             "`json.dumps` may be given a tensor, or another object that JSON lacks", "use `.item()` or `.tolist()`"

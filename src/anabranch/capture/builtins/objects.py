@@ -24,7 +24,7 @@ from anabranch.capture.builtins import numbers, reflection
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods, pure
 from anabranch.capture.flow import copies, exceptions, generators, iteration
 from anabranch.capture.flow.paths import normal
-from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
+from anabranch.capture.interpreter import attributes, authorship, calls, constants, operators, variables
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTENTS,
@@ -115,7 +115,12 @@ builtin(typing.cast)(lambda m, hint, value: value)
 def _type(m: Machine, value: Any, *rest: Any) -> Any:
     if rest:
         raise Refusal("a class is made by calling `type`")
-    return tensors.python_class(m, m.concrete(value))
+    found = tensors.python_class(m, value := m.concrete(value))
+    if found is torch.Tensor and not (
+        m.frame.code.is_internal or authorship.is_library(m.frame.globals.get("__name__"))
+    ):
+        m.identities.assume_plain(value, None)
+    return found
 
 
 @builtin(id)
