@@ -13,7 +13,7 @@ from anabranch.capture.builtins import dicts, lists, numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin
 from anabranch.capture.flow import iteration
 from anabranch.capture.interpreter import attributes, calls, keywords, operators, variables
-from anabranch.capture.interpreter.values import MISSING, View
+from anabranch.capture.interpreter.values import MISSING, Method, View
 from anabranch.guards import Predicate
 from anabranch.ir import Value
 from anabranch.torchlib import private
@@ -40,7 +40,10 @@ def _has_hooks(m: Machine, module: nn.Module) -> bool:
 
 @builtin(private.MODULE_CALL)
 def _call(m: Machine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return keywords.call(m, attributes.get(m, module, private.MODULE_CALL_BODY.__name__), args, kwargs)
+    body = attributes.get(m, module, private.MODULE_CALL_BODY.__name__)
+    if type(body) is Method and body.parts[0] is private.MODULE_CALL_BODY and body.parts[1] is module:
+        return _call_body(m, module, *args, **kwargs)
+    return keywords.call(m, body, args, kwargs)
 
 
 @builtin(private.MODULE_CALL_BODY)
