@@ -364,3 +364,14 @@ def test_rows_of_one_buffer_are_apart(backend):
 
     compiled = ab.jit(lambda: (push(0) + push(1)).item(), backend=backend)
     assert [compiled() for _ in range(3)] == [3] * 3
+
+
+def test_each_new_form_of_a_result_is_an_error_once(backend):
+    forms = [None, 1, (1, 2), "a", 0.5]
+    pick = ab.eager(lambda at: forms[at])
+    compiled = ab.jit(lambda at: pick(at), backend=backend)
+    assert compiled(0) is None
+    for at in range(1, len(forms)):
+        with pytest.raises(ab.Error, match="The next call allows for it"):
+            compiled(at)
+        assert compiled(at) == forms[at]

@@ -60,14 +60,19 @@ def _below(tag: Any, count: int) -> Any:
     return [_below(each, count) for each in tag] if type(tag) is list else tag % count
 
 
-def _shape(value: Any) -> abstract.AbstractValue:
+def shape_of_numbers(value: Any) -> abstract.AbstractValue:
+    """For a real tensor, NumPy value or number. None for anything else."""
     if isinstance(value, torch.Tensor):
         return abstract.Leaf(types.erase(torchlib.type_of(value)))
     if ndarrays.fits(value):
         kind: Any = Array, type(value)
-        return abstract.Parts(kind, (_shape(ndarrays.to_tensor(value)),))
-    if type_ := abstract.number_type(value):
-        return abstract.Leaf(type_)
+        return abstract.Parts(kind, (shape_of_numbers(ndarrays.to_tensor(value)),))
+    return abstract.Leaf(type_) if (type_ := abstract.number_type(value)) else None
+
+
+def _shape(value: Any) -> abstract.AbstractValue:
+    if shape := shape_of_numbers(value):
+        return shape
     if isinstance(value, tuple):
         return abstract.Parts(class_of(value), tuple(map(_shape, value)))
     if type(value) is list:

@@ -29,8 +29,9 @@ from anabranch.capture.plan import Plan
 from anabranch.capture.prelude import caches as prelude
 from anabranch.capture.python.examples import example_of
 from anabranch.capture.python.marked import ResultUnknown, marked_for
+from anabranch.capture.python.modes import Modes
 from anabranch.capture.python.results import Result
-from anabranch.capture.python.running import CALL, Modes
+from anabranch.capture.python.running import CALL
 from anabranch.capture.world.outside import Source
 from anabranch.errors import CaptureError, raised_by
 from anabranch.guards import Predicate
@@ -173,12 +174,12 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 def _in_present_modes(m: Machine, call: Callable[[], Any]) -> Callable[[], Any]:
     """The guards run in the modes of the caller."""
-    modes, grad = Modes.now(m)._replace(requires_grad={}), m.decide(m.heap.read(m.ambient, "grad"))
+    modes, grad = Modes.now(m, with_weights=False), m.decide(m.heap.read(m.ambient, "grad"))
     if (modes.autocast, modes.inference, grad) == (intrinsics.get_autocast(), None, torch.is_grad_enabled()):
         return call
 
     def in_modes() -> Any:
-        with modes.entered(None), torch.set_grad_enabled(grad):
+        with modes.entered(), torch.set_grad_enabled(grad):
             return call()
 
     return in_modes

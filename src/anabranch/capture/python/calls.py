@@ -22,14 +22,16 @@ from anabranch.capture.plan import NumPy
 from anabranch.capture.python import reach
 from anabranch.capture.python.examples import example_of
 from anabranch.capture.python.marked import Marked, ResultUnknown, eager
+from anabranch.capture.python.modes import Modes
 from anabranch.capture.python.results import MAX_EXACT_FORMS, Forms
-from anabranch.capture.python.running import Input, Modes, Runner
+from anabranch.capture.python.running import Input, Runner
 from anabranch.capture.pytorch import autograd, functions, hooks, reshaping, tensors  # noqa: F401
 from anabranch.capture.pytorch.identity import Flows
 from anabranch.capture.pytorch.weights import PythonCall
 from anabranch.capture.training import variables
 from anabranch.capture.world import patterns
 from anabranch.capture.world.outside import is_gradient
+from anabranch.guards import Predicate
 from anabranch.ir import BOOL, DType, Node, TensorType, Value, as_value, ops, structure, types
 from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.interface import patterns as p
@@ -61,13 +63,15 @@ def _forms(m: Machine, marked: Marked, call: p.Pattern, leaves: list[Value], mod
         raise ResultUnknown(marked.name)
     if seen.shape is None:
         try:
-            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]), modes.entered(None):
+            with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]), modes.entered():
                 examples, named, _ = p.build(call, [example_of(m, leaf) for leaf in leaves])
                 marked.call(*examples, **named)
         except Exception as error:
             raise Refusal(f"the result of `{marked.name}` is not known", "call it once before the capture") from error
-    m.heap.read(marked, "revision")
-    m.heap.read(seen, "revision")
+    for owner in (marked, seen):  # Unlike other numbers that keep changing, these must never become inputs.
+        source = m.outside.constant(owner, marked.name)
+        path = source.path.attribute("revision")
+        m.outside.guard(source.step(path), Predicate.EQUALS, owner.revision, "has acted unlike its earlier calls")
     m.may_fix_results |= is_steady and abstract.outline(seen.shape) != abstract.outline(marked.exact_results.shape)
     m.lost_attributes |= seen.lost
     return seen

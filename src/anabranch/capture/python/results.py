@@ -6,32 +6,32 @@ import collections
 import dataclasses
 import functools
 import sys
+import typing
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from anabranch import torchlib
+from anabranch.capture.arrays import foreign
 from anabranch.capture.flow import abstract
 from anabranch.capture.interpreter import constants
 from anabranch.capture.interpreter.heap import blank
-from anabranch.capture.interpreter.values import ITEMS, ORDER, Array, Order, Unknown, class_of
+from anabranch.capture.interpreter.values import ITEMS, ORDER, Order, Unknown, class_of, is_heap_type
 from anabranch.capture.world import texts
-from anabranch.ir import types
-from anabranch.ir.interface import ndarrays
 
 MAX_FORMS = 16
 MAX_EXACT_FORMS = 4  # Results that keep changing are no constants.
-SHORT = 16
+SHORT = 16  # The most items of a list whose length may be a constant.
+_BASES = (object, dict, collections.OrderedDict, SimpleNamespace, typing.Generic)
 
 
 def _is_record(value: Any) -> bool:
     cls = type(value)
     has_fields = dataclasses.is_dataclass(cls) or issubclass(cls, (SimpleNamespace, dict, collections.UserDict))
-    has_slots = has_fields and any(vars(base).get("__slots__") for base in cls.__mro__)
-    is_plain = not (has_slots or hasattr(cls, "__del__") or issubclass(cls, torch.nn.Module))
-    return has_fields and is_plain and bool(cls.__dictoffset__)
+    if not (has_fields and cls.__dictoffset__) or hasattr(cls, "__del__") or issubclass(cls, torch.nn.Module):
+        return False
+    return all(base in _BASES or (is_heap_type(base) and not vars(base).get("__slots__")) for base in cls.__mro__)
 
 
 def _references(holder: Any, key: Any) -> int:
@@ -77,13 +77,8 @@ class Result:
 
     def _shape(self, value: Any, is_exact: bool) -> abstract.AbstractValue:
         inner = functools.partial(self._shape, is_exact=is_exact)
-        if isinstance(value, torch.Tensor):
-            return abstract.Leaf(types.erase(torchlib.type_of(value)))
-        if ndarrays.fits(value):
-            kind: Any = Array, type(value)
-            return abstract.Parts(kind, (inner(ndarrays.to_tensor(value)),))
-        if type_ := abstract.number_type(value):
-            return abstract.Leaf(type_)
+        if shape := foreign.shape_of_numbers(value):
+            return shape
         if isinstance(value, tuple):
             return abstract.Parts(class_of(value), tuple(map(inner, value)))
         if type(value) is list:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import itertools
 import math
 import operator
-import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from anabranch.capture import intrinsics
 from anabranch.capture.flow import abstract, packing
 from anabranch.capture.interpreter.values import Unknown
 from anabranch.capture.python import histories
 from anabranch.capture.python.changes import Survey, Watch, constants_in
 from anabranch.capture.python.marked import Marked, differs
+from anabranch.capture.python.modes import Modes
 from anabranch.capture.python.results import Result
+from anabranch.capture.python.sharing import Storage, require_unshared, storages_of
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
 from anabranch.guards import Guards, python
 from anabranch.ir import Type
-from anabranch.ir.explaining import explain
 from anabranch.ir.interface import matching, ndarrays
 from anabranch.ir.interface import patterns as p
 from anabranch.ir.interface.nested import mapped
@@ -36,10 +33,6 @@ from anabranch.ir.ops.effects import Loans
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import values_in
 from anabranch.torchlib.fallback import changed_elements
-
-if TYPE_CHECKING:
-    from anabranch.capture.interpreter.machine import Machine
-
 
 BUDGET = 2**20  # The bytes of tensors that the graph only reads, for which each call of Python pays with checksums.
 
@@ -83,34 +76,6 @@ def _callers_tensors(operands: Sequence[Any], inputs: dict[int, Input]) -> dict[
         if x.data_ptr() == real.data_ptr() or torch.equal(x, real):
             found[place] = real.detach() if is_detached else real
     return found
-
-
-class Modes(NamedTuple):
-    """What the program has switched at the place of a call. The graph has it built in, but Python must see it."""
-
-    autocast: tuple[tuple[str, torch.dtype], ...]
-    inference: bool | None
-    requires_grad: dict[int, bool]  # By the position of the input.
-
-    @classmethod
-    def now(cls, m: Machine) -> Modes:
-        autocast, inference = (m.concrete(m.heap.read(m.ambient, name)) for name in ("autocast", "inference"))
-        switched = (pair for pair in enumerate(m.outside.inputs) if pair[1].value in m.training.switches)
-        return cls(autocast, inference, {place: not m.is_frozen(given.value) for place, given in switched})
-
-    @contextlib.contextmanager
-    def entered(self, under_way: Call | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self.inference is not None:
-                stack.enter_context(torch.inference_mode(self.inference))
-            for device in dict(self.autocast + intrinsics.get_autocast()):
-                dtype = dict(self.autocast).get(device)
-                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-            for place, flag in self.requires_grad.items():
-                if under_way and (x := under_way.inputs[place]).is_leaf:
-                    stack.callback(x.requires_grad_, x.requires_grad)
-                    x.requires_grad_(flag)
-            yield
 
 
 @dataclass(eq=False)
@@ -167,7 +132,7 @@ class Runner:
         found = found if is_differentiated else mapped(torch.detach, found)
         if loans and loans.written:
             has_history = any(x.requires_grad for x in values_in(found, torch.Tensor))
-            _require_unshared(self.marked, loans, storages, has_history)
+            require_unshared(self.marked, loans, storages, has_history)
         if self.weights is not None and self.trains:
             _require_known(self.marked, [*self.weights, *self.parameters])
         if kept and (under_way := CALL.get()):
@@ -176,7 +141,7 @@ class Runner:
 
     def _run(
         self, given: Sequence[Any], flags: Sequence[bool], is_differentiated: bool, loans: Loans | None
-    ) -> tuple[list[Any], list[_Storage], list[torch.Tensor]]:
+    ) -> tuple[list[Any], list[Storage], list[torch.Tensor]]:
         real, row = self._arguments(given, flags, is_differentiated)
         with_history = set(itertools.compress(self.tracked, flags))
         _mark_state(place for kind, place in with_history if kind == "state")
@@ -189,7 +154,7 @@ class Runner:
             histories.refuse()
         storages, first = [], len(given) + len(flags) + len(self.weights or ())
         if loans and loans.written:
-            storages = _storages([*enumerate(row), *enumerate(found, first)], real, result, shared)
+            storages = storages_of([*enumerate(row), *enumerate(found, first)], real, result, shared)
         # Python may write to these in a later call. With `.data`, a write to another part of their memory is no change.
         unwritten = [
             x for at, x in enumerate(found, first) if self.is_needed_later and not (loans and at in loans.written)
@@ -232,7 +197,10 @@ class Runner:
         arguments, watches = Watch((*args, *kwargs.values()), self._constants, 0), self._watches(under_way)
         references = arguments.references()
         try:
-            with self.modes.entered(under_way), torch.set_grad_enabled(self.weights is not None):
+            with (
+                self.modes.entered(under_way.inputs if under_way else ()),
+                torch.set_grad_enabled(self.weights is not None),
+            ):
                 result = marked.observed_call(args, kwargs)
         except self.awaited as error:
             raise CaptureError(
@@ -283,52 +251,6 @@ def _mark_state(places: Iterable[int]) -> None:
         for x in values_in([writer.stored.get(place) for place in places], torch.Tensor):
             if not (x.requires_grad or x.is_inference()):
                 histories.make_dead_end(x)
-
-
-def _storages(values: list[tuple[int, Any]], real: Container[int], result: Result, shared: Any) -> list[_Storage]:
-    """For the operands and the results, given with their places."""
-    pairs = zip(values_in(shared, np.ndarray), values_in(result.value, np.ndarray), strict=True)
-    arrays = [*((x, x) for x in values_in(result.leaves, np.ndarray)), *pairs]
-    owners = {stand_in.ctypes.data: _owner_of(array) for stand_in, array in arrays}
-    tensors = [(place, x) for place, value in values for x in values_in(value, torch.Tensor) if x.numel()]
-    return [_Storage.of(place, x, place in real, owners) for place, x in tensors]
-
-
-class _Storage(NamedTuple):
-    """The memory of an operand or a result, as Python saw it."""
-
-    place: int
-    address: int
-    reference: weakref.ref[Any]
-    is_real: bool  # It is the caller's, so later writes show in it.
-
-    @classmethod
-    def of(cls, place: int, x: torch.Tensor, is_real: bool, owners: dict[int, Any]) -> _Storage:
-        """`owners` has what holds the memory of each NumPy array among the results, by the address of its tensor."""
-        owner = owners.get(x.data_ptr(), x)
-        if isinstance(owner, np.ndarray):
-            return cls(place, owner.ctypes.data, weakref.ref(owner), is_real)
-        return cls(place, owner.untyped_storage().data_ptr(), weakref.ref(owner.untyped_storage()), is_real)
-
-
-def _owner_of(array: np.ndarray) -> Any:
-    if isinstance(array.base, np.ndarray):
-        return _owner_of(array.base)
-    return array.base if isinstance(array.base, torch.Tensor) else array
-
-
-def _require_unshared(marked: Marked, loans: Loans, storages: list[_Storage], has_history: bool) -> None:
-    """A tensor that the graph goes on to write has no other name. A result's history may keep any of them alive."""
-    for place, address, reference, is_real in (each for each in storages if each.place in loans.written):
-        may_be_kept = not (has_history or is_real)
-        if may_be_kept and reference() is not None:
-            gc.collect()
-        others = (x for x in storages if x.place != place and not (is_real and x.is_real))
-        has_twin = any(x.address == address and x.place in loans.needed for x in others)
-        if has_twin or (may_be_kept and reference() is not None):
-            how = "returned under a second name" if has_twin else "keeps"
-            cause = f"this writes to a tensor that `{marked.name}` {how}"
-            raise CaptureError(explain(cause, "clone it, there or before the write", loans.written[place]))
 
 
 def _require_known(marked: Marked, weights: list[torch.Tensor]) -> None:
