@@ -217,3 +217,13 @@ def test_the_cache_is_filled_in_the_grad_mode_of_the_place():
         return scaled(2)
 
     assert not ab.jit(f, backend="torch")().requires_grad
+
+
+def test_a_program_that_warns_once_of_a_size_calls_no_python():
+    warn = functools.cache(lambda text: print(text))
+
+    def f(x):
+        warn(f"size {len(x)}")
+        return x + 1
+
+    assert not ab.capture(f, torch.ones(2)).opaque_ops
