@@ -219,11 +219,14 @@ def test_the_cache_is_filled_in_the_grad_mode_of_the_place():
     assert not ab.jit(f, backend="torch")().requires_grad
 
 
-def test_a_program_that_warns_once_of_a_size_calls_no_python():
+def test_a_program_gives_a_cached_message_once_for_each_size(capsys):
     warn = functools.cache(lambda text: print(text))
 
     def f(x):
         warn(f"size {len(x)}")
         return x + 1
 
-    assert not ab.capture(f, torch.ones(2)).opaque_ops
+    program = ab.capture(f, torch.ones(2))
+    for size in (2, 3, 2, 3):
+        program(torch.ones(size))
+    assert capsys.readouterr().out == "size 2\nsize 3\n"

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import random
 import types
 
@@ -375,3 +376,35 @@ def test_each_new_form_of_a_result_is_an_error_once(backend):
         with pytest.raises(ab.Error, match="The next call allows for it"):
             compiled(at)
         assert compiled(at) == forms[at]
+
+
+def test_a_late_write_through_data_to_a_large_weight_that_the_graph_only_reads(backend):
+    weight = torch.ones(600, 600)
+    clamp = ab.eager(lambda step: step == 5 and weight.data.clamp_(max=0.1) is None)
+
+    def f(steps):
+        total = torch.zeros(())
+        for step in range(steps):
+            total = total + weight.sum()
+            clamp(step)
+        return total
+
+    with pytest.raises(ab.Error, match="changed a value"):
+        ab.jit(f, backend=backend)(8)
+
+
+def test_a_log_filter_sees_the_state_and_the_parts_of_the_message(backend):
+    state, seen, logger = types.SimpleNamespace(step=0), [], logging.Logger("steps")
+
+    def f(x):
+        state.step += 1
+        logger.warning("size %d", len(x))
+
+    compiled = ab.jit(f, backend=backend)
+    logger.addHandler(logging.NullHandler())
+    compiled(EXAMPLES[0])
+    logger.filters = [lambda record: seen.append(state.step)]
+    compiled(EXAMPLES[0])
+    logger.filters = [lambda record: seen.append((record.msg, record.args, record.funcName))]
+    ab.jit(f, backend=backend)(EXAMPLES[1])
+    assert seen == [2, ("size %d", (4,), "f")]

@@ -386,3 +386,18 @@ def test_a_log_record_with_a_mapping_names_its_function(caplog):
 
     ab.jit(report, backend="torch")(X)
     assert [(record.funcName, record.getMessage()) for record in caplog.records] == [("report", "3")]
+
+
+def test_a_handler_that_only_shows_messages_needs_no_call_of_python(caplog):
+    def report(x):
+        logging.getLogger("plain").warning("size %d", len(x))
+
+    assert not ab.capture(report, X).opaque_ops
+
+
+def test_a_handler_that_passes_the_record_on_sees_its_parts():
+    seen, logger, handler = [], logging.Logger("parts"), type("Own", (logging.Handler,), {})()
+    handler.emit = lambda record: seen.append(record.msg)
+    logger.addHandler(handler)
+    ab.jit(lambda x: logger.warning({"size": len(x)}), backend="torch")(X)
+    assert seen == [{"size": 3}]

@@ -67,3 +67,22 @@ def test_a_step_adds_nothing_to_the_defaults():
     model(torch.ones(2)).sum().backward()
     ab.jit(lambda: optimiser.step(), backend="torch")()
     assert optimiser.defaults == before
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize(("fails_at", "flags"), [(0, (True, False)), (1, (False, False)), (2, (True, True))])
+def test_a_failure_leaves_the_flags_as_they_were_then(backend, fails_at, flags):
+    model, x = tagged(), torch.ones(2)
+
+    def f(x, at):
+        assert at != 0
+        model.requires_grad_(False)
+        assert at != 1
+        model.requires_grad_(True)
+        x.requires_grad_()
+        assert at != 2
+        return model(x)
+
+    with pytest.raises(AssertionError):
+        ab.jit(f, backend=backend)(x, fails_at)
+    assert (model.weight.requires_grad, x.requires_grad) == flags

@@ -13,7 +13,7 @@ import torch
 
 from anabranch import faults
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import copying, json_text, objects  # noqa: F401
+from anabranch.capture.builtins import copying, json_text, logs, objects  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine
@@ -165,6 +165,7 @@ class _Attempt:
 
     def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
+        logs.finish(m)
         printing.finish(m)
         weight_cache.finish(m)
         main.params = [found.value for found in outside.inputs]

@@ -86,6 +86,7 @@ class Plan:
     tables: set[tuple[Site, type]] = field(default_factory=set)  # Where dicts and sets of run-time keys are made.
     allows_tables: bool = True
     missed_resizes: set[Site] = field(default_factory=set)  # Where the first guess for `resize_` or `.data =` failed.
+    logs_in_python: bool = False
     sets_data: bool = False  # Whether `overwrites_data` could matter.
     overwrites_data: bool = False  # `.data =` writes into an outside tensor whose memory nothing else uses.
     shared_data: str = ""  # The label of a tensor for which that was not possible.

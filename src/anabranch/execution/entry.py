@@ -37,18 +37,32 @@ class Entry:
         self, execute: Callable[..., Any], inputs: Sequence[Any], objects: Sequence[Any], known: Mapping[int, Any]
     ) -> Any:
         """Call the executable, or something around it, write the state back, and build the result. See `Writer`."""
-        flags = self.signature.requires_grad
-        for flag in flags:
-            if not isinstance(inputs[flag.input], np.ndarray):
-                inputs[flag.input].requires_grad_(flag.during)
         writer = self.new_writer(inputs, objects, known) if self.writes or known else None
-        results = execute(inputs, writer and writer.commit)
-        for flag in flags:
-            if flag.result is not None and not isinstance(inputs[flag.input], np.ndarray):
-                inputs[flag.input].requires_grad_(results[flag.result])
+        if self.signature.requires_grad:
+            results = self._execute_with_flags(execute, inputs, writer or self.new_writer(inputs, objects, known))
+        else:
+            results = execute(inputs, writer and writer.commit)
         if writer and len(made := writer.finish(results)) > 1:  # It has more than the outside objects.
             return patterns.build(self.signature.result, results, made)
         return self.build(results, objects)
+
+    def _execute_with_flags(self, execute: Callable[..., Any], inputs: Sequence[Any], writer: Writer) -> Any:
+        """For a call that sets `requires_grad` of inputs. If it fails, each has the flag that it had got by then."""
+        flags = [flag for flag in self.signature.requires_grad if not isinstance(inputs[flag.input], np.ndarray)]
+        before = [inputs[flag.input].requires_grad for flag in flags]
+        for flag in flags:
+            inputs[flag.input].requires_grad_(flag.during)
+        try:
+            results = execute(inputs, writer.commit)
+        except BaseException:
+            for flag, first in zip(flags, before, strict=True):
+                if flag.result is not None:
+                    inputs[flag.input].requires_grad_(writer.stored.get(flag.result, first))
+            raise
+        for flag in flags:
+            if flag.result is not None:
+                inputs[flag.input].requires_grad_(results[flag.result])
+        return results
 
 
 class Callee:

@@ -76,7 +76,7 @@ class JitEntry(Entry):
         token = None
         if self.calls_python:
             survey = functools.partial(self._survey, args, kwargs)
-            token = CALL.set(Call(inputs, set(self.executable.lowered.written), survey, [], {}))
+            token = CALL.set(Call(inputs, survey, [], {}))
         execute = self._execute_with_bars if self.report.shows_bars else self._execute
         try:
             if self._late_reads:

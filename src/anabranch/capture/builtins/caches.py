@@ -186,16 +186,12 @@ def _in_present_modes(m: Machine, call: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _call_with_text(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Only a run can tell if the cache has the key, so Python is asked, unless the call gives the same either way.
-
-    A `Program` would rather repeat a message than call Python, since it could then not be saved.
-    """
+    """Only a run can tell if the cache has the key, so Python is asked, unless the call gives the same either way."""
     start, is_discarded = m.checkpoint(), _is_discarded(m)
-    if m.plan.portable or not is_discarded:
+    if not is_discarded:
         outcome = m.run(lambda: calls.call(m, function.__wrapped__, args, kwargs))
         nodes = (node for top in start.scopes[-1][0].nodes[start.nodes :] for node in top.walk())
-        effects = [node for node in nodes if _shows_outside(node) and not (m.plan.portable and node.op is ops.emit)]
-        if not (effects or m.heap.changes(start.heap)):
+        if not (m.heap.changes(start.heap) or any(map(_shows_outside, nodes))):
             return m.resume(outcome)
         m.restore(start)
     return calls.call(m, prelude.fill if is_discarded else prelude.ask, (marked_for(function), *args), kwargs)

@@ -85,6 +85,7 @@ class Machine(Paths):
         self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
         self.growing_tuples: set[Site] = set()
         self.grows_strings = False
+        self.loggers: list[Any] = []  # Those for which the graph formats messages.
         self.may_fix_results = False  # Whether `Plan.fixes_results` could matter.
         self.lost_attributes: set[tuple[type, str]] = set()  # Of tuples that `ab.eager` functions return.
         self.swapped: dict[tuple[int, Any], Any] = {}  # What the slots held that `functional_call` sets for a while.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import ctypes
-import itertools
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable
@@ -56,11 +55,10 @@ def _checksum(x: Any) -> int:
 class Watch:
     """The contents of some values now. Objects whose ids are `closed` are not the graph's own, and are not opened.
 
-    A write through `.data` or NumPy leaves a tensor's version alone, so the smallest tensors are read too, up to
-    `budget` bytes in all.
+    A write through `.data` or NumPy leaves a tensor's version alone, and is found only if it `reads_tensors`.
     """
 
-    def __init__(self, values: Iterable[Any], closed: Collection[int], budget: float) -> None:
+    def __init__(self, values: Iterable[Any], closed: Collection[int] = (), *, reads_tensors: bool = False) -> None:
         self.objects: dict[int, tuple[Any, list[Any]]] = {}
         arrays, pending = [], list(values)
         while pending:
@@ -71,9 +69,7 @@ class Watch:
                 self.objects[id(value)] = value, _parts(value)
                 pending += self.objects[id(value)][1]
         self.versions = [(x, private.version(x)) for x in arrays if isinstance(x, torch.Tensor)]
-        arrays = sorted((x for x in arrays if budget and not getattr(x, "is_meta", False)), key=lambda x: x.nbytes)
-        totals = zip(arrays, itertools.accumulate(x.nbytes for x in arrays), strict=True)
-        self.checksums = [(x, _checksum(x)) for x, total in totals if total <= budget]
+        self.checksums = [(x, _checksum(x)) for x in arrays if reads_tensors and not getattr(x, "is_meta", False)]
 
     def references(self) -> list[int]:
         """How many names each changeable object has."""

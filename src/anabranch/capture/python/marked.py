@@ -26,7 +26,7 @@ class ResultUnknown(BaseException):
     """The graph needs the type of a result, and the function has never been called."""
 
 
-def _is_plain(x: torch.Tensor) -> bool:
+def is_plain(x: torch.Tensor) -> bool:
     is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized or x.is_meta or x.is_neg())
     return is_dense and type(x) in (torch.Tensor, torch.nn.Parameter) and not private.active_tool()
 
@@ -45,7 +45,6 @@ class Marked:
         self.weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Other leaves that its results depend on, by id.
         self.has_recorded = False  # Whether it has run with gradients, as it must to show those.
         self.revision = 0
-        self.runs = 0  # From graphs.
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.observed_call(args, kwargs).value
@@ -55,7 +54,7 @@ class Marked:
         arrays = [(x, x.tobytes()) for x in values_in((args, kwargs), np.ndarray) if not self.writes]
         versions = list(map(private.version, given))
         # A write through `.data` or NumPy leaves the version alone.
-        before = [(x, x.detach().clone()) for x in given if not self.writes and _is_plain(x)]
+        before = [(x, x.detach().clone()) for x in given if not self.writes and is_plain(x)]
         result = Result([self.function(*args, **kwargs)])
         self.note(result)
         if (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import gc
+import logging
 import types
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,15 +14,21 @@ import torch
 
 from anabranch.capture.interpreter import authorship
 from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.interpreter.values import MISSING
+from anabranch.capture.python.marked import is_plain
 from anabranch.capture.python.running import Runner
 from anabranch.capture.pytorch.identity import written_values
 from anabranch.capture.syntax import source
 from anabranch.ir import Node
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
+from anabranch.torchlib.arguments import values_in
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
+
+
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, logging.Filterer)
 
 
 class _Slot(NamedTuple):
@@ -31,18 +38,23 @@ class _Slot(NamedTuple):
     contents: Any
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
+        yield from names_in(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _next_to(value: Any) -> list[Any]:
-    """Of the globals, only those that the program's own functions name."""
+    """Of the globals and the attributes of modules, only those that the program's own functions name."""
     if isinstance(value, types.FunctionType):
-        names = list(_names(value.__code__)) if authorship.is_own(value) else []
-        scope = value.__globals__
-        slots = [_Slot((id(scope), (name,)), scope[name]) for name in names if name in scope]
+        names = list(names_in(value.__code__)) if authorship.is_own(value) else []
+        scopes, slots = [value.__globals__], []
+        for scope in scopes:
+            named = [_Slot((id(scope), (name,)), scope[name]) for name in names if name in scope]
+            slots += named
+            modules = (x.contents for x in named if type(x.contents) is types.ModuleType)
+            inner = [vars(x) for x in modules if not authorship.is_library(x.__name__)]
+            scopes += [each for each in inner if all(each is not known for known in scopes)]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *slots]
     if isinstance(value, _Slot):
         return [value.contents]
@@ -51,7 +63,7 @@ def _next_to(value: Any) -> list[Any]:
     return [] if isinstance(value, (types.ModuleType, types.FrameType, torch.Tensor)) else gc.get_referents(value)
 
 
-def _reachable(roots: Iterable[Any]) -> dict[Any, Any]:
+def reachable(roots: Iterable[Any]) -> dict[Any, Any]:
     """The objects by their ids, and single slots by their keys."""
     found: dict[Any, Any] = {}
     pending = list(roots)
@@ -102,17 +114,50 @@ def _roots(runner: Runner) -> list[Any]:
     return [function, *direct, *(part.value for x in nested for part in p.walk(x) if isinstance(part, p.Const))]
 
 
-def has_tensors_in_reach(m: Machine, runner: Runner) -> bool:
-    """Any tensor or array may be a view of an input, and a module of the program may hold one."""
-    found = _reachable(_roots(runner))
-    has_state = any(slot in found or slot[0] in found for slot in m.plan.state)
-    has_module = any(type(x) is types.ModuleType and not authorship.is_library(x.__name__) for x in found.values())
-    return has_state or has_module or any(isinstance(x, (torch.Tensor, np.ndarray)) for x in found.values())
+def _memory(x: Any) -> tuple[int, int]:
+    """The addresses of all that a tensor or an array may be a view of."""
+    if isinstance(x, np.ndarray):
+        return (
+            _memory(x.base)
+            if isinstance(x.base, (np.ndarray, torch.Tensor))
+            else (x.ctypes.data, x.ctypes.data + x.nbytes)
+        )
+    storage = x.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def note_reach(m: Machine, runner: Runner) -> None:
+    """Tell the runner which inputs the function has a way to, and whether it has one to the state."""
+    found = reachable(_roots(runner))
+    arrays = (x for x in found.values() if isinstance(x, np.ndarray) or (torch.is_tensor(x) and is_plain(x)))
+    spans = set(map(_memory, arrays))
+    runner.reaches_state = any(slot in found or slot[0] in found for slot in m.plan.state)
+    runner.reached = []
+    for place, given in enumerate(m.outside.inputs):
+        own = [_memory(x) for x in values_in(given.example, torch.Tensor)]
+        if any(start < stop and first < last for start, last in own for first, stop in spans) or (
+            runner.reaches_state and any(given.value in (state.inputs or ()) for state in m.boundary.state.values())
+        ):
+            runner.reached.append(place)
+
+
+def has_program_in_reach(m: Machine, roots: Iterable[Any]) -> bool:
+    """Whether these lead to data that the program reads or writes."""
+    found = reachable(roots)
+    if any(id(given.example) in found for given in m.outside.inputs if given.value.is_tensor):
+        return True
+    for identity, fields in m.heap.fields.items():
+        is_code = isinstance(m.heap.objects.get(identity), _CODE)
+        for key, value in fields.items() if identity not in m.heap.born and not is_code else ():
+            is_data = (identity, key) in m.plan.state or not (value is MISSING or isinstance(value, _CODE))
+            if is_data and (identity in found or (identity, key) in found):
+                return True
+    return False
 
 
 def require_no_swap_in_reach(m: Machine, runner: Runner) -> None:
     swapped = {key for slot, old in m.swapped.items() if m.heap.get(slot) is not old for key in (slot, slot[0])}
-    if swapped and not swapped.isdisjoint(_reachable(_roots(runner))):
+    if swapped and not swapped.isdisjoint(reachable(_roots(runner))):
         cause = f"`{runner.marked.name}` can reach a module whose tensors `functional_call` replaces"
         raise Refusal(cause, "pass it those tensors as arguments")
 
@@ -126,7 +171,7 @@ def require_no_state_in_reach(m: Machine, runners: dict[Node, Runner]) -> None:
         if not m.outside.is_argument(owner):
             changed[slot] = changed[id(owner)] = m.outside.slot_source(owner, slot[1])
     for node, runner in runners.items() if changed else ():
-        for key in changed.keys() & _reachable(_roots(runner)).keys():
+        for key in changed.keys() & reachable(_roots(runner)).keys():
             m.location, name = node.location, runner.marked.name
             cause = f"`{name}` can reach `{changed[key].label}`, which a `Program` changes only in its own copy"
             raise Refusal(cause, "use `ab.jit`, or give the function what it needs as tensors and numbers")

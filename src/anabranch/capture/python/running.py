@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
@@ -34,28 +33,24 @@ from anabranch.torchlib import private
 from anabranch.torchlib.arguments import values_in
 from anabranch.torchlib.fallback import changed_elements
 
-BUDGET = 2**20  # The bytes of tensors that the graph only reads, for which each call of Python pays with checksums.
-
 
 class Call(NamedTuple):
     """A call under `jit` that is under way."""
 
     inputs: Sequence[Any]
-    written: Collection[int]  # The places of those that the graph writes.
     survey: Callable[[], list[Any]]  # Gives all that the graph has read from outside, as it is now.
     writers: list[Any]  # The writer of its state, if it has one.
     returned: dict[Runner, Watch]  # Over the latest result of a function, of which the graph still needs its copy.
 
-    def watches(self, budgets: tuple[float, float]) -> list[Watch]:
-        """Over what the graph will write back, with the copies of its own values so far, and over its other inputs."""
-        values, closed = [self.inputs[place] for place in self.written], set[int]()
+    def watch_state(self, reads_tensors: bool) -> Watch:
+        """Over the copies of its own values that the graph has put into the state so far."""
+        values, closed = [], set[int]()
         for writer in self.writers:
             closed.update(map(id, writer.objects))
             for place, value in writer.written.items():
                 values.append(value)
                 closed |= constants_in(writer.writes[place].pattern)
-        others = (x for place, x in enumerate(self.inputs) if torch.is_tensor(x) and place not in self.written)
-        return [Watch(values, closed, budgets[0]), Watch(others, (), budgets[1])]
+        return Watch(values, closed, reads_tensors=reads_tensors)
 
 
 CALL: ContextVar[Call | None] = ContextVar("call", default=None)
@@ -102,7 +97,8 @@ class Runner:
     guards: Guards | None  # Those of a `Program`, which has no `Call`.
     earlier: Collection[Runner] = ()  # The calls whose results the graph still reads after this one.
     changes_arguments_later: bool = False  # Whether the program goes on to change an object that it passes.
-    reaches_tensors: bool = True  # Whether the function had a way to the graph's tensors or state, at capture.
+    reached: Sequence[int] = ()  # The places of the inputs that the function had a way to, at capture.
+    reaches_state: bool = True
     is_needed_later: bool = False  # Whether it is among those of any call.
 
     @functools.cached_property
@@ -136,7 +132,7 @@ class Runner:
         if self.weights is not None and self.trains:
             _require_known(self.marked, [*self.weights, *self.parameters])
         if kept and (under_way := CALL.get()):
-            under_way.returned[self] = Watch(kept, (), math.inf)
+            under_way.returned[self] = Watch(kept, reads_tensors=True)
         return found
 
     def _run(
@@ -183,9 +179,9 @@ class Runner:
     def _watches(self, under_way: Call | None) -> list[Watch | Survey]:
         if under_way is None:
             return [Survey(self._survey)] if self.guards else []
-        budgets = (math.inf, math.inf if self.marked.runs <= 2 else BUDGET) if self.reaches_tensors else (0, 0)
+        inputs = Watch((under_way.inputs[place] for place in self.reached), reads_tensors=True)
         returned = (under_way.returned[each] for each in self.earlier if each in under_way.returned)
-        return [Survey(under_way.survey), *under_way.watches(budgets), *returned]
+        return [Survey(under_way.survey), inputs, under_way.watch_state(self.reaches_state), *returned]
 
     def _call(self, given: Sequence[Any], row: list[Any]) -> tuple[Result, Any, list[Any]]:
         """The result, the same in the form that the graph takes, and its leaves."""
@@ -193,8 +189,8 @@ class Runner:
         args, kwargs, gradients = p.build(self.call, row)
         for leaf, gradient in gradients:
             leaf.grad = gradient
-        marked.runs, wrote_before = marked.runs + 1, marked.writes
-        arguments, watches = Watch((*args, *kwargs.values()), self._constants, 0), self._watches(under_way)
+        wrote_before = marked.writes
+        arguments, watches = Watch((*args, *kwargs.values()), self._constants), self._watches(under_way)
         references = arguments.references()
         try:
             with (
