@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -193,11 +193,14 @@ def _call(m: Machine, marked: Marked, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _outermost(value: Any) -> list[Any]:
-    options = [option for _, option in options_of(value)]
-    return [
-        x for each in options for part in (map(_outermost, each) if isinstance(each, tuple) else [[each]]) for x in part
-    ]
+def _outermost(value: Any) -> Iterator[Any]:
+    """What is inside nothing but tuples, on any path."""
+    for _, option in options_of(value):
+        if isinstance(option, tuple):
+            for part in option:
+                yield from _outermost(part)
+        else:
+            yield option
 
 
 def _detached_unless(has_history: Value, x: Value) -> Value:

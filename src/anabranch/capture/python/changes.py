@@ -90,11 +90,10 @@ class Survey:
 
     def __init__(self, look: Callable[[], list[Any]]) -> None:
         self.look, self.found = look, look()
-        self.versions = [(x, private.version(x)) for x in values_in(self.found, torch.Tensor)]
+        self.tensors = Watch(values_in(self.found, torch.Tensor))
 
     def has_changed(self) -> bool:
-        is_written = any(private.version(x) != version for x, version in self.versions)
-        return is_written or not _is_alike(self.found, self.look())
+        return self.tensors.has_changed() or not _is_alike(self.found, self.look())
 
 
 def _is_alike(a: Any, b: Any) -> bool:

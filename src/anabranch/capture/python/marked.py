@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +17,6 @@ from anabranch.capture.pytorch.weights import hidden_leaves
 from anabranch.torchlib import private
 from anabranch.torchlib.arguments import values_in
 from anabranch.torchlib.fallback import changed_elements
-
-if TYPE_CHECKING:
-    pass
 
 
 class ResultUnknown(BaseException):

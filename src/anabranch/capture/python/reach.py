@@ -19,6 +19,7 @@ from anabranch.capture.python.marked import is_plain
 from anabranch.capture.python.running import Runner
 from anabranch.capture.pytorch.identity import written_values
 from anabranch.capture.syntax import source
+from anabranch.capture.world.outside import Input
 from anabranch.ir import Node
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
@@ -132,13 +133,13 @@ def note_reach(m: Machine, runner: Runner) -> None:
     arrays = (x for x in found.values() if isinstance(x, np.ndarray) or (torch.is_tensor(x) and is_plain(x)))
     spans = set(map(_memory, arrays))
     runner.reaches_state = any(slot in found or slot[0] in found for slot in m.plan.state)
-    runner.reached = []
-    for place, given in enumerate(m.outside.inputs):
-        own = [_memory(x) for x in values_in(given.example, torch.Tensor)]
-        if any(start < stop and first < last for start, last in own for first, stop in spans) or (
-            runner.reaches_state and any(given.value in (state.inputs or ()) for state in m.boundary.state.values())
-        ):
-            runner.reached.append(place)
+    of_state = {x for state in m.boundary.state.values() if runner.reaches_state for x in state.inputs or ()}
+
+    def is_reached(given: Input) -> bool:
+        own = map(_memory, values_in(given.example, torch.Tensor))
+        return given.value in of_state or any(a[0] < b[1] and b[0] < a[1] for a in own for b in spans)
+
+    runner.reached = [place for place, given in enumerate(m.outside.inputs) if is_reached(given)]
 
 
 def has_program_in_reach(m: Machine, roots: Iterable[Any]) -> bool:

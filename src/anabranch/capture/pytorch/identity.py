@@ -16,8 +16,8 @@ import torch
 
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import is_tensor
-from anabranch.capture.world.outside import Input, Source, Spec
-from anabranch.guards import Path, Predicate
+from anabranch.capture.world.outside import Input, Spec
+from anabranch.guards import Predicate
 from anabranch.ir import BOOL, Location, Module, Node, Region, Value, as_value, ops, structure
 
 if TYPE_CHECKING:
@@ -169,10 +169,6 @@ class _Tracker:
     def _inside(self, region: Region, flag: Any) -> Value:
         with self.identities.m.inside(region, closed=True):
             return as_value(flag)
-
-
-def _count_distinct(values: Iterable[Any]) -> int:
-    return len(set(map(id, values)))
 
 
 @functools.cache
@@ -334,15 +330,12 @@ class Identities:
     def check(self) -> None:
         """Once the graph is whole."""
         m = self.m
-        if len(self._keys) > 1:
-            paths = Path.tuple_of([given.source.path for given in self._keys.values()])
-            source = Source(paths.apply(_count_distinct), next(iter(self._keys.values())).source.label)
-            m.outside.guard(source, Predicate.EQUALS, len(self._keys), "or a tensor beside it is now tied to another")
-        if self._plain:
-            self._check_plain(Flows(m.module))
-        flows = Flows(m.module) if self._assumed else None
+        m.outside.guard_apart([x.source for x in self._keys.values()], "or a tensor beside it is now tied to another")
+        if not (self._plain or self._assumed):
+            return
+        flows = Flows(m.module)
+        self._check_plain(flows)
         for a, b, location in list(self._assumed):
-            assert flows is not None
             if self._may_meet(flows.origins(a), flows.origins(b)):
                 m.location = location
                 raise Refusal(

@@ -8,6 +8,7 @@ import functools
 import gc
 import operator
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -211,12 +212,16 @@ class Outside:
             other = self.source(second)
             self.guard(self.source(first), Predicate.IS_NOT, other.path, f"is now the same object as {other.label}")
 
+    def guard_apart(self, sources: Sequence[Source], problem: str) -> None:
+        """No two of them give one object."""
+        if len(sources) > 1:
+            together = Path.tuple_of([source.path for source in sources])
+            self.guard(Source(together.apply(_are_distinct), sources[0].label), Predicate.IS, True, problem)
+
     def guard_distinct(self) -> None:
         known = [value for key, value in self.distinct.items() if key in self.sources]
-        if len(known) > 1 and not all(map(self.is_fixed, known)):
-            together = Path.tuple_of([self.source(value).path for value in known])
-            source = Source(together.apply(_are_distinct), self.source(known[0]).label)
-            self.guard(source, Predicate.IS, True, "or another object that is copied now has two names")
+        if not all(map(self.is_fixed, known)):
+            self.guard_apart(list(map(self.source, known)), "or another object that is copied now has two names")
 
     def slot_source(self, owner: Any, key: Any) -> Source:
         source = self.source(owner)
