@@ -14,6 +14,7 @@ from anabranch.capture.python.marked import ResultUnknown
 from anabranch.errors import CaptureError
 from anabranch.jit.arguments import normalise
 from anabranch.jit.entry import JitEntry
+from anabranch.jit.orphans import orphans
 from anabranch.jit.progress import name_of, progress
 from anabranch.torchlib import private
 
@@ -42,8 +43,8 @@ class Dispatcher:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = normalise(self.target, args, kwargs)
-        entries = self.entries
-        for entry in entries:
+        captures = self.captures
+        for entry in self.entries:
             found = entry.enter(args, kwargs)
             if type(found) is tuple:
                 return entry(found[0], found[1], args, kwargs)
@@ -51,7 +52,7 @@ class Dispatcher:
             return self.target(*args, **kwargs)
         try:
             with self.lock:
-                made = self._capture(args, kwargs) if self.entries is entries else None
+                made = self._capture(args, kwargs) if self.captures == captures else None
         except (CaptureError, ResultUnknown) as error:
             self._run_eagerly(error)
         else:
@@ -90,7 +91,8 @@ class Dispatcher:
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JitEntry:
         name, reason = name_of(self.target), self._reason(args, kwargs) if self.entries else None
-        if self.captures >= MAX_CAPTURES:
+        self._drop_orphans()
+        if len(self.entries) >= MAX_CAPTURES:
             raise CaptureError(
                 f"`{name}` was captured {MAX_CAPTURES} times, the limit; this time {reason}\n"
                 "hint: pass what varies as a tensor or a number"
@@ -104,6 +106,10 @@ class Dispatcher:
         if self.captures == WARN_AT:
             warnings.warn(f"`{name}` has been captured {WARN_AT} times; this time {reason}", stacklevel=4)
         return entry
+
+    def _drop_orphans(self) -> None:
+        if lost := set(map(id, orphans(self.entries))):
+            self.entries, self.newest = [entry for entry in self.entries if id(entry) not in lost], None
 
     def _plan(self) -> Plan:
         return Plan(
