@@ -123,6 +123,22 @@ def test_a_view_of_an_argument_needs_fit_strides():
             compiled(unfit)
 
 
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda x: x * 2, lambda x: torch.conv2d(x, torch.ones(3, 3, 1, 1)), lambda x: x.exp() if x.sum() > 0 else x.sin()],
+)
+def test_a_view_of_a_computed_tensor_needs_fit_strides(make, backend):
+    def f(x):
+        return make(x).view(len(x), -1).sum(1)
+
+    compiled, x = ab.jit(f, backend=backend), torch.rand(2, 3, 4, 4)
+    torch.testing.assert_close(compiled(x), f(x))
+    for function in (f, compiled):
+        with pytest.raises(RuntimeError, match="view size"):
+            function(x.contiguous(memory_format=torch.channels_last))
+
+
 def wander(x, n: int):
     best = other = x
     for i in range(n):

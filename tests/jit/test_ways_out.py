@@ -401,3 +401,25 @@ def test_a_handler_that_passes_the_record_on_sees_its_parts():
     logger.addHandler(handler)
     ab.jit(lambda x: logger.warning({"size": len(x)}), backend="torch")(X)
     assert seen == [{"size": 3}]
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_record_has_its_format_and_its_numbers(backend, caplog):
+    ab.jit(lambda x: logging.getLogger("raw").warning("%.1f of %d", x[0].item(), len(x)), backend=backend)(
+        torch.ones(3)
+    )
+    assert [(record.msg, record.args) for record in caplog.records] == [("%.1f of %d", (1.0, 3))]
+
+
+def test_a_message_below_the_level_is_not_formatted(caplog):
+    logger = logging.getLogger("quiet")
+
+    def report(x):
+        logger.debug("%d", "no number")
+        logger.info("%.1f", x)
+
+    compiled = ab.jit(report, backend="torch")
+    compiled(torch.ones(2))
+    with caplog.at_level(logging.INFO, "quiet"):
+        compiled(torch.ones(1))
+    assert caplog.messages == ["1.0"]

@@ -86,3 +86,34 @@ def test_a_failure_leaves_the_flags_as_they_were_then(backend, fails_at, flags):
     with pytest.raises(AssertionError):
         ab.jit(f, backend=backend)(x, fails_at)
     assert (model.weight.requires_grad, x.requires_grad) == flags
+
+
+def test_a_picked_parameter_is_not_kept_as_a_plain_attribute():
+    module = torch.nn.Linear(2, 2)
+
+    def f(x):
+        h = module.bias
+        for row in x:
+            h = h * row
+        module.last = h
+
+    compiled = ab.jit(f, backend="torch")
+    compiled(torch.full((2, 2), 2.0))
+    torch.testing.assert_close(module.last, module.bias * 4)
+    with pytest.raises(ab.CaptureError, match="is a `Parameter`"):
+        compiled(torch.ones(0, 2))
+
+
+@pytest.mark.parametrize(("limit", "flag"), [(0, False), (1, True)])
+def test_a_program_that_fails_leaves_an_argument_as_it_was_then(limit, flag, tmp_path):
+    def f(x, limit):
+        assert limit > 0
+        x.requires_grad_()
+        assert limit > 1
+        return torch.autograd.grad(x.square().sum(), x)[0]
+
+    ab.capture(f, torch.ones(2), 2).save(tmp_path / "f.abp")
+    x = torch.ones(2)
+    with pytest.raises(AssertionError):
+        ab.load(tmp_path / "f.abp", backend="torch")(x, limit)
+    assert x.requires_grad is flag

@@ -39,6 +39,13 @@ class Runner(Protocol):
         """
 
 
+def log(logger: Any, level: int, msg: Any, file: str, line: int, function: str | None = None, args: Any = ()) -> None:
+    """`logger` may be given by its name. Files of format 1 do not name the function."""
+    logger = logging.getLogger(logger) if type(logger) is str else logger
+    if logger.isEnabledFor(level):
+        logger.handle(logger.makeRecord(logger.name, level, file, line, msg, args, None, function))
+
+
 def deliver(channel: str, message: Any) -> None:
     """Carry out an `emit`, given its built message."""
     if channel == "warn":
@@ -47,10 +54,7 @@ def deliver(channel: str, message: Any) -> None:
     elif channel == "bar":
         bars.carry_out(*message)
     elif channel == "log":
-        given, level, text, file, line, *function = message  # Files of format 1 do not name the function.
-        logger = logging.getLogger(given) if type(given) is str else given
-        if logger.isEnabledFor(level):
-            logger.handle(logger.makeRecord(logger.name, level, file, line, text, (), None, *function))
+        log(*message)
     else:
         getattr(sys, channel).write(message)
 

@@ -11,7 +11,7 @@ from anabranch.capture.builtins import messages, text
 from anabranch.capture.builtins.registry import builtin, inspects
 from anabranch.capture.interpreter import authorship, calls
 from anabranch.capture.interpreter.signals import Refusal, Restart
-from anabranch.capture.interpreter.values import CONTENTS, class_of
+from anabranch.capture.interpreter.values import CONTENTS, Choice, class_of
 from anabranch.capture.python import reach
 from anabranch.capture.python.marked import Marked
 from anabranch.ir.interface.slots import read_slot
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 inspects(logging.getLogger)
+_PLAIN = (str, int, float, bool, type(None))  # A record gets these as they are, and Python formats them.
 
 
 def log(logger: logging.Logger, level: int, msg: Any, args: Any, file: str, line: int, function: str) -> None:
@@ -62,6 +63,16 @@ def finish(m: Machine) -> None:
         raise Restart
 
 
+def _formatted(m: Machine, msg: Any, args: tuple[Any, ...]) -> Any:
+    message = text.formatted(m, msg, "s")
+    if args:
+        is_mapping = len(args) == 1 and issubclass(class_of(m.concrete(args[0])), dict)
+        message = text.binary(m, "mod", m.concrete(message), m.concrete(args[0]) if is_mapping else args)
+    if message is NotImplemented:
+        raise Refusal("the format of a log message is made at run time")
+    return message
+
+
 @builtin(logging.Logger.log)
 def _log(m: Machine, logger: logging.Logger, level: Any, msg: Any, *args: Any, **options: Any) -> None:
     if options.keys() - {"stacklevel"}:
@@ -74,14 +85,12 @@ def _log(m: Machine, logger: logging.Logger, level: Any, msg: Any, *args: Any, *
         calls.call(m, prelude.caches.fill, (_IN_PYTHON, logger, level, msg, args, *place))
         return
     m.loggers.append(logger)
-    message = text.formatted(m, msg, "s")
-    if args:
-        is_mapping = len(args) == 1 and issubclass(class_of(m.concrete(args[0])), dict)
-        message = text.binary(m, "mod", m.concrete(message), m.concrete(args[0]) if is_mapping else args)
-    if message is NotImplemented:
-        raise Refusal("the format of a log message is made at run time")
     is_named = logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger
-    messages.emit(m, "log", (logger.name if is_named else logger, level, message, *place))
+    name = logger.name if is_named else logger
+    if not m.plan.portable and all(type(x) is not Choice and class_of(x) in _PLAIN for x in (msg, *args)):
+        messages.emit(m, "log", (name, level, msg, *place, args))
+    elif m.plan.portable or type(level) is not int or _is_enabled(m, logger, level):
+        messages.emit(m, "log", (name, level, _formatted(m, msg, args), *place))
 
 
 def _log_to_root(m: Machine, level: Any, /, *args: Any, **options: Any) -> None:

@@ -75,7 +75,9 @@ def _is_instance(m: Machine, value: Any, classes: Any) -> bool:
         if issubclass(torch.Tensor, classes) or not issubclass(torch.nn.Parameter, classes):
             return issubclass(torch.Tensor, classes)
         is_parameter = issubclass(tensors.python_class(m, value), classes)
-        if not (is_parameter or m.frame.code.is_internal):  # `Module.__setattr__` asks it of every value.
+        if not is_parameter and m.frame.code.is_internal:  # `Module.__setattr__` asks it of every value.
+            m.identities.require_no_parameter(value)
+        elif not is_parameter:
             m.identities.assume_plain(value, None)
         return is_parameter
     reflection.guard_subclass(m, class_of(value), classes)

@@ -23,6 +23,8 @@ from anabranch.ir import BOOL, Location, Module, Node, Region, Value, as_value, 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
+_PICKED, _ASK_FIRST = "whether this tensor {} is known only at run time", "ask before it is picked"
+
 
 class Address(int):
     """`id(tensor)`. While it only meets other addresses, the graph serves any tensors that are alike or apart as these
@@ -274,6 +276,16 @@ class Identities:
         if self._may_be_another(x := self.first_name(x)):
             self._plain.append((x, attribute, self.m.location))
 
+    def require_no_parameter(self, x: Value) -> None:
+        """The same for None, but where a branch or a loop that has ended picked one, only that run is refused."""
+        x = self.first_name(x)
+        for source in sorted({x, *_picked_from(x)}, key=lambda value: value.name or ""):
+            if (given := self._input(source)) and isinstance(given.example, torch.nn.Parameter):
+                is_other = ops.apply("not", _Tracker(self, source).flag(x))
+                self.m.require(is_other, _PICKED.format("is a `Parameter`"), _ASK_FIRST)
+            elif not source.made_by(ops.if_, ops.loop):
+                self.assume_plain(source, None)
+
     def _check_plain(self, flows: Flows) -> None:
         outside = self.m.outside
         for x, attribute, location in self._plain:
@@ -282,7 +294,7 @@ class Identities:
                 if test(given.example):
                     self.m.location = location
                     what = "is a `Parameter`" if attribute is None else f"has the attribute `{attribute}`"
-                    raise Refusal(f"whether this tensor {what} is known only at run time", "ask before it is picked")
+                    raise Refusal(_PICKED.format(what), _ASK_FIRST)
                 source = given.source.step(given.source.path.apply(test))
                 outside.guard(source, Predicate.IS, False, "has another type or other attributes")
 

@@ -157,8 +157,8 @@ def _set_on_argument(m: Machine, x: Value, flag: bool) -> None:
         flags[x] = True
         _untrack(m, x, [m.region]) if is_certain else m.boundary.sometimes_leaves.append(x)
     m.heap.put((id(m.ambient), key), flag)
-    if not m.plan.portable:  # For a run that fails. Until the end of the call, the number stands for the input.
-        ops.store(as_value(flag), result=~list(flags).index(x))
+    # For a run that fails. Until the end of the call, the number stands for the input.
+    ops.store(as_value(flag), result=~list(flags).index(x))
 
 
 def _set_on_weight(m: Machine, x: Value, flag: bool) -> Value:
@@ -208,9 +208,8 @@ def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, 
         _untrack(m, x, m.module.functions.values())
     for x, during in m.boundary.requires_grad.items():
         last = m.heap.get((id(m.ambient), ("requires_grad", x)))
-        has_result = last is not during or not m.plan.portable
-        found.append(RequiresGrad(inputs.index(x), during, len(results) if has_result else None))
-        results += [as_value(last)] if has_result else []
+        found.append(RequiresGrad(inputs.index(x), during, len(results)))
+        results.append(as_value(last))
     for node in m.module.walk() if found else ():
         if node.op is ops.store and node.attrs["result"] < 0:
             node.attrs = {"result": found[~node.attrs["result"]].result}

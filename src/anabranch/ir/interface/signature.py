@@ -53,7 +53,7 @@ class RequiresGrad(NamedTuple):
 
     input: int
     during: bool  # What it is set to for the run.
-    result: int | None  # What it is set to afterwards, if that may differ.
+    result: int | None  # What it is set to afterwards. Without one, it stays.
 
 
 @dataclass(frozen=True)

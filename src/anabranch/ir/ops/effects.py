@@ -17,7 +17,7 @@ def emit(c: Checks, *operands: Type, channel: str, message: Pattern) -> list[Typ
     """Send a message to a channel.
 
     For "stdout" and "stderr" the message is the text. For "warn" it is (a warning, file, line), and for "log"
-    (logger name, level, text, file, line). For "bar" it is the arguments of `backends.bars.carry_out`.
+    and "bar" the arguments of `backends.host.log` and of `backends.bars.carry_out`.
     """
     expect(channel in ("stdout", "stderr", "warn", "log", "bar"), "no channel {!r}", channel)
     return []

@@ -73,17 +73,16 @@ def _keeps_flag_if_view(node: Node) -> bool:
     return node.op in (ops.reshape, ops.contiguous) and keeps_flag(node.operands[0].node)
 
 
-def _probed_views(aliases: Aliases) -> list[Node]:
-    """The program would notice if one of these did not fit the strides, so there a guess will not do."""
-    inside = (node for probe in aliases.order if probe.op is ops.probe for node in probe.walk())
-    views = (node for node in inside if node.op is ops.view and node.operands[0] in aliases.layouts)
+def _merging_views(aliases: Aliases) -> list[Node]:
+    """Each `view` that eager may reject for its operand's strides."""
+    views = (node for node in aliases.order if node.op is ops.view and node.operands[0] in aliases.layouts)
     return [node for node in views if not only_splits(node.operands[0].type.shape, node.result.type.shape)]
 
 
 def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
     """The nodes whose values depend on strides that purification does not know, with the tensors that have those."""
     layouts = aliases.layouts
-    found = {node: node.operands[:1] for node in _probed_views(aliases) if not layouts[node.operands[0]].row_major}
+    found = {node: node.operands[:1] for node in _merging_views(aliases) if not layouts[node.operands[0]].row_major}
     for node in aliases.order:
         if node.op is ops.has_order and not _is_plain(layouts.get(node.operands[0])):
             found[node] = node.operands[:1]
@@ -420,7 +419,8 @@ def trace_origins(module: Module) -> Traced:
     tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
     row_major.update(*map(layouts.assumes, filter(_keeps_flag_if_view, aliases.order)))
-    row_major.update(*(layouts[node.operands[0]].inputs for node in _probed_views(aliases)))
+    for x in (node.operands[0] for node in _merging_views(aliases)):
+        (row_major if aliases.class_of(x) in given else ordered).update(layouts[x].inputs)
     observed = _observed(aliases)
     ordered |= _guard_draws(aliases, observed)
     if not observed and not places:
