@@ -16,13 +16,13 @@ from anabranch.ir import Node, Value, ops
 from anabranch.torchlib import blocks as b
 
 _ROW_MAJOR = re.compile(
-    r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|(instance|rms)_norm|max_pool1d"
+    r"masked_fill|mvlgamma|bernoulli|bucketize|searchsorted|renorm|tri[lu]|instance_norm|max_pool1d"
     r"|(adaptive_)?avg_pool3d|adaptive_max_pool3d|fractional_max_pool\w+|max_unpool3d|cross_entropy_loss"
     r"|scatter(_add|_reduce)?|index_(add|reduce)|[a-z]\w*_copy|one_hot|log_?sigmoid|diag_embed|rrelu"
 )
 _LIKE_THE_FIRST = re.compile(r"(arg|m)?sort|addr|(diagonal|select|slice)_scatter|index_(put|fill)")
 _KEEPS_CHANNELS_LAST = re.compile(
-    r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[123])d|\w*(batch|group)_norm\w*|\w+pad[23]d"
+    r"\w*pool(?P<pooled>[123])d\w*|conv_transpose(?P<transposed>[123])d|\w*(batch|group|rms)_norm\w*|\w+pad[23]d"
     r"|interpolate|_?upsample\w*|pixel_(un)?shuffle|channel_shuffle"
 )
 # Eager permutes these last, as the definitions do.
@@ -81,7 +81,9 @@ def as_eager(name: str, x: Value, operands: Sequence[Value], made: Collection[No
         return in_order(x, [last.attrs["dims"].index(axis) for axis in range(x.rank)])
     if name in ("cat", "concat", "concatenate") and len(models) == 1:
         return ops.arranged(x, *models[: x.rank in (4, 5)], rule="channels")
-    if name == "stack" and x.made_by(ops.unsqueeze) in made:  # Of one tensor.
+    if name == "stack" and x.made_by(ops.view) in made:
+        return x
+    if name == "stack" and x.made_by(ops.unsqueeze) in made:  # Of one tensor, along a last axis.
         return ops.arranged(x, *[x] * (x.rank in (4, 5)), rule="channels")
     if _ROW_MAJOR.fullmatch(name) or (name == "angle" and operands[0].dtype.is_complex):
         return ops.arranged(x, rule="like")

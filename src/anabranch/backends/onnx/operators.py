@@ -168,7 +168,9 @@ def _arg_reduce(w: Writer, node: Node, x: ir.Value, *, fn: str, axis: int) -> li
 
 
 @_translates(ops.argsort)
-def _argsort(w: Writer, node: Node, x: ir.Value, count: ir.Value, *, axis: int, descending: bool) -> ir.Value:
+def _argsort(w: Writer, node: Node, x: ir.Value, count: ir.Value, *, axis: int, descending: bool, **_: str) -> ir.Value:
+    """Equal elements keep their order, whatever `ties` asks for."""
+
     def top(keys: ir.Value, kept: ir.Value) -> ir.Value:
         return w.many("TopK", 2, [keys, kept], axis=axis, largest=int(descending))[1]
 

@@ -43,7 +43,6 @@ _TEMPLATES = {
     "clone": "{0}.clone()",
     "nonzero": "{0}.nonzero()",
     "matmul": "{0}.matmul({1})",
-    "argsort": "kernels.argsort({0}, {1}, {axis}, {descending})",
     "size": "{0}.shape[{axis}]",
     "item": "{0}.item()",
     "cast": "{0}.to({dtype})",
@@ -224,6 +223,9 @@ class Expressions:
 
     def _layer_norm(self, node: Node, x: str, *affine: str, eps: float) -> str:
         return f"F.layer_norm({', '.join([x, f'{x}.shape[-1:]', *affine])}, eps={self.bind(eps)})"
+
+    def _argsort(self, node: Node, x: str, count: str, axis: int, descending: bool, ties: str = "stable") -> str:
+        return f"kernels.argsort({x}, {count}, {axis:d}, {bool(descending)}, {self.bind(ties)})"
 
     def _conv(self, node: Node, x: str, weight: str, bias: str = "None", **attrs: Any) -> str:
         geometry = ", ".join(self.attribute(name, attrs[name]) for name in ("stride", "padding", "dilation", "groups"))

@@ -170,10 +170,12 @@ def product(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x
 
 
-def argsort(x: Tensor, count: int, axis: int, descending: bool) -> Tensor:
+def argsort(x: Tensor, count: int, axis: int, descending: bool, ties: str) -> Tensor:
     if not 0 <= count <= x.shape[axis]:
         raise RuntimeError("selected index k out of range")
-    return x.argsort(dim=axis, descending=descending, stable=True).narrow(axis, 0, count)
+    if ties.endswith("topk"):
+        return x.topk(count, axis, descending, sorted=ties == "topk").indices
+    return x.argsort(dim=axis, descending=descending, stable=ties == "stable").narrow(axis, 0, count)
 
 
 def rounded_sum(x: Tensor, axis: int) -> Tensor:

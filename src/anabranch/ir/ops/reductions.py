@@ -61,9 +61,16 @@ def scan(c: Checks, x: TensorType, *, fn: str, axis: int) -> Type:
     return x
 
 
+TIES = ("stable", "sort", "topk", "unsorted topk")
+
+
 @primitive()
-def argsort(c: Checks, x: TensorType, count: Type, *, axis: int, descending: bool) -> Type:
-    """The first `count` positions of a stable sort, as int64. NaN is the largest value."""
+def argsort(c: Checks, x: TensorType, count: Type, *, axis: int, descending: bool, ties: str = "stable") -> Type:
+    """The first `count` positions of a sort, as int64. NaN is the largest value.
+
+    Equal elements keep their order, or get the one that this function of PyTorch gives them.
+    """
+    expect(ties in TIES, "no order of ties is called {!r}", ties)
     check_axes(x, axis)
     (kept,) = ints([count])
     for known in (sizes.at_most(0, kept), sizes.at_most(kept, x.shape[axis])):

@@ -38,6 +38,8 @@ from anabranch.torchlib.promotion import as_tensor, cast, checked, dtype_of_numb
 from anabranch.torchlib.registry import define
 from anabranch.torchlib.strides import settled
 
+_LANES = 8  # Of the vectors in eager's `arange` of float32.
+
 
 def _placement(
     default: DType,
@@ -137,32 +139,46 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **optio
     else:
         require(abs(end - start) < math.inf, "unsupported range: ", start, " -> ", end)
         count = ops.apply("ceil", (end - start) / step)
-    steps = cast(ops.iota(count, device=place["device"]), DType.int64 if whole else DType.float64)
-    steps = steps if surely(same(step, 1)) else steps * step
-    return cast(steps if surely(same(start, 0)) else steps + start, place["dtype"])
+    at = ops.iota(count, device=place["device"])
+
+    def counted(at: Value, start: Any) -> Value:
+        steps = cast(at, DType.int64 if whole else DType.float64)
+        steps = steps if surely(same(step, 1)) else steps * step
+        return cast(steps if not is_tensor(start) and surely(same(start, 0)) else steps + start, place["dtype"])
+
+    is_exact = all(not isinstance(x, Value) and float(x).is_integer() for x in (start, step))
+    if whole or is_exact or (place["dtype"], place["device"]) != (DType.float32, "cpu"):
+        return counted(at, start)
+    # Eager fills pairs of vectors, each from its rounded first element. An index that is made of one depends on that.
+    lane = b.where(at < count - count % (2 * _LANES), at % _LANES, 0)
+    return counted(lane, cast(counted(at - lane, start), DType.float64))
 
 
-def _spaced(start: Any, end: Any, steps: Any, device: str) -> Value:
-    """Evenly spaced float64 values. The second half counts from the end, which makes that exact."""
+def spaced(start: Any, end: Any, steps: Any, dtype: DType, device: str) -> Value:
+    """With eager's roundings. The second half counts from the end, which makes that exact."""
     only(not any(is_tensor(bound) and bound.rank for bound in (start, end)))
-    start, end, steps = real(start), real(end), integer(steps)
+    steps, wide = integer(steps), dtype if dtype.is_half else DType.float64  # A product of two float32 is exact there.
     require(steps >= 0, "number of steps must be non-negative")
-    at, step = cast(ops.iota(steps, device=device), DType.float64), (end - start) / b.maximum(steps - 1, 1)
-    return b.where(at < b.maximum(steps // 2, 1), at * step + start, end - (steps - 1 - at) * step)
+    start, end, gaps = (
+        ops.full(x, dtype=dtype, device=device) for x in (real(start), real(end), real(b.maximum(steps - 1, 1)))
+    )
+    at, step = ops.iota(steps, device=device), cast((end - start) / gaps, wide)
+    rising, falling = cast(at, wide) * step + cast(start, wide), cast(end, wide) - cast(steps - 1 - at, wide) * step
+    return cast(b.where(at < b.maximum(steps // 2, 1), rising, falling), dtype)
 
 
 @define("torch.linspace")
 def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Value:
     place = placement(default_float(), **options)
     only(place["dtype"].is_float)
-    return cast(_spaced(start, end, steps, place["device"]), place["dtype"])
+    return spaced(start, end, steps, **place)
 
 
 @define("torch.logspace")
 def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any) -> Value:
     place = placement(default_float(), **options)
     only(place["dtype"].is_float)
-    return cast(real(base) ** _spaced(start, end, steps, place["device"]), place["dtype"])
+    return cast(real(base) ** spaced(start, end, steps, DType.float64, place["device"]), place["dtype"])
 
 
 @define("torch.eye")

@@ -77,7 +77,16 @@ def stack(tensors: Any, dim: Any = 0) -> Value:
         return b.move(ops.list_stack(tensors), 0, axis_of(dim, rank + 1))
     parts = _common(tensors)
     require(all(part.rank == rank for part in parts), "stack expects each tensor to be equal size")
-    return b.stack(parts, axis_of(dim, rank + 1))
+    axis, first = axis_of(dim, rank + 1), parts[0]
+    if axis == rank or rank not in (3, 4, 5):
+        return b.stack(parts, axis)
+    if rank == 3:
+        return ops.arranged(b.stack(parts, axis), rule="like")
+    # Eager joins along the old axis and splits that, which keeps images channels-last.
+    for part in parts[1:]:
+        require(same(part.size(axis), first.size(axis)), "stack expects each tensor to be equal size")
+    joined = ops.concat(*parts, axis=axis) if parts[1:] else ops.arranged(first, first, rule="channels")
+    return ops.view(joined, *b.replaced(first.shape, axis, len(parts), first.size(axis)))
 
 
 def _stacker(widen: Callable[[Value], Value], axis: int) -> Callable[[Any], Value]:

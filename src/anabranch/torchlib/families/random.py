@@ -249,7 +249,7 @@ def multinomial(x: Value, num_samples: Any, replacement: Any = False, *, generat
         keys = x / draw_like(x, "exponential", 1.0)
         if same(count, 1) is True:
             return b.unsqueeze(ops.arg_reduce(keys, fn="max", axis=last)[1], last)
-        return order_of(keys, last, count, True)
+        return order_of(keys, last, count, True, "topk")
 
     def by_search() -> Value:
         only(x.device == "cpu")

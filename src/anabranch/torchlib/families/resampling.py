@@ -23,6 +23,7 @@ from anabranch.torchlib.arguments import (
 )
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
+from anabranch.torchlib.families.factories import spaced
 from anabranch.torchlib.families.pooling import adaptive_average
 from anabranch.torchlib.promotion import cast
 from anabranch.torchlib.registry import define
@@ -197,8 +198,9 @@ def affine_grid(theta: Value, size: Any, align_corners: bool) -> Value:
     batch, _, *shape = integers(size)
     space, coordinates = len(shape), []
     for axis, count in reversed(list(enumerate(shape))):
-        at = cast(ops.iota(count, device=theta.device), theta.dtype) * 2 + 1 - count
-        coordinates.append(b.expand(b.along(at / b.maximum(count - align_corners, 1), axis, space), shape))
+        at = b.where(count > 1, spaced(-1, 1, count, theta.dtype, theta.device), 0)
+        at = at if align_corners else at * (count - 1) / count
+        coordinates.append(b.expand(b.along(at, axis, space), shape))
     base = b.stack([*coordinates, b.filled(theta, 1, shape)], space)
     return b.reshape(
         ops.matmul(b.reshape(base, [ops.product(shape), space + 1]), b.swap(theta)), [batch, *shape, space]

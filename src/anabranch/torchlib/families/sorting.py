@@ -27,25 +27,27 @@ from anabranch.torchlib.promotion import cast, promoted
 from anabranch.torchlib.registry import define
 
 
-def order_of(x: Value, axis: int, count: Number = None, descending: Any = False) -> Value:
+def order_of(x: Value, axis: int, count: Number = None, descending: Any = False, ties: str = "stable") -> Value:
     keys = cast(x, DType.uint8) if x.dtype is DType.bool else x
-    return ops.argsort(keys, x.size(axis) if count is None else count, axis=axis, descending=bool(descending))
+    count = x.size(axis) if count is None else count
+    return ops.argsort(keys, count, axis=axis, descending=bool(descending), ties=ties)
 
 
-def _first(x: Value, dim: Any, count: Number, descending: Any) -> list[Value]:
+def _first(x: Value, dim: Any, count: Number, descending: Any, ties: str) -> list[Value]:
     axis, row = axis_of(dim, x.rank), b.with_axis(x)
-    places = order_of(row, axis, count, descending)
+    places = order_of(row, axis, count, descending, ties)
     return [each if x.rank else b.reshape(each, []) for each in (b.gather(row, axis, places), places)]
 
 
 @define("sort")
 def sort(x: Value, dim: Any = -1, descending: Any = False, *, stable: bool | None = None) -> Any:
-    return RESULTS.sort(_first(x, dim, None, descending))
+    return RESULTS.sort(_first(x, dim, None, descending, "stable" if stable else "sort"))
 
 
 @define("argsort")
 def argsort(x: Value, dim: Any = -1, descending: Any = False, *, stable: bool = False) -> Value:
-    return b.reshape(order_of(b.with_axis(x), axis_of(dim, x.rank), None, descending), x.shape)
+    ties = "stable" if stable else "sort"
+    return b.reshape(order_of(b.with_axis(x), axis_of(dim, x.rank), None, descending, ties), x.shape)
 
 
 define("msort")(lambda x: sort(x, 0).values)
@@ -54,7 +56,7 @@ define("msort")(lambda x: sort(x, 0).values)
 @define("topk")
 def topk(x: Value, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = True) -> Any:
     only(x.dtype is not DType.bool and (x.rank or same(integer(k), 1)))
-    return RESULTS.topk(_first(x, dim, integer(k), largest))
+    return RESULTS.topk(_first(x, dim, integer(k), largest, "topk" if sorted else "unsorted topk"))
 
 
 def _ranked(x: Value, axis: int, rank: Any, keepdim: Any) -> list[Value]:

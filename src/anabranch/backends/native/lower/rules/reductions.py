@@ -13,10 +13,12 @@ from anabranch.backends.native.lower.rules.elementwise import element_type
 from anabranch.backends.native.lower.tensors import Index, Lazy, Reader, Stored, Tensor
 from anabranch.ir import DType, Node
 from anabranch.ir.ops.movement import replaced
+from anabranch.ir.ops.reductions import TIES
 
 _SHORT_SUM = 4096  # Longer sums of float32, and those of unknown length, are added up in float64.
 _LONGEST_SEARCH = 2**31 - 64  # Places are held in 32 bits.
 _BLOCK = 16
+_STABLE_INTEGERS = 2**15  # From this length on, PyTorch sorts a vector of integers by their digits.
 WRITTEN_OUT = 4  # A reduction of so few elements needs no loop.
 
 
@@ -251,7 +253,10 @@ def _argsort(low: Lowering, node: Node, x: Tensor, count: Size) -> Tensor:
         low.require(apply("inside", count, x.shape[axis] + 1), RuntimeError, "selected index k out of range")
     source, made = low.dense(x), low.empty(DType.int64, replaced(x.shape, axis, count))
     arguments: list[loops.Operand] = [element_type(x.dtype), source.pointer, *_around(x.shape, axis), count]
-    arguments += [int(node.attrs["descending"]), made.pointer]
+    ties: loops.Operand = TIES.index(name := node.attrs.get("ties", "stable"))
+    if name == "sort" and len(x.shape) == 1 and x.dtype.is_integer and not node.attrs["descending"]:
+        ties = apply("where", apply("lt", count, _STABLE_INTEGERS), ties, TIES.index("stable"))
+    arguments += [int(node.attrs["descending"]), ties, made.pointer]
     cost = 20 * affine.guess(affine.product(x.shape))
     low.add(loops.Call(routines.ARGSORT, arguments, allocates=[made.buffer], is_timed=True, cost=cost))
     return made

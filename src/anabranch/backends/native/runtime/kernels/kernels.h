@@ -68,10 +68,13 @@ int ab_fft_f64(int kind, int64_t rows, int64_t length, const double *x, double *
 enum { AB_ELEMENT_U8, AB_ELEMENT_I8, AB_ELEMENT_I16, AB_ELEMENT_I32, AB_ELEMENT_I64, AB_ELEMENT_F32, AB_ELEMENT_F64,
        AB_ELEMENT_F16, AB_ELEMENT_BF16 };
 
-/* The first `count` positions of a stable sort of the middle axis of x[outer, length, inner], which is dense.
+/* The order of equal elements, as `ties` of the graph's `argsort` has it. */
+enum { AB_TIES_STABLE, AB_TIES_AS_SORT, AB_TIES_AS_TOPK, AB_TIES_AS_UNSORTED_TOPK };
+
+/* The first `count` positions of a sort of the middle axis of x[outer, length, inner], which is dense.
  * NaN is the largest value. The result is [outer, count, inner]. The type is not F16 or BF16. */
 int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
-               int64_t *positions);
+               int ties, int64_t *positions);
 
 /* Philox-4x32-10: a draw depends only on the seed and on how many came before it. Each function advances `counter`.
  * If that is AB_HOSTED, the host draws instead, and `seed` is the address of its `ab_sampler`: see random.h. */

@@ -1,21 +1,17 @@
-/* Stable sorting and top-k. Elements become unsigned keys of the same order, so one algorithm serves every type. */
+/* Sorting and top-k. Elements become unsigned keys of the same order, so one algorithm serves every type. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernels.h"
+#include "sort_ties.h"
 #include "thread_pool.h"
 #include "vector.h"
 
 enum { FEW = 48, CHUNK_ELEMENTS = 2048, MOST_SCRATCH_BYTES = 1 << 20 };
 
 typedef struct {
-    uint64_t key;
-    int64_t position;
-} item;
-
-typedef struct {
-    int element, descending;
+    int element, descending, ties;
     const void *x;
     int64_t lines, length, inner, count, lines_per_chunk, *positions;
     _Atomic int out_of_memory;
@@ -88,17 +84,20 @@ static int64_t skip_later(const float *x, int64_t at, int64_t length, float last
     return at;
 }
 
-/* Few positions are kept in order as the elements go by; most elements then cost one comparison. */
-static void sort_line(const plan *p, int64_t line, item *items) {
-    int64_t inner = p->inner, length = p->length, count = p->count,
-            first = line / inner * length * inner + line % inner;
-    uint64_t flip = p->descending ? UINT64_MAX : 0;
+static inline item item_at(const plan *p, int64_t first, int64_t i) {
+    return (item){key_of(p->element, p->x, first + i * p->inner) ^ (p->descending ? UINT64_MAX : 0), i};
+}
+
+/* The first `count` items of a stable sort. Few are kept in order as the elements go by; most elements then cost one
+ * comparison. */
+static item *stable_sort(const plan *p, int64_t first, int64_t count, item *items) {
+    int64_t length = p->length;
     for (int64_t i = 0, kept = 0; i < length; i++) {
-        if (i % AB_LANES_f32 == 0 && kept == count && p->element == AB_ELEMENT_F32 && inner == 1) {
+        if (i % AB_LANES_f32 == 0 && kept == count && p->element == AB_ELEMENT_F32 && p->inner == 1) {
             const float *x = (const float *)p->x + first;
             i = skip_later(x, i, length, x[items[count - 1].position], p->descending);
         }
-        item next = {key_of(p->element, p->x, first + i * inner) ^ flip, i};
+        item next = item_at(p, first, i);
         if (count > FEW) {
             items[i] = next;
         } else if (kept < count || next.key < items[count - 1].key) {
@@ -108,14 +107,28 @@ static void sort_line(const plan *p, int64_t line, item *items) {
         }
     }
     if (count > FEW && 3 * count < 2 * length) length = shortlist(items, length, count);
-    if (count > FEW) items = radix_sort(items, items + length, length);
+    return count > FEW ? radix_sort(items, items + length, length) : items;
+}
+
+/* The stable sort is the faster, and it has the only answer unless it meets a tie, perhaps with the next item. */
+static void sort_line(const plan *p, int64_t line, item *room) {
+    int64_t inner = p->inner, length = p->length, count = p->count,
+            first = line / inner * length * inner + line % inner, seen = count + (p->ties && count < length);
+    item *items = p->ties == AB_TIES_AS_UNSORTED_TOPK ? NULL : stable_sort(p, first, seen, room);
+    if (!items || (p->ties && has_ties(items, seen))) {
+        const item *sorted = items;
+        items = sorted == room ? room + length : room;
+        for (int64_t i = 0; i < length; i++) items[i] = item_at(p, first, i);
+        if (p->ties != AB_TIES_AS_SORT) select_first(items, length, count, p->ties == AB_TIES_AS_TOPK);
+        else introsort(items, 0, length, depth_limit(length), count == length ? sorted : NULL, length);
+    }
     int64_t *to = p->positions + line / inner * count * inner + line % inner;
     for (int64_t i = 0; i < count; i++) to[i * inner] = items[i].position;
 }
 
 static void sort_lines(void *context, int64_t chunk) {
     plan *p = context;
-    size_t bytes = (p->count > FEW ? 2 * p->length : FEW) * sizeof(item);
+    size_t bytes = (p->count > FEW || p->ties ? 2 * p->length : FEW) * sizeof(item);
     item *items = bytes > MOST_SCRATCH_BYTES ? malloc(bytes) : ab_scratch(AB_CHUNK_SCRATCH, bytes);
     if (!items) p->out_of_memory = 1;
     for (int64_t line = chunk * p->lines_per_chunk; items && line < (chunk + 1) * p->lines_per_chunk; line++)
@@ -124,9 +137,10 @@ static void sort_lines(void *context, int64_t chunk) {
 }
 
 int ab_argsort(int element, const void *x, int64_t outer, int64_t length, int64_t inner, int64_t count, int descending,
-               int64_t *positions) {
+               int ties, int64_t *positions) {
     if (!count) return 0;
-    plan p = {element, descending, x, outer * inner, length, inner, count, CHUNK_ELEMENTS / length + 1, positions, 0};
+    int64_t lines_per_chunk = CHUNK_ELEMENTS / length + 1;
+    plan p = {element, descending, ties, x, outer * inner, length, inner, count, lines_per_chunk, positions, 0};
     ab_parallel(sort_lines, &p, (p.lines + p.lines_per_chunk - 1) / p.lines_per_chunk, p.lines * (length + 10 * count));
     return -p.out_of_memory;
 }
