@@ -163,3 +163,18 @@ def test_a_heap_drops_what_a_loop_no_longer_carries(monkeypatch):
         found.append(torch.autograd.grad(run(x * 1, 40).sum(), x))
     torch.testing.assert_close(*found)
     assert lengths and max(lengths) < 12
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_weights_are_averaged_through_a_kept_state_dict(backend):
+    model = torch.nn.Linear(2, 1, bias=False)
+    kept = model.state_dict()
+    kept["weight"].fill_(1)
+
+    @torch.no_grad()
+    def f(x):
+        kept["weight"].lerp_(x, 0.5)
+        return model(x)
+
+    assert ab.jit(f, backend=backend)(torch.full((1, 2), 3.0)).item() == 12
+    assert model.weight.tolist() == [[2, 2]]

@@ -368,3 +368,19 @@ def test_einsum_with_axes_that_one_operand_sums_and_with_several_operands(equati
 def test_einsum_widens_the_integers_that_it_sums():
     x = torch.ones(2, 3, dtype=torch.int32)
     torch.testing.assert_close(ab.jit(lambda x: torch.einsum("ij->i", x), backend="torch")(x), torch.einsum("ij->i", x))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 4), (5, 3, 4, 6), (2, 3, 4, 5, 6)])
+def test_stack_and_rms_norm_keep_channels_last_where_eager_does(shape):
+    def f(x):
+        return [*(torch.stack([x, x * 2], axis) for axis in range(x.dim() + 1)), F.rms_norm(x, x.shape[-1:])]
+
+    x = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+    torch.testing.assert_close(ab.jit(f, backend="torch")(x), f(x), check_stride=True)
+
+
+def test_an_alias_of_a_permuted_argument_is_not_the_argument():
+    x = torch.randn(3, 4).t()
+    _, itself, *aliases = ab.jit(lambda x: (x.clone(), x, x.detach(), x[:]), backend="torch")(x)
+    assert itself is x
+    assert all(alias is not x and alias.data_ptr() == x.data_ptr() for alias in aliases)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -237,7 +238,8 @@ class Executable:
     def _call_variant(
         self, kind: str, inputs: Sequence[Any], commit: Commit | None, variant: Variant, adapted: list[Any]
     ) -> list[Any]:
-        arrays = arrays_module(kind)
+        arrays, irregular = arrays_module(kind), self._irregular
+        assert irregular is not None
         if variant not in self._variants:
             made = Executable(variant_module(self.source, variant), self.backend, arrays=self.arrays)
             made._irregular = None
@@ -247,16 +249,17 @@ class Executable:
             steps = tuple(step for step, size in zip(arrays.strides(x), x.shape, strict=True) if size > 1)
             return arrays.address(x), x.shape, steps, getattr(x, "requires_grad", False)
 
-        def renamed(value: Any) -> Any:
-            """A view that is the whole of an argument is that argument."""
-            return mapped(lambda x: originals.get(key(x), x), value) if originals else value
+        def renamed(place: int, value: Any) -> Any:
+            """The variant has a view for an argument."""
+            is_passed = originals and place in irregular.passed
+            return mapped(lambda x: originals.get(key(x), x), value) if is_passed else value
 
         def forward(stores: dict[int, Any]) -> None:
             assert commit is not None
-            commit({place: renamed(value) for place, value in stores.items()})
+            commit({place: renamed(place, value) for place, value in stores.items()})
 
         changed = [inputs[each.place] for each in variant if adapted[each.place] is not inputs[each.place]]
         originals = {key(x): x for x in leaves(changed) if 0 not in x.shape} if self._origins.traced else {}
         results = self._variants[variant](adapted, commit and forward)
         self.chosen = self._variants[variant].chosen
-        return renamed(list(results))
+        return list(itertools.starmap(renamed, enumerate(results)))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.errors import InputError
 from anabranch.execution.lowering import Lowered
-from anabranch.ir import Module, Value
+from anabranch.ir import Module, Value, ops
 from anabranch.ir.interface.nested import leaves, mapped
-from anabranch.passes.memory.flow import refers, tensor_in
+from anabranch.passes.memory.aliases import closure
+from anabranch.passes.memory.flow import refers, tensor_in, transfers
 from anabranch.passes.memory.strides.strided import Strided, channels_last, sorted_axes
 from anabranch.passes.memory.variants import Passed, Variant
 
@@ -81,12 +84,37 @@ def _ones(x: Any) -> tuple[int, ...]:
 class Variants:
     def __init__(self, source: Module, lowered: Lowered) -> None:
         self.source, self.written, self.ordered = source, set(lowered.written), lowered.ordered
+        self._lowered = lowered
         self.inputs = [place for place, param in enumerate(source.main.params) if refers(param)]
         self.dense = {*lowered.written, *lowered.row_major}
         # A call in which one of these has an axis of size 1, other than its first, gets a variant that knows it.
         self.sized = [p for p, x in enumerate(source.main.params) if lowered.ones_matter and _has_open_sizes(x)]
         self.watched = sorted({*self.dense, *lowered.ordered, *self.sized})
         self.images = [place for place in lowered.ordered if self._rank(place) in (4, 5)]
+
+    @functools.cached_property
+    def passed(self) -> set[int]:
+        """The results that may be an input itself, and not just a view of it."""
+        later, main = defaultdict[Value, list[Value]](list), self.source.main
+        held = list(enumerate(main.results))
+        for node in self.source.walk():
+            same = [(node.result, node.operands[0])] if node.op in (ops.contiguous, ops.watch) else []
+            for target, source in (*transfers(node, self.source), *same):
+                later[source].append(target)
+            held += [(node.attrs["result"], node.operands[0])] if node.op is ops.store else []
+        given = closure(main.params, later)
+        return {place for place, value in held if value in given}
+
+    @functools.cached_property
+    def _with_history(self) -> set[int]:
+        """The inputs whose gradient history may matter."""
+        if self._lowered.sees_history:
+            return set(self.inputs)
+        from anabranch.autodiff import Flow
+
+        params = self._lowered.module.main.params
+        reached = Flow(self._lowered.module, [True] * len(params)).values
+        return {place for place in self.inputs if params[place] in reached}.union(self._lowered.tracked)
 
     def _rank(self, place: int) -> int:
         return tensor_in(self.source.main.params[place].type).rank  # type: ignore[union-attr]
@@ -160,6 +188,8 @@ class Variants:
                 ints[place, id(x)] = [len(pools[key]), offset, *x.shape, *arrays.strides(x)]
                 ints[place, id(x)] += [mixed[place].index(_order(arrays, x))] if place in mixed else []
             members = [member.tensor for member in group]
+            if arrays.needs_gradient(members) and self._with_history.isdisjoint(member.place for member in group):
+                members = list(map(arrays.detached, members))
             pools[key].append(arrays.shared_base(members, low, high) if high > low else arrays.blank(members[0], 0))
 
         def described(place: int, value: Any) -> list[Any]:

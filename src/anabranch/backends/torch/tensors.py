@@ -128,7 +128,10 @@ def shared_base(members: Sequence[Tensor], low: int, high: int) -> Tensor:
     if len(kinds) > 1 or (members[0].is_leaf and members[0].requires_grad):
         anchor = members[0]
     if needs_gradient(members) and not all(x is anchor or (root(x) is anchor and not x.is_leaf) for x in members):
-        raise InputError("arguments that overlap, while one is written, must share their gradient history")
+        raise InputError(
+            "tensors that overlap, while one is written, must share their gradient history\n"
+            "hint: write to the tensor itself under `torch.no_grad()`, and not to a detached alias of it"
+        )
     flat = view(anchor, (low - anchor.data_ptr()) // anchor.itemsize, [(high - low) // anchor.itemsize], [1])
     if torch.is_grad_enabled():
         arguments.pool(flat, members)
