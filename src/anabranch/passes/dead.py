@@ -77,8 +77,11 @@ def _observes(node: Node) -> bool:
     return node.may_fail or any(each.op in (ops.emit, ops.checkpoint, ops.load) for each in node.walk())
 
 
-def _drop_stores(region: Region, unseen: frozenset[Slot]) -> frozenset[Slot]:
-    """`unseen` are the slots whose contents nothing observes from the region's end on. Gives those from its start."""
+def _drop_stores(region: Region, unseen: frozenset[Slot], in_loop: bool = False) -> frozenset[Slot]:
+    """`unseen` are the slots whose contents nothing observes from the region's end on. Gives those from its start.
+
+    Ctrl-C observes them between the iterations of an outermost loop.
+    """
     kept = []
     for node in reversed(region.nodes):
         if node.op is ops.store:
@@ -90,11 +93,11 @@ def _drop_stores(region: Region, unseen: frozenset[Slot]) -> frozenset[Slot]:
                 continue
             unseen |= {node.attrs["inputs"]} if len(node.operands) == 2 else set()
         elif node.op is ops.if_:
-            unseen = _drop_stores(node.regions[0], unseen) & _drop_stores(node.regions[1], unseen)
+            unseen = frozenset.intersection(*(_drop_stores(side, unseen, in_loop) for side in node.regions))
         else:
-            unseen = frozenset() if _observes(node) else unseen
+            unseen = frozenset() if _observes(node) or (node.op is ops.loop and not in_loop) else unseen
             if node.op is ops.loop:
-                _drop_stores(node.regions[0], unseen)
+                _drop_stores(node.regions[0], unseen, True)
         kept.append(node)
     region.nodes = kept[::-1]
     return unseen
