@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import math
 import types
 import typing
 
@@ -336,3 +337,45 @@ def test_an_argument_that_is_trained_is_returned_as_itself(backend):
 def test_code_that_a_library_has_renamed():
     code = Cached.scaled.__code__.replace(co_name="Other.scaled", co_qualname="Other.scaled")
     agree(functools.partial(types.FunctionType(code, globals()), types.SimpleNamespace(scale=3.0)))
+
+
+def test_a_subclass_counts_on_from_its_base():
+    class Base:
+        calls = 10
+
+    class Derived(Base):
+        pass
+
+    def count():
+        Derived.calls += 1
+        return Derived.calls
+
+    compiled = ab.jit(count, backend="torch")
+    assert (compiled(), compiled(), Base.calls) == (11, 12, 10)
+
+
+def test_an_enum_has_a_say_in_a_value_that_it_lacks():
+    class Kind(enum.Enum):
+        A, UNKNOWN = 0, 1
+
+        @classmethod
+        def _missing_(cls, value):
+            return cls.UNKNOWN if value > 0 else None
+
+    agree(lambda x: Kind(int(x)).name, lambda: [(torch.tensor(n),) for n in (0, 5, -1)])
+
+
+def test_flags_that_a_run_combines_are_not_called_invalid():
+    access = enum.Flag("Access", "READ WRITE")
+    compiled = ab.jit(lambda x: access(int(x)), backend="torch")
+    assert compiled(torch.tensor(2)) is access.WRITE
+    with pytest.raises(ab.CaptureError, match="has no name"):
+        compiled(torch.tensor(3))
+
+
+@pytest.mark.parametrize("ask", [lambda row: math.nan in row, lambda row: row[0] is math.nan])
+def test_whether_two_nans_are_one_object_is_refused(ask):
+    compiled = ab.jit(lambda x: ask([v if v > 0 else math.nan for v in x.tolist()]), backend="torch")
+    assert compiled(torch.ones(2)) is False
+    with pytest.raises(ab.CaptureError, match="NaN"):
+        compiled(-torch.ones(2))

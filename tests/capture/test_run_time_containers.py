@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
 import math
 
@@ -153,3 +154,43 @@ def test_the_best_checkpoint_is_loaded_after_a_loop():
     theirs = copy.deepcopy(ours)
     assert ab.jit(fitted)(ours, x) == pytest.approx(fitted(theirs, x), rel=1e-5)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@dataclasses.dataclass
+class Beam:
+    score: float
+    tokens: list
+
+
+def best_path(x):
+    state, best = {"path": []}, None
+    for place, value in enumerate(x.tolist()):
+        state["path"].append(place)
+        if value > 0:
+            best = copy.deepcopy(state)
+    return best
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        best_path,
+        lambda x: copy.deepcopy({"a": x.tolist()}),
+        lambda x: dataclasses.asdict(max([Beam(v, x.tolist()) for v in x.tolist()], key=lambda beam: beam.score)),
+    ],
+)
+def test_a_deep_copy_follows_lists_of_run_time_length(program):
+    agree(program)
+
+
+def test_a_replay_buffer_is_unzipped():
+    class Memory:
+        def __init__(self):
+            self.steps = collections.deque(maxlen=3)
+
+        def __call__(self, x):
+            self.steps.append((x.sum(), len(x)))
+            sums, lengths = zip(*self.steps)
+            return torch.stack(sums), torch.tensor(lengths)
+
+    agree(Memory())

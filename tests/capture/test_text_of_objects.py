@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import enum
 import functools
 import json
 import pathlib
@@ -125,3 +126,54 @@ def test_json_of_an_int_is_pinned_only_to_be_looked_into():
     logs, measures = jit(lambda step: json.dumps({"step": step})), jit(lambda step: len(json.dumps([step])))
     assert [(logs(step), measures(step)) for step in (1, 20)] == [('{"step": 1}', 3), ('{"step": 20}', 4)]
     assert logs.captures == 1
+
+
+def test_an_item_shows_the_state_of_that_moment(capsys):
+    class Track:
+        count = 0
+
+        def __init__(self):
+            Track.count += 1
+            self.number = Track.count
+
+        def __repr__(self):
+            return f"T({self.number}/{Track.count})"
+
+    class Mode(enum.Enum):
+        ON = 0
+
+        def __str__(self):
+            return f"on {Track.count}"
+
+    ab.jit(lambda: print([Track(), (Track(),)], {"a": Options(Track())}, Mode.ON), backend="torch")()
+    assert capsys.readouterr().out == "[T(1/3), (T(2/3),)] {'a': Options(size=T(3/3))} on 3\n"
+
+
+@dataclasses.dataclass
+class Hypothesis:
+    length: int
+    cache: int = dataclasses.field(default=0, repr=False)
+
+
+class Token:
+    def __init__(self, number):
+        self.number = number
+
+    def __repr__(self):
+        return f"<{self.number}>"
+
+
+def test_a_loaded_program_prints_what_eager_prints(capsys, tmp_path):
+    def show(n):
+        print(Hypothesis(n), [Token(n)], collections.Counter(a=n), types.SimpleNamespace(a=n))
+        return collections.Counter(a=n)
+
+    ab.capture(show, 1).save(tmp_path / "show.abp")
+    assert ab.load(tmp_path / "show.abp", backend="torch")(4)["absent"] == 0
+    assert capsys.readouterr().out == "Hypothesis(length=4) [<4>] Counter({'a': 4}) namespace(a=4)\n"
+
+
+def test_a_text_that_needs_its_class_is_not_saved(tmp_path):
+    program = ab.capture(lambda n: print(collections.OrderedDict(a=Token(n))), 1)
+    with pytest.raises(ab.ExportError, match=r"Token\.__repr__"):
+        program.save(tmp_path / "show.abp")

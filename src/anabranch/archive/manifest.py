@@ -68,6 +68,9 @@ def blockers(module: Module, signature: Signature) -> list[tuple[Location | None
         for part in patterns.walk(pattern):
             if isinstance(part, patterns.Const) and not _is_portable(part.value):
                 found.append((location, f"{what} holds a {type(part.value).__name__}, which has no portable form"))
+            for shown in filter(patterns.has_own_text, patterns.walk(part)) if type(part) is patterns.Formatted else ():
+                if isinstance(shown, patterns.Object):
+                    found.append((location, f"{what} needs `{shown.cls.name}.__repr__`, which a file cannot hold"))
     return list(dict.fromkeys(found))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+TWO_NANS = "a NaN equals only itself here, and the graph does not know whether these two are one object"
+
 
 def capturing() -> bool:
     """True when the caller is being captured."""
@@ -41,6 +43,11 @@ def keeps_shape(is_same: bool) -> bool:
 def afresh(function: Callable[..., Any], *args: Any) -> Any:
     """A call whose loops do not start from the types that they had in earlier calls from this place."""
     return function(*args)
+
+
+def default_of(table: Any) -> Any:
+    """A new value for a `defaultdict`. All count as made where the first was, so that they can share a pool."""
+    return table.default_factory()
 
 
 def of_rank(x: torch.Tensor, rank: int) -> Any:

@@ -45,8 +45,11 @@ inspects(prelude.slot_names)
 
 
 @builtin(prelude.is_atomic)
-def _is_atomic(m: Machine, value: Any) -> bool:
-    value = m.concrete(value)
+def _may_be_atomic(m: Machine, value: Any) -> Any:
+    return m.satisfies(value, _is_atomic)
+
+
+def _is_atomic(value: Any) -> bool:
     if is_tensor(value) or class_of(value) in (dict, np.ndarray, types.MethodType):
         return False
     return isinstance(value, (Value, Record, Closure)) or prelude.is_atomic(value)
@@ -118,7 +121,7 @@ def _shallow(m: Machine, value: Any) -> Any:
 @builtin(copy.copy)
 def _copy(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
-    if _is_atomic(m, value) or isinstance(value, (Entity, tuple, slice)) or class_of(value) is types.MethodType:
+    if _is_atomic(value) or isinstance(value, (Entity, tuple, slice)) or class_of(value) is types.MethodType:
         return value
     return _shallow(m, value) if class_of(value) in _EXACT else DECLINED
 

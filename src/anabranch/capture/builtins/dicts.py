@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from anabranch.capture import intrinsics
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import lists, numbers, tables
+from anabranch.capture.builtins import lists, lookups, numbers, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
 from anabranch.capture.flow import copies, iteration, mutation, pinning
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
@@ -37,6 +38,7 @@ from anabranch.capture.interpreter.values import (
     put_together,
     without,
 )
+from anabranch.capture.plan import site_of
 from anabranch.capture.pytorch import hooks, identity
 from anabranch.guards import Predicate
 from anabranch.ir import Value, ops
@@ -128,6 +130,16 @@ def fetch(m: Machine, owner: Any, key: Any) -> Any:
     if key is _NO_KEY or (type(owner) is Attributes and type(key) is not str):
         return MISSING
     return m.heap.read(*_slot(m, owner, key))
+
+
+def _look_up(m: Machine, owner: Any, key: Any, value_of: Callable[[Any], Any] | None = None) -> Any:
+    """The entry, or MISSING."""
+    key = m.concrete(key)
+    number = held.number(m, key) if held.is_scalar(key) else key
+    if type(number) is Value and number.is_scalar and lookups.can_search(number, present := keys(m, owner)):
+        value_of = value_of or (lambda other: without(m.refine(fetch(m, owner, other)), MISSING))
+        return lookups.search(m, number, present, value_of)
+    return fetch(m, owner, _key(m, owner, key))
 
 
 def _order(m: Machine, owner: Any) -> tuple[Any, ...]:
@@ -229,19 +241,31 @@ def _get_item(m: Machine, owner: Any, key: Any) -> Any:
             m.throw(KeyError, key)
         return operators.special(m, owner, "__missing__", key)
 
-    return variables.present(m, fetch(m, owner, _key(m, owner, key)), missing)
+    return variables.present(m, _look_up(m, owner, key), missing)
+
+
+@builtin(intrinsics.default_of)
+def _default_of(m: Machine, owner: Any) -> Any:
+    owner = m.concrete(owner)
+    factory, here = m.concrete(attributes.get(m, owner, "default_factory")), (m.location, m.calling)
+    if isinstance(factory, type) and (maker := m.heap.makers.get(id(owner))):
+        m.location, m.calling = m.first_defaults.setdefault(site_of(maker[0]), here)
+    try:
+        return calls.call(m, factory)
+    finally:
+        m.location, m.calling = here
 
 
 @builtin(dict.get)
 @tables.or_method("get")
 def _get(m: Machine, owner: Any, key: Any, default: Any = None) -> Any:
-    return variables.present(m, fetch(m, owner, _key(m, owner, key)), lambda: default)
+    return variables.present(m, _look_up(m, owner, key), lambda: default)
 
 
 @builtin(dict.__contains__)
 @tables.or_method("contains")
 def _contains(m: Machine, owner: Any, key: Any) -> Any:
-    return _has(m, fetch(m, owner, _key(m, owner, key)))
+    return _has(m, _look_up(m, owner, key, lambda other: True))
 
 
 @builtin(*methods("__setitem__", *BOTH))

@@ -17,7 +17,7 @@ import torch
 
 from anabranch import torchlib
 from anabranch.capture import intrinsics
-from anabranch.capture.builtins import numbers
+from anabranch.capture.builtins import lookups, numbers
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
 from anabranch.capture.flow import abstract, copies, iteration, loops, mutation, packing
 from anabranch.capture.flow.abstract import Describer, Unifier
@@ -80,16 +80,19 @@ def _parent(m: Machine, inner: Any, member: Member) -> tuple[Any, Any]:
     return parent, position
 
 
-def contents(m: Machine, owner: Any) -> Items | Rows:
+def contents(m: Machine, owner: Any, windows: tuple[int, ...] = ()) -> Items | Rows:
+    """`windows` has the ids of the lists that have led to this one."""
     found = m.concrete(_own(m, owner))
     if type(found) is not Member:
         return found
     parent, position = _parent(m, owner, found)
     row = m.concrete(_entry(m, _as_rows(m, parent), position))
-    if type(row) is not list:  # Other rows may hold other things. No run gets here for this one.
+    windows = (*windows, id(owner))
+    # Other rows may hold other things, and on other paths this very list. No run gets here for this one.
+    if type(row) is not list or id(row) in windows:
         m.require(False, "an inner list is used after something else took its place", "read it again")
         raise Exit(DEAD)
-    return contents(m, row)
+    return contents(m, row, windows)
 
 
 def resolved(m: Machine, owner: Any, conditions: Sequence[Any] = ()) -> Any:
@@ -238,8 +241,8 @@ def length(m: Machine, owner: Any) -> Any:
 
 
 def is_open(m: Machine, value: Any) -> bool:
-    """Whether this is a list, or a set, whose length may be known only at run time."""
-    return isinstance(value, (list, set)) and any(type(x) is Rows for _, x in options_of(m.refine(_own(m, value))))
+    """Whether this is a list, a deque or a set whose length may be known only at run time."""
+    return isinstance(value, (*BOTH, set)) and any(type(x) is Rows for _, x in options_of(m.refine(_own(m, value))))
 
 
 def static_items(m: Machine, owner: Any) -> tuple[Any, ...]:
@@ -268,6 +271,8 @@ def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -
         if not count or not -count <= position < count:
             m.throw(IndexError, f"{what} index out of range")
         return items[position]
+    if (found := lookups.pick(m, items, position)) is not MISSING:
+        return found
     if are_alike(items):
         values = packing.defined(list(items), [types.INT] * count)
         return m.emit(lambda: ops.list_get(ops.list_new(*values, item=values[0].type), position))

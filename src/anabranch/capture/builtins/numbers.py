@@ -210,14 +210,20 @@ builtin(slice)(lambda m, *parts: slice(*parts))
 
 @builtin(range.__getitem__)
 def _range_item(m: Machine, numbers: Any, key: Any) -> Any:
-    return calls.call(m, list.__getitem__, (calls.call(m, list, (numbers,)), key))
+    if type(key := m.concrete(key)) is slice:
+        return calls.call(m, list.__getitem__, (calls.call(m, list, (numbers,)), key))
+    start, stop, step = numbers.parts if type(numbers) is Range else (numbers.start, numbers.stop, numbers.step)
+    position, count = index(m, key), iteration.steps(start, stop, step).parts[2]
+    is_inside = (position < count) & (position >= -count)
+    m.emit(lambda: structure.require(is_inside, IndexError, "range object index out of range"))
+    return m.emit(lambda: start + ops.apply("where", position < 0, position + count, position) * step)
 
 
 def constant_item(m: Machine, owner: Any, key: Any) -> Any:
     """`owner[key]`, for a constant such as a string, a range or an array."""
     key = m.concrete(key)
-    if isinstance(key, Value) and isinstance(owner, (str, range)):
-        return lists.pick(m, tuple(owner), index(m, key))
+    if isinstance(owner, (str, range)) and type(key) is not slice and not constants.is_frozen(key):
+        return _range_item(m, owner, key) if type(owner) is range else lists.pick(m, tuple(owner), index(m, key))
     return constants.compute(m, operator.getitem, (owner, key), {}, insist=True)
 
 
@@ -227,7 +233,11 @@ def enum_member(m: Machine, cls: enum.EnumMeta, value: Any) -> Any:
     if not isinstance(value, Value) or is_tensor(value):
         return constants.compute(m, cls, (value,), {}, insist=True)
     member: Any
-    for member in cls:
+    for member in cls.__members__.values():
         if is_number(member.value) and m.decide(compare("eq", value, member.value)):
             return member
-    m.throw(ValueError, f"the value is not a valid {cls.__qualname__}")
+    if issubclass(cls, enum.Flag):
+        m.require(False, f"a run-time number makes a `{cls.__name__}` that has no name", "test its bits with `&`")
+        raise Exit(DEAD)
+    found = m.concrete(calls.call(m, attributes.get(m, cls, "_missing_"), (value,)))
+    return m.throw(ValueError, f"the value is not a valid {cls.__qualname__}") if found is None else found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
 import functools
 import re
 import string
@@ -19,7 +20,8 @@ from anabranch.capture import prelude
 from anabranch.capture.builtins import lists, strings
 from anabranch.capture.builtins.registry import DECLINED, builtin, pure
 from anabranch.capture.flow import iteration
-from anabranch.capture.interpreter import attributes, calls, constants, operators
+from anabranch.capture.interpreter import attributes, authorship, calls, constants, operators
+from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CHAIN,
     MISSING,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 pure(repr, ascii, format, chr, ord, hex, bin, oct)
+MAX_GROWN_VALUES = 512
 _PERCENT = re.compile(r"%(?:\((\w+)\))?([-+0 #]*)(\d*)(\.\d+)?([sdirafFeEgGx%])")
 
 
@@ -63,9 +66,7 @@ def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any
     for name in names:
         method = attributes.lookup(m, cls, name)
         if isinstance(method, (types.FunctionType, Closure)):
-            generated = name == "__repr__" and (
-                dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__") or isinstance(value, tuple)
-            )
+            generated = name == "__repr__" and p.has_generated_text(cls)
             return None if generated else (method, value, spec) if name == "__format__" else (method, value)
         if getattr(method, "__objclass__", None) is not object:
             return None
@@ -94,6 +95,20 @@ def _shows_its_contents(m: Machine, value: Any) -> bool:
     return is_record and not type(value).__module__.startswith("anabranch.")
 
 
+def _by_items(m: Machine, value: Any) -> Any:
+    """The `repr` of a container, with that of each item interpreted. MISSING if that is left to Python after all."""
+    cls, start, location = class_of(value), m.checkpoint(), m.location
+    is_record = dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    if cls not in (list, tuple, dict) and not (is_record and p.has_generated_text(cls)):
+        return MISSING
+    try:
+        return calls.call(m, prelude.strings.shown, (value,))
+    except Refusal:
+        m.restore(start)
+        m.location = location
+        return MISSING
+
+
 def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> Any:
     """`f"{value!conversion:spec}"`."""
     value = m.refine(value)
@@ -103,15 +118,18 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return m.each(value, lambda option: formatted(m, option, conversion, spec))
     if class_of(value) is str and conversion in ("", "s") and not spec:
         return value
-    found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
-    if found is not MISSING:
-        return found
+    if not (isinstance(value, enum.Enum) and authorship.has_special_methods(value)):
+        found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
+        if found is not MISSING:
+            return found
     if own := _own_method(m, value, conversion, spec):
         made = calls.call(m, own[0], own[1:])
         return made if len(own) == 3 else formatted(m, made, "", spec)
     if spec and (sample := _sample(value, conversion)) is not MISSING:
         constants.compute(m, functools.partial(format, sample), (spec,), {})  # A wrong format fails here, as in eager.
     pattern, leaves = patterns.of_value(m, value, functools.partial(_shows_its_contents, m), hidden=CHAIN)
+    if any(map(p.has_own_text, list(p.walk(pattern)))) and (made := _by_items(m, value)) is not MISSING:
+        return formatted(m, made, "", spec)
     arrays = {
         at
         for part in p.walk(pattern)
@@ -132,6 +150,9 @@ def joined(m: Machine, pieces: Sequence[Any]) -> Any:
     if all(type(piece) is str for piece in pieces):
         return "".join(pieces)
     whole, leaves = patterns.of_value(m, tuple(pieces))
+    if m.loops and len(leaves) > MAX_GROWN_VALUES:  # It may double with each pass over the loop.
+        m.grows_strings = True
+        raise Refusal("a string keeps growing in this loop", "collect its parts in a list, and join them")
     return Text(*leaves, label=p.Text(whole.items))  # type: ignore[union-attr]
 
 

@@ -413,6 +413,11 @@ def note_tuple(m: Machine, length: int) -> None:
             raise _keeps_growing()
 
 
+def _waits_for_a_flag(loop: Loop) -> bool:
+    """For a loop without an exit. `while True` is meant to end with an error."""
+    return isinstance(loop.node, ast.While) and not isinstance(loop.node.test, ast.Constant)
+
+
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
     frame, memory, location = m.frame, loop.memory, m.location
     start, older = m.checkpoint(), sizes.mark()
@@ -495,6 +500,9 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
                 raise _keeps_growing()
     finally:
         m.loops.pop()
+    if outcome is not DEAD and labels(outcome) == {"normal"} and _waits_for_a_flag(loop):
+        cause = "nothing in this loop can end it, and a graph does not see what another thread changes meanwhile"
+        raise Refusal(cause, "ask for the flag in a function marked with `ab.eager`, or compile only the loop's body")
     loop.can_unroll = False
     memory.carried = {_site(m, slot): _timeless(m, carried[slot]) for slot in abstract.slots_of(carried)}
     memory.outcome = _timeless(m, carried["outcome"])

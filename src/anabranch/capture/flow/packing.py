@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from anabranch.capture.builtins import lookups
 from anabranch.capture.flow.abstract import (
     ANY_STAMP,
     AbstractState,
@@ -95,6 +96,10 @@ def flatten(abstract: AbstractValue, value: Any, tagged: bool = False) -> Row:
 def _columns(abstract: Many, value: Any) -> Row:
     if isinstance(value, Many):
         return list(value.columns) if outline(value.item) == outline(abstract.item) else converted(value, abstract.item)
+    if isinstance(value, Parts) and isinstance(abstract.item, Leaf):
+        column = lookups.column([item.value if isinstance(item, Same) else None for item in value.parts])
+        if column is not None:
+            return [column]
     rows = [item_row(abstract.item, item) for item in value.parts] if isinstance(value, Parts) else []
     columns = []
     for place, type_ in enumerate(leaf_types(abstract.item, True) or [INT]):

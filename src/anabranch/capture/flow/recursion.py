@@ -8,6 +8,7 @@ a fixed point, as the carried values of a loop do. The values that it reads from
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from anabranch.capture.interpreter.values import (
     COPIED,
     DEAD,
     ITEMS,
+    MISSING,
     Choice,
     Closure,
     Entity,
@@ -82,16 +84,24 @@ def _is_compound(shape: abstract.AbstractValue) -> bool:
     return isinstance(shape.value, (dict, list)) if type(shape) is abstract.Same else type(shape) is abstract.Parts
 
 
-def _item_size(m: Machine, value: Any) -> int:
-    """One more than the containers in an item, for a list of run-time length. Otherwise 0."""
-    rows = m.refine(m.heap.get((id(value), ITEMS))) if m.heap.is_fresh(value) else None
-    return 1 + sum(map(_is_compound, abstract.walk(rows.item))) if type(rows) is Rows else 0
+def _nesting(m: Machine, value: Any) -> float:
+    """Ranks a number or a tensor below a list, a list of run-time length by the containers in an item, and all of these
+    below a dict or an object. Any other value has NaN, which is neither above nor below."""
+    if type(value) is Value:
+        return 0
+    if type(value := m.refine(value)) is Choice:
+        return max((rank for _, option in value.options if (rank := _nesting(m, option)) == rank), default=math.nan)
+    if not m.heap.is_fresh(value) or m.heap.row(value):
+        return math.nan
+    if type(rows := m.refine(m.heap.get((id(value), ITEMS)))) is Rows:
+        return 1 + sum(map(_is_compound, abstract.walk(rows.item)))
+    return 1 if rows is not MISSING else math.inf
 
 
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
-    if any(0 < _item_size(m, new) < _item_size(m, old) for old, new in zip(first, second, strict=False)):
-        return False  # It follows the structure of the items, as collating a batch does, and so it ends.
+    if any(_nesting(m, new) < _nesting(m, old) for old, new in zip(first, second, strict=False)):
+        return False  # It follows the structure of a value, as collating a batch or a deep copy does, and so it ends.
     varying: set[type] = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
     skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
     return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)

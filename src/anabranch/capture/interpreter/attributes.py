@@ -65,7 +65,9 @@ def lookup(m: Machine, cls: type, name: str, after: type | None = None) -> Any:
         if not is_heap_type(base):
             if name in base.__dict__:
                 return base.__dict__[name]
-        elif (found := m.heap.read(base, name)) is not MISSING:
+        elif type(found := m.heap.read(base, name)) is Choice:  # The program sets it, so the class may not have it yet.
+            return variables.present(m, found, functools.partial(lookup, m, cls, name, base))
+        elif found is not MISSING:
             return found
     return MISSING
 

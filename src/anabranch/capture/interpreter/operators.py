@@ -212,6 +212,9 @@ def identical(m: Machine, left: Any, right: Any) -> Any:
         if is_tensor(left) and is_tensor(right):
             return m.identities.identical_at_run_time(left, right)
         if is_number(left) and is_number(right) and Value in (type(left), type(right)):
+            if ops.kind_of(left) is ops.kind_of(right) is float:
+                has_number = ops.apply("eq", left, left) | ops.apply("eq", right, right)
+                m.require(has_number, intrinsics.TWO_NANS, "use `math.isnan`")
             return ops.kind_of(left) is ops.kind_of(right) and ops.apply("eq", left, right)
         if type(left) is type(right) is Attributes:
             return left.parts[0] is right.parts[0]

@@ -13,6 +13,7 @@ import torch
 
 from anabranch.capture.builtins.registry import methods, replaces
 from anabranch.capture.interpreter.values import DictView
+from anabranch.capture.intrinsics import default_of
 from anabranch.capture.prelude.iterables import NOTHING, contains, equal, stored
 
 Deque, Ordered = collections.deque, collections.OrderedDict
@@ -301,5 +302,5 @@ def _defaultdict(table: Any, factory: Any = None, /, *args: Any, **named: Any) -
 def _missing(table: Any, key: Any) -> Any:
     if table.default_factory is None:
         raise KeyError(key)
-    made = table[key] = table.default_factory()
+    made = table[key] = default_of(table)
     return dict.get(table, key, made)  # Read back, so that a list can still be changed.

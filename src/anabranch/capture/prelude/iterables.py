@@ -52,6 +52,8 @@ def equal(a: Any, b: Any) -> bool:
         cause = "whether two tensors of a container are one is known only at run time"
         intrinsics.require(a.numel() == 1, cause)
         intrinsics.require(bool(a == a) or bool((b == b).all()), cause)
+    if isinstance(a, float) and isinstance(b, float) and not intrinsics.certainly_same(a, b):
+        intrinsics.require((a == a) | (b == b), intrinsics.TWO_NANS)
     if isinstance(a, (torch.Tensor, np.generic, float, list, dict)):
         return intrinsics.certainly_same(a, b) or bool(a == b)
     return a is b or bool(a == b)

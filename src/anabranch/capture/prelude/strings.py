@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -230,3 +231,17 @@ def _lower(text: str) -> str:
 def _is_digit(text: str) -> bool:
     codes = _ascii(text)
     return len(codes) > 0 and all(ZERO <= code <= ZERO + 9 for code in codes)
+
+
+def shown(value: Any) -> str:
+    """`repr` of a list, a tuple, a dict, a named tuple or a dataclass."""
+    if type(value) is dict:
+        return "{" + ", ".join([f"{key!r}: {item!r}" for key, item in value.items()]) + "}"
+    if type(value) is list or type(value) is tuple:
+        items = ", ".join([repr(item) for item in value])
+        return f"[{items}]" if type(value) is list else f"({items},)" if len(value) == 1 else f"({items})"
+    if isinstance(value, tuple):
+        title, names = type(value).__name__, type(value)._fields  # type: ignore[attr-defined]
+    else:
+        title, names = type(value).__qualname__, [field.name for field in dataclasses.fields(value) if field.repr]
+    return title + "(" + ", ".join([f"{name}={getattr(value, name)!r}" for name in names]) + ")"

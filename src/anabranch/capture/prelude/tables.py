@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.capture.intrinsics import address, code_points, require, sift
+from anabranch.capture.intrinsics import address, code_points, default_of, require, sift
 from anabranch.capture.prelude.iterables import NOTHING, equal
 
 _PRIME = 2**31 - 1
@@ -68,7 +68,7 @@ class Table:
                 raise KeyError(key)
             if type(owner) is not collections.defaultdict or owner.default_factory is None:
                 return owner.__missing__(key)
-            self.set(key, owner.default_factory())
+            self.set(key, default_of(owner))
             row = self.find(key)
         return self.values[row]  # Read once the paths have met, so that a list can still be changed.
 

@@ -184,6 +184,23 @@ def walk(pattern: Pattern) -> Iterator[Pattern]:
         yield from walk(child)
 
 
+def has_generated_text(cls: type) -> bool:
+    """Whether its `__repr__` is the one that `dataclass` or `namedtuple` writes."""
+    method: Any = cls.__repr__
+    is_of_dataclass = dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__")
+    return is_of_dataclass or (issubclass(cls, tuple) and getattr(method, "__module__", None) == "collections")
+
+
+def has_own_text(pattern: Pattern) -> bool:
+    """Whether the `repr` of this very object takes code of its class, which a stand-in would lack."""
+    cls: Any = pattern.cls.real if isinstance(pattern, Object) else type(getattr(pattern, "value", None))
+    if cls is None or cls is collections.Counter or type(cls.__repr__) is not types.FunctionType:
+        return False
+    if has_generated_text(cls):
+        return dataclasses.is_dataclass(cls) and not all(item.repr for item in dataclasses.fields(cls))
+    return cls.__repr__.__module__.partition(".")[0] not in ("enum", "torch")
+
+
 def shares_objects(pattern: Pattern) -> bool:
     objects = [part for part in walk(pattern) if isinstance(part, (Object, Repeated))]
     return any(part.identity or (isinstance(part, Object) and part.cls == NUMBERED) for part in objects)
@@ -301,8 +318,9 @@ def assemble(ref: ClassRef, items: list[Any], attributes: dict[str, Any]) -> Any
 def stand_in(ref: ClassRef) -> Any:
     """A class of the same name, fields and built-in base."""
     base = ref.base_class
-    if ref.name == base.__name__:
-        return base
+    for known in (base, collections.Counter, types.SimpleNamespace):
+        if ref.name == known.__name__ and issubclass(known, base):
+            return known
     if ref.fields and base is tuple:
         return type(ref.name, (collections.namedtuple("Fields", ref.fields, rename=True),), {})
     cls = type(ref.name, (base,), {"__annotations__": dict.fromkeys(ref.fields, Any), **dict.fromkeys(ref.fields)})
