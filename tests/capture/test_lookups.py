@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import agree
 
+import anabranch as ab
+
 WORDS = [f"wörd{number}" * (number % 3) for number in range(1000)]
 BY_NUMBER = dict(enumerate(WORDS))
 SPARSE = {number * number: number / 2 for number in range(-5, 100)}
@@ -74,3 +76,36 @@ def test_a_string_that_doubles_in_a_loop():
         return names[0]
 
     agree(pairings, lambda: [(4,), (16,)])
+
+
+def test_a_matrix_of_known_size_takes_run_time_positions():
+    def pour(amount, depth):
+        glasses = [[0] * 101 for _ in range(101)]
+        glasses[0][0] = amount
+        for row in range(depth):
+            for place in range(row + 1):
+                spilt = max(glasses[row][place] - 1, 0) / 2
+                glasses[row + 1][place] += spilt
+                glasses[row + 1][place + 1] += spilt
+        return glasses[depth][:3]
+
+    agree(pour, lambda: [(7, 2), (100, 30), (1, 101)])
+
+
+def test_the_digits_of_a_number_that_may_be_a_float():
+    def digit(n):
+        return str(7 * 10 ** (n - 2))[0] if n < 9 else ""
+
+    agree(digit, lambda: [(3,), (1,)], captures=None)
+
+
+def test_nested_loops_of_known_length_are_not_all_computed_at_capture():
+    def total():
+        found = 0
+        for i in range(1000):
+            for j in range(1000):
+                found += i * j % 7
+        return found
+
+    assert any(node.op.name == "loop" for node in ab.capture(total).module.walk())
+    assert ab.jit(total, backend="native")() == total()

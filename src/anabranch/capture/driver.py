@@ -49,7 +49,7 @@ from anabranch.guards import Guards, Path, Predicate
 from anabranch.ir import Module, Region
 from anabranch.ir.interface import patterns as p
 from anabranch.ir.interface.signature import Parameter, Signature
-from anabranch.ir.limits import raised_limits
+from anabranch.ir.limits import in_a_large_frame, raised_limits
 
 MAX_ATTEMPTS = 64
 _TOP = Code(ast.parse("def call(): pass").body[0], "<anabranch>")  # type: ignore[arg-type]
@@ -218,7 +218,7 @@ def _name(target: Any) -> str:
 def capture_call(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan | None = None) -> Captured:
     """Capture `target(*args, **kwargs)`. Nothing outside is changed, and nothing is printed."""
     with raised_limits(collects=True):  # The interpreter's garbage holds the caller's tensors.
-        return _attempts(target, args, kwargs, plan or Plan(portable=True))
+        return in_a_large_frame(_attempts, target, args, kwargs, plan or Plan(portable=True))
 
 
 def _attempts(target: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> Captured:

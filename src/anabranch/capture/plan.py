@@ -79,6 +79,7 @@ class Plan:
     on_trial: tuple[Any, ...] = ()  # The cached functions that are being captured only to see what they do.
     static_lists: bool = False  # List arguments have the example's length.
     unroll: bool = False  # Every loop with a known count is unrolled.
+    row_sites: set[Site] = field(default_factory=set)  # Where lists are made that a run-time position picks among.
     open_tuples: set[Site] = field(default_factory=set)  # Where adding tuples gives one of run-time length.
     allows_open_tuples: bool = True
     fixes_results: bool = False  # The strings and the lengths of lists that `ab.eager` functions return are constants.
@@ -105,3 +106,6 @@ class Plan:
     # A graph that serves only calls in which these are as in the example is faster, but it may take more captures.
     fixes_gradients: bool = False  # Whether a tensor has a `.grad`.
     fixes_optimiser_state: bool = False  # Whether a dict has an entry for a tensor yet.
+
+    def makes_rows_at(self, location: Location | None) -> bool:
+        return bool(self.row_sites) and site_of(location) in self.row_sites

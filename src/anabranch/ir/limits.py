@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch import forks
 
+_T = TypeVar("_T")
 RECURSION_LIMIT = 20_000
 _MANY_OBJECTS, _MOST_UNVISITED = 10_000, 1_500_000  # The latter take about 200 MB.
 _SWITCH_INTERVAL = 5e-5  # Seconds. With Python's own 5 ms, each call into PyTorch could wait that long for the GIL.
@@ -115,3 +116,12 @@ def beside_users_code(is_deep: bool) -> Iterator[None]:
             yield
     finally:
         _needed.reset(token)
+
+
+def in_a_large_frame(function: Callable[..., _T], *args: Any) -> _T:
+    """For a call that goes deep. CPython keeps frames in chunks of 16 kB, and maps and unmaps one each time that a call
+    crosses the end of the last, which can take longer than the work. This frame gets a chunk with room for the rest."""
+    return function(*args)
+
+
+in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=2**17)

@@ -23,7 +23,7 @@ from anabranch.capture.flow import abstract, copies, iteration, loops, mutation,
 from anabranch.capture.flow.abstract import Describer, Unifier
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.heap import SERIAL
-from anabranch.capture.interpreter.signals import Exit, Refusal
+from anabranch.capture.interpreter.signals import Exit, Refusal, Restart
 from anabranch.capture.interpreter.values import (
     COPIED,
     DEAD,
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 SHARES = Marker("shares")  # The inner lists of this one are also items of another.
 _MARKS = (COPIED, STAMP, SHARES, VERSION)
 BOTH = (list, collections.deque)
+MAX_PICKED_LISTS = 16
 
 
 def new(m: Machine, items: Iterable[Any], label: Any = None) -> Any:
@@ -264,6 +265,14 @@ def _are_records(m: Machine, items: Sequence[Any]) -> bool:
     return are_alike(items) or (are_data and len(set(map(type, items))) == 1)
 
 
+def _make_in_graph(m: Machine, rows: Sequence[Any]) -> None:
+    """Start again with a graph loop for the rows of a matrix. Then an index into it is no branch for each row."""
+    sites = {site_of(maker[0]) for row in rows if (maker := m.heap.makers.get(id(row)))}
+    if sites - m.plan.row_sites and not m.plan.unroll:
+        m.plan.row_sites |= sites
+        raise Restart
+
+
 def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -> Any:
     """`items[position]`. With a run-time position, unlike items give a choice."""
     position, count = ops.known(position), len(items)
@@ -277,6 +286,8 @@ def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -
         values = packing.defined(list(items), [types.INT] * count)
         return m.emit(lambda: ops.list_get(ops.list_new(*values, item=values[0].type), position))
     loops.prefer_constant(m, position)
+    if count > MAX_PICKED_LISTS and all(type(item) is list and m.heap.is_fresh(item) for item in items):
+        _make_in_graph(m, items)
     if count > abstract.MAX_ALTERNATIVES:
         raise Refusal(f"a run-time position picks among more than {abstract.MAX_ALTERNATIVES} unlike items")
     inside = (position < count) & (position >= -count)

@@ -15,7 +15,7 @@ from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import abstract
 from anabranch.capture.interpreter import calls, constants
 from anabranch.capture.interpreter.signals import Refusal
-from anabranch.capture.interpreter.values import ITEMS, Rows, Text, class_of
+from anabranch.capture.interpreter.values import ITEMS, Choice, Rows, Text, class_of
 from anabranch.ir import INT, Type, Value, as_value, ops, types
 from anabranch.ir.interface import patterns as p
 
@@ -63,7 +63,10 @@ def _spell(m: Machine, pattern: Any, leaves: Sequence[Any]) -> Any:
 
 
 def can_spell(value: Any) -> bool:
-    return type(value) is not Text or is_spellable(value.label, [as_value(part).type for part in value.parts])
+    if type(value) is not Text:
+        return True
+    is_mixed = any(type(part) is Choice for part in value.parts)  # Such as an int or a float.
+    return not is_mixed and is_spellable(value.label, [as_value(part).type for part in value.parts])
 
 
 @builtin(intrinsics.code_points)
@@ -75,7 +78,7 @@ def code_points(m: Machine, value: Any) -> Any:
         m.throw(TypeError, f"must be str, not {class_of(value).__name__}")
     leaves = [m.concrete(part) for part in value.parts]
     m.spelt += [leaf for leaf in leaves if isinstance(leaf, Value) and leaf.is_scalar]
-    if not can_spell(value):
+    if not can_spell(Text(*leaves, label=value.label)):
         raise Refusal("a string that holds run-time values other than ints is looked into", "use the numbers in it")
     return _spell(m, value.label, leaves)
 

@@ -211,7 +211,7 @@ def _bound(m: Machine, source: Any) -> tuple[int | None, bool]:
         source = contents.parts if type(contents) is Items else None
     if isinstance(source, (tuple, Entries)):
         count = length(m, source)
-        long_and_plain = isinstance(source, tuple) and count > 64 and lists.are_alike(source)
+        long_and_plain = isinstance(source, tuple) and count > 64 and lists.are_alike(source[:: count // 8])
         return count, not long_and_plain
     if isinstance(source, (Zipped, Counted, Reversed, Watched, Shown, Array)):
         found = [_bound(m, part) for part in (source.parts if type(source) is Zipped else source.parts[:1])]

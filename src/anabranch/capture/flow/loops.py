@@ -221,7 +221,7 @@ def _iterate(m: Machine, loop: Loop) -> None:
 
 def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
     memory, location, count, busy = loop.memory, m.location, 0, 0
-    loop.iterations = loop.outlook()[0]
+    loop.iterations, earlier = loop.outlook()[0], m.iterations
     while True:
         before, work = m.heap.now(), m.work
         condition = loop.test()
@@ -240,11 +240,12 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
             return _graph_loop(m, loop, condition)
         _go_on_if(m, condition, loop.cursor)
         _peeled(m, loop, count, unrolls and forced)
-        count, busy = count + 1, busy + (m.work > work)
+        count, busy, m.iterations = count + 1, busy + (m.work > work), m.iterations + 1
+        is_long = count > 1 and m.iterations - earlier > MAX_COMPUTED  # With the loops inside it.
         if unrolls and forced:
             if busy > MAX_UNROLLED or count > MAX_COMPUTED:
                 raise Refusal(f"this loop must be unrolled, and it has more than {MAX_UNROLLED} iterations")
-        elif memory.peel is None and not (known and _is_cheap(m, loop, start, count, busy, m.work - work)):
+        elif memory.peel is None and (is_long or not (known and _is_cheap(m, loop, start, count, busy, m.work - work))):
             keeps = count == 1 and m.peeling < MAX_PEELED_DEPTH and _changed_structure(m, loop, before)
             memory.peel = int(keeps)
             if not keeps:

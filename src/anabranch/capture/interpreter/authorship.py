@@ -36,6 +36,8 @@ def defines(value: Any, name: str) -> bool:
 
 def has_special_methods(value: Any) -> bool:
     """Whether a built-in function that is given this value may call back into the program."""
+    if type(value) in (int, float, str, bool):
+        return False
     classes = [cls for cls in type(value).__mro__ if is_own(cls)]
     return any(
         name.startswith("__") and name not in _MAKERS and is_own(member) and not isinstance(member, type)

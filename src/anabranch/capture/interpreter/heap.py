@@ -104,6 +104,8 @@ class Heap:
         """Take in an object that the program has just made."""
         self._register(made, label)
         self.makers[id(made)] = self.m.location, label
+        if self.m.plan.makes_rows_at(self.m.location):
+            self.m.work += 1  # So the loop around it is not computed at capture time.
         if self.m.plan.numbered and class_name(type(made)) in self.m.plan.numbered:
             self.put(self.last_serial, self.get(self.last_serial) + 2)
             self.fields[id(made)][SERIAL] = self.get(self.last_serial)

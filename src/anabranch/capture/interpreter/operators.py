@@ -154,6 +154,8 @@ def _unsupported(m: Machine, name: str, left: Any, right: Any) -> Any:
 
 def binary(m: Machine, op: type, left: Any, right: Any, in_place: bool = False) -> Any:
     name = BINARY[op]
+    if type(left) is type(right) is int and name in ("add", "sub", "mul"):
+        return getattr(operator, name)(left, right)
 
     def apply(left: Any, right: Any) -> Any:
         if name == "mul" and class_of(right) is str and _is_count(m, left, "__mul__"):
