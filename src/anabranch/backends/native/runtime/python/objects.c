@@ -2,6 +2,9 @@
 #include <string.h>
 
 #include "call.h"
+#include "thread_pool.h"
+
+enum { COPIED_PIECE = 256 << 10 };
 
 #define HELD "anabranch list"
 
@@ -80,6 +83,22 @@ int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int 
     return count && (scattered || !*data) ? 2 : 0; /* A tensor of zeros may have no memory. */
 }
 
+typedef struct {
+    char *to;
+    const char *from;
+    i64 bytes;
+} copying;
+
+static void copy_piece(void *context, int64_t piece) {
+    const copying *whole = context;
+    i64 start = piece * COPIED_PIECE, rest = whole->bytes - start;
+    memcpy(whole->to + start, whole->from + start, rest < COPIED_PIECE ? rest : COPIED_PIECE);
+}
+
+static void copy_in_parallel(void *to, const void *from, i64 bytes) {
+    ab_parallel(copy_piece, &(copying){to, from, bytes}, (bytes + COPIED_PIECE - 1) / COPIED_PIECE, bytes / 16);
+}
+
 static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row, int copy) {
     int rank = type[1] - '0';
     void *data;
@@ -99,7 +118,7 @@ static int read_tensor(call *c, const char *type, PyObject *array, ab_word *row,
     if (!failed && !rank) memcpy(row, data, bytes);
     else if (!failed && !(copy && bytes)) row[1].p = bytes ? data : &nothing;
     else if (!failed && !(row[1].p = ab_new(c->cx, (ab_block **)&row->p, bytes))) failed = out_of_memory(c);
-    else if (!failed) memcpy(row[1].p, data, bytes);
+    else if (!failed) copy_in_parallel(row[1].p, data, bytes);
     Py_DecRef(ordered);
     return failed;
 }
@@ -184,7 +203,7 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, i64 
     void *data = NULL;
     if (!array || !bytes || adopts) return array;
     if (!inspect(array, type, &data, NULL, 0) && data)
-        return memcpy(data, rank ? row[1].p : (const void *)row, bytes), array;
+        return copy_in_parallel(data, rank ? row[1].p : (const void *)row, bytes), array;
     if (!PyErr_Occurred()) refuse(PyExc_TypeError, "a new tensor has no data in memory");
     return Py_DecRef(array), NULL;
 }
