@@ -239,5 +239,6 @@ def enum_member(m: Machine, cls: enum.EnumMeta, value: Any) -> Any:
     if issubclass(cls, enum.Flag):
         m.require(False, f"a run-time number makes a `{cls.__name__}` that has no name", "test its bits with `&`")
         raise Exit(DEAD)
-    found = m.concrete(calls.call(m, attributes.get(m, cls, "_missing_"), (value,)))
+    has_hook = attributes.lookup(m, cls, "_missing_") is not vars(enum.Enum)["_missing_"]
+    found = m.concrete(calls.method(m, cls, "_missing_", value)) if has_hook else None
     return m.throw(ValueError, f"the value is not a valid {cls.__qualname__}") if found is None else found

@@ -414,9 +414,12 @@ def note_tuple(m: Machine, length: int) -> None:
             raise _keeps_growing()
 
 
-def _waits_for_a_flag(loop: Loop) -> bool:
-    """For a loop without an exit. `while True` is meant to end with an error."""
-    return isinstance(loop.node, ast.While) and not isinstance(loop.node.test, ast.Constant)
+def _waits_for_a_flag(m: Machine, loop: Loop, body: Region) -> bool:
+    """Whether the loop has a condition that stays true, and no other way out."""
+    if m.frame.code.is_internal or not isinstance(loop.node, ast.While) or isinstance(loop.node.test, ast.Constant):
+        return False
+    raises = (node for node in body.walk() if node.op is ops.check and node.attrs["error"].cls.real is not RuntimeError)
+    return ops.known(body.results[0]) is True and not any(raises)
 
 
 def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
@@ -501,9 +504,10 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
                 raise _keeps_growing()
     finally:
         m.loops.pop()
-    if outcome is not DEAD and labels(outcome) == {"normal"} and _waits_for_a_flag(loop):
+    if _waits_for_a_flag(m, loop, body):
         cause = "nothing in this loop can end it, and a graph does not see what another thread changes meanwhile"
-        raise Refusal(cause, "ask for the flag in a function marked with `ab.eager`, or compile only the loop's body")
+        remedy = "ask for the flag in a function marked with `ab.eager`, or compile only the loop's body"
+        m.require(ops.apply("not", condition), cause, remedy)
     loop.can_unroll = False
     memory.carried = {_site(m, slot): _timeless(m, carried[slot]) for slot in abstract.slots_of(carried)}
     memory.outcome = _timeless(m, carried["outcome"])
