@@ -163,9 +163,10 @@ class Beam:
 
 
 def best_path(x):
-    state, best = {"path": []}, None
+    state, best = {"path": [], "counts": [[0, 0], [0, 0]]}, None
     for place, value in enumerate(x.tolist()):
         state["path"].append(place)
+        state["counts"][place % 2][value > 0] += 1
         if value > 0:
             best = copy.deepcopy(state)
     return best

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from anabranch.capture import prelude
 from anabranch.capture.flow import abstract, copies, dropping, failures, packing
 from anabranch.capture.flow.abstract import AbstractState, Unifier
 from anabranch.capture.interpreter import calls
@@ -31,6 +32,7 @@ from anabranch.capture.interpreter.values import (
     Rows,
     is_number,
     is_tensor,
+    options_of,
     take_apart,
 )
 from anabranch.ir import Module, Region, Value, ops, types
@@ -101,7 +103,10 @@ def _nesting(m: Machine, value: Any) -> float:
 def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = ((*a, *k.values()) for a, k in ((outer.args, outer.kwargs), (args, kwargs)))
     if any(_nesting(m, new) < _nesting(m, old) for old, new in zip(first, second, strict=False)):
-        return False  # It follows the structure of a value, as collating a batch or a deep copy does, and so it ends.
+        return False  # It follows the structure of a value, as collating a batch does, and so it ends.
+    is_linked = any(m.heap.row(option) for value in second for _, option in options_of(m.refine(value)))
+    if getattr(outer.function, "__module__", None) == prelude.copying.__name__ and not is_linked:
+        return False  # So does a deep copy, except of the objects in a pool.
     varying: set[type] = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
     skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
     return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)
