@@ -195,3 +195,39 @@ def test_a_replay_buffer_is_unzipped():
             return torch.stack(sums), torch.tensor(lengths)
 
     agree(Memory())
+
+
+SETTINGS = {"sizes": [1]}
+
+
+def evolves(x):
+    count = len(x)
+    grid = [[int(x[i] > x[j]) for j in range(count)] for i in range(count)]
+    for _ in range(count):
+        new = copy.deepcopy(grid)
+        for i in range(count):
+            for j in range(count):
+                new[i][j] = (grid[i - 1][j] + grid[i][j - 1]) % 3
+        grid = new
+    return grid
+
+
+def shares_settings(x):
+    records = [{"value": value, "settings": SETTINGS} for value in x.tolist()]
+    copies = copy.deepcopy(records)
+    copies[0]["settings"]["sizes"].append(2)
+    return copies[-1]["settings"], SETTINGS
+
+
+def repeats_a_row(x):
+    rows = []
+    for value in x.tolist():
+        rows += [[value]] * 2
+    copies = copy.deepcopy(rows)
+    copies[0][0] = 7.0
+    return copies[1][0], rows[1][0]
+
+
+@pytest.mark.parametrize("program", [evolves, shares_settings, repeats_a_row])
+def test_a_deep_copy_of_rows_keeps_what_they_share(program):
+    agree(program, captures=None)

@@ -177,3 +177,8 @@ def test_a_text_that_needs_its_class_is_not_saved(tmp_path):
     program = ab.capture(lambda n: print(collections.OrderedDict(a=Token(n))), 1)
     with pytest.raises(ab.ExportError, match=r"Token\.__repr__"):
         program.save(tmp_path / "show.abp")
+
+
+def test_records_in_a_list_of_run_time_length_hide_their_fields(capsys):
+    ab.jit(lambda x: print([Hypothesis(n) for n in x[x > 0].tolist()]), backend="torch")(torch.tensor([1, -2, 3]))
+    assert capsys.readouterr().out == "[Hypothesis(length=1), Hypothesis(length=3)]\n"

@@ -13,6 +13,7 @@ from torch import nn
 
 import anabranch as ab
 from anabranch.backends.native.build import link
+from anabranch.capture import driver
 from anabranch.guards import native
 
 SCALE = 2.0
@@ -300,3 +301,12 @@ def test_many_threads_share_one_capture():
         thread.join()
     assert compiled.captures == 1 and len(results) == 8
     assert all(torch.equal(result, X * n) for n, result in results.items())
+
+
+def test_a_capture_for_another_pinned_value_starts_from_the_same_pins(monkeypatch):
+    compiled, attempts = ab.jit(lambda x, axis: x.sum(axis), backend="torch"), []
+    compiled(X[None].expand(9, 2, 2), 0)
+    attempt = driver._attempt
+    monkeypatch.setattr(driver, "_attempt", lambda *given: attempts.append(1) or attempt(*given))
+    torch.testing.assert_close(compiled(X[None], 2), X[None].sum(2))
+    assert (compiled.captures, len(attempts)) == (2, 1)

@@ -33,8 +33,8 @@ def test_sorts_break_ties_as_eager_does(backend):
 
 def test_long_vectors_of_integers_are_sorted_as_eager_does(backend):
     compiled = ab.jit(lambda x: x.argsort(), backend=backend)
-    for length in (2**15 - 1, 2**15):
-        torch.testing.assert_close(compiled(x := torch.arange(length) % 7), x.argsort())
+    for length, dtype in itertools.product((2**15 - 1, 2**15), (torch.int64, torch.bool)):
+        torch.testing.assert_close(compiled(x := (torch.arange(length) % 7).to(dtype)), x.argsort())
 
 
 def test_topk_breaks_ties_as_eager_does(backend):

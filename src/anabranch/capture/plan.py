@@ -60,6 +60,8 @@ class Plan:
     portable: bool = False  # For a `Program`: no outside object is at hand when it runs.
     pinned: set[InputKey] = field(default_factory=set)
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)
+    # The first of both. No pinned value has led to those, so a capture for other values would come to them too.
+    first_pins: tuple[frozenset[InputKey], tuple[Any, ...]] = (frozenset(), ())
     varying: set[str] = field(default_factory=set)  # Outside values that keep changing, and so are inputs.
     state: dict[Slot, tuple[Any, AbstractValue]] = field(
         default_factory=dict

@@ -94,7 +94,7 @@ def checker(guards: Guards) -> Checker:
         writer.lines.append(f"if {failure}: return {writer.name(guard)}")
     result = writer.value(guards.result)
     exec(compile("\n    ".join([*writer.lines, f"return {result}"]), "<guards>", "exec"), writer.globals)
-    return writer.globals["check"]
+    return writer.globals.pop("check")
 
 
 def surveyor(guards: Guards) -> Callable[[Any, Any], list[Any]]:
@@ -113,4 +113,4 @@ def surveyor(guards: Guards) -> Callable[[Any, Any], list[Any]]:
     head, *steps = writer.lines
     lines = [line for step in steps for line in ("try:", f"    {step}", "except Exception:", "    found.append(None)")]
     exec(compile("\n    ".join([head, "found = []", *lines, "return found"]), "<guards>", "exec"), writer.globals)
-    return writer.globals["check"]
+    return writer.globals.pop("check")

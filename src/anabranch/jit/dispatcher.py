@@ -31,6 +31,7 @@ class Dispatcher:
         self.captures = 0
         self.recaptures: list[str] = []
         self.varying: set[str] = set()
+        self.first_pins = Plan.first_pins  # Of the newest capture.
         self.gradients_vary = False
         self.gave_up = False
         self.too_much_work: str | None = None  # Finding that out is slow, so it is done once.
@@ -86,6 +87,8 @@ class Dispatcher:
         if failed.problem == "has another value":
             # A number that has changed once will change again, so the graph takes it as an input.
             self.varying.add(failed.label)
+        if all(label != failed.label for label, _ in self.first_pins[0]):
+            self.first_pins = Plan.first_pins
         self.gradients_vary |= failed.problem == GRADIENT_CHANGED
         return str(failed)
 
@@ -113,6 +116,9 @@ class Dispatcher:
 
     def _plan(self) -> Plan:
         return Plan(
+            pinned=set(self.first_pins[0]),
+            pins=list(self.first_pins[1]),
+            first_pins=self.first_pins,
             varying=self.varying,
             defers=not self.fallback,  # Only before the graph runs can Python take over.
             fixes_gradients=not self.gradients_vary,
@@ -135,6 +141,7 @@ class Dispatcher:
                 self.set_up.add(plan.locks_at)
                 raise ResultUnknown("a function that takes a lock") from None
             raise
+        self.first_pins = plan.first_pins
         try:
             return JitEntry(captured, self.backend, self.call, plan.tracks_gradients)
         except CaptureError:

@@ -1,8 +1,7 @@
 """Finds captures that were made for an object which the program has let go of, such as a model that was replaced.
 
-Guards hold what they compare with, so no weak reference can tell. This is the test of Python's cycle collector: an
-object with more references than the captures, and what they lead to, account for is still in use, and so is all that it
-leads to. A mistake either way does no harm: a capture stays, or is made again.
+Guards hold what they compare with, so no weak reference can tell. This works out what reference counting would free
+if all captures went. A mistake either way does no harm: a capture stays, or is made again.
 """
 
 from __future__ import annotations
@@ -10,48 +9,28 @@ from __future__ import annotations
 import collections
 import gc
 import sys
-import types
 from collections.abc import Sequence
 from typing import Any
 
 from anabranch.execution import Executable
-from anabranch.guards.model import Guard, Predicate, Step
+from anabranch.guards.model import Guard, Path, Predicate, Step
 from anabranch.jit.entry import JitEntry
 
-MAX_OBJECTS = 500_000  # What lies further off counts as in use.
-_ENDS = (type, types.ModuleType, JitEntry, Executable)  # These lead to everything, or to the whole graph.
 
-
-def _is_followed(x: Any) -> bool:
-    is_namespace = type(x) is dict and "__loader__" in x
-    return gc.is_tracked(x) and not is_namespace and not issubclass(type(x), _ENDS)
-
-
-def _references(roots: Sequence[Any]) -> tuple[list[Any], dict[int, list[int]]]:
-    """The objects that these lead to, nearest first, and the ids of what each refers to."""
-    objects, seen, referents = list(roots), set(map(id, roots)), {}
-    for x in objects:
-        if len(objects) > MAX_OBJECTS:
-            break
-        parts = list(filter(_is_followed, gc.get_referents(x)))
-        referents[id(x)] = list(map(id, parts))
-        objects += {id(part): part for part in parts if id(part) not in seen}.values()
-        seen.update(referents[id(x)])
-    return objects, referents
-
-
-def _held_only_by(roots: Sequence[Any]) -> set[int]:
-    """The ids of the objects that would go with the roots."""
-    objects, referents = _references(roots)
-    objects.append([])  # Its count is that of an object which only this list holds.
-    *counts, unheld = map(sys.getrefcount, objects)
-    inside = collections.Counter(part for parts in referents.values() for part in parts)
-    others = dict(zip(map(id, objects[len(roots) :]), counts[len(roots) :], strict=False))
-    pending = [key for key, count in others.items() if count - unheld > inside[key]]
-    while pending:
-        if others.pop(key := pending.pop(), None) is not None:
-            pending += referents.get(key, ())
-    return set(others)
+def _freed_with(roots: Sequence[Any]) -> set[int]:
+    """The ids of the objects that only these hold. Paths go too, although they refer to each other."""
+    freed, pending, lost_references = set(map(id, roots)), list(roots), collections.Counter[int]()
+    for x in pending:
+        lost_references.update(map(id, gc.get_referents(x)))
+        parts = {id(part): part for part in gc.get_referents(x) if gc.is_tracked(part) and id(part) not in freed}
+        parts[0] = []  # Its count is that of an object which only this dict holds.
+        *counts, unheld = map(sys.getrefcount, parts.values())
+        for key, count in zip(parts, counts, strict=False):
+            if type(parts[key]) is Path or count - unheld <= lost_references[key]:
+                freed.add(key)
+                pending += [] if type(parts[key]) is Executable else [parts[key]]  # A graph holds no such object.
+        parts.clear()
+    return freed
 
 
 def _wanted_id(guard: Guard) -> int | None:
@@ -64,5 +43,5 @@ def _wanted_id(guard: Guard) -> int | None:
 def orphans(entries: Sequence[JitEntry]) -> list[JitEntry]:
     """The entries whose guards can never hold again."""
     # The callers have in hand the guards that have just failed.
-    lost = _held_only_by([*entries, *(guard for entry in entries for guard in entry.guards.all())])
-    return [entry for entry in entries if not lost.isdisjoint(map(_wanted_id, entry.guards.all()))]
+    freed = _freed_with([*entries, *(guard for entry in entries for guard in entry.guards.all())])
+    return [entry for entry in entries if not freed.isdisjoint(map(_wanted_id, entry.guards.all()))]

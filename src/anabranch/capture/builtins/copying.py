@@ -14,7 +14,9 @@ import torch
 
 from anabranch.capture.builtins import dicts, lists, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, inspects, methods
+from anabranch.capture.flow import abstract, copies
 from anabranch.capture.interpreter import attributes, calls
+from anabranch.capture.interpreter.heap import Moment
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
     CONTAINERS,
@@ -23,16 +25,22 @@ from anabranch.capture.interpreter.values import (
     Attributes,
     Closure,
     Entity,
+    Marker,
+    Member,
+    Order,
     Record,
+    Rows,
+    Stamp,
     View,
     class_of,
     is_tensor,
+    options_of,
 )
 from anabranch.capture.prelude import copying as prelude
 from anabranch.capture.pytorch.identity import written_values
 from anabranch.capture.world.outside import Source
 from anabranch.guards import Path, Predicate
-from anabranch.ir import Value
+from anabranch.ir import TensorType, Value
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
@@ -41,6 +49,7 @@ _PROTOCOL = "__reduce_ex__ __reduce__ __getstate__ __setstate__ __getnewargs__ _
 _FILLING = "__init__ __iter__ __setitem__ items append".split()  # By these a container is read and built again.
 _AS_BY_DEFAULT = (torch.nn.Module.__getstate__, torch.nn.Module.__setstate__)
 _EXACT = (list, dict, collections.OrderedDict, collections.deque, collections.defaultdict)
+_HELD_TWICE = "a list of run-time length is copied deeply, and its items may have other names"
 inspects(prelude.slot_names)
 
 
@@ -73,12 +82,37 @@ def _is_plain(m: Machine, value: Any) -> bool:
     return all(x in _AS_BY_DEFAULT for x in found if isinstance(x, (types.FunctionType, Closure, staticmethod)))
 
 
-@builtin(prelude.has_own_rows)
-def _has_own_rows(m: Machine, value: Any) -> bool:
-    value = m.concrete(value)
-    if type(value) is not list or not lists.is_open(m, value) or list in m.doubled:
-        return False
-    return type(getattr(getattr(lists.contents(m, value), "item", None), "model", None)) is list
+def _may_hold_a_tensor(m: Machine, value: Any) -> bool:
+    parts = abstract.walk(m.describer(Moment(0, 0))(value))
+    return any(isinstance(getattr(part, "type", None), TensorType) for part in parts)
+
+
+@builtin(prelude.named_in_rows)
+def _named_in_rows(m: Machine, value: Any) -> tuple[Any, ...] | None:
+    if type(rows := lists.contents(m, m.concrete(value))) is not Rows:
+        return None
+    parts = list(abstract.walk(rows.item))
+    constants = (part.value for part in parts if isinstance(part, abstract.Same))
+    named = [x for x in constants if not (_is_atomic(x) or isinstance(x, (Marker, Order, Stamp)))]
+    # The tensors of an object are undefined in a run that has not made it.
+    if any(map(abstract.pool_of, parts)) or any(_may_hold_a_tensor(m, x) for x in named):
+        return None
+    if doubled := copies.classes_in(rows.item) & m.doubled.keys():
+        m.pools.request(part.model for part in parts if type(part) is abstract.Parts and type(part.model) in doubled)
+        raise Refusal(_HELD_TWICE, "copy its items one by one")
+    return tuple(named)
+
+
+@builtin(prelude.require_one_name_for_rows)
+def _require_one_name_for_rows(m: Machine, value: Any) -> None:
+    describer = m.describer(Moment(0, -1))
+    describer.count([value])
+    contents = ((key, x) for key in describer.references for _, x in options_of(m.refine(m.heap.get((key, ITEMS)))))
+    windows = [(key, id(x.parts[0])) for key, x in contents if type(x) is Member]
+    for key, parent in windows:
+        if describer.references[parent] > sum(other == parent for _, other in windows):
+            m.pools.request([m.heap.objects[key]])
+            raise Refusal(_HELD_TWICE, "copy its items one by one")
 
 
 def _with_contents(m: Machine, value: Any) -> Any:

@@ -286,7 +286,8 @@ def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -
         values = packing.defined(list(items), [types.INT] * count)
         return m.emit(lambda: ops.list_get(ops.list_new(*values, item=values[0].type), position))
     loops.prefer_constant(m, position)
-    if count > MAX_PICKED_LISTS and all(type(item) is list and m.heap.is_fresh(item) for item in items):
+    most = abstract.MAX_ALTERNATIVES if m.plan.portable else MAX_PICKED_LISTS  # ONNX has no lists of lists.
+    if count > most and all(type(item) is list and m.heap.is_fresh(item) for item in items):
         _make_in_graph(m, items)
     if count > abstract.MAX_ALTERNATIVES:
         raise Refusal(f"a run-time position picks among more than {abstract.MAX_ALTERNATIVES} unlike items")

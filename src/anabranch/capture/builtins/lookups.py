@@ -21,7 +21,7 @@ from anabranch.ir.interface.patterns import SPELT
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-MAX_COMPARED_KEYS = 32  # With more, a key is searched for.
+MAX_COMPARED_KEYS = 48  # With more, a key is searched for.
 
 
 def _table(numbers: Sequence[Any]) -> Value:

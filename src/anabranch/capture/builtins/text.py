@@ -73,6 +73,11 @@ def _own_method(m: Machine, value: Any, conversion: str, spec: str) -> tuple[Any
     return None
 
 
+def _has_own_text(member: enum.Enum, conversion: str) -> bool:
+    names = {"": ("__format__", "__str__"), "s": ("__str__",)}.get(conversion, ("__repr__",))
+    return any(authorship.defines(member, name) for name in names)
+
+
 def _sample(value: Any, conversion: str) -> Any:
     """A real object that takes the same formats as this value, or MISSING."""
     cls = class_of(value)
@@ -118,7 +123,7 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return m.each(value, lambda option: formatted(m, option, conversion, spec))
     if class_of(value) is str and conversion in ("", "s") and not spec:
         return value
-    if not (isinstance(value, enum.Enum) and authorship.has_special_methods(value)):
+    if not (isinstance(value, enum.Enum) and _has_own_text(value, conversion)):
         found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
         if found is not MISSING:
             return found
@@ -146,13 +151,22 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     return Text(*leaves, label=p.Formatted(pattern, conversion, spec))
 
 
+def _note_length(m: Machine, count: int) -> None:
+    """The values in a string may double with each pass over a loop."""
+    longest, passes = m.longest_texts.setdefault(id(m.location), {}), tuple(loop.passes for loop in m.loops)
+    earlier = [length for other, length in longest.items() if other != passes]
+    longest[passes] = max(longest.get(passes, 0), count)
+    if earlier and count > max(MAX_GROWN_VALUES, *earlier):
+        m.grows_strings = True
+        raise Refusal("a string keeps growing in this loop", "collect its parts in a list, and join them")
+
+
 def joined(m: Machine, pieces: Sequence[Any]) -> Any:
     if all(type(piece) is str for piece in pieces):
         return "".join(pieces)
     whole, leaves = patterns.of_value(m, tuple(pieces))
-    if m.loops and len(leaves) > MAX_GROWN_VALUES:  # It may double with each pass over the loop.
-        m.grows_strings = True
-        raise Refusal("a string keeps growing in this loop", "collect its parts in a list, and join them")
+    if m.loops:
+        _note_length(m, len(leaves))
     return Text(*leaves, label=p.Text(whole.items))  # type: ignore[union-attr]
 
 

@@ -19,7 +19,7 @@ from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
 from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
-from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Choice, Cursor, Frame, Status, without
+from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Cell, Choice, Cursor, Frame, Status, without
 from anabranch.capture.plan import site_of
 from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
@@ -159,7 +159,7 @@ def _statement(m: Machine, loop: Loop) -> None:
     if statements.holds_resumption(m, node.orelse):
         return statements.block(m, node.orelse)
     m.locate(node.lineno)
-    key = node, id(m.location), frame.code.is_internal and m.own_call, m.unrolled_at
+    key = node, id(m.location), frame.code.is_internal and (m.own_call, len(m.activations)), m.unrolled_at
     loop.memory = m.memory.setdefault(key, loop.memory)
     outer, frame.loop_live = frame.loop_live, frame.code.live_in[node] | frame.code.live_out[node]
 
@@ -311,7 +311,8 @@ def _changed_structure(m: Machine, loop: Loop, before: Moment) -> bool:
 
     live = m.frame.code.live_in[loop.node]
     for slot, old in m.heap.changes(before).items():
-        is_local = isinstance(m.heap.objects[slot[0]], (Frame, Cursor))
+        owner = m.heap.objects[slot[0]]
+        is_local = isinstance(owner, (Frame, Cursor)) or (type(owner) is Cell and old is MISSING)
         if m.is_live(slot, live) and not (is_local and (old is MISSING or slot[0] != id(m.frame))):
             if differs(describe(old), m.describer(before).state({"new": m.heap.get(slot)})["new"]):
                 return True
@@ -418,7 +419,7 @@ def _waits_for_a_flag(m: Machine, loop: Loop, body: Region) -> bool:
     """Whether the loop has a condition that stays true, and no other way out."""
     if m.frame.code.is_internal or not isinstance(loop.node, ast.While) or isinstance(loop.node.test, ast.Constant):
         return False
-    raises = (node for node in body.walk() if node.op is ops.check and node.attrs["error"].cls.real is not RuntimeError)
+    raises = (node.op is ops.check and ops.known(node.operands[0]) is False for node in body.walk())
     return ops.known(body.results[0]) is True and not any(raises)
 
 

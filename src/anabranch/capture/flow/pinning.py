@@ -81,6 +81,8 @@ def _mark(m: Machine, keys: set[InputKey], why: str) -> bool:
     for label, axis in sorted(keys, key=str):
         m.plan.pinned.add((label, axis))
         m.plan.pins.append((m.location, label if axis is None else f"{label}.shape[{axis}]", why))
+    if keys == m.plan.pinned:
+        m.plan.first_pins = frozenset(keys), tuple(m.plan.pins)
     return bool(keys)
 
 

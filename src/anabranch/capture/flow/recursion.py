@@ -105,8 +105,8 @@ def _same_call(m: Machine, outer: Activation, args: Sequence[Any], kwargs: dict[
     if any(_nesting(m, new) < _nesting(m, old) for old, new in zip(first, second, strict=False)):
         return False  # It follows the structure of a value, as collating a batch does, and so it ends.
     is_linked = any(m.heap.row(option) for value in second for _, option in options_of(m.refine(value)))
-    if getattr(outer.function, "__module__", None) == prelude.copying.__name__ and not is_linked:
-        return False  # So does a deep copy, except of the objects in a pool.
+    if str(getattr(outer.function, "__module__", "")).startswith(prelude.__name__) and not is_linked:
+        return False  # So do `deepcopy`, `repr` and their like, except on the objects in a pool.
     varying: set[type] = {list, *(type(value) for value in second if m.heap.is_newer(value, outer.born))}
     skeletons = (_skeleton(m, given, outer.born, varying) for given in (first, second))
     return list(outer.kwargs) == list(kwargs) and operator.eq(*skeletons)

@@ -83,6 +83,7 @@ class Machine(Paths):
         self.forward_variables: list[Value] = []  # Those of the forward-mode transforms that are open.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
+        self.longest_texts: dict[int, dict[Hashable, int]] = {}
         self.growing_tuples: set[Site] = set()
         self.grows_strings = False
         self.loggers: list[Any] = []  # Those for which the graph formats messages.

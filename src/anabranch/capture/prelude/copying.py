@@ -47,9 +47,13 @@ def slot_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name, entry in entries if isinstance(entry, types.MemberDescriptorType))
 
 
-def has_own_rows(value: Any) -> bool:
-    """Whether this is a list of run-time length whose items are lists that nothing else holds."""
-    return False
+def named_in_rows(value: Any) -> tuple[Any, ...] | None:
+    """For a list of run-time length, the objects that its items may share. None if that cannot be told beforehand."""
+    return None
+
+
+def require_one_name_for_rows(value: Any) -> None:
+    """Refuse a value that holds both a list of run-time length and one of the lists in that."""
 
 
 def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -221,10 +225,9 @@ def _copy_of_plain(value: Any, memo: Any) -> Any:
 def _deepcopy(value: Any, memo: Any = None) -> Any:
     if is_atomic(value):
         return value
-    if memo is None and has_own_rows(value):  # No row can be met twice, and there may be any number.
+    if memo is None:
         memo = {}
-        return [[_deepcopy(item, memo) for item in row] for row in value]
-    memo = {} if memo is None else memo
+        require_one_name_for_rows(value)
     if isinstance(value, tuple):
         parts = [_deepcopy(part, memo) for part in value]
         return tuple(parts) if type(value) is tuple else tuple.__new__(type(value), parts)
@@ -242,6 +245,10 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
         made = value.copy("K")
     elif hasattr(type(value), "__deepcopy__"):
         made = value.__deepcopy__(memo)
+    elif type(value) is list and (named := named_in_rows(value)) is not None:
+        for shared in named:
+            _deepcopy(shared, memo)
+        made = [_deepcopy(item, dict(memo)) for item in value]  # Nothing else in them can be met twice.
     elif type(value) is list:
         made = [_deepcopy(item, memo) for item in value]
     elif type(value) is Deque:

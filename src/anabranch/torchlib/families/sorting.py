@@ -28,7 +28,7 @@ from anabranch.torchlib.registry import define
 
 
 def order_of(x: Value, axis: int, count: Number = None, descending: Any = False, ties: str = "stable") -> Value:
-    keys = cast(x, DType.uint8) if x.dtype is DType.bool else x
+    keys = cast(x, DType.float32) if x.dtype is DType.bool else x  # Long vectors of integers have other ties.
     count = x.size(axis) if count is None else count
     return ops.argsort(keys, count, axis=axis, descending=bool(descending), ties=ties)
 
