@@ -408,3 +408,26 @@ def test_a_log_filter_sees_the_state_and_the_parts_of_the_message(backend):
     logger.filters = [lambda record: seen.append((record.msg, record.args, record.funcName))]
     ab.jit(f, backend=backend)(EXAMPLES[1])
     assert seen == [2, ("size %d", (4,), "f")]
+
+
+@pytest.mark.parametrize("others", [0, 10_000])
+def test_a_write_by_a_callback_that_was_added_later_is_noticed(others, backend):
+    weight, callbacks, history = torch.ones(2), [], [0.5] * others
+
+    @ab.eager
+    def notify():
+        history.append(0.5)
+        for callback in callbacks:
+            callback()
+
+    def train(steps):
+        for _ in range(steps):
+            weight.add_(1)
+            notify()
+
+    compiled = ab.jit(train, backend=backend)
+    compiled(2)
+    compiled(2)
+    callbacks.append(lambda: weight.data.clamp_(max=1))
+    with pytest.raises(ab.Error, match="changed a value"):
+        compiled(2)

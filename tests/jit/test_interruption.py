@@ -38,3 +38,21 @@ def test_a_loop_that_only_another_thread_could_end_is_refused():
 
     with pytest.raises(ab.CaptureError, match="nothing in this loop can end it"):
         ab.jit(serve, backend="torch")(torch.ones(2))
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_ctrl_c_names_the_handler_that_it_leaves_out(backend):
+    def search(x, steps):
+        try:  # Here.
+            for _ in range(steps):
+                x = x.sin() + 1
+        except KeyboardInterrupt:
+            pass
+        return x
+
+    compiled = ab.jit(search, backend=backend)
+    compiled(torch.ones(2), 2)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        compiled(torch.ones(2), 10**15)
+    assert "try:  # Here." in "".join(caught.value.__notes__)

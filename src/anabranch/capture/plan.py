@@ -53,6 +53,7 @@ class Report:
     decisions: dict[Location, set[str]] = field(default_factory=dict)
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)  # Where, what and why.
     shows_bars: bool = False
+    interrupt_handlers: set[Location] = field(default_factory=set)  # Each `try` around a loop that Ctrl-C would enter.
 
 
 @dataclass

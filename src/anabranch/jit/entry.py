@@ -21,9 +21,11 @@ from anabranch.execution import Executable
 from anabranch.execution.entry import Entry
 from anabranch.execution.state import Writer
 from anabranch.guards import native, python
+from anabranch.ir.explaining import explain
 from anabranch.jit import histories, inference, late_reads, nested, turns  # noqa: F401
 
 _STALE = object()
+_NOT_HANDLED = "Ctrl-C ends a compiled call at once, so no `except` or `finally` of this `try` has run"
 
 
 def _gives_history(executable: Executable) -> bool:
@@ -82,6 +84,10 @@ class JitEntry(Entry):
             if self._late_reads:
                 return late_reads.watching(self._late_reads, functools.partial(self.run, execute), inputs, objects, {})
             return self.run(execute, inputs, objects, {})
+        except KeyboardInterrupt as error:
+            for location in sorted(self.report.interrupt_handlers, key=str):
+                error.add_note(explain(_NOT_HANDLED, "move the `try` out of the compiled code", location))
+            raise
         finally:
             if token:
                 CALL.reset(token)
@@ -113,7 +119,8 @@ class JitEntry(Entry):
     def _warm_up(self) -> None:
         """The fast path, and guards in C. The first call is slow anyway, so it prepares them."""
         changes_outside = self.writes or self.calls_python or self.report.shows_bars or self.signature.requires_grad
-        if not (changes_outside or self._inference.is_set or self._ending or self._enables_grad):
+        needs_python = self._inference.is_set or self._ending or self._enables_grad or self.report.interrupt_handlers
+        if not (changes_outside or needs_python):
             self.fast_path = self.executable.fast_path("torch")
         if self.executable.chosen == "native":
             try:

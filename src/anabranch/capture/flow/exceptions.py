@@ -112,7 +112,19 @@ def try_statement(m: Machine, node: ast.Try) -> None:
         statements.block(m, node.finalbody)
         leave("raise", error)
 
-    with_cleanup(m, lambda: _try_except(m, node), failed, lambda: statements.block(m, node.finalbody))
+    with _awaiting_interrupt(m, True):
+        with_cleanup(m, lambda: _try_except(m, node), failed, lambda: statements.block(m, node.finalbody))
+
+
+@contextmanager
+def _awaiting_interrupt(m: Machine, responds: bool) -> Iterator[None]:
+    """A run that Ctrl-C ends cannot go on into a handler, so it has to say which it has left out."""
+    location, loops = m.location, m.graph_loops
+    try:
+        yield
+    finally:
+        if responds and location and m.graph_loops > loops and not m.frame.code.is_internal:
+            m.report.interrupt_handlers.add(location)
 
 
 def _classes(m: Machine, clause: ast.ExceptHandler) -> tuple[Any, ...]:
@@ -129,7 +141,8 @@ def _try_except(m: Machine, node: ast.Try) -> None:
     if statements.holds_resumption(m, node.orelse):
         return statements.block(m, node.orelse)
     clauses = [(clause, _classes(m, clause)) for clause in node.handlers]
-    with _protected(m, failures.Catches(tuple(kind for _, kinds in clauses for kind in kinds))):
+    catches = failures.Catches(tuple(kind for _, kinds in clauses for kind in kinds))
+    with _awaiting_interrupt(m, catches.intercepts(KeyboardInterrupt)), _protected(m, catches):
         outcome = m.run(lambda: statements.block(m, node.body))
     named = tuple(kind for clause, kinds in clauses if clause.name for kind in kinds)
     m.handles_own |= any(isinstance(error, named) and failures.is_own(m, error) for error in failures.raised(outcome))

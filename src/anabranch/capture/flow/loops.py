@@ -509,7 +509,7 @@ def _graph_loop(m: Machine, loop: Loop, condition: Any) -> None:
         cause = "nothing in this loop can end it, and a graph does not see what another thread changes meanwhile"
         remedy = "ask for the flag in a function marked with `ab.eager`, or compile only the loop's body"
         m.require(ops.apply("not", condition), cause, remedy)
-    loop.can_unroll = False
+    loop.can_unroll, m.graph_loops = False, m.graph_loops + 1
     memory.carried = {_site(m, slot): _timeless(m, carried[slot]) for slot in abstract.slots_of(carried)}
     memory.outcome = _timeless(m, carried["outcome"])
     outcome = packing.install(m.heap, carried, structure.close_loop(condition, values, body, varying))["outcome"]

@@ -98,6 +98,7 @@ class Machine(Paths):
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.
         self.discarded: Any = None  # The expression whose value the current statement drops.
+        self.graph_loops = 0
         self.iterations = 0  # Of loops, interpreted in line.
         self.first_defaults: dict[Any, tuple[Any, Any]] = {}  # Where each `defaultdict` first made a value.
         self.calling: Any = None  # The call expression that was evaluated last.

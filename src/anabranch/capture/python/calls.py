@@ -214,7 +214,7 @@ def finish(m: Machine) -> None:
     if m.plan.portable:
         return reach.require_no_state_in_reach(m, runners)
     for runner in runners.values():
-        reach.note_reach(m, runner)
+        runner.in_reach = reach.in_reach
     makers = {x: runner for node, runner in runners.items() for x in node.results if not x.is_scalar}
     flows = Flows(m.module, through_views=True)
     for node, runner in runners.items() if makers else ():

@@ -1,11 +1,14 @@
-"""Refuses an `ab.eager` function that could find real objects out of date, since only the graph has the changes."""
+"""What an `ab.eager` function has a way to: it may change that, or find it out of date."""
 
 from __future__ import annotations
 
 import ast
+import collections
 import gc
 import logging
+import math
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,10 +19,9 @@ from anabranch.capture.interpreter import authorship
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import MISSING
 from anabranch.capture.python.marked import is_plain
-from anabranch.capture.python.running import Runner
+from anabranch.capture.python.running import Call, Runner
 from anabranch.capture.pytorch.identity import written_values
 from anabranch.capture.syntax import source
-from anabranch.capture.world.outside import Input
 from anabranch.ir import Node
 from anabranch.ir.interface import patterns as p
 from anabranch.torchlib import private
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 
 
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, logging.Filterer)
+_CONTAINERS = (list, tuple, dict, set, collections.deque)
+_FEW_STEPS, _BYTES_FOR_A_STEP = 200, 10_000  # A step takes about as long as two checksums of so many bytes.
+_USED: weakref.WeakKeyDictionary[types.CodeType, dict[int, list[str] | None]] = weakref.WeakKeyDictionary()
 
 
 class _Slot(NamedTuple):
@@ -64,15 +69,17 @@ def _next_to(value: Any) -> list[Any]:
     return [] if isinstance(value, (types.ModuleType, types.FrameType, torch.Tensor)) else gc.get_referents(value)
 
 
-def reachable(roots: Iterable[Any]) -> dict[Any, Any]:
-    """The objects by their ids, and single slots by their keys."""
+def reachable(roots: Iterable[Any], most: float = math.inf) -> dict[Any, Any]:
+    """The objects by their ids, and single slots by their keys. Empty if that takes more than `most` steps."""
     found: dict[Any, Any] = {}
-    pending = list(roots)
+    pending, steps = list(roots), 0
     while pending:
         value = pending.pop()
         key = value.key if isinstance(value, _Slot) else id(value)
         if key not in found:
             found[key] = value
+            if (steps := steps + 1 + (len(value) if type(value) in _CONTAINERS else 0)) > most:
+                return {}
             pending += _next_to(value)
     return found
 
@@ -81,6 +88,13 @@ def _attributes_used(function: Any, place: int) -> list[str] | None:
     """The names that a function reads from its parameter, or None if it may do anything else with it."""
     if type(function) is not types.FunctionType or place >= function.__code__.co_argcount:
         return None
+    known = _USED.setdefault(function.__code__, {})
+    if place not in known:
+        known[place] = _attributes_in_source(function, place)
+    return known[place]
+
+
+def _attributes_in_source(function: types.FunctionType, place: int) -> list[str] | None:
     try:
         nodes = list(ast.walk(source.find(function.__code__, function.__globals__)[0]))
     except Refusal:
@@ -127,19 +141,25 @@ def _memory(x: Any) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def note_reach(m: Machine, runner: Runner) -> None:
-    """Tell the runner which inputs the function has a way to, and whether it has one to the state."""
-    found = reachable(_roots(runner))
+def in_reach(runner: Runner, under_way: Call) -> tuple[list[torch.Tensor], bool]:
+    """The inputs that the function has a way to now, and whether it has one to the state."""
+    inputs = list(values_in(under_way.inputs, torch.Tensor))
+    found = reachable(_roots(runner), _FEW_STEPS + sum(x.nbytes for x in inputs) / _BYTES_FOR_A_STEP)
+    if not found:  # To watch all is quicker than to find out.
+        return inputs, True
     arrays = (x for x in found.values() if isinstance(x, np.ndarray) or (torch.is_tensor(x) and is_plain(x)))
     spans = set(map(_memory, arrays))
-    runner.reaches_state = any(slot in found or slot[0] in found for slot in m.plan.state)
-    of_state = {x for state in m.boundary.state.values() if runner.reaches_state for x in state.inputs or ()}
 
-    def is_reached(given: Input) -> bool:
-        own = map(_memory, values_in(given.example, torch.Tensor))
-        return given.value in of_state or any(a[0] < b[1] and b[0] < a[1] for a in own for b in spans)
+    def is_reached(x: torch.Tensor) -> bool:
+        start, end = _memory(x)
+        return any(start < other_end and other_start < end for other_start, other_end in spans)
 
-    runner.reached = [place for place, given in enumerate(m.outside.inputs) if is_reached(given)]
+    slots = (
+        (id(owner), write.key)
+        for each in under_way.writers
+        for owner, write in zip(each.objects, each.writes, strict=False)
+    )
+    return list(filter(is_reached, inputs)) if spans else [], any(slot in found or slot[0] in found for slot in slots)
 
 
 def has_program_in_reach(m: Machine, roots: Iterable[Any]) -> bool:

@@ -97,8 +97,7 @@ class Runner:
     guards: Guards | None  # Those of a `Program`, which has no `Call`.
     earlier: Collection[Runner] = ()  # The calls whose results the graph still reads after this one.
     changes_arguments_later: bool = False  # Whether the program goes on to change an object that it passes.
-    reached: Sequence[int] = ()  # The places of the inputs that the function had a way to, at capture.
-    reaches_state: bool = True
+    in_reach: Callable[[Runner, Call], tuple[list[torch.Tensor], bool]] | None = None  # See `reach`.
     is_needed_later: bool = False  # Whether it is among those of any call.
 
     @functools.cached_property
@@ -179,9 +178,10 @@ class Runner:
     def _watches(self, under_way: Call | None) -> list[Watch | Survey]:
         if under_way is None:
             return [Survey(self._survey)] if self.guards else []
-        inputs = Watch((under_way.inputs[place] for place in self.reached), reads_tensors=True)
+        reached, reaches_state = self.in_reach(self, under_way) if self.in_reach else ([], True)
+        inputs = Watch(reached, reads_tensors=True)
         returned = (under_way.returned[each] for each in self.earlier if each in under_way.returned)
-        return [Survey(under_way.survey), inputs, under_way.watch_state(self.reaches_state), *returned]
+        return [Survey(under_way.survey), inputs, under_way.watch_state(reaches_state), *returned]
 
     def _call(self, given: Sequence[Any], row: list[Any]) -> tuple[Result, Any, list[Any]]:
         """The result, the same in the form that the graph takes, and its leaves."""
