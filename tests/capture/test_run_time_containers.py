@@ -231,3 +231,34 @@ def repeats_a_row(x):
 @pytest.mark.parametrize("program", [evolves, shares_settings, repeats_a_row])
 def test_a_deep_copy_of_rows_keeps_what_they_share(program):
     agree(program, captures=None)
+
+
+def best_of_all(x):
+    beams = [Beam(value, None) for value in x.tolist()]
+    everyone, best = copy.deepcopy((beams, max(beams, key=lambda beam: beam.score)))
+    best.score += 100
+    return [beam.score for beam in everyone]
+
+
+def one_tensor_twice(x):
+    rows = [x * value for value in x.tolist()]
+    copies = copy.deepcopy([rows[place // 2] for place in range(len(rows))])
+    copies[0].zero_()
+    return copies[1]
+
+
+def with_a_memo(x):
+    rows, memo = [[value] for value in x.tolist()], {}
+    copies, first = copy.deepcopy(rows, memo), copy.deepcopy(rows[0], memo)
+    first[0] += 10
+    return copies[0][0]
+
+
+def test_a_deep_copy_keeps_two_names_of_an_item():
+    agree(best_of_all)
+
+
+@pytest.mark.parametrize("program", [one_tensor_twice, with_a_memo])
+def test_a_deep_copy_that_would_part_two_names_is_refused(program):
+    with pytest.raises(ab.CaptureError):
+        ab.jit(program, backend="torch")(torch.tensor([1.0, 3.0, 2.0]))

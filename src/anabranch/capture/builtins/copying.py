@@ -26,7 +26,6 @@ from anabranch.capture.interpreter.values import (
     Closure,
     Entity,
     Marker,
-    Member,
     Order,
     Record,
     Rows,
@@ -82,9 +81,12 @@ def _is_plain(m: Machine, value: Any) -> bool:
     return all(x in _AS_BY_DEFAULT for x in found if isinstance(x, (types.FunctionType, Closure, staticmethod)))
 
 
+def _is_tensor(part: abstract.AbstractValue) -> bool:
+    return isinstance(part, abstract.Leaf) and isinstance(part.type, TensorType)
+
+
 def _may_hold_a_tensor(m: Machine, value: Any) -> bool:
-    parts = abstract.walk(m.describer(Moment(0, 0))(value))
-    return any(isinstance(getattr(part, "type", None), TensorType) for part in parts)
+    return any(map(_is_tensor, abstract.walk(m.describer(Moment(0, 0))(value))))
 
 
 @builtin(prelude.named_in_rows)
@@ -92,6 +94,8 @@ def _named_in_rows(m: Machine, value: Any) -> tuple[Any, ...] | None:
     if type(rows := lists.contents(m, m.concrete(value))) is not Rows:
         return None
     parts = list(abstract.walk(rows.item))
+    if any(map(_is_tensor, parts)):  # Some may be one tensor, or views of one.
+        raise Refusal("the tensors in a list of run-time length are copied deeply", "`clone` each of them")
     constants = (part.value for part in parts if isinstance(part, abstract.Same))
     named = [x for x in constants if not (_is_atomic(x) or isinstance(x, (Marker, Order, Stamp)))]
     # The tensors of an object are undefined in a run that has not made it.
@@ -104,15 +108,24 @@ def _named_in_rows(m: Machine, value: Any) -> tuple[Any, ...] | None:
 
 
 @builtin(prelude.require_one_name_for_rows)
-def _require_one_name_for_rows(m: Machine, value: Any) -> None:
-    describer = m.describer(Moment(0, -1))
+def _require_one_name_for_rows(m: Machine, value: Any, has_memo: bool) -> None:
+    if sum(each.function is m.activations[-1].function for each in m.activations) > 1:
+        return  # The outermost call has seen it.
+    stand_ins: dict[int, Any] = {}
+
+    def opens(part: Any) -> bool:
+        if copies.is_copy(m, part):
+            stand_ins[id(part)] = part
+        return m.heap.is_fresh(part) and id(part) not in stand_ins
+
+    describer = abstract.Describer(m.heap, m.refine, opens)
     describer.count([value])
-    contents = ((key, x) for key in describer.references for _, x in options_of(m.refine(m.heap.get((key, ITEMS)))))
-    windows = [(key, id(x.parts[0])) for key, x in contents if type(x) is Member]
-    for key, parent in windows:
-        if describer.references[parent] > sum(other == parent for _, other in windows):
-            m.pools.request([m.heap.objects[key]])
-            raise Refusal(_HELD_TWICE, "copy its items one by one")
+    contents = (x for key in describer.references for _, x in options_of(m.refine(m.heap.get((key, ITEMS)))))
+    items = [x.item for x in contents if type(x) is Rows and copies.classes_in(x.item)]
+    if (stand_ins or has_memo) and len(stand_ins) + len(items) + has_memo > 1:
+        models = (part.model for item in items for part in abstract.walk(item) if type(part) is abstract.Parts)
+        m.pools.request([*stand_ins.values(), *(model for model in models if model is not None)])
+        raise Refusal(_HELD_TWICE, "copy its items one by one")
 
 
 def _with_contents(m: Machine, value: Any) -> Any:

@@ -52,8 +52,8 @@ def named_in_rows(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def require_one_name_for_rows(value: Any) -> None:
-    """Refuse a value that holds both a list of run-time length and one of the lists in that."""
+def require_one_name_for_rows(value: Any, has_memo: bool) -> None:
+    """Refuse a value in which an item of a list of run-time length may be met twice. Its `id` would not tell."""
 
 
 def leaf_like(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -225,9 +225,8 @@ def _copy_of_plain(value: Any, memo: Any) -> Any:
 def _deepcopy(value: Any, memo: Any = None) -> Any:
     if is_atomic(value):
         return value
-    if memo is None:
-        memo = {}
-        require_one_name_for_rows(value)
+    require_one_name_for_rows(value, memo is not None)
+    memo = {} if memo is None else memo
     if isinstance(value, tuple):
         parts = [_deepcopy(part, memo) for part in value]
         return tuple(parts) if type(value) is tuple else tuple.__new__(type(value), parts)
