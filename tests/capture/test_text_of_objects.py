@@ -182,3 +182,18 @@ def test_a_text_that_needs_its_class_is_not_saved(tmp_path):
 def test_records_in_a_list_of_run_time_length_hide_their_fields(capsys):
     ab.jit(lambda x: print([Hypothesis(n) for n in x[x > 0].tolist()]), backend="torch")(torch.tensor([1, -2, 3]))
     assert capsys.readouterr().out == "[Hypothesis(length=1), Hypothesis(length=3)]\n"
+
+
+def test_a_text_that_would_miss_a_change_is_refused():
+    class Counted:
+        count = 0
+
+        def __repr__(self):
+            return f"one of {self.count}"
+
+    def show():
+        Counted.count += 1
+        print(collections.deque([Counted()]))
+
+    with pytest.raises(ab.CaptureError, match="may read what the call changes"):
+        ab.jit(show, backend="torch")()

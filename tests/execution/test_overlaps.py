@@ -178,3 +178,12 @@ def test_weights_are_averaged_through_a_kept_state_dict(backend):
 
     assert ab.jit(f, backend=backend)(torch.full((1, 2), 3.0)).item() == 12
     assert model.weight.tolist() == [[2, 2]]
+
+
+def test_a_stack_of_channels_last_images_can_be_viewed_by_pixels():
+    def f(x, steps):
+        frames = torch.stack([x * step for step in range(steps)])
+        return frames.permute(0, 1, 3, 4, 2).view(-1, 3)
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(ab.jit(f, backend="torch")(x, 3), f(x, 3))

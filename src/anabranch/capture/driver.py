@@ -21,6 +21,7 @@ from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, R
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.python import calls as python_calls
+from anabranch.capture.python import reach
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,
@@ -166,6 +167,7 @@ class _Attempt:
     def finish(self, signature: Signature) -> Captured:
         m, outside, main = self.m, self.m.outside, self.main
         logs.finish(m)
+        reach.require_texts_without_state(m)
         printing.finish(m)
         weight_cache.finish(m)
         main.params = [found.value for found in outside.inputs]

@@ -133,8 +133,10 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
     if spec and (sample := _sample(value, conversion)) is not MISSING:
         constants.compute(m, functools.partial(format, sample), (spec,), {})  # A wrong format fails here, as in eager.
     pattern, leaves = patterns.of_value(m, value, functools.partial(_shows_its_contents, m), hidden=CHAIN)
-    if any(map(p.has_own_text, list(p.walk(pattern)))) and (made := _by_items(m, value)) is not MISSING:
-        return formatted(m, made, "", spec)
+    if with_own_text := list(filter(p.has_own_text, p.walk(pattern))):
+        if (made := _by_items(m, value)) is not MISSING:
+            return formatted(m, made, "", spec)
+        m.shown_later.update(dict.fromkeys(map(p.class_of, with_own_text), m.location))
     arrays = {
         at
         for part in p.walk(pattern)

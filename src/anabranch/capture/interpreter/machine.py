@@ -83,7 +83,7 @@ class Machine(Paths):
         self.forward_variables: list[Value] = []  # Those of the forward-mode transforms that are open.
         self.reentrant = 0  # How many reentrant checkpoints are open.
         self.longest_tuples: dict[int, dict[Hashable, int]] = {}  # By place, and by the passes of the open loops.
-        self.longest_texts: dict[int, dict[Hashable, int]] = {}
+        self.longest_texts: dict[int, dict[Hashable, int]] = {}  # The same for the values in a string.
         self.growing_tuples: set[Site] = set()
         self.grows_strings = False
         self.loggers: list[Any] = []  # Those for which the graph formats messages.
@@ -98,7 +98,10 @@ class Machine(Paths):
         self.caller: Location | None = None
         self.last_place: Location | None = None  # In the user's code.
         self.discarded: Any = None  # The expression whose value the current statement drops.
-        self.graph_loops = 0
+        self.graph_loops = 0  # How many have been made.
+        self.shown_later: dict[
+            type, Location | None
+        ] = {}  # Classes whose `__repr__` Python calls, when a text is used.
         self.iterations = 0  # Of loops, interpreted in line.
         self.first_defaults: dict[Any, tuple[Any, Any]] = {}  # Where each `defaultdict` first made a value.
         self.calling: Any = None  # The call expression that was evaluated last.

@@ -196,3 +196,12 @@ def require_no_state_in_reach(m: Machine, runners: dict[Node, Runner]) -> None:
             m.location, name = node.location, runner.marked.name
             cause = f"`{name}` can reach `{changed[key].label}`, which a `Program` changes only in its own copy"
             raise Refusal(cause, "use `ab.jit`, or give the function what it needs as tensors and numbers")
+
+
+def require_texts_without_state(m: Machine) -> None:
+    """Once the graph is whole. A `__repr__` that is left to Python sees none of the call's changes."""
+    for cls, location in m.shown_later.items():
+        found = reachable([cls.__repr__]).keys() | set(map(id, cls.__mro__))
+        if any(slot in found or slot[0] in found for slot in m.plan.state):
+            m.location = location
+            raise Refusal(f"`{cls.__name__}.__repr__` may read what the call changes", "print the items one by one")

@@ -191,9 +191,14 @@ def has_generated_text(cls: type) -> bool:
     return is_of_dataclass or (issubclass(cls, tuple) and getattr(method, "__module__", None) == "collections")
 
 
+def class_of(pattern: Pattern) -> Any:
+    """Of an object or a constant, if the class is at hand. Else None."""
+    return pattern.cls.real if isinstance(pattern, Object) else type(pattern.value) if type(pattern) is Const else None
+
+
 def has_own_text(pattern: Pattern) -> bool:
     """Whether the `repr` of this very object takes code of its class, which a stand-in would lack."""
-    cls: Any = pattern.cls.real if isinstance(pattern, Object) else type(getattr(pattern, "value", None))
+    cls = class_of(pattern)
     if cls is None or cls is collections.Counter or type(cls.__repr__) is not types.FunctionType:
         return False
     if has_generated_text(cls):

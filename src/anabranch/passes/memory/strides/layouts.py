@@ -222,6 +222,9 @@ class Layouts(dict[Value, Layout]):
 
     def allocated(self, node: Node, result: Value) -> Layout:
         shape, (rule, models) = _sample_shape(result), _models(node, result)
+        if node.op is ops.list_stack and len(shape) in (5, 6) and (images := self.get(node.operands[0])):
+            self.rules[result] = rule, []  # Eager's result keeps the format of images, along some axes.
+            return Layout(tuple(range(len(shape))) if images.is_usual else None, True, images.inputs)
         tried = models = [x for x in models if x in self]
         if rule == "unless gaps":
             rule, tried = "like", [x for x in models if self[x].dense]
