@@ -50,7 +50,7 @@ PLANTS = {
     "third-branch-reads-stale": Plant(
         "passes/branches.py", "known.update(zip(node.results, other.results, strict=True))", "pass"
     ),
-    "store-dropped-by-one-side": Plant("passes/dead.py", "unseen) & _drop_stores(", "unseen) | _drop_stores("),
+    "store-dropped-by-one-side": Plant("passes/dead.py", "frozenset.intersection(", "frozenset.union("),
     "hoist-speculates": Plant("passes/hoist.py", "all(map(_is_safe, moved))", "True"),
     "phis-ignore-sides": Plant("passes/phis.py", "tuple(map(self.key, pair))", "frozenset(map(self.key, pair))"),
     "merge-ignores-attributes": Plant("passes/simplify.py", "(name, _frozen(value))", "name"),

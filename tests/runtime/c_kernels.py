@@ -6,6 +6,7 @@ import functools
 import torch
 
 from anabranch.backends.native.build import link
+from anabranch.ir.ops.reductions import TIES
 
 ACTIVATIONS = [
     lambda x: x,
@@ -118,6 +119,6 @@ def prepare_attention(q, k, v, mask, causal, scale):
 
 def argsort(x, count, descending):
     positions = torch.full((x.shape[0], count, x.shape[2]), -1)
-    operands = arguments(ELEMENTS.index(x.dtype), x, *x.shape, count, descending, positions)
+    operands = arguments(ELEMENTS.index(x.dtype), x, *x.shape, count, descending, TIES.index("stable"), positions)
     assert function("ab_argsort", "kernels.h")(*operands) == 0
     return positions

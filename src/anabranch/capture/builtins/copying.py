@@ -90,7 +90,7 @@ def _may_hold_a_tensor(m: Machine, value: Any) -> bool:
 
 
 @builtin(prelude.named_in_rows)
-def _named_in_rows(m: Machine, value: Any) -> tuple[Any, ...] | None:
+def _named_in_rows(m: Machine, value: Any, memo: Any) -> tuple[Any, ...] | None:
     if type(rows := lists.contents(m, m.concrete(value))) is not Rows:
         return None
     parts = list(abstract.walk(rows.item))
@@ -104,7 +104,7 @@ def _named_in_rows(m: Machine, value: Any) -> tuple[Any, ...] | None:
     if doubled := copies.classes_in(rows.item) & m.doubled.keys():
         m.pools.request(part.model for part in parts if type(part) is abstract.Parts and type(part.model) in doubled)
         raise Refusal(_HELD_TWICE, "copy its items one by one")
-    return tuple(named)
+    return tuple(named) if tables.table_of(m, m.concrete(memo)) is None else None  # With run-time keys, it serves all.
 
 
 @builtin(prelude.require_one_name_for_rows)

@@ -47,7 +47,7 @@ def slot_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name, entry in entries if isinstance(entry, types.MemberDescriptorType))
 
 
-def named_in_rows(value: Any) -> tuple[Any, ...] | None:
+def named_in_rows(value: Any, memo: Any) -> tuple[Any, ...] | None:
     """For a list of run-time length, the objects that its items may share. None if that cannot be told beforehand."""
     return None
 
@@ -244,7 +244,7 @@ def _deepcopy(value: Any, memo: Any = None) -> Any:
         made = value.copy("K")
     elif hasattr(type(value), "__deepcopy__"):
         made = value.__deepcopy__(memo)
-    elif type(value) is list and (named := named_in_rows(value)) is not None:
+    elif type(value) is list and (named := named_in_rows(value, memo)) is not None:
         for shared in named:
             _deepcopy(shared, memo)
         made = [_deepcopy(item, dict(memo)) for item in value]  # Nothing else in them can be met twice.
