@@ -228,7 +228,7 @@ def repeats_a_row(x):
     return copies[1][0], rows[1][0]
 
 
-@pytest.mark.parametrize("program", [evolves, shares_settings, repeats_a_row])
+@pytest.mark.parametrize("program", [evolves, shares_settings])
 def test_a_deep_copy_of_rows_keeps_what_they_share(program):
     agree(program, captures=None)
 
@@ -258,7 +258,7 @@ def test_a_deep_copy_keeps_two_names_of_an_item():
     agree(best_of_all)
 
 
-@pytest.mark.parametrize("program", [one_tensor_twice, with_a_memo])
+@pytest.mark.parametrize("program", [one_tensor_twice, with_a_memo, repeats_a_row])
 def test_a_deep_copy_that_would_part_two_names_is_refused(program):
     with pytest.raises(ab.CaptureError):
         ab.jit(program, backend="torch")(torch.tensor([1.0, 3.0, 2.0]))
