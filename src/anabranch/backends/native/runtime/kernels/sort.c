@@ -9,6 +9,7 @@
 #include "vector.h"
 
 enum { FEW = 48, CHUNK_ELEMENTS = 2048, MOST_SCRATCH_BYTES = 1 << 20 };
+enum { HEAP_SHARE = 64 }; /* PyTorch's `topk` uses a heap if the line is so many times as long as the selection. */
 
 typedef struct {
     int element, descending, ties;
@@ -75,11 +76,13 @@ static int64_t shortlist(item *items, int64_t length, int64_t count) {
     return kept;
 }
 
-/* The first place from `at` on whose vector of floats may have one that comes before `last`. */
-static int64_t skip_later(const float *x, int64_t at, int64_t length, float last, int descending) {
-    for (; at + AB_LANES_f32 < length; at += AB_LANES_f32) {
+/* The first place from `at` on whose vector of floats may have one that comes before `worst`. */
+static inline int64_t next_candidate(const plan *p, int64_t first, int64_t at, item worst) {
+    if (p->element != AB_ELEMENT_F32 || p->inner != 1) return at;
+    const float *x = (const float *)p->x + first, last = x[worst.position];
+    for (; at + AB_LANES_f32 < p->length; at += AB_LANES_f32) {
         ab_vec_f32 next = ab_load_f32(x + at);
-        if (ab_mask_bits_f32(~(descending ? next <= last : next >= last))) break;
+        if (ab_mask_bits_f32(~(p->descending ? next <= last : next >= last))) break;
     }
     return at;
 }
@@ -93,10 +96,7 @@ static inline item item_at(const plan *p, int64_t first, int64_t i) {
 static item *stable_sort(const plan *p, int64_t first, int64_t count, item *items) {
     int64_t length = p->length;
     for (int64_t i = 0, kept = 0; i < length; i++) {
-        if (i % AB_LANES_f32 == 0 && kept == count && p->element == AB_ELEMENT_F32 && p->inner == 1) {
-            const float *x = (const float *)p->x + first;
-            i = skip_later(x, i, length, x[items[count - 1].position], p->descending);
-        }
+        if (i % AB_LANES_f32 == 0 && kept == count) i = next_candidate(p, first, i, items[count - 1]);
         item next = item_at(p, first, i);
         if (count > FEW) {
             items[i] = next;
@@ -110,25 +110,42 @@ static item *stable_sort(const plan *p, int64_t first, int64_t count, item *item
     return count > FEW ? radix_sort(items, items + length, length) : items;
 }
 
-/* The stable sort is the faster, and it has the only answer unless it meets a tie, perhaps with the next item. */
-static void sort_line(const plan *p, int64_t line, item *room) {
-    int64_t inner = p->inner, length = p->length, count = p->count,
-            first = line / inner * length * inner + line % inner, seen = count + (p->ties && count < length);
-    item *items = p->ties == AB_TIES_AS_UNSORTED_TOPK ? NULL : stable_sort(p, first, seen, room);
-    if (!items || (p->ties && has_ties(items, seen))) {
-        const item *sorted = items;
-        items = sorted == room ? room + length : room;
-        for (int64_t i = 0; i < length; i++) items[i] = item_at(p, first, i);
-        if (p->ties != AB_TIES_AS_SORT) select_first(items, length, count, p->ties == AB_TIES_AS_TOPK);
-        else introsort(items, 0, length, depth_limit(length), count == length ? sorted : NULL, length);
+static item *by_heap(const plan *p, int64_t first, item *heap) {
+    for (int64_t i = 0; i < p->count; i++) heap[i] = item_at(p, first, i);
+    make_heap(heap, p->count);
+    for (int64_t i = p->count; i < p->length; i++) {
+        if (i % AB_LANES_f32 == 0) i = next_candidate(p, first, i, heap[0]);
+        item next = item_at(p, first, i);
+        if (next.key < heap[0].key) fill_hole(heap, p->count, 0, next);
     }
-    int64_t *to = p->positions + line / inner * count * inner + line % inner;
-    for (int64_t i = 0; i < count; i++) to[i * inner] = items[i].position;
+    sort_heap(heap, p->count);
+    return heap;
+}
+
+/* The stable sort is the faster, and it has the only answer unless it meets a tie, perhaps with the next item. */
+static item *by_sorting(const plan *p, int64_t first, item *room) {
+    int64_t length = p->length, count = p->count, seen = count + (p->ties && count < length);
+    item *sorted = p->ties == AB_TIES_AS_UNSORTED_TOPK ? NULL : stable_sort(p, first, seen, room);
+    if (sorted && !(p->ties && has_ties(sorted, seen))) return sorted;
+    item *items = sorted == room ? room + length : room;
+    for (int64_t i = 0; i < length; i++) items[i] = item_at(p, first, i);
+    if (p->ties != AB_TIES_AS_SORT) select_first(items, length, count, p->ties == AB_TIES_AS_TOPK);
+    else introsort(items, 0, length, depth_limit(length), count == length ? sorted : NULL, length);
+    return items;
+}
+
+static int takes_a_heap(const plan *p) { return p->ties >= AB_TIES_AS_TOPK && p->count * HEAP_SHARE <= p->length; }
+
+static void sort_line(const plan *p, int64_t line, item *room) {
+    int64_t inner = p->inner, first = line / inner * p->length * inner + line % inner;
+    const item *items = takes_a_heap(p) ? by_heap(p, first, room) : by_sorting(p, first, room);
+    int64_t *to = p->positions + line / inner * p->count * inner + line % inner;
+    for (int64_t i = 0; i < p->count; i++) to[i * inner] = items[i].position;
 }
 
 static void sort_lines(void *context, int64_t chunk) {
     plan *p = context;
-    size_t bytes = (p->count > FEW || p->ties ? 2 * p->length : FEW) * sizeof(item);
+    size_t bytes = (takes_a_heap(p) ? p->count : p->count > FEW || p->ties ? 2 * p->length : FEW) * sizeof(item);
     item *items = bytes > MOST_SCRATCH_BYTES ? malloc(bytes) : ab_scratch(AB_CHUNK_SCRATCH, bytes);
     if (!items) p->out_of_memory = 1;
     for (int64_t line = chunk * p->lines_per_chunk; items && line < (chunk + 1) * p->lines_per_chunk; line++)

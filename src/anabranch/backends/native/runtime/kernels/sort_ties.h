@@ -9,7 +9,7 @@ typedef struct {
     int64_t position;
 } item;
 
-enum { LEFT_TO_INSERTION = 16, SELECTED_BY_INSERTION = 3, HEAP_SHARE = 64 };
+enum { LEFT_TO_INSERTION = 16, SELECTED_BY_INSERTION = 3 };
 
 static inline void exchange(item *a, item *b) {
     item old = *a;
@@ -42,16 +42,19 @@ static void exchange_with_root(item *heap, int64_t size, item *outside) {
     fill_hole(heap, size, 0, entering);
 }
 
+static void make_heap(item *items, int64_t size) {
+    for (int64_t top = size / 2; top-- > 0;) fill_hole(items, size, top, items[top]);
+}
+
 /* The first `count` items become a max-heap of the smallest. */
 static void heap_select(item *items, int64_t length, int64_t count) {
-    for (int64_t top = count / 2; top-- > 0;) fill_hole(items, count, top, items[top]);
+    make_heap(items, count);
     for (int64_t i = count; i < length; i++)
         if (items[i].key < items[0].key) exchange_with_root(items, count, items + i);
 }
 
-static void heap_sort(item *items, int64_t length, int64_t count) {
-    heap_select(items, length, count);
-    while (--count > 0) exchange_with_root(items, count, items + count);
+static void sort_heap(item *heap, int64_t size) {
+    while (--size > 0) exchange_with_root(heap, size, heap + size);
 }
 
 /* Hoare's partition around the median of the second, middle and last items. Gives the length of the lower part. */
@@ -85,7 +88,8 @@ static void introsort(item *items, int64_t low, int64_t high, int depth, const i
             return;
         }
         if (!depth--) {
-            heap_sort(items + low, high - low, high - low);
+            make_heap(items + low, high - low);
+            sort_heap(items + low, high - low);
             return;
         }
         int64_t cut = low + partition(items + low, high - low);
@@ -111,10 +115,6 @@ static void introselect(item *items, int64_t length, int64_t rank) {
 }
 
 static void select_first(item *items, int64_t length, int64_t count, int is_sorted) {
-    if (count * HEAP_SHARE <= length) {
-        heap_sort(items, length, count);
-        return;
-    }
     introselect(items, length, count - 1);
     if (is_sorted) introsort(items, 0, count - 1, depth_limit(count - 1), NULL, 0);
 }
