@@ -384,3 +384,8 @@ def test_an_alias_of_a_permuted_argument_is_not_the_argument():
     _, itself, *aliases = ab.jit(lambda x: (x.clone(), x, x.detach(), x[:]), backend="torch")(x)
     assert itself is x
     assert all(alias is not x and alias.data_ptr() == x.data_ptr() for alias in aliases)
+
+
+def test_an_image_that_has_the_format_already_is_itself():
+    x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert ab.jit(lambda x: x.contiguous(memory_format=torch.channels_last), backend="torch")(x) is x

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from anabranch.errors import InputError
 from anabranch.execution.lowering import Lowered
-from anabranch.ir import Module, Value, ops
+from anabranch.ir import Module, Node, Value, ops
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.passes.memory.aliases import closure
 from anabranch.passes.memory.flow import refers, tensor_in, transfers
@@ -81,6 +81,15 @@ def _ones(x: Any) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(getattr(x, "shape", ())) if size == 1)
 
 
+def _may_be(node: Node) -> Value | None:
+    """The operand that eager may give back as it is. `contiguous` to another format lies between two permutations."""
+    if node.op in (ops.contiguous, ops.watch):
+        return node.operands[0]
+    inner = node.operands[0].made_by(ops.contiguous) if node.op is ops.permute else None
+    first = inner.operands[0].made_by(ops.permute) if inner else None
+    return first.operands[0] if first else None
+
+
 class Variants:
     def __init__(self, source: Module, lowered: Lowered) -> None:
         self.source, self.written, self.ordered = source, set(lowered.written), lowered.ordered
@@ -98,7 +107,7 @@ class Variants:
         later, main = defaultdict[Value, list[Value]](list), self.source.main
         held = list(enumerate(main.results))
         for node in self.source.walk():
-            same = [(node.result, node.operands[0])] if node.op in (ops.contiguous, ops.watch) else []
+            same = [(node.result, x)] if (x := _may_be(node)) is not None else []
             for target, source in (*transfers(node, self.source), *same):
                 later[source].append(target)
             held += [(node.attrs["result"], node.operands[0])] if node.op is ops.store else []
