@@ -248,6 +248,13 @@ def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:  # An inference tensor has none.
+        return list(map(version, tensors))
+
+
 _STORAGE_USERS = find("torch._C:_storage_Use_Count", otherwise=lambda storage: None)
 
 

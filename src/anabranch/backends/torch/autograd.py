@@ -302,7 +302,7 @@ class _Run:
         return self.watching[slot[0]]
 
     def current_versions(self) -> list[int]:
-        return [private.version(x) for x in all_leaves(self.inputs) if isinstance(x, Tensor)]
+        return private.versions([x for x in all_leaves(self.inputs) if isinstance(x, Tensor)])
 
     def pull(
         self,

@@ -89,10 +89,10 @@ def _requires_grad(value: Any) -> bool:
 
 def needs_gradient(inputs: Sequence[Any]) -> tuple[bool, ...] | None:
     """For each input, whether autograd is to reach it. None if there is no such input."""
-    for x in inputs if torch.is_grad_enabled() else ():
-        if x.requires_grad if type(x) is Tensor else _requires_grad(x):
-            return tuple(map(_requires_grad, inputs))
-    return None
+    if not torch.is_grad_enabled():
+        return None
+    wanted = [x.requires_grad if isinstance(x, Tensor) else _requires_grad(x) for x in inputs]
+    return tuple(wanted) if True in wanted else None
 
 
 def can_record() -> bool:

@@ -155,18 +155,18 @@ def entry(parts: list[Any] | None = None) -> Callable[..., Any]:
 
 
 @functools.cache
-def array_functions(arrays: str) -> tuple[Callable[..., Any], ...]:
-    """What python.c calls to copy an array, pick a generator, adopt a block, note writes, and make each dtype."""
+def array_functions(arrays: str) -> tuple[Any, ...]:
+    """What python.c needs to copy an array, pick a generator, hand a block over, note writes, and make each dtype."""
     if arrays == "numpy":
         makers = (functools.partial(_empty_array, dtype.numpy) for dtype in COMPUTE_TYPES for _ in range(2))
-        return np.ascontiguousarray, _own_generator, _adopt, len, *makers
+        return np.ascontiguousarray, _own_generator, _adopt, None, len, *makers
     import torch
 
     from anabranch.backends.torch.tensors import clone, note_writes
 
     with torch.inference_mode(False):
         models = [torch.empty((), dtype=getattr(torch, dtype.value), device="cpu") for dtype in COMPUTE_TYPES]
-    helpers = clone, _generator_for_tensors, (lambda *block: from_array(_adopt(*block))), note_writes
+    helpers = clone, _generator_for_tensors, None, torch.Tensor, note_writes
     # PyTorch takes half as long again to make a tensor whose sizes come in a tuple.
     return *helpers, *(
         make for model in models for make in (functools.partial(torch.empty_like, model), model.new_empty)

@@ -68,8 +68,9 @@ class Runner:
         first = self._build(self._fixed, baseline=bool(self._open))
         self.schedule, self._tunable_share = first.schedule, max(first.tunable_share, _LEAST_SHARE)
         # A build in the background takes a core, which large products would miss more than they gain.
-        is_tunable = first.tunable_share > 0.5 or not settings.builds_in_background()
-        self._specialises_first_call = is_small and has_control_flow and is_tunable and settings.builds_in_background()
+        self._builds_aside = settings.builds_in_background()
+        is_tunable = first.tunable_share > 0.5 or not self._builds_aside
+        self._specialises_first_call = is_small and has_control_flow and is_tunable and self._builds_aside
         self._general: tuple[Any, ...] = (first.pair,)  # The versions that leave sizes open, best first.
         self._special: tuple[Any, ...] = ()
         self._run, self._functions = loader.entry(), loader.array_functions(arrays)
@@ -77,7 +78,8 @@ class Runner:
         self._job: background.Job | None = None
         self._heat: dict[Any, list[float]] = {}  # Calls and seconds, by the sizes that a version would know.
         self._latest: Any = None  # The shapes and ints of the last call of general code.
-        self._steady: Sizes | None = None  # Those that have never changed.
+        self._steady: Sizes | None = None  # Those that have never changed, as far as the shapes have been compared.
+        self._new_shapes: list[tuple[Any, ...]] = []  # To compare them at each call would slow down small steps.
         self._steady_heat: list[float] | None = [0, 0.0]  # None once there is a version for them.
         self._specialises_early = len(self._open) > _MANY_INPUTS or (is_small and is_tunable)
         self._ints = specialisation.ints_that_are_sizes(module)
@@ -123,7 +125,7 @@ class Runner:
         self._add_special(self._sizes(*self._key(inputs)))
 
     def _key(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return tuple(getattr(inputs[at], "shape", None) for at in self._open), tuple(inputs[at] for at in self._ints)
+        return (*[getattr(inputs[at], "shape", None) for at in self._open],), (*[inputs[at] for at in self._ints],)
 
     def _sizes(self, shapes: Sequence[Any], ints: Sequence[Any] = ()) -> Sizes:
         found: Sizes = {(at, None): n for at, n in zip(self._ints, ints, strict=False) if n is not None and n >= 0}
@@ -191,23 +193,31 @@ class Runner:
             if self._specialises_first_call:
                 self._job = background.Job(functools.partial(self._add_special, self._sizes(shapes, ints)), _FAILURE)
                 background.do_now(self._job)
-        if self._latest is None or shapes != self._latest[0]:
-            now = self._sizes(shapes)
+        if len(self._heat) > _MOST_SIZES:
+            self._heat.clear()
+            self._compare_shapes()
+        self._latest = shapes, ints
+        is_sampled = self._parts[2] is not None and len(self._parts[5]) > len(self._special)
+        spent = seconds * self._tunable_share * (_SAMPLING if is_sampled else 1)
+        own, alike = self._heat.setdefault(self._latest, [0, 0.0]), self._heat.setdefault((shapes, ()), [0, 0.0])
+        if not alike[0]:
+            self._new_shapes.append(shapes)
+        for heat in own, alike is not own and alike, self._steady_heat:
+            if heat:
+                heat[:] = heat[0] + 1, heat[1] + spent
+        from_first_call = 1 if self._specialises_first_call else 0  # That version does not use up the early one.
+        is_short = seconds < _SHORT_CALL or not self._builds_aside
+        is_early = is_short and self._specialises_early and len(self._special) <= from_first_call
+        is_due = self._steady_heat is None or max(alike[1], self._steady_heat[1]) > self._build_time
+        if is_due or (is_early and alike[0] >= CALLS_BEFORE_SPECIALISING):
+            self._ask(CALLS_BEFORE_SPECIALISING, 4 * CALLS_BEFORE_SPECIALISING, self._build_time, is_early)
+
+    def _compare_shapes(self) -> None:
+        while self._new_shapes:
+            now = self._sizes(self._new_shapes.pop())
             steady = now if self._steady is None else dict(self._steady.items() & now.items())
             if steady != self._steady:
                 self._steady, self._steady_heat = steady, self._steady_heat or [0, 0.0]
-        if len(self._heat) > _MOST_SIZES:
-            self._heat.clear()
-        self._latest = shapes, ints
-        is_sampled = self._parts[2] is not None and len(self._parts[5]) > len(self._special)
-        weight = self._tunable_share * (_SAMPLING if is_sampled else 1)
-        heats = [self._heat.setdefault(key, [0, 0.0]) for key in {(shapes, ints), (shapes, ())}]
-        for heat in filter(None, [*heats, self._steady_heat]):
-            heat[:] = heat[0] + 1, heat[1] + seconds * weight
-        is_short = seconds < _SHORT_CALL or not settings.builds_in_background()
-        from_first_call = 1 if self._specialises_first_call else 0  # That version does not use up the early one.
-        is_early = is_short and self._specialises_early and len(self._special) <= from_first_call
-        self._ask(CALLS_BEFORE_SPECIALISING, 4 * CALLS_BEFORE_SPECIALISING, self._build_time, is_early)
 
     def promote(self) -> None:
         with self._lock:
@@ -218,6 +228,7 @@ class Runner:
         """Have a version built for all or some of the latest sizes, if they have come so often and run for so long."""
         if self._job and (self._job.has_failed or self._job.is_pending):
             return
+        self._compare_shapes()
         shapes, ints = self._latest
         heat, has_changed = self._steady_heat, len(self._steady or ()) < sum(len(shape or ()) for shape in shapes)
         choices = [((shapes, ints), calls), ((shapes, ()), calls_for_some)][: 1 + bool(shapes)]

@@ -20,7 +20,7 @@ typedef struct {
 
 /* The items of the tuple that describes a kind of array. For each dtype two makers of empty arrays follow them: one
  * without arguments for rank 0, and one that takes the sizes one by one. */
-enum { ROW_MAJOR, SEED, ADOPT, CHANGED, MAKERS };
+enum { ROW_MAJOR, SEED, ADOPT, TENSOR_CLASS, CHANGED, MAKERS };
 
 /* From which size on a tensor is handed over instead of copied. The caller may want to resize a result. */
 #define LARGE_RESULT (1 << 20)

@@ -1,4 +1,5 @@
 /* Python's objects as rows of words, and rows as new objects. One copy per process. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "call.h"
@@ -15,10 +16,21 @@ void prepare_objects(void) {
     if (!is_neg) is_neg = PyUnicode_InternFromString("is_neg");
 }
 
+/* DLPack's `DLManagedTensorVersioned`, followed by its sizes and strides. */
+typedef struct lent {
+    uint32_t major, minor;
+    ab_block *block;
+    void (*give_back)(struct lent *);
+    uint64_t flags;
+    ab_description tensor;
+    i64 axes[];
+} lent;
+
 /* The start of DLPack's `DLPackExchangeAPI`. */
 typedef struct {
     uint32_t major, minor;
-    void *older, *allocate, *give, *take;
+    void *older, *allocate, *give;
+    int (*take)(lent *, PyObject **);
     int (*describe)(PyObject *, ab_description *);
 } exchange;
 
@@ -53,6 +65,10 @@ int ab_describe(PyObject *tensor, ab_description *description) {
     return table->describe(tensor, description) != 0;
 }
 
+static int dlpack_kind(char dtype) {
+    return dtype == '?' ? 6 : dtype == 'u' ? 1 : dtype == 'b' ? 4 : 2 * is_float(dtype);
+}
+
 int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int is_strict) {
     int rank = type[1] - '0';
     if (PyObject_CheckBuffer(array)) {
@@ -66,8 +82,7 @@ int inspect(PyObject *array, const char *type, void **data, ab_word *sizes, int 
     }
     ab_description tensor;
     if (ab_describe(array, &tensor)) return 1;
-    int kind = *type == '?' ? 6 : *type == 'u' ? 1 : *type == 'b' ? 4 : is_float(*type) ? 2 : 0;
-    if (tensor.rank != rank || tensor.kind != kind || tensor.bits != 8 * ab_itemsize(*type) ||
+    if (tensor.rank != rank || tensor.kind != dlpack_kind(*type) || tensor.bits != 8 * ab_itemsize(*type) ||
         tensor.device != AB_DLPACK_CPU)
         return refuse(PyExc_TypeError, "a tensor has the wrong rank, dtype or device for this program");
     *data = tensor.data ? tensor.data + tensor.offset : NULL;
@@ -169,14 +184,35 @@ static PyObject *same_input(call *c, const char *type, const ab_word *row) {
     return NULL;
 }
 
-static void release_held(PyObject *held) {
+static void release_block(ab_block *block) {
     ab_heap *heap = ab_own_heap();
-    if (heap) ab_release(heap, PyCapsule_GetPointer(held, PyCapsule_GetName(held)));
+    if (heap) ab_release(heap, block);
     ab_trim();
+}
+
+static void release_held(PyObject *held) {
+    release_block(PyCapsule_GetPointer(held, PyCapsule_GetName(held)));
     Py_DecRef(PyCapsule_GetContext(held));
 }
 
-/* An array over the memory of a block, which it keeps alive. */
+static void give_back(lent *loan) { release_block(loan->block), free(loan); }
+
+/* A tensor of this class over the memory of a block, which it keeps alive. */
+static PyObject *lend(PyObject *class, const char *type, const ab_word *row) {
+    int rank = type[1] - '0';
+    const exchange *table = exchange_of(class);
+    lent *loan = table ? malloc(sizeof *loan + 2 * rank * sizeof(i64)) : NULL;
+    if (!loan) return refuse(PyExc_RuntimeError, "a result could not be handed over"), NULL;
+    i64 *sizes = loan->axes, *strides = sizes + rank, count = 1;
+    *loan = (lent){.major = 1, .block = ab_retain(row->p), .give_back = give_back};
+    loan->tensor = (ab_description){.data = row[1].p, .device = AB_DLPACK_CPU, .rank = rank, .kind = dlpack_kind(*type),
+                                    .bits = 8 * ab_itemsize(*type), .lanes = 1, .sizes = sizes, .strides = strides};
+    for (int axis = rank; axis--; count *= sizes[axis]) sizes[axis] = row[2 + axis].i64, strides[axis] = count;
+    PyObject *made;
+    return table->take(loan, &made) ? NULL : made;
+}
+
+/* The same for NumPy. */
 static PyObject *adopted(call *c, const ab_word *row, int dtype, PyObject *sizes) {
     PyObject *owner = PyCapsule_New(row->p, "anabranch tensor", release_held), *array = NULL;
     PyObject *address = PyLong_FromVoidPtr(row[1].p), *place = PyLong_FromLongLong(dtype);
@@ -194,9 +230,11 @@ static PyObject *make_tensor(call *c, const char *type, const ab_word *row, i64 
     if (rank && !row[1].p) return another(NONE);
     PyObject *array = rank && !row->p && bytes > 4096 ? same_input(c, type, row) : NULL, *sizes;
     if (array) return another(array);
+    int adopts = bytes >= large && row->p && ab_alone(row->p);
+    PyObject *class = PyTuple_GetItem(c->arrays, TENSOR_CLASS);
+    if (adopts && class != NONE) return lend(class, type, row);
     if (!(sizes = PyTuple_New(rank))) return NULL;
     for (int axis = 0; axis < rank; axis++) PyTuple_SetItem(sizes, axis, PyLong_FromLongLong(row[2 + axis].i64));
-    int adopts = bytes >= large && row->p && ab_alone(row->p);
     array = adopts ? adopted(c, row, dtype, sizes)
                    : PyObject_CallObject(PyTuple_GetItem(c->arrays, MAKERS + 2 * dtype + (rank > 0)), sizes);
     Py_DecRef(sizes);
