@@ -68,7 +68,7 @@ def test_every_operation_that_maps_floats_to_floats_has_a_derivative():
 
 
 UNARY = """exp expm1 log log1p log2 sqrt rsqrt sigmoid sin cos tan asin acos atan sinh cosh tanh asinh atanh erf erfc
-    lgamma floor neg abs relu silu clone watch""".split()
+    lgamma floor neg abs relu silu gelu_slope clone watch""".split()
 HOW = {"wrap": True, "error": "IndexError"}
 
 

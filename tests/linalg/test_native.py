@@ -139,3 +139,18 @@ def test_a_small_system_in_a_loop_is_inline_and_on_the_stack():
     assert "ab_small_lu_f32" in generated.source and "ab_small_lu_solve_f32" in generated.source
     assert "ab_lu_f32" not in generated.source
     assert generated.source.count("_new(cx") <= 2  # The state that the loop carries.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_triangles_with_many_right_hand_sides(dtype):
+    def solve(a, b):
+        options = [(upper, unit) for upper in (False, True) for unit in (False, True)]
+        solved = [linalg.solve_triangular(a, b, upper=upper, unitriangular=unit) for upper, unit in options]
+        return *solved, linalg.solve_triangular(a.mT, b.mT, upper=True, left=False), torch.cholesky_solve(b, a.tril())
+
+    torch.manual_seed(0)
+    compiled = ab.jit(solve, backend="native")
+    for batch, n, sides in ((3, 7, 100), (2, 1, 1), (2, 150, 33), (2, 16, 3001), (0, 3, 40), (2, 0, 40), (2, 3, 0)):
+        a = torch.randn(batch, n, n, dtype=dtype) / (n + 1) + 2 * torch.eye(n)
+        b = torch.randn(batch, n, sides, dtype=dtype)
+        torch.testing.assert_close(compiled(a, b), solve(a, b), check_stride=batch * n * sides > 0)

@@ -69,6 +69,36 @@ def test_volumes():
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool3d(2),
+        nn.MaxPool3d((3, 2, 3), (2, 1, 2), (1, 0, 1), (1, 2, 1), ceil_mode=True),
+        nn.AvgPool3d((2, 3, 2), (2, 1, 2), (1, 1, 0), count_include_pad=False),
+    ],
+    ids=str,
+)
+def test_a_pooled_volume_sends_its_gradient_where_eager_does_among_ties_and_nans(pool):
+    torch.manual_seed(0)
+    compiled = ab.jit(pool, backend="native")
+    for shape in ((2, 4, 6, 7, 9), (3, 4, 5, 4, 20)):
+        x = torch.randint(3, shape).float().masked_fill(torch.rand(shape) < 0.05, torch.nan).requires_grad_()
+        got, want = compiled(x), pool(x)
+        g = torch.rand_like(want)
+        found = [(y, torch.autograd.grad(y, x, g)) for y in (got, want)]
+        torch.testing.assert_close(*found, equal_nan=True)
+
+
+def test_a_tap_that_is_not_finite_reaches_only_its_own_voxels_of_a_transpose():
+    def spread(x, weight):
+        return nn.functional.conv_transpose3d(x, weight, stride=(2, 1, 2), padding=1)
+
+    torch.manual_seed(0)
+    x, weight = torch.rand(2, 3, 4, 5, 6) + 1, torch.rand(3, 9, 3, 3, 3)
+    weight[0, 0, 0, 0, 0] = weight[-1, -1, 1, 2, 1] = torch.inf
+    torch.testing.assert_close(ab.jit(spread, backend="native")(x, weight), spread(x.double(), weight.double()).float())
+
+
 def convolve(x, weight):
     return nn.functional.conv2d(x, weight, padding=1)
 

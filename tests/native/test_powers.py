@@ -25,6 +25,14 @@ def test_a_power_is_rounded_once():
     assert (found.signbit() == exact.signbit())[~exact.isnan()].all()
 
 
+@pytest.mark.parametrize("exponent", [1.5, -1.5, 2.5, -3.5])
+def test_a_constant_power_by_way_of_a_root_is_rounded_once(exponent):
+    x = operands()[0]
+    found, exact = ab.jit(lambda x: x**exponent, backend="native")(x), (x.double() ** exponent).float()
+    torch.testing.assert_close(found, exact, rtol=2**-23, atol=2e-45, equal_nan=True)
+    assert (found.signbit() == exact.signbit())[~exact.isnan()].all()
+
+
 def test_whole_powers_and_their_logarithms_are_exact():
     bases, exponents = torch.arange(-12.0, 13)[:, None].expand(-1, 7), torch.arange(7.0).expand(25, -1)
     found = ab.jit(lambda x, y: x**y, backend="native")(bases.flatten(), exponents.flatten())

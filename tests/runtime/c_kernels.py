@@ -74,7 +74,8 @@ def matmul(*operands, **options):
 def _windows(x, kernel, stride, padding, dilation):
     geometry = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
     output = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in geometry]
-    return output, (*x.shape[2:], *output, *kernel, *stride, *padding, *dilation)
+    fields = [(x.shape[2:], 1), (output, 1), (kernel, 1), (stride, 1), (padding, 0), (dilation, 1)]
+    return output, [size for each, absent in fields for size in (*each[-2:], each[0] if len(each) > 2 else absent)]
 
 
 def prepare_conv(x, weight, stride, padding, dilation, groups, scale=None, bias=None, addend=None, activation=0):

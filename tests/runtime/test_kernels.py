@@ -79,6 +79,37 @@ def test_convolution_and_its_transposes_along_the_channels(method, threads):
             assert torch.equal(*found)
 
 
+def test_convolution_and_its_transposes_in_three_dimensions(threads):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for trial in range(60):
+        kernel, stride, dilation = (rng.choices(options, k=3) for options in ([1, 2, 3], [1, 1, 2, 3], [1, 1, 2]))
+        size = [gap * (taps - 1) + rng.choice([1, 2, 4, 11]) for taps, gap in zip(kernel, dilation, strict=True)]
+        settings = stride, rng.choices([0, 1, 2] if trial % 2 else [0], k=3), dilation
+        groups, inputs, outputs = rng.choice([1, 1, 3]), rng.choice([1, 3, 9]), rng.choice([1, 2, 8, 19])
+        x = torch.randn(rng.choice([0, 1, 3]), groups * inputs, *size, requires_grad=True)
+        weight = torch.randn(groups * outputs, inputs, *kernel, requires_grad=True)
+        y = F.conv3d(x, weight, None, *settings, groups)
+        g, epilogue = (
+            torch.randn_like(y),
+            (torch.rand(len(weight), 1, 1, 1), torch.randn(len(weight), 1, 1, 1), None, 1),
+        )
+        dx, dw = torch.autograd.grad(y, (x, weight), g)
+        for name, operands, expected, *rest in (
+            ("conv", (x, weight), (y * epilogue[0] + epilogue[1]).relu(), *epilogue),
+            ("conv_transpose", (g, weight), dx),
+            ("conv_weight_gradient", (x, g), dw),
+        ):
+            found = []
+            for count in (1, 3):
+                threads(count)
+                found += [
+                    c_kernels.convolve(f"indirect_{name}", x, weight, settings, groups, *operands, expected, *rest)
+                ]
+            torch.testing.assert_close(found[0], expected, rtol=1e-4, atol=1e-4)
+            assert torch.equal(*found)
+
+
 def test_the_gradient_of_max_pooling_goes_where_pytorch_sends_it():
     rng = random.Random(0)
     torch.manual_seed(0)

@@ -49,12 +49,12 @@ void transpose_and_sum_$(ab_real_$ *x, ab_real_$ *transposed, ab_real_$ *sums) {
 
 @functools.cache
 def library(target):
-    results = {name: f"ab_{name}_$(v)" for name in [*REFERENCES, "exp_term", "erf_term"]}
+    results = {name: f"ab_{name}_$(v)" for name in [*REFERENCES, "exp_term", "erf_term", "gelu_slope"]}
     results |= {f"fold_{name}": f"ab_splat_$(ab_fold_{name}_$(v))" for name in ("max", "min", "sum")}
     functions = [
         TEMPLATE.format(name=name, suffix=suffix, result=result.replace("$", suffix))
         for name, result in results.items()
-        for suffix in ("f32", "f64")[: 1 if name in ONLY_FLOAT32 else 2]
+        for suffix in ("f32", "f64")[: 1 if name in (*ONLY_FLOAT32, "gelu_slope") else 2]
     ]
     functions += [SQUARE.replace("$", suffix) for suffix in ("f32", "f64")]
     source = "".join(['#include "vector.h"\nint vector_bytes(void) { return AB_VECTOR_BYTES; }', *functions])
@@ -106,6 +106,18 @@ def test_a_term_of_a_softmax_is_exact_beside_the_largest(target):
 def test_a_sigmoid_vanishes_where_pytorchs_does(target):
     x = torch.linspace(-90, -86, 401)
     torch.testing.assert_close(apply(target, "sigmoid", x).log(), x.sigmoid().log())
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_slope_of_a_gelu_is_exact_beside_one_and_keeps_its_tail(target):
+    def slope(x):
+        return torch.autograd.grad(torch.nn.functional.gelu(x.requires_grad_()).sum(), x)[0]
+
+    x = torch.cat([torch.linspace(0, 14, 50_001), torch.logspace(-45, 38, 999)])
+    x, tail = torch.cat([x, -x]), torch.linspace(-12, -4, 999)
+    assert (apply(target, "gelu_slope", x).double() - slope(x.double())).abs().max() <= 3 * 2**-23
+    torch.testing.assert_close(apply(target, "gelu_slope", tail).double(), slope(tail.double()), rtol=0.02, atol=0)
+    assert apply(target, "gelu_slope", torch.tensor([-torch.inf, torch.inf, torch.nan])).isnan().all()
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

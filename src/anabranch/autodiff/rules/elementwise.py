@@ -57,7 +57,7 @@ def _digamma(x: Value) -> Value:
 
 def _gelu(g: Value, y: Value, x: Value, *, approximate: bool) -> Value:
     if not approximate:
-        return g * (0.5 * (1 + ops.erf(x * math.sqrt(0.5))) + x * ops.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+        return g * ops.gelu_slope(x)
     scale = math.sqrt(2 / math.pi)
     t = ops.tanh(scale * (x + 0.044715 * x * x * x))
     return g * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x))
@@ -109,6 +109,7 @@ _PARTIALS: dict[Op, tuple[Callable[..., Value] | None, ...]] = {
     ops.relu: (lambda g, y, x: where(y <= 0, 0, g),),
     ops.silu: (_silu,),
     ops.gelu: (_gelu,),
+    ops.gelu_slope: (lambda g, y, x: g * (2 - x * x) * ops.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),),
     ops.cast: (lambda g, y, x, dtype: ops.cast(g if x.dtype.is_complex else _real(g), dtype=x.dtype),),
     ops.to_device: (lambda g, y, x, device: ops.to_device(g, device=x.device),),
     **dict.fromkeys((ops.watch, ops.clone), (lambda g, y, x, leaf=False: g,)),

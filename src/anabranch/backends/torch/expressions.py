@@ -51,6 +51,7 @@ _TEMPLATES = {
     "bernoulli": "torch.bernoulli({0})",
     "sample": "kernels.SAMPLERS[{kind}]({all})",
     "silu": "F.silu({0})",
+    "gelu_slope": "torch.ops.aten.gelu_backward(torch.ones_like({0}), {0})",
     "logsumexp": "{0}.logsumexp({axis}, True)",
     "linear": "F.linear({all})",
     "attention": "kernels.attention({all}, causal={causal})",

@@ -24,6 +24,7 @@ from anabranch.ir.ops.composites import (
     attention_gradient,
     conv,
     gelu,
+    gelu_slope,
     grouped_attention,
     layer_norm,
     linear,

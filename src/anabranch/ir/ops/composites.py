@@ -85,6 +85,17 @@ def _gelu(x: Value, *, approximate: bool) -> Value:
     return 0.5 * x * (1 + ew.erf(x * math.sqrt(0.5)))
 
 
+@primitive(elementwise=True)
+def gelu_slope(c: Checks, x: TensorType) -> Type:
+    """The derivative of the exact GELU."""
+    return _floats(x)
+
+
+@gelu_slope.decomposes
+def _gelu_slope(x: Value) -> Value:
+    return 0.5 * (1 + ew.erf(x * math.sqrt(0.5))) + x * ew.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
 @primitive()
 def softmax(c: Checks, x: TensorType, *, axis: int, log: bool) -> Type:
     check_axes(x, axis)
@@ -351,9 +362,20 @@ def max_pool(c: Checks, x: TensorType, *, kernel: Ints, stride: Ints, padding: I
     return _floats(x).with_shape((*x.shape[:2], *_window_counts(c, x.shape[2:], kernel, stride, padding, dilation)))
 
 
+def pool_in_two_steps(**geometry: Ints) -> tuple[dict[str, Ints], dict[str, Ints]]:
+    """The windows within each plane of a volume, and then those across its flattened planes."""
+    across: dict[str, Ints] = {name: (each[0], int(name != "padding")) for name, each in geometry.items()}
+    return {name: each[1:] for name, each in geometry.items()}, across
+
+
 @max_pool.decomposes
 def _max_pool(x: Value, *, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Value:
     space = len(kernel)
+    if space > 2:
+        within, across = pool_in_two_steps(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+        planes = max_pool(merge_batch(x), **within)
+        found = max_pool(reshape(planes, *x.shape[:3], product(planes.shape[2:])), **across)
+        return reshape(found, *found.shape[:3], *planes.shape[2:])
     patches = windows(x, -math.inf, kernel, stride, padding, dilation)
     patches = reshape(patches, *patches.shape[:space], math.prod(kernel), *x.shape[:2])
     return permute(arg_reduce(patches, fn="max", axis=space)[0], dims=(space, space + 1, *range(space)))

@@ -14,7 +14,17 @@ from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
 from anabranch.ir.ops.arithmetic import apply, product
-from anabranch.ir.ops.composites import Ints, as_planes, conv, max_pool, merge_batch, swap_depth, windows, within_planes
+from anabranch.ir.ops.composites import (
+    Ints,
+    as_planes,
+    conv,
+    max_pool,
+    merge_batch,
+    pool_in_two_steps,
+    swap_depth,
+    windows,
+    within_planes,
+)
 from anabranch.ir.ops.movement import index_put, permute, reshape, slice_, unsqueeze
 from anabranch.ir.ops.reductions import arg_reduce, matmul
 from anabranch.ir.ops.tensors import full, iota
@@ -138,6 +148,12 @@ def max_pool_gradient(
 @max_pool_gradient.decomposes
 def _max_pool_gradient(g: Value, x: Value, *, kernel: Ints, **geometry: Ints) -> Value:
     space, taps = len(kernel), math.prod(kernel)
+    if space > 2:
+        within, across = pool_in_two_steps(kernel=kernel, **geometry)
+        planes = max_pool(merge_batch(x), **within)
+        area = product(planes.shape[2:])
+        spread = max_pool_gradient(reshape(g, *g.shape[:3], area), reshape(planes, *x.shape[:3], area), **across)
+        return reshape(max_pool_gradient(reshape(spread, *planes.shape), merge_batch(x), **within), *x.shape)
     patches = windows(x, -math.inf, kernel, **geometry)
     places = patches.shape[:space]
     best = arg_reduce(reshape(patches, *places, taps, *x.shape[:2]), fn="max", axis=space)[1]

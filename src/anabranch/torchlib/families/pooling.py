@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from anabranch.ir import DType, Value, ops
@@ -125,36 +124,33 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
     return ops.max_pool(x, **dict(zip(("kernel", "stride", "padding", "dilation"), geometry, strict=True)))
 
 
-def _sums_by_convolution(x: Value, geometry: list[Ints]) -> Callable[[], Value] | None:
-    """Where back ends have a quick and exact kernel for a depthwise convolution, one by ones sums the windows."""
-    (kernel, stride, padding, dilation), channels = geometry, x.type.shape[1]
-    if x.dtype is not DType.float32 or x.device != "cpu" or x.rank > 4:
-        return None
-    convolve = functools.partial(ops.conv, stride=stride, padding=padding, dilation=dilation)
-    if isinstance(channels, int) and channels >= 4:
-        return lambda: convolve(x, b.filled(x, 1, [channels, 1, *kernel]), groups=channels)
-
-    def plane_by_plane() -> Value:
-        planes = b.reshape(x, [x.size(0) * x.size(1), 1, *x.shape[2:]])
-        sums = convolve(planes, b.filled(x, 1, [1, 1, *kernel]), groups=1)
-        return b.reshape(sums, [*x.shape[:2], *sums.shape[2:]])
-
-    return plane_by_plane if stride[-1] == 1 else None
+def _sums_by_convolution(x: Value, geometry: list[Ints]) -> Value:
+    """The sums of windows over the last one or two axes, as a depthwise convolution by ones."""
+    (kernel, stride, padding, dilation), channels = (each[-2:] for each in geometry), x.type.shape[1]
+    groups, outer = channels if isinstance(channels, int) and channels >= 4 else 1, x.shape[: -len(kernel)]
+    count = ops.product([size for axis, size in enumerate(outer) if axis != 1 or groups == 1])
+    planes, ones = b.reshape(x, [count, groups, *x.shape[len(outer) :]]), b.filled(x, 1, [groups, 1, *kernel])
+    sums = ops.conv(planes, ones, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return b.reshape(sums, [*outer, *sums.shape[2:]])
 
 
 def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad: Any, divisor: Any) -> Value:
     floats(x)
     require_elements(x)
-    counts, sums = ops.like(x, 1), None if ceil_mode else _sums_by_convolution(x, geometry)
+    counts, channels = ops.like(x, 1), x.type.shape[1]
+    # Where back ends have a quick and exact kernel for it.
+    convolves = not ceil_mode and x.dtype is DType.float32 and x.device == "cpu"
+    convolves &= (isinstance(channels, int) and channels >= 4) or geometry[1][-1] == 1
     for axis, (width, step, margin, gap) in enumerate(zip(*geometry, strict=True), 2):
         require(x.rank < 5 or x.size(axis) >= width, "the input is smaller than the kernel")
         places, valid = _sliding(x, axis, ceil_mode, width, step, margin, gap)
         counted = places < x.size(axis) + margin if count_include_pad else valid
         counts = counts * b.along(cast(b.count(counted, [1]), x.dtype), axis, x.rank)
-        x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1]) if sums is None else x
+        if not convolves or axis < x.rank - 2:
+            x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1])
     if divisor is not None:
         require(differ(integer(divisor), 0), "divisor must be not zero")
-    return (x if sums is None else sums()) / (counts if divisor is None else integer(divisor))
+    return (_sums_by_convolution(x, geometry) if convolves else x) / (counts if divisor is None else integer(divisor))
 
 
 def _output_sizes(x: Value, output_size: Any) -> list[Number]:

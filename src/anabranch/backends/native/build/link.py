@@ -116,7 +116,7 @@ def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) 
 
 
 def _runtime_unit(*names: str) -> Unit:
-    is_baseline = names[0] in (*sources.CORE, "matmul_f32.c", "conv_indirect.c", "conv_runs.c", "conv_winograd.c")
+    is_baseline = names[0] in (*sources.CORE, "matmul_f32.c") or names[0].startswith("conv_")
     source = "".join(f'#line 1 "{name}"\n{sources.runtime_files()[name]}' for name in names)
     return Unit(source, is_baseline=is_baseline, calls=tuple(sources.libraries(names)))
 

@@ -35,7 +35,8 @@ _PER_PROGRAM = {
     "conv.c": ["matmul_f32.c"],
     "conv_depthwise.c": ["matmul_f32.c"],
     "conv_runs.c": ["matmul_f32.c"],
-    "conv_indirect.c": ["conv_runs.c"],
+    "conv_product.c": ["matmul_f32.c"],
+    "conv_indirect.c": ["conv_product.c", "conv_runs.c"],
     "conv_scatter.c": ["matmul_f32.c"],
     "conv_winograd.c": ["conv_indirect.c"],
     "fft_f32.c": ["thread_pool.c"],
@@ -45,6 +46,7 @@ _PER_PROGRAM = {
     "random.c": ["thread_pool.c"],
     "sort.c": ["thread_pool.c"],
     "solvers.c": ["lapack.c"],
+    "substitution.c": ["thread_pool.c"],
     "rotations.c": [],
     "orthogonal.c": ["lapack.c", "rotations.c"],
 }

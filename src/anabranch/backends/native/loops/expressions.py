@@ -19,7 +19,7 @@ from anabranch.backends.native.loops.buffers import COMPUTE_TYPES, Buffer
 from anabranch.ir import DType
 
 # The operations that vectors have, by their cost.
-SLOW = frozenset("div sqrt rsqrt exp exp2 exp_term log tanh erf erf_term sigmoid sin cos atan2".split())
+SLOW = frozenset("div sqrt rsqrt exp exp2 exp_term log tanh erf erf_term gelu_slope sigmoid sin cos atan2".split())
 FAST = frozenset(
     "add sub mul neg abs and or xor not eq ne lt le where cast minimum maximum larger".split()
     + "floor ceil trunc round copysign shift".split()
@@ -275,6 +275,10 @@ def _power(x: Expr, exponent: float) -> Expr | None:
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
     if x.dtype.is_float and exponent in (-1, -2):
         return apply("div", 1, apply("pow", x, -exponent))
+    if x.dtype is DType.float32 and abs(exponent) in (1.5, 2.5, 3.5):  # In float64, to round once. -0.0 counts as 0.0.
+        base = cast(apply("add", apply("where", apply("eq", x, -math.inf), math.inf, x), 0.0), DType.float64)
+        power = apply("mul", apply("pow", base, math.floor(abs(exponent))), apply("sqrt", base))
+        return cast(power if exponent > 0 else apply("div", 1, power), x.dtype)
     return None
 
 

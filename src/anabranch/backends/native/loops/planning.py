@@ -13,7 +13,7 @@ from anabranch.backends.native.loops.statements import Store
 from anabranch.backends.native.target import Target
 from anabranch.ir import DType
 
-_GATHER, _TRANSPOSE, _REPEATS = 30, 80, 4
+_GATHER, _TRANSPOSE, _REPEATS, _LIBRARY_CALL = 30, 80, 4, 40
 _COLUMNS = range(3, 65)  # Rows this long may be transposed, a vector's worth at a time, so that each lies in one lane.
 _CLOSE = (-1, 2, 3, 4)  # Floats this far apart are picked out of whole vectors.
 _JAMMED_NODES = 128  # In all iterations together.
@@ -116,7 +116,9 @@ class Plan:
             return self._access(node.address, node.dtype, vector)
         if node.kind in FAST or node.kind == "index":
             return 2 if in_lanes and node.dtype.itemsize == 8 else 1
-        return 10 if node.kind in SLOW else 20 * (self.lanes if in_lanes else 1)
+        if not in_lanes:
+            return _LIBRARY_CALL if node.dtype.is_float and node.kind not in ("div", "sqrt", "rsqrt") else 10
+        return 10 if node.kind in SLOW else _LIBRARY_CALL if node.dtype is DType.float32 else 20 * self.lanes
 
     def _runs(self, axes: frozenset[Var], vector: Var | None, guessed: bool) -> Size:
         """How often something runs, times the lanes of a vector."""

@@ -21,7 +21,7 @@ _VECTOR_FUNCTIONS = {
     **{name: f"ab_{short}" for name, short in _ORDER.items()},
 }
 _ON_FLOAT32_VECTORS = {
-    **{name: f"ab_{name}" for name in ("atan", "asin", "acos", "erfc")},
+    **{name: f"ab_{name}" for name in ("atan", "asin", "acos", "erfc", "gelu_slope")},
     **{name: f"v_{name}" for name in ("pow", "fmod", "mod", "floordiv", "lgamma")},
 }
 
@@ -65,8 +65,8 @@ def scalar(fn: str, result: DType, dtype: DType, operands: Sequence[str]) -> str
     f = "f" if dtype is DType.float32 else ""
     if fn in ("rsqrt", "sigmoid"):
         return f"1 / __builtin_sqrt{f}({a})" if fn == "rsqrt" else f"1 / (1 + __builtin_exp{f}(-{a}))"
-    if fn in ("mod", "floordiv"):
-        return f"s_{fn}_{NAMES[dtype]}({a}, {b})"
+    if fn in ("mod", "floordiv", "gelu_slope"):
+        return f"s_{fn}_{NAMES[dtype]}({', '.join(operands)})"
     return f"__builtin_{_IN_LIBM.get(fn, fn)}{f}({', '.join(operands)})"
 
 

@@ -26,7 +26,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     **{name: (["conv.h"], f"{name}.c") for name in ("conv", "pool_gradient")},
     **{f"conv_{name}": (["conv.h"], f"conv_{name}.c") for name in ("depthwise", "indirect", "scatter", "winograd")},
     **{name: (["matmul.h", "kernels.h"], f"{name}.c") for name in ("matmul_narrow", "grouped_attention")},
-    **{name: (["linalg.h"], f"{name}.c") for name in ("solvers", "orthogonal")},
+    **{name: (["linalg.h"], f"{name}.c") for name in ("solvers", "substitution", "orthogonal")},
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},
     **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "attention_gradient")},
     **{name: (["kernels.h"], f"{name}.c") for name in ("fft_f32", "fft_f64", "pool", "random", "sort")},

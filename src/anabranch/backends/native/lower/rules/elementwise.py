@@ -25,7 +25,7 @@ def element_type(dtype: DType) -> loops.Option:
     return loops.Option(f"element_{letter}{8 * dtype.itemsize}")
 
 
-@rule(*(name for name, op in OPS.items() if op.elementwise and not op.decomposition))
+@rule("gelu_slope", *(name for name, op in OPS.items() if op.elementwise and not op.decomposition))
 def _elementwise(low: Lowering, node: Node, *operands: Tensor) -> Tensor:
     name, dtype = node.op.name, node.result.dtype
     if name == "cast":

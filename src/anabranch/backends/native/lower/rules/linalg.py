@@ -16,6 +16,7 @@ from anabranch.ir.ops.linalg import FORMS, VECTORS
 
 _INLINE = {"cholesky", "lu", "lu_solve", "triangular_solve"}
 _MOST_ROWS, _MOST_SIDES = 8, 16
+_MOST_ROWS_IN_LANES, _LEAST_SIDES_IN_LANES = 128, 24  # Of a triangular system with a right-hand side in each lane.
 
 
 @rule(*FORMS)
@@ -28,9 +29,12 @@ def _linalg(low: Lowering, node: Node, *operands: Tensor) -> Any:
         lambda a, b: low.integer(apply("minimum", a, b)),
     )
     batch, (m, n, r) = affine.product(leading), (size.get(letter, 0) for letter in "mnr")
+    by_rows = name == "triangular_solve" and affine.guess(n) <= _MOST_ROWS_IN_LANES
+    by_rows &= (affine.expected(r) or 0) >= _LEAST_SIDES_IN_LANES
+    operands, order = ((operands[0], low.dense(operands[1])), 1) if by_rows else (operands, -1)
     given = [low.stored(reshape(low, x, (batch, *x.shape[len(leading) :], 1, 1)[:3])) for x in operands]
     made = [
-        low.empty(DType.int32 if is_integer else dtype, (*leading, *(size[letter] for letter in reversed(axes))))
+        low.empty(DType.int32 if is_integer else dtype, (*leading, *(size[letter] for letter in axes[::order])))
         for axes, is_integer in FORMS[name].results
     ]
     options = *(int(node.attrs.get(flag, 0)) for flag in ("upper", "unit", "transposed")), VECTORS.index(vectors)
@@ -49,11 +53,11 @@ def _linalg(low: Lowering, node: Node, *operands: Tensor) -> Any:
         procedure = low.program.add(loops.Procedure(parameters, [call]))
         low.add(loops.Launch(procedure, pointers, allocates=allocates, cost=cost, is_timed=True))
     else:
-        routine = routines.linalg(name, "solvers" if name in _INLINE else "orthogonal", dtype)
+        part = "substitution" if by_rows else "solvers" if name in _INLINE else "orthogonal"
+        routine = routines.linalg("substitute_rows" if by_rows else name, part, dtype)
         low.add(
             loops.Call(routine, described(pointers), allocates=allocates, cost=cost, is_threaded=True, is_timed=True)
         )
-    # The runtime stores matrices by columns.
-    first = len(leading)
-    results = [tensors.permuted(x, [*range(first), *reversed(range(first, len(x.shape)))]) for x in made]
+    first = len(leading)  # As a rule, the runtime stores matrices by columns.
+    results = [tensors.permuted(x, [*range(first), *range(first, len(x.shape))[::order]]) for x in made]
     return results if node.op.many else results[0]

@@ -42,7 +42,8 @@ def _windows(low: Lowering, node: Node, space: Sequence[Size], kernel: Sequence[
         "padding": padding,
         "dilation": dilation,
     }
-    return counts, {name: [int(name != "padding"), *each][-2:] for name, each in fields.items()}
+    volumes = {name: [*[int(name != "padding")] * 2, *each][-3:] for name, each in fields.items()}
+    return counts, {name: [height, width, depth] for name, (depth, height, width) in volumes.items()}
 
 
 def _followers(low: Lowering, value: Value) -> list[tuple[Node, Value]]:
@@ -94,11 +95,13 @@ def _method(low: Lowering, node: Node, fields: dict[str, Any]) -> str:
     windows, groups = fields["windows"], fields["groups"]
     batch, inputs, outputs = (affine.guess(fields[name]) for name in ("batch", "inputs", "outputs"))
     pixels, space, taps = (affine.guess(affine.product(windows[name])) for name in ("output", "input", "kernel"))
+    if node.result.rank == 5:
+        return "indirect"
     if fields["inputs"] == fields["outputs"] == groups != 1:
         has_runs = groups <= _FEW_CHANNELS and windows["stride"][1] == 1 and node.op is not ops.conv_weight_gradient
         return "indirect" if has_runs else "depthwise"
     kernel = list(map(affine.guess, windows["kernel"]))
-    is_plain = kernel == [3, 3] and windows["stride"] == windows["dilation"] == [1, 1]
+    is_plain = kernel == [3, 3, 1] and windows["stride"] == windows["dilation"] == [1, 1, 1]
     is_large = min(inputs, outputs) >= _MANY_CHANNELS and batch * pixels >= _WINOGRAD_PIXELS
     if groups == 1 and is_plain and is_large and _is_gradient(low, node):
         return "winograd"
@@ -110,7 +113,8 @@ def _method(low: Lowering, node: Node, fields: dict[str, Any]) -> str:
         return "indirect"
     # Packing a window pays only if many channels share the plan for it, and many outputs the copy.
     is_narrow = outputs < _MANY_CHANNELS * groups or (inputs < _MANY_CHANNELS * groups and taps > 9)
-    is_small = pixels < _FEW_PIXELS and batch > 1 and outputs >= _MANY_CHANNELS * groups
+    few_pixels = _FEW_PIXELS if any(windows["padding"]) else 2 * _FEW_PIXELS  # Without padding, no image is copied.
+    is_small = pixels < few_pixels and batch > 1 and outputs >= _MANY_CHANNELS * groups
     return "indirect" if is_small or windows["stride"][1] > 2 or (is_narrow and taps > 1) else "packed"
 
 

@@ -30,11 +30,18 @@ AB_INLINE void tile(int vectors, int columns, const ab_indirect_product *p, cons
     } while (step < p->k);
 }
 
-/* Here `rows` and `row_parts` count vectors, through all runs. */
+/* A chunk has so many vectors, counted through all runs. */
+typedef struct {
+    const ab_indirect_product *product;
+    int64_t vectors, parts;
+} plan;
+
 static void run_chunk(void *context, int64_t chunk) {
-    const ab_indirect_product *p = context;
-    int64_t group = chunk / p->row_parts, per_run = ab_parts(p->run, LANES), first = chunk % p->row_parts * p->rows;
-    int64_t end = ab_least(first + p->rows, p->m * per_run), row = first / per_run, at = first % per_run * LANES;
+    const plan *whole = context;
+    const ab_indirect_product *p = whole->product;
+    int64_t group = chunk / whole->parts, first = chunk % whole->parts * whole->vectors;
+    int64_t per_run = ab_parts(p->run, LANES);
+    int64_t end = ab_least(first + whole->vectors, p->m * per_run), row = first / per_run, at = first % per_run * LANES;
     const float *a = p->a + group * p->a_group, *b = p->b + group * p->b_group;
     float *c = p->c + group * p->c_group;
     for (int64_t next = first; next < end; next += VECTORS) {
@@ -70,9 +77,10 @@ static void run_chunk(void *context, int64_t chunk) {
     }
 }
 
-void ab_multiply_runs(ab_indirect_product *p) {
+void ab_multiply_runs(const ab_indirect_product *p) {
+    if (!p->n) return;
     int64_t vectors = p->m * ab_parts(p->run, LANES), steps = p->n * (p->k + 8);
-    p->rows = ab_parts(CHUNK_STEPS, steps * VECTORS) * VECTORS;
-    p->row_parts = ab_parts(vectors, p->rows);
-    ab_parallel(run_chunk, p, p->groups * p->row_parts, p->groups * vectors * steps / 4);
+    plan whole = {p, ab_parts(CHUNK_STEPS, steps * VECTORS) * VECTORS};
+    whole.parts = ab_parts(vectors, whole.vectors);
+    ab_parallel(run_chunk, &whole, p->groups * whole.parts, p->groups * vectors * steps / 4);
 }

@@ -173,7 +173,7 @@ static __attribute__((noinline)) int redo_outputs(const plan *p, pixel_row *rows
             for (unsigned lanes = ab_mask_bits_f32(ab_abs_f32(rows[y][x]) < least); lanes; lanes &= lanes - 1) {
                 int lane = __builtin_ctz(lanes);
                 if (channel + lane >= p->to.channels) break;
-                rows[y][x][lane] = ab_transpose_at(p->c, r.image, channel + lane, r.y + y, r.x + x), count++;
+                rows[y][x][lane] = ab_transpose_at(p->c, r.image, channel + lane, 0, r.y + y, r.x + x), count++;
             }
         }
     }

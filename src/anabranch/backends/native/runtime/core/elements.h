@@ -114,4 +114,8 @@ S_EXTREME(f64, max, "vmaxsd", >) S_EXTREME(f64, min, "vminsd", <)
 S_FLOAT(f32, f)
 S_FLOAT(f64, )
 
+S_INLINE f32 s_gelu_slope_f32(f32 x) {
+    return 0.5f * (1 + __builtin_erff(x * 0.70710678f)) + 0.39894228f * x * __builtin_expf(-0.5f * x * x);
+}
+
 #endif

@@ -7,9 +7,11 @@
 
 #include <stdint.h>
 
-/* Sliding windows over two axes: height first, then width. One axis is a height of 1. */
+/* Sliding windows over height, width and depth, in that order. An absent axis has size 1. Only the indirect kernels of
+ * conv.h take a depth. */
+enum { AB_AXES = 3 };
 typedef struct {
-    int64_t input[2], output[2], kernel[2], stride[2], padding[2], dilation[2];
+    int64_t input[AB_AXES], output[AB_AXES], kernel[AB_AXES], stride[AB_AXES], padding[AB_AXES], dilation[AB_AXES];
 } ab_windows;
 
 /* y = activation(conv(x, weight) * scale[output] + bias[output] + addend). All are dense, with PyTorch's axes.

@@ -36,6 +36,9 @@ int ab_least_squares_f32(const ab_linalg *), ab_least_squares_f64(const ab_linal
 int ab_eigh_f32(const ab_linalg *), ab_eigh_f64(const ab_linalg *);
 int ab_svd_f32(const ab_linalg *), ab_svd_f64(const ab_linalg *);
 
+/* As `ab_triangular_solve`, for right-hand sides and a result whose rows are dense. */
+int ab_substitute_rows_f32(const ab_linalg *), ab_substitute_rows_f64(const ab_linalg *);
+
 /* A difference that is this much smaller than its terms has lost half its digits, which makes a matrix doubtful. */
 #define AB_DOUBT_f32 0x1p-10f
 #define AB_DOUBT_f64 0x1p-24

@@ -186,7 +186,7 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
     }
     /* The first tiles share the fetching, so that memory is read while they compute. */
     int unfetched = p->next ? ab_parts(PANEL, LINE) : 0, each = p->m >= 18 ? 1 : p->m >= 7 ? 2 : unfetched;
-    for (int64_t i = 0, rows; i < p->m; i += rows) {
+    for (int64_t i = 0, activated = 0, rows; i < p->m; i += rows) {
         int lines = ab_least(each, unfetched);
         int64_t left = p->m - i; /* The last two tiles share their rows, since a low one has too few sums under way. */
         rows = by_rows[3] && left > AB_TILE_ROWS && left < 2 * AB_TILE_ROWS ? left / 2 : ab_least(left, AB_TILE_ROWS);
@@ -203,8 +203,12 @@ __attribute__((noinline)) void AB_TYPED(ab_multiply_panel)(const ab_panel *p) {
         else next += unfetched * LINE;
         by_rows[rows](p, is_fused ? &then : NULL, i, next, lines);
         if (after && !is_fused) finish(after, p->c, p->c_row, i, rows, p->width);
-        else if (after && after->activation > AB_RELU)
-            activate_rows((real *)p->c + i * p->c_row, p->c_row, rows, p->width, after->activation);
+        /* A run of several tiles hides the latency of an activation, and is still in the first cache. */
+        int64_t waiting = i + rows - activated;
+        if (is_fused && after->activation > AB_RELU && (waiting >= 8 * AB_TILE_ROWS || i + rows == p->m)) {
+            activate_rows((real *)p->c + activated * p->c_row, p->c_row, waiting, p->width, after->activation);
+            activated += waiting;
+        }
     }
 }
 
@@ -287,7 +291,7 @@ static __attribute__((noinline)) void pack_rows(real *to, int64_t pitch, const r
             int rows = ab_least(AB_WIDTH, k - at);
             const real *from = b + j * b_column + at;
             vec square[AB_WIDTH];
-            if (AB_VECTOR_BYTES == 32 && rows == AB_WIDTH && columns == AB_WIDTH) { /* Masks are slow at this width. */
+            if (AB_VECTOR_BYTES == 32 && rows == AB_WIDTH && columns == AB_WIDTH) { /* One test for all loads. */
                 AB_UNROLL for (int i = 0; i < AB_WIDTH; i++) square[i] = load(from + i * b_column);
             } else {
                 AB_UNROLL for (int i = 0; i < AB_WIDTH; i++, from += b_column)

@@ -54,10 +54,14 @@ AB_INLINE void AB_TYPED(ab_splat_four)(const AB_REAL *from, AB_VEC *to) {
 #endif
 }
 
+/* Before AVX-512, a branch around the access to part of a vector costs less than its mask. */
+#define AB_IS_WHOLE(count)                                                                                           \
+    ((__builtin_constant_p(count) || AB_VECTOR_BYTES < 64) && __builtin_expect(count == AB_WIDTH, 1))
+
 /* The first `count` lanes, from none to all, and `fill` in the others. No memory past them is touched. */
 AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL fill) {
     AB_VEC x = AB_TYPED(ab_splat)(fill);
-    if ((__builtin_constant_p(count) || AB_VECTOR_BYTES < 32) && count == AB_WIDTH) return AB_TYPED(ab_load)(from);
+    if (AB_IS_WHOLE(count)) return AB_TYPED(ab_load)(from);
 #if AB_VECTOR_BYTES == 64
     return AB_X86(__builtin_ia32_loadu, 512_mask)(from, x, (1u << count) - 1);
 #elif AB_VECTOR_BYTES == 32
@@ -71,7 +75,7 @@ AB_INLINE AB_VEC AB_TYPED(ab_load_part)(const AB_REAL *from, int count, AB_REAL 
 }
 
 AB_INLINE void AB_TYPED(ab_store_part)(AB_REAL *to, AB_VEC x, int count) {
-    if ((__builtin_constant_p(count) || AB_VECTOR_BYTES < 64) && count == AB_WIDTH) {
+    if (AB_IS_WHOLE(count)) {
         AB_TYPED(ab_store)(to, x);
         return;
     }
@@ -267,6 +271,7 @@ AB_INLINE unsigned AB_TYPED(ab_mask_bits)(AB_MASK mask) {
 #undef AB_ADD_PAIRS
 #undef AB_BLOCK
 #undef AB_FOLD
+#undef AB_IS_WHOLE
 #undef AB_X86
 #undef AB_PACKED
 #undef AB_SHUFFLE

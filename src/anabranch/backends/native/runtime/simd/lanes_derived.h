@@ -81,6 +81,15 @@ AB_INLINE AB_VEC ab_erfc_f32(AB_VEC x) {
     return ab_select_f32(x < 0, 2 - tail, tail);
 }
 
+/* The derivative of the GELU, within a rounding or two of 1. One density serves both its terms, since the normal
+ * distribution's tail is that times a polynomial in 1 / (1 + p |x|): formula 26.2.17 of Abramowitz and Stegun. */
+AB_INLINE AB_VEC ab_gelu_slope_f32(AB_VEC x) {
+    AB_VEC size = ab_abs_f32(x), t = 1 / AB_FMA(size, AB_ALL(0.2316419f), AB_ALL(1));
+    AB_VEC ratio = AB_POLYNOMIAL(t, 1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f);
+    AB_VEC below = 0.39894228f * AB_FMA(ratio, t, -size) * ab_exp_term_f32(-0.5f * x * x);
+    return ab_select_f32(x < 0, below, 1 - below);
+}
+
 AB_INLINE AB_VEC ab_atan_f32(AB_VEC x) { return ab_atan2_f32(x, AB_ALL(1)); }
 AB_INLINE AB_VEC ab_asin_f32(AB_VEC x) { return ab_atan2_f32(x, ab_sqrt_f32((1 - x) * (1 + x))); }
 AB_INLINE AB_VEC ab_acos_f32(AB_VEC x) { return ab_atan2_f32(ab_sqrt_f32((1 - x) * (1 + x)), x); }

@@ -69,24 +69,34 @@ AB_INLINE AB_VEC AB_TYPED(ab_exp)(AB_VEC x) {
     return AB_TYPED(ab_scaled)(result, n);
 }
 
-/* exp for the terms of a sum whose largest term is 1. Its error grows with |x|, but stays within a rounding or two of 1. */
-AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
-#if AB_VECTOR_BYTES == 64 && !AB_WIDE
-    AB_VEC power = x * 1.4426950408889634f, fraction;
+#if !AB_WIDE
+/* 2^(a b), within a rounding or two of 1. Before AVX-512, the product must lie from -127 to 128.4. */
+AB_INLINE AB_VEC ab_exp2_of_product_f32(AB_VEC a, AB_VEC b) {
+#if AB_VECTOR_BYTES == 64
+    AB_VEC power = a * b, fraction;
     __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power)); /* power - floor(power), and 0 for infinities. */
-    x = AB_POLYNOMIAL(fraction, 0.00186713021f, 0.00901702996f, 0.0557999134f, 0.24016445f, 0.693151312f, 1);
+    AB_VEC x = AB_POLYNOMIAL(fraction, 0.00186713021f, 0.00901702996f, 0.0557999134f, 0.24016445f, 0.693151312f, 1);
     uint16_t counts; /* Lanes that would underflow become 0, which is far quicker. */
     __asm__("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(power), "v"(AB_ALL(-126)));
     __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(x), "v"(power), "Yk"(counts));
     return x;
-#elif !AB_WIDE
-    x = ab_larger_f32(AB_ALL(-88), ab_smaller_f32(AB_ALL(89), x)); /* These give the exponents of 0 and of infinity. */
-    AB_VEC scale = AB_ALL(1.4426950408889634), rounder = AB_ALL(AB_ROUNDER + AB_EXPONENT_BIAS);
-    AB_VEC exponent = AB_FMA(x, scale, rounder), fraction = AB_FMA(x, scale, rounder - exponent);
-    x = AB_POLYNOMIAL(fraction, 0.00132257096f, 0.00967176259f, 0.0555089153f, 0.240222365f, 0.693146825f, 1);
-    return x * (AB_VEC)((ab_bits_f32)exponent << AB_FRACTION_BITS);
 #else
-    return AB_TYPED(ab_exp)(x);
+    AB_VEC rounder = AB_ALL(AB_ROUNDER + AB_EXPONENT_BIAS);
+    AB_VEC exponent = AB_FMA(a, b, rounder), fraction = AB_FMA(a, b, rounder - exponent);
+    AB_VEC x = AB_POLYNOMIAL(fraction, 0.00132257096f, 0.00967176259f, 0.0555089153f, 0.240222365f, 0.693146825f, 1);
+    return x * (AB_VEC)((ab_bits_f32)exponent << AB_FRACTION_BITS);
+#endif
+}
+#endif
+
+/* exp for the terms of a sum whose largest term is 1. Its error grows with |x|, but stays within a rounding or two of 1. */
+AB_INLINE AB_VEC AB_TYPED(ab_exp_term)(AB_VEC x) {
+#if AB_WIDE
+    return ab_exp_f64(x);
+#else
+    /* These give the exponents of 0 and of infinity. */
+    if (AB_VECTOR_BYTES < 64) x = ab_larger_f32(AB_ALL(-88), ab_smaller_f32(AB_ALL(89), x));
+    return ab_exp2_of_product_f32(x, AB_ALL(1.4426950408889634));
 #endif
 }
 
@@ -163,9 +173,9 @@ AB_INLINE AB_VEC AB_TYPED(ab_erf_term)(AB_VEC x) {
     return ab_erf_f64(x);
 #else
     AB_VEC size = ab_smaller_f32(AB_ALL(4.25), ab_abs_f32(x));
-    AB_VEC slope = AB_POLYNOMIAL(size, -3.14417367e-05f, 0.000308813361f, -0.00103243274f, -0.000536890142f,
-                                 0.0195839285f, -0.102919601f, -0.636597736f, -1.12838025f);
-    return ab_copysign_f32(1 - ab_exp_term_f32(size * slope), x);
+    AB_VEC slope = AB_POLYNOMIAL(size, -4.53608376e-05f, 0.000445523504f, -0.00148948559f, -0.000774568745f,
+                                 0.0282536365f, -0.148481598f, -0.918416397f, -1.62790859f);
+    return (AB_VEC)((AB_MASK)(1 - ab_exp2_of_product_f32(size, slope)) | ((AB_MASK)x & ab_sign_bit_f32()));
 #endif
 }
 

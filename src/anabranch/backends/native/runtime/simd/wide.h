@@ -245,10 +245,26 @@ AB_INLINE v_f64 v_gather_f64(const f64 *p, v_i64 at, int n) {
         if (lane < n) low[lane] = p[at.low[lane]];                                                                   \
         if (lane + V_HALF < n) high[lane] = p[at.high[lane]];                                                        \
     }
+#if V_LANES == 8 && !defined(__SANITIZE_ADDRESS__)
+/* A call would have to save all vector registers, and as C this is slow to compile. Spare lanes repeat the first. */
+AB_INLINE v_f32 v_gather_apart(const f32 *p, v_i64 at, int n) {
+    if (__builtin_expect(n < V_LANES, 0)) at = v_where_i64(v_first(n), at, v_splat_i64(at.low[0]));
+    v_f32 low, high;
+    i64 place;
+#define V_PAIR(lane, instruction)                                                                                    \
+    "movq " #lane "*8(%4), %2; " instruction(lane, "%x0") "movq 32+" #lane "*8(%4), %2; " instruction(lane, "%x1")
+#define V_BEGIN(lane, to) "vmovss (%3,%2,4), " to "; "
+#define V_INSERT(lane, to) "vinsertps $" #lane "*16, (%3,%2,4), " to ", " to "; "
+    __asm__(V_PAIR(0, V_BEGIN) V_PAIR(1, V_INSERT) V_PAIR(2, V_INSERT) V_PAIR(3, V_INSERT) "vinsertf128 $1, %x1, %0, %0"
+            : "=x"(low), "=x"(high), "=&r"(place) : "r"(p), "r"(&at) : "memory");
+    return low;
+}
+#else
 static __attribute__((unused, noinline)) v_f32 v_gather_apart(const f32 *p, v_i64 at, int n) {
     V_HALVES(f32)
     return V_JOIN(f32, low, high);
 }
+#endif
 /* The places are often neighbours, as inside an image that is padded or rolled. */
 AB_INLINE v_f32 v_gather_f32(const f32 *p, v_i64 at, int n) {
     v_i64 steps = v_steps(1);
