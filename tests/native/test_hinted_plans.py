@@ -4,6 +4,7 @@ import torch
 
 import anabranch as ab
 from anabranch.backends import native
+from anabranch.ir import sizes
 from anabranch.passes import for_backend
 
 
@@ -47,3 +48,27 @@ def test_columns_are_reduced_in_blocks_and_rows_side_by_side():
 
     sizes = (4, 300, 256), (1, 5, 3), (2, 16, 17), (3, 47, 1), (2, 0, 4), (0, 20, 2), (2, 1100, 5)
     assert "shift" in agree(statistics, *((torch.randn(shape),) for shape in sizes))
+
+
+def test_a_carried_size_keeps_its_hint_unless_it_grows():
+    def move(x, v, steps: int):
+        path = x[:2]
+        for _ in range(steps):
+            x = x + v
+            path = torch.cat([path, path[-1:]])
+        return x, path
+
+    (loop,) = (
+        n for n in for_backend(ab.capture(move, torch.ones(9, 3), torch.ones(9, 3), 2).module).walk() if n.regions
+    )
+    hints = sorted([sizes.hint(size) or 0 for size in x.type.shape] for x in loop.regions[0].params if x.is_tensor)
+    assert hints == [[0, 3], [9, 3]]
+
+
+def test_a_gathered_tensor_is_stored_as_its_operands_lie():
+    def resample(x):
+        return torch.nn.functional.interpolate(x.tanh(), (7, 19), mode="bilinear"), x.exp()[:, :, [0, 0], :][
+            ..., [0, -1]
+        ]
+
+    agree(resample, *((torch.randn(shape),) for shape in ((2, 3, 40, 50), (1, 1, 1, 1), (3, 2, 5, 9))))

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+import anabranch as ab
 from anabranch.backends.torch import compile_module
+from anabranch.execution import Executable
 from anabranch.ir import BOOL, INT, Builder, DType, TensorType, ops, structure
 from anabranch.ir.verify import verify
 from anabranch.passes import optimise, specialise, strip_marks
@@ -149,3 +151,22 @@ def test_a_function_loses_the_parameters_that_bring_nothing():
 
     module = optimised([VECTOR, INT], body, *([torch.randn(3), depth] for depth in (0, 1, 4)))
     assert len(module.functions["walk"].params) == 3 and "exp" not in names(module)
+
+
+def test_a_window_is_not_assigned_to_itself():
+    def step(x, i: int):
+        y = x * 2
+        y[i] += 1
+        y[1:, -1] *= 3
+        y[i] = y[i - 1]
+        y[:, 0] = y[0].clone()
+        y[:2, :2] = y[:2, :2].clone().T
+        return y
+
+    program = ab.capture(step, torch.randn(4, 4), 2)
+    assert names(Executable(program.module).module).count("update") == 5
+    for i in (0, 2, -1):
+        x = torch.randn(4, 4)
+        torch.testing.assert_close(program(x, i), step(x, i))
+    with pytest.raises(IndexError):
+        program(x, 4)

@@ -113,9 +113,11 @@ def _apply(kind: str, arguments: tuple[Dim, ...], low: float, high: float) -> Di
     return _of(atom)
 
 
-def symbol(low: int | None = 0) -> Expr:
+def symbol(low: int | None = 0, hint: int | None = None) -> Expr:
     """A new unknown, at least `low`."""
-    return _of(Atom("symbol", (), -math.inf if low is None else low, math.inf))
+    atom = Atom("symbol", (), -math.inf if low is None else low, math.inf)
+    atom.hint = hint
+    return _of(atom)
 
 
 def set_hint(dim: Any, value: int) -> None:

@@ -78,7 +78,8 @@ class Varying:
             low = _lowest(low, floor(dim))
             low = (low or 0) if isinstance(type_, TensorType) else low
             # An int that may be negative shares no symbol with a size, whose bound it could never meet.
-            return symbols.setdefault((group, dim, low), sizes.symbol(low))
+            hint = sizes.hint(dim) if isinstance(type_, TensorType) and dim is not None and _may_stay(group) else None
+            return symbols.setdefault((group, dim, low), sizes.symbol(low, hint))
 
         found = []
         for place, type_ in enumerate(initial):
@@ -103,6 +104,13 @@ class Varying:
                 settled &= was_varying and partners.setdefault(old, new) == new and low == floor(old)
                 self.groups[place, axis] = (old, new), low
         return settled
+
+
+def _may_stay(group: Any) -> bool:
+    """Whether a carried size is likely to stay near its first value, as one that only a broadcast could change."""
+    if isinstance(group, tuple):  # The size at the top of an iteration, and at its end.
+        return group[1] is not None and sizes.lower(group[1] - group[0]) < 0
+    return group is not None and sizes.hint(group) is not None
 
 
 def _lowest(a: int | None, b: int | None) -> int | None:

@@ -115,7 +115,9 @@ def join(first: Sequence[Type], second: Sequence[Type]) -> list[Type]:
 
     def meet(a: Dim, b: Dim, is_size: bool) -> Dim:
         if a != b and (a, b) not in shared:
-            shared[a, b] = sizes.symbol((floor(a, b) or 0) if is_size else floor(a, b))
+            hints = {None if dim is None else sizes.hint(dim) for dim in (a, b)}
+            hint = hints.pop() if is_size and len(hints) == 1 else None
+            shared[a, b] = sizes.symbol((floor(a, b) or 0) if is_size else floor(a, b), hint)
         return a if a == b else shared[a, b]
 
     joined = []

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.ir import DType, Op, Value, ops, sizes
+from anabranch.passes.memory.views import is_window
 
 RULES: dict[Op, Callable[..., Any]] = {}
 _EXACT = {DType.float64: float, DType.int64: int, DType.bool: bool}
@@ -160,7 +161,12 @@ def merge_slices(x: Value, *bounds: Value, axes: tuple[int, ...]) -> Any:
 
 
 @rule(ops.update)
-def replace_everything(base: Value, value: Value, *bounds: Value, axes: tuple[int, ...], combine: str) -> Any:
+def replace_nothing_or_everything(
+    base: Value, value: Value, *bounds: Value, axes: tuple[int, ...], combine: str
+) -> Any:
+    """`x[i] += y` ends by assigning the view that it has changed to that same view."""
+    if combine == "set" and is_window(value, base, bounds, axes):
+        return base
     if base.type != value.type or not _is_whole(base, bounds, axes):
         return None
     return value if combine == "set" else None if base.dtype is DType.bool else base + value

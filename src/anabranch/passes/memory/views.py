@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anabranch.ir import Op, Value, ops
+from anabranch.ir import Op, Value, as_value, ops
 from anabranch.passes.memory.strides.strided import Strided, from_the_start
 
 _GATHERS = (ops.gather_view, ops.as_strided)
@@ -91,6 +91,22 @@ class _Window:
             return expanded(value, self.base.shape)
         bounds = [bound for axis in sorted(self.bounds) for bound in self.bounds[axis]]
         return ops.update(self.base, value, *bounds, axes=tuple(sorted(self.bounds)), combine="set")
+
+
+def is_window(value: Value, base: Value, bounds: Sequence[Value], axes: Sequence[int]) -> bool:
+    """Whether the value is that very window of `base`, by way of slices, selections and new axes."""
+    chain: list[Step] = []
+    while value is not base:
+        if not (node := value.made_by(ops.slice_, ops.select, ops.unsqueeze)):
+            return False
+        value, *operands = node.operands
+        chain.insert(0, Step(node.op, operands, node.attrs))
+    window = _Window(base)
+    if not all(map(window.absorb, chain)) or sorted(window.bounds) != sorted(axes):
+        return False
+    pairs = zip((as_value(bound) for axis in axes for bound in window.bounds[axis]), bounds, strict=True)
+    is_in_order = all(axis in (None, place) for place, axis in enumerate(window.axes))
+    return is_in_order and all(a is b or (a.type.value is not None and a.type == b.type) for a, b in pairs)
 
 
 def put(base: Value, chain: Sequence[Step], value: Value) -> Value:

@@ -198,7 +198,11 @@ class Builder:
         origins = {part.buffer for part in tensors.parts(x) if isinstance(part, Stored)}
         choices = () if by_rows else (layout.long_axis(x.shape), layout.inner_axis(x))
         axes = [axis for axis in choices if axis is not None and affine.product(x.shape[axis + 1 :]) != 1]
-        copy = self._by_rows_or_columns(x, axes[0]) if axes else self.copies(x)[0]
+        if not by_rows and (order := layout.order_of_view(x)):
+            (moved,) = self.copies(tensors.permuted(x, order))
+            copy = Stored(x.dtype, x.shape, moved.buffer, tuple(moved.strides[order.index(at)] for at in sorted(order)))
+        else:
+            copy = self._by_rows_or_columns(x, axes[0]) if axes else self.copies(x)[0]
         x.copy, self.origins[copy.buffer] = (copy, self.scopes[-1]), origins
         return copy
 

@@ -210,7 +210,10 @@ class Lowering(Builder):
             number = self.variable(dtype, hint=_hint(*dims(type_)))
             return self.number(type_, number), [number]
         made = self.buffer(type_.dtype, owned)
-        unknown = [None if isinstance(n, int) else self.variable(DType.int64, hint=_hint(n)) for n in type_.shape]
+        unknown = [
+            None if isinstance(size, int) else self.variable(DType.int64, hint=_hint(size, axis > 1 and type_.rank > 3))
+            for axis, size in enumerate(type_.shape)
+        ]
         shape = [variable.size if variable else size for variable, size in zip(unknown, type_.shape, strict=True)]
         made.length = affine.product(shape)
         return Stored.dense(type_.dtype, shape, made), [loops.Own(made) if owned else None, loops.Data(made), *unknown]
@@ -301,10 +304,13 @@ class Lowering(Builder):
                 return
 
 
-def _hint(dim: sizes.Dim | None = None) -> int | None:
-    """A first call is often a trial on one example or none, which says nothing of the later ones."""
+def _hint(dim: sizes.Dim | None = None, is_of_image: bool = False) -> int | None:
+    """A first call is often a trial on one example or none, which says nothing of the later ones.
+
+    An image of one pixel is no trial, but what a generator starts from.
+    """
     found = None if dim is None else sizes.hint(dim)
-    return found if found and found > 1 else None
+    return found if found and (found > 1 or is_of_image) else None
 
 
 def _written(nodes: Iterable[Node]) -> set[Type]:

@@ -84,8 +84,27 @@ def inner_axis(x: Lazy) -> int | None:
 
 
 def steps_in_memory(x: Tensor) -> list[int]:
-    """The expected strides of the operand that varies along the most axes. They are 0 where nothing is known."""
+    """The expected strides of the operand that varies along the most axes. They are 0 where nothing is known.
+
+    Along an axis that is gathered, the index is taken to rise by 1.
+    """
+
+    def step(address: Size, axis: loops.Var) -> int:
+        moving = [atom for atom in affine.atoms(address) if axis in atom.free]
+        return sum(abs(affine.guess(affine.coefficient(address, atom))) for atom in moving)
+
     axes = tensors.kernel_axes(len(x.shape))
     loads = (node for node in expressions.walk([Reader()(x, [axis.size for axis in axes])]) if node.kind == "load")
-    rows = ([abs(affine.guess(affine.coefficient(load.address, axis))) for axis in axes] for load in loads)
+    rows = ([step(load.address, axis) for axis in axes] for load in loads)
     return max(rows, key=lambda row: -row.count(0), default=[0] * len(axes))
+
+
+def order_of_view(x: Lazy) -> list[int] | None:
+    """For a view of a lazy tensor, its axes as its operands lie in memory, if that is clear and not as they come."""
+    if x.own_cost or len(x.sources) != 1:
+        return None
+    steps = steps_in_memory(x)
+    long = [axis for axis, size in enumerate(x.shape) if size != 1]
+    order = sorted(long, key=lambda axis: -steps[axis])
+    is_clear = len({0, *(steps[axis] for axis in long)}) > len(long)
+    return [*(axis for axis in range(len(steps)) if axis not in long), *order] if is_clear and order != long else None
