@@ -118,7 +118,9 @@ def _library(cc: Compiler, units: Sequence[Unit], shared: tuple[str, ...] = ()) 
 def _runtime_unit(*names: str) -> Unit:
     is_baseline = names[0] in (*sources.CORE, "matmul_f32.c") or names[0].startswith("conv_")
     source = "".join(f'#line 1 "{name}"\n{sources.runtime_files()[name]}' for name in names)
-    return Unit(source, is_baseline=is_baseline, calls=tuple(sources.libraries(names)))
+    # Every first call waits for these, and they run no slower for it.
+    level = "-O1" if names[0] in (*sources.CORE, "lapack.c") else "-O2"
+    return Unit(source, (level,), is_baseline, tuple(sources.libraries(names)))
 
 
 def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:

@@ -124,12 +124,13 @@ class Lowering(Builder):
             if affine.product(result.shape) == 1:
                 result = tensors.filled(self.single(result), result.shape)
             elif isinstance(result, Lazy):
-                limit = (
-                    tensors.CHEAP
-                    if self._is_read_twice(value) and not self._is_bound_by_memory(result)
-                    else tensors.LONGEST
-                )
-                result = self.stored(result) if result.depth > tensors.DEEPEST else self.at_most(result, limit)
+                is_shared = self._is_read_twice(value, result) and not self._is_bound_by_memory(result)
+                if result.cost >= tensors.REDUCTION and value.rank and value not in self.uses.readers:
+                    result = self.dense(result) if value in self.uses.last else result  # Its operands can go now.
+                elif result.depth > tensors.DEEPEST:
+                    result = self.stored(result)
+                else:
+                    result = self.at_most(result, tensors.CHEAP if is_shared else tensors.LONGEST)
             self.uses.borrowers.append(value)
         self.values[value], self.checks_of[value] = result, self.after
 
@@ -142,12 +143,14 @@ class Lowering(Builder):
         large = [part for part in stored if 8 * affine.guess(affine.product(layout.without_repeats(part))) > count]
         return len(large) <= 2 and all(part.is_dense and part.shape == x.shape for part in large)
 
-    def _is_read_twice(self, value: Value) -> bool:
-        """Readers that each select another place of one axis share no element."""
-        readers = self.uses.readers.get(value, [])
-        places = {(r.attrs["axis"], r.operands[1].constant) for r in readers if r.op is ops.select}
-        apart = len(places) == self.uses.count(value) and len({axis for axis, _ in places}) == 1
-        return self.uses.count(value) > 1 and not (apart and all(at is not None for _, at in places))
+    def _is_read_twice(self, value: Value, x: Lazy) -> bool:
+        """Readers that each take another part of one axis share no element, though they may share a reduction."""
+        if self.uses.count(value) < 2:
+            return False
+        parts = [_part_taken(reader, x.cost < tensors.REDUCTION) for reader in self.uses.readers[value]]
+        known = sorted(filter(None, parts))
+        are_apart = all(a[0] == b[0] and a[2] <= b[1] for a, b in itertools.pairwise(known))
+        return len(known) < self.uses.count(value) or not are_apart
 
     def _prepare_for_regions(self, node: Node, inputs: list[Value]) -> None:
         for value in inputs if node.regions else ():
@@ -302,6 +305,16 @@ class Lowering(Builder):
                 following.add(later.result)
             elif later.op not in (ops.store, ops.list_delete) and (later.fallible or later.regions or later.has_effect):
                 return
+
+
+def _part_taken(node: Node, of_slices: bool) -> tuple[int, int, int] | None:
+    """The axis, start and end of a selection or a slice, if they are known."""
+    bounds = [operand.constant for operand in node.operands[1:]]
+    if node.op is ops.select and None not in bounds:
+        return node.attrs["axis"], bounds[0], bounds[0] + 1
+    if node.op is ops.slice_ and of_slices and len(bounds) == 3 and None not in bounds and bounds[2] == 1:
+        return node.attrs["axes"][0], bounds[0], bounds[0] + bounds[1]
+    return None
 
 
 def _hint(dim: sizes.Dim | None = None, is_of_image: bool = False) -> int | None:
