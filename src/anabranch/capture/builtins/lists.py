@@ -1,4 +1,4 @@
-"""Lists and tuples. A list's contents are `Items` while its length is known, and `Rows` once it is not.
+"""Lists. A list's contents are `Items` while its length is known, and `Rows` once it is not.
 
 `Rows` hold values, not references. A list that is put in them becomes a `Member`, a window on its row, for as long as
 no row moves. Any other mutable object is copied, and may not change afterwards. Where neither will do, the
@@ -12,8 +12,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from anabranch import torchlib
 from anabranch.capture import intrinsics
@@ -39,9 +37,7 @@ from anabranch.capture.interpreter.values import (
     Rows,
     Stamp,
     choose,
-    class_of,
     options_of,
-    put_together,
 )
 from anabranch.capture.plan import site_of
 from anabranch.ir import Value, ops, structure, types
@@ -87,7 +83,7 @@ def contents(m: Machine, owner: Any, windows: tuple[int, ...] = ()) -> Items | R
     if type(found) is not Member:
         return found
     parent, position = _parent(m, owner, found)
-    row = m.concrete(_entry(m, _as_rows(m, parent), position))
+    row = m.concrete(_entry(m, _rows_of(m, parent), position))
     windows = (*windows, id(owner))
     # Other rows may hold other things, and on other paths this very list. No run gets here for this one.
     if type(row) is not list or id(row) in windows:
@@ -105,7 +101,7 @@ def resolved(m: Machine, owner: Any, conditions: Sequence[Any] = ()) -> Any:
     return m.fork(exists, lambda: m.operation(lambda: contents(m, owner)), lambda: DEAD)
 
 
-def _holds_lists(rows: Any) -> bool:
+def holds_lists(rows: Any) -> bool:
     return type(rows) is Rows and any(type(getattr(s, "model", None)) is list for s in abstract.alternatives(rows.item))
 
 
@@ -122,10 +118,10 @@ def store(m: Machine, owner: Any, new: Items | Rows, moves: bool = True) -> None
         m.heap.forbid((id(parent), SHARES), owner, cause, "copy the inner lists")
         copy = m.heap.twin(owner)
         m.heap.fields[id(copy)] = {**_serial_of(m, owner), ITEMS: new}
-        return store(m, parent, _put(m, _as_rows(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
+        return store(m, parent, _put(m, _rows_of(m, parent), copy, lambda c, v: ops.list_set(c, position, v)), False)
     if mutation.is_watched(m, owner):
         mutation.advance(m, owner, ops.apply("ne", _count(m, old), _count(m, new)))
-    if moves and _holds_lists(old):
+    if moves and holds_lists(old):
         m.heap.put((id(owner), STAMP), Stamp())
     m.heap.write(owner, ITEMS, new)
 
@@ -158,7 +154,7 @@ def _note_doubling(m: Machine, copier: _Copier) -> None:
     copies.note_doubling(m, {type(x) for x in copier.opened if seen[id(x)] > 1 or copies.is_copy(m, x)})
 
 
-def _rows(m: Machine, found: Items | Rows, *others: abstract.AbstractValue) -> Rows:
+def as_rows(m: Machine, found: Items | Rows, *others: abstract.AbstractValue) -> Rows:
     """The contents as rows whose items can also have the other shapes."""
     copier = _Copier(m)
     described: Any = copier(found)
@@ -168,8 +164,8 @@ def _rows(m: Machine, found: Items | Rows, *others: abstract.AbstractValue) -> R
     return Rows(item, tuple(packing.flatten(abstract.Many(item), described)))
 
 
-def _as_rows(m: Machine, owner: Any) -> Rows:
-    return _rows(m, contents(m, owner))
+def _rows_of(m: Machine, owner: Any) -> Rows:
+    return as_rows(m, contents(m, owner))
 
 
 def _put(m: Machine, found: Any, value: Any, change: Callable[[Value, Value], Value]) -> Rows:
@@ -188,7 +184,7 @@ def _new_row(m: Machine, found: Any, value: Any, window: Any = None) -> tuple[Ro
     """The contents as rows that can take the value too, and its leaves."""
     copier = _Copier(m)
     described = copier(value)
-    rows = _rows(m, found, described)
+    rows = as_rows(m, found, described)
     _note_doubling(m, copier)
     _freeze(m, [owner for owner in copier.opened if owner is not window])
     return rows, packing.item_row(rows.item, described)
@@ -219,7 +215,7 @@ def _adopt(m: Machine, owner: Any, value: Any, position: Any) -> None:
 def _share(m: Machine, *owners: Any) -> None:
     if type(found := contents(m, owners[0])) is Rows:
         copies.note_doubling(m, copies.classes_in(found.item))
-    if any(_holds_lists(contents(m, owner)) for owner in owners):
+    if any(holds_lists(contents(m, owner)) for owner in owners):
         for owner in owners:
             m.heap.put((id(owner), SHARES), True)
 
@@ -297,7 +293,7 @@ def pick(m: Machine, items: Sequence[Any], position: Any, what: str = "tuple") -
     return m.simplified(choose((ops.apply("eq", at, place), value) for place, value in enumerate(items)))
 
 
-def _bounds(m: Machine, key: slice) -> slice:
+def slice_bounds(m: Machine, key: slice) -> slice:
     parts = (m.concrete(part) for part in (key.start, key.stop, key.step))
     return slice(*(None if part is None else numbers.index(m, part) for part in parts))
 
@@ -306,7 +302,7 @@ def _is_known(key: slice) -> bool:
     return not any(isinstance(part, Value) for part in (key.start, key.stop, key.step))
 
 
-def _pinned(m: Machine, key: slice) -> slice:
+def pinned_slice(m: Machine, key: slice) -> slice:
     return slice(*(m.pin(part) if isinstance(part, Value) else part for part in (key.start, key.stop, key.step)))
 
 
@@ -327,13 +323,13 @@ def _span(m: Machine, key: slice, count: Any) -> iteration.Steps:
 
 
 def _sliced(m: Machine, owner: Any, key: slice) -> Any:
-    found, key = contents(m, owner), _bounds(m, key)
+    found, key = contents(m, owner), slice_bounds(m, key)
     if isinstance(found, Items) and not found.parts and not isinstance(key.step, Value) and key.step != 0:
         return new(m, ())
     if isinstance(found, Items) and (_is_known(key) or not _are_records(m, found.parts)) and key.step != 0:
-        return new(m, found.parts[_pinned(m, key)])
+        return new(m, found.parts[pinned_slice(m, key)])
     start, step, count = _span(m, key, length(m, owner)).parts
-    rows = _rows(m, found)
+    rows = as_rows(m, found)
     columns = tuple(ops.list_slice(column, ops.apply("maximum", start, 0), count, step) for column in rows.columns)
     made = m.heap.new(OpenTuple if type(owner) is OpenTuple else list, {ITEMS: Rows(rows.item, columns)})
     _share(m, made, owner)
@@ -373,7 +369,7 @@ def _is_fixed(m: Machine, found: Any, position: Any) -> bool:
 
 def _splice(m: Machine, owner: Any, key: slice, values: Any) -> Any:
     """Replace a slice, or with MISSING delete it. The general case is in the prelude."""
-    found, key = contents(m, owner), _bounds(m, key)
+    found, key = contents(m, owner), slice_bounds(m, key)
     if not isinstance(found, Items) or not _is_known(key):
         return DECLINED
     parts = list(found.parts)
@@ -442,7 +438,7 @@ def _pop(m: Machine, owner: Any, key: Any = -1) -> Any:
         )
         store(m, owner, Items(*found.parts[:at], *found.parts[at + 1 :]))
         return found.parts[at]
-    rows = _rows(m, found)
+    rows = as_rows(m, found)
     is_shared = m.heap.get((id(owner), SHARES)) is not MISSING or copies.may_be_held_elsewhere(m, rows.item)
     value = _entry(m, rows, position, copied=is_shared)
     store(m, owner, Rows(rows.item, tuple(ops.list_delete(column, position) for column in rows.columns)))
@@ -479,7 +475,7 @@ def _extend(m: Machine, owner: Any, values: Any) -> Any:
     if isinstance(found, Items) and not found.parts:
         store(m, owner, more)
     else:
-        first = _rows(m, found, more.item)
+        first = as_rows(m, found, more.item)
         added = packing.flatten(abstract.Many(first.item), abstract.Many(more.item, more.columns))
         columns = map(ops.list_concat, first.columns, added)
         store(m, owner, Rows(first.item, tuple(columns)), moves=False)
@@ -489,7 +485,7 @@ def _extend(m: Machine, owner: Any, values: Any) -> Any:
 @builtin(intrinsics.sift)
 def _sift(m: Machine, kept: Any, *others: Any) -> None:
     owners = [m.concrete(owner) for owner in (kept, *others)]
-    lists = [_as_rows(m, owner) for owner in owners]
+    lists = [_rows_of(m, owner) for owner in owners]
     columns = [column for rows in lists for column in rows.columns]
 
     def step(position: Value, *made: Value) -> list[Value]:
@@ -513,92 +509,14 @@ builtin(*methods("__len__", *BOTH, set))(length)
 
 
 @builtin(list)
-def _list(m: Machine, values: Any = ()) -> Any:
+def from_values(m: Machine, values: Any = ()) -> Any:
     made = new(m, (), m.calling)
     calls.call(m, list.extend, (made, values))
     return made
 
 
-@builtin(
-    list.__mul__,
-    list.__rmul__,
-    tuple.__mul__,
-    tuple.__rmul__,
-    *methods("__mul__", torch.Size),
-    *methods("__rmul__", torch.Size),
-)
+@builtin(list.__mul__, list.__rmul__)
 def _repeat(m: Machine, owner: Any, count: Any) -> Any:
     count = numbers.index(m, m.concrete(count))
-    if type(owner) is OpenTuple:
-        return _tuple(m, calls.call(m, list.__mul__, (_list(m, owner), count)))
-    if isinstance(owner, tuple):
-        return _like(owner, tuple(owner) * (m.pin(count) if isinstance(count, Value) else count))
     found = contents(m, owner)
     return new(m, found.parts * count) if isinstance(found, Items) and isinstance(count, int) else DECLINED
-
-
-def _like(model: tuple[Any, ...], items: Iterable[Any]) -> Any:
-    return torchlib.Size(items) if class_of(model) is torch.Size else tuple(items)
-
-
-@builtin(*methods("__getitem__", tuple, torch.Size))
-def _tuple_get(m: Machine, owner: Any, key: Any) -> Any:
-    key = m.concrete(key)
-    if type(owner) is OpenTuple:
-        return get(m, owner, key)
-    if type(key) is slice:
-        return _like(owner, tuple(owner)[_pinned(m, _bounds(m, key))])
-    return pick(m, owner, numbers.index(m, key))
-
-
-def _joined(m: Machine, first: Any, second: Any) -> Any:
-    made = _list(m, first)
-    calls.call(m, list.extend, (made, second))
-    return _tuple(m, made)
-
-
-@builtin(*methods("__add__", tuple, torch.Size))
-def _tuple_add(m: Machine, owner: Any, other: Any) -> Any:
-    other = m.concrete(other)
-    if not issubclass(class_of(other), tuple):
-        return NotImplemented
-    if OpenTuple in (type(owner), type(other)):
-        return _joined(m, owner, other)
-    if type(owner) is tuple and are_alike([*owner, *other]):
-        if m.loops and site_of(m.location) in m.plan.open_tuples:
-            return _open(m, _rows(m, Items(*owner, *other)))
-        loops.note_tuple(m, len(owner) + len(other))
-    return _like(other if class_of(other) is torch.Size else owner, (*owner, *other))
-
-
-builtin(*methods("__radd__", torch.Size))(
-    lambda m, owner, other: _tuple_add(m, other, owner) if isinstance(other, tuple) else NotImplemented
-)
-builtin(tuple.__len__)(lambda m, owner: length(m, owner) if type(owner) is OpenTuple else len(owner))
-builtin(torch.Size.numel)(lambda m, owner: ops.product(owner))
-
-
-@builtin(tuple.__new__, torch.Size.__new__)
-def _new_tuple(m: Machine, cls: type, values: Any = ()) -> Any:
-    items = m.concrete(iteration.as_tuple(m, values))
-    return put_together(cls, [numbers.index(m, m.concrete(x)) for x in items] if cls is torch.Size else items)
-
-
-@builtin(tuple)
-def _tuple(m: Machine, values: Any = ()) -> Any:
-    values = m.concrete(values)
-    if type(values) is tuple:
-        return values
-    found = contents(m, values if type(values) is list else m.concrete(_list(m, values)))
-    if isinstance(found, Items):
-        return found.parts
-    return _open(m, found)
-
-
-def _open(m: Machine, rows: Any) -> Any:
-    if _holds_lists(rows):
-        raise Refusal("a tuple of run-time length holds lists", "keep them in a list")
-    return m.heap.new(OpenTuple, {ITEMS: rows})
-
-
-builtin(torch.Size)(lambda m, values=(): _new_tuple(m, torch.Size, values))
