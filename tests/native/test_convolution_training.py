@@ -78,11 +78,14 @@ def test_volumes():
     ],
     ids=str,
 )
-def test_a_pooled_volume_sends_its_gradient_where_eager_does_among_ties_and_nans(pool):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_pooled_volume_sends_its_gradient_where_eager_does_among_ties_and_nans(pool, dtype):
     torch.manual_seed(0)
     compiled = ab.jit(pool, backend="native")
     for shape in ((2, 4, 6, 7, 9), (3, 4, 5, 4, 20)):
-        x = torch.randint(3, shape).float().masked_fill(torch.rand(shape) < 0.05, torch.nan).requires_grad_()
+        x = torch.randint(3, shape).to(dtype).masked_fill(torch.rand(shape) < 0.05, torch.nan)
+        x[0, 0] = -torch.inf
+        x.requires_grad_()
         got, want = compiled(x), pool(x)
         g = torch.rand_like(want)
         found = [(y, torch.autograd.grad(y, x, g)) for y in (got, want)]

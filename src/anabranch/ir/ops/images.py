@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.ir import sizes
+from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
@@ -140,7 +141,10 @@ def _conv_weight_gradient(
 def max_pool_gradient(
     c: Checks, g: TensorType, x: TensorType, *, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints
 ) -> Type:
-    """The gradient of `max_pool` for `x`, given that of its result. It goes to a window's first largest element."""
+    """The gradient of `max_pool` for `x`, given that of its result.
+
+    It goes to a window's last NaN, or else to its first largest element that is no padding.
+    """
     _require_outputs(c, g, max_pool.rule(c, x, kernel=kernel, stride=stride, padding=padding, dilation=dilation))
     return x
 
@@ -156,7 +160,13 @@ def _max_pool_gradient(g: Value, x: Value, *, kernel: Ints, **geometry: Ints) ->
         return reshape(max_pool_gradient(reshape(spread, *planes.shape), merge_batch(x), **within), *x.shape)
     patches = windows(x, -math.inf, kernel, **geometry)
     places = patches.shape[:space]
-    best = arg_reduce(reshape(patches, *places, taps, *x.shape[:2]), fn="max", axis=space)[1]
+    patches = reshape(patches, *places, taps, *x.shape[:2])
+    inside = windows(full(True, 1, 1, *x.shape[2:], dtype=DType.bool, device=x.device), False, kernel, **geometry)
+    peaks = unsqueeze(arg_reduce(patches, fn="max", axis=space)[0], axis=space)
+    is_peak = ew.and_(patches.eq(peaks), reshape(inside, *places, taps, 1, 1))
+    lateness = reshape(iota(taps, device=x.device), taps, 1, 1)
+    claims = apply("where", patches.eq(patches), apply("where", is_peak, taps - lateness, 0), taps + 1 + lateness)
+    best = arg_reduce(claims, fn="max", axis=space)[1]
     best = unsqueeze(permute(best, dims=(space, space + 1, *range(space))), axis=2)
     chosen = best.eq(reshape(iota(taps, device=x.device), taps, *[1] * space))
     shares = reshape(apply("where", chosen, unsqueeze(g, axis=2), 0), *x.shape[:2], *kernel, *places)
