@@ -72,3 +72,25 @@ def test_a_gathered_tensor_is_stored_as_its_operands_lie():
         ]
 
     agree(resample, *((torch.randn(shape),) for shape in ((2, 3, 40, 50), (1, 1, 1, 1), (3, 2, 5, 9))))
+
+
+def test_a_window_changes_in_place_only_if_each_element_reads_no_other():
+    def own(x):
+        y = x.exp()
+        total = y.sum()
+        y[1:] -= x[:-1] * total
+        return y
+
+    def mixed(x):
+        y = x.exp()
+        before = y[:, 1:] * 2
+        y[:, 1:] = before + y[:, 1:]
+        y[1:] = y[1:] * 3 - y[:-1]
+        y[:, ::2] /= y[:, :1] + 9
+        y[:, 1:] *= y[:, 1:].sum(1, keepdim=True).tanh()
+        y[1:] += x[1:]
+        return y, before, y[1:] + x[1:]
+
+    calls = [(torch.rand(shape),) for shape in ((40, 37), (1, 1), (2, 3), (0, 4), (300, 200))]
+    assert agree(own, *calls).count("new m") == 1
+    agree(mixed, *calls)

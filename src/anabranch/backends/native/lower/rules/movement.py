@@ -14,6 +14,7 @@ from anabranch.ir import DType, Node, ops
 from anabranch.ir.ops.movement import INDEX_ERRORS, replaced
 from anabranch.passes import masked_updates
 
+Window = Callable[[Tensor], Tensor]
 _FEW_ENDS, _WORTH_ORDERING, _QUICK_TO_TRANSPOSE = 4, 1 << 12, 1 << 16
 OUT_OF_BOUNDS = "index {} is out of bounds for dimension {} with size {}"
 
@@ -76,7 +77,7 @@ def _window_fits(start: Size, count: Size, step: Size, length: Size) -> Expr:
     return expressions.all_of(apply("lt", 0, step), expressions.any_of(apply("eq", count, 0), inside))
 
 
-def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Callable[[Tensor], Tensor]:
+def _window(low: Lowering, node: Node, shape: Index, bounds: Sequence[Size]) -> Window:
     """Check a window of tensors of some shape, and give the function that takes it."""
     starts: list[Size] = [0] * len(shape)
     steps: list[Size] = [1] * len(shape)
@@ -163,6 +164,26 @@ def _with_border(low: Lowering, node: Node, base: Tensor, value: Tensor, bounds:
     return made
 
 
+def _reads_only_its_place(target: Tensor, value: Tensor) -> bool:
+    """Whether each new element of a window takes no other element of that memory than the one that it replaces."""
+    if not (isinstance(target, Stored) and isinstance(tensors.current(value), Lazy) and target.buffer.owned):
+        return False
+    read, at = Reader(), [axis.size for axis in tensors.kernel_axes(len(target.shape))]
+    loads = {node for node in expressions.walk([read(value, at)]) if node.detail is target.buffer}
+    return value.cost < tensors.REDUCTION and loads == {read(target, at)}
+
+
+def _changed_in_place(low: Lowering, node: Node, base: Tensor, value: Tensor, window: Window) -> Stored:
+    made, _ = _writable(low, node, base)
+    old, new = window(base), window(made)
+
+    def element(read: Reader, at: Index) -> Expr:
+        return expressions.substitute(read(value, at), {read(old, at): read(new, at)})
+
+    low.write(new, Lazy(value.dtype, value.shape, element, [value]), remember=False)
+    return made
+
+
 @rule("update")
 def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Size) -> Tensor:
     window = _window(low, node, base.shape, bounds)
@@ -172,6 +193,8 @@ def _update(low: Lowering, node: Node, base: Tensor, value: Tensor, *bounds: Siz
         return stretched
     if node.attrs["combine"] == "set" and _is_stencil(low, base, stretched, bounds):
         return _with_border(low, node, base, stretched, bounds)
+    if node.attrs["combine"] == "set" and _reads_only_its_place(window(base), stretched):
+        return _changed_in_place(low, node, base, stretched, window)
     made, (value,) = _writable(low, node, base, value)
     low.write(window(made), low.stretched(value, shape), node.attrs["combine"])
     return made
