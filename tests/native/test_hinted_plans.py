@@ -1,5 +1,6 @@
 """Plans that follow the sizes of the first call are right for all other sizes."""
 
+import pytest
 import torch
 
 import anabranch as ab
@@ -94,3 +95,13 @@ def test_a_window_changes_in_place_only_if_each_element_reads_no_other():
     calls = [(torch.rand(shape),) for shape in ((40, 37), (1, 1), (2, 3), (0, 4), (300, 200))]
     assert agree(own, *calls).count("new m") == 1
     agree(mixed, *calls)
+
+
+@pytest.mark.parametrize("first", [(1, 40, 30, 50), (1, 1, 300, 320), (3, 2, 5, 4096)])
+def test_threads_share_the_inner_loops_of_a_small_batch(first):
+    def scaled(x):
+        y = torch.tanh(x * x[:, :, :1, :1] + x[:1, :, :, :1])
+        return y, (x + x[:, :1]).softmax(-1), (y.sin() * x[:, :1, :1]).sum(), (y * x[:1]).amax(2)
+
+    sizes = first, (1, 1, 1, 1), (2, 3, 111, 257), (37, 2, 9, 100), (0, 4, 4, 4), (1, 7, 2, 9001)
+    assert "maximum(low" in agree(scaled, *((torch.randn(shape),) for shape in sizes))

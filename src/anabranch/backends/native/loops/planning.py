@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from anabranch.backends.native.loops import affine, expressions
@@ -16,6 +17,7 @@ from anabranch.ir import DType
 _GATHER, _TRANSPOSE, _REPEATS, _LIBRARY_CALL = 30, 80, 4, 40
 _COLUMNS = range(3, 65)  # Rows this long may be transposed, a vector's worth at a time, so that each lies in one lane.
 _CLOSE = (-1, 2, 3, 4)  # Floats this far apart are picked out of whole vectors.
+_PIECES = 32
 _JAMMED_NODES = 128  # In all iterations together.
 
 
@@ -198,6 +200,24 @@ class Plan:
                     if (isinstance(extent, int) and iterations % (count * pieces) == 0) or iterations > 8 * count:
                         return axis, count
         return None, 1
+
+    def shared_loops(self, jammed: Var | None) -> int:
+        """How many outer loops threads share as one. A small batch alone would leave them idle.
+
+        What is computed between those loops is repeated for each piece, so it may be no reduction or store.
+        """
+        count, pieces = 1, max(affine.expected(self.axes[0][1]), 1)
+        if self.is_scattered or self.cost() < 4 * self.target.thread_hand_off:
+            return count
+        for (outer, _), (axis, extent) in itertools.pairwise(self.axes):
+            inside = {inner for inner, _ in self.axes[count:]}
+            between = [node.free for node in self._outside if node.kind == "reduce"]
+            between += [expressions.axes_of(store.address) for store in self.stores]
+            is_short = affine.guess(extent) < (16 * self.lanes if axis is self.vector else 1)
+            if pieces >= _PIECES or outer in (self.vector, jammed) or is_short or any(map(inside.isdisjoint, between)):
+                break
+            count, pieces = count + 1, pieces * max(affine.expected(extent), 1)
+        return count
 
     @functools.cached_property
     def work(self) -> tuple[Size, int]:

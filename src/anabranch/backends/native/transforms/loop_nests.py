@@ -55,6 +55,7 @@ class _Scope:
     block: Block = field(default_factory=list)
     closing: Block = field(default_factory=list)  # What comes after the block.
     known: dict[Any, Any] = field(default_factory=dict)
+    piece: tuple[Size, Size] = (loops.LOW.size, loops.HIGH.size)  # Of the iterations of the shared loops inside it.
 
     def outermost(self, axes: frozenset[Var]) -> _Scope:
         return self.parent.outermost(axes) if self.parent and axes <= self.parent.bound else self
@@ -68,6 +69,7 @@ class _Nest:
         self._temporaries = itertools.count()
         self._searches = {node.operands[0] for node in plan.nodes if node.kind == "position"}
         self._jammed, self._jam = plan.jammed(splits, plan.lanes)
+        self._shared = plan.axes[: plan.shared_loops(self._jammed)] if splits else ()
 
     def procedure(self) -> loops.Procedure:
         plan, top = self.plan, _Scope(None, frozenset(self.plan.joined))
@@ -89,11 +91,12 @@ class _Nest:
         return loops.Procedure(list(self.parameters.values()), top.block, results, extents, split)
 
     def _split(self) -> loops.Split:
-        (axis, extent), (work, unit) = self.plan.axes[0], self.plan.work
+        axis, (work, unit) = self._shared[-1][0], self.plan.work
+        extent = affine.product(self._size(size) for _, size in self._shared)
         is_vector = axis is self.plan.vector
         iterations = self._jam if axis is self._jammed else 4 if is_vector else 1
         grain = iterations * (self.plan.lanes if is_vector else 1)
-        return loops.Split(self._size(extent), grain, apply("div", self._size(work), unit))
+        return loops.Split(extent, grain, apply("div", self._size(work), unit))
 
     def _loops(
         self,
@@ -109,8 +112,9 @@ class _Nest:
             return []
         (axis, extent), plan = axes[0], self.plan
         counter = self._counters.setdefault(axis, expressions.axis(f"j{len(self._counters)}"))
-        is_shared, size = self.splits and axis is plan.axes[0][0], self._size(extent)
+        size = self._size(extent)
         scope = _Scope(outer, outer.bound | {axis}, vector if axis is vector else outer.vector)
+        start, stop = self._share(axis, outer, scope) if axis in dict(self._shared) else (0, size)
         inner = self._loops(axes[1:], vector, scope, body, may_peel)
         peels = may_peel and len(plan.nodes) <= _PEELED_NODES and affine.guess(extent) > plan.lanes
         how = loops.LoopPlan(size, axis is vector, axis is vector and peels, unroll=unroll)
@@ -118,8 +122,21 @@ class _Nest:
             other, narrow = plan.jammed(self.splits, plan.lanes // 2)
             differs = other is axis is vector and not self.splits and affine.guess(extent) % plan.lanes
             how = how._replace(peel=False, jam=self._jam, narrow_jam=narrow if differs else self._jam)
-        start, stop = (loops.LOW.size, loops.HIGH.size) if is_shared else (0, size)
         return [loops.For(counter, start, stop, [*scope.block, *inner, *scope.closing], how)]
+
+    def _share(self, axis: Var, outer: _Scope, scope: _Scope) -> tuple[Size, Size]:
+        """The iterations of a shared loop that a piece reaches into."""
+        (low, high), later = outer.piece, self._shared[[*dict(self._shared)].index(axis) + 1 :]
+        if not later:
+            return low, high
+        span = affine.product(self._size(size) for _, size in later)
+
+        def size(fn: str, a: Size, b: Size, within: _Scope) -> Size:
+            return expressions.as_size(self._steps(apply(fn, a, b), within))
+
+        done = self._counters[axis].size * span
+        scope.piece = size("maximum", low - done, 0, scope), size("minimum", high - done, span, scope)
+        return size("div", low, span, outer), size("div", high + span - 1, span, outer)
 
     def _parameter(self, argument: Expr, role: loops.Role = loops.Role.PLAIN) -> Var:
         return self.parameters.setdefault(argument, Var(f"p{len(self.parameters)}", argument.dtype, role))
