@@ -77,8 +77,8 @@ class Varying:
                 return None
             low = _lowest(low, floor(dim))
             low = (low or 0) if isinstance(type_, TensorType) else low
-            # An int that may be negative shares no symbol with a size, whose bound it could never meet.
             hint = sizes.hint(dim) if isinstance(type_, TensorType) and dim is not None and _may_stay(group) else None
+            # An int that may be negative shares no symbol with a size, whose bound it could never meet.
             return symbols.setdefault((group, dim, low), sizes.symbol(low, hint))
 
         found = []

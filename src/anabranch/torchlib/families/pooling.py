@@ -124,10 +124,10 @@ def _max_pool(x: Value, geometry: list[Ints], ceil_mode: Any, with_indices: Any)
     return ops.max_pool(x, **dict(zip(("kernel", "stride", "padding", "dilation"), geometry, strict=True)))
 
 
-def _sums_by_convolution(x: Value, geometry: list[Ints]) -> Value:
+def _sums_by_convolution(x: Value, geometry: list[Ints], groups: int) -> Value:
     """The sums of windows over the last one or two axes, as a depthwise convolution by ones."""
-    (kernel, stride, padding, dilation), channels = (each[-2:] for each in geometry), x.type.shape[1]
-    groups, outer = channels if isinstance(channels, int) and channels >= 4 else 1, x.shape[: -len(kernel)]
+    kernel, stride, padding, dilation = (each[-2:] for each in geometry)
+    outer = x.shape[: -len(kernel)]
     count = ops.product([size for axis, size in enumerate(outer) if axis != 1 or groups == 1])
     planes, ones = b.reshape(x, [count, groups, *x.shape[len(outer) :]]), b.filled(x, 1, [groups, 1, *kernel])
     sums = ops.conv(planes, ones, stride=stride, padding=padding, dilation=dilation, groups=groups)
@@ -138,9 +138,10 @@ def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad:
     floats(x)
     require_elements(x)
     counts, channels = ops.like(x, 1), x.type.shape[1]
+    groups = channels if isinstance(channels, int) and channels >= 4 else 1
     # Where back ends have a quick and exact kernel for it.
     convolves = not ceil_mode and x.dtype is DType.float32 and x.device == "cpu"
-    convolves &= (isinstance(channels, int) and channels >= 4) or geometry[1][-1] == 1
+    convolves &= groups > 1 or geometry[1][-1] == 1
     for axis, (width, step, margin, gap) in enumerate(zip(*geometry, strict=True), 2):
         require(x.rank < 5 or x.size(axis) >= width, "the input is smaller than the kernel")
         places, valid = _sliding(x, axis, ceil_mode, width, step, margin, gap)
@@ -150,7 +151,8 @@ def _avg_pool(x: Value, geometry: list[Ints], ceil_mode: Any, count_include_pad:
             x = b.fold(_taps(x, axis, places, valid, 0), "sum", [axis + 1])
     if divisor is not None:
         require(differ(integer(divisor), 0), "divisor must be not zero")
-    return (_sums_by_convolution(x, geometry) if convolves else x) / (counts if divisor is None else integer(divisor))
+    sums = _sums_by_convolution(x, geometry, groups) if convolves else x
+    return sums / (counts if divisor is None else integer(divisor))
 
 
 def _output_sizes(x: Value, output_size: Any) -> list[Number]:

@@ -200,7 +200,8 @@ class Builder:
         axes = [axis for axis in choices if axis is not None and affine.product(x.shape[axis + 1 :]) != 1]
         if not by_rows and (order := layout.order_of_view(x)):
             (moved,) = self.copies(tensors.permuted(x, order))
-            copy = Stored(x.dtype, x.shape, moved.buffer, tuple(moved.strides[order.index(at)] for at in sorted(order)))
+            copy = tensors.permuted(moved, [order.index(axis) for axis in range(len(order))])
+            assert isinstance(copy, Stored)
         else:
             copy = self._by_rows_or_columns(x, axes[0]) if axes else self.copies(x)[0]
         x.copy, self.origins[copy.buffer] = (copy, self.scopes[-1]), origins
