@@ -100,6 +100,23 @@ def test_the_first_call_of_a_small_loop_builds_for_its_own_sizes(monkeypatch):
     assert runner.versions == 2
 
 
+@pytest.mark.parametrize("size, drafts", [(2, 2), (3, 3)])
+def test_the_version_for_the_captured_sizes_is_drafted_with_the_general_code(size, drafts, monkeypatch):
+    def third(x):
+        while x.sum() > 1:
+            x = x / 3
+        return x
+
+    made, generate = [], loader.generate
+    monkeypatch.setattr(tiers, "_SHORT_FIRST_CALL", 60.0)
+    monkeypatch.setattr(loader, "generate", lambda *arguments: made.append(1) or generate(*arguments))
+    program = ab.capture(third, torch.ones(2))
+    for _ in range(2):
+        assert program(torch.ones(size)).equal(third(torch.ones(size)))
+    (runner,) = background.warming
+    assert (runner.versions, len(made)) == (1, drafts)
+
+
 def one_row_at_a_time(x, weight):
     while x.abs().sum() > 1:
         x = x @ weight

@@ -43,6 +43,15 @@ def test_only_what_changed_is_compiled_again(runs, monkeypatch):
     assert answer() == 42 and len(runs) == 6
 
 
+def test_a_program_that_is_to_follow_is_compiled_meanwhile_and_fails_only_its_own_load(runs):
+    following, broken = Unit("int following(void) { return 7; }"), Unit("not C")
+    assert link.load([Unit("int answer(void) { return 42; }")], ahead=[following, broken]).answer() == 42
+    runs.clear()
+    assert link.load([following]).following() == 7 and [arguments[0] for arguments in runs] == ["-shared"]
+    with pytest.raises(BuildError, match="the C compiler failed"):
+        link.load([broken])
+
+
 def test_what_is_built_ahead_is_waited_for_and_not_built_again(runs, monkeypatch):
     for name, fresh in {"_may_build_ahead": True, "_has_built_ahead": False}.items():
         monkeypatch.setattr(link, name, fresh)

@@ -76,21 +76,29 @@ def _build_ahead(products: bool, place: Path) -> None:
         _failures_ahead.append(error)
 
 
-def load(units: Sequence[Unit], beside: Sequence[str] = ()) -> ctypes.CDLL:
+def load(units: Sequence[Unit], beside: Sequence[str] = (), ahead: Sequence[Unit] = ()) -> ctypes.CDLL:
     """Build the units, with every .c file of the runtime that they need, and load them.
 
-    The process-wide files `beside` are built at the same time. The same units give the same library, which is never
-    unloaded. Raises `NoCompilerError` or `BuildError`.
+    The process-wide files `beside` are built at the same time, and the cache gets the objects of the program `ahead`.
+    The same units give the same library, which is never unloaded. Raises `NoCompilerError` or `BuildError`.
     """
     cc = compiler.find()
-    needed = sources.libraries(name for unit in units for name in unit.calls)
-    own = [_runtime_unit(name) for name in needed if name not in sources.PROCESS_WIDE]
-    program = _library(cc, [*own, *units])
-    if program.key not in _loaded:
-        _install(cc, [*_absent(cc, [*needed, *beside]), program])
-    if "lapack.c" in needed:
+    libraries = _libraries(cc, units, beside)
+    if libraries[-1].key not in _loaded:
+        _install(cc, libraries, _libraries(cc, ahead) if ahead and cache.folder() else [])
+    if "lapack.c" in _needed(units):
         lapack.configure(_shared["lapack.c"])
-    return _loaded[program.key]
+    return _loaded[libraries[-1].key]
+
+
+def _needed(units: Sequence[Unit]) -> list[str]:
+    return sources.libraries(name for unit in units for name in unit.calls)
+
+
+def _libraries(cc: Compiler, units: Sequence[Unit], beside: Sequence[str] = ()) -> list[_Library]:
+    """Those that a program needs and the process lacks, and last its own."""
+    own = [_runtime_unit(name) for name in _needed(units) if name not in sources.PROCESS_WIDE]
+    return [*_absent(cc, [*_needed(units), *beside]), _library(cc, [*own, *units])]
 
 
 def load_shared(name: str) -> ctypes.CDLL:
@@ -130,7 +138,7 @@ def _absent(cc: Compiler, names: Sequence[str]) -> list[_Library]:
     return [_library(cc, [_runtime_unit(*group)], group) for group in groups]
 
 
-def _install(cc: Compiler, libraries: list[_Library]) -> None:
+def _install(cc: Compiler, libraries: list[_Library], ahead: Sequence[_Library] = ()) -> None:
     """Load private copies, which nothing can evict or damage. A place that is full or forbids code is passed over."""
     global _may_build_ahead
     _may_build_ahead = False
@@ -138,7 +146,7 @@ def _install(cc: Compiler, libraries: list[_Library]) -> None:
     for place in dict.fromkeys([cache.folder(), None]):
         try:
             with background.using_files(), cache.work_folder(place) as work:
-                _build(cc, libraries, work)
+                _build(cc, libraries, ahead, work)
                 for library in libraries:
                     _open(library, work / f"{library.key}.so")
             break
@@ -168,18 +176,23 @@ def _fetch(key: str, path: Path) -> bool:
     return contents is not None
 
 
-def _build(cc: Compiler, libraries: list[_Library], work: Path) -> None:
-    """Leave each library in the folder."""
+def _build(cc: Compiler, libraries: list[_Library], ahead: Sequence[_Library], work: Path) -> None:
+    """Leave each library in the folder. Those `ahead` are compiled by cores that would be idle, and not linked."""
     unlinked = [library for library in libraries if not _fetch(library.key, work / f"{library.key}.so")]
     if not unlinked:
         return
     # The program's own units take longest, so they start first.
-    units = {key: unit for library in reversed(unlinked) for key, unit in library.units.items()}
+    needed = {key: unit for library in reversed(unlinked) for key, unit in library.units.items()}
+    units = needed | {key: unit for library in reversed(ahead) for key, unit in library.units.items()}
+
+    def compile(key: str) -> None:
+        with contextlib.suppress(*() if key in needed else [BuildError]):  # Its own build will report that.
+            _compile(cc, key, units[key], work)
 
     def link(library: _Library) -> None:
         _make(cc, ["-shared", *(f"{key}.o" for key in library.units), *_LINK_FLAGS, "-lm"], f"{library.key}.so", work)
 
-    _on_all_cores(lambda key: _compile(cc, key, units[key], work), sorted(units, key=_under_way.__contains__))
+    _on_all_cores(compile, sorted(units, key=_under_way.__contains__))
     _on_all_cores(link, unlinked)
     cache.trim()
 

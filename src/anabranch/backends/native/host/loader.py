@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import os
 import sys
+import time
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -50,28 +51,26 @@ class _Profile(ctypes.Structure):
     ]
 
 
+class Draft:
+    """The C of a module, which is yet to be compiled. A `baseline` one is built sooner and runs a little slower."""
+
+    def __init__(self, module: Module, defined: Collection[int], timed: bool = False, baseline: bool = False) -> None:
+        began = time.perf_counter()
+        self.module, self.defined, self.generated = module, defined, generate(module, timed, defined)
+        self.units, self.seconds = self.generated.code.units(baseline), time.perf_counter() - began
+
+
 class Version:
     """`pair` is what the function `run` of python.c takes. It keeps alive all that the code points to.
 
-    The copies of constants that `earlier` versions have made so far serve this one too. A `baseline` version is
-    built sooner and runs a little slower.
+    The copies of constants that `earlier` versions have made so far serve this one too. The units `ahead` are compiled
+    at the same time, for a version that is to follow.
     """
 
-    def __init__(
-        self,
-        module: Module,
-        arrays: str,
-        defined: Collection[int] = (),
-        earlier: Sequence[Version] = (),
-        timed: bool = False,
-        baseline: bool = False,
-    ) -> None:
-        self.module, self.defined = module, defined
-        generated = generate(module, timed, defined)
-        program = generated.program
-        library = link.load(generated.code.units(baseline), beside=["python.c"])
-        self.timers, self.schedule = generated.code.control.timers, generated.schedule
-        self.tunable_share = generated.tunable_share
+    def __init__(self, draft: Draft, arrays: str, earlier: Sequence[Version], ahead: Sequence[link.Unit] = ()) -> None:
+        module, defined, generated = draft.module, draft.defined, draft.generated
+        self.module, self.defined, self.timers = module, defined, generated.code.control.timers
+        program, library = generated.program, link.load(draft.units, beside=["python.c"], ahead=ahead)
         sizes: list[int] = []
         twins: dict[Any, int] = {}  # A word of a defined input that has each open size.
         for place, param in enumerate(module.main.params):

@@ -40,7 +40,7 @@ INPUT = Routine("input", library="inputs")  # `HOST`, for the memory of a writte
 # Python's arithmetic.
 INT_POW, INT_SHL, FLOAT_POW, MATH_FAILED = map(Routine, ("int_pow", "int_shl", "float_pow", "math_failed"))
 # Library kernels.
-NONZERO, PANELS = Routine("nonzero", library="arrays"), Routine("panels", Failure.NULL, "arrays")
+NONZERO, PANELS = Routine("nonzero", library="nonzero"), Routine("panels", Failure.NULL, "panels")
 ARGSORT = Routine("argsort", Failure.MEMORY, "sort", False)
 CONV = Routine("conv", Failure.MEMORY, "conv", False, DType.float32)
 MAX_POOL = Routine("max_pool", Failure.MEMORY, "pool", False, DType.float32)

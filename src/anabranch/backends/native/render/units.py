@@ -16,7 +16,7 @@ _ONE_BASELINE_UNIT, _OPTIMISED_BASELINE_CONTROL = 150, 300
 # For each part of the runtime: the headers that declare it, and the file to link, if any.
 _PARTS: dict[str, tuple[list[str], str | None]] = {
     "core": (["elements.h"], "lists.c"),
-    "arrays": ([], "arrays.c"),
+    **{name: ([], f"{name}.c") for name in ("nonzero", "panels")},
     "tasks": (["thread_pool.h"], "thread_pool.c"),
     "inputs": (["inputs.h"], None),
     "vectors": (["wide.h"], None),
