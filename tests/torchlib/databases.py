@@ -27,6 +27,7 @@ ANY_TIE = ("topk", "kthvalue", "mode")  # PyTorch does not say which of equal el
 # Eager's float32 gradient is further from the float64 one than the default allows.
 TOLERANCES = {"logcumsumexp": 1e-2}
 SPECIAL = (math.nan, math.inf, -math.inf, 0.0)
+OTHER_DTYPES = (torch.float64, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.bool)
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
 
@@ -120,6 +121,18 @@ def with_special(call: Call, value: float, choices: random.Random) -> Call:
     return function, *replace((args, kwargs), torch.Tensor, change)
 
 
+def with_dtype(call: Call, dtype: torch.dtype, choices: random.Random) -> Call:
+    """The call with one of its tensors converted. A tensor of indices gets only an integer type."""
+    function, args, kwargs = call
+    dense = [x for x in tensors_in((args, kwargs)) if x.layout is torch.strided]
+    chosen = choices.choice([x for x in dense if x.is_floating_point() or not dtype.is_floating_point] or [None])
+
+    def change(x: torch.Tensor) -> torch.Tensor:
+        return x.detach().to(dtype).requires_grad_(x.requires_grad and dtype.is_floating_point) if x is chosen else x
+
+    return function, *replace((args, kwargs), torch.Tensor, change)
+
+
 def check_entry(
     entry: Any,
     options: Options,
@@ -128,6 +141,7 @@ def check_entry(
     errors: bool = False,
     resize: bool = False,
     special: bool = False,
+    mixed: bool = False,
 ) -> list[Outcome]:
     """The outcome of each sample, or of a seeded choice of `limit` of them."""
     is_module = hasattr(entry, "module_cls")
@@ -144,6 +158,9 @@ def check_entry(
     choices = random.Random(name_of(entry))
     calls = [resized(call, choices) for call in calls for _ in range(3)] if resize else calls
     calls = [with_special(call, value, choices) for call in calls for value in SPECIAL] if special else calls
+    if mixed:
+        calls = [call for call in calls if len(tensors_in(call[1:])) > 1 or is_module]
+        calls = [with_dtype(call, other, choices) for call in calls for other in OTHER_DTYPES]
     options = dataclasses.replace(options, values=not entry.name.startswith(UNSPECIFIED))
     if options.grad and dtype is torch.float32 and entry.name in TOLERANCES:
         options = dataclasses.replace(options, tolerance=TOLERANCES[entry.name])
@@ -199,6 +216,7 @@ def main() -> int:
     parser.add_argument("--autocast", action="store_true", help="call under torch.autocast")
     parser.add_argument("--resize", action="store_true", help="change a size of each sample at random")
     parser.add_argument("--special", action="store_true", help="put a NaN, an infinity or a zero into each sample")
+    parser.add_argument("--mixed", action="store_true", help="give one tensor of each sample another dtype")
     parser.add_argument("--samples", type=int, help="at most this many for each entry")
     parser.add_argument("--show", default="error_type", choices=[status.name for status in Status])
     parser.add_argument("--table", type=Path, help="the Markdown file whose table to update with the entries that ran")
@@ -218,7 +236,8 @@ def main() -> int:
                 re.fullmatch(each, name) for each in given.names or [".*"]
             ):
                 continue
-            outcomes = check_entry(entry, options, dtype, given.samples, given.errors, given.resize, given.special)
+            changes = given.errors, given.resize, given.special, given.mixed
+            outcomes = check_entry(entry, options, dtype, given.samples, *changes)
             if outcomes:
                 results[group][name] = worst = max(outcome.status for outcome in outcomes)
                 shown = [outcome for outcome in outcomes if outcome.status is worst >= Status[given.show]]

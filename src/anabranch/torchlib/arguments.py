@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.ir import BOOL, CertainFailure, DType, Value, current, ops, structure
-from anabranch.torchlib.context import only
+from anabranch.torchlib.context import MixedTypes, only
 
 # An int, float or bool that may be known only at run time: a Python number or a scalar value.
 Number = Any
@@ -185,5 +185,5 @@ def alike(*tensors: Any) -> DType:
     first = tensors[0]
     for x in tensors:
         if x is not None and x.dtype is not first.dtype:
-            raise CertainFailure(RuntimeError, f"expected tensors of one dtype, but got {first.dtype} and {x.dtype}")
+            raise MixedTypes(RuntimeError, f"expected tensors of one dtype, but got {first.dtype} and {x.dtype}")
     return first.dtype

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from anabranch.ir import CertainFailure
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -23,6 +25,10 @@ class Unsupported(Exception):
 
 class Decline(Exception):
     """The definition does not cover this variant of its operator, so the call becomes an opaque node."""
+
+
+class MixedTypes(CertainFailure):
+    """Most kernels reject operands of several dtypes. If this one does not, the call becomes an opaque node."""
 
 
 MODE: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039  (it is frozen)

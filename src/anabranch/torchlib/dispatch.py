@@ -14,7 +14,7 @@ from anabranch.ir import CertainFailure, DType, Value, current, ops, structure
 from anabranch.ir.derivatives import keeps_flag
 from anabranch.torchlib import autocast, fallback, signatures, storage, strides
 from anabranch.torchlib.arguments import is_tensor, map_leaves, require, same_shape, values_in
-from anabranch.torchlib.context import MODE, Decline, Mode, Unsupported, only
+from anabranch.torchlib.context import MODE, Decline, MixedTypes, Mode, Unsupported, only
 from anabranch.torchlib.promotion import HALVES, cast, category
 from anabranch.torchlib.registry import ON_COMPLEX, Definition, definition_of, name_of
 
@@ -112,6 +112,11 @@ def _emit(function: Any, definition: Definition | None, args: tuple[Any, ...], k
     try:
         only(definition.view or definition.metadata or signatures.takes_its_numbers(function, args, kwargs))
         return _defined(definition, args, dict(named))
+    except MixedTypes:
+        if not fallback.is_accepted(function, args, kwargs):
+            raise
+        builder.truncate(start)
+        return fallback.opaque(function, args, kwargs)
     except (CertainFailure, Unsupported, Error, RecursionError):
         raise
     except Exception as error:

@@ -10,9 +10,9 @@ import torch
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.interpreter.signals import Refusal, Rewind
 from anabranch.capture.interpreter.values import CONTENTS, Cell
-from anabranch.capture.pytorch import ambient, identity
+from anabranch.capture.pytorch import ambient, identity, unrecorded
 from anabranch.capture.training.records import Variable
-from anabranch.ir import Node, Region, Value, as_value, ops
+from anabranch.ir import Node, Region, Value, as_value, ops, structure
 from anabranch.ir.derivatives import is_differentiable, keeps_flag
 from anabranch.ir.interface.signature import RequiresGrad
 from anabranch.torchlib import storage
@@ -200,6 +200,14 @@ def _require_no_hidden_input(m: Machine) -> None:
                 )
 
 
+def _require_no_history(m: Machine, x: Value) -> None:
+    """Only a leaf can be frozen. One that a branch, loop or list hands on is taken to be one."""
+    is_computed = x.node is not None and not identity.passes_on(x.node) and not unrecorded.is_view(m, x)
+    if is_computed and x not in m.variables and x not in m.training.variables:
+        message = "you can only change requires_grad flags of leaf variables"
+        m.emit(lambda: structure.require(ops.apply("not", requires_grad(m, x)), RuntimeError, message))
+
+
 def flags_of_arguments(m: Machine, results: list[Value]) -> tuple[RequiresGrad, ...]:
     """At the end of the call. A flag that only a run can tell is added to the results."""
     _require_no_hidden_input(m)
@@ -228,6 +236,8 @@ def set_requires_grad(m: Machine, x: Value, requires_grad: Any = True) -> Value:
         _set_on_argument(m, given, flag)
         m.marks_arguments.add(m.location)
     elif is_differentiable(x.type):
+        if not flag:
+            _require_no_history(m, x)
         _peel_first_trip(m, x)
         m.marked.append((given, flag, m.location))
     variable = None if given in m.outside.by_value else m.training.variables.get(x)

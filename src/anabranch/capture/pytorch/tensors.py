@@ -178,8 +178,16 @@ def _through_torchlib(m: Machine, name: str, emit: Callable[[], Any]) -> Any:
 
 def _call(m: Machine, function: Any, args: list[Any], kwargs: dict[str, Any], mode: torchlib.Mode) -> Any:
     name, owner = getattr(function, "__name__", ""), kwargs.get("generator", args[-1] if args else None)
+
+    def emit() -> Any:
+        start = len(m.region.nodes)
+        result = torchlib.call(function, args, kwargs, mode)
+        if m.training.variables:
+            variables.require_no_leaf_written(m, m.region.nodes[start:])
+        return result
+
     if not has_state_in_graph(m, owner):
-        return _through_torchlib(m, name, lambda: torchlib.call(function, args, kwargs, mode))
+        return _through_torchlib(m, name, emit)
     given = [m.heap.read(owner, STATE), *(arg for arg in args if arg is not owner)]
     named = {key: arg for key, arg in kwargs.items() if arg is not owner}
     result, state = _through_torchlib(m, name, lambda: draw(function, given, named, mode))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,14 +15,16 @@ from anabranch.capture.pytorch import leaves, unrecorded
 from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import sources
 from anabranch.capture.training.records import Variable
-from anabranch.ir import Value, ops, structure
-from anabranch.ir.derivatives import is_differentiable
+from anabranch.ir import CertainFailure, Node, Value, ops, structure
+from anabranch.ir.derivatives import is_differentiable, is_leaf_mark
+from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import same_shape
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 PICKED = "which leaf this tensor is, is known only at run time: a branch, a loop or a list has handed it on"
+_WRITTEN_LEAF = "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
 
 
 def origins(x: Value) -> set[Value]:
@@ -118,6 +121,17 @@ def is_leaf(m: Machine, x: Value) -> Any:
     if answer is not False and (x.node is None or passes_on(x.node)):
         raise Refusal(PICKED)
     return ops.apply("not", answer)
+
+
+def require_no_leaf_written(m: Machine, nodes: Sequence[Node]) -> None:
+    """For the leaves that the program made. A call checks those from outside."""
+    for node in nodes:
+        if node.op is ops.write and node.attrs["tracked"]:
+            x = storage.root(node.operands[0], until=(ops.detach, ops.watch))
+            if is_leaf_mark(x.node) and x in m.training.variables and leaves.known_requires_grad(m, x):
+                tape = sources.tape_so_far(m)
+                if not sources.reached(m, tape, tape.behind[x].may):
+                    raise CertainFailure(RuntimeError, _WRITTEN_LEAF)
 
 
 @builtin(intrinsics.is_plain_data)

@@ -42,7 +42,7 @@ def native_group_norm(x: Value, weight: Any, bias: Any, N: Any, C: Any, HxW: Any
 def native_batch_norm(
     x: Value, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: Any, momentum: Any, eps: Any
 ) -> tuple[Value, ...]:
-    only(x.device == "cpu" and x.rank >= 2)
+    only(x.device == "cpu" and x.rank >= 2 and (running_mean is None or running_mean.dtype is x.dtype))
     require(not training or b.numel(x) > 0, "input tensor must have at least one element")
     axes = [0, *range(2, x.rank)]
     moments = _moments(ops.detach(x), axes, eps) if training else [b.filled(x, 0, [0]) for _ in range(2)]

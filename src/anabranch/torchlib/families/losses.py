@@ -14,7 +14,7 @@ from anabranch.torchlib.context import only
 from anabranch.torchlib.families.activations import log_sigmoid
 from anabranch.torchlib.families.products import pairwise_distance
 from anabranch.torchlib.families.special.functions import x_log_y
-from anabranch.torchlib.promotion import cast, promoted
+from anabranch.torchlib.promotion import HALVES, cast, promoted
 from anabranch.torchlib.registry import define
 
 NONE, MEAN, SUM = range(3)
@@ -33,9 +33,16 @@ def _pair(x: Value, target: Value) -> list[Value]:
     return both
 
 
-def _of_gap(names: str, formula: Callable[..., Value]) -> None:
+def _as(dtype: DType, *tensors: Any) -> list[Any]:
+    """Eager applies these in place to the losses, which therefore keep their dtype."""
+    return [None if each is None else cast(each, dtype) for each in tensors]
+
+
+def _of_gap(names: str, formula: Callable[..., Value], promotes: bool = True) -> None:
     def emit(x: Value, target: Value, reduction: Any = MEAN, *args: Any, **kwargs: Any) -> Value:
-        return _reduce(formula(ops.sub(*_pair(x, target)), *args, **kwargs), reduction)
+        only(promotes or x.dtype.is_float)
+        loss = _reduce(formula(ops.sub(*_pair(x, target)), *args, **kwargs), reduction)
+        return loss if promotes else cast(loss, x.dtype)
 
     define(names, widen=True)(emit)
 
@@ -59,7 +66,7 @@ def _huber(gap: Value, delta: Any = 1.0) -> Value:
 _of_gap("nn.mse_loss", lambda gap: gap * gap)
 _of_gap("nn.l1_loss", abs)
 _of_gap("nn.smooth_l1_loss", _smooth_l1)
-_of_gap("nn.huber_loss", _huber)
+_of_gap("nn.huber_loss", _huber, promotes=False)
 
 
 def _class_weights(x: Value, weight: Any) -> Any:
@@ -104,6 +111,9 @@ def cross_entropy(
     label_smoothing: Any = 0.0,
 ) -> Value:
     only(x.rank)
+    if target.rank == x.rank and x.dtype.is_float and target.dtype.is_float:  # Probabilities are multiplied in.
+        x, target, *weighed = promoted(x, target, *([] if weight is None else [weight]))
+        weight = weighed[0] if weighed else None
     axis, smoothing, weights = int(x.rank > 1), real(label_smoothing), _class_weights(x, weight)
     require(smoothing <= 1, "label_smoothing must be between 0.0 and 1.0. Got: ", smoothing)
     logs, classes = ops.softmax(x, axis=axis, log=True), b.maximum(x.size(axis), 1)
@@ -126,7 +136,8 @@ def cross_entropy(
 
 @define("nn.binary_cross_entropy", widen=True)
 def binary_cross_entropy(x: Value, target: Value, weight: Any = None, reduction: Any = MEAN) -> Value:
-    floats(x, target, weight)
+    floats(x, target)
+    (weight,) = _as(x.dtype, weight)
     require_all((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), "all elements should be between 0 and 1")
     still = ops.detach(x)
     losses = (target - 1) * b.clip(ops.log1p(-still), -100) - target * b.clip(ops.log(still), -100)
@@ -144,7 +155,10 @@ def binary_cross_entropy(x: Value, target: Value, weight: Any = None, reduction:
 def binary_cross_entropy_with_logits(
     x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: Any = MEAN
 ) -> Value:
-    floats(x, target, weight, pos_weight)
+    only(target.dtype not in HALVES and (pos_weight is None or pos_weight.dtype is not DType.bool))
+    if x.dtype.is_float and target.dtype.is_float:
+        x, weight, pos_weight = _as(target.dtype, x, weight, pos_weight)
+    floats(x, target)
     logs = log_sigmoid(x) if pos_weight is None else log_sigmoid(x) * ((pos_weight - 1) * target + 1)
     losses = (1 - target) * x - logs
     return _reduce(losses if weight is None else losses * weight, reduction)
@@ -169,8 +183,8 @@ def poisson_nll_loss(x: Value, target: Value, log_input: bool, full: bool, eps: 
 
 @define("nn.soft_margin_loss", widen=True)
 def soft_margin_loss(x: Value, target: Value, reduction: Any = MEAN) -> Value:
-    floats(x, target)
-    return _reduce(ops.log1p(ops.exp(-x * b.expand(target, x.shape))), reduction)
+    floats(x)
+    return _reduce(ops.log1p(ops.exp(-x * b.expand(cast(target, x.dtype), x.shape))), reduction)
 
 
 @define("torch.hinge_embedding_loss", widen=True)

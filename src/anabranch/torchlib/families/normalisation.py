@@ -99,7 +99,8 @@ def layer_norm(
 def rms_norm(x: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
     only(x.rank >= len(integers(normalized_shape)))
     count, dtype = _trailing(x, normalized_shape, weight), x.dtype
-    x, weight = _working(x, weight)
+    (x,) = _working(x)
+    weight = None if weight is None else cast(weight, x.dtype)
     eps = torch.finfo(to_torch_dtype(x.dtype)).eps if eps is None else real(eps)
     return cast(
         _affine(x * ops.rsqrt(b.average(x * x, range(x.rank - count, x.rank), True) + eps), weight, None), dtype

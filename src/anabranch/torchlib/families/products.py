@@ -109,7 +109,7 @@ def addmv(x: Value, mat: Value, vec: Value, *, beta: Any = 1, alpha: Any = 1) ->
 @define("addr", widen=True)
 def addr(x: Value, vec1: Value, vec2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     only(x.dtype.is_float)
-    x, product = promoted(x, outer(vec1, vec2))
+    x, product = promoted(b.with_axis(x), outer(vec1, vec2))
     return _accumulate(x, product, beta, alpha)
 
 
