@@ -393,7 +393,7 @@ def test_sizes_that_never_change_get_a_version_while_others_do():
 
 def test_baseline_code_is_replaced_once_even_if_no_size_stays(monkeypatch):
     tiers, load = [], link.load
-    monkeypatch.setattr(link, "load", lambda units, beside: tiers.append(units[0].is_baseline) or load(units, beside))
+    monkeypatch.setattr(link, "load", lambda units, **rest: tiers.append(units[0].is_baseline) or load(units, **rest))
     runner = native.compile_module(build(lambda x: [x * x], torch.rand(2)))
     for size in range(40):
         runner._build_time = 0.0

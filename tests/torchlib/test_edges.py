@@ -127,6 +127,7 @@ def test_gradients_at_nan_and_infinity(source, tmp_path):
     F.scaled_dot_product_attention(x, x, x, is_causal=x.shape[0] > 1)
     torch.tensor(x.tolist()), torch.tensor(x.long().flatten().tolist()), torch.as_tensor([x.shape[0], 1.5])
     torch.arange(x.shape[0]), torch.eye(x.shape[1]), torch.linspace(0, 1, x.shape[0]), torch.hann_window(len(x))
+    torch.arange(len(x), -1, -2.0, dtype=torch.int64), torch.arange(0.0, len(x), dtype=torch.int32)
     torch.stack(x.unbind())
     torch.cat(x.split(2)), torch.vstack(x.chunk(2))
 """)

@@ -290,6 +290,8 @@ def _relax(m: Machine, plan: Plan) -> bool:
         pass
     elif m.wants_constants and not plan.portable and pinning.mark_all(m):
         plan.unroll = False
+    elif plan.bounds:
+        plan.bounds, plan.allows_bounds = {}, False
     elif m.may_fix_results and not plan.fixes_results:
         plan.fixes_results, plan.unroll, plan.pinned, plan.pins = True, False, set(), []  # Those have not helped.
     else:

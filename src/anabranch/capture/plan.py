@@ -63,6 +63,8 @@ class Plan:
     pins: list[tuple[Location | None, str, str]] = field(default_factory=list)
     # The first of both. No pinned value has led to those, so a capture for other values would come to them too.
     first_pins: tuple[frozenset[InputKey], tuple[Any, ...]] = (frozenset(), ())
+    bounds: dict[InputKey, range] = field(default_factory=dict)  # Of those for which a pin would be too strict.
+    allows_bounds: bool = True
     varying: set[str] = field(default_factory=set)  # Outside values that keep changing, and so are inputs.
     state: dict[Slot, tuple[Any, AbstractValue]] = field(
         default_factory=dict

@@ -113,9 +113,9 @@ def _apply(kind: str, arguments: tuple[Dim, ...], low: float, high: float) -> Di
     return _of(atom)
 
 
-def symbol(low: int | None = 0, hint: int | None = None) -> Expr:
-    """A new unknown, at least `low`."""
-    atom = Atom("symbol", (), -math.inf if low is None else low, math.inf)
+def symbol(low: int | None = 0, hint: int | None = None, high: int | None = None) -> Expr:
+    """A new unknown, at least `low` and at most `high`."""
+    atom = Atom("symbol", (), -math.inf if low is None else low, math.inf if high is None else high)
     atom.hint = hint
     return _of(atom)
 
@@ -263,8 +263,10 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     whole, rest = _divide(a, b)
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int) and b):
         return whole + (rest // b if rest else 0)  # type: ignore[operator]
-    low = 0 if lower(rest) >= 0 and lower(b) >= 0 else -math.inf
-    return whole + _apply("floordiv", (rest, b), low, math.inf)
+    low, high = 0 if lower(rest) >= 0 and lower(b) >= 0 else -math.inf, math.inf
+    if isinstance(b, int) and b > 0:
+        low, high = (bound // b if math.isfinite(bound) else bound for bound in (lower(rest), upper(rest)))
+    return whole + _apply("floordiv", (rest, b), low, high)
 
 
 def mod(a: Dim, b: Dim) -> Dim:

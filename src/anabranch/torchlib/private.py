@@ -47,6 +47,7 @@ _DispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode", "an 
 NN = find("torch._C:_nn")
 FUNCTIONS = find("torch._C:_VariableFunctions", otherwise=torch)
 WEIGHT_NORM = "_weight_norm"  # What `weight_norm` parametrisations call.
+GROUPED_PRODUCT = "_grouped_mm"  # What `F.grouped_mm` calls.
 FUSED_ATTENTION = "_native_multi_head_attention"
 FUSED_ENCODER_LAYER = "_transformer_encoder_layer_fwd"
 IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"

@@ -77,8 +77,8 @@ class Paths(Builder):
         """The outcome, once an exception that nothing would catch is raised by the graph instead."""
         raise NotImplementedError
 
-    def refused(self, condition: Value, refusal: Refusal) -> None:
-        """Hears that one side of a branch cannot be captured."""
+    def refused(self, condition: Value, truth: bool, refusal: Refusal, is_open: bool = False) -> None:
+        """Hears that one side of a branch cannot be captured. An open one holds the code after the branch too."""
 
     def can_defer(self, refusal: Refusal, branch: Location | None) -> bool:
         """Whether that side may be left to refuse the runs that take it."""
@@ -177,7 +177,7 @@ class Paths(Builder):
             except Refusal as refusal:
                 self.location = location
                 if not self.can_defer(refusal, location) or any(side.outcome is DEAD for side in sides):
-                    self.refused(condition, refusal)
+                    self.refused(condition, truth, refusal)
                     raise
                 self._refuse_at_run_time(refusal, start)
                 sides.append(self._finish(DEAD, start))
@@ -292,6 +292,9 @@ class Paths(Builder):
                 or "return" not in labels(branch.other.outcome)
                 or not self.can_defer(refusal, branch.location)
             ):
+                for each in self.open_branches[depth:]:
+                    self.location = each.location
+                    self.refused(each.condition, each.truth, refusal, is_open=True)
                 raise
             self._refuse_at_run_time(refusal, branch.start)
             self.open_branches.append(branch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
-from anabranch.capture.flow import failures, pinning, pools
+from anabranch.capture.flow import bounding, failures, pinning, pools
 from anabranch.capture.flow.paths import Checkpoint, Paths
 from anabranch.capture.interpreter.heap import Heap, Slot
 from anabranch.capture.interpreter.signals import (
@@ -196,9 +196,12 @@ class Machine(Paths):
     def unhandled(self, outcome: Any) -> Any:
         return failures.unhandled(self, outcome)
 
-    def refused(self, condition: Value, refusal: Refusal) -> None:
+    def refused(self, condition: Value, truth: bool, refusal: Refusal, is_open: bool = False) -> None:
         if not self.loops or not any(loop.can_unroll for loop in self.loops):
-            pinning.pin_inputs(self, condition, f"one side of the branch cannot be captured: {refusal.cause}")
+            why = f"one side of the branch cannot be captured: {refusal.cause}"
+            bounding.keep_from(self, condition, truth, why)
+            if not is_open:  # Most of a function follows its early returns, and is refused for other reasons.
+                pinning.pin_inputs(self, condition, why)
 
     def can_defer(self, refusal: Refusal, branch: Location | None) -> bool:
         return self.plan.defers and isinstance(refusal, ForeignCall) and is_in_library(branch)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from anabranch import torchlib
+from anabranch.capture.flow import bounding
 from anabranch.capture.interpreter import authorship, constants
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
@@ -320,7 +321,7 @@ class Outside:
         if cls is np.float64 and self._is_scheduled(source):
             cls, value, source = float, float(value), source.step(source.path.apply(float))
         if cls in (int, float) and self._is_variable(value, source):
-            made = self.add_input(ScalarType(cls), source, value)
+            made = self.add_input(ScalarType(cls, self._symbol(source, None) if cls is int else None), source, value)
             key = made.type.value if cls is int else made
             self.pinnable[key], self.examples[key] = (label, None), value
             if cls is int:
@@ -423,12 +424,6 @@ class Outside:
         type_ = torchlib.type_of(value)
         is_weight = not source.argument and (isinstance(value, torch.nn.Parameter) or id(value) in self.buffers)
         fixed = [axis for axis in range(value.dim()) if is_weight or (label, axis) in self.plan.pinned]
-        shape = [size if axis in fixed else sizes.symbol() for axis, size in enumerate(type_.shape)]
-        made = self.add_input(type_.with_shape(shape), source, value)
-        for axis, size in enumerate(shape):
-            if axis not in fixed:
-                self.pinnable[size], self.examples[size] = (label, axis), value.shape[axis]
-                sizes.set_hint(size, value.shape[axis])
         if is_weight:
             self.guard_class(source, type(value))
         else:
@@ -442,9 +437,25 @@ class Outside:
             for axis in fixed:
                 wanted = tuple(size if other == axis else None for other, size in enumerate(value.shape))
                 self.guard(source, Predicate.SHAPE, wanted, f"has another size in pinned axis {axis}")
+        shape = [size if axis in fixed else self._symbol(source, axis) for axis, size in enumerate(type_.shape)]
+        made = self.add_input(type_.with_shape(shape), source, value)
+        for axis, size in enumerate(shape):
+            if axis not in fixed:
+                self.pinnable[size], self.examples[size] = (label, axis), value.shape[axis]
+                sizes.set_hint(size, value.shape[axis])
         if not source.argument or id(value) not in self._tensors:
             self._tensors[id(value)] = self.inputs[-1]
         return made
+
+    def _symbol(self, source: Source, axis: int | None) -> sizes.Expr:
+        """For an int or the size of an axis, which a guard keeps to its planned range."""
+        values = self.plan.bounds.get((source.label, axis), bounding.ANY_INT)
+        if values != bounding.ANY_INT:
+            number = source
+            if axis is not None:
+                number = source.step(source.path.attribute("shape").item(axis), f".shape[{axis}]")
+            self.guard(number, Predicate.IN, values, "has left the range in which a branch goes one way")
+        return bounding.symbol_within(values, None if axis is None else 0)
 
     def _is_one_input(self, first: Input, source: Source) -> bool:
         """For a tensor that is found again. An argument may be any tensor at the next call, unless it is trained."""

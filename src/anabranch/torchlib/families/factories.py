@@ -126,6 +126,8 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **optio
     else:
         start, end, step = (*bounds, *(start, end, step)[len(bounds) :])
     start, end, step = map(number, (start, end, step))
+    if isinstance(dtype := options.get("dtype"), torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
+        start, end, step = (int(x) if type(x) is float and x.is_integer() else x for x in (start, end, step))
     whole = float not in map(ops.kind_of, (start, end, step))
     place = placement(DType.int64 if whole else default_float(), **options)
     only(place["dtype"].is_float or (whole and place["dtype"].is_integer))

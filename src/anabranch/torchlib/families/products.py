@@ -9,9 +9,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from anabranch.errors import CaptureError
-from anabranch.ir import DType, Value, ops
+from anabranch.ir import DType, Value, ops, structure
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib import conventions, storage, strides
+from anabranch.torchlib import conventions, private, storage, strides
 from anabranch.torchlib.arguments import (
     alike,
     axes_of,
@@ -121,6 +121,27 @@ def baddbmm(x: Value, batch1: Value, batch2: Value, *, beta: Any = 1, alpha: Any
 @define("addbmm")
 def addbmm(x: Value, batch1: Value, batch2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     return _accumulate(x, b.fold(_product(batch1, batch2, 3, 3), "sum", [0]), beta, alpha)
+
+
+@define(f"torch.{private.GROUPED_PRODUCT}")
+def grouped_mm(x: Value, mat2: Value, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Value:
+    """Each run of rows times its own matrix, as in a mixture of experts. A GPU has one kernel for it."""
+    only(x.device == "cpu" and (x.rank, mat2.rank) == (2, 3) and bias is None and out_dtype is None)
+    only(is_tensor(offs) and offs.rank == 1 and offs.dtype is DType.int32 and x.dtype in (DType.float32, *HALVES))
+    alike(x, mat2)
+    require(same(x.size(1), mat2.size(1)), "contraction dimension of mat_a and mat_b must match")
+    require(same(offs.size(0), mat2.size(0)), "matrix batch sizes have to match")
+
+    def step(group: Value, start: Value, products: Value) -> list[Any]:
+        end = b.minimum(ops.item(cast(b.select(offs, 0, group), DType.int64)), x.size(0))
+        require(end >= start, "the offsets of the groups must not fall", kind=CaptureError)
+        product = ops.matmul(b.narrow(x, 0, start, end - start), b.select(mat2, 0, group))
+        return [end, ops.list_append(products, product)]
+
+    empty = ops.list_new(item=x.type.with_shape([None, mat2.type.shape[2]]))
+    end, products = structure.count_up(offs.size(0), [0, empty], step)
+    rest = b.filled(x, 0, [x.size(0) - end, mat2.size(2)])  # Eager leaves these rows unset.
+    return b.reshape(ops.list_cat(ops.list_append(products, rest), axis=0), [x.size(0), mat2.size(2)])
 
 
 @define("nn.linear")
