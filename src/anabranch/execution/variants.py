@@ -152,7 +152,8 @@ class Variants:
         gapped.update(mixed)
         if not gapped.isdisjoint(self.written):
             shared = self._overlapping(arrays, inputs, gapped & self.written)
-        if not (shared or gapped or has_ones) and all(list(order) == sorted(order) for order in orders.values()):
+        is_row_major = not (shared or gapped) and all(list(order) == sorted(order) for order in orders.values())
+        if is_row_major and not has_ones:
             return None
         read = gapped.difference(shared, self.written, mixed)
         inputs = [mapped(arrays.without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
@@ -160,6 +161,7 @@ class Variants:
         variant = []
         for place in sorted({*orders, *shared, *self.ordered, *self.sized}):
             order, ones = orders.get(place, tuple(range(self._rank(place)))), _ones(inputs[place])
+            ones = () if is_row_major and ones == (0,) and place not in orders else ones  # As without a variant.
             has_new_axis = place in orders and 0 in ones and not order[0] and not arrays.strides(inputs[place])[0]
             others = tuple(mixed.get(place, ())[1:])
             variant.append(Passed(place, order, ones, has_new_axis, numbers.get(place), others))

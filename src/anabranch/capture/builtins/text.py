@@ -35,6 +35,7 @@ from anabranch.capture.interpreter.values import (
     is_tensor,
 )
 from anabranch.capture.pytorch import printing
+from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.world import patterns
 from anabranch.ir import Value, ops
 from anabranch.ir.interface import ndarrays
@@ -114,6 +115,11 @@ def _by_items(m: Machine, value: Any) -> Any:
         return MISSING
 
 
+def _is_made(m: Machine, x: Value) -> bool:
+    """Whether an operation made this tensor, so that it is no parameter, whose text is not that of its number."""
+    return x.node is not None and not passes_on(x.node) and x not in m.training.variables
+
+
 def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> Any:
     """`f"{value!conversion:spec}"`."""
     value = m.refine(value)
@@ -123,6 +129,8 @@ def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> A
         return m.each(value, lambda option: formatted(m, option, conversion, spec))
     if class_of(value) is str and conversion in ("", "s") and not spec:
         return value
+    if is_tensor(value) and not (conversion or value.rank) and value.dtype.is_integer and _is_made(m, value):
+        value = ops.item(value)  # So that the text can be a key, as in `layers[f"expert_{choice}"]`.
     if not (isinstance(value, enum.Enum) and _has_own_text(value, conversion)):
         found = constants.compute(m, lambda x: format(p.CONVERSIONS[conversion](x), spec), (value,), {})
         if found is not MISSING:
