@@ -121,3 +121,11 @@ def _conv_weight_gradient(
 @tensor_rule(ops.max_pool)
 def _max_pool(d: Gradients, g: Value, y: Value, x: Value, **geometry: Any) -> None:
     d.give(x, lambda: ops.max_pool_gradient(g, x, **geometry))
+
+
+@tensor_rule(ops.bilinear)
+def _bilinear(d: Gradients, g: Value, y: Value, x: Value, rows: Value, columns: Value) -> None:
+    slopes = functools.cache(lambda: ops.bilinear_slopes(g, x, rows, columns))
+    d.give(x, lambda: ops.bilinear_transpose(g, rows, columns, *x.shape[2:]))
+    d.give(rows, lambda: ops.select(slopes(), 0, axis=0))
+    d.give(columns, lambda: ops.select(slopes(), 1, axis=0))

@@ -87,6 +87,7 @@ class TorchRunner:
 def compile_module(module: Module, *, compile_regions: bool = False) -> TorchRunner:
     """A runner for a pure module without marks. `compile_regions` hands straight-line code to `torch.compile`."""
     decomposed = {*ops.linalg.COMPOSITES, ops.attention_gradient}
+    decomposed |= {ops.bilinear, ops.bilinear_transpose, ops.bilinear_slopes}
     if any(node.op in decomposed for node in module.walk()):
         module = expand_composites(module, lambda node: node.op not in decomposed)
     return TorchRunner(module, compile_regions)

@@ -126,6 +126,7 @@ from anabranch.ir.ops.movement import (
     update,
 )
 from anabranch.ir.ops.reductions import arg_reduce, argsort, matmul, reduce, scan, sum_to
+from anabranch.ir.ops.sampling import bilinear, bilinear_slopes, bilinear_transpose
 from anabranch.ir.ops.scalars import scalar
 from anabranch.ir.ops.tensors import bernoulli, constant, full, iota, item, random, size, to_device, undefined
 from anabranch.ir.ops.transforms import (

@@ -168,18 +168,21 @@ def grid_sample(
     only(grid.rank == x.rank and space in (2, 3) and padding_mode in ("zeros", "border", "reflection"))
     only(mode in ("bilinear", "nearest") or (mode == "bicubic" and space == 2))
     require(same(grid.size(0), x.size(0)) & same(grid.size(-1), space), "the grid does not match the input")
-    by_axis = []
+    sources, by_axis = [], []
     for axis, size in enumerate(x.shape[2:]):
         require(size > 0, "grid_sampler(): expected input to have non-empty spatial dimensions")
         source = b.select(grid, x.rank - 1, space - 1 - axis) + 1
         source = source / 2 * (size - 1) if corners else (source * size - 1) / 2
+        sources.append(source if mode == "bicubic" else _inside(source, size, padding_mode, corners))
+    if (mode, space) == ("bilinear", 2):
+        return ops.bilinear(x, *sources)
+    for source, size in zip(sources, x.shape[2:], strict=True):
         if mode == "bicubic":
             taps = [
                 (cast(_inside(cast(places, x.dtype), size, padding_mode, corners), DType.int64), weight)
                 for places, weight in _neighbours(source, True)
             ]
         else:
-            source = _inside(source, size, padding_mode, corners)
             nearest = [(cast(ops.round_(source), DType.int64), ops.like(x, 1))]
             taps = nearest if mode == "nearest" else _neighbours(source, False)
         by_axis.append([(b.clip(at, 0, size - 1), (at >= 0) & (at < size), weight) for at, weight in taps])

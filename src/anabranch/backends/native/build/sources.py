@@ -45,6 +45,7 @@ _PER_PROGRAM = {
     "pool.c": ["thread_pool.c"],
     "pool_gradient.c": ["thread_pool.c"],
     "random.c": ["thread_pool.c"],
+    "sampling.c": ["thread_pool.c"],
     "sort.c": ["thread_pool.c"],
     "solvers.c": ["lapack.c"],
     "substitution.c": ["thread_pool.c"],

@@ -73,6 +73,10 @@ def fft(dtype: DType) -> Routine:
     return Routine("fft", Failure.MEMORY, f"fft_f{8 * dtype.itemsize}", False, dtype)
 
 
+def sampling(operation: str) -> Routine:
+    return Routine(operation, Failure.NEVER, "sampling", False, DType.float32)
+
+
 def linalg(name: str, library: str, dtype: DType) -> Routine:
     return Routine(name, Failure.MEMORY, library, False, dtype)
 

@@ -29,7 +29,7 @@ _PARTS: dict[str, tuple[list[str], str | None]] = {
     **{name: (["linalg.h"], f"{name}.c") for name in ("solvers", "substitution", "orthogonal")},
     **{name: (["matmul.h"], f"{name}.c") for name in ("matmul_f32", "matmul_f64")},
     **{name: (["kernels.h"], f"{name}.c") for name in ("attention", "attention_gradient")},
-    **{name: (["kernels.h"], f"{name}.c") for name in ("fft_f32", "fft_f64", "pool", "random", "sort")},
+    **{name: (["kernels.h"], f"{name}.c") for name in ("fft_f32", "fft_f64", "pool", "random", "sampling", "sort")},
 }
 
 

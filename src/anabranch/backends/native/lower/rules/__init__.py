@@ -13,6 +13,7 @@ from anabranch.backends.native.lower.rules import (
     movement,
     products,
     reductions,
+    sampling,
     scalars,
     windows,
 )
@@ -22,6 +23,7 @@ from anabranch.ir import DType, Node, ops
 _MOST_AXES = {
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.conv_weight_gradient), 5),
     **dict.fromkeys((ops.max_pool, ops.max_pool_gradient, ops.attention, ops.attention_gradient), 4),
+    **dict.fromkeys((ops.bilinear, ops.bilinear_transpose, ops.bilinear_slopes), 4),
 }
 
 

@@ -29,6 +29,18 @@ int ab_conv_f32(const ab_convolution *convolution);
 /* The largest element of each window of `planes` dense planes. NaN is passed on. */
 int ab_max_pool_f32(const ab_windows *windows, int64_t planes, const float *x, float *y);
 
+/* The operations of ir/ops/sampling.py, each of which fills one of the last three fields. With `by_pixels`, the
+ * channels are the last axis of the image and of the values. */
+typedef struct {
+    int64_t batch, channels, height, width, points;
+    int by_pixels;
+    const float *rows, *columns;
+    float *image, *values, *slopes;
+} ab_sampling;
+void ab_bilinear_f32(const ab_sampling *sampling);
+void ab_bilinear_transpose_f32(const ab_sampling *sampling);
+void ab_bilinear_slopes_f32(const ab_sampling *sampling);
+
 /* A tensor of rank 4. The stride of an axis that broadcasts is 0. */
 typedef struct {
     const void *data;
