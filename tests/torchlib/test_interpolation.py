@@ -46,3 +46,17 @@ def test_nearest_follows_the_layout(space, layout):
     for channels in (3, 4):
         for x in (image(2, channels, *space), image(2, channels, *space).to(memory_format=layout)):
             assert torch.equal(compiled(x), zoom(x))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    "mode, space", [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3), ("nearest", 3)]
+)
+def test_sampling_at_coordinates_that_are_not_finite(mode, space, padding):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, padding, align_corners=False)
+
+    x = torch.arange(1.0, 4**space + 1).view(1, 1, *[4] * space)
+    points = [[at, *[0.3] * (space - 1)] for at in (torch.nan, torch.inf, -torch.inf, 1e30, -1e30)]
+    grid = torch.tensor(points).view(1, *[1] * (space - 1), -1, space)
+    torch.testing.assert_close(ab.jit(sample)(x, grid), sample(x, grid), equal_nan=True)

@@ -34,7 +34,7 @@ _SMOOTH = {"linear": 3, "bilinear": 4, "trilinear": 5, "bicubic": 4}
 
 def _cubic(distance: Value, a: float) -> Value:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return where(distance <= 1, near, where(distance < 2, (((distance - 5) * distance + 8) * distance - 4) * a, 0))
+    return where(distance <= 1, near, where(distance >= 2, 0, (((distance - 5) * distance + 8) * distance - 4) * a))
 
 
 def _neighbours(source: Value, cubic: bool) -> Taps:
@@ -151,12 +151,15 @@ def interpolate(
 
 
 def _inside(source: Value, size: Number, padding_mode: str, align_corners: bool) -> Value:
-    """Coordinates, moved into the image as the padding mode says."""
+    """Coordinates, moved into the image as the padding mode says. NaN goes to a plane's start and a volume's end."""
     if padding_mode == "reflection":
         low, span = (0.0, size - 1) if align_corners else (-0.5, size)
         turn = ops.fmod(abs(source - low), ops.like(source, 2 * b.maximum(span, 1)))
         source = where(turn < span, turn, 2 * span - turn) + low
-    return source if padding_mode == "zeros" else where(source <= 0, 0, where(source >= size - 1, size - 1, source))
+    if padding_mode == "zeros":
+        return source
+    is_low = source <= 0 if source.rank > 3 else ops.not_(source > 0)
+    return where(is_low, 0, where(source < size - 1, source, size - 1))
 
 
 @define("F.grid_sample")
@@ -178,9 +181,11 @@ def grid_sample(
         return ops.bilinear(x, *sources)
     for source, size in zip(sources, x.shape[2:], strict=True):
         if mode == "bicubic":
+            below = ops.detach(ops.floor(source))
+            pixels = (_inside(below + step, size, padding_mode, corners) for step in range(-1, 3))
             taps = [
-                (cast(_inside(cast(places, x.dtype), size, padding_mode, corners), DType.int64), weight)
-                for places, weight in _neighbours(source, True)
+                (cast(at, DType.int64), weight)
+                for at, (_, weight) in zip(pixels, _neighbours(source, True), strict=True)
             ]
         else:
             nearest = [(cast(ops.round_(source), DType.int64), ops.like(x, 1))]
@@ -189,7 +194,9 @@ def grid_sample(
     image, batch, terms = b.move(x, 1, x.rank - 1), b.along(ops.iota(x.size(0), device=x.device), 0, space + 1), []
     for corner in itertools.product(*by_axis):
         places, valid, weights = zip(*corner, strict=True)
-        weight = b.unsqueeze(ops.product(where(*pair, 0) for pair in zip(valid, weights, strict=True)), space + 1)
+        if mode != "bicubic":  # Only that passes on the NaN of a point outside.
+            weights = tuple(where(*pair, 0) for pair in zip(valid, weights, strict=True))
+        weight = b.unsqueeze(ops.product(weights), space + 1)
         seen = b.unsqueeze(functools.reduce(ops.and_, valid), space + 1)
         terms.append(where(seen, b.lookup(image, batch, *places), 0) * weight)
     return b.move(sum(terms[1:], terms[0]), x.rank - 1, 1)
