@@ -153,6 +153,17 @@ def test_a_batch_of_one_needs_no_code_of_its_own(monkeypatch):
     assert compiled(photos(1, 3), weight).stride() == (24, 1, 12, 4)
 
 
+def test_nor_does_it_where_another_input_has_a_variant(monkeypatch):
+    def masked(x, w, mask):
+        return F.conv2d(x.permute(0, 3, 1, 2) * mask, w)
+
+    compiled, rest = ab.jit(masked, backend="torch"), (torch.rand(4, 3, 3, 3), torch.rand(3, 1, 1))
+    compiled(photos(2, 3), *rest)
+    monkeypatch.setattr("anabranch.execution.executable.variant_module", None)
+    got, want = compiled(x := photos(1, 3), *rest), masked(x, *rest)
+    torch.testing.assert_close(got, want, check_stride=True)
+
+
 VOLUMES = {
     "plain": lambda: torch.nn.Conv3d(2, 4, 3, padding=1),
     "pointwise": lambda: torch.nn.Conv3d(2, 4, 1),

@@ -13,7 +13,7 @@ import torch
 
 from anabranch.capture import intrinsics
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import lists, lookups, numbers, tables
+from anabranch.capture.builtins import lists, lookups, numbers, strings, tables
 from anabranch.capture.builtins.registry import DECLINED, builtin, methods
 from anabranch.capture.flow import copies, iteration, mutation, pinning
 from anabranch.capture.interpreter import attributes, calls, constants, operators, variables
@@ -96,6 +96,15 @@ def has_many_values(m: Machine, key: Any) -> bool:
     return type(key) in (Text, OpenTuple) or (type(key) is Value and key.is_scalar and not pinning.has_few_values(key))
 
 
+def _is_spelt(m: Machine, key: Text, name: str) -> Any:
+    """Whether they are equal. To compare a number is far cheaper than to spell it."""
+    if (found := strings.numbered(key)) is None:
+        return operators.compare(m, ast.Eq, key, name)
+    number, pattern = found
+    match = pattern.fullmatch(name)
+    return match is not None and -(2**63) <= int(match[1]) < 2**63 and numbers.compare("eq", number, int(match[1]))
+
+
 def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
     """A run-time number or string is compared with each key."""
     key = m.concrete(key)
@@ -104,7 +113,7 @@ def _key(m: Machine, owner: Any, key: Any, adding: bool = False) -> Any:
         tables.needs_table(m, owner)
     if type(key) is Text and not adding:
         names = [other for other in keys(m, owner) if isinstance(other, str)]
-        return next((x for x in names if m.decide(operators.compare(m, ast.Eq, key, x))), _NO_KEY)
+        return next((x for x in names if m.decide(_is_spelt(m, key, x))), _NO_KEY)
     if held.is_scalar(key) or (type(key) is Value and key.is_scalar):
         number = held.number(m, key)
         for other in keys(m, owner):

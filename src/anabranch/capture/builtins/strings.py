@@ -69,6 +69,16 @@ def can_spell(value: Any) -> bool:
     return not is_mixed and is_spellable(value.label, [as_value(part).type for part in value.parts])
 
 
+def numbered(value: Text) -> tuple[Value, re.Pattern[str]] | None:
+    """For a string such as `f"layer_{i}"`: its int, and what finds that in an equal string."""
+    parts = value.label.parts if isinstance(value.label, p.Text) else (value.label,)
+    is_int = len(value.parts) == 1 and type(number := value.parts[0]) is Value and types.erase(number.type) == INT
+    fixed = [part.value if isinstance(part, p.Const) and type(part.value) is str else None for part in parts]
+    if not is_int or fixed.count(None) != 1 or parts[fixed.index(None)] != p.Formatted(p.Leaf(0)):
+        return None
+    return number, re.compile("".join("(0|-?[1-9][0-9]{0,18})" if x is None else re.escape(x) for x in fixed))
+
+
 @builtin(intrinsics.code_points)
 def code_points(m: Machine, value: Any) -> Any:
     value = m.concrete(value)
