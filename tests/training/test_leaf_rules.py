@@ -60,6 +60,11 @@ def frozen_view(x):
     return y[1:].requires_grad_(False) + x[1:]
 
 
+def frozen_under_another_name(x):
+    leaf = torch.zeros_like(x, requires_grad=True).contiguous()
+    return leaf.requires_grad_(False) + x
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize(
     "function",
@@ -72,6 +77,7 @@ def frozen_view(x):
         written_and_caught,
         frozen,
         frozen_view,
+        frozen_under_another_name,
     ],
 )
 def test_the_result_or_the_error_is_eagers(function, requires_grad):

@@ -174,3 +174,28 @@ def test_apply_may_be_kept_under_a_name_of_its_own():
     x = torch.ones(2, requires_grad=True)
     ab.jit(lambda x: reverse(x))(x).sum().backward()
     assert x.grad.tolist() == [-1, -1]
+
+
+def doubled_in_a_loop(y):
+    for _ in range(len(y)):
+        y *= 2
+    return y
+
+
+@pytest.mark.parametrize("inner", [nn.ReLU(inplace=True), lambda y: y[1:].mul_(2), doubled_in_a_loop])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: func.jvp(f, (x,), (torch.ones_like(x),)),
+        lambda f, x: func.jacrev(f)(x),
+        lambda f, x: func.grad(lambda y: f(y).sum())(x),
+    ],
+)
+def test_a_function_may_write_a_copy_of_its_variable_but_not_the_variable(transform, inner):
+    def on_a_copy(x):
+        return transform(lambda y: inner(y.clone()), x)
+
+    x = torch.tensor([-1.0, 2.0, 3.0])
+    torch.testing.assert_close(ab.jit(on_a_copy, backend="torch")(x), on_a_copy(x))
+    with pytest.raises(ab.CaptureError, match="writes to the argument by which it is differentiated"):
+        ab.jit(lambda x: transform(inner, x.clone()))(x)

@@ -25,6 +25,10 @@ def watch(x: torch.Tensor) -> torch.Tensor:
     raise RuntimeError("`watch` has a meaning only under capture")
 
 
+def require_unwritten(variables: tuple[torch.Tensor, ...]) -> None:
+    """Refuse the program if it has written to one of these results of `watch`, with gradients on."""
+
+
 def in_forward_mode(variables: tuple[torch.Tensor, ...], function: Callable[..., Any], *args: Any) -> Any:
     """A call that eager differentiates in forward mode, by these variables."""
     raise RuntimeError("`in_forward_mode` has a meaning only under capture")

@@ -53,6 +53,7 @@ def _forward(func: Function, args: Any, places: list[int], has_aux: bool) -> tup
             arguments[place] = map_tree(variable, args[place])
         inputs = map_tree(lambda x: x, tuple([arguments[place] for place in places]))
         result = func(*arguments)
+        intrinsics.require_unwritten(tuple(_leaves(inputs)))
     if has_aux and not (isinstance(result, tuple) and len(result) == 2):
         raise RuntimeError("with has_aux=True, the function must return a pair (output, aux)")
     outputs, aux = result if has_aux else (result, None)

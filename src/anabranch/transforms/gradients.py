@@ -119,6 +119,7 @@ def differentiate(fn: Any, argnums: ArgumentNumbers, has_aux: bool, args: Any, k
         inputs = map_tree(lambda x: x, tuple(arguments[place] for place in places))
         map_tree(variables.append, inputs)
         value = fn(*arguments, **kwargs)
+        intrinsics.require_unwritten(tuple(variables))
         if has_aux and not (isinstance(value, tuple) and len(value) == 2):
             raise RuntimeError("with has_aux=True, the function must return a pair (result, aux)")
         result = value[0] if has_aux else value

@@ -35,7 +35,7 @@ from anabranch.capture.interpreter.values import (
     is_tensor,
 )
 from anabranch.capture.pytorch import printing
-from anabranch.capture.pytorch.identity import passes_on
+from anabranch.capture.pytorch.identity import is_new_object
 from anabranch.capture.world import patterns
 from anabranch.ir import Value, ops
 from anabranch.ir.interface import ndarrays
@@ -117,7 +117,7 @@ def _by_items(m: Machine, value: Any) -> Any:
 
 def _is_made(m: Machine, x: Value) -> bool:
     """Whether an operation made this tensor, so that it is no parameter, whose text is not that of its number."""
-    return x.node is not None and not passes_on(x.node) and x not in m.training.variables
+    return is_new_object(x) and x not in m.training.variables and x.device != "meta"
 
 
 def formatted(m: Machine, value: Any, conversion: str = "", spec: Any = "") -> Any:

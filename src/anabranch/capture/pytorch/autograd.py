@@ -10,8 +10,8 @@ from anabranch.capture.flow import abstract, iteration, packing, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import Choice, Items, class_of, is_number, is_tensor, put_together
-from anabranch.capture.pytorch import ambient
-from anabranch.ir import DType, TensorType, Value, as_value, ops, types
+from anabranch.capture.pytorch import ambient, identity
+from anabranch.ir import DType, Module, TensorType, Value, as_value, ops, types
 from anabranch.torchlib.promotion import category
 
 if TYPE_CHECKING:
@@ -37,6 +37,21 @@ def several(m: Machine, values: Any) -> list[Any]:
 def _watch(m: Machine, x: Any) -> Value:
     ambient.track_gradients(m)
     return ops.watch(m.concrete(x))
+
+
+@builtin(intrinsics.require_unwritten)
+def _require_unwritten(m: Machine, variables: Any) -> None:
+    """After a write, a gradient would be that of the new contents."""
+    so_far = Module({**m.module.functions, "so far": m.region})
+    nodes = list(so_far.walk())
+    if not (targets := [node.operands[0] for node in nodes if node.op is ops.write and node.attrs["tracked"]]):
+        return
+    flows, given = identity.Flows(so_far, through_views=True), set(map(m.concrete, m.concrete(variables)))
+    for node in nodes:
+        if node.op is ops.detach:
+            flows.sources.pop(node.result, None)
+    if any(given & flows.origins(x) for x in targets):
+        raise Refusal("a function writes to the argument by which it is differentiated", "`clone()` that first")
 
 
 def define(m: Machine, name: str, arguments: Any, body: Any, what: str) -> recursion.Function:

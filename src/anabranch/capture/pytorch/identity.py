@@ -77,6 +77,13 @@ def passes_on(node: Node) -> bool:
     return is_list or node.op in (ops.if_, ops.loop) or "callee" in node.attrs
 
 
+def is_new_object(x: Value) -> bool:
+    """Whether it is surely no older tensor under another name, as the result of `contiguous` may be."""
+    permuted = x.made_by(ops.permute)
+    is_reformatted = (permuted.operands[0] if permuted else x).made_by(ops.contiguous)
+    return x.node is not None and not passes_on(x.node) and not is_reformatted
+
+
 class Flows:
     """Which values a value may be, or, for lists, hold."""
 

@@ -201,8 +201,8 @@ def _require_no_hidden_input(m: Machine) -> None:
 
 
 def _require_no_history(m: Machine, x: Value) -> None:
-    """Only a leaf can be frozen. One that a branch, loop or list hands on is taken to be one."""
-    is_computed = x.node is not None and not identity.passes_on(x.node) and not unrecorded.is_view(m, x)
+    """Only a leaf can be frozen. A tensor that may be one under another name is taken to be."""
+    is_computed = identity.is_new_object(x) and not unrecorded.is_view(m, x)
     if is_computed and x not in m.variables and x not in m.training.variables:
         message = "you can only change requires_grad flags of leaf variables"
         m.emit(lambda: structure.require(ops.apply("not", requires_grad(m, x)), RuntimeError, message))
