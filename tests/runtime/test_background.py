@@ -100,8 +100,8 @@ def test_the_first_call_of_a_small_loop_builds_for_its_own_sizes(monkeypatch):
     assert runner.versions == 2
 
 
-@pytest.mark.parametrize("size, drafts", [(2, 2), (3, 3)])
-def test_the_version_for_the_captured_sizes_is_drafted_with_the_general_code(size, drafts, monkeypatch):
+@pytest.mark.parametrize("size, translations", [(2, 2), (3, 3)])
+def test_the_version_for_the_captured_sizes_is_translated_with_the_general_code(size, translations, monkeypatch):
     def third(x):
         while x.sum() > 1:
             x = x / 3
@@ -114,7 +114,7 @@ def test_the_version_for_the_captured_sizes_is_drafted_with_the_general_code(siz
     for _ in range(2):
         assert program(torch.ones(size)).equal(third(torch.ones(size)))
     (runner,) = background.warming
-    assert (runner.versions, len(made)) == (1, drafts)
+    assert (runner.versions, len(made)) == (1, translations)
 
 
 def one_row_at_a_time(x, weight):

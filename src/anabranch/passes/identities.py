@@ -146,7 +146,7 @@ def merge_permutes(x: Value, *, dims: tuple[int, ...]) -> Any:
 
 @rule(ops.select)
 def select_through_a_view(x: Value, position: Value, *, axis: int) -> Any:
-    """A stack of transposed matrices is picked from first, so that a loop sums its gradient as the stack lies."""
+    """Undo an `unsqueeze`, or pick a matrix before transposing it, so that a loop sums gradients as a stack lies."""
     if (inner := x.made_by(ops.permute)) and axis == 0 and inner.attrs["dims"] == (0, 2, 1):
         return ops.permute(ops.select(inner.operands[0], position, axis=0), dims=(1, 0))
     inner = x.made_by(ops.unsqueeze)

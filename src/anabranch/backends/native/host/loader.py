@@ -51,7 +51,7 @@ class _Profile(ctypes.Structure):
     ]
 
 
-class Draft:
+class Translation:
     """The C of a module, which is yet to be compiled. A `baseline` one is built sooner and runs a little slower."""
 
     def __init__(self, module: Module, defined: Collection[int], timed: bool = False, baseline: bool = False) -> None:
@@ -67,10 +67,12 @@ class Version:
     at the same time, for a version that is to follow.
     """
 
-    def __init__(self, draft: Draft, arrays: str, earlier: Sequence[Version], ahead: Sequence[link.Unit] = ()) -> None:
-        module, defined, generated = draft.module, draft.defined, draft.generated
+    def __init__(
+        self, translation: Translation, arrays: str, earlier: Sequence[Version], ahead: Sequence[link.Unit] = ()
+    ) -> None:
+        module, defined, generated = translation.module, translation.defined, translation.generated
         self.module, self.defined, self.timers = module, defined, generated.code.control.timers
-        program, library = generated.program, link.load(draft.units, beside=["python.c"], ahead=ahead)
+        program, library = generated.program, link.load(translation.units, beside=["python.c"], ahead=ahead)
         sizes: list[int] = []
         twins: dict[Any, int] = {}  # A word of a defined input that has each open size.
         for place, param in enumerate(module.main.params):

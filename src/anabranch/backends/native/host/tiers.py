@@ -13,7 +13,7 @@ from anabranch.backends import timeline
 from anabranch.backends.host import Commit, targets_of
 from anabranch.backends.native.build import link
 from anabranch.backends.native.host import loader
-from anabranch.backends.native.host.loader import Draft, Version
+from anabranch.backends.native.host.loader import Translation, Version
 from anabranch.errors import InputError
 from anabranch.ir import Module, ops, sizes
 from anabranch.ir.types import dims
@@ -66,17 +66,17 @@ class Runner:
         is_small = len(used) < _SMALL_MODULE  # Specialising a larger one would hold up its first call.
         has_control_flow = not {ops.if_, ops.loop, ops.call}.isdisjoint(used)
         self._fixed: Sizes = {**fixed_sizes(module)} if is_small else {}
-        first = self._draft(self._fixed, baseline=bool(self._open))
+        first = self._translate(self._fixed, baseline=bool(self._open))
         self.schedule, self._tunable_share = first.generated.schedule, max(first.generated.tunable_share, _LEAST_SHARE)
         # A build in the background takes a core, which large products would miss more than they gain.
         self._builds_aside = settings.builds_in_background()
         is_tunable = self._tunable_share > 0.5 or not self._builds_aside
         self._specialises_first_call = is_small and has_control_flow and is_tunable and self._builds_aside
         self._ints = specialisation.ints_that_are_sizes(module)
-        self._likely: tuple[Sizes, Draft] | None = None  # The version that the first call is expected to ask for.
+        self._likely: tuple[Sizes, Translation] | None = None  # The version that the first call is expected to ask for.
         self._job: background.Job | None = None
         if self._specialises_first_call:
-            self._job = background.Job(self._draft_for_hints, _FAILURE)
+            self._job = background.Job(self._translate_for_hints, _FAILURE)
             background.do_now(self._job)
             self._specialises_first_call = not self._job.has_failed
         pair = self._load(first, self._likely[1].units if self._likely else ())
@@ -144,29 +144,29 @@ class Runner:
         params = self.module.main.params
         return {dims(params[at].type)[axis or 0]: size for (at, axis), size in known.items()}
 
-    def _draft(self, known: Sizes, baseline: bool = False) -> Draft:
+    def _translate(self, known: Sizes, baseline: bool = False) -> Translation:
         module = specialisation.for_sizes(self.module, self._dims(known)) if known else self.module
-        return Draft(module, {at for at, _ in known}, baseline=baseline)
+        return Translation(module, {at for at, _ in known}, baseline=baseline)
 
-    def _draft_for_hints(self) -> None:
+    def _translate_for_hints(self) -> None:
         """The first call usually has the sizes of the capture. Both of its versions then share the compiler's cores."""
         hints: Any = [[dim and sizes.hint(dim) for dim in dims(param.type)] for param in self.module.main.params]
         shapes, ints = [hints[at] for at in self._open], [hints[at][0] for at in self._ints]
         if (shapes or ints) and all(None not in row for row in (*shapes, ints)):
             known = self._sizes(shapes, ints)
-            self._likely = known, self._draft(known)
+            self._likely = known, self._translate(known)
 
-    def _load(self, draft: Draft, ahead: Sequence[link.Unit] = ()) -> Any:
+    def _load(self, translation: Translation, ahead: Sequence[link.Unit] = ()) -> Any:
         began = time.perf_counter()
-        version = Version(draft, self.arrays, self._versions, ahead)
+        version = Version(translation, self.arrays, self._versions, ahead)
         self._versions = [*self._versions, version]
         if not background.is_current():  # There it gives way to others, which may take any time.
-            self._build_time = max(self._build_time, draft.seconds + time.perf_counter() - began)
+            self._build_time = max(self._build_time, translation.seconds + time.perf_counter() - began)
         return version.pair
 
     def _add_special(self, known: Sizes) -> None:
         likely, self._likely = self._likely, None
-        pair = self._load(likely[1] if likely and likely[0] == known else self._draft(known))
+        pair = self._load(likely[1] if likely and likely[0] == known else self._translate(known))
         self._special = *self._special, pair
         self._update_fast_path()
 
@@ -177,7 +177,7 @@ class Runner:
 
     def _add_steady(self, known: Sizes) -> None:
         """Its calls still count towards versions for all their sizes."""
-        pair = self._load(self._draft(self._fixed | known))
+        pair = self._load(self._translate(self._fixed | known))
         with self._lock:
             self._general = pair, *self._general
             self._steady_heat = None if known == self._steady else self._steady_heat
@@ -189,7 +189,7 @@ class Runner:
         key, began = self._key(inputs), time.perf_counter()
         results = self._run_first(self._general, inputs, commit, first_held)
         if results is None and not any(version.module is self.module for version in self._versions):
-            pair = self._load(self._draft({}, baseline=True))  # As a rule this call fails, and that code says how.
+            pair = self._load(self._translate({}, baseline=True))  # As a rule this call fails, and that code says how.
             with self._lock:
                 self._general, self._fixed = (*self._general, pair), {}
                 self._steady_heat = [0, 0.0]
@@ -275,7 +275,7 @@ class Runner:
         for pair in (*self._special, *self._general):
             version = next(version for version in self._versions if version.pair is pair)
             if version not in self._timed:
-                timed = Draft(version.module, version.defined, timed=True)
+                timed = Translation(version.module, version.defined, timed=True)
                 self._timed[version] = Version(timed, self.arrays, self._versions)
             with self._timed[version].recording(spans) as profile:
                 results = self._run_first((self._timed[version].pair,), inputs, commit, first_held, profile)
