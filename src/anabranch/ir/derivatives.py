@@ -8,6 +8,7 @@ from anabranch.ir import ops
 from anabranch.ir.graph import Node, Region, Value
 from anabranch.ir.types import ListType, TensorType, Type
 
+WRITTEN_LEAF = "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
 # The gradients of these, and of views, do not depend on the elements of any float tensor.
 _LINEAR = {ops.add, ops.sub, ops.neg, ops.cast, ops.concat, ops.update, ops.list_stack, ops.list_cat, ops.where}
 _LINEAR |= {ops.index, ops.index_put, ops.flip, ops.sum_to, ops.to_device, ops.clone, ops.keep_history}

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from anabranch.backends.torch import tape
 from anabranch.backends.torch.histories import give_history, give_history_of_parts, repeats, root
 from anabranch.errors import Error
+from anabranch.ir.derivatives import WRITTEN_LEAF
 from anabranch.ir.interface.nested import leaves, mapped
 from anabranch.torchlib import private
 
@@ -83,9 +84,7 @@ def _is_leaf(x: Tensor) -> bool:
 
 def check_writable(x: Tensor, tracked: bool) -> None:
     if tracked and _is_leaf(x):
-        raise RuntimeError(
-            "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
-        )
+        raise RuntimeError(WRITTEN_LEAF)
 
 
 def without_repeats(x: Tensor) -> Tensor:

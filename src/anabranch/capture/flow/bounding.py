@@ -1,7 +1,7 @@
 """Keeps an input size within a range in which a branch goes one way. Unlike a pin, that lets the size change.
 
-if len(x) > len(self.table):    # With 512 rows in the table, the graph serves every `len(x)` up to 512.
-    self.table = load_longer()
+If the body of `if len(x) > len(self.table):` cannot be captured and the table has 512 rows, the graph serves every
+`len(x)` up to 512.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def keep_from(m: Machine, condition: Value, truth: bool, why: str) -> None:
     They are only guesses. If the next attempt cannot decide the condition by them, it comes here for the same ones.
     """
     found: list[tuple[InputKey, range]] = []
-    if m.plan.portable or not m.plan.allows_bounds or _for_example(m, condition, found) is not (not truth):
+    if m.plan.portable or not m.plan.allows_bounds or _for_example(m, condition, found) in (None, truth):
         return
     before = dict(m.plan.bounds)
     for (label, axis), new in found:
@@ -65,22 +65,20 @@ def _for_example(m: Machine, condition: Value, found: list[tuple[InputKey, range
     if len(symbols) != 1 or (symbol := symbols.pop()) not in m.outside.pinnable:
         return None
 
-    def holds(value: int) -> bool | None:
+    def side(value: int) -> tuple[bool | None, bool]:
+        """Whether the comparison holds, and where: `!=` does on both sides of a value, and a range lies on only one."""
         at = sizes.substitute(gap, {symbol: value})
-        return getattr(operator, function)(at, 0) if isinstance(at, int) else None
-
-    def side(value: int) -> tuple[bool | None, bool | None]:
-        """`!=` holds on both sides of a value, and a range lies on only one."""
-        is_below = sizes.less(sizes.substitute(gap, {symbol: value}), 0)
-        return holds(value), is_below if function in ("eq", "ne") else None
+        if not isinstance(at, int):
+            return None, False
+        return getattr(operator, function)(at, 0), at < 0 and function in ("eq", "ne")
 
     example = m.outside.examples[symbol]
-    lowest = int(max(sizes.lower(symbol), example - _REACH))
+    own, lowest = side(example), int(max(sizes.lower(symbol), example - _REACH))
     down, up = range(example, lowest - 1, -1), range(example, example + _REACH)
-    below, above = (bisect.bisect(way, False, key=lambda value: side(value) != side(example)) for way in (down, up))
+    below, above = (bisect.bisect(way, False, key=lambda value: side(value) != own) for way in (down, up))
     start = example - below + 1 if below < len(down) else ANY_INT.start
     found.append((m.outside.pinnable[symbol], range(start, example + above if above < len(up) else ANY_INT.stop)))
-    return holds(example)
+    return own[0]
 
 
 def symbol_within(values: range, lowest: int | None) -> sizes.Expr:

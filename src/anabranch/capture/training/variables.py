@@ -16,7 +16,7 @@ from anabranch.capture.pytorch.identity import passes_on
 from anabranch.capture.training import sources
 from anabranch.capture.training.records import Variable
 from anabranch.ir import CertainFailure, Node, Value, ops, structure
-from anabranch.ir.derivatives import is_differentiable, is_leaf_mark
+from anabranch.ir.derivatives import WRITTEN_LEAF, is_differentiable, is_leaf_mark
 from anabranch.torchlib import storage
 from anabranch.torchlib.arguments import same_shape
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
 PICKED = "which leaf this tensor is, is known only at run time: a branch, a loop or a list has handed it on"
-_WRITTEN_LEAF = "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
 
 
 def origins(x: Value) -> set[Value]:
@@ -131,7 +130,7 @@ def require_no_leaf_written(m: Machine, nodes: Sequence[Node]) -> None:
             if is_leaf_mark(x.node) and x in m.training.variables and leaves.known_requires_grad(m, x):
                 tape = sources.tape_so_far(m)
                 if not sources.reached(m, tape, tape.behind[x].may):
-                    raise CertainFailure(RuntimeError, _WRITTEN_LEAF)
+                    raise CertainFailure(RuntimeError, WRITTEN_LEAF)
 
 
 @builtin(intrinsics.is_plain_data)

@@ -60,7 +60,7 @@ def _lengths(c: Checks, given: Sequence[Any]) -> list[Any]:
     return [each.value for each in given]
 
 
-def _require_outputs(c: Checks, g: TensorType, outputs: TensorType) -> None:
+def require_outputs(c: Checks, g: TensorType, outputs: TensorType) -> None:
     expect(ew.alike(g, outputs).rank == outputs.rank, "{} cannot be the outputs {}", g, outputs)
     for have, want in zip(g.shape, outputs.shape, strict=True):
         c.require(sizes.equal(have, want), f"{g.shape} is not the shape of the outputs")
@@ -80,7 +80,7 @@ def conv_transpose(
     """The gradient of `conv` for an input of these sizes in space, given that of its result."""
     expect(g.rank == weight.rank == len(space) + 2, "no transposed convolution of {} by {}", g, weight)
     x = g.with_shape((g.shape[0], weight.shape[1] * groups, *_lengths(c, space)))
-    _require_outputs(c, g, conv.rule(c, x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
+    require_outputs(c, g, conv.rule(c, x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
     return x
 
 
@@ -112,7 +112,7 @@ def conv_weight_gradient(
     """The gradient of `conv` for a weight with a kernel of these sizes, given its input and that of its result."""
     expect(x.rank == g.rank == len(kernel) + 2 and groups > 0, "no convolution of {} gives {}", x, g)
     weight = x.with_shape((g.shape[1], sizes.floordiv(x.shape[1], groups), *_lengths(c, kernel)))
-    _require_outputs(c, g, conv.rule(c, x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
+    require_outputs(c, g, conv.rule(c, x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
     return weight
 
 
@@ -145,7 +145,7 @@ def max_pool_gradient(
 
     It goes to a window's last NaN, or else to its first largest element that is no padding.
     """
-    _require_outputs(c, g, max_pool.rule(c, x, kernel=kernel, stride=stride, padding=padding, dilation=dilation))
+    require_outputs(c, g, max_pool.rule(c, x, kernel=kernel, stride=stride, padding=padding, dilation=dilation))
     return x
 
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from anabranch.ir import sizes
 from anabranch.ir.dtypes import DType
 from anabranch.ir.graph import Value
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops import elementwise as ew
 from anabranch.ir.ops.arithmetic import apply
+from anabranch.ir.ops.images import require_outputs
 from anabranch.ir.ops.movement import concat, index, index_put, permute, reshape, unsqueeze
 from anabranch.ir.ops.reductions import reduce
 from anabranch.ir.ops.tensors import full, iota
@@ -53,16 +53,11 @@ def _pixels(x: Value, corner: _Corner) -> Value:
     return apply("where", corner.is_inside, picked, 0.0)
 
 
-def _require_shape(c: Checks, x: TensorType, shape: tuple[Any, ...]) -> None:
-    for have, want in zip(x.shape, shape, strict=True):
-        c.require(sizes.equal(have, want), "the points do not match the images")
-
-
 @primitive()
 def bilinear(c: Checks, x: TensorType, rows: TensorType, columns: TensorType) -> Type:
     expect(ew.alike(x, rows, columns).dtype.is_float and (x.rank, rows.rank) == (4, 3), "cannot sample {}", x)
     for points in rows, columns:
-        _require_shape(c, points, (x.shape[0], *rows.shape[1:]))
+        require_outputs(c, points, rows.with_shape((x.shape[0], *rows.shape[1:])))
     return x.with_shape((*x.shape[:2], *rows.shape[1:]))
 
 
@@ -76,7 +71,7 @@ def _bilinear(x: Value, rows: Value, columns: Value) -> Value:
 def bilinear_transpose(c: Checks, g: TensorType, rows: TensorType, columns: TensorType, *space: ScalarType) -> Type:
     """The gradient of `bilinear` for images of this height and width, given that of its result."""
     x = g.with_shape((*g.shape[:2], *(size.value for size in space)))
-    _require_shape(c, g, bilinear.rule(c, x, rows, columns).shape)
+    require_outputs(c, g, bilinear.rule(c, x, rows, columns))
     return x
 
 
@@ -92,7 +87,7 @@ def _bilinear_transpose(g: Value, rows: Value, columns: Value, *space: Value) ->
 @primitive()
 def bilinear_slopes(c: Checks, g: TensorType, x: TensorType, rows: TensorType, columns: TensorType) -> Type:
     """The gradients of `bilinear` for the rows and for the columns, stacked, given that of its result."""
-    _require_shape(c, g, bilinear.rule(c, x, rows, columns).shape)
+    require_outputs(c, g, bilinear.rule(c, x, rows, columns))
     return rows.with_shape((2, *rows.shape))
 
 
