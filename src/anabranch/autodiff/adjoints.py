@@ -7,7 +7,7 @@ because zero times infinity is NaN. So an adjoint has a flag, known now or at ru
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anabranch.ir import BOOL, ListType, Type, Value, ops, structure
@@ -20,6 +20,7 @@ class Adjoint:
 
     parts: tuple[Value, ...]
     live: Any = True  # True, or a bool value.
+    is_dense: bool = False  # Of a list: every item's flag is known to be true.
 
     @property
     def tensor(self) -> Value:
@@ -28,7 +29,11 @@ class Adjoint:
 
     def assumed(self) -> Adjoint:
         """This adjoint, in code that runs only where it is live."""
-        return Adjoint(self.parts)
+        return replace(self, live=True)
+
+    def item(self, position: Any) -> Adjoint:
+        found = get_item(self.parts, position)
+        return found.assumed() if self.is_dense else found
 
 
 def part_types(type_: Type) -> list[Type]:
@@ -74,13 +79,18 @@ def tensor_or_zeros(adjoint: Adjoint | None, x: Value) -> Value:
     return parts_or(adjoint, lambda: [zeros_like(x)])[0]
 
 
-def add(old: Adjoint | None, new: Adjoint | None) -> Adjoint | None:
+def add(old: Adjoint | None, new: Adjoint | None, is_seldom_dead: bool = False) -> Adjoint | None:
+    """If `old` `is_seldom_dead`, the sum stays outside the branch on its flag, where it can fuse with other work."""
     if old is None or new is None:
         return old or new
+    if is_seldom_dead and old.live is not True and new.live is True and new.parts[0].is_tensor:
+        x, shape = new.tensor, new.tensor.shape
+        (so_far,) = parts_or(old, lambda: [ops.full(-0.0, *shape, dtype=x.dtype, device=x.device)])
+        return Adjoint((so_far + x,))
     if new.live is not True:
 
         def total() -> list[Any]:
-            return flatten(add(old, new.assumed()), ())
+            return flatten(add(old, new.assumed(), is_seldom_dead), ())
 
         *parts, live = structure.branch(new.live, total, lambda: flatten(old, ()))
         return Adjoint(tuple(parts), True if old.live is True else live)

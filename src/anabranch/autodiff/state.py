@@ -51,7 +51,9 @@ class Gradients:
     def add(self, value: Value, adjoint: Adjoint | None) -> None:
         if adjoint is not None and self.wants(value):
             with self.unless_unreachable():
-                self.state[value] = adjoints.add(self.state.get(value), adjoint) or adjoint
+                old = self.state.get(value)
+                is_carried = bool(self.invariants and old and old.live is not True and old.live.node is None)
+                self.state[value] = adjoints.add(old, adjoint, is_seldom_dead=is_carried) or adjoint
 
     @contextlib.contextmanager
     def unless_unreachable(self) -> Iterator[None]:
@@ -86,7 +88,7 @@ class Gradients:
             states.append((start, self.state))
         (first_start, first), (second_start, second) = states
         sides: tuple[list[Any], list[Any]] = [], []
-        merged: list[tuple[Key, Any]] = []
+        merged: list[tuple[Key, Any, bool]] = []
         self.state = {}
         for key in first | second:
             a, b = first.get(key), second.get(key)
@@ -98,11 +100,11 @@ class Gradients:
             for results, adjoint, flag in zip(sides, (a, b), flags, strict=True):
                 results += [None] * len(part_types(key)) if adjoint is None else adjoint.parts
                 results += [flag] if live is None else []
-            merged.append((key, live))
+            merged.append((key, live, all(adjoint.is_dense for adjoint in (a, b) if adjoint)))
         values = iter(structure.close_branch(condition, regions, sides))
-        for key, live in merged:
+        for key, live, is_dense in merged:
             parts = tuple(next(values) for _ in part_types(key))
-            self.state[key] = Adjoint(parts, next(values) if live is None else live)
+            self.state[key] = Adjoint(parts, next(values) if live is None else live, is_dense)
         return regions
 
     def when(self, condition: Any, then: Callable[[], Any]) -> None:

@@ -17,7 +17,7 @@ from anabranch.autodiff.activity import Activity
 from anabranch.autodiff.adjoints import Adjoint
 from anabranch.autodiff.rules import RULES
 from anabranch.autodiff.rules.table import has_rule
-from anabranch.autodiff.state import Gradients, Key, Products, part_types
+from anabranch.autodiff.state import Gradients, Key, Products, State, part_types
 from anabranch.autodiff.variables import Variable, assign, inserting
 from anabranch.errors import CaptureError
 from anabranch.ir import BOOL, INT, Node, Region, Type, Value, as_value, current, ops, structure
@@ -25,6 +25,7 @@ from anabranch.ir.derivatives import is_differentiable
 from anabranch.ir.types import common, instantiate
 
 _STRUCTURES = (ops.if_, ops.loop, ops.call, ops.checkpoint)
+Keys = dict[Key, None]  # An ordered set.
 
 
 @dataclass(eq=False)
@@ -51,7 +52,7 @@ class Sweep(Gradients):
         self.mirrors: dict[Region, Mirror] = {}
         self.counters: dict[Region, Variable] = {}  # The number of the latest finished run of a body or function.
         self.backward_functions: dict[str, str] = {}
-        self.uncertain: dict[Node, dict[Key, None]] = {}  # The adjoints whose flags a reversed loop carries.
+        self.uncertain: dict[Node, Keys] = {}  # The adjoints whose flags a reversed loop carries.
 
     def region(self, region: Region, nodes: Sequence[Node] | None = None) -> None:
         waiting, builder = list(region.nodes if nodes is None else nodes), current()
@@ -160,16 +161,19 @@ class Sweep(Gradients):
             node.results.append(_new_int(node))
         start = self.state | {param: g for param, g in zip(body.params, given, strict=False) if g is not None}
         uncertain = self.uncertain.setdefault(node, {})
-        carried: dict[Key, None] = dict.fromkeys([*(param for param in body.params if param in start), *uncertain])
+        carried: Keys = dict.fromkeys([*(param for param in body.params if param in start), *uncertain])
+        dense = {key for key in carried if key in start and start[key].is_dense}
         self.invariants.append(set(body.free_values()))
         self.postponed.append({})
         while True:
             uncertain |= {key: None for key in carried if key not in start or start[key].live is not True}
-            backward, entry = self.reversed_body(body, start, carried, uncertain)
+            backward, entry = self.reversed_body(body, start, carried, uncertain, dense)
             changed = {key: None for key in entry | self.state if self.state.get(key) is not entry.get(key)}
             doubted = {key: None for key in changed if key not in self.state or self.state[key].live is not True}
-            if changed.keys() <= carried.keys() and doubted.keys() <= uncertain.keys():
+            sparse = {key for key in dense if key in self.state and not self.state[key].is_dense}
+            if changed.keys() <= carried.keys() and doubted.keys() <= uncertain.keys() and not sparse:
                 break
+            dense -= sparse
             carried |= changed
             uncertain |= doubted
         self.invariants.pop()
@@ -191,22 +195,22 @@ class Sweep(Gradients):
         outside = dict(zip(body.params, node.operands[1:], strict=True))
         types = [type_ for key in carried for type_ in part_types(outside.get(key, key)) + [BOOL] * (key in uncertain)]  # type: ignore[arg-type]
         made = current().append(ops.loop, [as_value(last >= 0), last, *flat(start)], {}, [INT, *types], [backward])
-        self.state = start | self.unflatten(made.results[1:], carried, uncertain)
+        self.state = start | self.unflatten(made.results[1:], carried, uncertain, dense)
         finals = [self.take(param) for param in body.params]
         for initial, adjoint in zip(node.operands[1:], finals, strict=True):
             self.add(initial, adjoint)
         self.after_loop(postponed)
 
-    def unflatten(self, values: list[Value], keys: dict[Key, None], uncertain: dict[Key, None]) -> dict[Key, Adjoint]:
-        rest = iter(values)
-        return {
-            key: Adjoint(tuple([next(rest) for _ in part_types(key)]), next(rest) if key in uncertain else True)
-            for key in keys
-        }
+    def unflatten(self, values: list[Value], keys: Keys, uncertain: Keys, dense: set[Key]) -> State:
+        rest, state = iter(values), {}
+        for key in keys:
+            parts = tuple([next(rest) for _ in part_types(key)])
+            state[key] = Adjoint(parts, next(rest) if key in uncertain else True, key in dense)
+        return state
 
     def reversed_body(
-        self, body: Region, start: dict[Key, Adjoint], carried: dict[Key, None], uncertain: dict[Key, None]
-    ) -> tuple[Region, dict[Key, Adjoint]]:
+        self, body: Region, start: State, carried: Keys, uncertain: Keys, dense: set[Key]
+    ) -> tuple[Region, State]:
         """One try at the backward body, and the adjoints at its start. Those at its end are left as the state."""
         following: dict[Key, Value] = dict(zip(body.params, body.results[1:], strict=True))
         types: list[Type] = [INT]
@@ -218,7 +222,7 @@ class Sweep(Gradients):
             types += [BOOL] * (key in uncertain)
         backward = Region([Value(instantiate(type_)) for type_ in types])
         self.mirrors[backward] = Mirror(body, frame=backward.params[0])
-        entry = start | self.unflatten(backward.params[1:], carried, uncertain)
+        entry = start | self.unflatten(backward.params[1:], carried, uncertain, dense)
         self.state = {key: adjoint for key, adjoint in entry.items() if key not in following}
         with current().inside(backward):
             for param, result in following.items():

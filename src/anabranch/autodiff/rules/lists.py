@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from anabranch.autodiff.adjoints import Adjoint, add_item, dead_items, each, get_item, part_types
+from anabranch.autodiff.adjoints import Adjoint, add_item, dead_items, each, part_types
 from anabranch.autodiff.rules.table import rule
 from anabranch.autodiff.state import Gradients
 from anabranch.autodiff.variables import inserting
@@ -16,16 +17,16 @@ def _change(d: Gradients, items: Value, change: Callable[..., Sequence[Value]]) 
     d.change(items, lambda: dead_items(items.type, ops.list_len(items)), change)
 
 
-def _give_items(d: Gradients, items: Value, count: Any, item: Callable[[Any], Adjoint]) -> None:
+def _give_items(d: Gradients, items: Value, count: Any, item: Callable[[Any], Adjoint], is_dense: bool) -> None:
     empty = [ops.list_new(item=part) for part in [*part_types(items.type.item), BOOL]]
     parts = structure.count_up(count, empty, lambda i, *parts: each(ops.list_append, parts, item=item(i)))
-    d.add(items, Adjoint(tuple(parts)))
+    d.add(items, Adjoint(tuple(parts), is_dense=is_dense))
 
 
 @rule(ops.list_new)
 def _new(d: Gradients, node: Node, adjoint: Adjoint) -> None:
     for place, value in enumerate(node.operands):
-        d.add(value, get_item(adjoint.parts, place))
+        d.add(value, adjoint.item(place))
 
 
 @rule(ops.list_get)
@@ -37,7 +38,7 @@ def _get(d: Gradients, node: Node, adjoint: Adjoint) -> None:
 @rule(ops.list_set)
 def _set(d: Gradients, node: Node, adjoint: Adjoint) -> None:
     items, position, value = node.operands
-    item = get_item(adjoint.parts, position)
+    item = adjoint.item(position)
     d.add(items, Adjoint(tuple(each(ops.list_set, adjoint.parts, position, item=None))))
     d.add(value, item)
 
@@ -50,9 +51,12 @@ def _insert(d: Gradients, node: Node, adjoint: Adjoint) -> None:
         last = ops.list_len(adjoint.parts[0]) - 1
         position = ops.apply("where", where[0] < 0, where[0] + last, where[0])
         position = ops.apply("minimum", ops.apply("maximum", position, 0), last)
-    item = get_item(adjoint.parts, position)
-    d.add(items, Adjoint(tuple(ops.list_delete(part, position) for part in adjoint.parts)))
-    d.add(value, item)
+    item = adjoint.item(position)
+    d.add(items, replace(adjoint, parts=tuple(ops.list_delete(part, position) for part in adjoint.parts)))
+    if adjoint.is_dense and value.is_tensor and item.tensor.type.shape != value.type.shape:
+        d.give(value, lambda: ops.reshape(item.tensor, *value.shape))  # The list's type has forgotten those sizes.
+    else:
+        d.add(value, item)
 
 
 @rule(ops.list_delete)
@@ -67,7 +71,7 @@ def _slice(d: Gradients, node: Node, adjoint: Adjoint) -> None:
     items, start, count, step = node.operands
 
     def add(i: Any, *parts: Value) -> list[Value]:
-        return add_item(parts, start + i * step, get_item(adjoint.parts, i))
+        return add_item(parts, start + i * step, adjoint.item(i))
 
     _change(d, items, lambda *parts: structure.count_up(count, parts, add))
 
@@ -77,16 +81,16 @@ def _concat(d: Gradients, node: Node, adjoint: Adjoint) -> None:
     first, second = node.operands
     count, parts = ops.list_len(second), adjoint.parts
     if d.wants(second):
-        _give_items(d, second, count, lambda i: get_item(parts, i - count))
+        _give_items(d, second, count, lambda i: adjoint.item(i - count), adjoint.is_dense)
     if d.wants(first):
         kept = structure.count_up(count, parts, lambda i, *parts: [ops.list_delete(part, -1) for part in parts])
-        d.add(first, Adjoint(tuple(kept)))
+        d.add(first, replace(adjoint, parts=tuple(kept)))
 
 
 @rule(ops.list_stack)
 def _stack(d: Gradients, node: Node, adjoint: Adjoint) -> None:
     g = adjoint.tensor
-    _give_items(d, node.operands[0], g.size(0), lambda i: Adjoint((ops.select(g, i, axis=0),)))
+    _give_items(d, node.operands[0], g.size(0), lambda i: Adjoint((ops.select(g, i, axis=0),)), is_dense=True)
 
 
 def _edges(items: Value, axis: int) -> Value:
@@ -113,4 +117,4 @@ def _cat(d: Gradients, node: Node, adjoint: Adjoint) -> None:
         start, end = (ops.item(ops.select(edges, at, axis=0)) for at in (i, i + 1))
         return Adjoint((ops.slice_(adjoint.tensor, start, end - start, 1, axes=(axis,)),))
 
-    _give_items(d, items, edges.size(0) - 1, item)
+    _give_items(d, items, edges.size(0) - 1, item, is_dense=True)

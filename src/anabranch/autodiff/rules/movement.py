@@ -9,8 +9,10 @@ from anabranch.autodiff.adjoints import zeros_like
 from anabranch.autodiff.rules.table import tensor_rule, unbroadcast, where
 from anabranch.autodiff.state import Gradients
 from anabranch.ir import DType, Node, Value, ops
+from anabranch.ir.ops.movement import replaced
 
 Window = dict[int, tuple[Any, Any, Any]]  # By axis: start, count and step.
+_MOST_TILES = 16
 _FOLLOWED = (ops.select, ops.slice_, ops.permute, ops.unsqueeze)
 
 
@@ -74,7 +76,34 @@ def _view(d: Gradients, g: Value, y: Value, x: Value, *bounds: Value, **attrs: A
     elif d.wants(x):
         axes = tuple(sorted(window))
         flat = [bound for axis in axes for bound in window[axis]]
-        d.change(x, lambda: [zeros_like(x)], lambda old: [ops.update(old, g, *flat, axes=axes, combine="add")])
+
+        def added(old: Value) -> list[Value]:
+            total = ops.update(old, g, *flat, axes=axes, combine="add")
+            tiles = _tiles(total, axes[0]) if len(axes) == 1 else []
+            parts = [ops.expand(part, *replaced(x.shape, axes[0], count)) for part, count in tiles]
+            return [ops.concat(*parts, axis=axes[0]) if parts else total]
+
+        d.change(x, lambda: [zeros_like(x)], added)
+
+
+def _tiles(total: Value, axis: int) -> list[tuple[Value, Value]]:
+    """If this is zeros plus parts that tile one axis, as the gradient of a `chunk` is, each part and its length."""
+    by_start: dict[Any, tuple[Value, Value]] = {}
+    base = total
+    while (update := base.made_by(ops.update)) and len(by_start) < _MOST_TILES:
+        if update.attrs != {"axes": (axis,), "combine": "add"}:
+            return []
+        base, part, start, count, step = update.operands
+        if step.constant != 1 or count.type.value is None or start.type.value in by_start:
+            return []
+        by_start[start.type.value] = part, count
+    tiles, end = [], 0
+    while end in by_start:
+        tiles.append(by_start.pop(end))
+        end += tiles[-1][1].type.value
+    zeros = base.made_by(ops.full)
+    is_tiled = zeros and zeros.operands[0].constant == 0 and not by_start and end == total.type.shape[axis]
+    return tiles if is_tiled else []
 
 
 @tensor_rule(ops.update)

@@ -31,7 +31,7 @@ def _fuse_backwards(block: Block, kernel: loops.Kernel, place: int) -> int | Non
     """Join a kernel with an earlier one, where that can sink to and this can rise to. Gives the place of the result."""
     for other in reversed(range(max(0, place - _LOOK_BACK), place)):
         earlier = block[other]
-        if earlier.blocks and not _only_fails(earlier):
+        if earlier.blocks and not _is_plain_branch(earlier):
             break
         if not isinstance(earlier, loops.Kernel) or earlier.axes != kernel.axes:
             continue
@@ -44,11 +44,11 @@ def _fuse_backwards(block: Block, kernel: loops.Kernel, place: int) -> int | Non
     return None
 
 
-def _only_fails(statement: loops.Statement) -> bool:
-    match statement:
-        case loops.If(_, [*_, loops.Check(condition)], []):
-            return condition.kind == "const"
-    return False
+def _is_plain_branch(statement: loops.Statement) -> bool:
+    """Whether it holds no loop and has no effect, so that only what it reads and writes keeps a kernel in place."""
+    inside = loops.walk([statement])
+    is_plain = not any(each.has_effect or isinstance(each, loops.While | loops.Try) for each in inside)
+    return isinstance(statement, loops.If) and is_plain
 
 
 def _conflicts(statement: loops.Statement, kernel: loops.Kernel) -> bool:

@@ -46,10 +46,18 @@ def _step(
     return [b.reshape(new, old.shape) for new, old in zip(following, states, strict=True)]
 
 
+def _projected(cell: Cell, x: Value, w_ih: Value, b_ih: Any, b_hh: Any) -> tuple[Value, Any]:
+    """The projection of all inputs at once, and the bias that is left for each step. Only a GRU gates its own."""
+    if cell is _gru or b_hh is None or x.dtype.is_half:
+        return linear(x, w_ih, b_ih), b_hh
+    require(same_shape(b_ih.shape, b_hh.shape), "the two biases differ in size")
+    return linear(x, w_ih, b_ih + b_hh), None
+
+
 def _over_time(cell: Cell, x: Value, states: list[Value], weights: list[Any], backwards: bool) -> list[Value]:
-    """The outputs of one layer in one direction, and its last states. All inputs are projected at once."""
+    """The outputs of one layer in one direction, and its last states."""
     w_ih, w_hh, b_ih, b_hh, projection = weights
-    steps, seen = x.size(0), linear(x, w_ih, b_ih)
+    steps, (seen, b_hh) = x.size(0), _projected(cell, x, w_ih, b_ih, b_hh)
 
     def body(done: Value, outputs: Value, *carried: Value) -> list[Value]:
         now = b.reshape(b.select(seen, 0, steps - 1 - done if backwards else done), [states[0].size(0), seen.size(2)])
@@ -66,7 +74,8 @@ def _over_packed(
 ) -> list[Value]:
     """Likewise for a packed sequence. Each step works on the first rows of the states."""
     w_ih, w_hh, b_ih, b_hh, projection = weights
-    steps, seen, ends = batch_sizes.size(0), linear(x, w_ih, b_ih), ops.scan(batch_sizes, fn="sum", axis=0)
+    steps, ends = batch_sizes.size(0), ops.scan(batch_sizes, fn="sum", axis=0)
+    seen, b_hh = _projected(cell, x, w_ih, b_ih, b_hh)
 
     def body(done: Value, outputs: Value, *carried: Value) -> list[Value]:
         now = steps - 1 - done if backwards else done
