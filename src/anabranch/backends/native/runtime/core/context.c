@@ -17,6 +17,12 @@
 #include "thread_pool.h"
 
 enum { FUEL = 1 << 22, POLL_NANOSECONDS = 20 * 1000 * 1000, STACK_MARGIN = 512 << 10, CHUNK_NANOSECONDS = 4000 };
+/* A kernel's work is estimated for the widest vectors. */
+#ifdef __AVX512F__
+enum { SLOWDOWN = 1 };
+#else
+enum { SLOWDOWN = 2 };
+#endif
 
 /* The address below which no further call begins. */
 static char *stack_floor(void) {
@@ -192,7 +198,7 @@ int ab_split(ab_kernel_body *body, const ab_word *arguments, i64 extent, i64 gra
     if (chunks < 2 || extent <= grain) return body(arguments, 0, extent, partial), 1;
     split s = {body, arguments, extent, ((extent - 1) / chunks / grain + 1) * grain, partial, folds};
     chunks = (extent - 1) / s.length + 1;
-    ab_parallel(run_chunk, &s, chunks, work);
+    ab_parallel(run_chunk, &s, chunks, SLOWDOWN * work);
     return chunks;
 }
 

@@ -2,6 +2,9 @@
 #include <string.h>
 
 #include "core.h"
+#include "thread_pool.h"
+
+enum { BYTES_PER_NANOSECOND = 16 }; /* Of a copy. */
 
 int ab_list_new(ab_context *cx, ab_block **slot, int width, int owning, i64 room) {
     if (!ab_new(cx, slot, ab_times(room, width * sizeof(ab_word)))) return 1;
@@ -76,6 +79,29 @@ static int stack_elements(ab_context *cx, const ab_block *list, int itemsize, ab
     return 0;
 }
 
+typedef struct {
+    const ab_block *list;
+    int axis;
+    i64 rows, inner, row_bytes; /* Each item has so many rows, and `inner` bytes for each place along the axis. */
+    char *to;
+    i64 parts;
+} joining;
+
+/* Copy one run of neighbouring items into its place. */
+static void join_items(void *context, i64 part) {
+    const joining *job = context;
+    const ab_block *list = job->list;
+    i64 first = list->length * part / job->parts, end = list->length * (part + 1) / job->parts;
+    char *to = job->to;
+    for (i64 i = 0; i < end; i++) {
+        const ab_word *item = list->words + i * list->width;
+        i64 bytes = job->axis < 0 ? job->inner : item[2 + job->axis].i64 * job->inner;
+        for (i64 row = 0; i >= first && bytes && row < job->rows; row++)
+            memcpy(to + row * job->row_bytes, (char *)item[1].p + row * bytes, bytes);
+        to += bytes;
+    }
+}
+
 int ab_list_join(ab_context *cx, const ab_block *list, int itemsize, int rank, int axis, ab_word *result) {
     if (!list->length && axis < 0) return ab_raise(cx, AB_RUNTIME_ERROR, "stack expects a non-empty TensorList");
     if (!list->length) return ab_raise(cx, AB_VALUE_ERROR, "torch.cat(): expected a non-empty list of Tensors");
@@ -100,12 +126,7 @@ int ab_list_join(ab_context *cx, const ab_block *list, int itemsize, int rank, i
     result[2 + (axis < 0 ? 0 : axis)].i64 = total;
     char *to = result[1].p = ab_new(cx, (ab_block **)&result->p, ab_times(ab_times(rows, total), inner));
     if (!to) return 1;
-    for (i64 row = 0; row < rows && total && inner; row++)
-        for (i64 i = 0; i < list->length; i++) {
-            const ab_word *item = list->words + i * list->width;
-            i64 bytes = axis < 0 ? inner : item[2 + axis].i64 * inner;
-            if (bytes) memcpy(to, (char *)item[1].p + row * bytes, bytes);
-            to += bytes;
-        }
+    joining job = {list, axis, rows, inner, total * inner, to, ab_threads()};
+    if (rows && total && inner) ab_parallel(join_items, &job, job.parts, rows * job.row_bytes / BYTES_PER_NANOSECOND);
     return 0;
 }
