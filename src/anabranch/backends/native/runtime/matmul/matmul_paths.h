@@ -176,35 +176,48 @@ static void plan_blocks(plan *whole, int64_t matrices) {
     whole->columns = ab_parts(ab_parts(p->n, columns), PANEL) * PANEL;
 }
 
+/* Add multiples of `k` rows of b to `count` columns of each row of c. */
+AB_INLINE void sweep_tile(int m, int k, int count, const real *factors, const real *b, int64_t b_row, real *c,
+                          int64_t c_row) {
+    vec y[SWEEP_STEP];
+    AB_UNROLL for (int at = 0; at < k; at++) y[at] = load_part(b + at * b_row, count, 0);
+    for (int i = 0; i < m; i++, c += c_row, factors += SWEEP_STEP) {
+        vec sum = splat(0);
+        AB_UNROLL for (int at = 0; at < k; at++) sum = AB_ADD_PRODUCTS(splat(factors[at]), y[at], sum);
+        store_part(c, load_part(c, count, 0) + sum, count);
+    }
+}
+
+/* One pass of `k` rows, `apart` rows from each other, over `width` columns. It fetches ahead into the next pass. */
+AB_INLINE void sweep_pass(const ab_product *p, int k, const real *a, const real *b, int64_t apart, int64_t width,
+                          real *c) {
+    real factors[MOST_SWEEP_ROWS * SWEEP_STEP];
+    int64_t m = p->m, n = p->n, step = apart * p->b_row, gap = p->b_row - width, j = 0;
+    for (int i = 0; i < m; i++)
+        for (int at = 0; at < k; at++) factors[i * SWEEP_STEP + at] = a[i * p->a_row + at * apart * p->a_column];
+    for (; j + LINE <= width; j += LINE) {
+        const real *next = b + j + FETCH_AHEAD + (j + FETCH_AHEAD < width ? 0 : gap);
+        AB_UNROLL for (int at = 0; at < k; at++) __builtin_prefetch(next + at * step, 0, 2);
+        AB_UNROLL for (int at = 0; at < LINE; at += AB_WIDTH)
+            sweep_tile(m, k, AB_WIDTH, factors, b + j + at, step, c + j + at, n);
+    }
+    for (; j < width; j += AB_WIDTH) sweep_tile(m, k, ab_least(AB_WIDTH, width - j), factors, b + j, step, c + j, n);
+}
+
 /* Here `rows` and `row_parts` count the rows of b. The rows of one pass lie far apart, to make long streams. */
 static void run_sweep(void *context, int64_t chunk) {
     const plan *whole = context;
     const ab_product *p = &whole->p;
     int64_t part = chunk / whole->column_parts, first = part * whole->rows, end = ab_least(first + whole->rows, p->k);
-    int64_t left = chunk % whole->column_parts * SWEEP_COLUMNS, right = ab_least(left + SWEEP_COLUMNS, p->n);
+    int64_t left = chunk % whole->column_parts * SWEEP_COLUMNS, width = ab_least(SWEEP_COLUMNS, p->n - left);
     int64_t apart = (end - first) / SWEEP_STEP;
-    ab_panel panel = {.m = p->m, .a_row = p->a_row, .c_row = p->n};
-    vec edge[SWEEP_STEP * AB_TILE_VECTORS];
-    for (int64_t pass = 0; first + pass * SWEEP_STEP < end; pass++) {
-        int64_t at = first + (pass < apart ? pass : pass * SWEEP_STEP), step = pass < apart ? apart : 1;
-        panel.k = ab_least(SWEEP_STEP, end - at);
-        panel.a = (const real *)p->a + at * p->a_column;
-        panel.a_column = step * p->a_column;
-        panel.next_row = step * p->b_row;
-        panel.accumulate = pass > 0;
-        for (int64_t j = left; j < right; j += PANEL) {
-            const real *b = (const real *)p->b + at * p->b_row + j;
-            panel.width = ab_least(PANEL, right - j);
-            panel.b = b, panel.b_row = step * p->b_row;
-            if (panel.width % AB_WIDTH) {
-                pack_panel((real *)edge, b, panel.k, panel.width, panel.b_row, 1);
-                panel.b = edge, panel.b_row = PANEL;
-            }
-            panel.c = whole->partial + part * p->m * p->n + j;
-            panel.next = b + FETCH_AHEAD + (j + FETCH_AHEAD < right ? 0 : p->b_row - (right - left));
-            AB_TYPED(ab_multiply_panel)(&panel);
-        }
-    }
+    const real *a = p->a, *b = (const real *)p->b + left;
+    real *c = whole->partial + part * p->m * p->n + left;
+    for (int64_t i = 0; i < p->m; i++) __builtin_memset(c + i * p->n, 0, width * sizeof(real));
+    for (int64_t at = first; at < first + apart; at++)
+        sweep_pass(p, SWEEP_STEP, a + at * p->a_column, b + at * p->b_row, apart, width, c);
+    for (int64_t at = first + apart * SWEEP_STEP; at < end; at++)
+        sweep_pass(p, 1, a + at * p->a_column, b + at * p->b_row, 0, width, c);
 }
 
 static int sweep(plan *whole, int64_t work) {
