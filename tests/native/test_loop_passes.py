@@ -207,6 +207,14 @@ def test_kernels_fuse_past_what_neither_needs_and_leave_no_dead_buffer():
     """)  # fmt: skip
 
 
+@pytest.mark.parametrize(("has_effect", "kernels"), [(False, 1), (True, 2)])
+def test_kernels_fuse_past_a_branch_without_effects(has_effect, kernels):
+    a, b = new("a"), new("b")
+    branch = If(apply("lt", n.size, m.size), [Let(Var("y", F32), load(x, 0), has_effect=has_effect)])
+    (function,) = run([mapping(a, x), branch, mapping(b, a, "neg"), giving(b)], fuse).functions.values()
+    assert sum(isinstance(statement, Kernel) for statement in function) == kernels
+
+
 def test_a_kernel_stays_after_its_check_and_after_the_elements_that_it_reads():
     a, b, c = new("a"), new("b"), new("c")
     check = Check(apply("lt", load(a, 0), 1), routines.RAISE)

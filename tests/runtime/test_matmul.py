@@ -57,16 +57,18 @@ def test_floats_at_every_shape_and_stride_on_any_number_of_threads(dtype, thread
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 263, 129), (1, 1001, 79), (2, 523, 288), (3, 131, 1051)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 263, 129), (1, 1001, 79), (2, 523, 288), (3, 131, 1051), (6, 4201, 21)])
 def test_few_rows_times_a_large_weight(dtype, m, n, k, threads):
     torch.manual_seed(0)
-    padded, a, bias = torch.full((2, n, k + 3), torch.nan, dtype=dtype), torch.randn(2, m, k), torch.randn(n)
-    a, b, bias = a.to(dtype), padded[..., 3:].normal_().mT, bias.to(dtype)
-    threads(1)
-    alone = matmul(a, b, bias, None, 1)
-    assert_product(alone, a, b, bias, None, 1)
-    threads(3)
-    assert torch.equal(matmul(a, b, bias, None, 1), alone)
+    by_columns = torch.full((2, n, k + 3), torch.nan, dtype=dtype)[..., 3:].normal_().mT
+    by_rows = torch.full((k, n + 3), torch.nan, dtype=dtype)[..., 3:].normal_()
+    for b in (by_columns, by_rows):
+        a, bias = torch.randn(*b.shape[:-2], m, k, dtype=dtype), torch.randn(n, dtype=dtype)
+        threads(1)
+        alone = matmul(a, b, bias, None, 1)
+        assert_product(alone, a, b, bias, None, 1)
+        threads(3)
+        assert torch.equal(matmul(a, b, bias, None, 1), alone)
 
 
 @pytest.mark.parametrize("m", [1, 4, 40])
