@@ -20,7 +20,9 @@ def assert_same_gradients(function, *calls):
         compiled = ab.jit(function, backend=backend)
         for arguments in calls:
             inputs = [x.requires_grad_() for x in arguments if isinstance(x, torch.Tensor)]
-            found, wanted = (torch.autograd.grad(f(*arguments), inputs, allow_unused=True) for f in (compiled, function))
+            found, wanted = (
+                torch.autograd.grad(f(*arguments), inputs, allow_unused=True) for f in (compiled, function)
+            )
             torch.testing.assert_close(found, wanted)
 
 

@@ -12,7 +12,7 @@ from anabranch.torchlib.arguments import fixed, floats, integer, real, require, 
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families.activations import log_sigmoid
-from anabranch.torchlib.families.products import pairwise_distance
+from anabranch.torchlib.families.products.distances import pairwise_distance
 from anabranch.torchlib.families.special.functions import x_log_y
 from anabranch.torchlib.promotion import HALVES, cast, promoted
 from anabranch.torchlib.registry import define

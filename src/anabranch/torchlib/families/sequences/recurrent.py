@@ -11,7 +11,7 @@ from anabranch.torchlib import blocks as b
 from anabranch.torchlib.arguments import fixed, floats, is_tensor, items, require, same, same_shape
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families import random
-from anabranch.torchlib.families.products import linear
+from anabranch.torchlib.families.products.matrices import linear
 from anabranch.torchlib.families.sequences.packing import counts
 from anabranch.torchlib.registry import define
 

@@ -1,0 +1,3 @@
+"""Matrix products, and what is built on them."""
+
+from anabranch.torchlib.families.products import attention, contractions, distances, matrices  # noqa: F401
