@@ -37,3 +37,27 @@ def test_a_shape_that_breaks_the_general_rule_is_refused(function, full, empty):
     assert torch.equal(compiled(ones(full)), function(ones(full)))
     with pytest.raises(ab.CaptureError, match="empty"):
         compiled(ones(empty))
+
+
+def after_nothing(x, w):
+    return torch.cat([w[:0], x, x], 1)
+
+
+def collected_after_nothing(x, w):
+    parts = [w[:0]]
+    for image in x:
+        parts.append(image[None] * 2)
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize("function", [after_nothing, collected_after_nothing])
+def test_a_vector_that_cat_ignores_gets_a_gradient_and_rules_out_channels_last(function):
+    x, w = ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), ones(3, requires_grad=True)
+    found, wanted = ab.jit(function, backend="torch")(x, w), function(x, w)
+    torch.testing.assert_close(found, wanted, check_stride=True)
+    assert torch.autograd.grad(found.sum(), w)[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("join", [torch.hstack, torch.vstack, torch.dstack, torch.column_stack])
+def test_stacking_a_list_that_turns_out_empty(join):
+    agree(lambda x: join([row for row in x if row[0] > 0]), lambda: [(ones(2, 3),), (-ones(2, 3),)])

@@ -211,7 +211,10 @@ def join_unlike(join: Any, dtypes: Any, ranks: Any, tensors: Any, /, *args: Any,
         for rank in ranks if common is dtype else ():
             alike = intrinsics.afresh(_converted, tensors, dtype, rank)
             if alike and len(alike) + (0 if rank == 1 else left_out) == len(tensors):
-                return join(alike, *args, **kwargs)
+                if rank == 1 or 1 not in ranks or not left_out:
+                    return join(alike, *args, **kwargs)
+                empty = torch.cat(intrinsics.afresh(_converted, tensors, dtype, 1))  # It still gets a gradient.
+                return join([join(alike, *args, **kwargs), empty], *args, **kwargs)
     raise RuntimeError("Tensors must have the same number of dimensions")
 
 

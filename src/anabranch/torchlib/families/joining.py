@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.errors import CaptureError
 from anabranch.ir import DType, Value, ops, structure
+from anabranch.ir.derivatives import is_differentiable
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import storage, strides
 from anabranch.torchlib.arguments import (
@@ -65,9 +66,13 @@ def cat(tensors: Any, dim: Any = 0) -> Value:
     if rank == 1 and fixed(dim) not in (0, -1):
         require(same(sum(part.size(0) for part in parts), 0), "Dimension out of range", kind=IndexError)
         return parts[0]
+    kept, axis = [part for part in parts if part.rank == rank], axis_of(dim, rank)
     for part in (part for part in parts if part.rank != rank):
         require(part.rank == 1 and same(part.size(0), 0), "Tensors must have same number of dimensions")
-    return b.concat([part for part in parts if part.rank == rank], axis_of(dim, rank))
+        if is_differentiable(part.type) and not part.made_by(ops.constant, ops.full):  # It still gets a gradient.
+            kept.append(b.reshape(part, b.replaced(kept[0].shape, axis, 0)))
+    joined, has_ignored = b.concat(kept, axis), any(part.rank != rank for part in parts)
+    return ops.arranged(joined, rule="like") if has_ignored and rank in (4, 5) else joined  # Never channels-last.
 
 
 @define("torch.stack")
@@ -92,6 +97,7 @@ def stack(tensors: Any, dim: Any = 0) -> Value:
 def _stacker(widen: Callable[[Value], Value], axis: int) -> Callable[[Any], Value]:
     def emit(tensors: Any) -> Value:
         parts = _each(tensors, widen)
+        require(length_of(parts) > 0, "expected a non-empty list of tensors")
         return cat(parts, min(axis, _rank(parts) - 1))
 
     return emit
