@@ -61,7 +61,7 @@ def indices(*values):
 def test_every_operation_that_maps_floats_to_floats_has_a_derivative():
     others = """const scalar constant undefined full iota size item random nonzero argsort list_len list_tensor
         eq ne lt le not and or xor shl shr emit check store probe detach write view gather_view contiguous
-        overwrite load snapshot as_strided arranged has_order
+        overwrite load snapshot as_strided arranged has_order stride
         requires_grad batch_call gradient if loop call checkpoint"""
     missing = [name for name, op in OPS.items() if op not in RULES and op.decomposition is None]
     assert sorted(missing) == sorted(others.split())

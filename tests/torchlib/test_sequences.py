@@ -60,7 +60,7 @@ def test_strided_views_frame_shift_and_write():
 
     agree(framed)
     with pytest.raises(ab.CaptureError, match="contiguous"):
-        ab.jit(lambda x: x.t().as_strided((2,), (1,)), backend="torch")(torch.ones(2, 2))
+        ab.jit(lambda x: (x.t() + 1).as_strided((2,), (1,), 1), backend="torch")(torch.ones(2, 2))
     with pytest.raises(ab.CaptureError, match="reaches beyond"):
         ab.jit(lambda x: x[0].as_strided((3,), (1,)), backend="torch")(torch.ones(2, 2))
 

@@ -34,6 +34,7 @@ from anabranch.capture.pytorch import (  # noqa: F401
     reshaping,
     tensors,
     unrecorded,
+    versions,
     weight_cache,
 )
 from anabranch.capture.syntax import source
@@ -175,6 +176,7 @@ class _Attempt:
         recursion.close_functions(m.module)
         m.identities.check()
         reshaping.check(m)
+        versions.check(m)
         held.require_constants_unchanged(m)
         copying.require_inputs_apart(m)
         if m.calls_python:

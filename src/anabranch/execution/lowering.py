@@ -14,7 +14,7 @@ from anabranch.ir.limits import raised_limits
 from anabranch.ir.rewrite import Rewriter
 from anabranch.passes.functions import separate_entries
 from anabranch.passes.memory.loans import with_loans
-from anabranch.passes.memory.origins import Traced, trace_origins
+from anabranch.passes.memory.origins import Traced, trace_origins, trace_strides
 from anabranch.passes.memory.overwrites import Overwriter
 from anabranch.passes.memory.purify import Purified
 from anabranch.passes.memory.snapshots import thin_snapshots
@@ -71,7 +71,7 @@ def lower(module: Module, identical: Sequence[tuple[int, int]] = ()) -> Lowered:
     The pairs of `identical` inputs were one tensor at capture. An export has only their elements to go by.
     """
     module = _Merger(separate_entries(module), identical).run() if identical else module
-    return _finish(module, Traced(module, {}, set(), set(), False, {}), passes.purify(module))
+    return _finish(module, Traced(module, {}, set(), set(), False, {}), passes.purify(trace_strides(module)))
 
 
 @raised_limits()

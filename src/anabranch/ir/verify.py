@@ -24,7 +24,7 @@ from anabranch.ir.printer import Printer
 from anabranch.ir.sizes import Expr
 from anabranch.ir.types import BOOL, INT, ListType, ScalarType, TensorType, Type, dims, erase, fits
 
-IMPURE = (ops.write, ops.view, ops.gather_view, ops.as_strided, ops.contiguous, ops.arranged, ops.has_order)
+IMPURE = (ops.write, ops.view, ops.gather_view, ops.as_strided, ops.contiguous, ops.arranged, *ops.LAYOUT_QUERIES)
 _DEVICE = re.compile(r"[a-z]{1,20}(:[0-9]{1,4})?")
 
 

@@ -10,11 +10,12 @@ import torch
 from anabranch.torchlib import private
 
 
-def has_hooks(target: Any) -> bool:
-    """A module's hooks see its arguments as they were passed."""
+def is_intercepted(target: Any) -> bool:
+    """A module's hooks, and a `__call__` of its own, see its arguments as they were passed."""
     if not isinstance(target, torch.nn.Module):
         return False
-    return any(getattr(target, name) or private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES)
+    hooks = (getattr(target, name) or private.MODULE_GLOBALS[f"_global{name}"] for name in private.HOOK_TABLES)
+    return private.has_own_call(target) or any(hooks)
 
 
 def normalise(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -22,7 +23,7 @@ def normalise(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     function: Any = target.forward if isinstance(target, torch.nn.Module) else target
     bound = inspect.ismethod(function)
     plain = function.__func__ if bound else function
-    if not inspect.isfunction(plain) or has_hooks(target):
+    if not inspect.isfunction(plain) or is_intercepted(target):
         return args, kwargs
     code, defaults, named = plain.__code__, plain.__defaults__ or (), dict(kwargs)
     given, count = list(args), code.co_argcount

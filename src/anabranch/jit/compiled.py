@@ -18,7 +18,7 @@ from anabranch.capture.builtins.registry import replaces
 from anabranch.capture.interpreter.heap import blank
 from anabranch.execution.choice import check_backend
 from anabranch.execution.entry import Callee
-from anabranch.jit.arguments import has_hooks
+from anabranch.jit.arguments import is_intercepted
 from anabranch.jit.dispatcher import Dispatcher
 from anabranch.jit.methods import MethodDispatcher, RunsAsPython
 from anabranch.torchlib import private
@@ -104,7 +104,7 @@ replaces(CompiledMethod.__call__)(_inside_another)
 def _is_only_forward(module: nn.Module, function: Any) -> bool:
     """Whether a call of the module is a call of this function and no more, so that one capture serves both."""
     is_forward = getattr(module.forward, "__func__", None) is function
-    return is_forward and type(module).__call__ is private.MODULE_CALL and not has_hooks(module)
+    return is_forward and not is_intercepted(module)
 
 
 class CompiledModule(_Compiled):

@@ -17,6 +17,7 @@ class Mode:
     default_device: str = "cpu"
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # The device types on which it is on.
     takes_gradients: bool = True  # False where it is certain that no gradient will pass through the call.
+    fuses_attention: bool = True  # False where `sdpa_kernel` rules out the fused kernel.
 
 
 class Unsupported(Exception):

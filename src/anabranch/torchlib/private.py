@@ -94,6 +94,8 @@ ANSWERS: dict[Any, Any] = {
     find("torch._C:_are_functorch_transforms_active"): False,
     find("torch._C:_is_torch_function_mode_enabled"): False,
     find("torch._C:_functorch.is_batchedtensor"): False,
+    find("torch._C:_functorch.is_functorch_wrapped_tensor"): False,
+    find("torch._C:_functorch.is_gradtrackingtensor"): False,
     find("torch:_is_functional_tensor"): False,
     find("torch._C:_len_torch_dispatch_stack"): 0,
 }
@@ -107,6 +109,14 @@ CHECKS = {
 }
 CHECK_IS_SIZE = find("torch:_check_is_size")
 RESHAPE_FROM_TENSOR, SHAPE_AS_TENSOR = find("torch:_reshape_from_tensor"), find("torch:_shape_as_tensor")
+VERSION = "_version"
+# What `sdpa_kernel` calls: for each kernel of attention, a function that tells if it is allowed and one that sets that.
+ATTENTION_SWITCHES = {
+    name: (find(f"torch._C:_get_{name}_sdp_enabled"), find(f"torch._C:_set_sdp_use_{name}"))
+    for name in ("flash", "math", "mem_efficient", "cudnn", "overrideable")
+}
+AttentionKernel = find("torch._C:_SDPBackend")
+ANSWERS[find("torch._C:_set_sdp_priority_order")] = None
 MAP = find("torch._higher_order_ops:map")
 
 # Training inside a graph.
@@ -123,6 +133,12 @@ WRAP_STEP = find("torch.optim:Optimizer._patch_step_function")  # The first opti
 IS_WATCHED_STEP, HAS_STEPPED = "_wrapped_by_lr_sched", "_opt_called"
 hidden_from_dynamo = find("torch:_disable_dynamo", otherwise=lambda function: lambda: function)
 _DelayedError = find("torch._C:_functions.DelayedError", "returning a loss after its `backward()`")
+
+
+def has_own_call(module: torch.nn.Module) -> bool:
+    """Whether code of its class comes between a call and `forward`, and so may read the arguments in another way."""
+    cls = type(module)
+    return cls.__call__ is not MODULE_CALL or getattr(cls, MODULE_CALL_BODY.__name__) is not MODULE_CALL_BODY
 
 
 def gathers_as_stock(optimiser_class: type) -> bool:

@@ -11,6 +11,8 @@ import importlib.util
 import inspect
 import operator
 import os.path
+import pickle
+import struct
 import sys
 import types
 import typing
@@ -56,7 +58,7 @@ inspects(inspect.signature, inspect.getfullargspec, inspect.unwrap, issubclass, 
 inspects(importlib.import_module, importlib.util.find_spec, importlib.metadata.version)
 inspects(os.path.join, os.path.basename, os.path.dirname, os.path.splitext, os.fsencode, os.fsdecode, sys.intern)
 inspects(dataclasses.field, type.mro, type.__subclasses__)
-pure(hash, len, sorted)
+pure(hash, len, sorted, pickle.dumps, struct.pack, struct.unpack, struct.calcsize)
 
 
 def _is_instance(m: Machine, value: Any, classes: Any) -> bool:

@@ -19,7 +19,19 @@ from anabranch.capture.flow.paths import Checkpoint, labels, leave, normal
 from anabranch.capture.interpreter import expressions, statements
 from anabranch.capture.interpreter.heap import Moment, Slot
 from anabranch.capture.interpreter.signals import Exit, Refusal, Rewind
-from anabranch.capture.interpreter.values import DEAD, MISSING, POSITION, Cell, Choice, Cursor, Frame, Status, without
+from anabranch.capture.interpreter.values import (
+    DEAD,
+    MISSING,
+    POSITION,
+    Cell,
+    Choice,
+    Cursor,
+    Frame,
+    Status,
+    is_tensor,
+    options_of,
+    without,
+)
 from anabranch.capture.plan import site_of
 from anabranch.ir import Node, Region, Value, as_value, ops, sizes, structure, types
 from anabranch.torchlib import storage
@@ -221,7 +233,7 @@ def _iterate(m: Machine, loop: Loop) -> None:
 
 def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
     memory, location, count, busy = loop.memory, m.location, 0, 0
-    loop.iterations, earlier = loop.outlook()[0], m.iterations
+    loop.iterations, earlier, reranked = loop.outlook()[0], m.iterations, 0
     while True:
         before, work = m.heap.now(), m.work
         condition = loop.test()
@@ -232,7 +244,7 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
         bounded, prefers_constants = loop.outlook()
         unrolls = known or bounded is not None
         forced = memory.unroll or (m.plan.unroll and loop.iterations is not None) or prefers_constants
-        due = count and not known if memory.peel is None else count >= memory.peel
+        due = count > reranked and not known if memory.peel is None else count >= memory.peel
         if due and not (unrolls and forced):
             loop.can_unroll = bool(unrolls) and not memory.unroll and (loop.iterations or 0) <= MAX_UNROLLED
             m.rolled |= loop.can_unroll
@@ -245,11 +257,13 @@ def _attempt(m: Machine, loop: Loop, start: Checkpoint) -> None:
         if unrolls and forced:
             if busy > MAX_UNROLLED or count > MAX_COMPUTED:
                 raise Refusal(f"this loop must be unrolled, and it has more than {MAX_UNROLLED} iterations")
+        elif memory.peel is None and count == reranked + 1 <= FEW_ITERATIONS and _changed_rank(m, loop, before):
+            reranked = count  # It stays as a peeled iteration, and the next one is the trial.
         elif memory.peel is None and (is_long or not (known and _is_cheap(m, loop, start, count, busy, m.work - work))):
             keeps = count == 1 and m.peeling < MAX_PEELED_DEPTH and _changed_structure(m, loop, before)
-            memory.peel = int(keeps)
+            memory.peel = int(keeps) or reranked
             if not keeps:
-                loop.trial = _picture_of_trial(m, loop, start)
+                loop.trial = {} if reranked else _picture_of_trial(m, loop, start)
                 raise Rewind(memory)
         m.flatten_branches(start.open_branches, m.frame.code.live_in[loop.node])
 
@@ -317,6 +331,17 @@ def _changed_structure(m: Machine, loop: Loop, before: Moment) -> bool:
             if differs(describe(old), m.describer(before).state({"new": m.heap.get(slot)})["new"]):
                 return True
     return False
+
+
+def _changed_rank(m: Machine, loop: Loop, before: Moment) -> bool:
+    """Whether a variable that the condition of a `while` reads has got other ranks, as in `while s.dim() < 4:`."""
+
+    def ranks(value: Any) -> set[int]:
+        return {option.rank for _, option in options_of(m.refine(value)) if is_tensor(option)}
+
+    test = loop.node.test if isinstance(loop.node, ast.While) else ast.Pass()
+    slots = {(id(m.frame), node.id) for node in ast.walk(test) if isinstance(node, ast.Name)}
+    return any(slot in slots and ranks(old) != ranks(m.heap.get(slot)) for slot, old in m.heap.changes(before).items())
 
 
 def _holds_modules(items: abstract.Parts) -> bool:

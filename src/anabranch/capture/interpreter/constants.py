@@ -23,7 +23,7 @@ from anabranch import torchlib
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import foreign, held
 from anabranch.capture.builtins import dicts, lists, reflection, registry, sets
-from anabranch.capture.flow import iteration
+from anabranch.capture.flow import iteration, pinning
 from anabranch.capture.interpreter import authorship, calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import (
@@ -32,6 +32,7 @@ from anabranch.capture.interpreter.values import (
     Items,
     Method,
     OpenTuple,
+    Text,
     class_of,
     is_stand_in,
     put_together,
@@ -39,6 +40,7 @@ from anabranch.capture.interpreter.values import (
 )
 from anabranch.capture.pytorch import tensors
 from anabranch.ir import Value
+from anabranch.ir.interface import patterns
 from anabranch.torchlib import private
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ _FROZEN = (
         types.GenericAlias,
         types.UnionType,
     ),
-    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
+    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.layout, torch.memory_format, private.AttentionKernel),
     *(np.generic, np.dtype, np.ndarray, np.finfo, np.iinfo, *private.NAMESPACES),
 )
 _HOLDERS = (enum.Enum, types.MappingProxyType, dataclasses.Field, inspect.Parameter)  # They may hold what can change.
@@ -110,7 +112,7 @@ def is_pure(function: Any) -> bool:
         return isinstance(function, type) and issubclass(function, _FROZEN)
     owner = getattr(function, "__self__", None)
     if cls is types.MethodType:
-        return is_frozen(owner)
+        return is_frozen(owner) and not (type(owner) is inspect.Signature and "bind" in name)  # That holds any values.
     module = getattr(function, "__module__", None) or ""
     if owner is not None and not isinstance(owner, types.ModuleType):
         home: Any = owner if isinstance(owner, type) else type(owner)
@@ -151,6 +153,14 @@ def _may_hold(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.hasobject
 
 
+def _is_one_of_few(text: Text) -> bool:
+    """Whether a string that is made at run time has few enough forms for a path each."""
+    fixed = (part.value for part in patterns.walk(text.label) if isinstance(part, patterns.Const))
+    varying = (part for part in text.parts if type(part) not in _PLAIN)
+    has_few = all(type(part) is Value and part.is_scalar and pinning.has_few_values(part) for part in varying)
+    return has_few and all(map(is_frozen, fixed))
+
+
 class _Converter:
     """Between interpreter values and the real objects that a pure function takes and gives.
 
@@ -180,6 +190,8 @@ class _Converter:
             function, owner = (m.concrete(part) if self.insist else part for part in value.parts)
             m.outside.identify(function)
             return types.MethodType(self.real(function), self.real(owner) if is_stand_in(owner) else owner)
+        if self.insist and type(value) is Text and _is_one_of_few(value):
+            return patterns.build(value.label, list(map(self.real, value.parts)))
         if self.insist and type(value) is OpenTuple:
             return self.real(lists.static_items(m, value))
         if self.insist and iteration.is_iterator(value):

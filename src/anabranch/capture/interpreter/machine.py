@@ -54,6 +54,7 @@ class Machine(Paths):
         self.doubled: dict[type, bool] = {}
         self.marks_arguments: set[Location | None] = set()  # Where `requires_grad_` has met an argument.
         self.marked: list[tuple[Value, bool, Location | None]] = []  # The other tensors that it has met.
+        self.versions_read: dict[Value, Location | None] = {}
         self.running: list[Frame] = []  # The generators that are being resumed.
         self.waiting = self.heap.new(Cell, {"count": 0})  # How many generators stand inside a `try` or a `with`.
         self.last_wait: Location | None = None

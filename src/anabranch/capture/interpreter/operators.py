@@ -16,7 +16,7 @@ import torch
 from anabranch.capture import intrinsics, prelude
 from anabranch.capture.arrays import dispatch as arrays
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import numbers, strings, text
+from anabranch.capture.builtins import numbers, phrases, strings, text
 from anabranch.capture.flow import copies
 from anabranch.capture.interpreter import attributes, authorship, calls, constants, mixed
 from anabranch.capture.interpreter.signals import Refusal
@@ -277,6 +277,8 @@ def _contains(m: Machine, container: Any, item: Any) -> Any:
             return item in items.parts
     if _is_plain(item) and (_is_plain(container) or (type(container) is tuple and all(map(_is_plain, container)))):
         return constants.compute(m, operator.contains, (container, item), {})
+    if type(container) is Text and type(item) is str and (found := phrases.contains(container, item)) is not None:
+        return found
     if class_of(container) is str:
         return ops.apply("le", 0, calls.call(m, prelude.strings.find, (container, item)))
     if isinstance(container, (frozenset, range)) or _method(m, container, "__contains__") is MISSING:

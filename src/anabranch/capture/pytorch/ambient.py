@@ -87,7 +87,8 @@ def mode(m: Machine) -> torchlib.Mode:
     modes = m.heap.fields[id(m.ambient)]
     grad = not m.plan.tracks_gradients or (m.decide(modes["grad"]) and not modes["inference"])
     dtype, autocast = m.concrete(modes["dtype"]), m.concrete(modes["autocast"])
-    return _mode(grad, dtype, modes["device"], autocast, grad and m.plan.tracks_gradients)
+    fuses_attention = m.concrete(modes.get("flash attention")) is not False
+    return _mode(grad, dtype, modes["device"], autocast, grad and m.plan.tracks_gradients, fuses_attention)
 
 
 def track_gradients(m: Machine) -> None:
@@ -165,6 +166,23 @@ def setting(m: Machine, function: Any, /, *args: Any) -> Any:
 
 for _function in (torch.get_num_threads, torch.is_anomaly_enabled, torch.cuda.current_device):
     builtin(_function)(lambda m, *args, _function=_function: setting(m, _function, *args))
+
+
+def _model_attention_switch(key: str, get: Any, set_: Any) -> None:
+    """The slot is empty while the switch stands as it does outside."""
+
+    @builtin(get)
+    def is_allowed(m: Machine) -> Any:
+        return variables.present(m, m.heap.read(m.ambient, key), lambda: setting(m, get))
+
+    @builtin(set_)
+    def allow(m: Machine, flag: Any) -> None:
+        flag = m.decide(m.concrete(flag))
+        m.heap.write(m.ambient, key, MISSING if flag is setting(m, get) else flag)
+
+
+for _name, _functions in private.ATTENTION_SWITCHES.items():
+    _model_attention_switch(f"{_name} attention", *_functions)
 
 
 @builtin(intrinsics.refuse)

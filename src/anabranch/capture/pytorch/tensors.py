@@ -37,7 +37,7 @@ from anabranch.capture.interpreter.values import (
     is_tensor,
     put_together,
 )
-from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping
+from anabranch.capture.pytorch import ambient, forward_mode, leaves, printing, reshaping, versions
 from anabranch.capture.pytorch.random_generators import STATE, RandomGenerator, draw, has_state_in_graph
 from anabranch.capture.training import kept_operands, variables
 from anabranch.ir import BOOL, FLOAT, INT, DType, ListType, TensorType, Value, ops
@@ -261,6 +261,8 @@ def attribute(m: Machine, x: Value, name: str) -> Any:
         return leaves.requires_grad(m, x)
     if name == "__class__":
         return python_class(m, x)
+    if name == private.VERSION:
+        return m.operation(lambda: versions.read(m, x))
     if name == "volatile":
         calls.call(m, warnings.warn, ("volatile was removed (Variable.volatile is always False)",))
         return False

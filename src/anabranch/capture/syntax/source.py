@@ -24,6 +24,7 @@ import torch
 
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.ir.explaining import FromOutside
+from anabranch.torchlib import private
 
 Function = ast.FunctionDef | ast.Lambda
 # Instructions that depend on what else was compiled with the function, not on what it does.
@@ -212,8 +213,20 @@ def find(code: types.CodeType, scope: dict[str, Any]) -> tuple[Function, str]:
 
 
 def signature_of(target: Any) -> inspect.Signature:
-    """The signature of a callable or of a module's `forward`. Annotations may name what does not exist yet."""
-    function = target.forward if isinstance(target, torch.nn.Module) else target
+    """The signature of a callable, or of a module's `forward` unless the module's own `__call__` names parameters."""
+    if not isinstance(target, torch.nn.Module):
+        return _signature(target)
+    if not private.has_own_call(target):
+        return _signature(target.forward)
+    own = _signature(target.__call__)
+    if any(x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in own.parameters.values()):
+        return own
+    named = _signature(target.forward)  # The call may give those other defaults.
+    return named.replace(parameters=[x.replace(default=x.empty) for x in named.parameters.values()])
+
+
+def _signature(function: Any) -> inspect.Signature:
+    """Annotations may name what does not exist yet."""
     if sys.version_info >= (3, 14):
         import annotationlib
 

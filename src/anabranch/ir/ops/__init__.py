@@ -110,7 +110,18 @@ from anabranch.ir.ops.lists import (
     list_stack,
     list_tensor,
 )
-from anabranch.ir.ops.memory import arranged, as_strided, clone, contiguous, gather_view, has_order, view, write
+from anabranch.ir.ops.memory import (
+    LAYOUT_QUERIES,
+    arranged,
+    as_strided,
+    clone,
+    contiguous,
+    gather_view,
+    has_order,
+    stride,
+    view,
+    write,
+)
 from anabranch.ir.ops.movement import (
     concat,
     expand,

@@ -6,12 +6,13 @@ calls and lists pass references on, and every other operation (`constant` too) a
 
 from __future__ import annotations
 
+from anabranch.ir import sizes
 from anabranch.ir.dtypes import DType
 from anabranch.ir.op import Checks, expect, primitive
 from anabranch.ir.ops.elementwise import alike
 from anabranch.ir.ops.movement import require_expands, reshape
-from anabranch.ir.ops.tensors import shape_from
-from anabranch.ir.types import BOOL, TensorType, Type
+from anabranch.ir.ops.tensors import check_axes, shape_from
+from anabranch.ir.types import BOOL, ScalarType, TensorType, Type
 
 
 @primitive(effect=True, many=True)
@@ -72,7 +73,17 @@ def arranged(c: Checks, x: TensorType, *models: TensorType, rule: str, depths: t
 
 
 @primitive()
+def stride(c: Checks, x: TensorType, *, axis: int) -> Type:
+    """The stride that eager gives this axis."""
+    check_axes(x, axis)
+    return ScalarType(int, sizes.symbol())
+
+
+@primitive()
 def has_order(c: Checks, x: TensorType, *, order: tuple[int, ...]) -> Type:
     """Whether `x` lies in memory without gaps, with its axes in this order. Eager picks some kernels by that."""
     expect(sorted(order) == list(range(x.rank)), "{} is no order of the axes of {}", order, x)
     return BOOL
+
+
+LAYOUT_QUERIES = (stride, has_order)

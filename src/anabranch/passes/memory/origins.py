@@ -4,8 +4,8 @@ and strides.
 A result that may share a storage, or may not be row-major, gets further int results: its origin, its kind, and
 an offset and strides, in elements of the origin taken as row-major. A list gets a list of each.
 
-Where only a run can tell them, the same strides go to the nodes that depend on them: draws, `has_order` and opaque
-calls.
+Where only a run can tell them, the same strides go to the nodes that depend on them: draws, queries of the layout
+and opaque calls.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from anabranch.errors import CaptureError
 from anabranch.ir import INT, Module, Node, Region, Type, Value, as_value, ops, structure
 from anabranch.ir.derivatives import is_leaf_mark, keeps_flag
 from anabranch.ir.types import loosen
@@ -37,6 +38,7 @@ UNSHARED = -1
 # tensor that was allocated. With PERHAPS_A_COPY it is a reshape of a tensor of unknown strides, so eager may or may not
 # share the origin. With UNRECORDED it is a view that was taken under `no_grad`.
 MOVED, DETACHED, UNKNOWN_STRIDES, PERHAPS_A_COPY, VIEWED, UNRECORDED = 1, 2, 4, 8, 16, 32
+_NO_STRIDES = "the graph does not know the strides of this tensor\nhint: call `contiguous` on it first"
 
 
 def _width(value: Value) -> int:
@@ -84,7 +86,7 @@ def _observed(aliases: Aliases) -> dict[Node, list[Value]]:
     layouts = aliases.layouts
     found = {node: node.operands[:1] for node in _merging_views(aliases) if not layouts[node.operands[0]].row_major}
     for node in aliases.order:
-        if node.op is ops.has_order and not _is_plain(layouts.get(node.operands[0])):
+        if node.op in ops.LAYOUT_QUERIES and not _is_plain(layouts.get(node.operands[0])):
             found[node] = node.operands[:1]
         elif _keeps_flag_if_view(node) and not layouts.aliases(node):
             found[node] = [node.operands[0], node.result]
@@ -234,6 +236,10 @@ class _Tracer(Bundler):
             return [ops.arranged(*operands, rule="like")]
         if node.op is ops.has_order and node in self.observed:
             return [self.strided(node.operands[0]).has_order(node.attrs["order"])]
+        if node.op is ops.stride and node in self.observed:
+            is_known = equal(self.traces[node.operands[0]][1] & (UNKNOWN_STRIDES | PERHAPS_A_COPY), 0)
+            structure.require(is_known, CaptureError, _NO_STRIDES)
+            return [self.strided(node.operands[0]).strides[node.attrs["axis"]]]
         if node.op is ops.view and node in self.observed:
             source, (made,) = node.operands[0], self.node(node, operands)
             is_known = equal(self.traces[source][1] & UNKNOWN_STRIDES, 0)
@@ -375,6 +381,15 @@ def _known_order(aliases: Aliases, x: Value) -> tuple[int, ...] | None:
     return layout.order if is_made and layout and layout.dense and not layout.in_order else None
 
 
+def trace_strides(module: Module) -> Module:
+    """For an export, which has no use for origins: only a program that asks for strides has them followed."""
+    if not any(node.op is ops.stride for node in module.walk()):
+        return module
+    aliases = Aliases(module := separate_entries(module))
+    observed = {node: tensors for node, tensors in _observed(aliases).items() if node.op in ops.LAYOUT_QUERIES}
+    return _Tracer(module, aliases, [], observed).rewrite() if observed else module
+
+
 def trace_origins(module: Module) -> Traced:
     module = separate_entries(module)
     aliases, main = Aliases(module), module.main
@@ -416,7 +431,7 @@ def trace_origins(module: Module) -> Traced:
         or (root.is_list and aliases.class_of(root) in repeating)
     ]
     # The gaps of an input matter too, where eager picks a kernel by them.
-    tested = (node.operands[0] for node in aliases.order if node.op is ops.has_order and node.operands[0] in layouts)
+    tested = layouts.keys() & (node.operands[0] for node in aliases.order if node.op in ops.LAYOUT_QUERIES)
     row_major = set[int]().union(*(layouts[x].inputs for x in tested if aliases.class_of(x) in given))
     row_major.update(*map(layouts.assumes, filter(_keeps_flag_if_view, aliases.order)))
     for x in (node.operands[0] for node in _merging_views(aliases)):

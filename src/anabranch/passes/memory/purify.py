@@ -252,6 +252,9 @@ class Purifier(Bundler):
             return self.write(node)
         if first is not None and op is ops.has_order:
             return self.bind(node.results, [self.has_order(first, node.attrs["order"])])
+        if first is not None and op is ops.stride:
+            order = self.layouts[first].order if first in self.layouts else None  # `origins` has answered the others.
+            return self.bind(node.results, [Strided.dense(self.read(first).shape, order).strides[node.attrs["axis"]]])
         if op is ops.size and first in self.references:
             return self.bind(node.results, [self.references[first].view.shape[node.attrs["axis"]]])
         if op is ops.list_len and first in self.bundles:

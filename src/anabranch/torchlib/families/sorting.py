@@ -261,7 +261,8 @@ def nonzero_static(x: Value, *, size: Any, fill_value: Any = -1) -> Value:
 
 @define("bincount")
 def bincount(x: Value, weights: Any = None, minlength: Any = 0) -> Value:
-    only(x.dtype.is_integer and x.rank == 1 and (weights is None or weights.rank == 1))
+    require(x.rank == 1, "bincount only supports 1-d non-negative integral inputs.")
+    only(x.dtype.is_integer and (weights is None or weights.rank == 1))
     require(integer(minlength) >= 0, "minlength should be >= 0")
     x = cast(x, DType.int64)
     length = ops.item(b.fold(b.pad(x + 1, {0: (0, 1)}, integer(minlength)), "max"))

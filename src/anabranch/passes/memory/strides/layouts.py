@@ -191,7 +191,7 @@ class Layouts(dict[Value, Layout]):
                 changed |= self.meet(target, self[source] if is_alike else replace(self[source], strides=None))
         if node.op in CALLS or node.regions or node.op in LIST_OPS or node.op is ops.undefined:
             return changed
-        if node.op is ops.has_order or (node.op is ops.opaque and node.attrs["effect"]):
+        if node.op in ops.LAYOUT_QUERIES or (node.op is ops.opaque and node.attrs["effect"]):
             self.drawn.update(*(self[x].inputs for x in node.operands if x.is_tensor and x in self))
         if node.op is ops.watch:
             self.rules[node.result] = "like", node.operands[:1]

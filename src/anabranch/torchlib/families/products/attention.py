@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
         result = b.either(is_causal, lambda: attend(True), lambda: attend(False))
         trained = [mask for mask in masks if mask.dtype.is_float and MODE.get().grad]
         return b.either(
-            _may_be_fused(query, key, value, attn_mask, enable_gqa),
+            MODE.get().fuses_attention and _may_be_fused(query, key, value, attn_mask, enable_gqa),
             lambda: ops.arranged(result, query, key, value, *trained, rule="attention"),
             lambda: result,
         )

@@ -1,0 +1,44 @@
+"""A tensor's version counter, by which libraries notice a change in place. A graph counts no writes of its own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anabranch.capture.interpreter import calls
+from anabranch.capture.interpreter.signals import Refusal
+from anabranch.capture.pytorch import identity
+from anabranch.ir import Value
+from anabranch.torchlib import private
+
+if TYPE_CHECKING:
+    from anabranch.capture.interpreter.machine import Machine
+
+_CAUSE = f"`{private.VERSION}` is read of a tensor that the call writes, or that may be a view of an outside one"
+
+
+def read(m: Machine, x: Value) -> Any:
+    """That of a tensor from outside is a number from outside. That of a new tensor is 0."""
+    if m.decide(calls.call(m, torch.Tensor.is_inference, (x,))):
+        m.throw(RuntimeError, "Inference tensors do not track version counter.")
+    m.versions_read[x] = m.location
+    given = m.outside.by_value.get(x)
+    if given is None:
+        return 0
+    if m.plan.portable or x in m.outside.optional:
+        raise Refusal(f"`{private.VERSION}` of a tensor from outside is read, which only `jit` can do")
+    source = given.source.attribute(private.VERSION)._replace(argument=False)
+    return m.outside.adopt(private.version(given.example), source)
+
+
+def check(m: Machine) -> None:
+    """Once the graph is whole."""
+    if not m.versions_read:
+        return
+    flows, written = identity.Flows(m.module, through_views=True), identity.written_values(m.module)
+    for x, location in m.versions_read.items():
+        origins = flows.origins(x)
+        if origins & written or (origins - {x}) & m.outside.by_value.keys():
+            m.location = location
+            raise Refusal(_CAUSE)
