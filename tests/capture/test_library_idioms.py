@@ -191,3 +191,11 @@ def test_a_call_that_leaves_a_kernel_switched_off_is_refused():
 
 def test_a_call_of_the_wrong_rank_fails_only_where_it_is_made():
     agree(lambda x: torch.bincount((x[None] if x.sum() > 5 else x).abs().long()))
+
+
+def test_a_scaled_product_in_half_precision_rounds_once():
+    def step(a):
+        return torch.addmm(a, a, a, beta=-4.775, alpha=2.0315)
+
+    a = torch.randn(6, 6, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(ab.jit(step, backend="torch")(a), step(a))

@@ -1,7 +1,7 @@
 """`functools.lru_cache` acts under capture as it does in eager."""
 
 import functools
-import random
+import time
 
 import pytest
 import torch
@@ -157,9 +157,9 @@ def test_such_a_warning_hides_no_refusal():
     def function(x):
         if x.sum() < 0:
             warn_once("negative")
-        return x + random.random()
+        return x + time.time()
 
-    with pytest.raises(ab.CaptureError, match="random"):
+    with pytest.raises(ab.CaptureError, match="time.time"):
         jit(function)(ONE)
 
 

@@ -21,8 +21,8 @@ HERE = pathlib.Path(__file__)
 ARRAY = np.zeros(2)[::-1]
 
 
-def draws(x):
-    return x * random.random()
+def timed(x):
+    return x.double() * time.perf_counter()
 
 
 def write_array(x):
@@ -47,9 +47,9 @@ def same_tensor_by_path(x):
 
 
 REFUSED = {
-    "random": draws,
-    "time": lambda x: x * time.time(),
-    "randn": lambda x: x * np.random.randn(),
+    "perf_counter": timed,
+    "Random": lambda x: x * random.Random(0).random(),
+    "default_rng": lambda x: x * np.random.default_rng(0).random(),
     "stat": lambda x: x * HERE.exists(),
     "open": lambda x: open("no such file"),
     "written in place": write_array,
@@ -73,24 +73,24 @@ def test_what_cannot_be_kept_is_refused(cause):
 
 def test_a_refusal_shows_the_stack_the_line_and_a_remedy():
     def outer(x):
-        return draws(x) + 1
+        return timed(x) + 1
 
     with pytest.raises(ab.CaptureError) as caught:
         ab.jit(outer)(X)
     text = str(caught.value)
-    assert text.index("return draws(x) + 1") < text.index("return x * random.random()") < text.index("hint: ")
-    assert f"{__file__}:{draws.__code__.co_firstlineno + 1}, in draws" in text
+    assert text.index("return timed(x) + 1") < text.index("* time.perf_counter()") < text.index("hint: ")
+    assert f"{__file__}:{timed.__code__.co_firstlineno + 1}, in timed" in text
 
 
 def test_fallback_warns_once_and_runs_eagerly(recwarn):
-    compiled = ab.jit(draws, fallback=True)
+    compiled = ab.jit(timed, fallback=True)
     assert not torch.equal(compiled(X), compiled(X))
-    assert [str(found.message)[:20] for found in recwarn] == ["`draws` runs eagerly"]
+    assert [str(found.message)[:20] for found in recwarn] == ["`timed` runs eagerly"]
 
 
 def test_disable_gives_the_target(monkeypatch):
     monkeypatch.setenv("ANABRANCH_DISABLE", "1")
-    assert ab.jit(draws) is draws and ab.jit(backend="native")(draws) is draws
+    assert ab.jit(timed) is timed and ab.jit(backend="native")(timed) is timed
 
 
 @pytest.mark.parametrize("backend", ["torch", "native"])
@@ -197,10 +197,10 @@ def test_progress_is_shown_on_a_terminal(monkeypatch):
 
     monkeypatch.setattr(progress, "DELAY", 0.0)
     monkeypatch.setattr(sys, "stderr", Terminal())
-    with progress.progress("capturing", draws):
+    with progress.progress("capturing", timed):
         while not sys.stderr.getvalue():
             time.sleep(0.01)
-    assert "anabranch: capturing draws" in sys.stderr.getvalue()
+    assert "anabranch: capturing timed" in sys.stderr.getvalue()
 
 
 def test_results_share_memory_by_the_strides_of_the_path_that_ran():

@@ -13,7 +13,7 @@ import torch
 
 from anabranch import faults
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import copying, json_text, logs, objects, tuples  # noqa: F401
+from anabranch.capture.builtins import copying, draws, json_text, logs, objects, tuples  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine

@@ -7,10 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import random
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from anabranch.tools.text import is_library
@@ -108,6 +110,12 @@ class Snapshot:
                     reach([(f"{path}.{name}", getattr(value, name))])
         if isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.RandomState):
+            self._undo.append(functools.partial(value.set_state, value.get_state(legacy=False)))
+        elif isinstance(value, np.random.Generator):
+            self._undo.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self._undo.append(functools.partial(value.setstate, value.getstate()))
         reach((cls.__name__, cls) for cls in type(value).__mro__)
 
     def _class(self, cls: type) -> None:

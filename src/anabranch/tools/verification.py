@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import io
+import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from anabranch import settings
@@ -82,11 +84,14 @@ class _Outcome:
 @contextlib.contextmanager
 def _same_draws() -> Iterator[None]:
     was_fast, settings.fast_random = settings.fast_random, False
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     try:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
     finally:
         settings.fast_random = was_fast
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _observe(run: Callable[..., Any], args: tuple[Any, ...], watch: Any = None) -> _Outcome:
@@ -148,8 +153,8 @@ def verify(
 ) -> Verification:
     """Run each tuple of arguments compiled and eagerly, and compare results, errors, printed text and state.
 
-    The calls follow one another, so state carries over. At the end the target, the arguments and PyTorch's random
-    generator are as they were. The back end is by default that of a compiled target, else "auto".
+    The calls follow one another, so state carries over. At the end the target, the arguments and the random
+    generators are as they were. The back end is by default that of a compiled target, else "auto".
     """
     calls, tolerance = list(calls), Tolerance(rtol, atol)
     if not calls or not all(isinstance(args, (tuple, list)) for args in calls):

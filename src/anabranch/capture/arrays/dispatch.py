@@ -61,7 +61,7 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     m.outside.meets_numpy = True
     if held.is_numpy(owner := getattr(function, "__self__", None)):
         function, args = getattr(type(owner), function.__name__), (owner, *args)
-    args, kwargs = [_concrete(m, arg) for arg in args], {key: _concrete(m, arg) for key, arg in kwargs.items()}
+    args, kwargs = concrete_arguments(m, args, kwargs)
     name = getattr(function, "__name__", "")
     if (place := output_place(function, args, kwargs)) is not None:
         return write(m, function, args, kwargs, place)
@@ -77,6 +77,10 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     elif name in ("__getitem__", "getitem"):
         view = lowered.item(m, *args)
     return _first(m, view, lambda: _computed(m, function, name, args, kwargs))
+
+
+def concrete_arguments(m: Machine, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return [_concrete(m, arg) for arg in args], {key: _concrete(m, arg) for key, arg in kwargs.items()}
 
 
 def _concrete(m: Machine, value: Any) -> Any:
@@ -216,7 +220,7 @@ def _on_a_copy(function: Callable[..., Any], place: int | str) -> Callable[..., 
 
 def write(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], place: Any) -> Any:
     """A call that writes the argument at this position or keyword. Gives that argument."""
-    args, kwargs = [_concrete(m, arg) for arg in args], {key: _concrete(m, arg) for key, arg in kwargs.items()}
+    args, kwargs = concrete_arguments(m, args, kwargs)
     target = kwargs[place] if type(place) is str else args[place]
     own = held.writable(m, target)
     if function is not np.ndarray.__setitem__ or not lowered.set_item(m, own, *args[1:]):

@@ -19,7 +19,7 @@ import torch
 from anabranch import torchlib
 from anabranch.capture.arrays import held
 from anabranch.capture.builtins import dicts
-from anabranch.capture.flow import abstract, packing, pinning
+from anabranch.capture.flow import abstract, failures, packing, pinning
 from anabranch.capture.interpreter import constants
 from anabranch.capture.interpreter.signals import Exit, Refusal
 from anabranch.capture.interpreter.values import DEAD, ITEMS, Array, Order, class_of
@@ -134,6 +134,8 @@ def writes_to_an_array(function: Callable[..., Any], args: Sequence[Any], kwargs
 class Call:
     """A call with its trial. Make it inside an operation."""
 
+    has_effect = False
+
     def __init__(self, m: Machine, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.m, self.function = m, function
         self.name = f"numpy.{getattr(function, '__name__', 'function').strip('_')}"
@@ -218,8 +220,11 @@ class Call:
             cause = f"`{self.name}` is given a tensor that requires grad"
             self.m.require(ops.apply("not", any_requires_grad(self.m, x)), cause, "call `detach()` first")
 
+    def _real_function(self) -> Callable[..., Any]:
+        return self.function
+
     def _opaque(self, flatten: Callable[[Any], list[Any]], results: Sequence[Type]) -> Sequence[Value]:
-        m, function, pattern = self.m, self.function, self.pattern
+        m, function, pattern = self.m, self._real_function(), self.pattern
         settings = dict(m.concrete(m.heap.read(m.ambient, "NumPy error")))
 
         def run(*operands: Any) -> list[Any]:
@@ -227,8 +232,11 @@ class Call:
             with np.errstate(**settings) if settings else contextlib.nullcontext():
                 return flatten(function(*args, **kwargs))
 
+        def emit() -> Any:
+            return ops.opaque(*operands, name=self.name, function=run, results=tuple(results), effect=self.has_effect)
+
         operands = [ops.detach(x) if x.is_tensor else x for x in self.operands]
-        return m.emit(lambda: ops.opaque(*operands, name=self.name, function=run, results=tuple(results), effect=False))
+        return failures.emit_effect(m, emit) if self.has_effect else m.emit(emit)
 
     def emit(self) -> Any:
         self._prefer_constants()

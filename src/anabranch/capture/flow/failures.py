@@ -20,7 +20,7 @@ from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.interpreter.values import DEAD, MISSING, Marker, Status, Unknown, class_of, options_of
 from anabranch.capture.world import patterns
 from anabranch.errors import CaptureError, Error
-from anabranch.ir import Location, Node, Region, ops, structure
+from anabranch.ir import Location, Node, Region, Value, ops, structure
 from anabranch.ir.interface.patterns import error_pattern
 
 if TYPE_CHECKING:
@@ -252,6 +252,16 @@ def _unhandled(node: Node, awaited: tuple[Kind, ...]) -> Callable[..., Any]:
             raise CaptureError(f"{cause}\nhint: move the `try` into a function marked with `ab.eager`") from error
 
     return run
+
+
+def emit_effect(m: Machine, emit: Callable[[], Sequence[Value]]) -> list[Value]:
+    """An opaque call with an effect. If it fails where a handler waits, that run is refused."""
+    with out_of_reach(m) as awaited:
+        results = list(m.emit(emit))
+    if awaited:
+        node = m.region.nodes[-1]
+        node.attrs = node.attrs | {"function": _unhandled(node, awaited)}
+    return results
 
 
 def _tell_apart(nodes: Sequence[Node], kinds: Sequence[Kind]) -> dict[Kind, Kind]:

@@ -107,6 +107,8 @@ def bind(m: Machine, found: Any, instance: Any, cls: type) -> Any:
     if kind in _SLOTS and (not is_stand_in(instance) or cls is torch.Generator):
         value = m.heap.read(instance, found.__name__)
         return _blank_slot(found, instance) if value is MISSING and m.heap.is_fresh(instance) else value
+    if id(found) in registry.BUILTINS or id(found) in registry.SUBSTITUTES:  # A method that Cython has compiled.
+        return Method(found, instance)
     raise Refusal(f"the attribute `{getattr(found, '__name__', found)}` of a `{cls.__name__}` is not Python code")
 
 

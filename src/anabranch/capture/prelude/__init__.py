@@ -3,6 +3,7 @@
 from anabranch.capture.prelude import (
     containers,
     copying,
+    draws,
     hashing,
     iterables,
     legacy,
@@ -19,6 +20,7 @@ from anabranch.capture.prelude import (
 __all__ = [
     "containers",
     "copying",
+    "draws",
     "hashing",
     "iterables",
     "legacy",

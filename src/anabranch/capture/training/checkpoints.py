@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.utils.checkpoint
 
+from anabranch.capture.builtins import draws
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import recursion
 from anabranch.capture.interpreter import calls
@@ -22,6 +23,7 @@ from anabranch.torchlib import private, storage
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
+_OTHER_DRAWS = "a checkpointed function would draw other random numbers in the backward pass"
 _ONCE_IS_ENOUGH = "call this part without `checkpoint`, or use `checkpoint` around the compiled function"
 
 
@@ -59,8 +61,9 @@ def _unrepeated(m: Machine, before: dict[Any, Any], keeps_draws: bool) -> Iterat
                 label = m.outside.by_value[root].source.label
                 yield explain(f"a checkpointed function updates `{label}`, {again}", _ONCE_IS_ENOUGH, node.location)
         elif node.op in (ops.random, ops.bernoulli) and not keeps_draws:
-            cause = "a checkpointed function would draw other random numbers in the backward pass"
-            yield explain(cause, "leave out `preserve_rng_state=False`", node.location)
+            yield explain(_OTHER_DRAWS, "leave out `preserve_rng_state=False`", node.location)
+        elif draws.is_draw(node):
+            yield explain(_OTHER_DRAWS, "draw them with PyTorch, or pass them to `checkpoint`", node.location)
     for (owner, key), old in before.items():
         new = m.heap.get((owner, key))
         grows = key is ITEMS and new is not old and owner not in m.heap.born

@@ -83,6 +83,8 @@ def _accumulate(x: Value, product: Value, beta: Any, alpha: Any) -> Value:
 def addmm(x: Value, mat1: Value, mat2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     product = _product(mat1, mat2, 2, 2)
     is_plain = all(surely(same(number(factor), 1)) for factor in (alpha, beta))
+    if not is_plain and alike(x, product).is_half and x.device == "cpu":  # Eager scales and adds before it rounds.
+        return cast(addmm(*(cast(each, DType.float32) for each in (x, mat1, mat2)), beta=beta, alpha=alpha), x.dtype)
     if is_plain and alike(x, product).is_half and x.type.shape == mat2.type.shape[1:]:
         return ops.linear(mat1, b.swap(mat2), x)  # It rounds only once.
     return _accumulate(x, product, beta, alpha)
