@@ -13,7 +13,7 @@ import torch
 
 from anabranch import faults
 from anabranch.capture.arrays import held
-from anabranch.capture.builtins import copying, draws, json_text, logs, objects, tuples  # noqa: F401
+from anabranch.capture.builtins import copying, json_text, logs, objects, tuples  # noqa: F401
 from anabranch.capture.flow import dropping, pinning, recursion
 from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.machine import Machine
@@ -21,7 +21,7 @@ from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, R
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.python import calls as python_calls
-from anabranch.capture.python import reach
+from anabranch.capture.python import draws, reach  # noqa: F401
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,

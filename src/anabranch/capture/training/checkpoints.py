@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch.utils.checkpoint
 
-from anabranch.capture.builtins import draws
 from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import recursion
 from anabranch.capture.interpreter import calls
@@ -15,6 +14,7 @@ from anabranch.capture.interpreter.signals import Refusal, explain
 from anabranch.capture.interpreter.values import ITEMS, is_tensor
 from anabranch.capture.plan import site_of
 from anabranch.capture.prelude import functions as prelude
+from anabranch.capture.python import draws
 from anabranch.capture.pytorch import autograd, leaves
 from anabranch.capture.training import late_reads
 from anabranch.ir import Node, Value, ops

@@ -9,13 +9,7 @@ from typing import Any
 from anabranch.ir import DType, Value, ops
 from anabranch.torchlib import blocks as b
 from anabranch.torchlib import conventions
-from anabranch.torchlib.arguments import (
-    floats,
-    real,
-    require,
-    same,
-    surely,
-)
+from anabranch.torchlib.arguments import floats, real, require, same, surely
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import MODE, only
 from anabranch.torchlib.families import random

@@ -7,16 +7,7 @@ from typing import Any
 
 from anabranch.ir import Value, ops
 from anabranch.torchlib import blocks as b
-from anabranch.torchlib.arguments import (
-    axes_of,
-    floats,
-    integer,
-    real,
-    require,
-    require_all,
-    same,
-    surely,
-)
+from anabranch.torchlib.arguments import axes_of, floats, integer, real, require, require_all, same, surely
 from anabranch.torchlib.blocks import where
 from anabranch.torchlib.context import only
 from anabranch.torchlib.families import pointwise, views
