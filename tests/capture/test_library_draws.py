@@ -39,6 +39,17 @@ def numpy_draws(x):
     return picked, order, items, np.random.randint(0, 9, size=len(x)), np.random.rand(2, len(x)), np.random.sample()
 
 
+def parameters_from_data(x):
+    chances = (x.double().outer(x.double()) - 3).sigmoid().numpy()
+    cut = np.random.randint(int(len(x) * 0.2), int(len(x) * 0.8))
+    return cut, np.random.binomial(1, chances), np.random.zipf(x.sum().item() + 1), np.random.choice(9, 5, False)
+
+
+def axes(x):
+    table = x.outer(x + 1)
+    return table.flip(random.choice([0, 1])), torch.rot90(table, random.randint(0, 3))
+
+
 def seeded(x):
     random.seed(len(x))
     np.random.seed(3)
@@ -61,8 +72,11 @@ def three_calls(function):
     return [function(torch.arange(float(n))) for n in (4, 7, 2)], random.random(), np.random.rand()
 
 
+PROGRAMS = teacher_forcing, python_draws, mixup, numpy_draws, parameters_from_data, axes, seeded, jacobian, unused
+
+
 @pytest.mark.parametrize("backend", ["torch", "native"])
-@pytest.mark.parametrize("function", [teacher_forcing, python_draws, mixup, numpy_draws, seeded, jacobian, unused])
+@pytest.mark.parametrize("function", PROGRAMS)
 def test_draws_from_the_global_generators(function, backend):
     compiled = ab.jit(function, backend=backend)
     torch.testing.assert_close(three_calls(compiled), three_calls(function))
@@ -94,6 +108,36 @@ def test_verify_gives_both_sides_the_same_draws():
     module, before = Noisy(), random.getstate()
     assert ab.verify(module, [(torch.ones(2),), (torch.ones(3),)], backend="torch")
     assert (random.getstate(), module.python.random()) == (before, random.Random(1).random())
+
+
+def test_verify_finds_a_generator_behind_its_method():
+    draw = random.Random(0).random
+    assert ab.verify(lambda x: x * draw(), [(torch.ones(2),)], backend="torch")
+
+
+class Inclusive(np.random.RandomState):
+    def randint(self, low, high):
+        return super().randint(low, high + 1)
+
+
+def test_a_subclass_calls_the_method_of_its_base():
+    ours, theirs = Inclusive(0), Inclusive(0)
+    compiled = ab.jit(lambda: ours.randint(0, 1), backend="torch")
+    assert [compiled() for _ in range(20)] == [theirs.randint(0, 1) for _ in range(20)]
+
+
+def test_what_would_not_follow_the_draws_is_refused():
+    generator, room = np.random.default_rng(0), np.zeros(2)
+
+    def rewound():
+        state, first = generator.bit_generator.state, generator.random()
+        generator.bit_generator.state = state
+        return first, generator.random()
+
+    for function in (rewound, lambda: generator.random(out=room), lambda: generator.random(2, "d", np.empty(2))):
+        with pytest.raises(ab.CaptureError):
+            ab.jit(function, backend="torch")()
+    assert not room.any()
 
 
 def test_a_gradient_follows_the_path_that_was_drawn():

@@ -118,7 +118,12 @@ def test_constants_are_packed_into_bytes():
         cache = {pickle.dumps(options): x * struct.unpack("f", struct.pack("f", 0.1))[0]}
         return cache[pickle.dumps(options)]
 
+    def shared(x):
+        row = [1]
+        return pickle.dumps([row, row])
+
     agree(lambda x: keyed(x, diagonal=True))
+    agree(shared)
 
 
 def searching(phrase):
@@ -170,6 +175,24 @@ def test_a_version_counter_shows_a_write_between_calls():
 def test_a_version_counter_that_the_graph_cannot_know_is_refused(function):
     with pytest.raises(ab.CaptureError, match="_version"):
         ab.jit(function, backend="torch")(torch.ones(2))
+
+
+def test_a_version_counter_that_another_argument_may_share_is_refused():
+    whole = torch.zeros(4)
+    with pytest.raises(ab.CaptureError, match="may write"):
+        ab.jit(lambda whole, part: (part.add_(1), whole._version), backend="torch")(whole, whole[:2])
+
+
+def test_python_sees_the_kernels_that_a_block_picks():
+    allows_flash = ab.eager(lambda: torch.backends.cuda.flash_sdp_enabled())
+
+    def ask():
+        with sdpa_kernel(SDPBackend.MATH):
+            inside = allows_flash()
+        return inside, allows_flash()
+
+    compiled = ab.jit(ask, backend="torch")
+    assert [compiled() for _ in range(3)] == [(False, True)] * 3
 
 
 @pytest.mark.parametrize("kernels", [SDPBackend.MATH, [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]])

@@ -45,7 +45,7 @@ def test_windows_along_the_last_axis(name, is_leaf):
         return y.as_strided((*y.shape[:-1], y.size(-1) - 1, 2), (*y.stride(), y.stride(-1))).square()
 
     compiled = ab.jit(windows, backend="torch")
-    for x in examples():
+    for x in (x for x in examples() if not is_leaf or all(x.stride())):
         found, wanted = compiled(x.requires_grad_(is_leaf)), windows(x)
         torch.testing.assert_close(found, wanted)
         if is_leaf:
@@ -78,3 +78,10 @@ def test_an_export_follows_strides_that_a_branch_decides(tmp_path):
 def test_a_place_in_a_gap_is_refused():
     with pytest.raises(ab.CaptureError, match="beyond the tensor"):
         ab.jit(lambda x: x[:, :2].as_strided((3,), (1,)), backend="torch")(torch.rand(4, 5))
+
+
+def test_strides_that_the_graph_does_not_have_are_refused():
+    with pytest.raises(ab.CaptureError, match="strides"):
+        ab.jit(lambda x: torch.fft.rfft(x).real.stride(), backend="torch")(torch.rand(4, 5))
+    with pytest.raises(ab.InputError, match="expanded leaf"):
+        ab.jit(lambda x: x.as_strided((2,), (1,)) * 3, backend="torch")(torch.ones(2).expand(3, 2).requires_grad_())

@@ -21,7 +21,7 @@ from anabranch.capture.interpreter.signals import Exhausted, Failure, Refusal, R
 from anabranch.capture.interpreter.values import DEAD, Frame
 from anabranch.capture.plan import NumPy, Plan, Report
 from anabranch.capture.python import calls as python_calls
-from anabranch.capture.python import draws, reach  # noqa: F401
+from anabranch.capture.python import draws, reach
 from anabranch.capture.pytorch import (  # noqa: F401
     ambient,
     autograd,
@@ -177,6 +177,7 @@ class _Attempt:
         m.identities.check()
         reshaping.check(m)
         versions.check(m)
+        draws.check(m)
         held.require_constants_unchanged(m)
         copying.require_inputs_apart(m)
         if m.calls_python:

@@ -156,7 +156,8 @@ class Variants:
         if is_row_major and not has_ones:
             return None
         read = gapped.difference(shared, self.written, mixed)
-        inputs = [mapped(arrays.without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
+        without_repeats = functools.partial(self._without_repeats, arrays)
+        inputs = [mapped(without_repeats, x) if place in read else x for place, x in enumerate(inputs)]
         numbers, pools = self._pool(arrays, inputs, changed, shared, gapped - shared, mixed)
         variant = []
         for place in sorted({*orders, *shared, *self.ordered, *self.sized}):
@@ -166,6 +167,12 @@ class Variants:
             others = tuple(mixed.get(place, ())[1:])
             variant.append(Passed(place, order, ones, has_new_axis, numbers.get(place), others))
         return tuple(variant), [*changed, *pools]
+
+    def _without_repeats(self, arrays: Any, x: Any) -> Any:
+        made = arrays.without_repeats(x)
+        if made is not x and any(node.op is ops.stride for node in self.source.walk()):
+            raise InputError("an expanded leaf that requires grad goes to code that reads strides; expand it inside")
+        return made
 
     def _overlapping(self, arrays: Any, inputs: Sequence[Any], found: set[int]) -> set[int]:
         """These inputs, and all whose spans of memory meet one of theirs or a written one's."""

@@ -79,6 +79,8 @@ class Snapshot:
             self._function(value)
         elif isinstance(value, types.MethodType):
             reach([("self", value.__self__), (path, value.__func__)])
+        elif isinstance(value, types.BuiltinMethodType):
+            reach([(f"{path}.__self__", value.__self__)])
         elif isinstance(value, functools.partial):
             reach([(path, value.func), (f"{path}.args", value.args), (f"{path}.keywords", value.keywords)])
         elif isinstance(value, (staticmethod, classmethod, property)):

@@ -175,7 +175,8 @@ def call(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 def _in_present_modes(m: Machine, call: Callable[[], Any]) -> Callable[[], Any]:
     """The guards run in the modes of the caller."""
     modes, grad = Modes.now(m, with_weights=False), m.decide(m.heap.read(m.ambient, "grad"))
-    if (modes.autocast, modes.inference, grad) == (intrinsics.get_autocast(), None, torch.is_grad_enabled()):
+    usual = intrinsics.get_autocast(), None, torch.is_grad_enabled()
+    if (modes.autocast, modes.inference, grad) == usual and not modes.attention:
         return call
 
     def in_modes() -> Any:

@@ -31,6 +31,8 @@ def _candidates(value: Value, depth: int = 0) -> list[Any] | None:
         sources = [region.results[node.results.index(value)] for region in node.regions]
     elif node.attrs.get("fn") == "where":
         sources = node.operands[1:]
+    elif node.op is ops.list_get and (literal := node.operands[0].made_by(ops.list_new)):
+        sources = literal.operands
     else:
         return [] if node.op is ops.undefined else None
     found = [_candidates(source, depth + 1) for source in sources]

@@ -170,6 +170,7 @@ class _Converter:
     def __init__(self, m: Machine, insist: bool, objects: bool, function: Any = None) -> None:
         self.m, self.insist, self.objects, self.function = m, insist, objects, function
         self.originals: dict[int, tuple[Any, Any]] = {}
+        self.copies: dict[int, Any] = {}  # The reverse, so that a container with two names stays one.
         self.kept: dict[int, Any] = {}  # The objects in a result that were there before the call.
 
     def find_kept(self, holders: Sequence[Any], again: Callable[[], Any]) -> None:
@@ -202,9 +203,11 @@ class _Converter:
             made = put_together(split[0], map(self.real, split[1]))
             return torch.Size(made) if type(made) is torchlib.Size else made
         if type(value) in (list, set, dict, collections.OrderedDict):
+            if id(value) in self.copies:
+                return self.copies[id(value)]
             made = self._container(value)
             made = sets.as_played(m, value, made) if type(value) is set else made
-            self.originals[id(made)] = made, value
+            self.originals[id(made)], self.copies[id(value)] = (made, value), made
             return made
         if is_frozen(value) or isinstance(value, (type, enum.Enum)) or is_pure(value):
             return value

@@ -1,15 +1,24 @@
-"""The functions of `np.random` that are written with its other draws."""
+"""The functions of `random` and `np.random` that are written with their other draws."""
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
 import numpy as np
 
 from anabranch.capture import intrinsics
-from anabranch.capture.builtins.registry import replaces
+from anabranch.capture.builtins.registry import methods, replaces
+from anabranch.capture.prelude.optimisers import as_written
 
+_BELOW = methods("_randbelow_with_getrandbits", random.Random)
 _GLOBAL: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+
+
+@replaces(*_BELOW)
+def _below(generator: random.Random, limit: int) -> int:
+    """The remainder changes nothing, but shows the range. One of a few numbers can then be an axis or a kernel size."""
+    return as_written(_BELOW[0], generator, limit) % limit
 
 
 @replaces(np.random.RandomState.shuffle, np.random.Generator.shuffle)

@@ -5,7 +5,7 @@ All of `random` is Python on top of three methods, so only those are modelled.
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ import numpy as np
 
 from anabranch.capture.arrays import dispatch, foreign
 from anabranch.capture.builtins import numbers
-from anabranch.capture.builtins.registry import DECLINED, builtin
+from anabranch.capture.builtins.registry import builtin
 from anabranch.capture.flow import failures
 from anabranch.capture.interpreter import constants
 from anabranch.capture.interpreter.signals import Refusal
@@ -73,37 +73,61 @@ def _seed(m: Machine, generator: Any, seed: Any = None) -> None:
         _call(m, functools.update_wrapper(fixed, method), [], ())
 
 
-class _Draw(foreign.Call):
-    """The trial draws from a copy of the generator."""
+def _valid(value: Any, position: int, real: float | None) -> Any:
+    """A parameter of the same type that most distributions take: ints rise, and reals are chances unless given."""
+    is_numeric = isinstance(value, int | float | np.number | np.ndarray)
+    if not is_numeric or (kind := np.asarray(value).dtype.kind) not in "iuf":
+        return value
+    number: Any = position + 1 if kind != "f" else real or 1 / (np.size(value) + 1)
+    return np.full_like(value, number) if isinstance(value, np.ndarray) else type(value)(number)
 
+
+def _trial(method: Any, spare: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A draw that shows the type of the result, whether or not the made-up numbers suit the distribution."""
+    if method.__name__ == "choice":
+        args, kwargs = args[:3], kwargs | {"p": None}
+
+    def draw(values: Sequence[Any]) -> Any:
+        values = list(map(foreign.read_only, values))  # So a draw into `out` fails, and is refused.
+        return method(spare, *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    given = [*args, *kwargs.values()]
+    for real in (None, 2.0):
+        with contextlib.suppress(ValueError):
+            return draw([_valid(value, position, real) for position, value in enumerate(given)])
+    return draw(given)
+
+
+class _Draw(foreign.Call):
     has_effect = True
 
-    def __init__(self, m: Machine, generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.method, spare = getattr(generator, name), getattr(copy.deepcopy(generator), name)
-
-        def tried(*args: Any, **kwargs: Any) -> Any:
-            if name == "choice":  # The numbers of a trial are no probabilities.
-                return spare(*args[:3], **kwargs | {"p": None})
-            return spare(*args, **kwargs)
-
-        tried.__name__ = f"random.{name}"
-        super().__init__(m, tried, args, kwargs)
+    def __init__(self, m: Machine, method: Any, spare: Any, generator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.method, trial = functools.partial(method, generator), functools.partial(_trial, method, spare)
+        trial.__name__ = f"random.{method.__name__}"  # type: ignore[attr-defined]
+        super().__init__(m, trial, args, kwargs)
 
     def _real_function(self) -> Callable[..., Any]:
         return self.method
 
 
-def _draw_with_numpy(name: str, m: Machine, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _draw_with_numpy(method: Any, spare: Any, m: Machine, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     m.outside.meets_numpy = True
     if m.plan.numpy is NumPy.CONSTANTS:
         raise Refusal("NumPy draws random numbers in a program whose arrays must be known at capture time")
-    args, kwargs = dispatch.concrete_arguments(m, args, kwargs)
-    draw = _Draw(m, _outside(m, generator), name, args, kwargs)
+    draw = _Draw(m, method, spare, _outside(m, generator), *dispatch.concrete_arguments(m, args, kwargs))
     draw.require_no_gradients()
-    return DECLINED if draw.writes else draw.emit()
+    return draw.emit()
 
 
-for _cls in (np.random.RandomState, np.random.Generator):
-    for _name, _method in vars(_cls).items():
+for _spare in (np.random.RandomState(0), np.random.default_rng(0)):
+    for _name, _method in vars(type(_spare)).items():
         if callable(_method) and not _name.startswith("_") and _name not in _NO_DRAWS:
-            builtin(_method)(functools.partial(_draw_with_numpy, _name))
+            builtin(_method)(functools.partial(_draw_with_numpy, _method, _spare))
+
+
+def check(m: Machine) -> None:
+    """Once the graph is whole. It reads outside objects before its draws, and writes them after."""
+    if any(isinstance(x, np.random.BitGenerator) for x, *_ in m.outside.sources.values()):
+        for node in filter(is_draw, m.module.walk()):
+            m.location = node.location
+            raise Refusal("a call that draws random numbers also uses a `bit_generator`")

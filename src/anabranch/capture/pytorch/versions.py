@@ -10,20 +10,22 @@ from anabranch.capture.interpreter import calls
 from anabranch.capture.interpreter.signals import Refusal
 from anabranch.capture.pytorch import identity
 from anabranch.ir import Value
-from anabranch.torchlib import private
+from anabranch.torchlib import private, storage
 
 if TYPE_CHECKING:
     from anabranch.capture.interpreter.machine import Machine
 
-_CAUSE = f"`{private.VERSION}` is read of a tensor that the call writes, or that may be a view of an outside one"
+_READ = f"`{private.VERSION}` is read of a tensor that"
 
 
 def read(m: Machine, x: Value) -> Any:
     """That of a tensor from outside is a number from outside. That of a new tensor is 0."""
+    given, maker = m.outside.by_value.get(x), storage.root(x).node
+    if given is None and (maker is None or identity.passes_on(maker)):
+        raise Refusal(f"{_READ} is state, a view of an outside one, or picked at run time")
     if m.decide(calls.call(m, torch.Tensor.is_inference, (x,))):
         m.throw(RuntimeError, "Inference tensors do not track version counter.")
     m.versions_read[x] = m.location
-    given = m.outside.by_value.get(x)
     if given is None:
         return 0
     if m.plan.portable or x in m.outside.optional:
@@ -36,9 +38,9 @@ def check(m: Machine) -> None:
     """Once the graph is whole."""
     if not m.versions_read:
         return
-    flows, written = identity.Flows(m.module, through_views=True), identity.written_values(m.module)
+    written = identity.written_values(m.module)
+    writes_outside = not written.isdisjoint(m.outside.by_value)  # Any two of those may share a counter.
     for x, location in m.versions_read.items():
-        origins = flows.origins(x)
-        if origins & written or (origins - {x}) & m.outside.by_value.keys():
+        if writes_outside if x in m.outside.by_value else storage.root(x) in written:
             m.location = location
-            raise Refusal(_CAUSE)
+            raise Refusal(f"{_READ} the call may write")

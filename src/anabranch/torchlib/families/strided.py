@@ -21,6 +21,8 @@ _BEYOND = "as_strided reaches beyond the tensor that it is given; apply it to th
 
 
 def _is_row_major(x: Value) -> Any:
+    if (maker := storage.root(x).made_by(ops.arranged)) and maker.attrs["rule"] == "parted":
+        raise Unsupported("a graph does not know the strides of a view that only PyTorch can make; `clone` it first")
     return not x.rank or ops.has_order(x, order=tuple(range(x.rank)))
 
 
