@@ -27,7 +27,7 @@ def seeded():
 
 def test_every_operation_of_a_pure_module_has_a_rule():
     removed = {"write", "view", "gather_view", "as_strided", "contiguous", "arranged", "watch", "keep_history"}
-    removed |= {"tap", "requires_grad", "has_order", "to_pairs", "from_pairs"}
+    removed |= {"tap", "requires_grad", "has_order", "stride", "to_pairs", "from_pairs"}
     primitives = {name for name, op in OPS.items() if op.decomposition is None}
     assert primitives - RULES.keys() == removed | {"gradient", "custom_gradient", "checkpoint", "batch_call"}
 

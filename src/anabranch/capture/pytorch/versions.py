@@ -21,15 +21,17 @@ _READ = f"`{private.VERSION}` is read of a tensor that"
 def read(m: Machine, x: Value) -> Any:
     """That of a tensor from outside is a number from outside. That of a new tensor is 0."""
     given, maker = m.outside.by_value.get(x), storage.root(x).node
-    if given is None and (maker is None or identity.passes_on(maker)):
-        raise Refusal(f"{_READ} is state, a view of an outside one, or picked at run time")
+    if given is None:
+        is_known = maker is not None and not identity.passes_on(maker)
+    else:
+        is_known = isinstance(given.example, torch.Tensor) and x not in m.outside.optional and not m.plan.portable
+    if not is_known:
+        raise Refusal(f"{_READ} is state, an input of a `Program`, a view of an input, or picked at run time")
     if m.decide(calls.call(m, torch.Tensor.is_inference, (x,))):
         m.throw(RuntimeError, "Inference tensors do not track version counter.")
     m.versions_read[x] = m.location
     if given is None:
         return 0
-    if m.plan.portable or x in m.outside.optional:
-        raise Refusal(f"`{private.VERSION}` of a tensor from outside is read, which only `jit` can do")
     source = given.source.attribute(private.VERSION)._replace(argument=False)
     return m.outside.adopt(private.version(given.example), source)
 

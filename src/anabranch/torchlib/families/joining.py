@@ -97,7 +97,7 @@ def stack(tensors: Any, dim: Any = 0) -> Value:
 def _stacker(widen: Callable[[Value], Value], axis: int) -> Callable[[Any], Value]:
     def emit(tensors: Any) -> Value:
         parts = _each(tensors, widen)
-        require(length_of(parts) > 0, "expected a non-empty list of tensors")
+        require(not isinstance(parts, Value) or length_of(parts) > 0, "expected a non-empty list of tensors")
         return cat(parts, min(axis, _rank(parts) - 1))
 
     return emit
