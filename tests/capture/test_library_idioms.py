@@ -222,3 +222,26 @@ def test_a_scaled_product_in_half_precision_rounds_once():
 
     a = torch.randn(6, 6, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert torch.equal(ab.jit(step, backend="torch")(a), step(a))
+
+
+def test_a_list_of_nones_is_filled_and_then_joined():
+    def backwards(x):
+        rows, squares = [None] * len(x), [None] * len(x)
+        for place in range(len(x)):
+            rows[-1 - place], squares[place] = x[place] * 2, place * place % len(x)
+        return torch.stack(rows), torch.tensor(squares), x[squares]
+
+    compiled = agree(backwards)
+    x = torch.ones(4, requires_grad=True)
+    assert torch.autograd.grad(compiled(x)[0] @ torch.arange(4.0), x)[0].tolist() == [6, 4, 2, 0]
+
+
+def test_a_none_that_is_left_in_such_a_list_is_an_error():
+    def gap(x):
+        rows = [None] * len(x)
+        for place in range(1, len(x)):
+            rows[place] = x[place]
+        return torch.stack(rows)
+
+    with pytest.raises(ab.CaptureError, match="holds None"):
+        ab.jit(gap, backend="torch")(torch.ones(3))

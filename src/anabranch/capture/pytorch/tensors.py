@@ -149,6 +149,13 @@ def _unlike_tensors(m: Machine, value: Any) -> tuple[tuple[torch.dtype, ...], tu
     return tuple(dict.fromkeys(dtypes)), tuple(sorted({kind.rank for kind in kinds}))
 
 
+def _may_hold_none(m: Machine, value: Any) -> bool:
+    """Whether this is a list of run-time length such as `[None] * n`, whose places have been given other items."""
+    found = lists.contents(m, value) if isinstance(value := m.concrete(value), list) else None
+    options = abstract.alternatives(found.item) if type(found) is Rows else ()
+    return len(options) > 1 and any(isinstance(x, abstract.Same) and x.value is None for x in options)
+
+
 def _mixes_numbers(m: Machine, value: Any) -> bool:
     """Whether this is a list of run-time length that may hold both ints and floats, and nothing else."""
     found = lists.contents(m, value) if isinstance(value := m.concrete(value), lists.BOTH) else None
@@ -199,6 +206,10 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
     name = getattr(function, "__name__", "")
 
     def prepare() -> Any:
+        whole, is_data = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name)), name in _INFERS_DTYPE
+        for place in (place for place, arg in enumerate(args) if whole and _may_hold_none(m, arg)):
+            filled = calls.call(m, prelude.pytorch.without_none, (args[place],))
+            return dispatch(m, function, (*args[:place], filled, *args[place + 1 :]), kwargs)
         if name == "tolist" and m.heap.origin(_model_row(m)) in m.plan.pooled and m.concrete(args[0]).rank > 1:
             return calls.call(m, prelude.pytorch.row_by_row, args)
         if name in _JOINS and args and (kinds := _unlike_tensors(m, args[0])):
@@ -211,7 +222,6 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
             type(m.concrete(x)) is Array and not held.is_scalar(m.concrete(x)) for x in args
         ):
             return arrays.call(m, function, args, kwargs)
-        whole, is_data = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name)), name in _INFERS_DTYPE
         given = [_lower(m, x, whole, is_data) for x in (_with_known_key(m, *args) if name in _SUBSCRIPTS else args)]
         named, mode = {key: _lower(m, x, whole, is_data) for key, x in kwargs.items()}, ambient.mode(m)
         tracked, region, start = named.pop("requires_grad", False), m.region, len(m.region.nodes)
