@@ -224,9 +224,10 @@ def test_a_scaled_product_in_half_precision_rounds_once():
     assert torch.equal(ab.jit(step, backend="torch")(a), step(a))
 
 
-def test_a_list_of_nones_is_filled_and_then_joined():
+@pytest.mark.parametrize("placeholder", [None, 0, 0.0])
+def test_a_list_of_placeholders_is_filled_and_then_joined(placeholder):
     def backwards(x):
-        rows, squares = [None] * len(x), [None] * len(x)
+        rows, squares = [placeholder] * len(x), [None] * len(x)
         for place in range(len(x)):
             rows[-1 - place], squares[place] = x[place] * 2, place * place % len(x)
         return torch.stack(rows), torch.tensor(squares), x[squares]
@@ -243,5 +244,5 @@ def test_a_none_that_is_left_in_such_a_list_is_an_error():
             rows[place] = x[place]
         return torch.stack(rows)
 
-    with pytest.raises(ab.CaptureError, match="holds None"):
+    with pytest.raises(ab.CaptureError, match="placeholder"):
         ab.jit(gap, backend="torch")(torch.ones(3))

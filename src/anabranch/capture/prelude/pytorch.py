@@ -183,15 +183,15 @@ def _converted(tensors: Any, dtype: torch.dtype, rank: int) -> list[torch.Tensor
     return [y.to(dtype) for x in tensors if (y := intrinsics.of_rank(x, rank)) is not None]
 
 
-def _present(items: list[Any]) -> list[Any]:
-    return [item for item in items if item is not None]
+def _others(items: list[Any], classes: tuple[type, ...]) -> list[Any]:
+    return [item for item in items if not isinstance(item, classes)]
 
 
-def without_none(items: list[Any]) -> list[Any]:
-    """The same items, in a list whose type no longer allows for None."""
-    present = intrinsics.afresh(_present, items)
-    intrinsics.require(len(present) == len(items), "a list that is passed to PyTorch still holds None")
-    return present
+def without_placeholders(items: list[Any], classes: tuple[type, ...]) -> list[Any]:
+    """The same items, in a list whose type no longer allows for these classes."""
+    kept = intrinsics.afresh(_others, items, classes)
+    intrinsics.require(len(kept) == len(items), "a list that is passed to PyTorch still holds a placeholder")
+    return kept
 
 
 def row_by_row(x: torch.Tensor) -> list[Any]:

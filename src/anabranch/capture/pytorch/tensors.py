@@ -149,11 +149,13 @@ def _unlike_tensors(m: Machine, value: Any) -> tuple[tuple[torch.dtype, ...], tu
     return tuple(dict.fromkeys(dtypes)), tuple(sorted({kind.rank for kind in kinds}))
 
 
-def _may_hold_none(m: Machine, value: Any) -> bool:
-    """Whether this is a list of run-time length such as `[None] * n`, whose places have been given other items."""
+def _placeholders(m: Machine, value: Any, is_joined: bool) -> tuple[type, ...]:
+    """For a list of run-time length such as `[None] * n` that has been given other items: the classes it began with."""
     found = lists.contents(m, value) if isinstance(value := m.concrete(value), list) else None
     options = abstract.alternatives(found.item) if type(found) is Rows else ()
-    return len(options) > 1 and any(isinstance(x, abstract.Same) and x.value is None for x in options)
+    kinds = {type(None) if isinstance(x, abstract.Same) and x.value is None else abstract.kind(x) for x in options}
+    spare = {type(None): type(None)} | ({INT: int, FLOAT: float} if is_joined else {})
+    return tuple(cls for kind, cls in spare.items() if kind in kinds) if kinds - spare.keys() else ()
 
 
 def _mixes_numbers(m: Machine, value: Any) -> bool:
@@ -207,9 +209,10 @@ def dispatch(m: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
     def prepare() -> Any:
         whole, is_data = name in _TAKES_LISTS or bool(_TAKES_DATA.fullmatch(name)), name in _INFERS_DTYPE
-        for place in (place for place, arg in enumerate(args) if whole and _may_hold_none(m, arg)):
-            filled = calls.call(m, prelude.pytorch.without_none, (args[place],))
-            return dispatch(m, function, (*args[:place], filled, *args[place + 1 :]), kwargs)
+        for place, arg in enumerate(args if whole else ()):
+            if classes := _placeholders(m, arg, name in _JOINS):
+                filled = calls.call(m, prelude.pytorch.without_placeholders, (arg, classes))
+                return dispatch(m, function, (*args[:place], filled, *args[place + 1 :]), kwargs)
         if name == "tolist" and m.heap.origin(_model_row(m)) in m.plan.pooled and m.concrete(args[0]).rank > 1:
             return calls.call(m, prelude.pytorch.row_by_row, args)
         if name in _JOINS and args and (kinds := _unlike_tensors(m, args[0])):
