@@ -165,6 +165,10 @@ def test_errors_are_eagers():
             compiled(torch.ones(length))
 
 
+def test_a_program_that_draws_keeps_its_sizes_open():
+    torch.testing.assert_close(three_calls(ab.capture(mixup, torch.ones(4))), three_calls(mixup))
+
+
 def test_a_draw_is_not_saved(tmp_path):
     with pytest.raises(ab.Error, match=r"random\.random"):
         ab.capture(teacher_forcing, torch.ones(3)).save(tmp_path / "draws.abp")

@@ -206,7 +206,7 @@ class Call:
     def _prefer_constants(self) -> None:
         """A call of NumPy cannot be saved, so a `Program` would rather have its input sizes pinned."""
         m = self.m
-        if m.plan.portable and not m.outside.holds_arrays:
+        if m.plan.portable and not (m.outside.holds_arrays or self.has_effect):
             if all(operand.is_scalar for operand in self.operands):
                 for operand in self.operands:
                     pinning.pin_inputs(m, operand, "NumPy computes with it")
